@@ -1,0 +1,156 @@
+"""TensorProto and TensorShapeProto to and from NumPy, by TensorFlow's rules."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import STRING, DType
+from fnmesh_protos.errors import exhausted, invalid, unimplemented
+from fnmesh_protos.tf.tensor_pb2 import TensorProto, TensorShapeProto
+
+Tensor: TypeAlias = np.ndarray[Any, Any]
+# None stands for an unknown rank, and -1 for an unknown size.
+Shape: TypeAlias = tuple[int, ...] | None
+
+MAX_RANK = 32
+# How far a TensorProto may grow by repeating its last value.
+MAX_REPEATED_BYTES = 1 << 30
+
+_LISTS = {
+    "float32": ("float_val", np.float32),
+    "float64": ("double_val", np.float64),
+    "complex64": ("scomplex_val", np.float32),
+    "complex128": ("dcomplex_val", np.float64),
+    "float16": ("half_val", np.int32),
+    "bfloat16": ("half_val", np.int32),
+    "int64": ("int64_val", np.int64),
+    "uint32": ("uint32_val", np.uint32),
+    "uint64": ("uint64_val", np.uint64),
+    "bool": ("bool_val", np.bool_),
+}
+
+
+def shape_from_proto(proto: TensorShapeProto) -> Shape:
+    return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)
+
+
+def shape_to_proto(shape: Sequence[int] | None) -> TensorShapeProto:
+    if shape is None:
+        return TensorShapeProto(unknown_rank=True)
+    return TensorShapeProto(dim=[TensorShapeProto.Dim(size=size) for size in shape])
+
+
+def fits(shape: Sequence[int], pattern: Shape) -> bool:
+    """Whether a full shape is one of those that a partly known shape allows."""
+    return pattern is None or (
+        len(shape) == len(pattern) and all(want < 0 or want == size for size, want in zip(shape, pattern))
+    )
+
+
+def describe_shape(shape: Sequence[int] | None) -> str:
+    return "[...]" if shape is None else f"[{', '.join('?' if size < 0 else str(size) for size in shape)}]"
+
+
+def count_elements(shape: Sequence[int] | None) -> int:
+    """The size of a shape that came from outside, which must be full and one that NumPy can hold."""
+    if shape is None or any(size < 0 for size in shape):
+        raise invalid(f"a tensor has the shape {describe_shape(shape)}; give the size of every dimension")
+    if len(shape) > MAX_RANK:
+        raise invalid(f"a tensor has {len(shape)} dimensions; the limit is {MAX_RANK}")
+    if math.prod(size or 1 for size in shape) >= 1 << 58:
+        raise invalid(f"a tensor has the shape {describe_shape(shape)}, which no machine can hold")
+    return math.prod(shape)
+
+
+def strings(items: Sequence[bytes], shape: Sequence[int] | None = None) -> Tensor:
+    """A string tensor. NumPy's own string dtypes would drop trailing NULs."""
+    array = np.empty(len(items), STRING)
+    array[:] = items
+    return array if shape is None else array.reshape(shape)
+
+
+def from_proto(proto: TensorProto) -> Tensor:
+    """Decodes a tensor, perhaps as a read-only array. One repeated value takes no memory."""
+    dtype = dtypes.from_enum(proto.dtype)
+    if dtype in (dtypes.RESOURCE, dtypes.VARIANT):
+        raise unimplemented(f"a constant of dtype {dtypes.name(dtype)} is not supported; make it with an op")
+    shape = shape_from_proto(proto.tensor_shape)
+    count = count_elements(shape)
+    assert shape is not None
+    if content := proto.tensor_content:
+        flat = _split_strings(content, count) if dtype == STRING else from_bytes(content, dtype, count)
+        return flat.reshape(shape)
+    listed = _listed_values(proto, dtype)[:count]
+    if len(listed) == count:
+        return listed.reshape(shape)
+    if count * dtype.itemsize > MAX_REPEATED_BYTES:
+        raise exhausted(
+            f"a tensor of shape {describe_shape(shape)} lists only {len(listed)} values, and repeating them "
+            f"would pass the limit of {MAX_REPEATED_BYTES} bytes; send every value, or use a Fill op"
+        )
+    if not len(listed):
+        listed = strings([b""]) if dtype == STRING else np.zeros(1, dtype)
+    if len(listed) == 1:
+        return np.broadcast_to(listed.reshape(()), shape)
+    return np.pad(listed, (0, count - len(listed)), mode="edge").reshape(shape)
+
+
+def to_proto(array: Tensor, *, listed: bool = False) -> TensorProto:
+    """Encodes a tensor as raw bytes or, for readers of JSON, as a list of values."""
+    proto = TensorProto(dtype=dtypes.to_enum(array.dtype), tensor_shape=shape_to_proto(array.shape))
+    if array.dtype == STRING:
+        proto.string_val.extend(array.flat)
+    elif listed:
+        field, carrier = _LISTS.get(array.dtype.name, ("int_val", np.int32))
+        flat = array.ravel()
+        if field == "half_val":
+            flat = flat.view(np.uint16)
+        getattr(proto, field).extend((flat.view(carrier) if flat.dtype.kind == "c" else flat).tolist())
+    else:
+        proto.tensor_content = array.tobytes()
+    return proto
+
+
+def from_bytes(content: Any, dtype: DType, count: int) -> Tensor:
+    """Views a buffer as `count` numbers."""
+    raw = np.frombuffer(content, np.uint8)
+    if len(raw) != count * dtype.itemsize:
+        raise invalid(
+            f"a tensor of {count} {dtype} values needs {count * dtype.itemsize} bytes, but has {len(raw)}"
+        )
+    if dtype.kind == "b" and raw.max(initial=0) > 1:
+        raise invalid("a bool tensor holds a byte that is neither 0 nor 1")
+    return raw.view(dtype)
+
+
+def _listed_values(proto: TensorProto, dtype: DType) -> Tensor:
+    if dtype == STRING:
+        return strings(list(proto.string_val))
+    field, carrier = _LISTS.get(dtype.name, ("int_val", np.int32))
+    values: Tensor = np.array(getattr(proto, field), carrier)
+    if field == "half_val":
+        return values.astype(np.uint16).view(dtype)
+    if dtype.kind == "c":
+        return values[: len(values) // 2 * 2].view(dtype)
+    return values.astype(dtype, copy=False)
+
+
+def _split_strings(content: bytes, count: int) -> Tensor:
+    """Reads TensorFlow's packed strings: every length as a varint, then all the bytes."""
+    lengths: list[int] = []
+    length = shift = position = 0
+    while len(lengths) < count and position < len(content) and shift < 64:
+        byte = content[position]
+        position += 1
+        length |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            lengths.append(length)
+            length = shift = 0
+    if len(lengths) < count or position + sum(lengths) != len(content):
+        raise invalid(f"the {len(content)} bytes of a string tensor do not hold {count} strings")
+    ends = (position + np.cumsum(lengths, dtype=np.int64)).tolist()
+    return strings([content[end - size : end] for end, size in zip(ends, lengths)])

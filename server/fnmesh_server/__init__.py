@@ -1,0 +1,1 @@
+"""The coordinator process: it plans calls, orders them and commits them."""

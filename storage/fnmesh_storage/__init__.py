@@ -1,0 +1,1 @@
+"""What fnmesh reads from and writes to storage."""

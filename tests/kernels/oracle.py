@@ -1,0 +1,272 @@
+"""Checks kernels against TensorFlow, from tables of cases. A family's test module reads:
+
+    CASES = [case("Sum", normal(2, 3), [0], keep_dims=True), ...]
+    test_matches_tensorflow = against_tensorflow(CASES)
+
+TensorFlow runs each case eagerly. Each backend of the kernel must give the same values, dtypes and
+shapes, or the same error code. The first case of an op also runs with empty, scalar and invalid inputs.
+"""
+
+import dataclasses
+import inspect
+import itertools
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fnmesh_graph import attrs as attr_values
+from fnmesh_graph import signatures
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import Error
+from fnmesh_worker.failures import as_error
+from fnmesh_worker.kernels import checks, load_all
+from fnmesh_worker.kernels.registry import KERNELS, Backend, BoundKernel, variable_value
+
+load_all()
+
+
+def _rng(shape, seed):
+    return np.random.default_rng(zlib.crc32(repr((shape, seed)).encode()))
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    """Equal arguments give equal arrays: vary `seed` for another."""
+    rng = _rng(shape, seed)
+    imaginary = 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else 0
+    return np.asarray(rng.standard_normal(shape) + imaginary).astype(dtype)
+
+
+def uniform(*shape, low=0.0, high=1.0, dtype=np.float32, seed=0):
+    return np.asarray(_rng(shape, seed).uniform(low, high, shape)).astype(dtype)
+
+
+def integers(high, *shape, low=0, dtype=np.int32, seed=0):
+    return np.asarray(_rng(shape, seed).integers(low, high, shape)).astype(dtype)
+
+
+@dataclasses.dataclass
+class Var:
+    """A resource input. Its final value is compared too."""
+
+    value: Any
+
+
+@dataclasses.dataclass
+class Case:
+    op: str
+    inputs: list
+    attrs: dict
+    tolerance: float | None
+    skip: dict
+    view: Any
+    label: str = ""
+
+
+def case(op, *inputs, tolerance=None, skip=None, view=None, **attrs):
+    """Inputs are in the op's order. Python values become float32, int32 or strings, as in TensorFlow.
+
+    `skip` maps "empty", "scalar" or "invalid" to the reason why TensorFlow is no oracle for that variant.
+    `view` maps the list of outputs to the arrays to compare, for results that are not unique.
+    """
+    args = signatures.signature(op).input_arg
+    assert len(inputs) == len(args), f"{op} takes {[arg.name for arg in args]}"
+    arrays = [
+        [_array(item, arg) for item in value] if signatures.is_list(arg) else _array(value, arg)
+        for arg, value in zip(args, inputs)
+    ]
+    return Case(op, arrays, attrs, tolerance, skip or {}, view)
+
+
+def _array(value, arg):
+    if isinstance(value, Var):
+        return Var(_array(value.value, None))
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "SUO":
+        return np.asarray(value)
+    return _numpy(tf.constant(value, tf.as_dtype(arg.type) if arg and arg.type else None))
+
+
+def _numpy(tensor):
+    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+
+
+def _flat(inputs):
+    return [item for value in inputs for item in (value if isinstance(value, list) else [value])]
+
+
+def _plain(value):
+    return value.value if isinstance(value, Var) else value
+
+
+def _changed(case, label, change):
+    position = itertools.count()
+
+    def visit(value):
+        if isinstance(value, list):
+            return [visit(item) for item in value]
+        array = change(next(position), _plain(value))
+        return Var(array) if isinstance(value, Var) else array
+
+    return dataclasses.replace(case, inputs=[visit(value) for value in case.inputs], label=label)
+
+
+def _variants(case):
+    arrays = [_plain(value) for value in _flat(case.inputs)]
+    if not arrays:
+        return []
+    shape = next((array.shape for array in arrays if array.ndim), ())
+    changes = {
+        "empty": lambda i, a: (a[:0] if a.shape[:1] == shape[:1] else a) if shape else a.reshape(1)[:0],
+        "scalar": lambda i, a: a.reshape(-1)[:1].reshape(()) if a.shape == shape and a.size else a,
+        "invalid": lambda i, a: np.stack([a] * 7, -1).astype(a.dtype) if i == len(arrays) - 1 else a,
+    }
+    return [_changed(case, label, change) for label, change in changes.items() if label not in case.skip]
+
+
+def _run_tensorflow(case):
+    variables = []
+
+    def convert(value):
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        tensor = tf.constant(_plain(value), tf.string if _plain(value).dtype == object else None)
+        if not isinstance(value, Var):
+            return tensor
+        variables.append(tf.Variable(tensor))
+        return variables[-1].handle
+
+    op = getattr(tf.raw_ops, case.op)
+    names = list(inspect.signature(op).parameters)
+    try:
+        outputs = op(**dict(zip(names, map(convert, case.inputs))), **case.attrs)
+    except tf.errors.OpError as error:
+        return error
+    return [_numpy(t) for t in [*tf.nest.flatten(outputs), *variables] if t is not None]
+
+
+def _node_attrs(case):
+    signature = signatures.signature(case.op)
+    given = {}
+    for arg, value in zip(signature.input_arg, case.inputs):
+        items = [_plain(item) for item in _flat([value])]
+        if arg.type_attr and items:
+            given.setdefault(arg.type_attr, items[0].dtype)
+        given[arg.number_attr] = len(items)
+        given[arg.type_list_attr] = [item.dtype for item in items]
+    encoded = {}
+    for attr in signature.attr:
+        if attr.name in (values := given | case.attrs):
+            value = values[attr.name]
+            if attr.type == "type":
+                value = _dtype(value)
+            elif attr.type == "list(type)":
+                value = [_dtype(item) for item in value]
+            encoded[attr.name] = attr_values.encode(value, attr.type)
+    return signatures.resolve_attrs(signature, encoded)
+
+
+def _dtype(value):
+    return dtypes.from_enum(tf.as_dtype(value).as_datatype_enum)
+
+
+def _run_on_host(kernel, inputs):
+    with np.errstate(all="ignore"):
+        return kernel(np, list(inputs))
+
+
+def _run_compiled(kernel, inputs):
+    def traced(dynamic, entropy):
+        with checks.tracing(entropy) as trace:
+            return kernel(jnp, [dynamic.get(i, value) for i, value in enumerate(inputs)]), trace.passed()
+
+    dynamic = {i: value for i, value in enumerate(inputs) if i not in kernel.static}
+    outputs, passed = jax.jit(traced)(dynamic, checks.new_entropy())
+    if passed:
+        return outputs
+    _run_on_host(kernel, inputs)
+    pytest.fail("a check failed in compiled code and passed on the host")
+
+
+def _run_kernel(case, run):
+    try:
+        kernel = BoundKernel(case.op, _node_attrs(case))
+        outputs = run(kernel, [_plain(value) for value in _flat(case.inputs)])
+    except Exception as exception:
+        error = as_error(exception)
+        error.__cause__ = None if error is exception else exception
+        return error
+    writes = KERNELS[case.op].writes
+    own = len(outputs) - len(writes)
+    written = dict(zip(writes, outputs[own:]))
+    args = signatures.signature(case.op).input_arg
+    finals = [
+        variable_value(written.get(arg.name, value.value))
+        for arg, value in zip(args, case.inputs)
+        if isinstance(value, Var)
+    ]
+    return [np.asarray(value) for value in [*outputs[:own], *finals]]
+
+
+def assert_same(got, want, tolerance=None):
+    got, want = np.asarray(got), np.asarray(want)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    if not dtypes.is_float(want.dtype) and want.dtype.kind != "c":
+        np.testing.assert_array_equal(got, want)
+        return
+    default = {"float16": 1e-2, "bfloat16": 3e-2, "float32": 2e-5, "complex64": 2e-5}.get(
+        want.dtype.name, 1e-10
+    )
+    bound = default if tolerance is None else tolerance
+    wide = np.complex128 if want.dtype.kind == "c" else np.float64
+    np.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol=bound, atol=bound)
+
+
+def _backends(case):
+    backend = KERNELS[case.op].backend
+    try:
+        results = signatures.flat_dtypes(signatures.signature(case.op).output_arg, _node_attrs(case))
+    except Error:
+        results = ()
+    types = [*results, *(_plain(value).dtype for value in _flat(case.inputs))]
+    if backend is Backend.HOST or dtypes.STRING in types:
+        return [_run_on_host]
+    return [_run_compiled] if backend is Backend.XLA else [_run_on_host, _run_compiled]
+
+
+def check(case):
+    want = _run_tensorflow(case)
+    for run in _backends(case):
+        got = _run_kernel(case, run)
+        if isinstance(want, Exception):
+            assert isinstance(got, Error), f"{run.__name__} succeeded, but TensorFlow says: {want.message}"
+            assert got.code.value[0] == want.error_code, (
+                f"{run.__name__}: {got!r}; TensorFlow: {want!r} {want.message}"
+            )
+        elif isinstance(got, Error):
+            raise got
+        else:
+            view = case.view or list
+            for ours, theirs in zip(view(got), view(want), strict=True):
+                assert_same(ours, theirs, case.tolerance)
+
+
+def against_tensorflow(cases):
+    """A test function for a table of cases, with one test for each op."""
+    by_op = {}
+    for case in cases:
+        by_op.setdefault(case.op, []).append(case)
+
+    @pytest.mark.parametrize("op", by_op)
+    def test(op):
+        for number, case in enumerate([*by_op[op], *_variants(by_op[op][0])]):
+            try:
+                check(case)
+            except BaseException as failure:
+                failure.add_note(f"in {op} case {case.label or number}: {case.inputs} {case.attrs}")
+                raise
+
+    return test

@@ -1,0 +1,1 @@
+"""The worker process: it owns devices and variables, and runs component functions."""

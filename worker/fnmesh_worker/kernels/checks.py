@@ -1,0 +1,86 @@
+"""Checks and randomness that work alike on the host and inside compiled code."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnmesh_protos.errors import invalid
+
+
+@dataclass
+class Trace:
+    """What kernels share while they are traced into one compiled program."""
+
+    entropy: Any  # uint64[2], different for each run
+    conditions: list[Any] = field(default_factory=list)
+    seeds_drawn: int = 0
+
+    def passed(self) -> Any:
+        return jnp.stack(self.conditions).all() if self.conditions else np.True_
+
+
+_current: ContextVar[Trace] = ContextVar("trace")
+
+
+@contextmanager
+def tracing(entropy: Any) -> Iterator[Trace]:
+    trace = Trace(entropy)
+    token = _current.set(trace)
+    try:
+        yield trace
+    finally:
+        _current.reset(token)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def require(condition: Any, message: str | Callable[[], str]) -> None:
+    """Fails with INVALID_ARGUMENT unless the condition, a bool or an array of them, holds throughout.
+
+    Compiled code only notes that a condition failed. Its nodes are then run again one by one, so a
+    `message` function always sees concrete values.
+    """
+    if condition is True:
+        return
+    if is_traced(condition):
+        _current.get().conditions.append(condition.all())
+    elif not np.asarray(condition).all():
+        raise invalid(message if isinstance(message, str) else message())
+
+
+def require_in_range(indices: Any, size: int, name: str = "indices") -> None:
+    """Fails unless every index is in [0, size). NumPy would wrap a negative one, and XLA would clamp."""
+
+    def message() -> str:
+        values = np.asarray(indices)
+        at = np.argwhere((values < 0) | (values >= size))[0].tolist()
+        return f"{name}{at or ''} = {values[tuple(at)]} is not in [0, {size})"
+
+    require(
+        (indices >= 0) & (indices <= min(size - 1, np.iinfo(indices.dtype).max))
+        if size
+        else indices.size == 0,
+        message,
+    )
+
+
+def new_entropy() -> Any:
+    return np.frombuffer(secrets.token_bytes(16), np.uint64)
+
+
+def fresh_seed() -> Any:
+    """A uint64[2] that differs at every use, for ops whose numbers need only the right distribution."""
+    trace = _current.get(None)
+    if trace is None:
+        return new_entropy()
+    trace.seeds_drawn += 1
+    return trace.entropy + np.array([trace.seeds_drawn, 0], np.uint64)

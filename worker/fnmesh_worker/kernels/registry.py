@@ -1,0 +1,191 @@
+"""How a kernel is declared, and how it is bound to the attributes of one node.
+
+A kernel is a pure function. Its positional parameters are the op's inputs in order, a list argument
+being a Python list, and its keyword-only parameters are attributes. It returns a value for each output
+argument, as a tuple if there are several; arrays are cast to the declared dtypes.
+
+    @kernel("Sum")
+    def reduce_sum(xp: Xp, x: Array, axes: Static, *, keep_dims: bool) -> Array: ...
+
+An attribute that the kernel neither takes nor `ignores` must have its default, or the node is refused.
+Attributes that only give the types or the number of inputs and outputs need no mention.
+
+A resource input arrives as the resource's value. A kernel that `writes` resources returns their new
+values after the op's own outputs.
+"""
+
+import enum
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+import fnmesh_worker.xla  # noqa: F401
+from fnmesh_graph import attrs as attr_values
+from fnmesh_graph import signatures
+from fnmesh_graph.attrs import Attrs
+from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import RESOURCE, DType
+from fnmesh_protos.errors import failed_precondition, unimplemented
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.tf.graph_pb2 import OpDef
+from fnmesh_worker.opaque import MISSING, Editable, Opaque
+
+Xp: TypeAlias = Any  # numpy or jax.numpy
+Array: TypeAlias = Any  # an array of either, or a tracer
+# An input that decides a shape. It is always a NumPy array, and each new value costs a compilation.
+Static: TypeAlias = Annotated[Tensor, "static"]
+# A resource as it is stored: an array, an `Editable` or `MISSING`. Annotated `Array`, it is a plain array.
+State: TypeAlias = Annotated[Any, "state"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Backend(enum.Enum):
+    EITHER = "NumPy or XLA"
+    HOST = "NumPy"
+    XLA = "XLA"
+    # For ops on part of a large value, which XLA would copy whole on its way in or out.
+    HOST_OUTSIDE_LOOPS = "NumPy, or XLA inside a loop"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: str
+    function: Callable[..., Any]
+    backend: Backend
+    takes_xp: bool
+    inputs: tuple[inspect.Parameter, ...]
+    attrs: tuple[str, ...]
+    ignores: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def _decorator(backend: Backend) -> Callable[..., Callable[[Function], Function]]:
+    def declare(
+        *ops: str, writes: Sequence[str] = (), ignores: Sequence[str] = ()
+    ) -> Callable[[Function], Function]:
+        def register(function: Function) -> Function:
+            for op in ops:
+                _register(op, function, backend, tuple(writes), tuple(ignores))
+            return function
+
+        return register
+
+    return declare
+
+
+# Written over `xp`, its first parameter. With string inputs it only ever gets NumPy.
+kernel = _decorator(Backend.EITHER)
+# NumPy only: strings, and shapes that depend on the data.
+host_kernel = _decorator(Backend.HOST)
+# JAX only: work that NumPy does badly, such as convolutions.
+xla_kernel = _decorator(Backend.XLA)
+# Written over `xp`, and compiled only as part of a loop.
+loop_kernel = _decorator(Backend.HOST_OUTSIDE_LOOPS)
+
+
+def _register(
+    op: str, function: Callable[..., Any], backend: Backend, writes: tuple[str, ...], ignores: tuple[str, ...]
+) -> None:
+    if op in KERNELS or not signatures.is_op(op):
+        raise ValueError(f"{op} already has a kernel" if op in KERNELS else f"{op} has no signature")
+    parameters = inspect.signature(function).parameters.values()
+    takes_xp = backend in (Backend.EITHER, Backend.HOST_OUTSIDE_LOOPS)
+    inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)[takes_xp:]
+    attrs = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+    KERNELS[op] = Kernel(op, function, backend, takes_xp, inputs, attrs, ignores, writes)
+
+
+class BoundKernel:
+    """A kernel with a node's attributes, called with a flat list of inputs for a flat list of outputs."""
+
+    def __init__(self, op: str, attrs: Attrs) -> None:
+        kernel = KERNELS[op]
+        signature = signatures.signature(op)
+        _refuse_unhonoured(kernel, signature, attrs)
+        self.backend = kernel.backend
+        self._kernel = kernel
+        # One function may serve versions of an op with different attributes, through its own defaults.
+        self._attrs = {name: attrs[name] for name in kernel.attrs if name in attrs}
+        self._groups: list[int | slice] = []
+        self.static: list[int] = []
+        self._variables: list[int] = []
+        ranges = signatures.arg_ranges(signature.input_arg, attrs)
+        for arg, parameter in zip(signature.input_arg, kernel.inputs):
+            slots = ranges[arg.name]
+            self._groups.append(slice(slots.start, slots.stop) if signatures.is_list(arg) else slots.start)
+            if parameter.annotation in (Static, list[Static]):
+                self.static += slots
+            elif RESOURCE in signatures.arg_dtypes(arg, attrs) and parameter.annotation != State:
+                self._variables += slots
+        self._grouped = any(isinstance(group, slice) for group in self._groups)
+        self._lists = [*map(signatures.is_list, signature.output_arg), *[False] * len(kernel.writes)]
+        self._dtypes = [
+            *signatures.flat_dtypes(signature.output_arg, attrs),
+            *[RESOURCE] * len(kernel.writes),
+        ]
+
+    def __call__(self, xp: Xp, inputs: list[Any]) -> list[Any]:
+        for slot in self._variables:
+            inputs[slot] = variable_value(inputs[slot])
+        if self.backend is Backend.XLA:
+            xp = jnp
+        inputs = [_on_backend(xp, value, slot in self.static) for slot, value in enumerate(inputs)]
+        args = [inputs[group] for group in self._groups] if self._grouped else inputs
+        function = self._kernel.function
+        result = (
+            function(xp, *args, **self._attrs) if self._kernel.takes_xp else function(*args, **self._attrs)
+        )
+        if self._lists == [False]:
+            return [_typed(result, self._dtypes[0])]
+        results = [result] if len(self._lists) == 1 else result or ()
+        flat = [
+            item
+            for value, many in zip(results, self._lists, strict=True)
+            for item in (value if many else [value])
+        ]
+        return [_typed(value, dtype) for value, dtype in zip(flat, self._dtypes, strict=True)]
+
+
+def variable_value(state: Any) -> Array:
+    """The array that a variable's state stands for."""
+    if state is MISSING:
+        raise failed_precondition("the variable has no value: it was never assigned, or it was destroyed")
+    return np.asarray(state) if isinstance(state, Editable) else state
+
+
+def _on_backend(xp: Xp, value: Any, static: bool) -> Any:
+    if isinstance(value, Opaque):
+        return value
+    if xp is np or static:
+        return np.asarray(value)
+    return jnp.asarray(value) if type(value) is np.ndarray and value.dtype != dtypes.STRING else value
+
+
+def _typed(value: Any, dtype: DType) -> Any:
+    if isinstance(value, np.generic | bytes | bool | int | float | complex | list | tuple):
+        return np.asarray(value) if dtype is RESOURCE else np.asarray(value, dtype)
+    if isinstance(value, Opaque) or dtype is RESOURCE:
+        return value
+    # A weakly typed JAX value would change dtype with whatever it meets next.
+    return value if value.dtype == dtype and not getattr(value, "weak_type", False) else value.astype(dtype)
+
+
+def _refuse_unhonoured(kernel: Kernel, signature: OpDef, attrs: Attrs) -> None:
+    covered = {*kernel.attrs, *kernel.ignores}
+    for arg in (*signature.input_arg, *signature.output_arg):
+        covered |= {arg.type_attr, arg.number_attr, arg.type_list_attr}
+    for attr in signature.attr:
+        if attr.name in covered:
+            continue
+        if not attr.HasField("default_value") or attrs[attr.name] != attr_values.decode(
+            attr.default_value, attr.type
+        ):
+            raise unimplemented(f"{kernel.op} does not support {attr.name}={attrs[attr.name]!r}")

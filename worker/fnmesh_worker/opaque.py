@@ -1,0 +1,87 @@
+"""Values that are not plain arrays: tensor lists, optionals, and the states of tables and variables."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fnmesh_protos.values import Composite, Portable
+
+
+class Opaque(ABC):
+    """An immutable value with a portable form. A subclass names its kind: `class A(Opaque, kind="a")`."""
+
+    kind: ClassVar[str]
+    _kinds: ClassVar[dict[str, type["Opaque"]]] = {}
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            cls.kind = kind
+            Opaque._kinds[kind] = cls
+
+    @abstractmethod
+    def parts(self) -> tuple[Any, ...]:
+        """The arrays and opaque values from which `from_parts` makes an equal value."""
+
+    @classmethod
+    @abstractmethod
+    def from_parts(cls, *parts: Any) -> Any: ...
+
+
+class Editable(Opaque):
+    """The state of a large resource, which a small write must not copy.
+
+    A write gives a new state that shares its base with the old one and holds the edits apart. They go
+    into the base at the commit, when no other call can see it; an abort just drops them.
+    """
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """Roughly the memory that the state holds once committed, in constant time."""
+
+    @abstractmethod
+    def edits_since(self, committed: Any) -> tuple[Any, ...] | None:
+        """Arrays from which `edited` turns the committed state into this one, or None if unrelated."""
+
+    @classmethod
+    @abstractmethod
+    def edited(cls, committed: Any, *edits: Any) -> "Editable": ...
+
+    def prepare(self) -> "Editable":
+        """Does whatever part of the commit could fail, such as making a copy."""
+        return self
+
+    @abstractmethod
+    def commit(self) -> "Editable":
+        """Folds the edits into the base, which ends the life of the older states. Must not fail."""
+
+
+class Missing(Opaque, kind="missing"):
+    """The state of a resource that was never assigned, or was destroyed."""
+
+    def parts(self) -> tuple[Any, ...]:
+        return ()
+
+    @classmethod
+    def from_parts(cls, *parts: Any) -> "Missing":
+        return MISSING
+
+
+MISSING = Missing()
+
+
+def to_portable(value: Any) -> Portable:
+    if isinstance(value, Opaque):
+        return Composite(value.kind, tuple(map(to_portable, value.parts())))
+    return np.asarray(value)
+
+
+def from_portable(value: Portable) -> Any:
+    if isinstance(value, Composite):
+        return class_of(value.kind).from_parts(*map(from_portable, value.parts))
+    return value
+
+
+def class_of(kind: str) -> type[Opaque]:
+    return Opaque._kinds[kind]
