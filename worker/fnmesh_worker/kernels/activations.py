@@ -1,0 +1,182 @@
+"""Activations and their gradients, biases, and the losses that TensorFlow computes in one op."""
+
+import jax
+import numpy as np
+
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import invalid
+from fnmesh_worker.kernels.checks import require_in_range
+from fnmesh_worker.kernels.registry import Array, Xp, kernel
+
+_SELU_SCALE = 1.0507009873554805
+_SELU_SCALE_ALPHA = 1.7580993408473768
+
+
+def widened(x: Array) -> Array:
+    """16-bit floats as float32, in which sums and exponentials keep their accuracy."""
+    return x.astype(np.float32) if x.dtype.itemsize == 2 and dtypes.is_float(x.dtype) else x
+
+
+def _require_same_shape(grad: Array, x: Array) -> None:
+    if grad.shape != x.shape:
+        raise invalid(f"the gradient has shape {grad.shape}, but must have the shape {x.shape} of the value")
+
+
+@kernel("Relu")
+def relu(xp: Xp, x: Array) -> Array:
+    # Unlike `maximum`, JAX's own has TensorFlow's derivative at the corner.
+    return np.maximum(x, 0) if xp is np else jax.nn.relu(x)
+
+
+@kernel("ReluGrad")
+def relu_grad(xp: Xp, grad: Array, x: Array) -> Array:
+    _require_same_shape(grad, x)
+    return grad * (x > 0).astype(grad.dtype)
+
+
+@kernel("Relu6")
+def relu6(xp: Xp, x: Array) -> Array:
+    return np.minimum(np.maximum(x, 0), 6) if xp is np else jax.nn.relu6(x)
+
+
+@kernel("Relu6Grad")
+def relu6_grad(xp: Xp, grad: Array, x: Array) -> Array:
+    _require_same_shape(grad, x)
+    return grad * ((x > 0) & (x < 6)).astype(grad.dtype)
+
+
+@kernel("LeakyRelu")
+def leaky_relu(xp: Xp, x: Array, *, alpha: float) -> Array:
+    return xp.where(x > 0, x, x * x.dtype.type(alpha))
+
+
+@kernel("LeakyReluGrad")
+def leaky_relu_grad(xp: Xp, grad: Array, x: Array, *, alpha: float) -> Array:
+    _require_same_shape(grad, x)
+    return xp.where(x > 0, grad, grad * grad.dtype.type(alpha))
+
+
+def _exponential_below_zero(xp: Xp, x: Array, scale_below: float, scale_above: float) -> Array:
+    x = widened(x)
+    # An overflow in the branch not taken would turn the derivative into NaN.
+    return xp.where(x < 0, scale_below * xp.expm1(xp.minimum(x, 0)), scale_above * x)
+
+
+@kernel("Elu")
+def elu(xp: Xp, x: Array) -> Array:
+    return _exponential_below_zero(xp, x, 1, 1)
+
+
+@kernel("EluGrad")
+def elu_grad(xp: Xp, grad: Array, y: Array) -> Array:
+    _require_same_shape(grad, y)
+    return xp.where(y < 0, grad * (y + 1), grad)
+
+
+@kernel("Selu")
+def selu(xp: Xp, x: Array) -> Array:
+    return _exponential_below_zero(xp, x, _SELU_SCALE_ALPHA, _SELU_SCALE)
+
+
+@kernel("SeluGrad")
+def selu_grad(xp: Xp, grad: Array, y: Array) -> Array:
+    _require_same_shape(grad, y)
+    return xp.where(y < 0, grad * (y + _SELU_SCALE_ALPHA), grad * _SELU_SCALE)
+
+
+@kernel("Softplus")
+def softplus(xp: Xp, x: Array) -> Array:
+    return xp.logaddexp(widened(x), 0)
+
+
+@kernel("SoftplusGrad")
+def softplus_grad(xp: Xp, grad: Array, x: Array) -> Array:
+    _require_same_shape(grad, x)
+    return grad / (1 + np.exp(-widened(x))) if xp is np else grad * jax.nn.sigmoid(widened(x))
+
+
+@kernel("Softsign")
+def softsign(xp: Xp, x: Array) -> Array:
+    return x / (abs(x) + 1)
+
+
+@kernel("SoftsignGrad")
+def softsign_grad(xp: Xp, grad: Array, x: Array) -> Array:
+    _require_same_shape(grad, x)
+    return grad / xp.square(abs(x) + 1)
+
+
+def _below_peak(xp: Xp, logits: Array) -> Array:
+    """Logits less the largest of their row, so that no exponential overflows."""
+    if logits.ndim == 0:
+        raise invalid("logits must have at least one dimension, but are a scalar")
+    logits = widened(logits)
+    peak = logits.max(-1, keepdims=True, initial=-np.inf)
+    return logits - (peak if xp is np else jax.lax.stop_gradient(peak))
+
+
+@kernel("Softmax")
+def softmax(xp: Xp, logits: Array) -> Array:
+    weights = xp.exp(_below_peak(xp, logits))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@kernel("LogSoftmax")
+def log_softmax(xp: Xp, logits: Array) -> Array:
+    shifted = _below_peak(xp, logits)
+    return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
+
+
+def _surprises_and_probabilities(xp: Xp, logits: Array) -> tuple[Array, Array]:
+    shifted = _below_peak(xp, logits)
+    weights = xp.exp(shifted)
+    total = weights.sum(-1, keepdims=True)
+    return xp.log(total) - shifted, weights / total
+
+
+@kernel("SoftmaxCrossEntropyWithLogits")
+def cross_entropy(xp: Xp, logits: Array, labels: Array) -> tuple[Array, Array]:
+    if logits.shape != labels.shape:
+        logits, labels = xp.broadcast_arrays(logits, labels)
+    if logits.ndim != 2:
+        raise invalid(f"logits and labels must broadcast to a matrix, not to shape {logits.shape}")
+    surprises, probabilities = _surprises_and_probabilities(xp, logits)
+    return (labels * surprises).sum(-1), probabilities - labels
+
+
+@kernel("SparseSoftmaxCrossEntropyWithLogits")
+def sparse_cross_entropy(xp: Xp, logits: Array, labels: Array) -> tuple[Array, Array]:
+    if logits.ndim != 2 or labels.shape != logits.shape[:1] or logits.shape[1] == 0:
+        raise invalid(
+            "logits must be [batch, classes] with at least one class and labels must be [batch], "
+            f"but their shapes are {logits.shape} and {labels.shape}"
+        )
+    require_in_range(labels, logits.shape[1], "labels")
+    surprises, probabilities = _surprises_and_probabilities(xp, logits)
+    chosen = labels[:, None] == xp.arange(logits.shape[1], dtype=labels.dtype)
+    return xp.where(chosen, surprises, 0).sum(-1), probabilities - chosen
+
+
+@kernel("L2Loss")
+def l2_loss(xp: Xp, x: Array) -> Array:
+    return xp.square(widened(x)).sum() / 2
+
+
+def _channel_axis(x: Array, data_format: str) -> int:
+    if x.ndim < 2:
+        raise invalid(f"a bias needs a value of at least 2 dimensions, not one of shape {x.shape}")
+    return 1 if data_format == "NCHW" else int(x.ndim) - 1
+
+
+@kernel("BiasAdd", "BiasAddV1")
+def bias_add(xp: Xp, x: Array, bias: Array, *, data_format: str = "NHWC") -> Array:
+    axis = _channel_axis(x, data_format)
+    if bias.shape != (x.shape[axis],):
+        raise invalid(f"the bias has shape {bias.shape}, but the value has {x.shape[axis]} channels")
+    return x + bias.reshape(bias.shape + (1,) * (x.ndim - 1 - axis))
+
+
+@kernel("BiasAddGrad")
+def bias_add_grad(xp: Xp, grad: Array, *, data_format: str) -> Array:
+    channels = _channel_axis(grad, data_format)
+    return widened(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != channels))
