@@ -5,13 +5,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnmesh_protos.errors import invalid
+
+
+class UntraceableError(Exception):
+    """A loop cannot be compiled, because a shape in it depends on the data or changes between steps."""
+
+
+@dataclass(frozen=True)
+class PartlyKnown:
+    """A traced vector of integers, of which some are known while tracing."""
+
+    traced: Any
+    known: list[int | None]
+
+    def concrete(self) -> NoReturn:
+        raise UntraceableError("a shape depends on a value that changes within the loop")
 
 
 @dataclass
@@ -21,6 +36,7 @@ class Trace:
     entropy: Any  # uint64[2], different for each run
     conditions: list[Any] = field(default_factory=list)
     seeds_drawn: int = 0
+    vectors: dict[int, PartlyKnown] = field(default_factory=dict)  # by the id of the traced vector
 
     def passed(self) -> Any:
         return jnp.stack(self.conditions).all() if self.conditions else np.True_
@@ -41,6 +57,16 @@ def tracing(entropy: Any) -> Iterator[Trace]:
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def note_elements(vector: Any, elements: list[Any]) -> None:
+    """Remembers which of the scalars that were packed into a traced vector are known."""
+    known = [None if is_traced(element) else int(element) for element in elements]
+    _current.get().vectors[id(vector)] = PartlyKnown(vector, known)
+
+
+def partly_known(vector: Any) -> PartlyKnown:
+    return _current.get().vectors.get(id(vector)) or PartlyKnown(vector, [None] * vector.size)
 
 
 def require(condition: Any, message: str | Callable[[], str]) -> None:

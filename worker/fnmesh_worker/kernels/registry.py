@@ -11,7 +11,8 @@ An attribute that the kernel neither takes nor `ignores` must have its default, 
 Attributes that only give the types or the number of inputs and outputs need no mention.
 
 A resource input arrives as the resource's value. A kernel that `writes` resources returns their new
-values after the op's own outputs.
+values after the op's own outputs. The kernel of an op that makes a handle gets the resource's state as
+an extra input, and returns the state to use.
 """
 
 import enum
@@ -32,12 +33,15 @@ from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import failed_precondition, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import OpDef
+from fnmesh_worker.kernels import checks
 from fnmesh_worker.opaque import MISSING, Editable, Opaque
 
 Xp: TypeAlias = Any  # numpy or jax.numpy
 Array: TypeAlias = Any  # an array of either, or a tracer
 # An input that decides a shape. It is always a NumPy array, and each new value costs a compilation.
 Static: TypeAlias = Annotated[Tensor, "static"]
+# Static, except that inside a compiled loop it may be a `checks.PartlyKnown`, such as `[step, 0]`.
+StaticUnlessLooping: TypeAlias = Annotated[Any, "static unless looping"]
 # A resource as it is stored: an array, an `Editable` or `MISSING`. Annotated `Array`, it is a plain array.
 State: TypeAlias = Annotated[Any, "state"]
 
@@ -116,6 +120,7 @@ class BoundKernel:
         self._attrs = {name: attrs[name] for name in kernel.attrs if name in attrs}
         self._groups: list[int | slice] = []
         self.static: list[int] = []
+        self.static_unless_looping: list[int] = []
         self._variables: list[int] = []
         ranges = signatures.arg_ranges(signature.input_arg, attrs)
         for arg, parameter in zip(signature.input_arg, kernel.inputs):
@@ -123,8 +128,13 @@ class BoundKernel:
             self._groups.append(slice(slots.start, slots.stop) if signatures.is_list(arg) else slots.start)
             if parameter.annotation in (Static, list[Static]):
                 self.static += slots
+            elif parameter.annotation == StaticUnlessLooping:
+                self.static += slots
+                self.static_unless_looping += slots
             elif RESOURCE in signatures.arg_dtypes(arg, attrs) and parameter.annotation != State:
                 self._variables += slots
+        if len(kernel.inputs) > len(signature.input_arg):
+            self._groups.append(-1)
         self._grouped = any(isinstance(group, slice) for group in self._groups)
         self._lists = [*map(signatures.is_list, signature.output_arg), *[False] * len(kernel.writes)]
         self._dtypes = [
@@ -137,6 +147,9 @@ class BoundKernel:
             inputs[slot] = variable_value(inputs[slot])
         if self.backend is Backend.XLA:
             xp = jnp
+        for slot in self.static_unless_looping:
+            if checks.is_traced(inputs[slot]):
+                inputs[slot] = checks.partly_known(inputs[slot])
         inputs = [_on_backend(xp, value, slot in self.static) for slot, value in enumerate(inputs)]
         args = [inputs[group] for group in self._groups] if self._grouped else inputs
         function = self._kernel.function
@@ -162,7 +175,7 @@ def variable_value(state: Any) -> Array:
 
 
 def _on_backend(xp: Xp, value: Any, static: bool) -> Any:
-    if isinstance(value, Opaque):
+    if isinstance(value, Opaque | checks.PartlyKnown):
         return value
     if xp is np or static:
         return np.asarray(value)

@@ -1,0 +1,102 @@
+"""Constants, identities, the shapes of tensors, and assertions."""
+
+import math
+import sys
+import time
+
+import numpy as np
+
+from fnmesh_protos import tensors
+from fnmesh_protos.errors import invalid, unimplemented
+from fnmesh_protos.tensors import Shape, Tensor, describe_shape
+from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel
+from fnmesh_worker.opaque import Opaque
+
+
+@kernel("Const", "HostConst")
+def constant(xp: Xp, *, value: Tensor, dtype: np.dtype[np.generic]) -> Array:
+    require(value.dtype == dtype, lambda: f"the constant holds {value.dtype}, but is declared as {dtype}")
+    return value
+
+
+@kernel(
+    "Identity", "IdentityN", "Snapshot", "StopGradient", "GuaranteeConst", "DeepCopy", "DebugGradientIdentity"
+)
+@kernel("PreventGradient", ignores=["message"])
+@kernel("PlaceholderWithDefault", ignores=["shape"])
+def identity(xp: Xp, x: Array) -> Array:
+    return x
+
+
+@kernel("NoOp", "ControlTrigger")
+def nothing(xp: Xp) -> None:
+    pass
+
+
+def _shape(x: Array) -> tuple[int, ...]:
+    return () if isinstance(x, Opaque) else tuple(x.shape)
+
+
+@kernel("Shape")
+def shape_of(xp: Xp, x: Array) -> tuple[int, ...]:
+    return _shape(x)
+
+
+@kernel("ShapeN")
+def shapes_of(xp: Xp, xs: list[Array]) -> list[tuple[int, ...]]:
+    return [_shape(x) for x in xs]
+
+
+@kernel("Size")
+def size_of(xp: Xp, x: Array) -> int:
+    return math.prod(_shape(x))
+
+
+@kernel("Rank")
+def rank_of(xp: Xp, x: Array) -> int:
+    return len(_shape(x))
+
+
+@kernel("EnsureShape")
+def ensure_shape(xp: Xp, x: Array, *, shape: Shape) -> Array:
+    if not tensors.fits(x.shape, shape):
+        raise invalid(
+            f"a tensor of shape {describe_shape(x.shape)} does not fit the shape {describe_shape(shape)}"
+        )
+    return x
+
+
+def _summary(value: Array, limit: int) -> str:
+    flat = np.asarray(value).ravel()
+    shown = flat if limit < 0 else flat[:limit]
+    items = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in shown]
+    return f"[{' '.join(items)}{'...' if len(shown) < len(flat) else ''}]"
+
+
+@kernel("Assert")
+def assert_true(xp: Xp, condition: Array, data: list[Array], *, summarize: int) -> None:
+    require(
+        condition.ndim == 0, lambda: f"the condition must be a scalar, not {describe_shape(condition.shape)}"
+    )
+    require(condition, lambda: "assertion failed: " + " ".join(_summary(value, summarize) for value in data))
+
+
+@host_kernel("PrintV2")
+def print_line(text: Array, *, output_stream: str, end: str) -> None:
+    """Prints to the worker's log, whichever stream is named: standard output belongs to the server."""
+    if output_stream.startswith("file://"):
+        raise unimplemented("a function cannot write the server's files; print to stderr instead")
+    require(text.ndim == 0, lambda: f"the text must be a scalar, not {describe_shape(text.shape)}")
+    print(text.item().decode(errors="replace"), end=end, file=sys.stderr, flush=True)
+
+
+@host_kernel("Print")
+def print_values(x: Array, data: list[Array], *, message: str, summarize: int) -> Array:
+    print(message + "".join(_summary(value, summarize) for value in data), file=sys.stderr, flush=True)
+    return x
+
+
+@host_kernel("Timestamp")
+def timestamp() -> float:
+    return time.time()

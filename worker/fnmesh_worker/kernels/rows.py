@@ -1,0 +1,125 @@
+"""Reads and writes rows of a variable, at a cost that follows the rows and not the variable."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fnmesh_protos import buffers, dtypes
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.registry import Array, State, Xp, variable_value
+from fnmesh_worker.opaque import Editable
+
+# Below this size, copying a variable is quicker than keeping its edits apart.
+_SMALL_BYTES = 1 << 16
+_NO_IDS = np.empty(0, np.int64)
+
+
+@dataclass
+class _Base:
+    array: Tensor
+    source: Any  # the value that the array views, until it is copied
+    private: bool  # whether nothing else has seen the array, so that a commit may write into it
+
+
+class Rows(Editable, kind="rows"):
+    """A variable's value as a base array and the rows that replace some of its own."""
+
+    def __init__(self, base: _Base, ids: Tensor = _NO_IDS, values: Tensor | None = None) -> None:
+        self._base = base
+        self._ids = ids  # sorted, without repeats
+        self._values = base.array[:0] if values is None else values
+        self.shape: tuple[int, ...] = base.array.shape
+        self.dtype: dtypes.DType = base.array.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self._base.array.nbytes
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tensor:
+        if not len(self._ids):
+            self._base.private = False
+            return self._base.array
+        whole = buffers.aligned_copy(self._base.array)
+        whole[self._ids] = self._values
+        return whole
+
+    def gather(self, ids: Tensor) -> Tensor:
+        flat = ids.ravel()
+        found = self._base.array.take(flat, axis=0)
+        if len(self._ids):
+            at = np.searchsorted(self._ids, flat).clip(max=len(self._ids) - 1)
+            edited = self._ids[at] == flat
+            found[edited] = self._values[at[edited]]
+        return found.reshape(ids.shape + self.shape[1:])
+
+    def assign(self, ids: Tensor, values: Tensor) -> "Rows":
+        if len(self._ids):
+            ids, values = np.concatenate([self._ids, ids]), np.concatenate([self._values, values])
+        unique, from_end = np.unique(ids[::-1], return_index=True)
+        return Rows(self._base, unique, values.take(len(ids) - 1 - from_end, axis=0))
+
+    def parts(self) -> tuple[Any, ...]:
+        return (np.asarray(self),)
+
+    @classmethod
+    def from_parts(cls, *parts: Any) -> Any:
+        return parts[0]
+
+    def edits_since(self, committed: Any) -> tuple[Any, ...] | None:
+        related = (
+            committed._base is self._base if isinstance(committed, Rows) else committed is self._base.source
+        )
+        return (self._ids, self._values) if related else None
+
+    @classmethod
+    def edited(cls, committed: Any, *edits: Any) -> "Rows":
+        return _as_rows(committed).assign(*edits)
+
+    def prepare(self) -> "Rows":
+        if self._base.private:
+            return self
+        return Rows(
+            _Base(buffers.aligned_copy(self._base.array), None, private=True), self._ids, self._values
+        )
+
+    def commit(self) -> "Rows":
+        self._base.array[self._ids] = self._values
+        return Rows(self._base)
+
+
+def _as_rows(state: State) -> Rows:
+    return state if isinstance(state, Rows) else Rows(_Base(np.asarray(state), state, private=False))
+
+
+def shape_of(state: State) -> tuple[int, ...]:
+    return tuple((state if isinstance(state, Rows) else variable_value(state)).shape)
+
+
+def dtype_of(state: State) -> dtypes.DType:
+    dtype: dtypes.DType = (state if isinstance(state, Rows) else variable_value(state)).dtype
+    return dtype
+
+
+def gather(xp: Xp, state: State, ids: Array) -> Array:
+    """The rows at `ids`, which the caller has checked."""
+    if isinstance(state, Rows):
+        return state.gather(ids)
+    return xp.take(variable_value(state), ids, axis=0, mode="clip")
+
+
+def assign(xp: Xp, state: State, ids: Array, values: Array) -> State:
+    """The state with the rows at a vector of checked `ids` replaced. Of repeated ids, the last wins."""
+    dtype = dtype_of(state)
+    values = xp.broadcast_to(values, (len(ids), *shape_of(state)[1:])).astype(dtype, copy=False)
+    if xp is not np:
+        positions = xp.arange(len(ids))
+        order = xp.argsort(ids, stable=True)
+        overwritten = (ids[order] == xp.roll(ids[order], -1)) & (positions < len(ids) - 1)
+        targets = xp.where(overwritten, len(state), ids[order].astype(np.int64))
+        return state.at[targets].set(values[order], mode="drop")
+    if state.nbytes > _SMALL_BYTES and dtype != dtypes.STRING:
+        return _as_rows(state).assign(ids, values)
+    copy = np.array(state)
+    copy[ids] = values
+    return copy
