@@ -22,6 +22,13 @@ def _require_same_shape(grad: Array, x: Array) -> None:
         raise invalid(f"the gradient has shape {grad.shape}, but must have the shape {x.shape} of the value")
 
 
+def _masked(xp: Xp, grad: Array, keep: Array) -> Array:
+    """A product, so that a gradient that has overflowed stays visible to loss scaling."""
+    _require_same_shape(grad, keep)
+    # XLA would rewrite a product with a mask into a choice between the gradient and zero.
+    return grad * keep if xp is np else xp.where(keep, grad, grad * 0)
+
+
 @kernel("Relu")
 def relu(xp: Xp, x: Array) -> Array:
     # Unlike `maximum`, JAX's own has TensorFlow's derivative at the corner.
@@ -30,8 +37,7 @@ def relu(xp: Xp, x: Array) -> Array:
 
 @kernel("ReluGrad")
 def relu_grad(xp: Xp, grad: Array, x: Array) -> Array:
-    _require_same_shape(grad, x)
-    return grad * (x > 0).astype(grad.dtype)
+    return _masked(xp, grad, x > 0)
 
 
 @kernel("Relu6")
@@ -41,8 +47,7 @@ def relu6(xp: Xp, x: Array) -> Array:
 
 @kernel("Relu6Grad")
 def relu6_grad(xp: Xp, grad: Array, x: Array) -> Array:
-    _require_same_shape(grad, x)
-    return grad * ((x > 0) & (x < 6)).astype(grad.dtype)
+    return _masked(xp, grad, (x > 0) & (x < 6))
 
 
 @kernel("LeakyRelu")
@@ -81,7 +86,7 @@ def selu(xp: Xp, x: Array) -> Array:
 @kernel("SeluGrad")
 def selu_grad(xp: Xp, grad: Array, y: Array) -> Array:
     _require_same_shape(grad, y)
-    return xp.where(y < 0, grad * (y + _SELU_SCALE_ALPHA), grad * _SELU_SCALE)
+    return grad * xp.where(y >= 0, _SELU_SCALE, y + _SELU_SCALE_ALPHA)
 
 
 @kernel("Softplus")
