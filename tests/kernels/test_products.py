@@ -1,0 +1,43 @@
+import numpy as np
+
+from fnmesh_protos.dtypes import BFLOAT16
+from tests.kernels.oracle import against_tensorflow, case, integers, normal
+
+z, w = normal(2, 3, 4, dtype=np.complex64), normal(2, 5, 3, dtype=np.complex64)
+
+
+def einsum(equation, *shapes, dtype=np.float32):
+    return case("Einsum", [normal(*shape, dtype=dtype) for shape in shapes], equation=equation)
+
+
+CASES = [
+    case("MatMul", normal(2, 3), normal(3, 4)),
+    case("MatMul", z[0], w[0], transpose_a=True, transpose_b=True),
+    case("MatMul", integers(9, 2, 3), integers(9, 3, 2)),
+    case("MatMul", normal(2, 0), normal(0, 3)),
+    case("MatMul", normal(2, 3), normal(2, 3)),
+    case("MatMul", normal(3), normal(3)),
+    *(case("MatMul", np.ones((1, 4096), dtype), np.ones((4096, 2), dtype)) for dtype in [BFLOAT16, "f2"]),
+    case("SparseMatMul", normal(2, 3, dtype=BFLOAT16), normal(4, 3), transpose_b=True, a_is_sparse=True),
+    *(case(op, z, w, adj_x=True, adj_y=True) for op in ["BatchMatMul", "BatchMatMulV2"]),
+    *(case(op, normal(2, 1, 3, 4), normal(5, 4, 2)) for op in ["BatchMatMul", "BatchMatMulV2"]),
+    case("BatchMatMulV2", normal(2, 3, 4), normal(3, 4, 2)),
+    case("BatchMatMulV3", np.full((2, 2, 3), 100, np.int8), np.full((3, 2), -99, np.int8), Tout=np.int32),
+    einsum("ij,jk->ik", (2, 3), (3, 4)),
+    einsum("ij,jk->ik", (2, 1), (3, 4)),
+    einsum("abc,cde->abde", (4, 16, 16), (16, 4, 8)),
+    einsum("...ij,...jk->...ki", (2, 1, 3, 4), (5, 4, 2), dtype=BFLOAT16),
+    einsum("a...b,b->...a", (2, 3), (3,), dtype=np.complex64),
+    einsum(",i->i", (), (3,)),
+    einsum("ii->", (3, 3)),
+    einsum("iji->ji", (3, 2, 3)),
+    einsum("i->ii", (3,)),
+    einsum("...ij->j...iji", (4, 2, 3)),
+    einsum("...i->i", (2, 3)),
+    einsum("i->j", (2,)),
+    einsum("ij", (2, 3)),
+    case("Cross", normal(2, 3), normal(2, 3, seed=1)),
+    case("Cross", [1, 2, 3], [4, 5, 7]),
+    case("Cross", [1, 2], [4, 5]),
+]
+test_matches_tensorflow = against_tensorflow(CASES)

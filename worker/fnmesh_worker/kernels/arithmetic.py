@@ -1,0 +1,128 @@
+"""Elementwise arithmetic on two or more operands.
+
+Where a function has a kink, the JAX path is spelled so that its derivative there is TensorFlow's.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import numpy as np
+from jax import lax
+
+from fnmesh_protos.dtypes import is_float
+from fnmesh_protos.errors import invalid
+from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.numerics import (
+    conjugate,
+    exact_quotient,
+    is_integer,
+    require_same_shape,
+    truncated_quotient,
+    widened,
+)
+from fnmesh_worker.kernels.registry import Array, Xp, kernel
+from fnmesh_worker.opaque import Opaque
+
+_BINARY: dict[str, Callable[[Xp, Array, Array], Array]] = {
+    "Add": lambda xp, x, y: x + y,
+    "AddV2": lambda xp, x, y: x + y,
+    "Sub": lambda xp, x, y: x - y,
+    "Mul": lambda xp, x, y: x * y,
+    "Atan2": lambda xp, y, x: xp.arctan2(y, x),
+    "NextAfter": lambda xp, x, y: xp.nextafter(x, y),
+    "MulNoNan": lambda xp, x, y: _zero_where(xp, y == 0, operator.mul, y, x),
+    "DivNoNan": lambda xp, x, y: _zero_where(xp, y == 0, functools.partial(exact_quotient, xp), x, y),
+    "Xdivy": lambda xp, x, y: _zero_where(xp, x == 0, functools.partial(exact_quotient, xp), x, y),
+    "Xlogy": lambda xp, x, y: _zero_where(xp, x == 0, lambda x, y: x * xp.log(y), x, y),
+    "Xlog1py": lambda xp, x, y: _zero_where(xp, x == 0, lambda x, y: x * xp.log1p(y), x, y),
+}
+for _op, _function in _BINARY.items():
+    kernel(_op)(_function)
+
+
+def _zero_where(xp: Xp, mask: Array, function: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    if xp is not np:
+        # A NaN that is merely masked would still reach the gradient.
+        y = xp.where(mask, 1, y)
+    return xp.where(mask, 0, function(x, y))
+
+
+@kernel("SquaredDifference")
+def squared_difference(xp: Xp, x: Array, y: Array) -> Array:
+    difference = x - y
+    return conjugate(difference) * difference
+
+
+def _require_divisor(x: Array, y: Array) -> None:
+    if is_integer(y) and x.size:
+        require(y != 0, "Integer division by zero; mask the zeros in the divisor, or divide floats")
+
+
+@kernel("Div", "RealDiv")
+def divide(xp: Xp, x: Array, y: Array) -> Array:
+    return truncate_divide(xp, x, y) if is_integer(x) else exact_quotient(xp, x, y)
+
+
+@kernel("TruncateDiv")
+def truncate_divide(xp: Xp, x: Array, y: Array) -> Array:
+    _require_divisor(x, y)
+    return truncated_quotient(xp, x, y) if is_integer(x) else xp.trunc(exact_quotient(xp, x, y))
+
+
+@kernel("FloorDiv")
+def floor_divide(xp: Xp, x: Array, y: Array) -> Array:
+    _require_divisor(x, y)
+    # For floats this is the floor of the rounded quotient, so 1 // 0.1 is 10 where Python has 9.
+    return x // y if is_integer(x) else xp.floor(exact_quotient(xp, x, y))
+
+
+@kernel("Mod", "TruncateMod")
+def truncate_mod(xp: Xp, x: Array, y: Array) -> Array:
+    _require_divisor(x, y)
+    return xp.fmod(x, y)
+
+
+@kernel("FloorMod")
+def floor_mod(xp: Xp, x: Array, y: Array) -> Array:
+    _require_divisor(x, y)
+    return x % y
+
+
+@kernel("Pow")
+def power(xp: Xp, x: Array, y: Array) -> Array:
+    if is_integer(y) and x.size:
+        require(y >= 0, "Integers to negative integer powers are not allowed; cast the base to a float")
+    elif xp is not np and is_float(x.dtype):
+        y = xp.where(x > 0, y, lax.stop_gradient(y))
+    return xp.power(x, y)
+
+
+@kernel("Maximum")
+def maximum(xp: Xp, x: Array, y: Array) -> Array:
+    return np.maximum(x, y) if xp is np else xp.where((x >= y) | xp.isnan(x), x, y)
+
+
+@kernel("Minimum")
+def minimum(xp: Xp, x: Array, y: Array) -> Array:
+    return np.minimum(x, y) if xp is np else xp.where((x <= y) | xp.isnan(x), x, y)
+
+
+@kernel("ClipByValue")
+def clip_by_value(xp: Xp, x: Array, low: Array, high: Array) -> Array:
+    for bound in (low, high):
+        if bound.ndim:
+            require_same_shape(t=x, bounds=bound)
+    if x.dtype.kind == "c":
+        real = clip_by_value(xp, x.real, low.real, high.real)
+        return real + 1j * clip_by_value(xp, x.imag, low.imag, high.imag)
+    return maximum(xp, minimum(xp, x, high), low)
+
+
+@kernel("AddN", "AccumulateNV2", ignores=["shape"])
+def add_n(xp: Xp, inputs: list[Array]) -> Array:
+    if isinstance(inputs[0], Opaque):
+        return functools.reduce(operator.add, inputs)
+    if any(x.shape != inputs[0].shape for x in inputs):
+        raise invalid(f"inputs must have the same shape, but have {[list(x.shape) for x in inputs]}")
+    return functools.reduce(operator.add, map(widened, inputs))

@@ -1,0 +1,86 @@
+"""Conversions between dtypes, and between complex numbers and their parts."""
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import invalid, unimplemented
+from fnmesh_worker.kernels.numerics import widened
+from fnmesh_worker.kernels.registry import Array, Xp, kernel
+
+
+@kernel("Cast")
+def cast(xp: Xp, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array:
+    if SrcT == DstT:
+        return x
+    if not (dtypes.is_numeric(SrcT) and dtypes.is_numeric(DstT)):
+        raise unimplemented(
+            f"Cast {dtypes.name(SrcT)} to {dtypes.name(DstT)} is not supported; "
+            "StringToNumber and AsString convert between strings and numbers"
+        )
+    if SrcT.kind == "c" and DstT.kind != "c":
+        x = x.real
+    if Truncate and SrcT.kind not in "biu" and DstT.kind not in "biu":
+        x = _truncated(xp, x, ml_dtypes.finfo(DstT).nmant)
+    if DstT.kind in "iu" and dtypes.is_float(x.dtype):
+        x = _wrapping_integer(xp, widened(x), DstT)
+    return x.astype(DstT)
+
+
+def _truncated(xp: Xp, x: Array, mantissa_bits: int) -> Array:
+    if x.dtype.kind == "c":
+        return make_complex(xp, _truncated(xp, x.real, mantissa_bits), _truncated(xp, x.imag, mantissa_bits))
+    dropped = max(ml_dtypes.finfo(x.dtype).nmant - mantissa_bits, 0)
+    bits = x.view(f"u{x.dtype.itemsize}")
+    return xp.where(xp.isnan(x), x, (bits >> dropped << dropped).view(x.dtype))
+
+
+def _wrapping_integer(xp: Xp, x: Array, dtype: DType) -> Array:
+    """Floats as x86 converts them: to 32 or 64 bits, where what does not fit becomes the lowest value."""
+    register: DType = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
+    if xp is np:
+        return x if dtype == np.uint64 else x.astype(register)
+    lowest = np.iinfo(register).min
+    signed = xp.where(x < -float(lowest), x.astype(register), lowest)
+    return xp.where(x > 0, x.astype(dtype), signed.astype(dtype)) if dtype == np.uint64 else signed
+
+
+@kernel("Bitcast")
+def bitcast(xp: Xp, x: Array, *, type: DType) -> Array:
+    shape = x.shape
+    if x.dtype.itemsize > type.itemsize:
+        shape += (x.dtype.itemsize // type.itemsize,)
+    elif x.dtype.itemsize < type.itemsize:
+        pieces = type.itemsize // x.dtype.itemsize
+        if shape[-1:] != (pieces,):
+            raise invalid(
+                f"to bitcast {x.dtype} to {type}, the last dimension of {list(shape)} must be {pieces}"
+            )
+        shape = shape[:-1]
+    return x.ravel().view(type).reshape(shape)
+
+
+@kernel("Complex")
+def make_complex(xp: Xp, real: Array, imag: Array) -> Array:
+    # Not `real + 1j * imag`, which turns an infinite imaginary part into a NaN real one.
+    real, imag = xp.broadcast_arrays(real, imag)
+    if xp is not np:
+        return lax.complex(real, imag)
+    result = real.astype(np.result_type(real, np.complex64))
+    result.imag = imag
+    return result
+
+
+_COMPLEX_PARTS: dict[str, Callable[[Xp, Array], Array]] = {
+    "Real": lambda xp, z: z.real,
+    "Imag": lambda xp, z: z.imag,
+    "Angle": lambda xp, z: xp.angle(z),
+    "ComplexAbs": lambda xp, z: xp.abs(z),
+    "Conj": lambda xp, z: z.conj(),
+}
+for _op, _function in _COMPLEX_PARTS.items():
+    kernel(_op)(_function)

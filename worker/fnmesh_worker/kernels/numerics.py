@@ -1,0 +1,62 @@
+"""Dtype and axis rules that the math kernels share."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from fnmesh_protos.dtypes import BFLOAT16, DType, is_float
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.registry import Array, Xp
+
+_HALVES = frozenset({np.dtype(np.float16), BFLOAT16})
+
+
+def widened(x: Array) -> Array:
+    """16-bit floats as float32, so that a long sum or a formula of several steps rounds only once."""
+    return x.astype(np.float32) if x.dtype in _HALVES else x
+
+
+def is_integer(x: Array) -> bool:
+    return x.dtype.kind in "iu"
+
+
+def limits(dtype: DType) -> Any:
+    """The finite range of a real dtype, as `min` and `max`."""
+    return ml_dtypes.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+
+
+def conjugate(x: Array) -> Array:
+    return x.conj() if x.dtype.kind == "c" else x
+
+
+def exact_quotient(xp: Xp, x: Array, y: Array) -> Array:
+    """x / y, correctly rounded. XLA would multiply by 1 / y, and ceil(21 / 7) would be 4."""
+    if xp is np:
+        return x / y
+    return x / lax.optimization_barrier(xp.broadcast_to(y, np.broadcast_shapes(x.shape, y.shape)))
+
+
+def truncated_quotient(xp: Xp, x: Array, y: Array) -> Array:
+    """Integer division that rounds towards zero, as in C."""
+    return (x - xp.fmod(x, y)) // y
+
+
+def scalar(value: Tensor, name: str) -> Any:
+    if value.ndim:
+        raise invalid(f"{name} must be a scalar, but has shape {list(value.shape)}")
+    return value.item()
+
+
+def positive_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise invalid(f"axis {axis} is not in [{-rank}, {rank}), the axes of an input of rank {rank}")
+    return axis % rank
+
+
+def require_same_shape(**arrays: Array) -> None:
+    if len({array.shape for array in arrays.values()}) > 1:
+        shapes = " and ".join(str(list(array.shape)) for array in arrays.values())
+        raise invalid(f"{' and '.join(arrays)} must have the same shape, but have {shapes}")

@@ -1,0 +1,120 @@
+"""Matrix, tensor and cross products."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import invalid
+from fnmesh_worker.kernels.numerics import conjugate, require_same_shape, widened
+from fnmesh_worker.kernels.registry import Array, Xp, kernel
+
+# Below this many multiplications, looking for a route through BLAS takes NumPy longer than the sum itself.
+_WORTH_PLANNING = 20_000
+
+
+def _operand(xp: Xp, x: Array) -> Array:
+    # BLAS has no 16-bit floats. XLA keeps them, and accumulates in float32 by itself.
+    return widened(x) if xp is np else x
+
+
+def _matmul(xp: Xp, a: Array, b: Array) -> Array:
+    if a.shape[-1] != b.shape[-2]:
+        raise invalid(
+            f"Matrix size-incompatible: after any transposes the shapes are {list(a.shape)} and "
+            f"{list(b.shape)}, and the first must have as many columns as the second has rows"
+        )
+    return _operand(xp, a) @ _operand(xp, b)
+
+
+@kernel("MatMul", ignores=["grad_a", "grad_b"])
+def matmul(xp: Xp, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+    if a.ndim != b.ndim or a.ndim < 2:
+        raise invalid(f"a and b must be matrices, but have shapes {list(a.shape)} and {list(b.shape)}")
+    return _matmul(xp, a.mT if transpose_a else a, b.mT if transpose_b else b)
+
+
+@kernel("SparseMatMul", ignores=["a_is_sparse", "b_is_sparse"])
+def mixed_matmul(xp: Xp, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+    return matmul(xp, widened(a), widened(b), transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+@kernel("BatchMatMul", ignores=["grad_x", "grad_y"])
+def equal_batch_matmul(xp: Xp, x: Array, y: Array, *, adj_x: bool, adj_y: bool) -> Array:
+    if x.shape[:-2] != y.shape[:-2]:
+        raise invalid(f"the batches of {list(x.shape)} and {list(y.shape)} differ; BatchMatMulV2 broadcasts")
+    return batch_matmul(xp, x, y, adj_x=adj_x, adj_y=adj_y)
+
+
+@kernel("BatchMatMulV2", "BatchMatMulV3", ignores=["grad_x", "grad_y"])
+def batch_matmul(xp: Xp, x: Array, y: Array, *, adj_x: bool, adj_y: bool, Tout: DType | None = None) -> Array:
+    if x.ndim < 2 or y.ndim < 2:
+        raise invalid(f"x and y must have rank 2 or more, but have shapes {x.shape} and {y.shape}")
+    if Tout is not None and not x.dtype == y.dtype == Tout:
+        x, y = x.astype(Tout), y.astype(Tout)
+    return _matmul(xp, conjugate(x.mT) if adj_x else x, conjugate(y.mT) if adj_y else y)
+
+
+@dataclass(frozen=True)
+class _Contraction:
+    equation: str  # with each output label once
+    multiplications: int
+    # For each axis of the result, the first axis with its label. Only diagonals, as in "i->ii", differ.
+    first_axes: tuple[int, ...]
+
+
+def _labels(term: str, rank: int) -> list[str]:
+    """A label for each axis, with "." for those that an ellipsis covers."""
+    labels = list(term.replace("...", "." * (rank - len(term) + 3)))
+    if len(labels) != rank:
+        raise invalid(f"the subscripts {term!r} do not fit an operand of rank {rank}")
+    return labels
+
+
+@functools.lru_cache(maxsize=1024)
+def _contraction(equation: str, shapes: tuple[tuple[int, ...], ...]) -> _Contraction:
+    left, arrow, output = equation.partition("->")
+    terms = left.split(",")
+    if not arrow or len(terms) != len(shapes) or len(terms) > 2:
+        raise invalid(f"{equation!r} must have '->', after a term for each of one or two inputs")
+    sizes: dict[str, int] = {}
+    batches = []
+    for term, shape in zip(terms, shapes):
+        axes = list(zip(_labels(term, len(shape)), shape))
+        batches.append([size for label, size in axes if label == "."])
+        for label, size in axes:
+            if label != "." and sizes.setdefault(label, size) != size:
+                raise invalid(f"{label!r} in {equation!r} stands for both {sizes[label]} and {size} elements")
+    batch = np.broadcast_shapes(*batches)
+    if batch and "..." not in output:
+        raise invalid(f"the ellipsis in {equation!r} covers {len(batch)} axes, so the output needs one too")
+    labels = output.replace("...", "." * len(batch))
+    return _Contraction(
+        f"{left}->{''.join(c for i, c in enumerate(output) if c == '.' or output.index(c) == i)}",
+        math.prod([*sizes.values(), *batch]),
+        tuple(axis if label == "." else labels.index(label) for axis, label in enumerate(labels)),
+    )
+
+
+@kernel("Einsum")
+def einsum(xp: Xp, inputs: list[Array], *, equation: str) -> Array:
+    plan = _contraction(equation, tuple([x.shape for x in inputs]))
+    optimize = xp is not np or plan.multiplications > _WORTH_PLANNING
+    result = xp.einsum(plan.equation, *[_operand(xp, x) for x in inputs], optimize=optimize)
+    for axis, first in enumerate(plan.first_axes):
+        if first != axis:
+            result = xp.expand_dims(result, axis)
+            size = result.shape[first]
+            shape = [size if other in (first, axis) else 1 for other in range(result.ndim)]
+            result = xp.where(xp.eye(size, dtype=bool).reshape(shape), result, 0)
+    return result
+
+
+@kernel("Cross")
+def cross(xp: Xp, a: Array, b: Array) -> Array:
+    require_same_shape(a=a, b=b)
+    if a.shape[-1:] != (3,):
+        raise invalid(f"the last dimension of {list(a.shape)} must be 3")
+    return xp.cross(widened(a), widened(b))

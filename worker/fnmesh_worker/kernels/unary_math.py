@@ -1,0 +1,85 @@
+"""Elementwise functions of one operand, and the ops that give their gradients from their results."""
+
+from collections.abc import Callable
+
+import numpy as np
+from jax import lax
+
+from fnmesh_protos.errors import invalid
+from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.numerics import conjugate, is_integer, widened
+from fnmesh_worker.kernels.registry import Array, Xp, kernel
+
+_UNARY: dict[str, Callable[[Xp, Array], Array]] = {
+    # JAX's own derivative at 0 is 1, and TensorFlow's is 0.
+    "Abs": lambda xp, x: np.abs(x) if xp is np else xp.where(x == 0, 0, xp.abs(x)),
+    "Acos": lambda xp, x: xp.arccos(x),
+    "Acosh": lambda xp, x: xp.arccosh(x),
+    "Asin": lambda xp, x: xp.arcsin(x),
+    "Asinh": lambda xp, x: xp.arcsinh(x),
+    "Atan": lambda xp, x: xp.arctan(x),
+    "Atanh": lambda xp, x: xp.arctanh(x),
+    "Ceil": lambda xp, x: xp.ceil(x),
+    "Cos": lambda xp, x: xp.cos(x),
+    "Cosh": lambda xp, x: xp.cosh(x),
+    "Exp": lambda xp, x: xp.exp(x),
+    "Expm1": lambda xp, x: xp.expm1(x),
+    "Floor": lambda xp, x: xp.floor(x),
+    "Inv": lambda xp, x: 1 / x,
+    "IsFinite": lambda xp, x: xp.isfinite(x),
+    "IsInf": lambda xp, x: xp.isinf(x),
+    "IsNan": lambda xp, x: xp.isnan(x),
+    "Log": lambda xp, x: xp.log(x),
+    "Log1p": lambda xp, x: xp.log1p(x),
+    "Neg": lambda xp, x: -x,
+    "Reciprocal": lambda xp, x: 1 / x,
+    "Rint": lambda xp, x: xp.rint(x),
+    "Round": lambda xp, x: x if is_integer(x) else xp.rint(x),
+    "Rsqrt": lambda xp, x: 1 / np.sqrt(widened(x)) if xp is np else lax.rsqrt(x),
+    "Sigmoid": lambda xp, x: 1 / (1 + np.exp(-widened(x))) if xp is np else lax.logistic(widened(x)),
+    "Sign": lambda xp, x: xp.sign(x),
+    "Sin": lambda xp, x: xp.sin(x),
+    "Sinh": lambda xp, x: xp.sinh(x),
+    "Sqrt": lambda xp, x: xp.sqrt(x),
+    "Square": lambda xp, x: x * x,
+    "Tan": lambda xp, x: xp.tan(x),
+    "Tanh": lambda xp, x: xp.tanh(x),
+}
+for _op, _function in _UNARY.items():
+    kernel(_op)(_function)
+
+
+def _gradient(*ops: str, formula: Callable[[Array, Array], Array]) -> None:
+    @kernel(*ops)
+    def from_result(xp: Xp, y: Array, dy: Array) -> Array:
+        if y.size != dy.size:
+            raise invalid(f"y and dy must have the same number of elements, but have {y.size} and {dy.size}")
+        return formula(y, dy.reshape(y.shape))
+
+
+_gradient("TanhGrad", formula=lambda y, dy: dy * (1 - y * y))
+_gradient("SigmoidGrad", formula=lambda y, dy: dy * y * (1 - y))
+_gradient("SqrtGrad", formula=lambda y, dy: 0.5 * dy / conjugate(y))
+_gradient("RsqrtGrad", formula=lambda y, dy: -0.5 * (dy * conjugate(y)) * conjugate(y * y))
+_gradient("ReciprocalGrad", "InvGrad", formula=lambda y, dy: -dy * conjugate(y) * conjugate(y))
+
+
+@kernel("CheckNumerics")
+def check_numerics(xp: Xp, x: Array, *, message: str) -> Array:
+    require(xp.isfinite(x), lambda: _report(message, {"Inf": np.isinf(x), "NaN": np.isnan(x)}))
+    return x
+
+
+@kernel("CheckNumericsV2")
+def check_numerics_with_signs(xp: Xp, x: Array, *, message: str) -> Array:
+    require(
+        xp.isfinite(x),
+        lambda: _report(message, {"-Inf": x == -np.inf, "+Inf": x == np.inf, "NaN": np.isnan(x)}),
+    )
+    return x
+
+
+def _report(message: str, masks: dict[str, Array]) -> str:
+    found = [name for name, mask in masks.items() if mask.any()]
+    listed = " and ".join(found) if len(found) < 3 else f"{', '.join(found[:-1])}, and {found[-1]}"
+    return f"{message} : Tensor had {listed} values"
