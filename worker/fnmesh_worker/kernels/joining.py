@@ -1,0 +1,84 @@
+"""Ops that join tensors along an axis, cut them apart, or repeat them."""
+
+import itertools
+
+import numpy as np
+
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.layout import along, as_axis, as_int, as_ints, as_shape, expect_shape
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+
+
+@kernel("ConcatV2")
+def concat(xp: Xp, values: list[Array], axis: Static) -> Array:
+    if axis.shape not in ((), (1,)):
+        raise invalid(f"axis must be a scalar, but has shape {list(axis.shape)}")
+    return xp.concatenate(values, axis.item())
+
+
+@kernel("Concat")
+def concat_axis_first(xp: Xp, axis: Static, values: list[Array]) -> Array:
+    return concat(xp, values, axis)
+
+
+@kernel("ConcatOffset")
+def concat_offset(xp: Xp, concat_dim: Static, shapes: list[Static]) -> list[Tensor]:
+    sizes = np.array([as_ints(shape, "shape") for shape in shapes])
+    axis = as_axis(as_int(concat_dim, "concat_dim"), sizes.shape[1], "concat_dim")
+    if np.delete(sizes != sizes[0], axis, 1).any():
+        raise invalid(f"the shapes {sizes.tolist()} must differ only on axis {axis}")
+    offsets = np.zeros_like(sizes)
+    offsets[1:, axis] = sizes[:-1, axis].cumsum()
+    return list(offsets)
+
+
+@kernel("Pack")
+def pack(xp: Xp, values: list[Array], *, axis: int) -> Array:
+    if xp is np and axis == 0 and values[0].dtype != object:
+        return np.array(values)  # Several times faster than `stack` for the scalars that make up a shape.
+    return xp.stack(values, axis)
+
+
+@kernel("Unpack")
+def unpack(xp: Xp, x: Array, *, num: int, axis: int) -> list[Array]:
+    axis = as_axis(axis, x.ndim)
+    if x.shape[axis] != num:
+        raise invalid(f"axis {axis} of shape {list(x.shape)} must have the size {num} to be unpacked")
+    return [x[along(axis, position)] for position in range(num)]
+
+
+def _cut(x: Array, sizes: list[int], axis: int) -> list[Array]:
+    bounds = itertools.accumulate(sizes, initial=0)
+    return [x[along(axis, slice(start, stop))] for start, stop in itertools.pairwise(bounds)]
+
+
+@kernel("Split")
+def split(xp: Xp, split_dim: Static, x: Array, *, num_split: int) -> list[Array]:
+    axis = as_axis(as_int(split_dim, "split_dim"), x.ndim, "split_dim")
+    size, left_over = divmod(x.shape[axis], num_split)
+    if left_over:
+        raise invalid(f"num_split must divide axis {axis} of shape {list(x.shape)}, but is {num_split}")
+    return _cut(x, [size] * num_split, axis)
+
+
+@kernel("SplitV")
+def split_by_sizes(
+    xp: Xp, x: Array, size_splits: Static, split_dim: Static, *, num_split: int
+) -> list[Array]:
+    axis = as_axis(split_dim.item(), x.ndim, "split_dim")
+    expect_shape(size_splits, [num_split], "size_splits")
+    sizes = size_splits.tolist()
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+    if min(sizes) < 0 or sum(sizes) != x.shape[axis]:
+        raise invalid(
+            f"size_splits must add up to {x.shape[axis]}, with at most one -1, but is {size_splits.tolist()}"
+        )
+    return _cut(x, sizes, axis)
+
+
+@kernel("Tile")
+def tile(xp: Xp, x: Array, multiples: Static) -> Array:
+    expect_shape(multiples, [x.ndim], "multiples")
+    return xp.tile(x, as_shape(multiples, "multiples"))
