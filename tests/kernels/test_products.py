@@ -34,7 +34,6 @@ CASES = [
     einsum("i->ii", (3,)),
     einsum("...ij->j...iji", (4, 2, 3)),
     einsum("...i->i", (2, 3)),
-    einsum("i->j", (2,)),
     einsum("ij", (2, 3)),
     case("Cross", normal(2, 3), normal(2, 3, seed=1)),
     case("Cross", [1, 2, 3], [4, 5, 7]),

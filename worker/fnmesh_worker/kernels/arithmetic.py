@@ -34,8 +34,8 @@ _BINARY: dict[str, Callable[[Xp, Array, Array], Array]] = {
     "MulNoNan": lambda xp, x, y: _zero_where(xp, y == 0, operator.mul, y, x),
     "DivNoNan": lambda xp, x, y: _zero_where(xp, y == 0, functools.partial(exact_quotient, xp), x, y),
     "Xdivy": lambda xp, x, y: _zero_where(xp, x == 0, functools.partial(exact_quotient, xp), x, y),
-    "Xlogy": lambda xp, x, y: _zero_where(xp, x == 0, lambda x, y: x * xp.log(y), x, y),
-    "Xlog1py": lambda xp, x, y: _zero_where(xp, x == 0, lambda x, y: x * xp.log1p(y), x, y),
+    "Xlogy": lambda xp, x, y: _times_logarithm(xp, x, y, xp.log),
+    "Xlog1py": lambda xp, x, y: _times_logarithm(xp, x, y, xp.log1p),
 }
 for _op, _function in _BINARY.items():
     kernel(_op)(_function)
@@ -46,6 +46,11 @@ def _zero_where(xp: Xp, mask: Array, function: Callable[[Array, Array], Array], 
         # A NaN that is merely masked would still reach the gradient.
         y = xp.where(mask, 1, y)
     return xp.where(mask, 0, function(x, y))
+
+
+def _times_logarithm(xp: Xp, x: Array, y: Array, log: Callable[[Array], Array]) -> Array:
+    # Where the logarithm is finite, it remains the derivative at x = 0.
+    return _zero_where(xp, (x == 0) & ~xp.isfinite(log(y)), lambda x, y: x * log(y), x, y)
 
 
 @kernel("SquaredDifference")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -25,7 +25,7 @@ def cast(xp: Xp, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array
     if SrcT.kind == "c" and DstT.kind != "c":
         x = x.real
     if Truncate and SrcT.kind not in "biu" and DstT.kind not in "biu":
-        x = _truncated(xp, x, ml_dtypes.finfo(DstT).nmant)
+        x = _truncated(xp, x, jnp.finfo(DstT).nmant)
     if DstT.kind in "iu" and dtypes.is_float(x.dtype):
         x = _wrapping_integer(xp, widened(x), DstT)
     return x.astype(DstT)
@@ -34,7 +34,7 @@ def cast(xp: Xp, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array
 def _truncated(xp: Xp, x: Array, mantissa_bits: int) -> Array:
     if x.dtype.kind == "c":
         return make_complex(xp, _truncated(xp, x.real, mantissa_bits), _truncated(xp, x.imag, mantissa_bits))
-    dropped = max(ml_dtypes.finfo(x.dtype).nmant - mantissa_bits, 0)
+    dropped = max(jnp.finfo(x.dtype).nmant - mantissa_bits, 0)
     bits = x.view(f"u{x.dtype.itemsize}")
     return xp.where(xp.isnan(x), x, (bits >> dropped << dropped).view(x.dtype))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -25,7 +25,7 @@ def is_integer(x: Array) -> bool:
 
 def limits(dtype: DType) -> Any:
     """The finite range of a real dtype, as `min` and `max`."""
-    return ml_dtypes.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+    return jnp.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
 
 
 def conjugate(x: Array) -> Array:

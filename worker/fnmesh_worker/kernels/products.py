@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import invalid
+from fnmesh_protos.errors import failed_precondition, invalid
 from fnmesh_worker.kernels.numerics import conjugate, require_same_shape, widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel
 
@@ -31,7 +31,7 @@ def _matmul(xp: Xp, a: Array, b: Array) -> Array:
 
 @kernel("MatMul", ignores=["grad_a", "grad_b"])
 def matmul(xp: Xp, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
-    if a.ndim != b.ndim or a.ndim < 2:
+    if a.ndim != 2 or b.ndim != 2:
         raise invalid(f"a and b must be matrices, but have shapes {list(a.shape)} and {list(b.shape)}")
     return _matmul(xp, a.mT if transpose_a else a, b.mT if transpose_b else b)
 
@@ -115,6 +115,8 @@ def einsum(xp: Xp, inputs: list[Array], *, equation: str) -> Array:
 @kernel("Cross")
 def cross(xp: Xp, a: Array, b: Array) -> Array:
     require_same_shape(a=a, b=b)
-    if a.shape[-1:] != (3,):
-        raise invalid(f"the last dimension of {list(a.shape)} must be 3")
+    if a.ndim == 0:
+        raise invalid("a and b must hold vectors, but are scalars")
+    if a.shape[-1] != 3:
+        raise failed_precondition(f"the last dimension of {list(a.shape)} must be 3")
     return xp.cross(widened(a), widened(b))

@@ -49,19 +49,22 @@ for _op, _function in _UNARY.items():
     kernel(_op)(_function)
 
 
-def _gradient(*ops: str, formula: Callable[[Array, Array], Array]) -> None:
+def _gradient(*ops: str, formula: Callable[[Array, Array], Array], has_pole: bool = False) -> None:
     @kernel(*ops)
     def from_result(xp: Xp, y: Array, dy: Array) -> Array:
         if y.size != dy.size:
             raise invalid(f"y and dy must have the same number of elements, but have {y.size} and {dy.size}")
-        return formula(y, dy.reshape(y.shape))
+        dy = dy.reshape(y.shape)
+        dx = formula(y, dy)
+        # A zero gradient stays zero at the pole. Only NaN is replaced, to keep the second derivative.
+        return xp.where((dy == 0) & xp.isnan(dx), 0, dx) if has_pole else dx
 
 
 _gradient("TanhGrad", formula=lambda y, dy: dy * (1 - y * y))
 _gradient("SigmoidGrad", formula=lambda y, dy: dy * y * (1 - y))
-_gradient("SqrtGrad", formula=lambda y, dy: 0.5 * dy / conjugate(y))
-_gradient("RsqrtGrad", formula=lambda y, dy: -0.5 * (dy * conjugate(y)) * conjugate(y * y))
-_gradient("ReciprocalGrad", "InvGrad", formula=lambda y, dy: -dy * conjugate(y) * conjugate(y))
+_gradient("SqrtGrad", formula=lambda y, dy: 0.5 * dy / conjugate(y), has_pole=True)
+_gradient("RsqrtGrad", formula=lambda y, dy: -0.5 * (dy * conjugate(y)) * conjugate(y * y), has_pole=True)
+_gradient("ReciprocalGrad", "InvGrad", formula=lambda y, dy: -dy * conjugate(y) * conjugate(y), has_pole=True)
 
 
 @kernel("CheckNumerics")

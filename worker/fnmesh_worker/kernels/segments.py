@@ -1,0 +1,166 @@
+"""Reductions of the rows that share a segment id."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import invalid
+from fnmesh_worker.kernels.checks import require, require_in_range
+from fnmesh_worker.kernels.numerics import is_integer, limits, scalar, truncated_quotient, widened
+from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel
+
+# For each reduction, NumPy's ufunc and the method of JAX's `array.at[ids]`.
+_COMBINERS: dict[str, tuple[np.ufunc, str]] = {
+    "Sum": (np.add, "add"),
+    "Prod": (np.multiply, "multiply"),
+    "Max": (np.maximum, "max"),
+    "Min": (np.minimum, "min"),
+}
+
+
+def _identity(reduction: str, dtype: DType) -> Any:
+    if reduction in ("Max", "Min"):
+        return limits(dtype).min if reduction == "Max" else limits(dtype).max
+    return int(reduction == "Prod")
+
+
+def reduce_segments(xp: Xp, reduction: str, rows: Array, ids: Array, count: int) -> Array:
+    """Reduces rows into `count` segments, by a vector of ids below `count`. A negative id drops its row."""
+    ufunc, method = _COMBINERS[reduction]
+    identity = _identity(reduction, rows.dtype)
+    rows = widened(rows)
+    result = xp.full((count, *rows.shape[1:]), identity, rows.dtype)
+    if xp is not np:
+        return getattr(result.at[ids], method)(rows, mode="drop", wrap_negative_indices=False)
+    if ids.min(initial=0) < 0:
+        rows, ids = rows[ids >= 0], ids[ids >= 0]
+    # `ufunc.at` is many times faster on flat arrays than on rows.
+    width = math.prod(rows.shape[1:])
+    elements = ids.astype(np.intp)[:, np.newaxis] * width + np.arange(width)
+    ufunc.at(result.reshape(-1), elements.ravel(), rows.ravel())
+    return result
+
+
+def _count(value: Static, name: str = "num_segments") -> int:
+    count: int = scalar(value, name)
+    if count < 0:
+        raise invalid(f"{name} is {count}, and must not be negative")
+    return count
+
+
+def _sizes(xp: Xp, ids: Array, count: int, rank: int) -> Array:
+    """The number of rows in each segment, shaped to broadcast over a result of the given rank."""
+    return reduce_segments(xp, "Sum", xp.ones(ids.shape + (1,) * (rank - 1), np.int64), ids, count)
+
+
+def _normalized(xp: Xp, reduction: str, totals: Array, ids: Array) -> Array:
+    """Turns the sums of segments into the results of "Mean" or "SqrtN"."""
+    if reduction == "Sum":
+        return totals
+    sizes = xp.maximum(_sizes(xp, ids, len(totals), totals.ndim), 1).astype(totals.dtype)
+    if is_integer(totals):
+        return truncated_quotient(xp, totals, sizes)
+    return totals / (sizes if reduction == "Mean" else xp.sqrt(sizes))
+
+
+def _require_sorted(ids: Array, rows: Array) -> None:
+    if ids.ndim != 1 or ids.shape != rows.shape[:1]:
+        raise invalid(
+            f"segment_ids of shape {list(ids.shape)} must be a vector with an id for each row of "
+            f"shape {list(rows.shape)}"
+        )
+    require(ids[:1] >= 0, "segment ids must be >= 0")
+    require(ids[1:] >= ids[:-1], "segment ids are not increasing; sort them, or use an UnsortedSegment op")
+
+
+def _sorted_count(ids: Array) -> int:
+    return int(ids.max(initial=-1)) + 1
+
+
+def _unsorted(reduction: str) -> None:
+    @kernel(f"UnsortedSegment{reduction}", f"Segment{reduction}V2")
+    def unsorted(xp: Xp, data: Array, ids: Array, num_segments: Static) -> Array:
+        count = _count(num_segments)
+        if data.shape[: ids.ndim] != ids.shape:
+            raise invalid(f"data.shape = {data.shape} does not start with segment_ids.shape = {ids.shape}")
+        rows = data.reshape(ids.size, *data.shape[ids.ndim :])
+        if rows.size:
+            require(
+                ids.astype(np.int64) < count,
+                lambda: f"segment id {ids.max()} is out of range [0, {count}); raise num_segments",
+            )
+        return reduce_segments(xp, reduction, rows, ids.ravel(), count)
+
+
+def _sorted(reduction: str) -> None:
+    @host_kernel(f"Segment{reduction}")
+    def in_order(data: Array, ids: Array) -> Array:
+        _require_sorted(ids, data)
+        count = _sorted_count(ids)
+        if reduction == "Mean":
+            return _normalized(np, reduction, reduce_segments(np, "Sum", data, ids, count), ids)
+        result = reduce_segments(np, reduction, data, ids, count)
+        if reduction in ("Max", "Min"):
+            result[_sizes(np, ids, count, 1) == 0] = 0
+        return result
+
+
+def _gathered(data: Array, indices: Array, name: str) -> Array:
+    if indices.ndim != 1 or data.ndim == 0:
+        raise invalid(
+            f"{name} must be a vector that picks rows, but has shape {list(indices.shape)} and picks "
+            f"from shape {list(data.shape)}"
+        )
+    require_in_range(indices, len(data), name)
+    return data[indices]
+
+
+def _sparse(reduction: str) -> None:
+    def reduce(xp: Xp, data: Array, indices: Array, ids: Array, count: int) -> Array:
+        rows = _gathered(data, indices, "indices")
+        _require_sorted(ids, rows)
+        require_in_range(ids, count, "segment_ids")
+        return _normalized(xp, reduction, reduce_segments(xp, "Sum", rows, ids, count), ids)
+
+    # `sparse_gradient` only tells TensorFlow which of the gradient ops to use.
+    @host_kernel(f"SparseSegment{reduction}", ignores=["sparse_gradient"])
+    def up_to_last_id(data: Array, indices: Array, ids: Array) -> Array:
+        return reduce(np, data, indices, ids, _sorted_count(ids))
+
+    @kernel(f"SparseSegment{reduction}WithNumSegments", ignores=["sparse_gradient"])
+    def with_count(xp: Xp, data: Array, indices: Array, ids: Array, num_segments: Static) -> Array:
+        return reduce(xp, data, indices, ids, _count(num_segments))
+
+
+def _sparse_gradients(reduction: str) -> None:
+    def row_gradients(xp: Xp, grad: Array, indices: Array, ids: Array, count: int) -> Array:
+        if grad.ndim == 0 or ids.ndim != 1 or indices.shape != ids.shape:
+            raise invalid(
+                "grad must have rows, and indices and segment_ids must be vectors of one length, but "
+                f"their shapes are {list(grad.shape)}, {list(indices.shape)} and {list(ids.shape)}"
+            )
+        require_in_range(indices, count)
+        require_in_range(ids, len(grad), "segment_ids")
+        return _normalized(xp, reduction, widened(grad), ids)[ids]
+
+    @kernel(f"SparseSegment{reduction}Grad")
+    def dense(xp: Xp, grad: Array, indices: Array, ids: Array, output_dim0: Static) -> Array:
+        count = _count(output_dim0, "output_dim0")
+        return reduce_segments(xp, "Sum", row_gradients(xp, grad, indices, ids, count), indices, count)
+
+    @host_kernel(f"SparseSegment{reduction}GradV2")
+    def used_rows_only(grad: Array, indices: Array, ids: Array, dense_dim0: Array) -> tuple[Array, Array]:
+        rows = row_gradients(np, grad, indices, ids, _count(dense_dim0, "dense_output_dim0"))
+        used, positions = np.unique(indices, return_inverse=True)
+        return reduce_segments(np, "Sum", rows, positions, len(used)), used
+
+
+for _reduction in _COMBINERS:
+    _unsorted(_reduction)
+for _reduction in (*_COMBINERS, "Mean"):
+    _sorted(_reduction)
+for _reduction in ("Sum", "Mean", "SqrtN"):
+    _sparse(_reduction)
+    _sparse_gradients(_reduction)
