@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid, unimplemented
-from fnmesh_worker.kernels.numerics import widened
+from fnmesh_worker.kernels.numerics import limits, widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel
 
 
@@ -25,7 +24,7 @@ def cast(xp: Xp, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array
     if SrcT.kind == "c" and DstT.kind != "c":
         x = x.real
     if Truncate and SrcT.kind not in "biu" and DstT.kind not in "biu":
-        x = _truncated(xp, x, jnp.finfo(DstT).nmant)
+        x = _truncated(xp, x, limits(DstT).nmant)
     if DstT.kind in "iu" and dtypes.is_float(x.dtype):
         x = _wrapping_integer(xp, widened(x), DstT)
     return x.astype(DstT)
@@ -34,7 +33,7 @@ def cast(xp: Xp, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array
 def _truncated(xp: Xp, x: Array, mantissa_bits: int) -> Array:
     if x.dtype.kind == "c":
         return make_complex(xp, _truncated(xp, x.real, mantissa_bits), _truncated(xp, x.imag, mantissa_bits))
-    dropped = max(jnp.finfo(x.dtype).nmant - mantissa_bits, 0)
+    dropped = max(limits(x.dtype).nmant - mantissa_bits, 0)
     bits = x.view(f"u{x.dtype.itemsize}")
     return xp.where(xp.isnan(x), x, (bits >> dropped << dropped).view(x.dtype))
 

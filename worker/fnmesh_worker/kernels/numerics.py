@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import lax
 
-from fnmesh_protos.dtypes import BFLOAT16, DType, is_float
+from fnmesh_protos.dtypes import BFLOAT16, DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.registry import Array, Xp
@@ -24,8 +24,10 @@ def is_integer(x: Array) -> bool:
 
 
 def limits(dtype: DType) -> Any:
-    """The finite range of a real dtype, as `min` and `max`."""
-    return jnp.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+    """The finite `min` and `max` of a dtype, and for a float `nmant`, the bits in its mantissa."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def conjugate(x: Array) -> Array:
