@@ -1,0 +1,43 @@
+"""Linear maps along one axis, in which each output is a weighted sum of a few inputs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fnmesh_worker.kernels.registry import Array
+
+_MOST_UNROLLED_TERMS = 8
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """Both arrays are [outputs, terms], and every index is in range."""
+
+    indices: Array
+    weights: Array
+
+    def apply(self, x: Array, axis: int) -> Array:
+        weights = self.weights.astype(x.dtype).reshape(self.weights.shape + (1,) * (x.ndim - axis - 1))
+        terms = self.indices.shape[1]
+        if 0 < terms <= _MOST_UNROLLED_TERMS:
+            first, *rest = (take(x, self.indices[:, term], axis) * weights[:, term] for term in range(terms))
+            return sum(rest, first)
+        return (take(x, self.indices, axis) * weights).sum(axis + 1)
+
+    def transposed(self, inputs: int) -> "Resampling":
+        """The map that carries gradients back. It gathers too, which is much faster than scattering."""
+        outputs, terms = np.nonzero(self.weights)
+        sources = self.indices[outputs, terms]
+        order = np.argsort(sources, kind="stable")
+        outputs, terms, sources = outputs[order], terms[order], sources[order]
+        slots = np.arange(sources.size) - np.searchsorted(sources, sources)
+        shape = (inputs, slots.max(initial=-1) + 1)
+        indices, weights = np.zeros(shape, np.int32), np.zeros(shape, self.weights.dtype)
+        indices[sources, slots] = outputs
+        weights[sources, slots] = self.weights[outputs, terms]
+        return Resampling(indices, weights)
+
+
+def take(x: Array, indices: Array, axis: int) -> Array:
+    """For indices known to be in range."""
+    return x.take(indices, axis, mode="clip")
