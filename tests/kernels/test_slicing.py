@@ -1,6 +1,10 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from tests.kernels.oracle import Var, against_tensorflow, case, normal
+from fnmesh_worker.kernels import checks, slicing
+from tests.kernels.oracle import Var, against_tensorflow, assert_same, case, normal
 
 X = normal(4, 5, 6)
 
@@ -60,3 +64,54 @@ CASES = [
     sliced("ResourceStridedSliceAssign", Var(X), np.s_[::2], 1.0),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)
+
+
+def at_traced(position, known, compute):
+    """Compiles `compute` for a vector that is `known`, but for the traced position in place of None."""
+
+    def traced(position):
+        with checks.tracing(checks.new_entropy()) as trace:
+            vector = jnp.stack([position if value is None else value for value in known])
+            return compute(checks.PartlyKnown(vector, known)), trace.passed()
+
+    return jax.jit(traced)(position)
+
+
+@pytest.mark.parametrize("position", [2, -5, 5, -6])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_single_position_may_be_traced(position, step):
+    (_, end, strides), masks = encoded(np.s_[1:4:step, 0])
+    x, value = jnp.asarray(X), jnp.asarray(normal(*X[1:4:step, 0].shape))
+
+    def compute(begin):
+        return (
+            slicing.strided_slice(jnp, x, begin, end, strides, **masks),
+            slicing.strided_slice_update(jnp, x, begin, end, strides, value, **masks),
+            slicing.strided_slice_grad(jnp, np.array(X.shape), begin, end, strides, value, **masks),
+        )
+
+    (read, updated, grad), passed = at_traced(position, [1, None], compute)
+    assert passed == (-5 <= position < 5)
+    if passed:
+        assert_same(read, X[1:4:step, position])
+        for got, want in [(updated, X.copy()), (grad, np.zeros_like(X))]:
+            want[1:4:step, position] = value
+            assert_same(got, want)
+
+
+def test_a_slice_of_known_size_may_start_at_a_traced_position():
+    def compute(begin):
+        return slicing.slice_(jnp, jnp.asarray(X), begin, np.array([2, -1, 1]))
+
+    read, passed = at_traced(2, [None, 1, 0], compute)
+    assert passed
+    assert_same(read, X[2:4, 1:, :1])
+    assert not at_traced(3, [None, 1, 0], compute)[1]
+    with pytest.raises(checks.UntraceableError):
+        at_traced(1, [0, None, 0], compute)
+
+
+def test_the_bounds_of_a_range_cannot_be_traced():
+    (_, end, strides), masks = encoded(np.s_[1:4])
+    with pytest.raises(checks.UntraceableError):
+        at_traced(1, [None], lambda begin: slicing.strided_slice(jnp, X, begin, end, strides, **masks))

@@ -27,7 +27,8 @@ def pad(xp: Xp, x: Array, paddings: Static, value: Array = None) -> Array:
     if xp is not np:
         return lax.pad(x, value, [(before, after, 0) for before, after in widths])
     padded = np.full([size + sum(width) for size, width in zip(x.shape, widths)], value, x.dtype)
-    padded[(*[slice(before, before + size) for size, (before, _) in zip(x.shape, widths)], ...)] = x
+    inner = [slice(before, before + size) for size, (before, _) in zip(x.shape, widths)]
+    padded[tuple(inner) or ...] = x
     return padded
 
 

@@ -69,12 +69,13 @@ def empty(xp: Xp, shape: Static, *, dtype: DType) -> Array:
 
 @kernel("ZerosLike")
 def zeros_like(xp: Xp, x: Array) -> Array:
-    return x.zeros_like() if isinstance(x, Opaque) else blank(xp, x.shape, x.dtype)  # type: ignore[attr-defined, unused-ignore]
+    is_variant = isinstance(x, Opaque)
+    return x.zeros_like() if is_variant else blank(xp, x.shape, x.dtype)
 
 
 @kernel("OnesLike")
 def ones_like(xp: Xp, x: Array) -> Array:
-    # A variant has no ones. It gets here only as the seed of a gradient that nothing flows into.
+    # A variant has no ones, so its zeros stand in.
     return zeros_like(xp, x) if isinstance(x, Opaque) else xp.ones(x.shape, x.dtype)
 
 
