@@ -50,6 +50,8 @@ def batch_norm(
     channels.check(scale=scale, offset=offset)
     if not is_training or exponential_avg_factor != 1:
         channels.check(mean=mean, variance=variance)
+    elif mean.ndim != 1 or variance.ndim != 1:
+        raise invalid(f"mean and variance must be vectors, not of shapes {mean.shape} and {variance.shape}")
     x = widened(x)
     used_mean = channels.sum(x) / channels.samples if is_training else mean
     centred = x - channels.spread(used_mean)

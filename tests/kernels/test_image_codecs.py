@@ -1,0 +1,78 @@
+import io
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from tests.kernels.oracle import against_tensorflow, case, integers
+
+
+def pixels(channels, dtype=np.uint8, seed=0):
+    return integers(np.iinfo(dtype).max + 1, 19, 21, channels, dtype=dtype, seed=seed)
+
+
+def saved(mode, name, **options):
+    file = io.BytesIO()
+    Image.fromarray(pixels(4 if "A" in mode else 3)).convert(mode).save(file, name, **options)
+    return file.getvalue()
+
+
+def decoded(outputs):
+    """Compressors may choose different bytes for the same pixels."""
+    return [outputs[0].shape, *(tf.io.decode_png(file, dtype=tf.uint16) for file in outputs[0].ravel())]
+
+
+JPEGS = [*(saved("RGB", "JPEG", subsampling=kind) for kind in (2, 1, 0)), saved("L", "JPEG")]
+JPEG = JPEGS[0]
+PNGS = [
+    *(saved(mode, "PNG") for mode in ("RGB", "RGBA", "L", "LA", "P")),
+    saved("P", "PNG", transparency=40),
+    *(tf.io.encode_png(pixels(channels, np.uint16)).numpy() for channels in (1, 2, 3, 4)),
+]
+GIF = saved("P", "GIF")
+ANIMATION = saved("P", "GIF", save_all=True, append_images=[Image.fromarray(pixels(3, seed=1))])
+BMPS = [saved(mode, "BMP") for mode in ("RGB", "RGBA", "L")]
+FILES = [JPEG, PNGS[0], PNGS[-1], GIF, ANIMATION, BMPS[0]]
+BROKEN = [
+    b"",
+    b"not an image",
+    saved("RGB", "TIFF"),
+    *(file[: len(file) // 2] for file in FILES[:4]),
+    BMPS[0][:99],
+]
+INTERNAL_ERROR = {"empty": "TensorFlow reports an empty image as its own failure"}
+
+CASES = [
+    *(case("DecodeJpeg", file, channels=channels) for file in JPEGS for channels in (0, 1, 3, 4)),
+    *(case("DecodeJpeg", JPEG, ratio=ratio) for ratio in (2, 4, 8, 3)),
+    case("DecodeJpeg", JPEG, dct_method="INTEGER_ACCURATE"),
+    case("DecodeJpeg", JPEG, fancy_upscaling=False),
+    *(
+        case("DecodeAndCropJpeg", JPEGS[2], window)
+        for window in ([2, 3, 10, 7], [10, 0, 10, 7], [-1, 0, 2, 2])
+    ),
+    *(case("ExtractJpegShape", file) for file in (JPEG, JPEGS[-1], GIF)),
+    *(case("DecodePng", file, channels=channels) for file in PNGS for channels in (0, 1, 3, 4)),
+    case("DecodePng", saved("1", "PNG")),
+    *(case("DecodePng", file, dtype=np.uint16) for file in PNGS),
+    *(case("DecodeBmp", file, channels=channels) for file in BMPS for channels in (0, 3, 4)),
+    *(case(op, file) for op in ("DecodeGif", "DecodeJpeg", "DecodePng", "DecodeBmp") for file in FILES),
+    *(
+        case("DecodeImage", file, dtype=dtype)
+        for file in FILES
+        for dtype in (np.uint8, np.uint16, np.float32)
+    ),
+    case("DecodeImage", ANIMATION, expand_animations=False),
+    *(case("DecodeImage", file) for file in BROKEN),
+    *(case("EncodeJpeg", pixels(channels), skip=INTERNAL_ERROR) for channels in (3, 1, 4)),
+    case("EncodeJpeg", pixels(3), quality=0, progressive=True, chroma_downsampling=False),
+    case("EncodeJpeg", pixels(3), optimize_size=True, density_unit="cm", x_density=7, xmp_metadata="<x/>"),
+    *(case("EncodeJpegVariableQuality", pixels(3), quality, skip=INTERNAL_ERROR) for quality in (60, 101)),
+    *(
+        case("EncodePng", pixels(channels, dtype), view=decoded)
+        for channels in (3, 1, 2, 4)
+        for dtype in (np.uint8, np.uint16)
+    ),
+    case("EncodePng", np.stack([pixels(3), pixels(3, seed=1)]), compression=9, view=decoded),
+]
+test_matches_tensorflow = against_tensorflow(CASES)
