@@ -1,0 +1,180 @@
+import numpy as np
+import tensorflow as tf
+
+from tests.kernels.oracle import against_tensorflow, case
+
+NONE = np.empty(0, object)
+REQUIRED = np.int64([])
+
+
+def feature(values):
+    """None gives a feature of no kind, and an empty list one of integers."""
+    if values is None:
+        return {}
+    kind = {int: "int64_list", float: "float_list", bytes: "bytes_list"}[type(values[0]) if values else int]
+    return {kind: {"value": values}}
+
+
+def features(values):
+    return {"feature": {key: feature(value) for key, value in values.items()}}
+
+
+def example(**values):
+    return tf.train.Example(features=features(values)).SerializeToString()
+
+
+def sequence(context, **lists):
+    steps = {key: {"feature": [feature(step) for step in value]} for key, value in lists.items()}
+    return tf.train.SequenceExample(
+        context=features(context), feature_lists={"feature_list": steps}
+    ).SerializeToString()
+
+
+EXAMPLES = [
+    example(age=[31.5], tags=[b"a", b"\xff\0"], ids=[1, 2, 3, -4]),
+    example(),
+    example(age=None, ids=[]),
+    example(ids=[9], tags=[b"old"]) + example(ids=[5, 6]),
+]
+SEQUENCES = [
+    sequence({"age": [3.0], "tags": [b"a", b"b"]}, ids=[[1, 2], [3, 4]], words=[[b"x"], None, [b"y", b"z"]]),
+    sequence({"codes": [b"p", b"q"]}, ids=[], notes=[[b"m", b"n"], None]),
+    sequence({"tags": [b"c"]}, ids=[[5, 6]], words=[[b"w"]], notes=[[b"o"]], names=[[b"v"]]),
+]
+
+
+def parse(records, dense=(), sparse=None, ragged=None, names=NONE):
+    """`dense` lists keys, defaults and shapes; the others map keys to dtypes."""
+    keys, defaults, shapes = map(list, zip(*dense)) if dense else ([], [], [])
+    sparse, ragged = sparse or {}, ragged or {}
+    return case(
+        "ParseExampleV2",
+        records,
+        names,
+        list(sparse),
+        keys,
+        list(ragged),
+        defaults,
+        num_sparse=len(sparse),
+        sparse_types=list(sparse.values()),
+        ragged_value_types=list(ragged.values()),
+        ragged_split_types=["int32", "int64"][: len(ragged)],
+        dense_shapes=shapes,
+    )
+
+
+def without_outer_splits(outputs):
+    """For a single record, TensorFlow leaves these two outputs unwritten."""
+    return [output for at, output in enumerate(outputs) if at not in (5, 12)]
+
+
+def parse_sequences(records, key="ids", dtype="int64", shape=(2,), optional=False):
+    keys = [["tags"], ["age"], ["codes"], ["words"], [key], ["notes"]]
+    return case(
+        "ParseSequenceExampleV2",
+        records,
+        NONE,
+        *keys,
+        [optional],
+        [0.5],
+        view=without_outer_splits if isinstance(records, bytes) else None,
+        skip={"scalar": "TensorFlow leaves two outputs unwritten; single records have their own cases"},
+        **SEQUENCE_TYPES | {"feature_list_dense_types": [dtype], "feature_list_dense_shapes": [shape]},
+        Ncontext_sparse=1,
+        Nfeature_list_sparse=1,
+        Nfeature_list_dense=1,
+        context_ragged_value_types=["string"],
+        context_ragged_split_types=["int32"],
+        feature_list_ragged_value_types=["string"],
+        feature_list_ragged_split_types=["int64"],
+    )
+
+
+UNEVEN = {"tags": "string", "ids": "int64"}
+DENSE = [
+    ("age", 0.5, []),
+    ("ids", np.int64(7), [-1, 2]),
+    ("tags", "pad", [-1]),
+    ("absent", [[1.0, 2.0]], [1, 2]),
+]
+EXAMPLE_TYPES = {"sparse_types": ["string"], "dense_shapes": [[], [2]]}
+SEQUENCE_TYPES = {
+    "context_sparse_types": ["string"],
+    "context_dense_shapes": [[]],
+    "feature_list_sparse_types": ["string"],
+    "feature_list_dense_types": ["int64"],
+    "feature_list_dense_shapes": [[2]],
+}
+JSON = '{"features":{"feature":{"b":{"int64List":{"value":[1,"3"]}},"a":{"float_list":{"value":[1]}}}}}'
+
+CASES = [
+    parse(EXAMPLES, DENSE[:1], {"tags": "string"}, {"ids": "int64"}),
+    *(parse(records, DENSE) for records in (EXAMPLES, EXAMPLES[0], EXAMPLES[1], NONE)),
+    *(parse(records, sparse=UNEVEN) for records in (EXAMPLES, EXAMPLES[0], EXAMPLES[1])),
+    *(parse(records, ragged=UNEVEN) for records in (EXAMPLES, EXAMPLES[0], EXAMPLES[1])),
+    parse(EXAMPLES[:1], [("ids", REQUIRED, [2, 2])], names=["first"]),
+    *(parse(EXAMPLES, [("ids", REQUIRED, shape)], names=list("abcd")) for shape in ([4], [], [-1])),
+    parse(EXAMPLES, [("ids", np.int64(0), [-1, 3])]),
+    parse(EXAMPLES, [("age", [1.0, 2.0], [])]),
+    parse(EXAMPLES, sparse={"ids": "float32"}),
+    parse(EXAMPLES, sparse=UNEVEN, names=["one"]),
+    parse([example(ids=[1, 2, 3])[:-2]], sparse=UNEVEN),
+    parse([EXAMPLES], sparse=UNEVEN),
+    case(
+        "ParseExample", EXAMPLES, NONE, ["tags"], ["age", "absent"], [0.5, np.int64([7, 8])], **EXAMPLE_TYPES
+    ),
+    *(
+        case(
+            "ParseSingleExample",
+            record,
+            [0.5, np.int64([7, 8])],
+            num_sparse=1,
+            sparse_keys=["tags"],
+            dense_keys=["age", "absent"],
+            **EXAMPLE_TYPES,
+        )
+        for record in EXAMPLES
+    ),
+    *(parse_sequences(records) for records in (SEQUENCES, *SEQUENCES)),
+    *(parse_sequences(SEQUENCES, "absent", "string", (), optional) for optional in (True, False)),
+    parse_sequences(SEQUENCES[1:], "names", "string", (), optional=True),
+    parse_sequences(SEQUENCES, shape=(3,)),
+    parse_sequences(SEQUENCES, dtype="float32"),
+    case(
+        "ParseSequenceExample",
+        SEQUENCES,
+        NONE,
+        [0.5],
+        feature_list_dense_missing_assumed_empty=[],
+        context_sparse_keys=["tags"],
+        context_dense_keys=["age"],
+        feature_list_sparse_keys=["words"],
+        feature_list_dense_keys=["ids"],
+        Ncontext_sparse=1,
+        Ncontext_dense=1,
+        Nfeature_list_sparse=1,
+        Nfeature_list_dense=1,
+        **SEQUENCE_TYPES,
+    ),
+    *(
+        case(
+            "ParseSingleSequenceExample",
+            record,
+            ["ids"],
+            ["tags"],
+            ["age"],
+            ["words"],
+            ["ids"],
+            [0.5],
+            "name",
+            **SEQUENCE_TYPES,
+        )
+        for record in (*SEQUENCES, b"")
+    ),
+    case(
+        "DecodeJSONExample",
+        [JSON, "{}", '{"features": {"feature": {"s": {"bytesList": {"value": ["YQ=="]}}}}}'],
+    ),
+    *(case("DecodeJSONExample", item) for item in ('{"features": {}}', "", "[]", '{"x": 1}', "{")),
+]
+test_matches_tensorflow = against_tensorflow(CASES)
