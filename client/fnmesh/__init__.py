@@ -1,0 +1,25 @@
+"""Runs TensorFlow functions across worker processes, each call as a transaction."""
+
+from fnmesh import aio
+from fnmesh.calls import CallFuture
+from fnmesh.functions import Function
+from fnmesh.local_mesh import local
+from fnmesh.mesh import Mesh, Worker, connect
+from fnmesh.plans import Plan
+from fnmesh.variables import Variable
+from fnmesh_protos.errors import Error
+from fnmesh_protos.tls import TLS
+
+__all__ = [
+    "TLS",
+    "CallFuture",
+    "Error",
+    "Function",
+    "Mesh",
+    "Plan",
+    "Variable",
+    "Worker",
+    "aio",
+    "connect",
+    "local",
+]

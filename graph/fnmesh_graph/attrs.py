@@ -1,7 +1,8 @@
 """Attribute values as plain Python values.
 
 A string is a `str` (see `as_bytes`), a type is a NumPy dtype, a shape is a tuple with -1 for an unknown
-size or None for an unknown rank, a tensor is an array, and a list is a tuple.
+size or None for an unknown rank, and a list is a tuple. A tensor stays a TensorProto, since only a
+worker needs its elements.
 """
 
 from collections.abc import Mapping
@@ -72,7 +73,8 @@ def _decode_item(name: str, item: Any) -> Any:
         case "shape":
             return tensors.shape_from_proto(item)
         case "tensor":
-            return tensors.from_proto(item)
+            tensors.declared(item)
+            return item
         case "func":
             return Callee(item.name, item.attr)
     return item
@@ -86,8 +88,6 @@ def _encode_item(name: str, item: Any) -> Any:
             return dtypes.to_enum(item)
         case "shape":
             return tensors.shape_to_proto(item)
-        case "tensor":
-            return tensors.to_proto(item)
         case "func":
             return {"name": item.name, "attr": item.attrs}
     return item

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
 from google.protobuf import text_format
 
 from fnmesh_graph import attrs as attr_values
@@ -85,6 +86,9 @@ def is_list(arg: OpDef.ArgDef) -> bool:
 
 def arg_dtypes(arg: OpDef.ArgDef, attrs: Attrs) -> tuple[DType, ...]:
     """The dtype of each tensor that one argument stands for."""
+    for name, kind in ((arg.type_list_attr, tuple), (arg.type_attr, np.dtype), (arg.number_attr, int)):
+        if name and not isinstance(attrs.get(name), kind):
+            raise invalid(f"argument {arg.name!r} needs the attribute {name!r}; declare it in the signature")
     if arg.type_list_attr:
         return tuple(attrs[arg.type_list_attr])
     dtype = attrs[arg.type_attr] if arg.type_attr else dtypes.from_enum(arg.type)

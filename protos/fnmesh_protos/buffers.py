@@ -1,4 +1,7 @@
-"""Memory that XLA can read without a copy."""
+"""Memory for tensors: aligned, so that XLA reads it without a copy, and reused while a process is busy."""
+
+import ctypes
+import functools
 
 import numpy as np
 
@@ -18,3 +21,21 @@ def aligned_copy(array: Tensor) -> Tensor:
     copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Fresh pages cost more than most ops on them: five times, for an add."""
+    if mallopt := getattr(_libc(), "mallopt", None):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            mallopt(option, value)
+
+
+def release_freed_memory() -> None:
+    if malloc_trim := getattr(_libc(), "malloc_trim", None):
+        malloc_trim(0)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

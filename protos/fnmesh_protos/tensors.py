@@ -72,25 +72,33 @@ def strings(items: Sequence[bytes], shape: Sequence[int] | None = None) -> Tenso
     return array if shape is None else array.reshape(shape)
 
 
-def from_proto(proto: TensorProto) -> Tensor:
-    """Decodes a tensor, perhaps as a read-only array. One repeated value takes no memory."""
+def declared(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
+    """The dtype and shape of a tensor, checked without making it."""
     dtype = dtypes.from_enum(proto.dtype)
     if dtype in (dtypes.RESOURCE, dtypes.VARIANT):
         raise unimplemented(f"a constant of dtype {dtypes.name(dtype)} is not supported; make it with an op")
     shape = shape_from_proto(proto.tensor_shape)
-    count = count_elements(shape)
+    size = count_elements(shape) * dtype.itemsize
+    # No listed value takes less than a byte of the message.
+    if size > MAX_REPEATED_BYTES and size > proto.ByteSize() * dtype.itemsize:
+        raise exhausted(
+            f"a tensor of shape {describe_shape(shape)} lacks most of its values, and repeating the last "
+            f"would pass the limit of {MAX_REPEATED_BYTES} bytes; send every value, or use a Fill op"
+        )
     assert shape is not None
+    return dtype, shape
+
+
+def from_proto(proto: TensorProto) -> Tensor:
+    """Decodes a tensor, perhaps as a read-only array. One repeated value takes no memory."""
+    dtype, shape = declared(proto)
+    count = math.prod(shape)
     if content := proto.tensor_content:
         flat = _split_strings(content, count) if dtype == STRING else from_bytes(content, dtype, count)
         return flat.reshape(shape)
     listed = _listed_values(proto, dtype)[:count]
     if len(listed) == count:
         return listed.reshape(shape)
-    if count * dtype.itemsize > MAX_REPEATED_BYTES:
-        raise exhausted(
-            f"a tensor of shape {describe_shape(shape)} lists only {len(listed)} values, and repeating them "
-            f"would pass the limit of {MAX_REPEATED_BYTES} bytes; send every value, or use a Fill op"
-        )
     if not len(listed):
         listed = strings([b""]) if dtype == STRING else np.zeros(1, dtype)
     if len(listed) == 1:

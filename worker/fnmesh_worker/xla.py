@@ -3,5 +3,7 @@
 import jax
 
 jax.config.update("jax_enable_x64", True)
+# Stages already run off the event loop, so a hand-off to another thread would only add delay.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
 # Recent GPUs would otherwise multiply float32 matrices with a 10-bit mantissa.
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -6,18 +6,22 @@ import time
 
 import numpy as np
 
+from fnmesh_graph import ops
 from fnmesh_protos import tensors
+from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid, unimplemented
-from fnmesh_protos.tensors import Shape, Tensor, describe_shape
+from fnmesh_protos.tensors import Shape, describe_shape
+from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel
-from fnmesh_worker.opaque import Opaque
+from fnmesh_worker.opaque import MISSING, Opaque
 
 
-@kernel("Const", "HostConst")
-def constant(xp: Xp, *, value: Tensor, dtype: np.dtype[np.generic]) -> Array:
-    require(value.dtype == dtype, lambda: f"the constant holds {value.dtype}, but is declared as {dtype}")
-    return value
+@kernel("Const")
+def constant(xp: Xp, *, value: TensorProto, dtype: DType) -> Array:
+    array = tensors.from_proto(value)
+    require(array.dtype == dtype, lambda: f"the constant holds {array.dtype}, but is declared as {dtype}")
+    return array
 
 
 @kernel(
@@ -27,6 +31,17 @@ def constant(xp: Xp, *, value: Tensor, dtype: np.dtype[np.generic]) -> Array:
 @kernel("PlaceholderWithDefault", ignores=["shape"])
 def identity(xp: Xp, x: Array) -> Array:
     return x
+
+
+@kernel(ops.TRUTH)
+def truth(xp: Xp, x: Array) -> Array:
+    """A scalar is true unless it is zero or empty; any other tensor is true if it has elements."""
+    return x != (b"" if x.dtype == object else 0) if x.ndim == 0 else x.size > 0
+
+
+@host_kernel(ops.MISSING)
+def missing() -> Opaque:
+    return MISSING
 
 
 @kernel("NoOp", "ControlTrigger")

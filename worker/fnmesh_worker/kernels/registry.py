@@ -63,6 +63,7 @@ class Kernel:
     backend: Backend
     takes_xp: bool
     inputs: tuple[inspect.Parameter, ...]
+    static: tuple[int, ...]  # positions among the inputs
     attrs: tuple[str, ...]
     ignores: tuple[str, ...]
     writes: tuple[str, ...]
@@ -104,7 +105,19 @@ def _register(
     takes_xp = backend in (Backend.EITHER, Backend.HOST_OUTSIDE_LOOPS)
     inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)[takes_xp:]
     attrs = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-    KERNELS[op] = Kernel(op, function, backend, takes_xp, inputs, attrs, ignores, writes)
+    static = tuple(
+        i for i, p in enumerate(inputs) if p.annotation in (Static, list[Static], StaticUnlessLooping)
+    )
+    KERNELS[op] = Kernel(op, function, backend, takes_xp, inputs, static, attrs, ignores, writes)
+
+
+def static_slots(op: str, attrs: Attrs) -> list[int]:
+    """The positions of the inputs that decide shapes."""
+    kernel = KERNELS[op]
+    if not kernel.static:
+        return []
+    ranges = list(signatures.arg_ranges(signatures.signature(op).input_arg, attrs).values())
+    return [slot for position in kernel.static for slot in ranges[position]]
 
 
 class BoundKernel:
@@ -119,17 +132,14 @@ class BoundKernel:
         # One function may serve versions of an op with different attributes, through its own defaults.
         self._attrs = {name: attrs[name] for name in kernel.attrs if name in attrs}
         self._groups: list[int | slice] = []
-        self.static: list[int] = []
+        self.static = static_slots(op, attrs)
         self.static_unless_looping: list[int] = []
         self._variables: list[int] = []
         ranges = signatures.arg_ranges(signature.input_arg, attrs)
         for arg, parameter in zip(signature.input_arg, kernel.inputs):
             slots = ranges[arg.name]
             self._groups.append(slice(slots.start, slots.stop) if signatures.is_list(arg) else slots.start)
-            if parameter.annotation in (Static, list[Static]):
-                self.static += slots
-            elif parameter.annotation == StaticUnlessLooping:
-                self.static += slots
+            if parameter.annotation == StaticUnlessLooping:
                 self.static_unless_looping += slots
             elif RESOURCE in signatures.arg_dtypes(arg, attrs) and parameter.annotation != State:
                 self._variables += slots

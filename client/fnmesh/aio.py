@@ -1,0 +1,123 @@
+"""The asyncio client. It mirrors the blocking one, and cancelling a task cancels its call."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, Self, TypeVar
+
+from fnmesh import definitions, functions, mesh
+from fnmesh.calls import CallFuture
+from fnmesh.listings import Listing
+from fnmesh.plans import Plan
+from fnmesh.variables import VariableHandle
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.tf.graph_pb2 import FunctionDef
+
+T = TypeVar("T")
+
+
+def wrap(call: CallFuture[T]) -> "asyncio.Future[T]":
+    """Like `asyncio.wrap_future`, but without blocking the loop on the cancellation's round trip."""
+    loop = asyncio.get_running_loop()
+    waiter: asyncio.Future[T] = loop.create_future()
+
+    def copy_outcome() -> None:
+        if call.cancelled():
+            waiter.cancel()
+        elif not waiter.done():
+            error = call.exception()
+            waiter.set_result(call.result()) if error is None else waiter.set_exception(error)
+
+    def cancel_call(_: object) -> None:
+        if not call.done():
+            threading.Thread(target=call.cancel, name="fnmesh-cancel", daemon=True).start()
+
+    waiter.add_done_callback(cancel_call)
+    call.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(copy_outcome))
+    return waiter
+
+
+class Variable(VariableHandle):
+    async def read(self, *, timeout: float | None = None) -> Tensor:
+        return await wrap(self._read(timeout))
+
+    async def assign(self, value: Any, *, timeout: float | None = None) -> None:
+        await wrap(self._assign(value, timeout))
+
+    async def delete(self, *, timeout: float | None = None) -> None:
+        await wrap(self._delete(timeout))
+
+
+class Function:
+    def __init__(self, blocking: functions.Function) -> None:
+        self.blocking = blocking
+        self.name = blocking.name
+        self.signature = blocking.signature
+
+    async def __call__(self, *args: Any, **options: Any) -> list[Tensor]:
+        return await self.submit(*args, **options)
+
+    def submit(self, *args: Any, **options: Any) -> "asyncio.Future[list[Tensor]]":
+        return wrap(self.blocking.submit(*args, **options))
+
+    async def explain(self, *args: Any, **options: Any) -> Plan:
+        return await asyncio.to_thread(self.blocking.explain, *args, **options)
+
+    async def definition(self) -> FunctionDef:
+        return await asyncio.to_thread(self.blocking.definition)
+
+    async def remove(self) -> None:
+        await asyncio.to_thread(self.blocking.remove)
+
+
+class Mesh:
+    """Await it, or enter it with `async with`, before using it."""
+
+    blocking: mesh.Mesh
+
+    def __init__(self, address: str, connect: Callable[[], mesh.Mesh]) -> None:
+        self.address = address
+        self._connect = connect
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if not hasattr(self, "blocking"):
+            self.blocking = await asyncio.to_thread(self._connect)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.blocking.close)
+
+    async def workers(self) -> list[mesh.Worker]:
+        return await asyncio.to_thread(self.blocking.workers)
+
+    @property
+    def functions(self) -> Listing[Function]:
+        return self.blocking.functions.wrapped(Function)
+
+    @property
+    def variables(self) -> Listing[Variable]:
+        return self.blocking.variables.wrapped(lambda variable: Variable(self.blocking, variable.info))
+
+    async def variable(self, name: str, value: Any, device: str | None = None) -> Variable:
+        return Variable(self.blocking, await wrap(self.blocking.start_variable(name, value, device)))
+
+    async def register(self, source: definitions.Source, **options: Any) -> Function:
+        return Function(await asyncio.to_thread(self.blocking.register, source, **options))
+
+    async def call(self, name: str | Function, *args: Any, **options: Any) -> list[Tensor]:
+        return await self.submit(name, *args, **options)
+
+    def submit(self, name: str | Function, *args: Any, **options: Any) -> "asyncio.Future[list[Tensor]]":
+        return wrap(self.blocking.submit(name if isinstance(name, str) else name.name, *args, **options))
+
+
+def connect(address: str, **options: Any) -> Mesh:
+    """Takes the options of `fnmesh.connect`. Use it as `await connect(...)` or `async with connect(...)`."""
+    return Mesh(address, functools.partial(mesh.connect, address, **options))

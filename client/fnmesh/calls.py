@@ -1,0 +1,274 @@
+"""Calls on a stream, each with a future for its answer."""
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+import numpy as np
+
+from fnmesh.arguments import to_value
+from fnmesh.connection import MESH, RECONNECT_SECONDS, RETRY_PAUSE_SECONDS, Connection
+from fnmesh_protos import buffers, dtypes, rpc, tensors
+from fnmesh_protos.chunks import Assembler, Packer
+from fnmesh_protos.errors import Error
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, CancelRequest, ClientFrame, ServerFrame
+
+T = TypeVar("T")
+# Makes the future's result from the response and its tensors.
+Finisher: TypeAlias = Callable[[CallResponse, list[Tensor]], T]
+
+# The coordinator enforces deadlines. Only if it says nothing for this much longer does the client give up.
+_DEADLINE_GRACE_SECONDS = 2
+_CANCEL_PATIENCE_SECONDS = 2
+
+
+class CallFuture(Future[T]):
+    """The answer to a call. Unlike other futures, it can be cancelled while it runs."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        request: CallRequest,
+        packer: Packer,
+        finish: Finisher[T],
+        timeout: float | None,
+    ) -> None:
+        super().__init__()
+        self.has_own_id = bool(request.call_id)
+        self.call_id = request.call_id = request.call_id or connection.new_call_id()
+        self.request: CallRequest | None = request
+        self.packer: Packer | None = packer
+        self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.sends = 0
+        self.lost_at: float | None = None
+        self.finish = finish
+        self._connection = connection
+        self._cancelling = False
+        self._settling = threading.Lock()
+
+    def cancel(self) -> bool:
+        """Stops the call on every worker. True means that it has had no effect, and will have none."""
+        if not self.done():
+            self._cancelling = True
+            request = CancelRequest(namespace=self._connection.namespace, call_id=self.call_id)
+            try:
+                if self._connection.request(MESH["Cancel"], request, _CANCEL_PATIENCE_SECONDS).cancelled:
+                    self.settle(None)
+            except Error:
+                return False
+        return self.cancelled()
+
+    def wait(self) -> T:
+        """Blocks for the result. An interruption, such as Ctrl-C, cancels the call."""
+        try:
+            self.exception(
+                None
+                if self.deadline is None
+                else min(self.deadline - time.monotonic() + _DEADLINE_GRACE_SECONDS, threading.TIMEOUT_MAX)
+            )
+        except TimeoutError:
+            self.settle(_unanswered())
+        except BaseException:
+            self.cancel()
+            raise
+        return self.result()
+
+    def settle(self, outcome: "T | Error | None", *, succeeded: bool = False) -> None:
+        """Gives the future its result, its error, or None for a cancellation. The first outcome counts."""
+        if not self._settling.acquire(blocking=False):
+            with contextlib.suppress(CancelledError):
+                self.exception()
+        elif succeeded:
+            self.set_result(outcome)  # type: ignore[arg-type]
+        elif isinstance(outcome, Error):
+            self.set_exception(outcome)
+        else:
+            super().cancel()
+            self.set_running_or_notify_cancel()
+
+    def refuse(self, error: Error) -> None:
+        """Settles with the coordinator's own word that the call failed."""
+        self.settle(None if self._cancelling and error.code is grpc.StatusCode.CANCELLED else error)
+
+
+def _unanswered() -> Error:
+    return Error(
+        grpc.StatusCode.DEADLINE_EXCEEDED,
+        "the coordinator did not answer in time; the call may or may not have taken effect",
+    )
+
+
+class Lane:
+    """One stream. A thread reads its answers, and opens it again with the unanswered calls if it breaks."""
+
+    def __init__(self, connection: Connection, channel: grpc.Channel) -> None:
+        self._connection = connection
+        self._open = rpc.bind_method(channel, MESH["CallStream"])
+        self._lock = threading.Lock()
+        self._tags = itertools.count(1)
+        self._pending: dict[int, CallFuture[Any]] = {}
+        self._outbox: queue.SimpleQueue[int | None] | None = None  # None while no thread serves the lane
+        self._downloads: dict[int, tuple[CallResponse, Assembler]] = {}
+        self._settled: deque[str] = deque()
+
+    def send(self, call: CallFuture[Any]) -> None:
+        with self._lock:
+            tag = next(self._tags)
+            self._pending[tag] = call
+            if self._outbox is None:
+                self._outbox = queue.SimpleQueue()
+                threading.Thread(
+                    target=self._serve, args=[self._outbox], name="fnmesh-stream", daemon=True
+                ).start()
+            self._outbox.put(tag)
+
+    def settle(self, call_id: str) -> None:
+        """Says, with the next call, that an id will not be sent again."""
+        self._settled.append(call_id)
+
+    def _serve(self, outbox: "queue.SimpleQueue[int | None]") -> None:
+        while True:
+            failure: grpc.RpcError | None = None
+            opened = time.monotonic()
+            try:
+                for frame in self._open(self._frames(outbox), metadata=self._connection.metadata):
+                    self._on_frame(frame, outbox)
+            except grpc.RpcError as error:
+                failure = error
+            except ValueError:
+                pass  # the channel was closed
+            outbox.put(None)
+            self._downloads.clear()
+            self._give_up_on_some(failure, time.monotonic() - opened)
+            time.sleep(RETRY_PAUSE_SECONDS)
+            with self._lock:
+                if not self._pending:
+                    self._outbox = None
+                    return
+                outbox = self._outbox = queue.SimpleQueue()
+                for tag in self._pending:
+                    outbox.put(tag)
+
+    def _frames(self, outbox: "queue.SimpleQueue[int | None]") -> Iterator[ClientFrame]:
+        while (tag := outbox.get()) is not None:
+            yield from self._frames_of(tag)
+
+    def _frames_of(self, tag: int) -> Iterator[ClientFrame]:
+        """A tag that is not pending only reports the calls that are settled."""
+        frame = ClientFrame(tag=tag)
+        if self._settled:
+            frame.settled_namespace = self._connection.namespace
+            frame.settled_call_ids.extend(_drain(self._settled))
+        call = self._pending.get(tag)
+        request, packer = (None, None) if call is None else (call.request, call.packer)
+        if call is None or request is None or packer is None:
+            yield frame
+            return
+        frame.call.CopyFrom(request)
+        if call.deadline is not None:
+            frame.call.timeout_seconds = max(1e-9, call.deadline - time.monotonic())
+        call.sends += 1
+        yield frame
+        for chunk in packer.chunks():
+            if tag not in self._pending:
+                return
+            yield ClientFrame(tag=tag, chunk=chunk)
+
+    def _on_frame(self, frame: ServerFrame, outbox: "queue.SimpleQueue[int | None]") -> None:
+        tag, kind = frame.tag, frame.WhichOneof("content")
+        if kind == "failure":
+            if call := self._take(tag):
+                call.refuse(rpc.from_failure(frame.failure))
+            return
+        if kind == "response":
+            self._downloads[tag] = frame.response, Assembler(frame.response.results)
+        else:
+            self._downloads[tag][1].add(frame.chunk)
+        response, download = self._downloads[tag]
+        if download.complete:
+            del self._downloads[tag]
+            if call := self._take(tag):
+                # A call that was sent twice may still be on its way, so its outcome must be kept.
+                if call.sends == 1 and not call.has_own_id:
+                    self.settle(call.call_id)
+                    if kind == "chunk":
+                        outbox.put(0)
+                call.settle(call.finish(response, _results(response, download)), succeeded=True)
+
+    def _take(self, tag: int) -> CallFuture[Any] | None:
+        with self._lock:
+            call = self._pending.pop(tag, None)
+        if call is not None:
+            call.request = call.packer = None
+        return call
+
+    def _give_up_on_some(self, failure: grpc.RpcError | None, lasted: float) -> None:
+        now = time.monotonic()
+        with self._lock:
+            pending = list(self._pending.items())
+        for tag, call in pending:
+            # A stream that outlived any attempt to connect was a working one, so this outage is a new one.
+            call.lost_at = now if call.lost_at is None or lasted > RECONNECT_SECONDS / 2 else call.lost_at
+            error = self._connection.final_error(failure, now - call.lost_at > RECONNECT_SECONDS)
+            if error is None and call.deadline is not None and now > call.deadline:
+                error = _unanswered()
+            if error is not None or call.done():
+                self._take(tag)
+                call.settle(error)
+
+
+def _drain(items: deque[str]) -> Iterator[str]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield items.popleft()
+
+
+def _results(response: CallResponse, download: Assembler) -> list[Tensor]:
+    """Writable and aligned, so that other libraries can take them through DLPack without a copy."""
+    chunked = download.tensors()
+    return [
+        chunked[i] if i in chunked else _own(tensors.from_proto(value.tensor))
+        for i, value in enumerate(response.results)
+    ]
+
+
+def _own(array: Tensor) -> Tensor:
+    return np.array(array) if array.dtype == dtypes.STRING else buffers.aligned_copy(array)
+
+
+class Caller:
+    """Starts calls. Large arguments have a connection of their own, so that small calls do not queue behind them."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._small = Lane(connection, connection.channel)
+        self._bulk = Lane(connection, connection.open_channel())
+        self.settle = self._small.settle
+
+    def start(
+        self,
+        request: CallRequest,
+        args: Sequence[Any],
+        finish: Finisher[T],
+        timeout: float | None = None,
+        *,
+        copy: bool = False,
+    ) -> CallFuture[T]:
+        """With `copy`, the caller may change its arrays as soon as this returns."""
+        self._connection.check_open()
+        packer = Packer()
+        request.namespace, request.raw_results = self._connection.namespace, True
+        request.args.extend([to_value(arg, packer) for arg in args])
+        if copy:
+            packer.following = [memoryview(raw.tobytes()) for raw in packer.following]
+        call = CallFuture(self._connection, request, packer, finish, timeout)
+        (self._bulk if packer.following else self._small).send(call)
+        return call

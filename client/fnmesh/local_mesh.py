@@ -1,0 +1,83 @@
+"""A private mesh on this machine."""
+
+import os
+import shutil
+import subprocess
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from grpc import StatusCode
+
+from fnmesh.connection import Connection
+from fnmesh.mesh import Mesh
+from fnmesh_protos.errors import Error, invalid, unavailable
+from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
+
+_STOP_SECONDS = 10
+
+
+def local(
+    workers: int = 2,
+    *,
+    state: str | os.PathLike[str] | None = None,
+    memory: int | None = None,
+    plugins: Iterable[str] = (),
+) -> Mesh:
+    """Starts a coordinator and workers that end with the mesh's `with` block, or with this process.
+
+    Only this user can reach them. With `state`, a folder, what they hold outlives them. `memory` limits
+    the bytes on each worker, and `plugins` names modules for them to import.
+    """
+    if workers < 1:
+        raise invalid(f"a mesh needs at least one worker, not {workers}")
+    if memory is not None and memory <= 0:
+        raise invalid(f"memory must be a positive number of bytes, not {memory}")
+    settings = ServerSettings(
+        workers=workers,
+        state=None if state is None else os.path.abspath(state),
+        memory=int(memory or 0),
+        plugins=tuple(plugins),
+        parent=os.getpid(),
+    )
+    # In a session of its own, the coordinator outlives a signal to this process's group, and so can clean up.
+    process = subprocess.Popen(
+        settings.command(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
+    )
+    try:
+        address = _await_address(process)
+    except BaseException:
+        _stop(process, None, os.getpid())
+        raise
+    connection = Connection(address, "default", None, None, has_ended=lambda: process.poll() is not None)
+    return Mesh(
+        connection,
+        weakref.finalize(connection, _stop, process, Path(address.removeprefix("unix:")).parent, os.getpid()),
+    )
+
+
+def _await_address(process: "subprocess.Popen[bytes]") -> str:
+    assert process.stdout is not None
+    with process.stdout:
+        line = process.stdout.readline().decode()
+        if line.startswith(READY_PREFIX):
+            return line.removeprefix(READY_PREFIX).strip()
+        if line.startswith(FAILURE_PREFIX):
+            code, _, message = (line.removeprefix(FAILURE_PREFIX) + process.stdout.read().decode()).partition(
+                " "
+            )
+            raise Error(StatusCode[code], message.strip())
+    raise unavailable("the coordinator ended as it started; its own message is above")
+
+
+def _stop(process: "subprocess.Popen[bytes]", folder: Path | None, owner: int) -> None:
+    if os.getpid() != owner:
+        return  # a forked child is exiting
+    process.terminate()
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    if folder is not None:
+        shutil.rmtree(folder, ignore_errors=True)  # in case the coordinator was killed

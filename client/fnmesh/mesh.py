@@ -1,0 +1,176 @@
+"""The blocking client."""
+
+import copy
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from google.protobuf.descriptor import MethodDescriptor
+
+from fnmesh import definitions
+from fnmesh.calls import Caller, CallFuture
+from fnmesh.connection import MESH, Connection
+from fnmesh.functions import Function
+from fnmesh.listings import Listing
+from fnmesh.variables import Variable
+from fnmesh_protos import rpc
+from fnmesh_protos.errors import Error, invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.tf.graph_pb2 import GraphDebugInfo
+from fnmesh_protos.tls import TLS
+from fnmesh_protos.v1 import mesh_pb2 as pb
+
+# A wrong address should fail soon, and a server that is just starting should not.
+_FIRST_CONTACT_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str
+    pid: int
+    alive: bool
+    devices: tuple[str, ...]
+    memory_used: int  # the bytes of its variables and tables
+    memory_limit: int | None
+
+
+class Mesh:
+    """A connection to a coordinator, within one namespace. Threads may share it."""
+
+    def __init__(self, connection: Connection, on_close: Callable[[], object] = lambda: None) -> None:
+        self.connection = connection
+        self.caller = Caller(connection)
+        self.address = connection.address
+        self.namespace = connection.namespace
+        self._on_close = on_close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<fnmesh.Mesh at {self.address}, namespace {self.namespace!r}>"
+
+    def close(self) -> None:
+        """Cancels the calls in progress. A mesh from `fnmesh.local` ends too."""
+        self.connection.close()
+        self._on_close()
+
+    def workers(self) -> list[Worker]:
+        listed = self.connection.request(MESH["ListWorkers"], pb.ListWorkersRequest()).workers
+        return [
+            Worker(w.name, w.pid, w.alive, tuple(w.devices), w.memory_used, w.memory_limit or None)
+            for w in listed
+        ]
+
+    @property
+    def functions(self) -> Listing[Function]:
+        def fetch(name: str) -> dict[str, Function]:
+            return {
+                info.signature.name: Function(self, info.signature)
+                for info in self._list("ListFunctions", name).functions
+            }
+
+        return Listing(fetch)
+
+    @property
+    def variables(self) -> Listing[Variable]:
+        return Listing(
+            lambda name: {
+                info.name: Variable(self, info) for info in self._list("ListVariables", name).variables
+            }
+        )
+
+    def variable(self, name: str, value: Any, device: str | None = None) -> Variable:
+        """Creates a variable: on the worker with the most room, unless `device` says where."""
+        return Variable(self, self.start_variable(name, value, device).wait())
+
+    def register(self, source: definitions.Source, *, debug_info: GraphDebugInfo | None = None) -> Function:
+        """Adds a FunctionDef, or all of a FunctionDefLibrary, and returns the last function."""
+        library = definitions.read_library(source)
+        if not library.function:
+            raise invalid("the library holds no function")
+        request = pb.RegisterRequest(
+            namespace=self.namespace, call_id=self.connection.new_call_id(), library=library
+        )
+        if debug_info is not None:
+            request.debug_info.ParseFromString(debug_info.SerializeToString())
+        self.change(MESH["Register"], request)
+        return Function(self, copy.deepcopy(library.function[-1].signature))
+
+    def call(
+        self, name: str | Function, *args: Any, timeout: float | None = None, **options: Any
+    ) -> list[Tensor]:
+        """Runs a function as one transaction, and returns its results.
+
+        A call with the `call_id` of an earlier one joins it, or gets its outcome. `attrs` gives the
+        attributes of a polymorphic function. With `strict_placement`, a request for an absent device fails.
+        """
+        return self.caller.start(self.call_request(name, **options), args, _results, timeout).wait()
+
+    def submit(
+        self, name: str | Function, *args: Any, timeout: float | None = None, **options: Any
+    ) -> CallFuture[list[Tensor]]:
+        """Like `call`, but returns a future at once. Its `cancel()` also stops a call that is running."""
+        return self.caller.start(self.call_request(name, **options), args, _results, timeout, copy=True)
+
+    # For the handles and the asyncio client.
+
+    def call_request(
+        self,
+        name: str | Function,
+        *,
+        call_id: str | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        strict_placement: bool = False,
+    ) -> pb.CallRequest:
+        function = name if isinstance(name, str) else name.name
+        return pb.CallRequest(
+            function=function, call_id=call_id, attrs=attrs, strict_placement=strict_placement
+        )
+
+    def start_variable(self, name: str, value: Any, device: str | None) -> CallFuture[pb.VariableInfo]:
+        request = pb.CallRequest(create_variable=pb.NewVariable(name=name, device=device))
+        return self.caller.start(request, [value], lambda response, _: response.created)
+
+    def change(self, method: MethodDescriptor, request: Any) -> Any:
+        """A unary RPC with a call id. If one try was enough, the coordinator need not keep its outcome."""
+        breaks = self.connection.breaks
+        response = self.connection.request(method, request)
+        if breaks == self.connection.breaks:
+            self.caller.settle(request.call_id)
+        return response
+
+    def _list(self, method: str, name: str) -> Any:
+        return self.connection.request(MESH[method], pb.ListRequest(namespace=self.namespace, name=name))
+
+
+def _results(response: pb.CallResponse, results: list[Tensor]) -> list[Tensor]:
+    return results
+
+
+def connect(
+    address: str,
+    *,
+    namespace: str = "default",
+    token: str | None = None,
+    tls: TLS | bool | str | os.PathLike[str] | None = None,
+) -> Mesh:
+    """Connects to a running coordinator. The token defaults to FNMESH_TOKEN.
+
+    `tls` is True to trust the system's authorities, the path of one to trust, or a `fnmesh.TLS`.
+    """
+    if not isinstance(tls, TLS):
+        tls = TLS(None if tls is True else tls) if tls else None
+    connection = Connection(
+        address, namespace, os.environ.get(rpc.TOKEN_VARIABLE) if token is None else token, tls
+    )
+    try:
+        connection.request(MESH["ListWorkers"], pb.ListWorkersRequest(), _FIRST_CONTACT_SECONDS)
+    except Error:
+        connection.close()
+        raise
+    return Mesh(connection)

@@ -1,0 +1,258 @@
+"""Reads a FunctionDef into a graph, checking it on the way."""
+
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from fnmesh_graph import devices, limits, ops, signatures
+from fnmesh_graph.attrs import Attrs, Callee
+from fnmesh_graph.graph import Arg, Graph, Node, Origin, Ref
+from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import Error, exhausted, invalid, not_found
+from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, NodeDef, OpDef
+
+# Finds a function by name, or raises NOT_FOUND.
+Lookup: TypeAlias = Callable[[str], FunctionDef]
+Bindings: TypeAlias = Mapping[str, AttrValue]
+
+
+def source_name(text: str) -> str:
+    """The node or argument in an input such as `^a` or `a:out:0`."""
+    return text.removeprefix("^").partition(":")[0]
+
+
+def live_nodes(definition: FunctionDef) -> list[NodeDef]:
+    """The nodes that the results and control results need, each after its inputs."""
+    function = definition.signature.name
+    nodes = list(definition.node_def)
+    if len(nodes) > limits.MAX_NODES:
+        raise exhausted(f"the function has {len(nodes)} nodes; the limit is {limits.MAX_NODES}").at(
+            function=function
+        )
+    args = [arg.name for arg in definition.signature.input_arg]
+    positions: dict[str, int] = {}
+    for position, name in enumerate([*args, *(node.name for node in nodes)], -len(args)):
+        if positions.setdefault(name, position) != position:
+            raise invalid(f"the name {name!r} is used twice; give each node its own").at(function=function)
+
+    def locate(text: str, user: str | None) -> int:
+        if (position := positions.get(source_name(text))) is None:
+            raise invalid(f"{text!r} names no node or argument of the function").at(
+                function=function, node=user
+            )
+        return position
+
+    sources = [{p for text in node.input if (p := locate(text, node.name)) >= 0} for node in nodes]
+    order = _sort(nodes, sources, function)
+    live = {locate(text, None) for text in (*_result_texts(definition), *definition.control_ret.values())}
+    for position in reversed(order):
+        if position in live:
+            live |= sources[position]
+    return [nodes[position] for position in order if position in live]
+
+
+def _sort(nodes: list[NodeDef], sources: list[set[int]], function: str) -> list[int]:
+    """A topological order that keeps the written one where it can."""
+    users: list[list[int]] = [[] for _ in nodes]
+    for position, needed in enumerate(sources):
+        for source in needed:
+            users[source].append(position)
+    waiting = [len(needed) for needed in sources]
+    ready = [position for position, count in enumerate(waiting) if not count]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for user in users[order[-1]]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, user)
+    if len(order) == len(nodes):
+        return order
+    path: dict[int, None] = {}
+    position = next(position for position, count in enumerate(waiting) if count)
+    while position not in path:
+        path[position] = None
+        position = next(source for source in sources[position] if waiting[source])
+    cycle = [nodes[step].name for step in list(path)[list(path).index(position) :]]
+    shown = " <- ".join([*cycle[:8], "..." if len(cycle) > 8 else cycle[0]])
+    raise invalid(f"the nodes form a cycle, {shown}; write a loop with the While op").at(
+        function=function, node=cycle[0]
+    )
+
+
+def _result_texts(definition: FunctionDef) -> Iterator[str]:
+    for output in definition.signature.output_arg:
+        if output.name not in definition.ret:
+            raise invalid(f"output {output.name!r} has no entry in `ret`").at(
+                function=definition.signature.name
+            )
+        yield definition.ret[output.name]
+
+
+def bind_attrs(signature: OpDef, given: Bindings) -> Bindings:
+    """Values for a function's own attributes: those given, and defaults for the rest."""
+    defaults = {attr.name: attr.default_value for attr in signature.attr if attr.HasField("default_value")}
+    bound = {**defaults, **given}
+    for attr in signature.attr:
+        if attr.name not in bound:
+            raise invalid(f"the call gives no value for the attribute {attr.name!r}").at(
+                function=signature.name
+            )
+    return bound
+
+
+def read(definition: FunctionDef, given: Bindings, lookup: Lookup) -> Graph:
+    """The graph of a function, for given values of its attributes.
+
+    A node whose op is a function becomes a StatefulPartitionedCall with the attribute `direct`.
+    """
+    reader = _Reader(definition, bind_attrs(definition.signature, given), lookup)
+    try:
+        return reader.read()
+    except Error as error:
+        raise error.at(function=definition.signature.name) from None
+
+
+class _Reader:
+    def __init__(self, definition: FunctionDef, bindings: Bindings, lookup: Lookup) -> None:
+        self._definition = definition
+        self._bindings = bindings
+        self._lookup = lookup
+        self._args: dict[str, tuple[Ref, ...]] = {}
+        self._outputs: dict[str, dict[str, range]] = {}
+        self._dtypes: dict[Ref, DType] = {}
+
+    def read(self) -> Graph:
+        signature = self._definition.signature
+        attrs = signatures.resolve_attrs(signature, self._bindings)
+        args = [arg for index in range(len(signature.input_arg)) for arg in self._read_arg(index, attrs)]
+        nodes = []
+        for node_def in live_nodes(self._definition):
+            try:
+                nodes.append(self._read_node(node_def))
+            except Error as error:
+                raise error.at(node=node_def.name) from None
+        results = [ref for text in _result_texts(self._definition) for ref in self._refs(text)]
+        self._check_dtypes("output", results, signatures.flat_dtypes(signature.output_arg, attrs))
+        effects = [
+            name
+            for text in self._definition.control_ret.values()
+            if (name := source_name(text)) in self._outputs
+        ]
+        return Graph(tuple(args), tuple(nodes), tuple(results), tuple(sorted(effects)))
+
+    def _read_arg(self, index: int, attrs: Attrs) -> list[Arg]:
+        arg = self._definition.signature.input_arg[index]
+        types = signatures.arg_dtypes(arg, attrs)
+        if signatures.is_list(arg):
+            args = [Arg(f"{arg.name}:{i}", dtype) for i, dtype in enumerate(types)]
+        else:
+            args = [Arg(arg.name, types[0], declared_shape(self._definition, index))]
+        self._args[arg.name] = tuple(Ref(item.name) for item in args)
+        self._dtypes.update(zip(self._args[arg.name], types))
+        return args
+
+    def _read_node(self, node_def: NodeDef) -> Node:
+        op = node_def.op
+        given = {name: self._substitute(value) for name, value in node_def.attr.items()}
+        is_op = signatures.is_op(op) and op not in ops.INTERNAL
+        signature = signatures.signature(op) if is_op else self._lookup(op).signature
+        attrs = signatures.resolve_attrs(signature, given)
+        data = [text for text in node_def.input if not text.startswith("^")]
+        if node_def.input[: len(data)] != data:
+            raise invalid("control inputs must follow the data inputs")
+        inputs = tuple(ref for text in data for ref in self._refs(text))
+        self._check_dtypes("input", inputs, signatures.flat_dtypes(signature.input_arg, attrs))
+        devices.parse(node_def.device)
+        groups = given["_class"].list.s if "_class" in given else ()
+        node = Node(
+            name=node_def.name,
+            op=op if is_op else "StatefulPartitionedCall",
+            inputs=inputs,
+            dtypes=signatures.flat_dtypes(signature.output_arg, attrs),
+            attrs=attrs if is_op else {"f": Callee(op, given), "direct": True},
+            after=tuple(
+                name for text in node_def.input[len(data) :] if (name := source_name(text)) in self._outputs
+            ),
+            origin=Origin(self._definition.signature.name, node_def.name),
+            device=node_def.device,
+            beside=tuple(group.removeprefix(b"loc:@").decode(errors="replace") for group in groups),
+        )
+        self._outputs[node.name] = signatures.arg_ranges(signature.output_arg, attrs)
+        self._dtypes.update(zip(node.outputs, node.dtypes))
+        return node
+
+    def _substitute(self, value: AttrValue) -> AttrValue:
+        """Replaces placeholders, also in the attributes that are passed on to a callee."""
+        held = value.WhichOneof("value")
+        if held == "placeholder":
+            if value.placeholder not in self._bindings:
+                raise invalid(f"${value.placeholder} has no value; pass that attribute with the call")
+            return self._bindings[value.placeholder]
+        if held != "func" and not value.list.func:
+            return value
+        copy = AttrValue()
+        copy.CopyFrom(value)
+        for callee in [copy.func] if held == "func" else copy.list.func:
+            for name in callee.attr:
+                callee.attr[name].CopyFrom(self._substitute(callee.attr[name]))
+        return copy
+
+    def _refs(self, text: str) -> list[Ref]:
+        """The tensors in `arg`, `arg:index`, `node:output` or `node:output:index`."""
+        name, _, index = text.partition(":")
+        if name in self._args:
+            return [self._args[name][i] for i in _select(range(len(self._args[name])), index, text)]
+        output, _, index = index.partition(":")
+        outputs = self._outputs.get(name, {})
+        if output not in outputs:
+            forms = " or ".join(f"'{name}:{known}:0'" for known in outputs) or "a node that has outputs"
+            raise invalid(f"{text!r} names no output; write {forms}")
+        return [Ref(name, slot) for slot in _select(outputs[output], index, text)]
+
+    def _check_dtypes(self, role: str, refs: Sequence[Ref], wanted: tuple[DType, ...]) -> None:
+        if len(refs) != len(wanted):
+            raise invalid(f"the signature has {len(wanted)} {role}s, but {len(refs)} are given")
+        for index, (ref, dtype) in enumerate(zip(refs, wanted)):
+            if self._dtypes[ref] != dtype:
+                raise invalid(
+                    f"{role} {index} must be {dtypes.name(dtype)}, but {ref.name!r} is "
+                    f"{dtypes.name(self._dtypes[ref])}; add a Cast"
+                )
+
+
+def _select(slots: range, index: str, text: str) -> range:
+    if not index:
+        return slots
+    if not (index.isdecimal() and len(index) < 9 and int(index) < len(slots)):
+        raise invalid(f"{text!r} names no tensor; the index must be below {len(slots)}")
+    return slots[int(index) : int(index) + 1]
+
+
+def declared_shape(definition: FunctionDef, index: int) -> tensors.Shape:
+    """The shape with which an argument was traced, as far as it is known."""
+    if index not in definition.arg_attr or "_output_shapes" not in definition.arg_attr[index].attr:
+        return None
+    shapes = definition.arg_attr[index].attr["_output_shapes"].list.shape
+    return tensors.shape_from_proto(shapes[0]) if shapes else None
+
+
+def flag(definition: FunctionDef, name: str) -> bool:
+    """A boolean attribute of the function, such as `_noinline`."""
+    return name in definition.attr and definition.attr[name].b
+
+
+def callees(node: NodeDef) -> Iterator[str]:
+    """The functions that a node names."""
+    if not signatures.is_op(node.op):
+        yield node.op
+    for name, value in node.attr.items():
+        if not name.startswith("_"):
+            yield from (
+                callee.name for callee in ([value.func] if value.HasField("func") else value.list.func)
+            )
+
+
+def missing_function(name: str) -> Error:
+    return not_found(f"no function is named {name!r}; register it first")

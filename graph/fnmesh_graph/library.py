@@ -1,0 +1,165 @@
+"""The function library, with TensorFlow's rules for adding and removing."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fnmesh_graph import definitions, limits, ops, signatures
+from fnmesh_graph.definitions import Lookup
+from fnmesh_protos.errors import Error, invalid, unimplemented
+from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, GraphDebugInfo
+
+_LOOKS_LIKE_AN_OP = re.compile(r"[A-Z][A-Za-z0-9>_]*")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    definition: FunctionDef
+    count: int = 1  # how many removals it takes
+    gradient: str = ""
+    debug_info: GraphDebugInfo = field(default_factory=GraphDebugInfo)
+    identity: object = field(default_factory=object)  # the same until the function is removed
+
+
+@dataclass(frozen=True)
+class Library:
+    """Functions by name. A change is first worked out, so that it can be stored before it is applied."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise definitions.missing_function(name)
+        return self.entries[name]
+
+    def find(self, name: str) -> FunctionDef:
+        return self.entry(name).definition
+
+    def adding(
+        self,
+        library: FunctionDefLibrary,
+        has_kernel: Callable[[str], bool],
+        debug_info: Mapping[str, GraphDebugInfo] | None = None,
+    ) -> dict[str, Entry]:
+        """The entries that adding a whole library changes. Any conflict refuses all of it."""
+        changed: dict[str, Entry] = {}
+        new = []
+        for definition in library.function:
+            name = definition.signature.name
+            check_name("function", name)
+            if signatures.is_op(name):
+                raise invalid(f"{name!r} is the name of an op; give the function another")
+            if (known := changed.get(name) or self.entries.get(name)) is None:
+                # A copy, since a part of a message keeps the memory of the whole alive.
+                changed[name] = Entry(
+                    FunctionDef.FromString(definition.SerializeToString()),
+                    debug_info=(debug_info or {}).get(name, GraphDebugInfo()),
+                )
+                new.append(changed[name].definition)
+            elif not equivalent(known.definition, definition):
+                raise invalid(
+                    f"another function is already named {name!r}; remove that one, or rename this one"
+                )
+            elif name not in changed:
+                changed[name] = replace(known, count=known.count + 1)
+        for link in library.gradient:
+            if (known := changed.get(link.function_name) or self.entries.get(link.function_name)) is None:
+                raise definitions.missing_function(link.function_name)
+            if known.gradient not in ("", link.gradient_func):
+                raise invalid(f"{link.function_name!r} already has the gradient {known.gradient!r}")
+            changed[link.function_name] = replace(known, gradient=link.gradient_func)
+        check_definitions(
+            new, lambda name: changed[name].definition if name in changed else self.find(name), has_kernel
+        )
+        return changed
+
+    def removing(self, name: str) -> dict[str, Entry]:
+        if name not in self.entries:
+            raise invalid(f"no function is named {name!r}, so it cannot be removed")
+        return {name: replace(self.entries[name], count=self.entries[name].count - 1)}
+
+    def apply(self, changed: Mapping[str, Entry]) -> None:
+        for name, entry in changed.items():
+            if entry.count:
+                self.entries[name] = entry
+            else:
+                del self.entries[name]
+
+
+def check_name(kind: str, name: str) -> None:
+    if not 0 < len(name) <= limits.MAX_NAME_LENGTH:
+        raise invalid(f"a {kind}'s name must have 1 to {limits.MAX_NAME_LENGTH} characters, not {len(name)}")
+    for character in "" if name.isprintable() else name:
+        point = ord(character)
+        if unicodedata.category(character) == "Cc" or 0xFDD0 <= point <= 0xFDEF or point & 0xFFFE == 0xFFFE:
+            raise invalid(
+                f"the {kind} name {name!r} holds U+{point:04X}; leave out control characters and noncharacters"
+            )
+
+
+def check_definitions(
+    functions: Iterable[FunctionDef], lookup: Lookup, has_kernel: Callable[[str], bool]
+) -> None:
+    """Refuses a malformed function, and names every op that has no kernel in one error."""
+    unsupported: dict[str, str] = {}
+    complete = []
+    for definition in functions:
+        absent = False
+        for node in definitions.live_nodes(definition):
+            if signatures.is_op(node.op):
+                supported = node.op in ops.LOWERED or has_kernel(node.op)
+            elif supported := _exists(node.op, lookup):
+                continue
+            else:
+                # A callee may be registered after its caller, but a name like an op's is taken for one.
+                absent, supported = True, not _LOOKS_LIKE_AN_OP.fullmatch(node.op)
+            if not supported:
+                unsupported.setdefault(node.op, f"{node.name} in {definition.signature.name}")
+        if not absent and not definition.signature.attr:
+            complete.append(definition)
+    if unsupported:
+        raise no_kernels(unsupported)
+    for definition in complete:
+        definitions.read(definition, {}, lookup)
+
+
+def no_kernels(places: Mapping[str, str]) -> Error:
+    listed = ", ".join(f"{op} (node {place})" for op, place in sorted(places.items()))
+    return unimplemented(f"no kernel for {listed}; `fnmesh ops` lists the supported ops")
+
+
+def _exists(name: str, lookup: Lookup) -> bool:
+    try:
+        lookup(name)
+    except Error:
+        return False
+    return True
+
+
+def equivalent(a: FunctionDef, b: FunctionDef) -> bool:
+    """Equality as TensorFlow has it: node order, `arg_attr` and node attributes that start with `_` aside."""
+    return a == b or _essence(a) == _essence(b)
+
+
+def _essence(definition: FunctionDef) -> tuple[Any, ...]:
+    def attrs(values: Mapping[str, AttrValue], ignored: tuple[str, ...]) -> dict[str, bytes]:
+        return {
+            name: value.SerializeToString(deterministic=True)
+            for name, value in values.items()
+            if not name.startswith(ignored)
+        }
+
+    nodes = {
+        node.name: (
+            node.op,
+            node.device,
+            [text for text in node.input if text[:1] != "^"],
+            {text for text in node.input if text[:1] == "^"},
+            attrs(node.attr, ("_",)),
+        )
+        for node in definition.node_def
+    }
+    own = attrs(definition.attr, ("_construction_context",))
+    return definition.signature, nodes, own, dict(definition.ret), dict(definition.control_ret)

@@ -1,0 +1,76 @@
+"""The ops that fnmesh's passes add to a graph, and the families of TensorFlow's that they treat specially."""
+
+from fnmesh_graph.signatures import declare
+
+# A definition cannot use these.
+INTERNAL: set[str] = set()
+
+
+def _op(name: str, signature: str = "") -> str:
+    declare(name, signature)
+    INTERNAL.add(name)
+    return name
+
+
+_CHANNEL = 'attr { name: "channel" type: "int" }'
+_PEER = _CHANNEL + ' attr { name: "peer" type: "string" }'
+_FUNCTION = 'attr { name: "function" type: "string" }'
+
+# Whether a tensor counts as true, by the rules of TensorFlow's If and While.
+TRUTH = _op(
+    "_Truth",
+    'input_arg { name: "x" type_attr: "T" } output_arg { name: "y" type: DT_BOOL } attr { name: "T" type: "type" }',
+)
+# The state of an anonymous resource before its first assignment.
+MISSING = _op("_Missing", 'output_arg { name: "state" type: DT_RESOURCE }')
+
+# Ops with bodies. Their inputs and outputs are those of their bodies.
+# Runs its body while the first of its values is true, feeding the body's results back in.
+WHILE = _op("_While")
+# Runs the body that its first input selects, or else the last, on the other inputs.
+CASE = _op("_Case")
+# A call that is not inlined, and a call from within it back to the enclosing call of a function.
+CALL = _op("_Call", _FUNCTION)
+RECURSE = _op("_Recurse", _FUNCTION)
+
+# The steps of a component function.
+STAGE = _op("_Stage")
+SEND = _op("_Send", _PEER)
+RECEIVE = _op("_Receive", _PEER)
+# One device's part of a loop, branch or call that spans devices. Their bodies are component functions.
+SHARED_WHILE = _op("_SharedWhile", _CHANNEL + ' attr { name: "members" type: "list(string)" }')
+SHARED_CASE = _op("_SharedCase")
+SHARED_CALL = _op("_SharedCall")
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+IFS = frozenset({"If", "StatelessIf"})
+CASES = frozenset({"Case", "StatelessCase"})
+WHILES = frozenset({"While", "StatelessWhile"})
+VARIABLE_HANDLE = "VarHandleOp"
+TABLE_HANDLES = frozenset({
+    "HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2",
+    "AnonymousHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors", "AnonymousMutableDenseHashTable",
+})  # fmt: skip
+# The passes replace these, so they need no kernel.
+LOWERED = CALLS | IFS | CASES | WHILES | {VARIABLE_HANDLE}
+
+# They look at a tensor's shape and not at its elements.
+SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+# They cost next to nothing, whatever the size of their inputs.
+FREE = SHAPE_READERS | {
+    "Const",
+    "Identity",
+    "IdentityN",
+    "NoOp",
+    "StopGradient",
+    "ReadVariableOp",
+    "AssignVariableOp",
+    "Reshape",
+    "ExpandDims",
+    "Squeeze",
+}
+# They sum products, so their cost grows faster than their inputs.
+CONTRACTIONS = frozenset({
+    "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2DBackpropFilter",
+    "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter",
+})  # fmt: skip

@@ -1,0 +1,1 @@
+"""Pure functions from graph to graph. A call is planned by inline, prune, resources, place and cut."""

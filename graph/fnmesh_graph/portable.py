@@ -1,0 +1,63 @@
+"""A component function as messages, for its trip to a worker."""
+
+from collections.abc import Sequence
+
+from fnmesh_graph import attrs, ops, signatures  # noqa: F401 (ops declares the passes' signatures)
+from fnmesh_graph.graph import Arg, Graph, Node, Origin, Ref
+from fnmesh_protos import dtypes
+from fnmesh_protos.v1 import link_pb2
+
+
+def encode(graph: Graph) -> list[link_pb2.Graph]:
+    """The graph's bodies and then itself. Protobuf limits how deeply messages nest, so the list is flat."""
+    encoded: list[link_pb2.Graph] = []
+
+    def add(graph: Graph) -> int:
+        message = link_pb2.Graph(args=[dtypes.to_enum(arg.dtype) for arg in graph.args])
+        numbers = {ref: number for number, ref in enumerate(graph.dtypes())}
+        for node in graph.nodes:
+            message.nodes.add(
+                name=node.name,
+                op=node.op,
+                inputs=[numbers[ref] for ref in node.inputs],
+                dtypes=map(dtypes.to_enum, node.dtypes),
+                attrs={
+                    attr.name: attrs.encode(node.attrs[attr.name], attr.type)
+                    for attr in signatures.signature(node.op).attr
+                },
+                after=node.after,
+                bodies=[add(body) for body in node.bodies],
+                function=node.origin.function,
+                node=node.origin.node,
+            )
+        message.results.extend(numbers[ref] for ref in graph.results)
+        encoded.append(message)
+        return len(encoded) - 1
+
+    add(graph)
+    return encoded
+
+
+def decode(messages: Sequence[link_pb2.Graph]) -> Graph:
+    graphs: list[Graph] = []
+    for message in messages:
+        args = tuple(Arg(f"input:{i}", dtypes.from_enum(number)) for i, number in enumerate(message.args))
+        refs = [Ref(arg.name) for arg in args]
+        nodes = []
+        for node in message.nodes:
+            declared = signatures.signature(node.op).attr
+            nodes.append(
+                Node(
+                    name=node.name,
+                    op=node.op,
+                    inputs=tuple(refs[number] for number in node.inputs),
+                    dtypes=tuple(map(dtypes.from_enum, node.dtypes)),
+                    attrs={attr.name: attrs.decode(node.attrs[attr.name], attr.type) for attr in declared},
+                    after=tuple(node.after),
+                    bodies=tuple(graphs[position] for position in node.bodies),
+                    origin=Origin(node.function, node.node),
+                )
+            )
+            refs += nodes[-1].outputs
+        graphs.append(Graph(args, tuple(nodes), tuple(refs[number] for number in message.results)))
+    return graphs[-1]

@@ -1,0 +1,62 @@
+"""Tensors on the gRPC stream: small ones inside their message, and large ones in chunks after it."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from fnmesh_protos import buffers, dtypes, tensors, wire
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.rpc import CHUNK_BYTES
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1.mesh_pb2 import ChunkedTensor, Value
+
+
+class Packer:
+    """Encodes the tensors of one message, and keeps the bytes that must follow it."""
+
+    def __init__(self, *, listed: bool = False) -> None:
+        self._listed = listed
+        self._room = CHUNK_BYTES
+        self.following: list[memoryview] = []
+
+    def value(self, array: Tensor, *, convertible: bool = False) -> Value:
+        raw = wire.tensor_bytes(array) if array.dtype == dtypes.STRING or array.nbytes > self._room else None
+        size = array.nbytes if raw is None else len(raw)
+        if raw is None or size <= self._room:
+            self._room -= size
+            return Value(tensor=tensors.to_proto(array, listed=self._listed), convertible=convertible)
+        self.following.append(raw)
+        chunked = ChunkedTensor(dtype=dtypes.to_enum(array.dtype), shape=array.shape, size=size)
+        return Value(chunked=chunked, convertible=convertible)
+
+    def chunks(self) -> Iterator[bytes]:
+        for raw in self.following:
+            for start in range(0, len(raw), CHUNK_BYTES):
+                yield raw[start : start + CHUNK_BYTES].tobytes()
+
+
+class Assembler:
+    """Collects the chunks that follow one message."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        self._chunked = {i: value.chunked for i, value in enumerate(values) if value.HasField("chunked")}
+        self._buffers = {i: buffers.allocate(chunked.size) for i, chunked in self._chunked.items()}
+        self._unfilled = deque(buffer.data for buffer in self._buffers.values() if len(buffer))
+
+    @property
+    def complete(self) -> bool:
+        return not self._unfilled
+
+    def add(self, chunk: bytes) -> None:
+        if self.complete or len(chunk) > len(self._unfilled[0]):
+            raise invalid("a chunk runs past the end of its tensor")
+        rest = self._unfilled.popleft()
+        rest[: len(chunk)] = chunk
+        if len(chunk) < len(rest):
+            self._unfilled.appendleft(rest[len(chunk) :])
+
+    def tensors(self) -> dict[int, Tensor]:
+        """The chunked tensors, by their positions among the values."""
+        return {
+            i: wire.tensor_from_bytes(self._buffers[i], dtypes.from_enum(chunked.dtype), tuple(chunked.shape))
+            for i, chunked in self._chunked.items()
+        }

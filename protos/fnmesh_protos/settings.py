@@ -1,0 +1,76 @@
+"""What a coordinator or a worker is started with. Processes are started by module name, with these as JSON."""
+
+import dataclasses
+import json
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from fnmesh_protos.tls import TLS
+
+# Secrets travel in the environment, since every user of a machine can read its command lines.
+SECRET_VARIABLE = "FNMESH_LINK_SECRET"
+# A coordinator's first line of output starts with one of these.
+READY_PREFIX = "listening on "
+FAILURE_PREFIX = "failed with "
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    module: ClassVar[str]
+
+    memory: int = 0  # bytes for each worker, or 0 for no limit
+    plugins: tuple[str, ...] = ()
+    tls: TLS | None = None
+    mutual_tls: bool = False
+    parent: int = 0  # if set, the process ends when this one does
+
+    def command(self) -> list[str]:
+        # -P, so that a file in the working directory cannot stand in for a library.
+        return [
+            sys.executable,
+            "-P",
+            "-m",
+            self.module,
+            json.dumps(dataclasses.asdict(self), default=os.fspath),
+        ]
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in json.loads(text).items()
+        }
+        return cls(**fields | {"tls": fields["tls"] and TLS(**fields["tls"])})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(_Settings):
+    module = "fnmesh_server"
+
+    listen: str = ""  # HOST:PORT; if empty, a socket in a folder that only this user can enter
+    workers: int = 2
+    state: str | None = None
+    link_port: int = 0  # for workers
+    allow_anonymous: bool = False
+
+    def shared(self) -> dict[str, Any]:
+        """What the coordinator passes on to the workers that it starts."""
+        return {
+            "memory": self.memory,
+            "plugins": self.plugins,
+            "tls": self.tls,
+            "mutual_tls": self.mutual_tls,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(_Settings):
+    module = "fnmesh_worker"
+
+    coordinator: str = ""  # the address of its internal link; or else
+    join: str = ""  # the address of its gRPC service
+    name: str = ""
+    listen: str = ""  # for other workers; if empty, a free port on the interface that reaches the coordinator
+    advertise: str = ""  # where they reach it, if not there

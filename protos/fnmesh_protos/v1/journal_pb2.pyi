@@ -1,0 +1,46 @@
+from fnmesh_protos.tf import graph_pb2 as _graph_pb2
+from fnmesh_protos.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Function(_message.Message):
+    __slots__ = ("namespace", "definition", "registrations", "gradient", "debug_info")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DEFINITION_FIELD_NUMBER: _ClassVar[int]
+    REGISTRATIONS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    DEBUG_INFO_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    definition: _graph_pb2.FunctionDef
+    registrations: int
+    gradient: str
+    debug_info: _graph_pb2.GraphDebugInfo
+    def __init__(self, namespace: _Optional[str] = ..., definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ..., registrations: _Optional[int] = ..., gradient: _Optional[str] = ..., debug_info: _Optional[_Union[_graph_pb2.GraphDebugInfo, _Mapping]] = ...) -> None: ...
+
+class Variable(_message.Message):
+    __slots__ = ("namespace", "info", "resource", "edit_bytes")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    EDIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    info: _mesh_pb2.VariableInfo
+    resource: int
+    edit_bytes: int
+    def __init__(self, namespace: _Optional[str] = ..., info: _Optional[_Union[_mesh_pb2.VariableInfo, _Mapping]] = ..., resource: _Optional[int] = ..., edit_bytes: _Optional[int] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("namespace", "call_id", "response", "results_dropped")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_DROPPED_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    response: bytes
+    results_dropped: bool
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., response: _Optional[bytes] = ..., results_dropped: _Optional[bool] = ...) -> None: ...

@@ -1,0 +1,224 @@
+from fnmesh_protos.tf import graph_pb2 as _graph_pb2
+from fnmesh_protos.tf import tensor_pb2 as _tensor_pb2
+from fnmesh_protos.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Message(_message.Message):
+    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "transfer")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    INSTALL_FIELD_NUMBER: _ClassVar[int]
+    FORGET_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    join: Join
+    done: Done
+    failed: Failed
+    heartbeat: bool
+    restored: int
+    welcome: Welcome
+    install: Install
+    forget: int
+    run: Run
+    commit: int
+    abort: int
+    oldest_attempt: int
+    restore: Restore
+    peers: Peers
+    refusal: _mesh_pb2.Failure
+    transfer: Transfer
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[bool] = ..., restored: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("secret",)
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    secret: bytes
+    def __init__(self, secret: _Optional[bytes] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("version", "name", "pid", "address", "devices", "memory_limit", "kernels")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    name: str
+    pid: int
+    address: str
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    memory_limit: int
+    kernels: _containers.RepeatedCompositeFieldContainer[Kernel]
+    def __init__(self, version: _Optional[str] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ...) -> None: ...
+
+class Kernel(_message.Message):
+    __slots__ = ("op", "writes")
+    OP_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
+    op: str
+    writes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, op: _Optional[str] = ..., writes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class Peers(_message.Message):
+    __slots__ = ("addresses",)
+    class AddressesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.ScalarMap[str, str]
+    def __init__(self, addresses: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Graph(_message.Message):
+    __slots__ = ("args", "nodes", "results")
+    class Node(_message.Message):
+        __slots__ = ("name", "op", "inputs", "dtypes", "attrs", "after", "bodies", "function", "node")
+        class AttrsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: _graph_pb2.AttrValue
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_graph_pb2.AttrValue, _Mapping]] = ...) -> None: ...
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        OP_FIELD_NUMBER: _ClassVar[int]
+        INPUTS_FIELD_NUMBER: _ClassVar[int]
+        DTYPES_FIELD_NUMBER: _ClassVar[int]
+        ATTRS_FIELD_NUMBER: _ClassVar[int]
+        AFTER_FIELD_NUMBER: _ClassVar[int]
+        BODIES_FIELD_NUMBER: _ClassVar[int]
+        FUNCTION_FIELD_NUMBER: _ClassVar[int]
+        NODE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        op: str
+        inputs: _containers.RepeatedScalarFieldContainer[int]
+        dtypes: _containers.RepeatedScalarFieldContainer[_tensor_pb2.DataType]
+        attrs: _containers.MessageMap[str, _graph_pb2.AttrValue]
+        after: _containers.RepeatedScalarFieldContainer[str]
+        bodies: _containers.RepeatedScalarFieldContainer[int]
+        function: str
+        node: str
+        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., after: _Optional[_Iterable[str]] = ..., bodies: _Optional[_Iterable[int]] = ..., function: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
+    ARGS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    args: _containers.RepeatedScalarFieldContainer[_tensor_pb2.DataType]
+    nodes: _containers.RepeatedCompositeFieldContainer[Graph.Node]
+    results: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, args: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., nodes: _Optional[_Iterable[_Union[Graph.Node, _Mapping]]] = ..., results: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Component(_message.Message):
+    __slots__ = ("device", "graphs", "args", "results")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    ARGS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    graphs: _containers.RepeatedCompositeFieldContainer[Graph]
+    args: _containers.RepeatedScalarFieldContainer[int]
+    results: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, device: _Optional[str] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., args: _Optional[_Iterable[int]] = ..., results: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Install(_message.Message):
+    __slots__ = ("plan", "components", "written")
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    COMPONENTS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    plan: int
+    components: _containers.RepeatedCompositeFieldContainer[Component]
+    written: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, plan: _Optional[int] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ..., written: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Run(_message.Message):
+    __slots__ = ("attempt", "plan", "resources", "report", "report_whole")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    REPORT_WHOLE_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    plan: int
+    resources: _containers.RepeatedScalarFieldContainer[int]
+    report: bool
+    report_whole: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., report: _Optional[bool] = ..., report_whole: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ("attempt", "writes", "awaits_commit")
+    class Write(_message.Message):
+        __slots__ = ("resource", "dtype", "shape", "size", "edits")
+        RESOURCE_FIELD_NUMBER: _ClassVar[int]
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        EDITS_FIELD_NUMBER: _ClassVar[int]
+        resource: int
+        dtype: _tensor_pb2.DataType
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        size: int
+        edits: bool
+        def __init__(self, resource: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., edits: _Optional[bool] = ...) -> None: ...
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_COMMIT_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    writes: _containers.RepeatedCompositeFieldContainer[Done.Write]
+    awaits_commit: bool
+    def __init__(self, attempt: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Done.Write, _Mapping]]] = ..., awaits_commit: _Optional[bool] = ...) -> None: ...
+
+class Failed(_message.Message):
+    __slots__ = ("attempt", "failure", "retry")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    failure: _mesh_pb2.Failure
+    retry: bool
+    def __init__(self, attempt: _Optional[int] = ..., failure: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retry: _Optional[bool] = ...) -> None: ...
+
+class Restore(_message.Message):
+    __slots__ = ("resource", "edits")
+    RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
+    resource: int
+    edits: bool
+    def __init__(self, resource: _Optional[int] = ..., edits: _Optional[bool] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("attempt", "channel", "sequence")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    channel: int
+    sequence: int
+    def __init__(self, attempt: _Optional[int] = ..., channel: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,307 @@
+from fnmesh_protos.tf import graph_pb2 as _graph_pb2
+from fnmesh_protos.tf import tensor_pb2 as _tensor_pb2
+from google.protobuf import struct_pb2 as _struct_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Value(_message.Message):
+    __slots__ = ("tensor", "json", "variable", "chunked", "convertible")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    CHUNKED_FIELD_NUMBER: _ClassVar[int]
+    CONVERTIBLE_FIELD_NUMBER: _ClassVar[int]
+    tensor: _tensor_pb2.TensorProto
+    json: _struct_pb2.Value
+    variable: VariableRef
+    chunked: ChunkedTensor
+    convertible: bool
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., json: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., variable: _Optional[_Union[VariableRef, _Mapping]] = ..., chunked: _Optional[_Union[ChunkedTensor, _Mapping]] = ..., convertible: _Optional[bool] = ...) -> None: ...
+
+class ChunkedTensor(_message.Message):
+    __slots__ = ("dtype", "shape", "size")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    dtype: _tensor_pb2.DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    size: int
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ...) -> None: ...
+
+class VariableRef(_message.Message):
+    __slots__ = ("name", "id")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: int
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+
+class NewVariable(_message.Message):
+    __slots__ = ("name", "device")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    device: str
+    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
+
+class CallRequest(_message.Message):
+    __slots__ = ("namespace", "call_id", "timeout_seconds", "function", "create_variable", "read_variable", "assign_variable", "delete_variable", "args", "raw_results", "attrs", "strict_placement")
+    class AttrsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _graph_pb2.AttrValue
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_graph_pb2.AttrValue, _Mapping]] = ...) -> None: ...
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    CREATE_VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    READ_VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    ASSIGN_VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    DELETE_VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    ARGS_FIELD_NUMBER: _ClassVar[int]
+    RAW_RESULTS_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    STRICT_PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    timeout_seconds: float
+    function: str
+    create_variable: NewVariable
+    read_variable: VariableRef
+    assign_variable: VariableRef
+    delete_variable: VariableRef
+    args: _containers.RepeatedCompositeFieldContainer[Value]
+    raw_results: bool
+    attrs: _containers.MessageMap[str, _graph_pb2.AttrValue]
+    strict_placement: bool
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., function: _Optional[str] = ..., create_variable: _Optional[_Union[NewVariable, _Mapping]] = ..., read_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., assign_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., delete_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., args: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., raw_results: _Optional[bool] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., strict_placement: _Optional[bool] = ...) -> None: ...
+
+class CallResponse(_message.Message):
+    __slots__ = ("results", "created")
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[Value]
+    created: VariableInfo
+    def __init__(self, results: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., created: _Optional[_Union[VariableInfo, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message", "function", "node", "worker")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    function: str
+    node: str
+    worker: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., worker: _Optional[str] = ...) -> None: ...
+
+class ClientFrame(_message.Message):
+    __slots__ = ("tag", "call", "chunk", "settled_call_ids", "settled_namespace")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_CALL_IDS_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    tag: int
+    call: CallRequest
+    chunk: bytes
+    settled_call_ids: _containers.RepeatedScalarFieldContainer[str]
+    settled_namespace: str
+    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., settled_call_ids: _Optional[_Iterable[str]] = ..., settled_namespace: _Optional[str] = ...) -> None: ...
+
+class ServerFrame(_message.Message):
+    __slots__ = ("tag", "response", "chunk", "failure")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    tag: int
+    response: CallResponse
+    chunk: bytes
+    failure: Failure
+    def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class CancelRequest(_message.Message):
+    __slots__ = ("namespace", "call_id")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ...) -> None: ...
+
+class CancelResponse(_message.Message):
+    __slots__ = ("cancelled",)
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    cancelled: bool
+    def __init__(self, cancelled: _Optional[bool] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("function", "nodes", "transfers")
+    class Node(_message.Message):
+        __slots__ = ("name", "op", "device", "reason", "inputs")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        OP_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        REASON_FIELD_NUMBER: _ClassVar[int]
+        INPUTS_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        op: str
+        device: str
+        reason: str
+        inputs: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., device: _Optional[str] = ..., reason: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ...) -> None: ...
+    class Transfer(_message.Message):
+        __slots__ = ("tensor", "source", "destination")
+        TENSOR_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        DESTINATION_FIELD_NUMBER: _ClassVar[int]
+        tensor: str
+        source: str
+        destination: str
+        def __init__(self, tensor: _Optional[str] = ..., source: _Optional[str] = ..., destination: _Optional[str] = ...) -> None: ...
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    function: str
+    nodes: _containers.RepeatedCompositeFieldContainer[Plan.Node]
+    transfers: _containers.RepeatedCompositeFieldContainer[Plan.Transfer]
+    def __init__(self, function: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[Plan.Node, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Plan.Transfer, _Mapping]]] = ...) -> None: ...
+
+class RegisterRequest(_message.Message):
+    __slots__ = ("namespace", "call_id", "library", "debug_info")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    LIBRARY_FIELD_NUMBER: _ClassVar[int]
+    DEBUG_INFO_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    library: _graph_pb2.FunctionDefLibrary
+    debug_info: _graph_pb2.GraphDebugInfo
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., library: _Optional[_Union[_graph_pb2.FunctionDefLibrary, _Mapping]] = ..., debug_info: _Optional[_Union[_graph_pb2.GraphDebugInfo, _Mapping]] = ...) -> None: ...
+
+class RegisterResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RemoveFunctionRequest(_message.Message):
+    __slots__ = ("namespace", "call_id", "name")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    name: str
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class RemoveFunctionResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetFunctionRequest(_message.Message):
+    __slots__ = ("namespace", "name")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    name: str
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class GetFunctionResponse(_message.Message):
+    __slots__ = ("definition",)
+    DEFINITION_FIELD_NUMBER: _ClassVar[int]
+    definition: _graph_pb2.FunctionDef
+    def __init__(self, definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ...) -> None: ...
+
+class ListRequest(_message.Message):
+    __slots__ = ("namespace", "name")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    name: str
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class FunctionInfo(_message.Message):
+    __slots__ = ("signature", "registrations")
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    REGISTRATIONS_FIELD_NUMBER: _ClassVar[int]
+    signature: _graph_pb2.OpDef
+    registrations: int
+    def __init__(self, signature: _Optional[_Union[_graph_pb2.OpDef, _Mapping]] = ..., registrations: _Optional[int] = ...) -> None: ...
+
+class ListFunctionsResponse(_message.Message):
+    __slots__ = ("functions",)
+    FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+    functions: _containers.RepeatedCompositeFieldContainer[FunctionInfo]
+    def __init__(self, functions: _Optional[_Iterable[_Union[FunctionInfo, _Mapping]]] = ...) -> None: ...
+
+class VariableInfo(_message.Message):
+    __slots__ = ("name", "id", "device", "dtype", "shape", "size", "lost")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: int
+    device: str
+    dtype: _tensor_pb2.DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    size: int
+    lost: bool
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., lost: _Optional[bool] = ...) -> None: ...
+
+class ListVariablesResponse(_message.Message):
+    __slots__ = ("variables",)
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    variables: _containers.RepeatedCompositeFieldContainer[VariableInfo]
+    def __init__(self, variables: _Optional[_Iterable[_Union[VariableInfo, _Mapping]]] = ...) -> None: ...
+
+class ListWorkersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WorkerInfo(_message.Message):
+    __slots__ = ("name", "pid", "alive", "devices", "memory_used", "memory_limit")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ALIVE_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    pid: int
+    alive: bool
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    memory_used: int
+    memory_limit: int
+    def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., alive: _Optional[bool] = ..., devices: _Optional[_Iterable[str]] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ...) -> None: ...
+
+class ListWorkersResponse(_message.Message):
+    __slots__ = ("workers",)
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerInfo]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class JoinResponse(_message.Message):
+    __slots__ = ("link_port", "secret")
+    LINK_PORT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    link_port: int
+    secret: bytes
+    def __init__(self, link_port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...

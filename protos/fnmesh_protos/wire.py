@@ -1,0 +1,95 @@
+"""Values as a short description and raw bytes, for the internal link and the journal.
+
+A value's description is a run of little-endian int64s. For a tensor: its DataType, its bytes, its rank
+and its sizes. For a composite: 0, the length of its kind, its number of parts, the code point of each
+letter of the kind, and then the parts.
+The tensors' bytes lie one after another, each padded to a multiple of 64.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.buffers import ALIGNMENT
+from fnmesh_protos.dtypes import STRING, DType
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.values import Composite, Portable
+
+_MAX_DEPTH = 80
+_PADDING = memoryview(bytes(ALIGNMENT))
+
+
+class Packed(NamedTuple):
+    layout: bytes
+    buffers: list[memoryview]
+    size: int
+
+
+def tensor_bytes(array: Tensor) -> memoryview:
+    """The elements in row-major order. Strings are every length as a uint64, then all the bytes."""
+    if array.dtype == STRING:
+        items = array.ravel().tolist()
+        return memoryview(b"".join([np.array([len(item) for item in items], np.uint64).tobytes(), *items]))
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def tensor_from_bytes(raw: Tensor, dtype: DType, shape: Sequence[int]) -> Tensor:
+    """The inverse of `tensor_bytes`, for bytes from outside. Numbers are not copied."""
+    count = tensors.count_elements(shape)
+    if dtypes.is_numeric(dtype):
+        return tensors.from_bytes(raw, dtype, count).reshape(shape)
+    if dtype != STRING:
+        raise invalid(f"a tensor cannot have the dtype {dtypes.name(dtype)}")
+    lengths = raw[: 8 * count].view(np.uint64) if 8 * count <= len(raw) else None
+    if lengths is None or 8 * count + sum(lengths.tolist()) != len(raw):
+        raise invalid(f"{len(raw)} bytes do not hold a tensor of {count} strings")
+    text, ends = raw[8 * count :].tobytes(), np.cumsum(lengths).tolist()
+    return tensors.strings([text[start:end] for start, end in zip([0, *ends], ends)], shape)
+
+
+def pack(values: Sequence[Portable]) -> Packed:
+    numbers: list[int] = []
+    buffers: list[memoryview] = []
+    size = 0
+    pending = list(reversed(values))
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Composite):
+            numbers += (0, len(value.kind), len(value.parts), *value.kind.encode())
+            pending += reversed(value.parts)
+            continue
+        raw = tensor_bytes(value)
+        numbers += (dtypes.to_enum(value.dtype), len(raw), value.ndim, *value.shape)
+        padding = -len(raw) % ALIGNMENT
+        buffers += (raw, _PADDING[:padding])
+        size += len(raw) + padding
+    return Packed(struct.pack(f"<{len(numbers)}q", *numbers), buffers, size)
+
+
+def unpack(layout: bytes | memoryview, payload: Tensor) -> list[Portable]:
+    """The values, as views of the payload's bytes."""
+    if len(layout) % 8:
+        raise invalid("the description of the values is cut short")
+    numbers: Iterator[int] = iter(struct.unpack(f"<{len(layout) // 8}q", layout))
+    offset = 0
+
+    def read(code: int, depth: int) -> Portable:
+        nonlocal offset
+        first, count = next(numbers), next(numbers)
+        if first < 0 or count < 0 or depth > _MAX_DEPTH:
+            raise invalid("the description of the values is damaged")
+        if code == 0:
+            kind = "".join([chr(next(numbers) & 0x7F) for _ in range(first)])
+            return Composite(kind, tuple([read(next(numbers), depth + 1) for _ in range(count)]))
+        raw = payload[offset : offset + first]
+        offset += first + -first % ALIGNMENT
+        return tensor_from_bytes(raw, dtypes.from_enum(code), [next(numbers) for _ in range(count)])
+
+    try:
+        return [read(code, 0) for code in numbers]
+    except StopIteration:
+        raise invalid("the description of the values is cut short") from None

@@ -1,0 +1,123 @@
+"""A call's arguments: decoded from a request, and then fitted to the function's signature."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from google.protobuf import json_format
+
+from fnmesh_graph.graph import Arg
+from fnmesh_protos import dtypes, literals, tensors
+from fnmesh_protos.dtypes import RESOURCE, STRING
+from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_protos.tensors import Tensor, describe_shape
+from fnmesh_protos.v1.mesh_pb2 import Value
+from fnmesh_server import limits
+
+
+class Handle(NamedTuple):
+    name: str
+    id: int = 0  # 0 for whichever variable has the name
+
+
+class Literal(NamedTuple):
+    """Numbers that have no dtype of their own."""
+
+    array: Tensor
+
+
+# None stands for any tensor, where a call is only explained.
+Argument: TypeAlias = Tensor | Literal | Handle | None
+
+
+def declared_bytes(values: Sequence[Value]) -> int:
+    """The memory that the arguments will take, found and checked before any is allocated."""
+    total = repeated = 0
+    for value in values:
+        kind = value.WhichOneof("kind")
+        if kind == "chunked":
+            chunked = value.chunked
+            dtype, count = dtypes.from_enum(chunked.dtype), tensors.count_elements(chunked.shape)
+            if chunked.size < count * 8 if dtype == STRING else chunked.size != count * dtype.itemsize:
+                raise invalid(
+                    f"{chunked.size} bytes are not a {dtypes.name(dtype)} tensor of shape {describe_shape(chunked.shape)}"
+                )
+            total += chunked.size
+        elif kind == "tensor":
+            dtype, shape = tensors.declared(value.tensor)
+            size, sent = math.prod(shape) * dtype.itemsize, value.ByteSize()
+            repeated += max(0, size - sent * dtype.itemsize)
+            total += max(size, sent)
+        elif kind == "json":
+            total += value.ByteSize()
+    if repeated > limits.MAX_REPEATED_BYTES:
+        raise exhausted(
+            f"the arguments lack {repeated:,} bytes of their values, and the limit for repeating is {limits.MAX_REPEATED_BYTES:,}; send every value"
+        )
+    return total
+
+
+def decode(values: Sequence[Value], chunked: Mapping[int, Tensor]) -> list[Argument]:
+    arguments: list[Argument] = []
+    for position, value in enumerate(values):
+        kind = value.WhichOneof("kind")
+        if kind == "variable":
+            arguments.append(Handle(value.variable.name, value.variable.id))
+        elif kind == "json":
+            arguments.append(Literal(literals.to_array(_from_json(value.json))))
+        elif kind is None:
+            arguments.append(None)
+        elif kind == "chunked" and position not in chunked:
+            raise invalid("a chunked tensor needs the CallStream RPC")
+        else:
+            array = chunked[position] if kind == "chunked" else tensors.from_proto(value.tensor)
+            arguments.append(Literal(array) if value.convertible else array)
+    return arguments
+
+
+def _from_json(value: Any) -> Any:
+    """JSON has one kind of number, so whole ones count as integers."""
+
+    def whole(item: Any) -> Any:
+        if isinstance(item, list):
+            return [whole(inner) for inner in item]
+        return int(item) if isinstance(item, float) and item.is_integer() and abs(item) <= 1 << 53 else item
+
+    try:
+        return whole(json_format.MessageToDict(value))
+    except ValueError as error:
+        raise invalid(f"an argument is not JSON: {error}") from None
+
+
+def fit(arguments: Sequence[Argument], signature: Sequence[Arg], *, explaining: bool = False) -> list[Tensor]:
+    """The tensor arguments, checked and in the signature's dtypes."""
+    if len(arguments) != len(signature):
+        wanted = ", ".join(f"{arg.name}: {dtypes.name(arg.dtype)}" for arg in signature)
+        raise invalid(
+            f"the function takes {len(signature)} arguments ({wanted}), but the call gives {len(arguments)}"
+        )
+    fitted = []
+    for position, (argument, arg) in enumerate(zip(arguments, signature)):
+        try:
+            if (arg.dtype == RESOURCE) != isinstance(argument, Handle):
+                raise invalid(
+                    "must be a variable"
+                    if arg.dtype == RESOURCE
+                    else "must be a tensor, not a variable; read it first"
+                )
+            if not isinstance(argument, Handle) and not (explaining and argument is None):
+                fitted.append(_fit_tensor(argument, arg))
+        except Error as error:
+            raise invalid(f"argument {position} ({arg.name}) {error.message}") from None
+    return fitted
+
+
+def _fit_tensor(argument: Tensor | Literal | None, arg: Arg) -> Tensor:
+    if argument is None:
+        raise invalid("has no value")
+    array = literals.convert(argument.array, arg.dtype) if isinstance(argument, Literal) else argument
+    if array.dtype != arg.dtype:
+        raise invalid(f"must be {dtypes.name(arg.dtype)}, but is {dtypes.name(array.dtype)}; cast it")
+    if not tensors.fits(array.shape, arg.shape):
+        raise invalid(f"must have shape {describe_shape(arg.shape)}, but has {describe_shape(array.shape)}")
+    return array

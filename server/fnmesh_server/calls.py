@@ -1,0 +1,193 @@
+"""A call, as the coordinator holds it from its arrival to its answer."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from grpc import StatusCode
+
+from fnmesh_graph import devices
+from fnmesh_graph.library import check_name
+from fnmesh_graph.passes.place import Home
+from fnmesh_protos import dtypes, literals
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import Error, data_loss, invalid, not_found
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1.link_pb2 import Done
+from fnmesh_protos.v1.mesh_pb2 import CallResponse, VariableInfo
+from fnmesh_protos.values import Portable
+from fnmesh_server import sources
+from fnmesh_server.arguments import Argument, Handle, Literal
+from fnmesh_server.catalog import Variable
+from fnmesh_server.planner import Plan, Program, Source
+
+
+class Reply(NamedTuple):
+    response: bytes  # the RPC's response message, without the results
+    results: list[Tensor]
+
+
+class Effect(NamedTuple):
+    """What a call does to one variable."""
+
+    variable: Variable
+    info: VariableInfo | None
+    value: Portable | None = None  # for the journal
+    is_edits: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class Call:
+    may_write: ClassVar[bool] = True
+
+    namespace: str
+    arguments: list[Argument]
+    call_id: str = ""
+    strict: bool = False
+    deadline: float | None = None  # by the event loop's clock
+    function: Source | None = None
+
+    answer: "asyncio.Future[Reply | Error]" = field(default_factory=asyncio.Future)
+    waiters: int = 0
+    timer: asyncio.TimerHandle | None = None
+    held: dict[str, Variable] = field(default_factory=dict)
+    planning: "asyncio.Future[Program] | None" = None
+    claimed: Program | None = None  # the program whose resources it has queued for
+    variables: list[Variable] = field(default_factory=list)  # one for each of those resources
+    homes: list[Home] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+    plan: Plan | None = None
+    uploads: list["asyncio.Task[None]"] = field(default_factory=list)
+    reports: dict[str, tuple[Done, list[Portable]]] = field(default_factory=dict)  # by worker
+    effects: list[Effect] = field(default_factory=list)
+    reply: Reply | None = None
+
+    def source(self) -> Source:
+        """What to run. Only a function's is known before the call holds its locks."""
+        assert self.function is not None
+        return self.function
+
+    def handles(self) -> list[tuple[int, Handle]]:
+        return [
+            (position, handle) for position, handle in enumerate(self.arguments) if isinstance(handle, Handle)
+        ]
+
+    def check(self) -> None:
+        """Runs once the call holds its locks."""
+        for _, handle in self.handles():
+            info = self.held[handle.name].info
+            if info is None or handle.id not in (0, info.id):
+                raise not_found(
+                    f"the variable {handle.name!r} "
+                    + ("was deleted" if handle.id else "does not exist; create it first")
+                )
+
+    def check_not_lost(self) -> None:
+        for variable in self.variables:
+            if variable.info is not None and variable.info.lost:
+                raise data_loss(
+                    f"the variable {variable.name!r} was lost with its worker; delete it and create it again, "
+                    "and run the mesh with --state to prevent this"
+                ).at(worker=devices.worker_of(variable.device))
+
+    def new_home(self, request: str) -> tuple[str, bool]:
+        """Where to make a resource that has no value: a device request, and whether to prefer the most room."""
+        return request, False
+
+    def conclude(self) -> None:
+        """Gathers the workers' reports into the effects and the reply."""
+        assert self.plan is not None and self.claimed is not None
+        by_resource = {
+            variable.resource: (variable, home) for variable, home in zip(self.variables, self.homes)
+        }
+        results: list[Portable] = [np.empty(0)] * self.claimed.result_count
+        self.effects = []
+        for worker, (done, values) in self.reports.items():
+            positions = self.plan.shares[worker].results
+            written = values[len(positions) :]
+            for position, value in zip(positions, values):
+                # A result may outlive the call, and must not keep the written values alive with it.
+                results[position] = value.copy() if written and isinstance(value, np.ndarray) else value
+            for index, write in enumerate(done.writes):
+                variable, home = by_resource[write.resource]
+                self.effects.append(
+                    Effect(
+                        variable,
+                        variable.after(write, home.device),
+                        written[index] if written else None,
+                        write.edits,
+                    )
+                )
+        self.reply = Reply(b"", [result for result in results if isinstance(result, np.ndarray)])
+
+
+class _VariableCall(Call):
+    """Its first argument is the variable."""
+
+    @property
+    def variable(self) -> Variable:
+        return self.held[self.handles()[0][1].name]
+
+    def dtype(self) -> DType:
+        assert self.variable.info is not None
+        dtype = dtypes.from_enum(self.variable.info.dtype)
+        if dtype in (dtypes.RESOURCE, dtypes.VARIANT):
+            raise invalid(
+                f"{self.variable.name!r} is a table or a list, not a tensor; use it through a function"
+            )
+        return dtype
+
+
+class ReadVariable(_VariableCall):
+    may_write = False
+
+    def source(self) -> Source:
+        return sources.read(self.dtype())
+
+
+class AssignVariable(_VariableCall):
+    def source(self) -> Source:
+        return sources.assign(self.dtype())
+
+
+class DeleteVariable(_VariableCall):
+    def source(self) -> Source:
+        return sources.DESTROY
+
+    def check_not_lost(self) -> None:
+        """A lost variable can be deleted."""
+
+    def conclude(self) -> None:
+        super().conclude()
+        self.effects = [Effect(self.variable, None)]
+
+
+@dataclass(eq=False, kw_only=True)
+class CreateVariable(_VariableCall):
+    device: str
+
+    def __post_init__(self) -> None:
+        check_name("variable", self.handles()[0][1].name)
+        if len(self.arguments) != 2 or not isinstance(value := self.arguments[1], Literal | np.ndarray):
+            raise invalid("a new variable needs one tensor, its value")
+        self._value = self.arguments[1] = (
+            literals.with_default_dtype(value.array) if isinstance(value, Literal) else value
+        )
+
+    def source(self) -> Source:
+        return sources.assign(self._value.dtype)
+
+    def check(self) -> None:
+        if self.variable.info is not None:
+            raise Error(
+                StatusCode.ALREADY_EXISTS,
+                f"a variable is already named {self.variable.name!r}; use that one, delete it, or choose another name",
+            )
+
+    def new_home(self, request: str) -> tuple[str, bool]:
+        return self.device, True
+
+    def conclude(self) -> None:
+        super().conclude()
+        self.reply = Reply(CallResponse(created=self.effects[0].info).SerializeToString(), [])

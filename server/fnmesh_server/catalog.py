@@ -1,0 +1,103 @@
+"""What the mesh holds, by namespace: functions, and the names and whereabouts of variables."""
+
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fnmesh_graph import devices
+from fnmesh_graph.library import Library, check_name
+from fnmesh_protos.v1.link_pb2 import Done
+from fnmesh_protos.v1.mesh_pb2 import VariableInfo
+
+DEFAULT_NAMESPACE = "default"
+
+
+def new_id() -> int:
+    """Random, so that a handle from before a restart cannot match; and small enough for JSON's numbers."""
+    return secrets.randbits(52) + 1
+
+
+@dataclass(eq=False)
+class Variable:
+    """A name for a resource: a variable or a table. Calls lock the name, whether or not it has a value."""
+
+    namespace: str
+    name: str
+    resource: int = field(default_factory=new_id)  # what workers and the journal call it
+    info: VariableInfo | None = None  # None while it has no value
+    edit_bytes: int = 0  # in the journal, since its last whole value
+    users: int = 0
+
+    @property
+    def device(self) -> str:
+        return "" if self.info is None else self.info.device
+
+    def after(self, write: Done.Write, device: str) -> VariableInfo | None:
+        """What a write will make of it."""
+        if not write.dtype:
+            return None
+        same = self.info.id if self.info else new_id()
+        return VariableInfo(
+            name=self.name, id=same, device=device, dtype=write.dtype, shape=write.shape, size=write.size
+        )
+
+
+@dataclass
+class Namespace:
+    library: Library = field(default_factory=Library)
+    variables: dict[str, Variable] = field(default_factory=dict)
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._namespaces: dict[str, Namespace] = {}
+        self.bytes_held: Counter[str] = Counter()  # by worker
+
+    def view(self, namespace: str) -> Namespace:
+        """For looking: an unknown namespace is empty, and stays unknown."""
+        return self._namespaces.get(namespace) or Namespace()
+
+    def open(self, namespace: str) -> Namespace:
+        if namespace not in self._namespaces:
+            check_name("namespace", namespace)
+            self._namespaces[namespace] = Namespace()
+        return self._namespaces[namespace]
+
+    def hold(self, namespace: str, name: str) -> Variable:
+        """The entry for a name, which stays in the catalog until it is let go and has no value."""
+        variables = self.open(namespace).variables
+        if name not in variables:
+            variables[name] = Variable(namespace, name)
+        variables[name].users += 1
+        return variables[name]
+
+    def let_go(self, variable: Variable) -> None:
+        variable.users -= 1
+        if not variable.users and variable.info is None:
+            del self._namespaces[variable.namespace].variables[variable.name]
+            self.drop_if_empty(variable.namespace)
+
+    def drop_if_empty(self, namespace: str) -> None:
+        if self._namespaces.get(namespace) == Namespace():
+            del self._namespaces[namespace]
+
+    def update(self, variable: Variable, info: VariableInfo | None) -> None:
+        for sign, held in ((-1, variable.info), (1, info)):
+            if held is not None and not held.lost:
+                self.bytes_held[devices.worker_of(held.device)] += sign * held.size
+        variable.info = info
+
+    def variables(self) -> Iterator[Variable]:
+        """Those that have a value, in every namespace."""
+        for namespace in self._namespaces.values():
+            yield from (variable for variable in namespace.variables.values() if variable.info is not None)
+
+    def variables_on(self, worker: str) -> list[Variable]:
+        return [variable for variable in self.variables() if devices.worker_of(variable.device) == worker]
+
+    def lose(self, worker: str) -> None:
+        for variable in self.variables_on(worker):
+            assert variable.info is not None
+            variable.info.lost = True
+        self.bytes_held[worker] = 0

@@ -1,0 +1,349 @@
+"""Takes calls through the scheduler, and performs the actions that it asks for."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from grpc import StatusCode
+
+from fnmesh_graph import devices
+from fnmesh_graph.passes.place import Home
+from fnmesh_graph.passes.resources import Named
+from fnmesh_protos import rpc
+from fnmesh_protos.errors import Error, unavailable
+from fnmesh_protos.v1.link_pb2 import Message, Run
+from fnmesh_protos.values import Portable
+from fnmesh_server import arguments, records
+from fnmesh_server.calls import Call, Reply
+from fnmesh_server.catalog import Catalog, Variable
+from fnmesh_server.cluster import Cluster, Worker
+from fnmesh_server.outcomes import Key, Outcomes
+from fnmesh_server.planner import Plan, Planner, Program
+from fnmesh_server.recorder import Recorder
+from fnmesh_server.scheduler import (
+    Abort,
+    Action,
+    Claims,
+    Commit,
+    Dispatch,
+    Prepare,
+    Record,
+    Refuse,
+    Scheduler,
+)
+from fnmesh_storage.journal import Journal
+
+log = logging.getLogger(__name__)
+
+_CANCELLED = (StatusCode.CANCELLED, "the call was cancelled, and had no effect")
+
+
+class Coordinator:
+    def __init__(self, journal: Journal | None) -> None:
+        self.catalog = Catalog()
+        self.cluster = Cluster(self)
+        self.planner = Planner(self.cluster.kernels, self.cluster.forget_plan)
+        self.outcomes = Outcomes(self._on_outcome_dropped)
+        self.recorder = None if journal is None else Recorder(journal)
+        self._scheduler: Scheduler[Call] = Scheduler(durable=journal is not None)
+        self._by_id: dict[Key, Call] = {}
+        self._actions: deque[Action[Call]] = deque()
+        self._loop = asyncio.get_running_loop()
+        if journal is not None:
+            records.load(journal, self.catalog, self.outcomes)
+            for variable in self.catalog.variables():
+                self.cluster.expect(variable.device)
+            for name in self.cluster.workers:
+                self._scheduler.worker_down(name, "has not joined")
+
+    def is_idle(self) -> bool:
+        return self._scheduler.is_idle()
+
+    def tick(self) -> None:
+        """A second has passed."""
+        self.cluster.tick(self._scheduler.oldest_attempt())
+        self._perform(self._scheduler.tick())
+        self.outcomes.expire()
+        if self.recorder is not None:
+            self.recorder.flush()
+
+    # What clients ask for.
+
+    def find(self, key: Key) -> Call | Reply | Error | None:
+        """The running call with an id, which the asker now waits for too, or else its outcome."""
+        if (call := self._by_id.get(key)) is not None:
+            call.waiters += 1
+            return call
+        return self.outcomes.find(key)
+
+    def submit(self, call: Call) -> None:
+        call.waiters += 1
+        if call.call_id:
+            self._by_id[call.namespace, call.call_id] = call
+        if call.deadline is not None:
+            call.timer = self._loop.call_at(call.deadline, self._expire, call)
+        try:
+            self._hold_arguments(call)
+            # Until it is known what the call does, it may write all that it is given.
+            claims: Claims = dict.fromkeys(call.held.values(), call.may_write)
+            if call.function is not None:
+                call.planning = self._program(call)
+                if call.planning.done() and not call.planning.exception():
+                    claims = self._claim(call, call.planning.result())
+        except Error as error:
+            self._end(call, error)
+        else:
+            self._perform(self._scheduler.submit(call, claims))
+
+    def abandon(self, call: Call) -> None:
+        """A waiter has gone. A call that nobody waits for is undone; if it is sent again, it runs again."""
+        call.waiters -= 1
+        if not call.waiters:
+            self._perform(self._scheduler.fail(call, Error(*_CANCELLED)))
+
+    async def cancel(self, key: Key) -> bool:
+        """Whether the call has had no effect. If so, its id is barred, since a copy may still be on its way."""
+        while (call := self._by_id.get(key)) is not None:
+            self._perform(self._scheduler.fail(call, Error(*_CANCELLED)))
+            if not isinstance(await asyncio.shield(call.answer), Error):
+                return False
+        self.outcomes.keep(key, _CANCELLED, wrote=False)
+        return not self.outcomes.took_effect(key)
+
+    async def explain(self, call: Call) -> Plan:
+        try:
+            self._hold_arguments(call)
+            call.check()
+            program = await asyncio.shield(self._program(call))
+            self._claim(call, program, explaining=True)
+            return await asyncio.shield(self._plan(call, program))
+        except Error as error:
+            raise error.at(function=call.function and call.function.name) from None
+        finally:
+            for variable in call.held.values():
+                self.catalog.let_go(variable)
+
+    # What the cluster reports.
+
+    async def reload(self, worker: Worker) -> None:
+        if self.recorder is None:
+            return
+        await self.recorder.written([])  # calls that were being recorded when it died are part of its state
+        for variable in self.catalog.variables_on(worker.name):
+            is_edits = False
+            async for record in self.recorder.records(records.value_key(variable)):
+                await worker.restore(variable.resource, records.decode(record)[1][0], is_edits)
+                is_edits = True
+
+    def on_worker_up(self, worker: Worker) -> None:
+        self._perform(self._scheduler.worker_up(worker.name))
+
+    def on_worker_down(self, worker: Worker, why: str) -> None:
+        if self.recorder is None:
+            self.catalog.lose(worker.name)
+        self._perform(self._scheduler.worker_down(worker.name, why))
+
+    def on_report(self, worker: Worker, message: Message, values: list[Portable]) -> None:
+        if message.HasField("failed"):
+            failed = message.failed
+            self._perform(
+                self._scheduler.failed(failed.attempt, rpc.from_failure(failed.failure), failed.retry)
+            )
+        elif (call := self._scheduler.call_of(message.done.attempt)) is not None:
+            call.reports[worker.name] = (message.done, values)
+            self._perform(self._scheduler.done(message.done.attempt, worker.name))
+
+    # The scheduler's actions.
+
+    def _perform(self, actions: Iterable[Action[Call]]) -> None:
+        """Actions happen in the order in which they were asked for, also those that actions cause."""
+        is_nested = bool(self._actions)
+        self._actions.extend(actions)
+        while self._actions and not is_nested:
+            try:
+                self._perform_one(self._actions[0])
+            except Exception as exception:
+                log.exception("a call failed unexpectedly")
+                if call := getattr(self._actions[0], "call", None):
+                    self._actions.extend(self._scheduler.fail(call, _internal(exception)))
+            self._actions.popleft()
+
+    def _perform_one(self, action: Action[Call]) -> None:
+        match action:
+            case Prepare(call):
+                self._prepare(call)
+            case Dispatch(call, attempt):
+                self._dispatch(call, attempt)
+            case Commit(call, attempt):
+                self._commit(call, attempt)
+            case Record(call):
+                self._record(call)
+            case Refuse(call, error):
+                self._end(call, error)
+            case Abort(attempt, workers):
+                for name in workers:
+                    self.cluster.workers[name].send(Message(abort=attempt))
+
+    def _prepare(self, call: Call) -> None:
+        if not self._scheduler.is_preparing(call):
+            return None
+        try:
+            if call.deadline is not None and self._loop.time() >= call.deadline:
+                return self._expire(call)
+            call.check()
+            if call.function is None or call.planning is None:
+                call.planning = self._program(call)
+            if (program := self._when_ready(call, call.planning)) is None:
+                return None
+            if program is not call.claimed:
+                return self._perform(self._scheduler.reclaim(call, self._claim(call, program)))
+            call.check_not_lost()
+            call.plan = self._when_ready(call, self._plan(call, program))
+        except Error as error:
+            return self._perform(self._scheduler.fail(call, error))
+        if call.plan is not None:
+            self._perform(self._scheduler.planned(call, call.plan.shares, program.writes))
+        return None
+
+    def _when_ready(self, call: Call, future: "asyncio.Future[Any]") -> Any:
+        """The result, or None: then the call is prepared again when there is one."""
+        if future.done():
+            return future.result()
+
+        def resume(_: object) -> None:
+            if (failure := future.exception()) is None:
+                self._perform([Prepare(call)])
+            else:
+                self._perform(
+                    self._scheduler.fail(call, failure if isinstance(failure, Error) else _internal(failure))
+                )
+
+        future.add_done_callback(resume)
+        return None
+
+    def _hold_arguments(self, call: Call) -> None:
+        for _, handle in call.handles():
+            self._hold(call, handle.name)
+
+    def _hold(self, call: Call, name: str) -> Variable:
+        if name not in call.held:
+            call.held[name] = self.catalog.hold(call.namespace, name)
+        return call.held[name]
+
+    def _program(self, call: Call) -> "asyncio.Future[Program]":
+        first: dict[str, int] = {}
+        aliases = tuple(
+            (i, first[handle.name]) for i, handle in call.handles() if first.setdefault(handle.name, i) != i
+        )
+        return self.planner.program(call.source(), aliases)
+
+    def _claim(self, call: Call, program: Program, explaining: bool = False) -> Claims:
+        """Fits the call to its program, and says which variables it will read and write."""
+        call.claimed, call.tensors = (
+            program,
+            arguments.fit(call.arguments, program.args, explaining=explaining),
+        )
+        names = {position: handle.name for position, handle in call.handles()}
+        keys = [resource.key for resource in program.resources]
+        call.variables = [
+            self._hold(call, key.name if isinstance(key, Named) else names[key.position]) for key in keys
+        ]
+        claims = dict.fromkeys(call.held.values(), False)
+        claims.update(
+            (variable, True)
+            for variable, resource in zip(call.variables, program.resources)
+            if resource.written
+        )
+        return claims
+
+    def _plan(self, call: Call, program: Program) -> "asyncio.Future[Plan]":
+        if not self.cluster.devices:
+            raise unavailable("the mesh has no workers; start one with `fnmesh worker --join`")
+        call.homes = [
+            Home(variable.info.device, variable.info.size)
+            if variable.info is not None and not variable.info.lost
+            else Home(self._choose_device(*call.new_home(resource.device)))
+            for variable, resource in zip(call.variables, program.resources)
+        ]
+        return self.planner.plan(program, call.homes, self.cluster.devices, self.cluster.layout, call.strict)
+
+    def _choose_device(self, request: str, roomiest: bool) -> str:
+        def crowding(device: str) -> tuple[bool, int]:
+            worker = self.cluster.workers[devices.worker_of(device)]
+            return not (worker.alive or worker.launch), self.catalog.bytes_held[worker.name] - (
+                worker.memory_limit or 1 << 62
+            )
+
+        allowed = devices.matching(request, self.cluster.devices)
+        return min(allowed, key=crowding) if roomiest else allowed[0]
+
+    def _dispatch(self, call: Call, attempt: int) -> None:
+        assert call.plan is not None and call.claimed is not None
+        call.reports = {}
+        report = self.recorder is not None and call.claimed.writes
+        for name, share in call.plan.shares.items():
+            worker = self.cluster.workers[name]
+            if call.plan.id not in worker.plans:
+                worker.plans.add(call.plan.id)
+                worker.send(share.install)
+            variables = [call.variables[i] for i in share.resources]
+            run = Run(
+                attempt=attempt, plan=call.plan.id, resources=[variable.resource for variable in variables]
+            )
+            if report:
+                run.report = True
+                run.report_whole.extend(
+                    variable.resource for variable in variables if records.wants_whole(variable)
+                )
+            if upload := worker.send(Message(run=run), [call.tensors[i] for i in share.tensors]):
+                call.uploads.append(upload)
+
+    def _record(self, call: Call) -> None:
+        call.conclude()
+        assert self.recorder is not None and call.reply is not None
+        changes = [change for effect in call.effects for change in records.of_effect(effect)]
+        changes += records.of_outcome((call.namespace, call.call_id), call.reply)
+        self.recorder.write(changes, lambda error: self._perform(self._scheduler.recorded(call, error)))
+
+    def _commit(self, call: Call, attempt: int) -> None:
+        if call.reply is None:
+            call.conclude()
+        assert call.reply is not None and call.claimed is not None
+        for name, (done, _) in call.reports.items():
+            if done.awaits_commit:
+                self.cluster.workers[name].send(Message(commit=attempt))
+        for effect in call.effects:
+            effect.variable.edit_bytes = records.edit_bytes_after(effect)
+            self.catalog.update(effect.variable, effect.info)
+        self.outcomes.keep((call.namespace, call.call_id), call.reply, call.claimed.writes)
+        self._end(call, call.reply)
+
+    def _expire(self, call: Call) -> None:
+        self._perform(
+            self._scheduler.fail(
+                call, Error(StatusCode.DEADLINE_EXCEEDED, "the call ran out of time, and had no effect")
+            )
+        )
+
+    def _end(self, call: Call, answer: Reply | Error) -> None:
+        self._by_id.pop((call.namespace, call.call_id), None)
+        if call.timer is not None:
+            call.timer.cancel()
+        for upload in call.uploads:
+            upload.cancel()
+        for variable in call.held.values():
+            self.catalog.let_go(variable)
+        if isinstance(answer, Error):
+            # A traceback would keep the call's tensors alive in a cycle.
+            answer = answer.with_traceback(None).at(function=call.function and call.function.name)
+        call.answer.set_result(answer)
+
+    def _on_outcome_dropped(self, key: Key) -> None:
+        if self.recorder is not None:
+            self.recorder.write_eventually(records.without_outcome(key))
+
+
+def _internal(exception: BaseException) -> Error:
+    return Error(StatusCode.INTERNAL, f"{type(exception).__name__}: {exception}")

@@ -1,0 +1,103 @@
+"""Joins methods to gRPC: it checks the token, parses requests, and turns errors into statuses."""
+
+import hmac
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+
+from fnmesh_protos import rpc
+from fnmesh_protos.errors import Error, invalid
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=Message)
+
+
+def parse(kind: type[M], raw: bytes) -> M:
+    try:
+        return kind.FromString(raw)
+    except DecodeError:
+        raise invalid(
+            f"the bytes are not a {kind.DESCRIPTOR.full_name} message, or it is nested too deeply"
+        ) from None
+
+
+def service_handler(descriptor: ServiceDescriptor, service: object) -> grpc.GenericRpcHandler:
+    """Serves each RPC that `service` has a method for.
+
+    A method takes the request and the context. One for a stream of requests takes only the context, and
+    reads and writes bytes itself. One for a stream of responses is a generator.
+    """
+    handlers = {
+        method.name: _handler(method, getattr(service, method.name))
+        for method in descriptor.methods
+        if hasattr(service, method.name)
+    }
+    return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
+
+
+def _handler(descriptor: MethodDescriptor, method: Callable[..., Any]) -> Any:
+    request_kind = message_factory.GetMessageClass(descriptor.input_type)
+
+    async def handle(raw: Any, context: Any) -> bytes | None:
+        try:
+            if descriptor.client_streaming:
+                response = await method(context)
+            elif inspect.isasyncgenfunction(method):
+                async for item in method(parse(request_kind, raw), context):
+                    await context.write(item.SerializeToString())
+                return None
+            else:
+                response = await method(parse(request_kind, raw), context)
+            return None if response is None else bytes(response.SerializeToString())
+        except Error as error:
+            await _abort(context, error)
+        except grpc.aio.BaseError:
+            raise
+        except Exception as exception:
+            if not context.done():
+                log.exception("%s failed unexpectedly", descriptor.name)
+            await _abort(context, Error(grpc.StatusCode.INTERNAL, f"{type(exception).__name__}: {exception}"))
+
+    arity = {False: "unary", True: "stream"}
+    return getattr(
+        grpc, f"{arity[descriptor.client_streaming]}_{arity[descriptor.server_streaming]}_rpc_method_handler"
+    )(handle)
+
+
+async def _abort(context: Any, error: Error) -> NoReturn:
+    await context.abort(*rpc.to_status(error))
+    raise AssertionError("abort always raises")
+
+
+class TokenCheck(grpc.aio.ServerInterceptor):
+    """Refuses a stranger before reading its request. Health checks stay open, for probes that cannot send a token."""
+
+    def __init__(self, token: str) -> None:
+        ((self._header, expected),) = rpc.credentials(token)
+        self._expected = expected.encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        given = dict(handler_call_details.invocation_metadata or ()).get(self._header, "")
+        is_probe = handler_call_details.method.startswith("/grpc.health.v1.Health/")
+        if is_probe or hmac.compare_digest(given.encode(errors="replace"), self._expected):
+            return await continuation(handler_call_details)
+        problem = "the token is wrong" if given else "this mesh needs a token"
+
+        async def refuse(requests: Any, context: Any) -> NoReturn:
+            await _abort(
+                context,
+                Error(
+                    grpc.StatusCode.UNAUTHENTICATED, f"{problem}; pass token=, or set {rpc.TOKEN_VARIABLE}"
+                ),
+            )
+
+        return grpc.stream_stream_rpc_method_handler(refuse)

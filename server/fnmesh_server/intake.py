@@ -1,0 +1,117 @@
+"""Turns requests into calls, within the limits on what may be in progress."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1.mesh_pb2 import CallRequest
+from fnmesh_server import arguments, limits, sources
+from fnmesh_server.arguments import Handle
+from fnmesh_server.calls import AssignVariable, Call, CreateVariable, DeleteVariable, ReadVariable, Reply
+from fnmesh_server.catalog import DEFAULT_NAMESPACE
+from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.outcomes import Key
+
+_VARIABLE_CALLS = {
+    "read_variable": ReadVariable,
+    "assign_variable": AssignVariable,
+    "delete_variable": DeleteVariable,
+}
+_FOR_EVER_SECONDS = 1e9
+
+
+def key_of(request: Any) -> Key:
+    if len(request.call_id) > limits.MAX_CALL_ID_LENGTH:
+        raise invalid(f"a call id may have at most {limits.MAX_CALL_ID_LENGTH} characters")
+    return request.namespace or DEFAULT_NAMESPACE, request.call_id
+
+
+class Intake:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.closing = asyncio.Event()  # set when the server takes no more calls
+        self.calls = 0  # in progress
+        self.admitted = 0  # ever
+        self._bytes = 0
+        self._coordinator = coordinator
+        self._loop = asyncio.get_running_loop()
+
+    def admit(self, request: CallRequest) -> "Ticket":
+        size = arguments.declared_bytes(request.args)
+        if self.calls >= limits.MAX_CALLS:
+            raise exhausted(
+                f"{limits.MAX_CALLS} calls are already in progress; wait for some of them, and try again"
+            )
+        if self._bytes + size > limits.MAX_CALL_BYTES:
+            raise exhausted(
+                f"the arguments take {size:,} bytes and those of other calls {self._bytes:,}, but the limit is "
+                f"{limits.MAX_CALL_BYTES:,} in all; send less at once"
+            )
+        seconds = request.timeout_seconds
+        if seconds < 0 or math.isnan(seconds):
+            raise invalid("the timeout must be a number of seconds, or 0 for none")
+        self.calls += 1
+        self.admitted += 1
+        self._bytes += size
+        return Ticket(
+            self, request, size, self._loop.time() + seconds if 0 < seconds < _FOR_EVER_SECONDS else None
+        )
+
+    def to_call(
+        self, request: CallRequest, chunked: Mapping[int, Tensor], deadline: float | None = None
+    ) -> Call:
+        namespace, call_id = key_of(request)
+        given = arguments.decode(request.args, chunked)
+        common: dict[str, Any] = {
+            "namespace": namespace,
+            "call_id": call_id,
+            "deadline": deadline,
+            "strict": request.strict_placement,
+        }
+        action = request.WhichOneof("action")
+        if action == "function":
+            library = self._coordinator.catalog.view(namespace).library
+            return Call(
+                arguments=given, function=sources.function(library, request.function, request.attrs), **common
+            )
+        if action == "create_variable":
+            new = request.create_variable
+            return CreateVariable(arguments=[Handle(new.name), *given], device=new.device, **common)
+        if action is None:
+            raise invalid("the request names no function and no variable")
+        ref = getattr(request, action)
+        return _VARIABLE_CALLS[action](arguments=[Handle(ref.name, ref.id), *given], **common)
+
+
+class Ticket:
+    """One request's place in the server, from its first frame until its answer has left."""
+
+    def __init__(self, intake: Intake, request: CallRequest, size: int, deadline: float | None) -> None:
+        self.request = request
+        self._intake = intake
+        self._size: int | None = size
+        self._deadline = deadline
+        self._call: Call | None = None
+
+    def start(self, chunked: Mapping[int, Tensor], on_answer: Callable[[Reply | Error], None]) -> None:
+        coordinator = self._intake._coordinator
+        found = coordinator.find(key_of(self.request))
+        if found is None:
+            found = self._intake.to_call(self.request, chunked, self._deadline)
+            coordinator.submit(found)
+        if isinstance(found, Call):
+            self._call = found
+            found.answer.add_done_callback(lambda answer: on_answer(answer.result()))
+        else:
+            on_answer(found)
+
+    def close(self) -> None:
+        if self._size is None:
+            return
+        self._intake.calls -= 1
+        self._intake._bytes -= self._size
+        call, self._call, self._size = self._call, None, None
+        if call is not None and not call.answer.done():
+            self._intake._coordinator.abandon(call)

@@ -1,0 +1,47 @@
+"""Starts workers as processes on the coordinator's own machine."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Protocol
+
+from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
+
+
+class Process(Protocol):
+    """One life of a worker that the coordinator started."""
+
+    def has_ended(self) -> bool: ...
+
+    def is_working(self) -> bool:
+        """Whether it has computed anything since it was last asked, as far as can be seen from outside."""
+
+    def kill(self) -> None: ...
+
+
+class LocalProcess:
+    def __init__(self, settings: WorkerSettings, secret: bytes) -> None:
+        # In a session of its own, so that Ctrl-C reaches the coordinator alone and running calls can finish.
+        self._process = subprocess.Popen(
+            settings.command(),
+            env={**os.environ, SECRET_VARIABLE: secret.hex()},
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            start_new_session=True,
+        )
+        self._ticks = 0
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def is_working(self) -> bool:
+        try:
+            fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:
+            return False
+        before, self._ticks = self._ticks, int(fields[11]) + int(fields[12])
+        return self._ticks > before
+
+    def kill(self) -> None:
+        self._process.kill()

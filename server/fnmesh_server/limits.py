@@ -1,0 +1,21 @@
+"""How much the coordinator takes on, and how long it waits. `docs/limits.md` lists these for users."""
+
+MAX_CALLS = 10_000  # queued or running
+MAX_CALL_BYTES = 8 << 30  # the arguments of those calls
+# What the arguments of one call may grow by, where a TensorProto repeats its last value.
+MAX_REPEATED_BYTES = 64 << 20
+MAX_CALL_ID_LENGTH = 256
+
+# A call that keeps losing workers may be the reason why they die.
+MAX_TRIES = 3
+WORKER_WAIT_SECONDS = 60
+WORKER_START_SECONDS = 45
+SILENCE_SECONDS = 10
+SHUTDOWN_SECONDS = 25
+
+OUTCOME_SECONDS = 600
+# Past this, the oldest outcomes keep only the fact that their calls took effect.
+MAX_OUTCOME_BYTES = 256 << 20
+
+MAX_PROGRAMS = 1024
+MAX_PLANS_PER_PROGRAM = 16

@@ -1,0 +1,198 @@
+"""Plans each call once. A function becomes a *program*, and a program a *plan* for each placement of its resources."""
+
+import asyncio
+import itertools
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from fnmesh_graph import devices, library, ops, portable
+from fnmesh_graph.graph import Arg, Graph
+from fnmesh_graph.passes.cut import Component, cut
+from fnmesh_graph.passes.place import Home, place
+from fnmesh_graph.passes.prune import prune
+from fnmesh_graph.passes.resources import Resource, Writes, resolve
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import unimplemented
+from fnmesh_protos.v1 import link_pb2
+from fnmesh_server import limits
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class Source(NamedTuple):
+    """Something that can be called."""
+
+    name: str
+    owner: Hashable  # its programs are dropped when this is forgotten
+    variant: Hashable
+    # Runs on the event loop, to capture what it needs. What it returns runs on a thread.
+    capture: Callable[[], Callable[[], Graph]]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's part of a plan."""
+
+    install: link_pb2.Message
+    tensors: Sequence[int]  # positions among the call's tensor arguments
+    resources: Sequence[int]
+    results: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    id: int
+    placed: Graph
+    transfers: Sequence[tuple[str, str, str]]  # the tensor, and the devices from which and to which it goes
+    shares: Mapping[str, Share]  # by worker
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A function with its calls inlined and its resources resolved."""
+
+    args: Sequence[Arg]
+    graph: Graph
+    resources: Sequence[Resource]
+    result_count: int
+    writes: bool
+    plans: OrderedDict[Hashable, "asyncio.Future[Plan]"] = field(default_factory=OrderedDict)
+
+
+class Planner:
+    def __init__(self, kernels: Writes, on_plan_dropped: Callable[[int], None]) -> None:
+        self._kernels = kernels
+        self._on_plan_dropped = on_plan_dropped
+        self._programs: OrderedDict[tuple[Hashable, ...], asyncio.Future[Program]] = OrderedDict()
+        self._ids = itertools.count(1)
+        self._threads = ThreadPoolExecutor(8, "planner")
+        self._loop = asyncio.get_running_loop()
+
+    def program(self, source: Source, aliases: tuple[tuple[int, int], ...]) -> "asyncio.Future[Program]":
+        def start() -> Callable[[], Program]:
+            build = source.capture()
+            return lambda: self._make_program(build(), dict(aliases))
+
+        return self._cached(
+            self._programs, limits.MAX_PROGRAMS, (source.owner, source.variant, aliases), start
+        )
+
+    def plan(
+        self, program: Program, homes: Sequence[Home], available: Sequence[str], layout: int, strict: bool
+    ) -> "asyncio.Future[Plan]":
+        """`layout` changes whenever `available` does."""
+        key = (layout, strict, *(home.device for home in homes))
+        return self._cached(
+            program.plans,
+            limits.MAX_PLANS_PER_PROGRAM,
+            key,
+            lambda: lambda: self._make_plan(program, homes, available, strict),
+        )
+
+    def forget(self, owner: Hashable) -> None:
+        """Running calls keep their plans alive, and workers drop each plan when the last of them ends."""
+        for key in [key for key in self._programs if key[0] == owner]:
+            del self._programs[key]
+
+    def _cached(
+        self,
+        cache: OrderedDict[K, "asyncio.Future[T]"],
+        limit: int,
+        key: K,
+        start: Callable[[], Callable[[], T]],
+    ) -> "asyncio.Future[T]":
+        if key in cache:
+            cache.move_to_end(key)
+            return cache[key]
+        if len(cache) >= limit:
+            cache.popitem(last=False)
+        made = cache[key] = self._loop.run_in_executor(self._threads, start())
+        # A failure is not kept: the missing callee may be registered next.
+        made.add_done_callback(lambda made: made.exception() and cache.pop(key, None))
+        return made
+
+    def _make_program(self, inlined: Graph, aliases: Mapping[int, int]) -> Program:
+        graph = prune(inlined)
+        known = ops.INTERNAL | ops.LOWERED | self._kernels.keys()
+        if absent := {
+            node.op: " in ".join(reversed(node.origin)) for node in graph.walk() if node.op not in known
+        }:
+            raise library.no_kernels(absent)
+        if dtypes.VARIANT in map(graph.dtypes().get, graph.results) or any(
+            arg.dtype == dtypes.VARIANT for arg in graph.args
+        ):
+            raise unimplemented(
+                "a function that a client calls cannot take or return a variant; stack the tensor list"
+            )
+        resolved = resolve(graph, aliases, self._kernels)
+        return Program(
+            graph.args,
+            resolved.graph,
+            resolved.resources,
+            len(graph.results),
+            any(resource.written for resource in resolved.resources),
+        )
+
+    def _make_plan(
+        self, program: Program, homes: Sequence[Home], available: Sequence[str], strict: bool
+    ) -> Plan:
+        placed = place(program.graph, homes, available, strict=strict)
+        written = [i for i, resource in enumerate(program.resources) if resource.written]
+        components = cut(
+            placed, [home.device for home in homes], [homes[i].device for i in written], available[0]
+        )
+        by_worker: dict[str, dict[str, Component]] = defaultdict(dict)
+        for device, component in components.items():
+            by_worker[devices.worker_of(device)][device] = component
+        transfers = [
+            (node.reason, device, node.attrs["peer"])
+            for device, component in components.items()
+            for node in component.graph.walk()
+            if node.op == ops.SEND
+        ]
+        number = next(self._ids)
+        plan = Plan(
+            number,
+            placed,
+            transfers,
+            {worker: _share(number, program, own, written) for worker, own in by_worker.items()},
+        )
+        weakref.finalize(plan, self._loop.call_soon_threadsafe, self._on_plan_dropped, number).atexit = False
+        return plan
+
+
+def _share(plan: int, program: Program, components: Mapping[str, Component], written: Sequence[int]) -> Share:
+    tensor_count = len(program.graph.args) - len(program.resources)
+    args = sorted({i for component in components.values() for i in component.args})
+    results = sorted(i for component in components.values() for i in component.results)
+    local = {i: position for position, i in enumerate(args)}
+    tensors = [i for i in args if i < tensor_count]
+    install = link_pb2.Install(
+        plan=plan,
+        components=[
+            link_pb2.Component(
+                device=device,
+                graphs=portable.encode(part.graph),
+                args=[local[i] for i in part.args],
+                results=part.results,
+            )
+            for device, part in components.items()
+        ],
+        written=[
+            local[tensor_count + written[i - program.result_count]] - len(tensors)
+            for i in results
+            if i >= program.result_count
+        ],
+    )
+    resources = [i - tensor_count for i in args[len(tensors) :]]
+    return Share(
+        link_pb2.Message(install=install),
+        tensors,
+        resources,
+        [i for i in results if i < program.result_count],
+    )

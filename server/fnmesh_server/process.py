@@ -1,0 +1,208 @@
+"""The life of the coordinator's process: it starts workers, serves, and shuts down in good order."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import ipaddress
+import logging
+import os
+import re
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from fnmesh_graph import devices
+from fnmesh_protos import buffers, link, rpc
+from fnmesh_protos.errors import Error, failed_precondition, invalid
+from fnmesh_protos.link import Security
+from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings, WorkerSettings
+from fnmesh_protos.v1 import mesh_pb2
+from fnmesh_server import limits
+from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.handlers import TokenCheck, service_handler
+from fnmesh_server.intake import Intake
+from fnmesh_server.launcher import LocalProcess, Process
+from fnmesh_server.service import MeshService
+from fnmesh_storage.journal import Journal
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+# A socket's path has about 100 bytes.
+_MAX_FOLDER_LENGTH = 60
+
+
+def main(settings: ServerSettings) -> NoReturn:
+    logging.basicConfig(format="fnmesh: %(message)s")
+    buffers.keep_freed_memory()
+    gc.freeze()
+    status = 0
+    try:
+        uvloop.run(_run(settings))
+    except Error as error:
+        status = 1
+        if settings.parent:
+            print(f"{FAILURE_PREFIX}{error.code.name} {error}", flush=True)
+        else:
+            log.error("%s", error)
+    sys.stdout.flush()
+    os._exit(status)  # a planner's thread may be deep in a large graph
+
+
+async def _run(settings: ServerSettings) -> None:
+    token = os.environ.get(rpc.TOKEN_VARIABLE, "") if settings.listen else ""
+    _check_exposure(settings, token)
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    async with contextlib.AsyncExitStack() as stack:
+        folder = "" if settings.listen else stack.enter_context(_private_folder())
+        coordinator = Coordinator(Journal(Path(settings.state)) if settings.state else None)
+        if coordinator.recorder is not None:
+            stack.push_async_callback(coordinator.recorder.close)
+        stack.push_async_callback(coordinator.cluster.stop)
+        intake = Intake(coordinator)
+        launchers, invitation = await _open_link(settings, folder, coordinator)
+        server = grpc.aio.server(
+            interceptors=[TokenCheck(token)] if token else [], options=rpc.SERVER_OPTIONS
+        )
+        checks = _add_services(server, MeshService(coordinator, intake, invitation))
+        address = _bind(server, settings, folder)
+
+        async def start() -> None:
+            await coordinator.cluster.launch(launchers)
+            await server.start()
+            for name in (
+                "",
+                *(service.full_name for service in mesh_pb2.DESCRIPTOR.services_by_name.values()),
+            ):
+                await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+            print(READY_PREFIX + address, flush=True)
+
+        starting = asyncio.create_task(start())
+        starting.add_done_callback(
+            lambda _: starting.cancelled() or not starting.exception() or stopping.set()
+        )
+        keeping_time = asyncio.create_task(_keep_time(settings, coordinator, intake, stopping))
+        await stopping.wait()
+        if not starting.cancel():
+            starting.result()
+            await checks.enter_graceful_shutdown()
+            intake.closing.set()
+            # A private mesh has lost its only client, so there is nothing to wait for.
+            await server.stop(0 if settings.parent else limits.SHUTDOWN_SECONDS)
+        keeping_time.cancel()
+
+
+def _check_exposure(settings: ServerSettings, token: str) -> None:
+    if settings.tls is not None and (
+        settings.tls.cert is None or (settings.mutual_tls and settings.tls.ca is None)
+    ):
+        raise invalid("TLS needs --tls-cert and --tls-key, and mutual TLS also --tls-ca")
+    if not settings.listen or token or settings.mutual_tls or settings.allow_anonymous:
+        return
+    host, port = link.split_address(settings.listen)
+    try:
+        addresses = [str(info[4][0]) for info in socket.getaddrinfo(host, port)]
+    except OSError as error:
+        raise invalid(f"cannot listen on {settings.listen}: {error.strerror}") from None
+    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
+        raise failed_precondition(
+            f"anyone who can reach {settings.listen} could use the mesh; set {rpc.TOKEN_VARIABLE}, or pass --allow-anonymous"
+        )
+
+
+def _private_folder() -> "tempfile.TemporaryDirectory[str]":
+    parent = tempfile.gettempdir()
+    fits = len(os.fsencode(parent)) <= _MAX_FOLDER_LENGTH and re.fullmatch(r"[\w./-]+", parent, re.ASCII)
+    return tempfile.TemporaryDirectory(
+        prefix="fnmesh-", dir=parent if fits else "/tmp", ignore_cleanup_errors=True
+    )
+
+
+async def _open_link(
+    settings: ServerSettings, folder: str, coordinator: Coordinator
+) -> tuple[dict[str, Callable[[], Process]], mesh_pb2.JoinResponse | None]:
+    """Listens for workers. Returns how to start the coordinator's own, and what to tell any other."""
+    contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
+    security = Security(secrets.token_bytes(32), *contexts)
+    wanted = (
+        f"unix:{folder}/link"
+        if folder
+        else link.join_address(link.split_address(settings.listen)[0], settings.link_port)
+    )
+    try:
+        address = await coordinator.cluster.listen(wanted, security)
+    except OSError as error:
+        raise failed_precondition(
+            f"cannot listen on {wanted}: {error.strerror}; choose another address"
+        ) from None
+    launchers: dict[str, Callable[[], Process]] = {}
+    for task in range(settings.workers):
+        worker = WorkerSettings(
+            coordinator=link.dialable(address),
+            name=devices.worker_name(task),
+            listen=f"unix:{folder}/worker-{task}"
+            if folder
+            else link.join_address(link.split_address(address)[0], 0),
+            parent=os.getpid(),
+            **settings.shared(),
+        )
+        launchers[worker.name] = functools.partial(LocalProcess, worker, security.secret)
+    return launchers, None if folder else mesh_pb2.JoinResponse(
+        link_port=link.split_address(address)[1], secret=security.secret
+    )
+
+
+def _add_services(server: grpc.aio.Server, mesh: MeshService) -> health.aio.HealthServicer:
+    descriptor = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"]
+    server.add_generic_rpc_handlers([service_handler(descriptor, mesh)])
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection(
+        [descriptor.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    return checks
+
+
+def _bind(server: grpc.aio.Server, settings: ServerSettings, folder: str) -> str:
+    address = settings.listen or f"unix:{folder}/mesh"
+    try:
+        if settings.tls is None:
+            port = server.add_insecure_port(address)
+        else:
+            port = server.add_secure_port(
+                address, settings.tls.server_credentials(mutual=settings.mutual_tls)
+            )
+    except RuntimeError:
+        raise failed_precondition(
+            f"cannot listen on {address}: it may be in use; choose another with --listen"
+        ) from None
+    return address if folder else link.join_address(link.split_address(address)[0], port)
+
+
+async def _keep_time(
+    settings: ServerSettings, coordinator: Coordinator, intake: Intake, stopping: asyncio.Event
+) -> None:
+    admitted = trimmed = 0
+    while True:
+        for _ in range(round(1 / _POLL_SECONDS)):
+            await asyncio.sleep(_POLL_SECONDS)
+            if settings.parent and os.getppid() != settings.parent:
+                stopping.set()
+        coordinator.tick()
+        if admitted == intake.admitted != trimmed and not intake.calls:
+            trimmed = admitted
+            buffers.release_freed_memory()
+        admitted = intake.admitted

@@ -1,0 +1,87 @@
+"""Writes to the journal from the event loop. What arrives during one sync shares the next."""
+
+import asyncio
+import functools
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias, TypeVar
+
+from fnmesh_protos.errors import Error
+from fnmesh_protos.tensors import Tensor
+from fnmesh_storage.journal import Change, Journal
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_Write: TypeAlias = tuple[Sequence[Change], Callable[[Error | None], None]]
+
+
+class Recorder:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._thread = ThreadPoolExecutor(1, "journal")
+        self._pending: list[_Write] = []
+        self._unhurried: list[Change] = []
+        self._writing: asyncio.Task[None] | None = None
+
+    def write(self, changes: Sequence[Change], then: Callable[[Error | None], None]) -> None:
+        """Calls back once the changes are synced, or with the reason why none was made. Writes keep their order."""
+        self._pending.append((changes, then))
+        if self._writing is None:
+            self._writing = asyncio.create_task(self._write_groups())
+
+    async def written(self, changes: Sequence[Change]) -> None:
+        done: asyncio.Future[Error | None] = asyncio.Future()
+        self.write(changes, lambda error: None if done.done() else done.set_result(error))
+        if error := await done:
+            raise error
+
+    def write_eventually(self, change: Change) -> None:
+        """For a change that may be lost in a crash. It goes before any that is asked for later."""
+        self._unhurried.append(change)
+
+    def flush(self) -> None:
+        if self._unhurried:
+            self.write([], lambda _: None)
+
+    async def records(self, key: str) -> AsyncIterator[Tensor]:
+        for position in await self._on_thread(lambda: self._journal.records(key)):
+            yield await self._on_thread(functools.partial(self._journal.read, position))
+
+    async def close(self) -> None:
+        self.flush()
+        if self._writing is not None:
+            await self._writing
+        await self._on_thread(self._journal.close)
+
+    async def _write_groups(self) -> None:
+        try:
+            while self._pending:
+                group, self._pending = self._pending, []
+                unhurried, self._unhurried = self._unhurried, []
+                first, *errors = await self._on_thread(
+                    functools.partial(self._write_group, [unhurried, *(changes for changes, _ in group)])
+                )
+                if first is not None:
+                    self._unhurried[:0] = unhurried
+                for (_, then), error in zip(group, errors):
+                    then(error)
+        except Exception:
+            # Neither success nor failure can be reported. A restart finds out which it was.
+            log.critical("the journal cannot be trusted any more, so the coordinator stops", exc_info=True)
+            os._exit(1)
+        self._writing = None
+
+    def _write_group(self, batches: Sequence[Sequence[Change]]) -> list[Error | None]:
+        try:
+            if any(batches):
+                self._journal.write(change for changes in batches for change in changes)
+        except Error as error:
+            # A write that does not fit the disk must not fail the small ones beside it.
+            return [error] if len(batches) == 1 else [self._write_group([changes])[0] for changes in batches]
+        return [None] * len(batches)
+
+    def _on_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+        return asyncio.get_running_loop().run_in_executor(self._thread, work)

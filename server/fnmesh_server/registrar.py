@@ -1,0 +1,40 @@
+"""Changes to the function library: made one at a time, stored before they show, and made only once."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from fnmesh_graph.library import Entry, Library, check_name
+from fnmesh_protos.errors import Error
+from fnmesh_server import records
+from fnmesh_server.calls import Reply
+from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.outcomes import Key
+
+
+class Registrar:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._turn = asyncio.Lock()
+
+    async def change(self, key: Key, work_out: Callable[[Library], Mapping[str, Entry]]) -> None:
+        """A change that has begun is finished, even if its client goes away."""
+        await asyncio.shield(self._change(key, work_out))
+
+    async def _change(self, key: Key, work_out: Callable[[Library], Mapping[str, Entry]]) -> None:
+        coordinator, namespace, reply = self._coordinator, key[0], Reply(b"", [])
+        async with self._turn:
+            if (earlier := coordinator.outcomes.find(key)) is not None:
+                if isinstance(earlier, Error):
+                    raise earlier
+                return
+            check_name("namespace", namespace)
+            changed = await asyncio.to_thread(work_out, coordinator.catalog.view(namespace).library)
+            if coordinator.recorder is not None:
+                changes = [records.of_function(namespace, name, entry) for name, entry in changed.items()]
+                await coordinator.recorder.written([*changes, *records.of_outcome(key, reply)])
+            coordinator.catalog.open(namespace).library.apply(changed)
+            coordinator.catalog.drop_if_empty(namespace)
+            coordinator.outcomes.keep(key, reply, wrote=True)
+            for entry in changed.values():
+                if not entry.count:
+                    coordinator.planner.forget(entry.identity)

@@ -1,0 +1,46 @@
+"""The things that a call can run: a function from a library, or one operation on a variable."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+from fnmesh_graph.attrs import Callee
+from fnmesh_graph.graph import Arg, Graph, Node, Ref
+from fnmesh_graph.library import Library
+from fnmesh_graph.passes.inline import inline
+from fnmesh_protos.dtypes import RESOURCE, DType
+from fnmesh_protos.tf.graph_pb2 import AttrValue
+from fnmesh_server.planner import Source
+
+
+def function(library: Library, name: str, attrs: Mapping[str, AttrValue]) -> Source:
+    def capture() -> Callable[[], Graph]:
+        # A copy, so that a callee that is removed now does not fail the call.
+        snapshot = Library(dict(library.entries))
+        return lambda: inline(Callee(name, attrs), snapshot.find)
+
+    variant = tuple(
+        sorted((key, value.SerializeToString(deterministic=True)) for key, value in attrs.items())
+    )
+    return Source(name, library.entry(name).identity, variant, capture)
+
+
+def _one_op(
+    op: str, attrs: dict[str, object], takes: DType | None = None, gives: DType | None = None
+) -> Source:
+    args = (Arg("variable", RESOURCE), *([] if takes is None else [Arg("value", takes)]))
+    node = Node(op, op, tuple(Ref(arg.name) for arg in args), () if gives is None else (gives,), attrs)
+    graph = Graph(args, (node,), node.outputs, (node.name,))
+    return Source("", op, (takes, gives), lambda: lambda: graph)
+
+
+@functools.cache
+def read(dtype: DType) -> Source:
+    return _one_op("ReadVariableOp", {"dtype": dtype}, gives=dtype)
+
+
+@functools.cache
+def assign(dtype: DType) -> Source:
+    return _one_op("AssignVariableOp", {"dtype": dtype, "validate_shape": True}, takes=dtype)
+
+
+DESTROY = _one_op("DestroyResourceOp", {"ignore_lookup_error": True})

@@ -1,0 +1,117 @@
+"""One client's CallStream: calls come in, and answers go out in whatever order they are ready."""
+
+import asyncio
+import functools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from fnmesh_protos import rpc
+from fnmesh_protos.chunks import Assembler, Packer
+from fnmesh_protos.errors import Error, invalid
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, ClientFrame, ServerFrame
+from fnmesh_server.calls import Reply
+from fnmesh_server.catalog import DEFAULT_NAMESPACE
+from fnmesh_server.handlers import parse
+from fnmesh_server.intake import Intake, Ticket
+from fnmesh_server.outcomes import Outcomes
+
+# A client that sends and does not read is made to wait at this many unsent answers.
+_MAX_UNSENT = 1000
+
+
+class CallStream:
+    def __init__(self, intake: Intake, outcomes: Outcomes, context: Any) -> None:
+        self._intake = intake
+        self._outcomes = outcomes
+        self._context = context
+        self._tickets: dict[int, Ticket] = {}
+        self._uploads: dict[int, Assembler] = {}
+        self._unsent: deque[Iterator[ServerFrame]] = deque()
+        self._changed = asyncio.Event()
+        self._has_room = asyncio.Event()
+
+    async def serve(self) -> None:
+        """Ends once the client has no more to send, or the server is closing, and all has been answered."""
+        reading = asyncio.create_task(self._read())
+        closing = asyncio.create_task(self._intake.closing.wait())
+        for task in (reading, closing):
+            task.add_done_callback(lambda _: self._changed.set())
+        try:
+            while (
+                self._unsent
+                or len(self._tickets) > len(self._uploads)
+                or not (reading.done() or closing.done())
+            ):
+                if reading.done():
+                    reading.result()
+                await (self._write_one() if self._unsent else self._changed.wait())
+                self._changed.clear()
+            if reading.done():
+                reading.result()
+        finally:
+            reading.cancel()
+            closing.cancel()
+            for ticket in self._tickets.values():
+                ticket.close()
+
+    async def _write_one(self) -> None:
+        """Answers take turns by the frame, so a large one does not hold up the others."""
+        frames = self._unsent.popleft()
+        if (frame := next(frames, None)) is not None:
+            self._unsent.append(frames)
+            await self._context.write(frame.SerializeToString())
+        self._has_room.set()
+
+    async def _read(self) -> None:
+        while isinstance(raw := await self._context.read(), bytes):
+            frame = parse(ClientFrame, raw)
+            for call_id in frame.settled_call_ids:
+                self._outcomes.drop((frame.settled_namespace or DEFAULT_NAMESPACE, call_id))
+            kind = frame.WhichOneof("content")
+            if kind == "call" and frame.tag in self._tickets:
+                raise invalid(f"the tag {frame.tag} belongs to a call that is still in progress")
+            try:
+                # A call that comes while the server closes is not answered, so its client sends it again.
+                if kind == "call" and not self._intake.closing.is_set():
+                    self._on_call(frame.tag, frame.call)
+                elif kind == "chunk" and frame.tag in self._uploads:
+                    self._on_chunk(frame.tag, frame.chunk)
+            except Error as error:
+                self._uploads.pop(frame.tag, None)
+                self._answer(frame.tag, error.with_traceback(None))
+            while len(self._unsent) > _MAX_UNSENT:
+                self._has_room.clear()
+                await self._has_room.wait()
+
+    def _on_call(self, tag: int, request: CallRequest) -> None:
+        ticket = self._tickets[tag] = self._intake.admit(request)
+        upload = Assembler(request.args)
+        if upload.complete:
+            ticket.start(upload.tensors(), functools.partial(self._answer, tag))
+        else:
+            self._uploads[tag] = upload
+
+    def _on_chunk(self, tag: int, chunk: bytes) -> None:
+        self._uploads[tag].add(chunk)
+        if self._uploads[tag].complete:
+            self._tickets[tag].start(self._uploads.pop(tag).tensors(), functools.partial(self._answer, tag))
+
+    def _answer(self, tag: int, answer: Reply | Error) -> None:
+        self._unsent.append(self._frames(tag, answer))
+        self._changed.set()
+
+    def _frames(self, tag: int, answer: Reply | Error) -> Iterator[ServerFrame]:
+        packer = Packer(listed=tag in self._tickets and not self._tickets[tag].request.raw_results)
+        if isinstance(answer, Error):
+            frame = ServerFrame(tag=tag, failure=rpc.to_failure(answer))
+        else:
+            frame = ServerFrame(tag=tag, response=CallResponse.FromString(answer.response))
+            frame.response.results.extend(map(packer.value, answer.results))
+        # The ticket is closed before the last frame leaves, since the client may then use its tag again.
+        for chunk in packer.chunks():
+            yield frame
+            frame = ServerFrame(tag=tag, chunk=chunk)
+        if ticket := self._tickets.pop(tag, None):
+            ticket.close()
+        yield frame

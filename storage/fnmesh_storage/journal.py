@@ -1,0 +1,270 @@
+"""A durable map from keys to lists of records, in SQLite. `docs/state.md` describes the format.
+
+SQLite makes each batch atomic and drops a torn tail. On top of that, every piece of data has a checksum,
+the database holds the sum of those checksums, and a separate file holds the number of the last batch
+that was acknowledged. So damage is refused where SQLite would have passed over it.
+"""
+
+import fcntl
+import os
+import sqlite3
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import google_crc32c
+
+from fnmesh_protos import buffers
+from fnmesh_protos.errors import Error, data_loss, exhausted, failed_precondition
+from fnmesh_protos.tensors import Tensor
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"fnms")
+_PIECE_BYTES = 4 << 20
+_LOG_BYTES = 8 << 20
+_MARK = struct.Struct("<QI")
+_SCHEMA = f"""
+    BEGIN;
+    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA user_version = {FORMAT_VERSION};
+    CREATE TABLE head (batch INTEGER NOT NULL, checksums INTEGER NOT NULL);
+    INSERT INTO head VALUES (0, 0);
+    CREATE TABLE pieces (
+        id INTEGER PRIMARY KEY, key TEXT NOT NULL, start INTEGER NOT NULL, size INTEGER NOT NULL,
+        checksum INTEGER NOT NULL, data BLOB NOT NULL
+    );
+    CREATE INDEX pieces_by_key ON pieces (key);
+    COMMIT;
+"""
+
+
+class Put(NamedTuple):
+    """Replaces a key's records with one, given as buffers that follow each other."""
+
+    key: str
+    data: Sequence[bytes | memoryview]
+
+
+class Append(NamedTuple):
+    key: str
+    data: Sequence[bytes | memoryview]
+
+
+class Delete(NamedTuple):
+    key: str
+
+
+Change: TypeAlias = Put | Append | Delete
+
+
+class Journal:
+    """For one thread at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._mark = os.open(folder / "acknowledged", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise failed_precondition(
+                f"cannot keep state in {folder}: {error.strerror}; give a folder that you can write"
+            ) from None
+        self._db: sqlite3.Connection | None = None
+        try:
+            self._lock()
+            with self._reading():
+                self._open()
+        except Error:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._db is not None:
+            self._db.close()
+        os.close(self._mark)
+
+    def write(self, changes: Iterable[Change]) -> None:
+        """Applies all the changes and syncs them, or raises RESOURCE_EXHAUSTED having applied none."""
+        db, checksums = self._connection, self._checksums
+        try:
+            db.execute("BEGIN")
+            for change in changes:
+                if not isinstance(change, Append):
+                    checksums -= sum(
+                        row[0]
+                        for row in db.execute(
+                            "DELETE FROM pieces WHERE key = ? RETURNING checksum", (change.key,)
+                        )
+                    )
+                if not isinstance(change, Delete):
+                    checksums += self._insert(change.key, change.data)
+            db.execute("UPDATE head SET batch = ?, checksums = ?", (self._batch + 1, checksums))
+            db.execute("COMMIT")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname not in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
+                raise  # after a failed sync, nobody knows what the disk holds
+            self._recover_space()
+            raise exhausted(
+                f"cannot write to {self._folder}: {error}; nothing was changed, so free some space and try again"
+            ) from None
+        self._batch, self._checksums = self._batch + 1, checksums
+        self._write_mark()
+
+    def keys(self, prefix: str) -> list[str]:
+        query = "SELECT key FROM pieces WHERE key >= ? AND key < ? GROUP BY key ORDER BY min(id)"
+        with self._reading():
+            return [key for (key,) in self._connection.execute(query, (prefix, prefix + "\U0010ffff"))]
+
+    def records(self, key: str) -> list[int]:
+        """Positions from which `read` gets the key's records, oldest first."""
+        with self._reading():
+            return [
+                row
+                for (row,) in self._connection.execute(
+                    "SELECT id FROM pieces WHERE key = ? AND start = 0 ORDER BY id", (key,)
+                )
+            ]
+
+    def read(self, position: int) -> Tensor:
+        """A record's bytes, aligned."""
+        query = "SELECT key, start, size, checksum, data FROM pieces WHERE id = ?"
+        with self._reading():
+            record, filled = None, 0
+            while record is None or filled < len(record):
+                key, start, size, checksum, data = self._connection.execute(query, (position,)).fetchone()
+                if start != filled or checksum != _checksum(key, start, size, data):
+                    raise self._damaged(f"a record of {key!r} fails its checksum")
+                record = buffers.allocate(size) if record is None else record
+                record.data[start : start + len(data)] = data
+                filled, position = filled + len(data), position + 1
+            return record
+
+    @property
+    def _connection(self) -> sqlite3.Connection:
+        assert self._db is not None
+        return self._db
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise failed_precondition(
+                f"another coordinator is using {self._folder}; stop it, or give this one its own folder"
+            ) from None
+
+    def _open(self) -> None:
+        acknowledged = self._read_mark()
+        path = self._folder / "journal.db"
+        if acknowledged and not path.exists():
+            raise self._damaged("journal.db is missing")
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        db = self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        ((application,), (found,)) = (
+            db.execute(f"PRAGMA {name}").fetchone() for name in ("application_id", "user_version")
+        )
+        is_new = not acknowledged and not db.execute("SELECT count(*) FROM sqlite_schema").fetchone()[0]
+        if not is_new and application != _APPLICATION_ID:
+            raise self._damaged("journal.db is not fnmesh's")
+        if found > FORMAT_VERSION:
+            raise failed_precondition(
+                f"{self._folder} has format {found}, and this fnmesh reads up to {FORMAT_VERSION}; upgrade fnmesh"
+            )
+        if is_new:
+            db.execute("PRAGMA auto_vacuum = FULL")
+        for setting in (
+            "journal_mode = WAL",
+            "synchronous = FULL",
+            f"journal_size_limit = {_LOG_BYTES}",
+            "secure_delete = OFF",
+        ):
+            db.execute(f"PRAGMA {setting}")
+        if is_new:
+            db.executescript(_SCHEMA)
+        if (verdict := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise self._damaged(verdict)
+        self._batch, self._checksums = db.execute("SELECT batch, checksums FROM head").fetchone()
+        if self._batch < acknowledged:
+            raise self._damaged(f"it ends at batch {self._batch}, but batch {acknowledged} was acknowledged")
+        total = 0
+        for key, start, size, checksum, data in db.execute(
+            "SELECT key, start, size, checksum, data FROM pieces"
+        ):
+            if checksum != _checksum(key, start, size, data):
+                raise self._damaged(f"a record of {key!r} fails its checksum")
+            total += checksum
+        if total != self._checksums:
+            raise self._damaged("records are missing")
+        self._write_mark()
+
+    def _insert(self, key: str, data: Sequence[bytes | memoryview]) -> int:
+        size, start, checksums = sum(map(len, data)), 0, 0
+        for piece in _pieces(data):
+            checksum = _checksum(key, start, size, piece)
+            self._connection.execute(
+                "INSERT INTO pieces VALUES (NULL, ?, ?, ?, ?, ?)", (key, start, size, checksum, piece)
+            )
+            start, checksums = start + len(piece), checksums + checksum
+        return checksums
+
+    def _recover_space(self) -> None:
+        """Gives back what a failed batch took, so that a smaller one, such as a delete, can succeed."""
+        if self._connection.in_transaction:
+            self._connection.execute("ROLLBACK")
+        with suppress(sqlite3.OperationalError):
+            self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _read_mark(self) -> int:
+        mark = os.pread(self._mark, _MARK.size + 1, 0)
+        if not mark:
+            return 0
+        if len(mark) != _MARK.size or _MARK.unpack(mark)[1] != google_crc32c.value(mark[:8]):
+            raise self._damaged("the file `acknowledged` fails its checksum")
+        return int(_MARK.unpack(mark)[0])
+
+    def _write_mark(self) -> None:
+        # Neither synced nor required: a mark that lags only makes the check weaker.
+        with suppress(OSError):
+            os.pwrite(
+                self._mark, _MARK.pack(self._batch, google_crc32c.value(self._batch.to_bytes(8, "little"))), 0
+            )
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorname", "").startswith(
+                ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
+            ):
+                raise failed_precondition(
+                    f"cannot use {self._folder}: {error}; check its disk and permissions"
+                ) from None
+            raise self._damaged(str(error)) from None
+        except (TypeError, ValueError, AttributeError, struct.error) as error:
+            raise self._damaged(f"a row has the wrong form ({error})") from None
+
+    def _damaged(self, how: str) -> Error:
+        return data_loss(f"the state in {self._folder} is damaged: {how}; restore the folder from a backup")
+
+
+def _checksum(key: str, start: int, size: int, data: bytes) -> int:
+    return int(
+        google_crc32c.extend(google_crc32c.value(key.encode() + struct.pack("<qq", start, size)), data)
+    )
+
+
+def _pieces(data: Sequence[bytes | memoryview]) -> Iterator[bytes]:
+    pending: list[memoryview] = []
+    room, is_first = _PIECE_BYTES, True
+    for buffer in data:
+        rest = memoryview(buffer)
+        while len(rest) >= room:
+            yield b"".join([*pending, rest[:room]])
+            pending, rest, room, is_first = [], rest[room:], _PIECE_BYTES, False
+        pending.append(rest)
+        room -= len(rest)
+    if is_first or room < _PIECE_BYTES:
+        yield b"".join(pending)

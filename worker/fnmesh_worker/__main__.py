@@ -1,0 +1,14 @@
+"""Starts a worker. The one argument is its `WorkerSettings` as JSON."""
+
+import os
+import sys
+
+# These are read on import. NumPy gets only small products, and its idle threads would spin.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+from fnmesh_protos.settings import WorkerSettings
+from fnmesh_worker.process import main
+
+main(WorkerSettings.from_json(sys.argv[1]))

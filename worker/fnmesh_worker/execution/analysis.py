@@ -1,0 +1,67 @@
+"""Which values of a graph are known while it is traced, and which have to be."""
+
+import math
+
+from fnmesh_graph import ops, signatures
+from fnmesh_graph.graph import Graph, Node, Ref
+from fnmesh_protos import dtypes, tensors
+from fnmesh_worker.execution.routine import LARGE_CONSTANT
+from fnmesh_worker.kernels.registry import KERNELS, Backend, static_slots
+
+
+def is_control_flow(node: Node) -> bool:
+    return bool(node.bodies) or node.op == ops.RECURSE
+
+
+def backend(node: Node) -> Backend:
+    return Backend.HOST if is_control_flow(node) else KERNELS[node.op].backend
+
+
+def is_pure(node: Node) -> bool:
+    return (
+        not is_control_flow(node) and not signatures.signature(node.op).is_stateful and node.op != ops.MISSING
+    )
+
+
+def is_large_constant(node: Node) -> bool:
+    return node.op == "Const" and math.prod(tensors.declared(node.attrs["value"])[1]) > LARGE_CONSTANT
+
+
+def static_inputs(node: Node) -> list[Ref]:
+    """The inputs whose values decide a shape."""
+    if node.op == ops.CASE:
+        positions = {position for body in node.bodies for position in static_args(body)}
+        return [node.inputs[position + 1] for position in sorted(positions)]
+    return [] if is_control_flow(node) else [node.inputs[slot] for slot in static_slots(node.op, node.attrs)]
+
+
+def shape_deciders(graph: Graph) -> set[str]:
+    """The nodes and arguments whose values lead to a static input."""
+    deciders: set[str] = set()
+    for node in reversed(graph.nodes):
+        deciders.update(ref.name for ref in static_inputs(node))
+        if node.name in deciders and node.op not in ops.SHAPE_READERS:
+            deciders.update(ref.name for ref in node.inputs)
+    return deciders
+
+
+def static_args(graph: Graph) -> list[int]:
+    deciders = shape_deciders(graph)
+    return [position for position, arg in enumerate(graph.args) if arg.name in deciders]
+
+
+def foldable(graph: Graph) -> set[str]:
+    """The nodes whose values follow from small constants and from shapes alone."""
+    found: set[str] = set()
+    for node in graph.nodes:
+        if node.op in ops.SHAPE_READERS:
+            folds = dtypes.is_numeric(node.attrs["T"])
+        else:
+            folds = (
+                all(ref.name in found for ref in node.inputs)
+                and is_pure(node)
+                and backend(node) is not Backend.XLA
+            )
+        if folds and not is_large_constant(node):
+            found.add(node.name)
+    return found

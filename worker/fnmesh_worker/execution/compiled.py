@@ -1,0 +1,99 @@
+"""Compiles functions with XLA, into a bounded cache."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
+
+import jax
+
+from fnmesh_protos.errors import Error, exhausted
+from fnmesh_worker.execution.routine import CONTROL
+
+T = TypeVar("T")
+
+MAX_VARIANTS = 32  # of one piece or loop
+MAX_COMPILED = 512  # in the whole worker
+
+
+class Variants:
+    """What has been compiled for one piece or loop, by shapes. It is freed with its owner."""
+
+    _lock = threading.RLock()
+    # Every entry of the worker, least recently used first.
+    _uses: OrderedDict[tuple[int, Hashable], "weakref.ref[Variants]"] = OrderedDict()
+    evictions = 0
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+        weakref.finalize(self, Variants._forget, id(self), self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Callers that want the same variant share one compilation."""
+        with self._lock:
+            entry = self._entries.get(key)
+            if mine := entry is None:
+                entry = self._add(key)
+            else:
+                self._entries.move_to_end(key)
+                self._uses.move_to_end((id(self), key))
+        assert entry is not None
+        if mine:
+            try:
+                entry.set_result(make())
+            except BaseException:
+                self._drop(key)
+                entry.cancel()
+                raise
+        try:
+            result: T = entry.result()
+        except CancelledError:
+            return self.get(key, make)
+        return result
+
+    def _add(self, key: Hashable) -> "Future[Any]":
+        if len(self._entries) >= MAX_VARIANTS:
+            self._drop(next(iter(self._entries)))
+        if len(self._uses) >= MAX_COMPILED:
+            (_, oldest), owner = self._uses.popitem(last=False)
+            if (variants := owner()) is not None:
+                variants._drop(oldest)
+        self._entries[key] = Future()
+        self._uses[id(self), key] = weakref.ref(self)
+        return self._entries[key]
+
+    def _drop(self, key: Hashable) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+            self._uses.pop((id(self), key), None)
+            Variants.evictions += 1
+
+    @classmethod
+    def _forget(cls, owner: int, entries: OrderedDict[Hashable, Any]) -> None:
+        with cls._lock:
+            for key in entries:
+                cls._uses.pop((owner, key), None)
+
+
+def compile_function(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """Compiles for the shapes of `args`, and refuses code that would need more memory than the worker has."""
+    control = CONTROL.get()
+    lowered = jax.jit(function).lower(*args)
+    control.check()
+    executable: Any = lowered.compile()
+    memory = executable.memory_analysis()
+    if 0 < control.memory_limit < memory.temp_size_in_bytes + memory.output_size_in_bytes:
+        raise too_large(memory.temp_size_in_bytes + memory.output_size_in_bytes, control.memory_limit)
+    compiled: Callable[..., Any] = executable
+    return compiled
+
+
+def too_large(needed: int, limit: int) -> Error:
+    return exhausted(
+        f"the computation needs {needed:,} bytes, and the worker's limit is {limit:,}; use smaller batches, or raise --memory"
+    )

@@ -1,0 +1,187 @@
+"""Runs a While: compiled whole if its body allows, and otherwise step by step from the host."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from grpc import StatusCode
+
+from fnmesh_graph import ops
+from fnmesh_graph.graph import Graph
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import Error
+from fnmesh_worker.execution import analysis
+from fnmesh_worker.execution.carried_lists import ListLayout, describe_list, find_layouts
+from fnmesh_worker.execution.compiled import Variants, compile_function
+from fnmesh_worker.execution.piece import host_limit
+from fnmesh_worker.execution.routine import CONTROL, Routine, Step
+from fnmesh_worker.execution.tracing import traceable
+from fnmesh_worker.kernels import checks
+from fnmesh_worker.kernels.checks import UntraceableError
+from fnmesh_worker.kernels.rows import Rows
+from fnmesh_worker.opaque import Opaque
+from fnmesh_worker.tensor_lists import TensorList, TracedList
+
+# Compiled code cannot be interrupted, so it comes back this often to see whether the call was stopped.
+_BURST_SECONDS = 0.05
+
+
+@dataclass
+class _Bursts:
+    """A compiled loop that takes a limited number of steps, and what is known of how many fit a burst."""
+
+    run: Callable[..., Any]
+    steps: int = 1
+    shortest: float = math.inf
+
+    def learn(self, steps: int, seconds: float) -> None:
+        # Entering the loop copies its values, which may alone take longer than a burst should.
+        self.shortest = min(self.shortest, seconds)
+        target = max(_BURST_SECONDS, 2 * self.shortest)
+        if steps == self.steps or seconds > target:
+            self.steps = max(1, int(steps * min(16, target / seconds)))
+
+
+class Loop:
+    def __init__(self, body: Graph, varying: bool, make_program: Callable[[bool], Step]) -> None:
+        self._body = body
+        self._varying = varying
+        self._on_host = functools.cache(make_program)
+        # An inner loop could keep the compiled code from ever coming back.
+        self._is_innermost = all(
+            node.op == ops.CASE or not analysis.is_control_flow(node) for node in body.walk()
+        )
+        self._limit = host_limit(body, varying) if varying and self._is_innermost else -1
+        self._carried = [i for i in range(len(body.args)) if not body.passes_through(i)]
+        self._static = set(analysis.static_args(body))
+        self._variants = Variants()
+
+    def __call__(self, values: list[Any]) -> Sequence[Any]:
+        control = CONTROL.get()
+        compiles = (
+            self._is_innermost
+            and max(math.prod(getattr(value, "shape", ())) for value in values) > self._limit
+        )
+        varying = self._varying
+        while values[0]:
+            control.check()
+            if compiles:
+                try:
+                    values, failed = self._run_compiled(values)
+                except UntraceableError:
+                    compiles, varying = False, True
+                    continue
+                if not failed:
+                    continue
+            # The host runs the step whose check failed, to say why or to make a full list longer.
+            before, values = values, list(self._on_host(varying)(values))
+            varying = varying or any(
+                getattr(before[i], "shape", ()) != getattr(values[i], "shape", ()) for i in self._carried
+            )
+        return values
+
+    @functools.cached_property
+    def _traceable(self) -> Routine:
+        return traceable(self._body)
+
+    def _run_compiled(self, values: list[Any]) -> tuple[list[Any], bool]:
+        """Runs until the loop ends, a list is full, or the next step would fail a check."""
+        state, layouts = self._enter(values)
+        fixed = {i: np.asarray(state[i]) for i in self._static if i not in layouts and i not in self._carried}
+        key = (
+            *(layouts[i] if i in layouts else self._describe(value, i) for i, value in enumerate(state)),
+            "compiled",
+        )
+        bursts = self._variants.get(key, lambda: _attempt(lambda: self._compile(state, fixed, layouts)))
+        if bursts is None:
+            raise UntraceableError
+        control = CONTROL.get()
+        while True:
+            entropy, budget, began = checks.new_entropy(), bursts.steps, time.perf_counter()
+            steps, passed, carry = bursts.run(state, np.int64(budget), entropy)
+            steps, failed = int(steps), not passed
+            bursts.learn(steps, time.perf_counter() - began)
+            if failed:
+                _, _, carry = bursts.run(state, np.int64(steps - 1), entropy)
+            for i, value in zip(self._carried, carry):
+                state[i] = value
+            if failed or steps < budget or not state[0]:
+                break
+            control.check()
+        results = list(values)
+        for i in self._carried:
+            results[i] = layouts[i].leave(state[i], values[i]) if i in layouts else state[i]
+        return results, failed
+
+    def _enter(self, values: list[Any]) -> tuple[list[Any], dict[int, ListLayout]]:
+        """The values as arrays for XLA, and how each tensor list among them is laid out."""
+        state = [np.asarray(value) if isinstance(value, Rows) else value for value in values]
+        for value in state:
+            if not isinstance(value, TensorList) and (
+                isinstance(value, Opaque) or value.dtype == dtypes.STRING
+            ):
+                raise UntraceableError
+        lists = {
+            i: describe_list(value, i in self._static)
+            for i, value in enumerate(state)
+            if isinstance(value, TensorList)
+        }
+        if not lists:
+            return state, {}
+        fixed = {i: np.asarray(state[i]) for i in self._static if i not in lists and i not in self._carried}
+        key = tuple(lists[i] if i in lists else self._describe(value, i) for i, value in enumerate(state))
+        layouts = self._variants.get(
+            key, lambda: _attempt(lambda: find_layouts(self._traceable, state, fixed, lists))
+        )
+        if layouts is None:
+            raise UntraceableError
+        return [layouts[i].enter(value) if i in layouts else value for i, value in enumerate(state)], layouts
+
+    def _describe(self, value: Any, position: int) -> Hashable:
+        is_fixed = position in self._static and position not in self._carried
+        return value.shape, value.dtype, np.asarray(value).tobytes() if is_fixed else None
+
+    def _compile(self, example: list[Any], fixed: dict[int, Any], layouts: dict[int, ListLayout]) -> _Bursts:
+        carried, routine = self._carried, self._traceable
+
+        def burst(state: list[Any], budget: Any, entropy: Any) -> Any:
+            def goes_on(progress: Any) -> Any:
+                steps, passed, carry = progress
+                current = {**dict(enumerate(state)), **dict(zip(carried, carry))}
+                going = current[0] & passed & (steps < budget)
+                for i, layout in layouts.items():
+                    going &= layout.has_room(current[i])
+                return going
+
+            def step(progress: Any) -> Any:
+                steps, _, carry = progress
+                current = {**dict(enumerate(state)), **dict(zip(carried, carry)), **fixed}
+                args = [layouts[i].traced(value) if i in layouts else value for i, value in current.items()]
+                with checks.tracing(entropy.at[1].add(steps.astype(np.uint64))) as trace:
+                    results = routine(args)
+                carry = [
+                    layouts[i].arrays(TracedList.of(results[i])) if i in layouts else results[i]
+                    for i in carried
+                ]
+                return steps + 1, trace.passed(), carry
+
+            return jax.lax.while_loop(goes_on, step, (np.int64(0), np.True_, [state[i] for i in carried]))
+
+        return _Bursts(compile_function(burst, example, np.int64(0), checks.new_entropy()))
+
+
+def _attempt(trace: Callable[[], Any]) -> Any:
+    """None if the body cannot be traced. The host then finds out whether that was the program's fault."""
+    try:
+        return trace()
+    except (UntraceableError, TypeError, ValueError):
+        return None
+    except Error as error:
+        if error.code in (StatusCode.CANCELLED, StatusCode.RESOURCE_EXHAUSTED):
+            raise
+        return None

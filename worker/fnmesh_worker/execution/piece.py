@@ -1,0 +1,157 @@
+"""A run of nodes that XLA can compile, and the choice of whether it should."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from grpc import StatusCode
+
+from fnmesh_graph import ops
+from fnmesh_graph.graph import Graph
+from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.errors import Error
+from fnmesh_worker.execution import analysis
+from fnmesh_worker.execution.compiled import Variants, compile_function
+from fnmesh_worker.execution.routine import Routine, on_host
+from fnmesh_worker.execution.tracing import traceable
+from fnmesh_worker.kernels import checks
+from fnmesh_worker.kernels.registry import Backend
+from fnmesh_worker.kernels.rows import Rows
+from fnmesh_worker.opaque import MISSING, Opaque
+
+# A compilation takes tens of milliseconds for each new shape, so NumPy keeps the work that it would
+# finish about as soon: few nodes on tensors of moderate size, and small work whose shapes keep changing.
+_FEW_NODES = 24
+_ELEMENT_STEPS = 1 << 22
+_PRODUCT_ELEMENTS = 1 << 15
+_VARYING_ELEMENTS = 1 << 20
+
+
+def host_limit(graph: Graph, varying: bool) -> float:
+    """The size of tensor up to which NumPy runs a graph. It depends on nothing but the graph."""
+    folded = analysis.foldable(graph)
+    deciders = analysis.shape_deciders(graph)
+    work = [
+        node
+        for node in graph.walk()
+        if node.op not in ops.FREE and not (node.name in folded and node.name in deciders)
+    ]
+    if not work:
+        return math.inf
+    if any(analysis.backend(node) is Backend.XLA for node in work):
+        return -1
+    limit = -1
+    if len(work) <= _FEW_NODES:
+        limit = (
+            _PRODUCT_ELEMENTS
+            if any(node.op in ops.CONTRACTIONS for node in work)
+            else _ELEMENT_STEPS // len(work)
+        )
+    return max(limit, _VARYING_ELEMENTS) if varying else limit
+
+
+@dataclass(frozen=True)
+class _Variant:
+    function: Callable[..., Any]
+    # For each result, its position among the inputs followed by the known values and the computed ones.
+    sources: list[int]
+    known: list[Any]
+
+
+class Piece:
+    def __init__(self, graph: Graph, varying: bool) -> None:
+        self._graph = graph
+        self._host = Routine(graph, on_host)
+        self._limit = host_limit(graph, varying)
+        self.static = analysis.static_args(graph)
+        # A shape that is asked for says how large the piece's own tensors will be.
+        asked = {ref.name for node in graph.nodes for ref in analysis.static_inputs(node)}
+        shapes = [
+            tensors.from_proto(node.attrs["value"])
+            for node in graph.nodes
+            if node.op == "Const" and node.name in asked
+        ]
+        self._least_size = max(map(_volume, shapes), default=0)
+        self._resources = [i for i, arg in enumerate(graph.args) if arg.dtype == dtypes.RESOURCE]
+        self._is_random = any("seed2" in node.attrs for node in graph.nodes)
+        self._variants = Variants()
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if self._suits_host(inputs):
+            return self._host(inputs)
+        given = list(inputs)
+        for i in self._resources:
+            if isinstance(inputs[i], Rows):
+                inputs[i] = np.asarray(inputs[i])
+        fixed = [*self.static, *(i for i in self._resources if inputs[i] is MISSING)]
+        for i in self.static:
+            inputs[i] = inputs[i] if inputs[i] is MISSING else np.asarray(inputs[i])
+        key = (
+            *[value if value is MISSING else value.shape for value in inputs],
+            *[inputs[i].dtype for i in self._resources if inputs[i] is not MISSING],
+            *[inputs[i].tobytes() for i in self.static if inputs[i] is not MISSING],
+        )
+        dynamic = [value for i, value in enumerate(inputs) if i not in fixed] if fixed else inputs
+        try:
+            variant = self._variants.get(key, lambda: self._compile(inputs, fixed, dynamic))
+        except Error as error:
+            if error.code is StatusCode.INVALID_ARGUMENT and any(
+                node.op == "Assert" for node in self._graph.nodes
+            ):
+                self._host(given)  # an assertion may have been meant to catch this first
+            raise
+        computed, passed = variant.function(dynamic, checks.new_entropy() if self._is_random else None)
+        if passed is not None and not passed:
+            return self._host(given)
+        values = [*inputs, *variant.known, *computed]
+        return [values[source] for source in variant.sources]
+
+    def _suits_host(self, inputs: list[Any]) -> bool:
+        for i in self._resources:
+            state = inputs[i]
+            if (
+                state is not MISSING
+                and not isinstance(state, Rows)
+                and (isinstance(state, Opaque) or state.dtype == dtypes.STRING)
+            ):
+                return True
+        if self._limit < self._least_size:
+            return False
+        sizes = [math.prod(value.shape) for value in inputs if value is not MISSING]
+        return max([0, *sizes, *(_volume(inputs[i]) for i in self.static)]) <= self._limit
+
+    @functools.cached_property
+    def _traceable(self) -> Routine:
+        return traceable(self._graph)
+
+    def _compile(self, inputs: list[Any], fixed: list[int], dynamic: list[Any]) -> _Variant:
+        known: list[Any] = []
+        sources: list[int] = []
+
+        def function(traced: list[Any], entropy: Any) -> tuple[list[Any], Any]:
+            remaining = iter(traced)
+            args = [value if i in fixed else next(remaining) for i, value in enumerate(inputs)]
+            with checks.tracing(entropy) as trace:
+                results = self._traceable(args)
+            # XLA would copy a value that only passes through, such as a variable that is read and sent.
+            positions = {id(value): i for i, value in enumerate(args)}
+            new = {id(value): value for value in results if id(value) not in positions}
+            known[:] = [value for value in new.values() if not checks.is_traced(value)]
+            computed = [value for value in new.values() if checks.is_traced(value)]
+            positions.update((id(value), i) for i, value in enumerate([*known, *computed], len(args)))
+            sources[:] = [positions[id(value)] for value in results]
+            return computed, trace.passed() if trace.conditions else None
+
+        compiled = compile_function(function, dynamic, checks.new_entropy() if self._is_random else None)
+        # JAX keeps the function, and must not keep this call's tensors with it.
+        inputs = []
+        return _Variant(compiled, sources, known)
+
+
+def _volume(shape: Any) -> float:
+    if shape is MISSING or shape.size > tensors.MAX_RANK or shape.dtype.kind not in "iu":
+        return 0
+    return abs(math.prod(size or 1 for size in np.ravel(shape).tolist()))

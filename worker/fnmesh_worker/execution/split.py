@@ -1,0 +1,111 @@
+"""Splits a stage into pieces that XLA can compile and the work that the host does between them.
+
+Even levels are the host's and odd ones are XLA's. A node takes the first level of its kind after its
+inputs; a value that decides a shape must come from an earlier piece, which makes it part of the key
+of this one. Foldable nodes belong to no level: every piece computes those that it needs.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from fnmesh_graph.graph import Graph, Node, Ref
+from fnmesh_graph.passes.grouping import group, rewire
+from fnmesh_protos.dtypes import STRING, VARIANT
+from fnmesh_worker.execution import analysis
+from fnmesh_worker.kernels.registry import Backend
+
+HOST_PIECE, XLA_PIECE = "host piece", "XLA piece"
+
+
+def split(graph: Graph) -> Graph:
+    """A graph of pieces and large constants. A piece's attribute `varying` says that data decides its shapes."""
+    types, folded, deciders = graph.dtypes(), analysis.foldable(graph), analysis.shape_deciders(graph)
+    consumed = {ref.name for node in graph.nodes for ref in node.inputs}
+    results = {ref.name for ref in graph.results}
+    levels: dict[str, int] = defaultdict(int)
+    members: dict[int, list[Node]] = defaultdict(list)
+    varying: set[str] = set()
+    steps = [node for node in graph.nodes if analysis.is_large_constant(node)]
+    constants = {node.name for node in steps}
+
+    def on_host(node: Node) -> bool:
+        used = [*node.dtypes, *(types[ref] for ref in node.inputs if ref.name not in folded)]
+        if (
+            analysis.backend(node) in (Backend.HOST, Backend.HOST_OUTSIDE_LOOPS)
+            or STRING in used
+            or VARIANT in used
+        ):
+            return True
+        return node.name in deciders and all(dtype.kind in "iub" for dtype in used)
+
+    for node in graph.nodes:
+        if node.name in constants:
+            continue
+        level = max((levels[name] for name in node.sources), default=0)
+        if any(ref.name in varying for ref in node.inputs):
+            varying.add(node.name)
+        if node.name in folded:
+            if node.name in results or node.name not in consumed:
+                members[level].append(node)
+        elif on_host(node):
+            level += level % 2
+            members[level].append(node)
+            if (
+                analysis.backend(node) is Backend.HOST
+                and not analysis.is_control_flow(node)
+                and node.name not in deciders
+            ):
+                varying.add(node.name)
+        else:
+            level = (
+                max(
+                    [
+                        level,
+                        *(
+                            levels[ref.name] + 1
+                            for ref in analysis.static_inputs(node)
+                            if ref.name not in folded
+                        ),
+                    ]
+                )
+                | 1
+            )
+            members[level].append(node)
+        levels[node.name] = level
+
+    pieces = _with_folded_inputs(graph, members, folded)
+    wanted = {
+        ref
+        for level, nodes in pieces.items()
+        for node in nodes
+        for ref in node.inputs
+        if ref.name not in folded and levels[ref.name] != level
+    }
+    wanted.update(graph.results)
+    moved: dict[Ref, Ref] = {}
+    for level, nodes in pieces.items():
+        own = {ref for node in members[level] for ref in node.outputs if ref in wanted}
+        piece, outputs = group(f"piece:{level}", XLA_PIECE if level % 2 else HOST_PIECE, nodes, own, types)
+        tainted = any(ref.name in varying for ref in piece.inputs) or any(
+            node.name in varying for node in nodes
+        )
+        steps.append(replace(rewire(piece, moved), attrs={"varying": tainted}))
+        moved.update(zip(outputs, piece.outputs))
+    return Graph(graph.args, tuple(steps), tuple(moved.get(ref, ref) for ref in graph.results))
+
+
+def _with_folded_inputs(
+    graph: Graph, members: dict[int, list[Node]], folded: set[str]
+) -> dict[int, list[Node]]:
+    positions = {node.name: position for position, node in enumerate(graph.nodes)}
+    pieces = {}
+    for level in sorted(members):
+        pending = list(members[level])
+        included = {positions[node.name] for node in pending}
+        while pending:
+            for ref in pending.pop().inputs:
+                if ref.name in folded and positions[ref.name] not in included:
+                    included.add(positions[ref.name])
+                    pending.append(graph.nodes[positions[ref.name]])
+        pieces[level] = [graph.nodes[position] for position in sorted(included)]
+    return pieces

@@ -1,0 +1,109 @@
+"""The committed state of a worker's resources, and writes on their way to it."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnmesh_protos import buffers, dtypes
+from fnmesh_protos.errors import exhausted
+from fnmesh_protos.v1.link_pb2 import Done
+from fnmesh_protos.values import Composite, Portable
+from fnmesh_worker import opaque
+from fnmesh_worker.opaque import MISSING, Editable, Opaque
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Writes that can no longer fail, and the memory set aside for them."""
+
+    states: Mapping[int, Any]
+    sizes: Mapping[int, int]
+    growth: int
+
+
+class Store:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._states: dict[int, Any] = {}
+        self._sizes: dict[int, int] = {}
+        self._used = 0  # committed or set aside
+
+    def get(self, resource: int) -> Any:
+        return self._states.get(resource, MISSING)
+
+    def prepare(self, states: Mapping[int, Any]) -> Prepared:
+        sizes = {resource: _size(state) for resource, state in states.items()}
+        growth = max(0, sum(size - self._sizes.get(resource, 0) for resource, size in sizes.items()))
+        if self._limit and growth > max(0, self._limit - self._used):
+            raise exhausted(
+                f"the write needs {growth:,} more bytes, and {max(0, self._limit - self._used):,} of the worker's "
+                f"{self._limit:,} are free; delete variables, use another worker, or raise --memory"
+            )
+        prepared = Prepared({resource: _storable(state) for resource, state in states.items()}, sizes, growth)
+        self._used += growth
+        return prepared
+
+    def abort(self, prepared: Prepared) -> None:
+        self._used -= prepared.growth
+
+    def commit(self, prepared: Prepared) -> None:
+        self._used -= prepared.growth
+        for resource, state in prepared.states.items():
+            self._used += prepared.sizes[resource] - self._sizes.pop(resource, 0)
+            if state is MISSING:
+                self._states.pop(resource, None)
+            else:
+                self._states[resource] = state.commit() if isinstance(state, Editable) else state
+                self._sizes[resource] = prepared.sizes[resource]
+
+    def report(self, resource: int, state: Any, whole: Container[int]) -> tuple[Portable, bool]:
+        """A new state as the journal keeps it, and whether that is only the edits to the committed one."""
+        if (
+            isinstance(state, Editable)
+            and resource not in whole
+            and (edits := state.edits_since(self.get(resource))) is not None
+        ):
+            return Composite(state.kind, tuple(map(opaque.to_portable, edits))), True
+        return opaque.to_portable(state), False
+
+    def restore(self, resource: int, value: Portable, is_edits: bool) -> None:
+        """Takes back what `report` gave. What was once committed is not subject to the limit."""
+        if is_edits and isinstance(value, Composite):
+            editable = opaque.class_of(value.kind)
+            assert issubclass(editable, Editable)
+            state = editable.edited(self.get(resource), *map(opaque.from_portable, value.parts))
+        else:
+            state = opaque.from_portable(value)
+        self.commit(Prepared({resource: _storable(state)}, {resource: _size(state)}, 0))
+
+
+def describe(resource: int, state: Any, size: int) -> Done.Write:
+    if state is MISSING:
+        return Done.Write(resource=resource)
+    if hasattr(state, "shape"):
+        return Done.Write(resource=resource, dtype=dtypes.to_enum(state.dtype), shape=state.shape, size=size)
+    dtype = dtypes.RESOURCE if isinstance(state, Editable) else dtypes.VARIANT
+    return Done.Write(resource=resource, dtype=dtypes.to_enum(dtype), size=size)
+
+
+def _size(state: Any) -> int:
+    if isinstance(state, Opaque):
+        return state.nbytes if isinstance(state, Editable) else sum(map(_size, state.parts()))
+    return int(state.nbytes + (sum(map(len, state.flat)) if state.dtype == dtypes.STRING else 0))
+
+
+def _storable(state: Any) -> Any:
+    if isinstance(state, Editable):
+        return state.prepare()
+    if not isinstance(state, np.ndarray):
+        return state
+    if not state.ndim or state.dtype == dtypes.STRING:
+        return state.copy()
+    # A small view must not keep a large buffer alive.
+    if getattr(state.base, "nbytes", 0) > 2 * state.nbytes + 2 * buffers.ALIGNMENT:
+        state = buffers.aligned_copy(state)
+    # Compiled code takes JAX's own arrays sooner than NumPy's.
+    return jax.device_put(state)

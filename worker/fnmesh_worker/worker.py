@@ -1,0 +1,220 @@
+"""A worker's side of the link to the coordinator: it installs plans, runs attempts, and commits or aborts them."""
+
+import asyncio
+import functools
+import gc
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fnmesh_graph import portable
+from fnmesh_protos import buffers, rpc
+from fnmesh_protos.errors import Error
+from fnmesh_protos.link import Link, Security
+from fnmesh_protos.v1.link_pb2 import Done, Failed, Install, Message, Run, Transfer
+from fnmesh_protos.values import Portable
+from fnmesh_worker import opaque
+from fnmesh_worker.attempt import Attempt, PeerLostError, peer_lost
+from fnmesh_worker.component import THREADS, Component
+from fnmesh_worker.failures import as_error
+from fnmesh_worker.peers import Peers
+from fnmesh_worker.store import Store, describe
+
+_HEARTBEAT_SECONDS = 1
+# If a peer has died, the coordinator should learn it first hand, and so give the better error.
+_PEER_GRACE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A worker's share of a plan. Positions count the call's tensors and then its resources."""
+
+    components: list[
+        tuple[Component, list[int], list[int]]
+    ]  # with the positions of their arguments and results
+    written: list[int]
+
+
+def _load(install: Install) -> _Share:
+    components = [
+        (Component(portable.decode(part.graphs), part.device), list(part.args), list(part.results))
+        for part in install.components
+    ]
+    return _Share(components, list(install.written))
+
+
+class Worker:
+    def __init__(self, security: Security, coordinator_host: str, memory_limit: int) -> None:
+        self.name = ""
+        self.peers = Peers(security, coordinator_host, self._on_transfer, self._on_peer_lost)
+        # Ends with None when the link closes, or with the coordinator's refusal.
+        self.ended: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
+        self._store = Store(memory_limit)
+        self._working_limit = memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self._plans: dict[int, asyncio.Future[_Share]] = {}
+        self._attempts: dict[int, Attempt] = {}
+        # Messages may overtake each other, so some arrive for attempts that are over.
+        self._over: set[int] = set()
+        self._oldest = 0
+        self._was_busy = self._holds_garbage = False
+        self._link: Link
+
+    async def beat(self, link: Link) -> None:
+        """Tells the coordinator that the worker is alive, and gives memory back in a quiet second."""
+        idle_for = 0
+        while not link.closed:
+            link.send(Message(heartbeat=True))
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            idle_for = 0 if self._was_busy else idle_for + 1
+            self._was_busy = False
+            if idle_for == 1:
+                self._tidy()
+
+    def _tidy(self) -> None:
+        if self._holds_garbage:
+            gc.collect()
+            self._holds_garbage = False
+        buffers.release_freed_memory()
+
+    def on_message(self, link: Link, message: Message, values: list[Portable]) -> None:
+        self._link = link
+        match message.WhichOneof("content"):
+            case "run":
+                self._was_busy = True
+                if attempt := self._attempt(message.run.attempt):
+                    attempt.tasks.append(
+                        asyncio.create_task(
+                            self._run(attempt, message.run, self._plans[message.run.plan], values)
+                        )
+                    )
+            case "commit":
+                self._commit(message.commit)
+            case "abort":
+                self._abort(message.abort)
+            case "install":
+                self._plans[message.install.plan] = asyncio.get_running_loop().run_in_executor(
+                    THREADS, _load, message.install
+                )
+            case "forget":
+                self._plans.pop(message.forget, None)
+                self._was_busy = self._holds_garbage = True
+            case "oldest_attempt":
+                self._forget_before(message.oldest_attempt)
+            case "restore":
+                self._was_busy = True
+                self._store.restore(message.restore.resource, values[0], message.restore.edits)
+                link.send(Message(restored=message.restore.resource))
+            case "peers":
+                self.peers.update(message.peers.addresses)
+            case "welcome":
+                self.name = message.welcome.name
+            case "refusal":
+                self.ended.set_result(rpc.from_failure(message.refusal))
+
+    def on_close(self, link: Link) -> None:
+        if not self.ended.done():
+            self.ended.set_result(None)
+
+    def _attempt(self, number: int) -> Attempt | None:
+        if number < self._oldest or number in self._over:
+            return None
+        if number not in self._attempts:
+            self._attempts[number] = Attempt(number, self.name, self.peers, self._working_limit)
+        return self._attempts[number]
+
+    def _on_transfer(self, transfer: Transfer, value: Portable) -> None:
+        if attempt := self._attempt(transfer.attempt):
+            attempt.deliver(transfer.channel, transfer.sequence, opaque.from_portable(value))
+
+    def _on_peer_lost(self, worker: str) -> None:
+        """Tensors that were on their way are gone, and whoever waits for them would wait for ever."""
+        for attempt in self._attempts.values():
+            if worker in attempt.sent_to:
+                self._fail(attempt, peer_lost(worker))
+
+    async def _run(
+        self, attempt: Attempt, order: Run, plan: "asyncio.Future[_Share]", tensors: list[Portable]
+    ) -> None:
+        try:
+            share = plan.result() if plan.done() else await asyncio.shield(plan)
+            resources = list(order.resources)
+            inputs = [*map(opaque.from_portable, tensors), *map(self._store.get, resources)]
+            runs = [component([inputs[i] for i in args], attempt) for component, args, _ in share.components]
+            outputs = [await runs[0]] if len(runs) == 1 else await self._run_together(attempt, runs)
+            numbered = {
+                i: value
+                for (_, _, positions), values in zip(share.components, outputs)
+                for i, value in zip(positions, values)
+            }
+            results = [numbered[i] for i in sorted(numbered)]
+            count = len(results) - len(share.written)
+            states = {
+                resources[i]: state
+                for i, state in zip(share.written, results[count:])
+                if state is not inputs[len(tensors) + i]
+            }
+            self._finish(attempt, order, results[:count], states)
+        except Exception as exception:
+            self._fail(attempt, as_error(exception))
+
+    async def _run_together(self, attempt: Attempt, runs: Sequence[Any]) -> list[Any]:
+        tasks = [asyncio.create_task(run) for run in runs]
+        attempt.tasks += tasks
+        return await asyncio.gather(*tasks)
+
+    def _finish(self, attempt: Attempt, order: Run, results: list[Any], states: dict[int, Any]) -> None:
+        values = [opaque.to_portable(result) for result in results]
+        done = Done(attempt=attempt.number)
+        if states:
+            reports = (
+                [
+                    self._store.report(resource, state, order.report_whole)
+                    for resource, state in states.items()
+                ]
+                if order.report
+                else []
+            )
+            attempt.prepared = self._store.prepare(states)
+            done.writes.extend(
+                describe(resource, state, attempt.prepared.sizes[resource])
+                for resource, state in states.items()
+            )
+            for write, (value, is_edits) in zip(done.writes, reports):
+                write.edits = is_edits
+                values.append(value)
+        done.awaits_commit = bool(states or attempt.sent_to)
+        streaming = self._link.send(Message(done=done), values)
+        if not done.awaits_commit:
+            self._attempts.pop(attempt.number, None)
+        elif streaming:
+            attempt.tasks.append(streaming)
+
+    def _fail(self, attempt: Attempt, error: Error) -> None:
+        retry = isinstance(error, PeerLostError)
+        failed = Failed(
+            attempt=attempt.number, failure=rpc.to_failure(error.at(worker=self.name)), retry=retry
+        )
+        report = functools.partial(self._link.send, Message(failed=failed))
+        asyncio.get_running_loop().call_later(_PEER_GRACE_SECONDS if retry else 0, report)
+
+    def _commit(self, number: int) -> None:
+        attempt = self._attempts.pop(number, None)
+        if attempt is not None and attempt.prepared is not None:
+            self._store.commit(attempt.prepared)
+            if any(state is opaque.MISSING for state in attempt.prepared.states.values()):
+                attempt.prepared = None
+                asyncio.get_running_loop().call_soon(buffers.release_freed_memory)
+
+    def _abort(self, number: int) -> None:
+        self._over.add(number)
+        if attempt := self._attempts.pop(number, None):
+            attempt.stop()
+            if attempt.prepared is not None:
+                self._store.abort(attempt.prepared)
+
+    def _forget_before(self, oldest: int) -> None:
+        self._oldest = oldest
+        for number in [number for number in self._attempts if number < oldest]:
+            self._abort(number)
+        self._over = {number for number in self._over if number >= oldest}
