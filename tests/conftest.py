@@ -1,5 +1,23 @@
 import os
+import uuid
+
+import pytest
+
+import fnmesh
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 # oneDNN's kernels differ from TensorFlow's own in edge cases, and TensorFlow's own are the oracle.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+
+
+@pytest.fixture(scope="session")
+def shared_mesh():
+    with fnmesh.local(workers=2) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def mesh(shared_mesh):
+    """A namespace of its own on two workers that all tests share. A test that harms them starts its own."""
+    with fnmesh.connect(shared_mesh.address, namespace=uuid.uuid4().hex) as mesh:
+        yield mesh
