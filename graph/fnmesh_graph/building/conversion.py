@@ -1,0 +1,223 @@
+"""Turns part of a GraphDef into a FunctionDef, by the rules of TensorFlow's TF_GraphToFunction."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from fnmesh_graph import library
+from fnmesh_graph.building.attributes import Placeholder
+from fnmesh_graph.building.names import UniqueNames, argument_name, hash_suffix
+from fnmesh_graph.building.slots import Slot, find_signature, slots
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import Error, invalid, unimplemented
+from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef, OpDef
+
+
+class Conversion(NamedTuple):
+    definition: FunctionDef
+    # The name in the function of each input node and body node of the graph.
+    renamed: dict[str, str]
+
+
+class _Tensor(NamedTuple):
+    node: str
+    position: int
+
+    def __str__(self) -> str:
+        return f"{self.node}:{self.position}"
+
+
+def graph_to_function(
+    graph: GraphDef,
+    name: str,
+    *,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    body: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    control_outputs: Sequence[str] = (),
+    control_output_names: Sequence[str] | None = None,
+    append_hash: bool = False,
+    description: str = "",
+) -> Conversion:
+    """Tensors are named `node` or `node:index`. With no `body`, it is every node that is not an input."""
+    library.check_name("function", name)
+    try:
+        converter = _Converter(graph, description)
+        converter.convert(inputs, outputs, body, output_names)
+        definition = converter.definition
+        definition.signature.name = name + (hash_suffix(definition) if append_hash else "")
+        converter.add_control_outputs(control_outputs, control_output_names)
+    except Error as error:
+        raise error.at(function=name) from None
+    return Conversion(definition, converter.renamed)
+
+
+class _Converter:
+    def __init__(self, graph: GraphDef, description: str) -> None:
+        _check_distinct("node name", [node.name for node in graph.node])
+        self.definition = FunctionDef(signature=OpDef(description=description))
+        self.renamed: dict[str, str] = {}
+        self._nodes = {node.name: node for node in graph.node}
+        self._functions = {function.signature.name: function for function in graph.library.function}
+        self._names = UniqueNames()
+        self._texts: dict[_Tensor, str] = {}
+
+    def convert(
+        self,
+        input_texts: Sequence[str],
+        output_texts: Sequence[str],
+        body: Sequence[str] | None,
+        output_names: Sequence[str] | None,
+    ) -> None:
+        inputs, outputs = list(map(_parse, input_texts)), list(map(_parse, output_texts))
+        _check_distinct("input", list(map(str, inputs)))
+        self._add_outputs(outputs, output_names)
+        for tensor in inputs:
+            self._add_input(tensor)
+        body = self._default_body(inputs) if body is None else body
+        _check_distinct("body node", body)
+        nodes = [self._node(name) for name in body]
+        for node in nodes:
+            name = self.renamed[node.name] = self._names.claim(node.name)
+            for position, slot in enumerate(self._outputs(node)):
+                self._texts.setdefault(_Tensor(node.name, position), f"{name}:{slot.arg}:{slot.position}")
+        for node in nodes:
+            try:
+                self._add_node(node)
+            except Error as error:
+                raise error.at(node=node.name) from None
+        for arg, tensor in zip(self.definition.signature.output_arg, outputs):
+            self.definition.ret[arg.name] = self._text(tensor, "the output")
+
+    def add_control_outputs(self, nodes: Sequence[str], names: Sequence[str] | None) -> None:
+        names = names or nodes
+        _check_names("control output", names, len(nodes))
+        for name, node in zip(names, nodes):
+            self.definition.control_ret[name] = self._new_name(node, "the control output")
+        self.definition.signature.control_output.extend(sorted(names))
+
+    def _add_outputs(self, outputs: list[_Tensor], names: Sequence[str] | None) -> None:
+        if names:
+            _check_names("output", names, len(outputs))
+        for tensor, name in zip(outputs, names or [argument_name(tensor.node) for tensor in outputs]):
+            self.definition.signature.output_arg.append(self._argument("output", tensor, name))
+
+    def _add_input(self, tensor: _Tensor) -> None:
+        position = len(self.definition.signature.input_arg)
+        arg = self._argument("input", tensor, argument_name(tensor.node))
+        self.definition.signature.input_arg.append(arg)
+        self.renamed[tensor.node] = self._texts[tensor] = arg.name
+        node = self._nodes[tensor.node]
+        kept = {name: value for name, value in node.attr.items() if name.startswith("_")}
+        # A resource's `shape` is that of its contents, not that of the handle.
+        if "shape" in node.attr and node.attr["shape"].HasField("shape") and not _is_resource(arg):
+            kept.setdefault("_output_shapes", AttrValue(list={"shape": [node.attr["shape"].shape]}))
+        elif node.op == "Const" and "value" in node.attr:
+            shape = node.attr["value"].tensor.tensor_shape
+            kept.setdefault("_output_shapes", AttrValue(list={"shape": [shape]}))
+        for name, value in kept.items():
+            self.definition.arg_attr[position].attr[name].CopyFrom(value)
+        if "_resource_arg_unique_id" in kept and 0 <= kept["_resource_arg_unique_id"].i < 2**32:
+            self.definition.resource_arg_unique_id[position] = kept["_resource_arg_unique_id"].i
+
+    def _argument(self, role: str, tensor: _Tensor, name: str) -> OpDef.ArgDef:
+        outputs = self._outputs(self._node(tensor.node))
+        if tensor.position >= len(outputs):
+            message = f"the {role} '{tensor}' is past the end: the node has {len(outputs)} outputs"
+            raise Error(StatusCode.OUT_OF_RANGE, message)
+        slot = outputs[tensor.position]
+        if slot.is_ref:
+            raise invalid(f"the {role} '{tensor}' is a reference; pass it through an Identity")
+        if isinstance(slot.dtype, Placeholder):
+            self._declare(slot.dtype.name, "type")
+            return OpDef.ArgDef(name=self._names.claim(name), type_attr=slot.dtype.name)
+        return OpDef.ArgDef(name=self._names.claim(name), type=dtypes.to_enum(slot.dtype))
+
+    def _default_body(self, inputs: list[_Tensor]) -> list[str]:
+        for tensor in inputs:
+            if (count := len(self._outputs(self._nodes[tensor.node]))) != 1:
+                raise invalid(f"the input node {tensor.node!r} has {count} outputs, not one; list the body")
+        return [name for name in self._nodes if name not in self.renamed]
+
+    def _add_node(self, node: NodeDef) -> None:
+        data = [self._text(_parse(text), "the input") for text in node.input if not text.startswith("^")]
+        sources = sorted({text[1:] for text in node.input if text.startswith("^")})
+        controls = ["^" + self._new_name(source, "the control input") for source in sources]
+        copy = self.definition.node_def.add()
+        copy.CopyFrom(node)
+        copy.name = self.renamed[node.name]
+        copy.input[:] = data + controls
+        signature = find_signature(node.op, self._functions)
+        self.definition.signature.is_stateful |= signature.is_stateful
+        for name, kind in self._placeholders(node.op, node.attr):
+            self._declare(name, kind)
+
+    def _placeholders(self, op: str, attrs: Mapping[str, AttrValue]) -> Iterator[tuple[str, str]]:
+        """Each placeholder with its type, also among the attributes that are passed on to a callee."""
+        for name, value in sorted(attrs.items()):
+            if value.placeholder:
+                kinds = {attr.name: attr.type for attr in find_signature(op, self._functions).attr}
+                if name not in kinds:
+                    raise unimplemented(
+                        f"{op} declares no attribute {name!r}, so ${value.placeholder} has no type; "
+                        "give the attribute a value"
+                    )
+                yield value.placeholder, kinds[name]
+            for callee in [value.func] if value.HasField("func") else value.list.func:
+                yield from self._placeholders(callee.name, callee.attr)
+
+    def _declare(self, name: str, kind: str) -> None:
+        declared = {attr.name: attr.type for attr in self.definition.signature.attr}
+        if name not in declared:
+            self.definition.signature.attr.add(name=name, type=kind)
+        elif declared[name] != kind:
+            raise invalid(f"${name} is used as {declared[name]} and as {kind}; use two placeholders")
+
+    def _node(self, name: str) -> NodeDef:
+        if name not in self._nodes:
+            raise invalid(f"the graph has no node named {name!r}")
+        return self._nodes[name]
+
+    def _outputs(self, node: NodeDef) -> list[Slot]:
+        try:
+            signature = find_signature(node.op, self._functions)
+            return slots(signature, signature.output_arg, node.attr)
+        except Error as error:
+            raise error.at(node=node.name) from None
+
+    def _text(self, tensor: _Tensor, role: str) -> str:
+        if tensor not in self._texts:
+            raise invalid(f"{role} '{tensor}' is outside the function; add it to the body or the inputs")
+        return self._texts[tensor]
+
+    def _new_name(self, node: str, role: str) -> str:
+        if node not in self.renamed:
+            raise invalid(f"{role} {node!r} is outside the function; add it to the body")
+        return self.renamed[node]
+
+
+def _parse(text: str) -> _Tensor:
+    node, colon, index = text.partition(":")
+    if colon and not (index.isdecimal() and len(index) < 10):
+        raise invalid(f"{text!r} is not a tensor of a graph; write 'node' or 'node:index'")
+    return _Tensor(node, int(index or 0))
+
+
+def _is_resource(arg: OpDef.ArgDef) -> bool:
+    return arg.type == dtypes.to_enum(dtypes.RESOURCE)
+
+
+def _check_names(role: str, names: Sequence[str], count: int) -> None:
+    if len(names) != count or not all(names):
+        raise invalid(f"the {count} {role}s have the names {list(names)}; give each a name, or give none")
+    _check_distinct(f"{role} name", names)
+
+
+def _check_distinct(role: str, names: Sequence[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise invalid(f"the {role} {name!r} is repeated; give each once")
+        seen.add(name)

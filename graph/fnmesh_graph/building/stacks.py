@@ -1,0 +1,113 @@
+"""The source lines that made each node, to and from a GraphDebugInfo."""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import NamedTuple, TypeAlias
+
+from fnmesh_protos.tf.graph_pb2 import GraphDebugInfo
+
+# A longer stack loses its outermost frames.
+MAX_FRAMES = 64
+_OWN_PACKAGES = frozenset({"fnmesh", "fnmesh_graph", "fnmesh_protos"})
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: str
+
+
+# The outermost frame comes first, as in a Python traceback.
+Stack: TypeAlias = tuple[Frame, ...]
+# Gives the text of a line of a file, as `linecache.getline` does.
+LineReader: TypeAlias = Callable[[str, int], str]
+
+
+def current_stack(read_line: LineReader | None = None) -> Stack:
+    """The frames that led here, less fnmesh's own."""
+    frames: list[Frame] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and len(frames) < MAX_FRAMES:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
+            file, line = frame.f_code.co_filename, frame.f_lineno or 0
+            code = read_line(file, line).strip() if read_line else ""
+            frames.append(Frame(file, line, frame.f_code.co_name, code))
+        frame = frame.f_back
+    return tuple(reversed(frames))
+
+
+def key(function: str, node: str) -> str:
+    return f"{node}@{function}"
+
+
+def to_debug_info(stacks: Mapping[str, Stack]) -> GraphDebugInfo:
+    """Stores stacks by `key`, with each file, frame and stack written once."""
+    info = GraphDebugInfo()
+    files: dict[str, int] = {}
+    frames: dict[Frame, int] = {}
+    traces: dict[Stack, int] = {}
+    for name, stack in stacks.items():
+        info.name_to_trace_id[name] = traces.setdefault(stack, len(traces))
+    for stack, number in traces.items():
+        info.traces_by_id[number].frame_id.extend(frames.setdefault(frame, len(frames)) for frame in stack)
+    for frame, number in frames.items():
+        stored = info.frames_by_id[number]
+        stored.file_index = files.setdefault(frame.file, len(files))
+        stored.line, stored.func, stored.code = frame.line, frame.function, frame.code
+    # A path need not be UTF-8, but a protobuf string must.
+    info.files.extend(file.encode(errors="backslashreplace").decode() for file in files)
+    return info
+
+
+def node_frames(info: GraphDebugInfo, function: str, node: str) -> list[Frame]:
+    """The frames of a function's node, outermost first. The list is empty if none were recorded."""
+    for name in (key(function, node), node):
+        if (trace := _find_trace(info, name)) is not None and (name != node or _is_unqualified(info)):
+            return list(_read_trace(info, trace))
+    return []
+
+
+def function_debug_info(info: GraphDebugInfo, function: str) -> GraphDebugInfo:
+    """The part that belongs to one function, keyed `node@function`."""
+    owner = "" if _is_unqualified(info) else function
+    return _extract(info, function, _names_by_function(info).get(owner, []))
+
+
+def split_debug_info(info: GraphDebugInfo) -> dict[str, GraphDebugInfo]:
+    """The part of each function that the keys name, in one pass."""
+    return {name: _extract(info, name, keys) for name, keys in _names_by_function(info).items() if name}
+
+
+def _is_unqualified(info: GraphDebugInfo) -> bool:
+    """TensorFlow keys the stacks of a single function by bare node names."""
+    return not any("@" in name for names in (info.name_to_trace_id, info.traces) for name in names)
+
+
+def _names_by_function(info: GraphDebugInfo) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for name in sorted({*info.name_to_trace_id, *info.traces}):
+        grouped.setdefault(name.partition("@")[2], []).append(name)
+    return grouped
+
+
+def _extract(info: GraphDebugInfo, function: str, names: list[str]) -> GraphDebugInfo:
+    found = {key(function, name.partition("@")[0]): _find_trace(info, name) for name in names}
+    return to_debug_info({name: _read_trace(info, trace) for name, trace in found.items() if trace})
+
+
+def _find_trace(info: GraphDebugInfo, name: str) -> GraphDebugInfo.StackTrace | None:
+    if name in info.name_to_trace_id:
+        return info.traces_by_id.get(info.name_to_trace_id[name])
+    return info.traces.get(name)
+
+
+def _read_trace(info: GraphDebugInfo, trace: GraphDebugInfo.StackTrace) -> Stack:
+    """Skips what is dangling, since a damaged stack must not hide the error that it was to explain."""
+    stored = [info.frames_by_id[n] for n in trace.frame_id[-MAX_FRAMES:] if n in info.frames_by_id]
+    return tuple(
+        Frame(info.files[frame.file_index], frame.line, frame.func, frame.code)
+        for frame in stored or trace.file_line_cols[-MAX_FRAMES:]
+        if 0 <= frame.file_index < len(info.files)
+    )
