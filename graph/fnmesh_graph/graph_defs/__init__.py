@@ -1,0 +1,9 @@
+"""Cuts GraphDefs into functions, and brings TensorFlow 1's constructs into their modern forms.
+
+`conversion.py` lists the passes in their order.
+"""
+
+from fnmesh_graph.graph_defs.importer import Importer, RestoreStep, to_library
+from fnmesh_graph.graph_defs.restores import SavedTensor
+
+__all__ = ["Importer", "RestoreStep", "SavedTensor", "to_library"]

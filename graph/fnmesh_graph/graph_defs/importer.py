@@ -1,0 +1,198 @@
+"""The entry points: a GraphDef, indexed once, and the functions that can be cut from it."""
+
+import difflib
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from fnmesh_graph import definitions
+from fnmesh_graph.graph_defs import conversion, restores, selection
+from fnmesh_graph.graph_defs.catalog import Catalog, Options
+from fnmesh_graph.graph_defs.conversion import PLACEHOLDERS
+from fnmesh_graph.graph_defs.nodes import ARG, Node, Ref, typed
+from fnmesh_graph.graph_defs.restores import SavedTensor
+from fnmesh_graph.graph_defs.selection import Cut
+from fnmesh_graph.library import no_kernels
+from fnmesh_protos.errors import Error, invalid, not_found
+from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDef
+
+_FEEDABLE = PLACEHOLDERS | {"PlaceholderWithDefault"}
+# Up to this version of the format, a placeholder with an empty shape had an unknown one.
+_LAST_WITH_AMBIGUOUS_SCALARS = 21
+# Comparing names is slow, so only this many are searched for a near one.
+_SUGGESTION_POOL = 5000
+
+
+@dataclass(frozen=True)
+class RestoreStep:
+    """A function, last in `library`, that takes `tensors` and stores them in one variable or table."""
+
+    name: str
+    library: FunctionDefLibrary
+    tensors: tuple[SavedTensor, ...]
+    resource: str  # its container and shared_name, joined by a slash
+
+
+def to_library(
+    graph_def: GraphDef,
+    name: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    targets: Sequence[str] = (),
+    *,
+    container: str = "",
+    prefix: str = "",
+    clear_devices: bool = False,
+) -> FunctionDefLibrary:
+    """A single cut of a graph: see `Importer`."""
+    importer = Importer(graph_def, container=container, prefix=prefix, clear_devices=clear_devices)
+    return importer.cut(name, inputs, outputs, targets)
+
+
+class Importer:
+    """Cuts functions from one graph. All its cuts share their variables, tables and library functions.
+
+    `container` goes before the container of every variable and table, and `prefix` before the name of
+    every library function. `clear_devices` drops all device requests.
+    """
+
+    def __init__(
+        self, graph_def: GraphDef, *, container: str = "", prefix: str = "", clear_devices: bool = False
+    ) -> None:
+        self._graph = graph_def
+        self._catalog = Catalog(graph_def.library, Options(container, prefix, clear_devices))
+        self._positions: dict[str, int] = {}
+        for position, node in enumerate(graph_def.node):
+            if self._positions.setdefault(node.name, position) != position:
+                raise invalid(f"the graph has two nodes named {node.name!r}; give each its own name")
+        self._nodes: dict[str, Node] = {}
+        self._modern: dict[str, tuple[list[FunctionDef], list[str]]] = {}
+
+    def cut(
+        self,
+        name: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        targets: Sequence[str] = (),
+        *,
+        assets: Sequence[str] = (),
+    ) -> FunctionDefLibrary:
+        """The function `name` from the inputs to the outputs, after all the functions that it needs.
+
+        Tensors are named `x` or `x:0`. `targets` are nodes to run for their effects. `assets` are tensors
+        that hold the path of a file: they follow the inputs as arguments, and take the file's contents.
+        """
+        cut = self._select([*inputs, *assets], outputs, targets)
+        contents = {arg.output for arg in cut.args[len(inputs) :]}
+        return self._library(conversion.convert(name, cut, self._catalog, contents))
+
+    def restore_steps(self, name: str, restore_op: str) -> list[RestoreStep]:
+        """Functions named `name/0`, `name/1`... that together do what a saver's restore op does."""
+        steps: list[RestoreStep] = []
+        for piece in restores.split(self._select([], [], [restore_op]), self._catalog):
+            step = f"{name}/{len(steps)}"
+            library = self._library(conversion.convert(step, piece.cut, self._catalog))
+            steps.append(RestoreStep(step, library, piece.tensors, piece.resource))
+        return steps
+
+    def _select(self, inputs: Sequence[str], outputs: Sequence[str], targets: Sequence[str]) -> Cut:
+        fed: dict[Ref, Node] = {}
+        for text in inputs:
+            if (ref := self._tensor(text)) in fed:
+                raise invalid(f"{text!r} is among the inputs twice; name it once")
+            fed[ref] = self._argument(ref)
+        args = {arg.name for arg in fed.values()}
+        # A placeholder that is fed has nothing left to run.
+        idle = {ref.name for ref in fed if self._node(ref.name).op in _FEEDABLE}
+
+        def source(ref: Ref) -> Ref:
+            return fed[ref].output if ref in fed else ref
+
+        def find(name: str) -> Node | None:
+            if name in args:
+                return None
+            node = self._node(name)
+            if idle.isdisjoint(node.after) and not any(ref in fed for ref in node.inputs):
+                return node
+            after = tuple(other for other in node.after if other not in idle)
+            return replace(node, inputs=tuple(map(source, node.inputs)), after=after)
+
+        effects = [self._known(text.removeprefix("^")).name for text in targets]
+        results = [source(self._tensor(text)) for text in outputs]
+        cut = Cut(list(fed.values()), [], results, [name for name in effects if name not in idle])
+        cut = cut._replace(nodes=selection.in_order(selection.reach(cut.roots, find), self._positions))
+        selection.check(cut, self._catalog)
+        return cut
+
+    def _node(self, name: str) -> Node:
+        if name not in self._nodes:
+            written = self._catalog.adapted(self._graph.node[self._positions[name]])
+            try:
+                inputs = tuple(self._known(text) for text in written.input if text[:1] != "^")
+                after = tuple(self._known(text[1:]).name for text in written.input if text[:1] == "^")
+            except Error as error:
+                raise invalid(error.message).at(node=name) from None
+            self._nodes[name] = replace(self._catalog.node(written), inputs=inputs, after=after)
+        return self._nodes[name]
+
+    def _known(self, text: str) -> Ref:
+        name, colon, index = text.partition(":")
+        if colon and not (index.isascii() and index.isdecimal() and len(index) < 10):
+            raise invalid(f"{text!r} is not the name of a tensor; write it as 'node' or 'node:0'")
+        if name not in self._positions:
+            raise not_found(f"the graph has no node named {name!r}; {_suggestion(name, self._positions)}")
+        return Ref(name, int(index or 0))
+
+    def _tensor(self, text: str) -> Ref:
+        ref = self._known(text)
+        if ref.slot >= (count := len(self._catalog.outputs(self._node(ref.name)))):
+            raise selection.missing_output(ref, count)
+        return ref
+
+    def _argument(self, ref: Ref) -> Node:
+        node = self._node(ref.name)
+        attrs = {"T": typed(self._catalog.outputs(node)[ref.slot].dtype)}
+        if node.op in _FEEDABLE and "shape" in node.attrs:
+            shape = node.attrs["shape"].shape
+            is_old = (self._graph.versions.producer or self._graph.version) <= _LAST_WITH_AMBIGUOUS_SCALARS
+            if shape.dim or not (shape.unknown_rank or (is_old and node.op == "Placeholder")):
+                attrs["shape"] = node.attrs["shape"]
+        return Node(f"{ref.name}:{ref.slot}", ARG, attrs=attrs)
+
+    def _library(self, own: Sequence[FunctionDef]) -> FunctionDefLibrary:
+        library = FunctionDefLibrary()
+        reached: dict[str, list[FunctionDef]] = {}
+        pending = self._callees(own)
+        while pending:
+            if (name := pending.pop()) in reached:
+                continue
+            if name not in self._modern:
+                functions = conversion.modernize(self._catalog.function(name), self._catalog)
+                self._modern[name] = functions, self._callees(functions)
+            reached[name], callees = self._modern[name]
+            pending += callees
+            if gradient := self._catalog.gradients.get(name):
+                library.gradient.add(function_name=name, gradient_func=gradient)
+                pending.append(gradient)
+        for function in itertools.chain(*reversed(reached.values()), own):
+            library.function.add().CopyFrom(function)
+        return library
+
+    def _callees(self, functions: Sequence[FunctionDef]) -> list[str]:
+        """The other functions that these need."""
+        own = {function.signature.name for function in functions}
+        nodes = [node for function in functions for node in definitions.live_nodes(function)]
+        if unknown := {node.op: node.name for node in nodes if not self._catalog.knows(node.op)}:
+            raise no_kernels(unknown)
+        return [name for node in nodes for name in definitions.callees(node) if name not in own]
+
+
+def _suggestion(name: str, names: Mapping[str, int]) -> str:
+    last = name.rpartition("/")[2].lower()
+    near = list(itertools.islice((other for other in names if other.rpartition("/")[2].lower() == last), 3))
+    near = near or difflib.get_close_matches(name[:200], list(itertools.islice(names, _SUGGESTION_POOL)))
+    if near:
+        return f"did you mean {' or '.join(map(repr, near))}?"
+    return (
+        f"its nodes start with {', '.join(map(repr, itertools.islice(names, 5)))}" if names else "it is empty"
+    )

@@ -1,0 +1,98 @@
+"""Finds the nodes that some results need, orders them, and checks their edges."""
+
+import heapq
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from fnmesh_graph.graph_defs.catalog import Catalog
+from fnmesh_graph.graph_defs.nodes import BACK_EDGES, MERGES, Node, Ref
+from fnmesh_graph.library import no_kernels
+from fnmesh_protos.errors import Error, invalid
+
+
+class Cut(NamedTuple):
+    """A function in the making."""
+
+    args: Sequence[Node]
+    nodes: Sequence[Node]
+    results: Sequence[Ref]
+    targets: Sequence[str]
+
+    @property
+    def roots(self) -> list[str]:
+        return [*(ref.name for ref in self.results), *self.targets]
+
+
+def reach(roots: Iterable[str], find: Callable[[str], Node | None]) -> dict[str, Node]:
+    """The roots and all that they need. The search stops where `find` gives None."""
+    found: dict[str, Node] = {}
+    pending = list(roots)
+    while pending:
+        name = pending.pop()
+        if name not in found and (node := find(name)) is not None:
+            found[name] = node
+            pending += node.sources
+    return found
+
+
+def prune(cut: Cut) -> Cut:
+    needed = reach(cut.roots, {node.name: node for node in cut.nodes}.get)
+    return cut._replace(nodes=[node for node in cut.nodes if node.name in needed])
+
+
+def in_order(nodes: Mapping[str, Node], positions: Mapping[str, int]) -> list[Node]:
+    """Each node after its inputs, a loop's back edges aside, and otherwise as written."""
+    sources = {name: _forward_sources(node, nodes) for name, node in nodes.items()}
+    users: dict[str, list[str]] = {name: [] for name in nodes}
+    for name, needed in sources.items():
+        for source in needed:
+            users[source].append(name)
+    waiting = {name: len(needed) for name, needed in sources.items()}
+    ready = sorted((positions[name], name) for name, count in waiting.items() if not count)
+    ordered = []
+    while ready:
+        _, name = heapq.heappop(ready)
+        ordered.append(nodes[name])
+        for user in users[name]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, (positions[user], user))
+    if len(ordered) < len(nodes):
+        raise _cycle({name: needed for name, needed in sources.items() if waiting[name]})
+    return ordered
+
+
+def _forward_sources(node: Node, nodes: Mapping[str, Node]) -> list[str]:
+    names = [name for name in node.sources if name in nodes]
+    if node.op in MERGES:
+        return [name for name in names if nodes[name].op not in BACK_EDGES or name in node.after]
+    return names
+
+
+def _cycle(stuck: Mapping[str, list[str]]) -> Error:
+    path: dict[str, None] = {}
+    name = next(iter(stuck))
+    while name not in path:
+        path[name] = None
+        name = next(source for source in stuck[name] if source in stuck)
+    cycle = list(path)[list(path).index(name) :]
+    shown = " <- ".join([*cycle[:8], "..." if len(cycle) > 8 else name])
+    return invalid(f"the nodes form a cycle outside a loop, {shown}; use tf.while_loop").at(node=name)
+
+
+def check(cut: Cut, catalog: Catalog) -> None:
+    """Refuses unknown ops and edges that fit no signature, so that the passes can rely on both."""
+    if unknown := {node.op: node.name for node in cut.nodes if not catalog.knows(node.op)}:
+        raise no_kernels(unknown)
+    counts = {node.name: len(catalog.outputs(node)) for node in (*cut.args, *cut.nodes)}
+    for node in cut.nodes:
+        if len(node.inputs) != (wanted := len(catalog.inputs(node))):
+            raise invalid(f"{node.op} takes {wanted} inputs, but has {len(node.inputs)}").at(node=node.name)
+        for ref in node.inputs:
+            if ref.slot >= counts[ref.name]:
+                raise missing_output(ref, counts[ref.name]).at(node=node.name)
+
+
+def missing_output(ref: Ref, count: int) -> Error:
+    cure = f"the index must be below {count}" if count else "it has no outputs, so it can only be a target"
+    return invalid(f"node {ref.name!r} has no output {ref.slot}; {cure}")

@@ -1,0 +1,116 @@
+"""Writes nodes out as FunctionDefs, and knows the dtype of every tensor."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+from fnmesh_graph.graph_defs.catalog import Catalog
+from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, JOIN, Node, Ref, typed, unique
+from fnmesh_protos.tf.graph_pb2 import FunctionDef, NameAttrList
+
+
+def captures(nodes: Sequence[Node], results: Iterable[Ref]) -> list[Ref]:
+    """The tensors that some nodes take from outside."""
+    own = {node.name for node in nodes}
+    used = dict.fromkeys([*(ref for node in nodes for ref in node.operands), *results])
+    return [ref for ref in used if ref.name not in own]
+
+
+class _Names:
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._suffixes = itertools.count(1)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            name = f"{wanted}_{next(self._suffixes)}"
+        self._taken.add(name)
+        return name
+
+    def argument(self, ref: Ref) -> str:
+        """TensorFlow allows fewer characters here than in the name of a node."""
+        text = re.sub(r"[^a-z0-9]", "_", ref.name.removesuffix(":0").lower())
+        return self.fresh(text.lstrip("_0123456789") or "value")
+
+
+class Writer:
+    """Collects the branches and loop bodies of one function."""
+
+    def __init__(self, name: str, catalog: Catalog) -> None:
+        self._name = name
+        self.catalog = catalog
+        self.dtypes: dict[Ref, int] = {}
+        self.bodies: list[FunctionDef] = []
+        self.serials = itertools.count()
+
+    def declare(self, node: Node) -> Node:
+        """Notes the dtypes of a node's outputs."""
+        if node.op in (JOIN, CARRIED, FINAL):
+            self.dtypes[node.output] = self.dtypes[node.inputs[node.op == JOIN]]
+        else:
+            self.dtypes.update(
+                (Ref(node.name, i), slot.dtype) for i, slot in enumerate(self.catalog.outputs(node))
+            )
+        return node
+
+    def identity(self, node: Node, value: Ref) -> Node:
+        return Node(
+            node.name, "Identity", (value,), (), {"T": typed(self.dtypes[value])}, "", node.frame, node.guards
+        )
+
+    def body(
+        self, role: str, args: Sequence[Ref], nodes: Sequence[Node], results: Sequence[Ref]
+    ) -> NameAttrList:
+        name = f"{self._name}/{role}_{len(self.bodies)}"
+        self.bodies.append(self.function(name, args, nodes, results))
+        return NameAttrList(name=name)
+
+    def function(
+        self,
+        name: str,
+        args: Sequence[Ref],
+        nodes: Sequence[Node],
+        results: Sequence[Ref],
+        targets: Iterable[str] = (),
+    ) -> FunctionDef:
+        """Every node runs. Control edges from outside are left to the caller."""
+        function = FunctionDef()
+        signature = function.signature
+        signature.name = name
+        names = _Names(node.name for node in nodes)
+        texts = {}
+        for ref in args:
+            texts[ref] = names.argument(ref)
+            signature.input_arg.add(name=texts[ref], type=typed(self.dtypes[ref]).type)
+        written: dict[str, str] = {}
+        unused: dict[str, None] = {}
+        for node in nodes:
+            data = {ref.name for ref in node.inputs}
+            after = [source for source in unique(node.after) if source in written and source not in data]
+            if node.op == "NoOp" and not after:
+                continue
+            own = written[node.name] = (
+                names.fresh(re.sub(":+", "/", node.name)) if ":" in node.name else node.name
+            )
+            inputs = [*(texts[ref] for ref in node.inputs), *(f"^{written[source]}" for source in after)]
+            node_def = function.node_def.add(name=own, op=node.op, input=inputs, device=node.device)
+            for attr, value in node.attrs.items():
+                node_def.attr[attr].CopyFrom(value)
+            for i, slot in enumerate(self.catalog.outputs(node)):
+                texts[Ref(node.name, i)] = f"{own}:{slot.arg.name}:{slot.position}"
+            for source in (*data, *after):
+                unused.pop(source, None)
+            if node.op != "Const":
+                unused[node.name] = None
+            signature.is_stateful |= self.catalog.signature(node).is_stateful
+        for position, ref in enumerate(results):
+            output = signature.output_arg.add(
+                name=names.fresh(f"output_{position}"), type=typed(self.dtypes[ref]).type
+            )
+            function.ret[output.name] = texts[ref]
+            unused.pop(ref.name, None)
+        for effect in unique([*unused, *(target for target in targets if target in written)]):
+            signature.control_output.append(written[effect])
+            function.control_ret[written[effect]] = written[effect]
+        return function
