@@ -6,6 +6,8 @@ from fnmesh.functions import Function
 from fnmesh.local_mesh import local
 from fnmesh.mesh import Mesh, Worker, connect
 from fnmesh.plans import Plan
+from fnmesh.remote_tensors import RemoteTensor
+from fnmesh.tracing import cond, device, op, trace, while_loop
 from fnmesh.variables import Variable
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tls import TLS
@@ -17,9 +19,15 @@ __all__ = [
     "Function",
     "Mesh",
     "Plan",
+    "RemoteTensor",
     "Variable",
     "Worker",
     "aio",
+    "cond",
     "connect",
+    "device",
     "local",
+    "op",
+    "trace",
+    "while_loop",
 ]

@@ -10,6 +10,7 @@ from fnmesh import definitions, functions, mesh
 from fnmesh.calls import CallFuture
 from fnmesh.listings import Listing
 from fnmesh.plans import Plan
+from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.variables import VariableHandle
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
@@ -67,6 +68,12 @@ class Function:
     async def definition(self) -> FunctionDef:
         return await asyncio.to_thread(self.blocking.definition)
 
+    async def vjp(self) -> "Function":
+        return Function(await asyncio.to_thread(self.blocking.vjp))
+
+    async def jvp(self) -> "Function":
+        return Function(await asyncio.to_thread(self.blocking.jvp))
+
     async def remove(self) -> None:
         await asyncio.to_thread(self.blocking.remove)
 
@@ -116,6 +123,21 @@ class Mesh:
 
     def submit(self, name: str | Function, *args: Any, **options: Any) -> "asyncio.Future[list[Tensor]]":
         return wrap(self.blocking.submit(name if isinstance(name, str) else name.name, *args, **options))
+
+    async def run_op(
+        self,
+        op: str,
+        /,
+        *args: Any,
+        device: str = "",
+        timeout: float | None = None,
+        keep: bool = False,
+        **attrs: Any,
+    ) -> list[Any]:
+        return await wrap(self.blocking.start_op(op, args, attrs, device, timeout, keep))
+
+    async def read(self, tensor: RemoteTensor, *, timeout: float | None = None) -> Tensor:
+        return await wrap(tensor.start_read(timeout))
 
 
 def connect(address: str, **options: Any) -> Mesh:

@@ -19,7 +19,14 @@ from fnmesh_protos import buffers, dtypes, rpc, tensors
 from fnmesh_protos.chunks import Assembler, Packer
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, CancelRequest, ClientFrame, ServerFrame
+from fnmesh_protos.v1.mesh_pb2 import (
+    CallRequest,
+    CallResponse,
+    CancelRequest,
+    ClientFrame,
+    Notice,
+    ServerFrame,
+)
 
 T = TypeVar("T")
 # Makes the future's result from the response and its tensors.
@@ -47,6 +54,7 @@ class CallFuture(Future[T]):
         self.request: CallRequest | None = request
         self.packer: Packer | None = packer
         self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.args: Sequence[Any] = ()  # a remote tensor among them must outlive the call
         self.sends = 0
         self.lost_at: float | None = None
         self.finish = finish
@@ -118,21 +126,38 @@ class Lane:
         self._outbox: queue.SimpleQueue[int | None] | None = None  # None while no thread serves the lane
         self._downloads: dict[int, tuple[CallResponse, Assembler]] = {}
         self._settled: deque[str] = deque()
+        self._dropped: deque[int] = deque()
+        self._held = 0
 
     def send(self, call: CallFuture[Any]) -> None:
         with self._lock:
             tag = next(self._tags)
             self._pending[tag] = call
-            if self._outbox is None:
-                self._outbox = queue.SimpleQueue()
-                threading.Thread(
-                    target=self._serve, args=[self._outbox], name="fnmesh-stream", daemon=True
-                ).start()
-            self._outbox.put(tag)
+            self._wake(tag)
 
     def settle(self, call_id: str) -> None:
         """Says, with the next call, that an id will not be sent again."""
         self._settled.append(call_id)
+
+    def hold(self) -> None:
+        """Keeps a stream open until a tensor is dropped: the coordinator frees all when it closes."""
+        with self._lock:
+            self._held += 1
+            self._wake(0)
+
+    def drop(self, tensor: int) -> None:
+        """Runs from the garbage collector, so it takes no lock."""
+        self._dropped.append(tensor)
+        if (outbox := self._outbox) is not None:
+            outbox.put(0)
+
+    def _wake(self, tag: int) -> None:
+        if self._outbox is None:
+            self._outbox = queue.SimpleQueue()
+            threading.Thread(
+                target=self._serve, args=[self._outbox], name="fnmesh-stream", daemon=True
+            ).start()
+        self._outbox.put(tag)
 
     def _serve(self, outbox: "queue.SimpleQueue[int | None]") -> None:
         while True:
@@ -150,7 +175,7 @@ class Lane:
             self._give_up_on_some(failure, time.monotonic() - opened)
             time.sleep(RETRY_PAUSE_SECONDS)
             with self._lock:
-                if not self._pending:
+                if not self._pending and (not self._held or self._connection.closed):
                     self._outbox = None
                     return
                 outbox = self._outbox = queue.SimpleQueue()
@@ -158,15 +183,19 @@ class Lane:
                     outbox.put(tag)
 
     def _frames(self, outbox: "queue.SimpleQueue[int | None]") -> Iterator[ClientFrame]:
+        yield ClientFrame(notice=Notice(client_id=self._connection.client_id))
         while (tag := outbox.get()) is not None:
             yield from self._frames_of(tag)
 
     def _frames_of(self, tag: int) -> Iterator[ClientFrame]:
-        """A tag that is not pending only reports the calls that are settled."""
+        """A tag that is not pending only gives notice."""
         frame = ClientFrame(tag=tag)
-        if self._settled:
-            frame.settled_namespace = self._connection.namespace
-            frame.settled_call_ids.extend(_drain(self._settled))
+        if self._settled or self._dropped:
+            frame.notice.namespace = self._connection.namespace
+            frame.notice.settled_call_ids.extend(_drain(self._settled))
+            frame.notice.dropped_tensors.extend(_drain(self._dropped))
+            with self._lock:
+                self._held -= len(frame.notice.dropped_tensors)
         call = self._pending.get(tag)
         request, packer = (None, None) if call is None else (call.request, call.packer)
         if call is None or request is None or packer is None:
@@ -207,7 +236,7 @@ class Lane:
         with self._lock:
             call = self._pending.pop(tag, None)
         if call is not None:
-            call.request = call.packer = None
+            call.request, call.packer, call.args = None, None, ()
         return call
 
     def _give_up_on_some(self, failure: grpc.RpcError | None, lasted: float) -> None:
@@ -225,7 +254,7 @@ class Lane:
                 call.settle(error)
 
 
-def _drain(items: deque[str]) -> Iterator[str]:
+def _drain(items: deque[T]) -> Iterator[T]:
     with contextlib.suppress(IndexError):
         while True:
             yield items.popleft()
@@ -237,6 +266,7 @@ def _results(response: CallResponse, download: Assembler) -> list[Tensor]:
     return [
         chunked[i] if i in chunked else _own(tensors.from_proto(value.tensor))
         for i, value in enumerate(response.results)
+        if not value.HasField("remote")
     ]
 
 
@@ -245,13 +275,13 @@ def _own(array: Tensor) -> Tensor:
 
 
 class Caller:
-    """Starts calls. Large arguments have a connection of their own, so that small calls do not queue behind them."""
+    """Starts calls. Large arguments have their own connection, so that small calls do not wait for them."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._small = Lane(connection, connection.channel)
         self._bulk = Lane(connection, connection.open_channel())
-        self.settle = self._small.settle
+        self.settle, self.hold, self.drop = self._small.settle, self._small.hold, self._small.drop
 
     def start(
         self,
@@ -270,5 +300,6 @@ class Caller:
         if copy:
             packer.following = [memoryview(raw.tobytes()) for raw in packer.following]
         call = CallFuture(self._connection, request, packer, finish, timeout)
+        call.args = args
         (self._bulk if packer.following else self._small).send(call)
         return call

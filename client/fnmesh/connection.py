@@ -49,7 +49,7 @@ class Connection:
         self._channels: list[grpc.Channel] = []
         self.channel = self.open_channel()
         self._bound = functools.cache(functools.partial(rpc.bind_method, self.channel))
-        self._prefix, self._counter, self._pid = secrets.token_hex(8), itertools.count(), os.getpid()
+        self.client_id, self._counter, self._pid = secrets.token_hex(8), itertools.count(), os.getpid()
 
     def open_channel(self) -> grpc.Channel:
         self._channels.append(rpc.open_channel(self.address, self._tls))
@@ -67,7 +67,7 @@ class Connection:
             raise failed_precondition("a mesh does not survive a fork; connect again in a spawned process")
 
     def new_call_id(self) -> str:
-        return f"{self._prefix}-{next(self._counter)}"
+        return f"{self.client_id}-{next(self._counter)}"
 
     def request(self, method: MethodDescriptor, request: Any, patience: float = RECONNECT_SECONDS) -> Any:
         """A unary RPC. `patience` is how long the coordinator may be out of reach."""
@@ -97,6 +97,7 @@ class Connection:
             return unavailable("the mesh's coordinator has died; start another mesh")
         if out_of_patience:
             return unavailable(
-                f"cannot reach a coordinator at {self.address}; check the address, the TLS settings, and that `fnmesh serve` is running ({failure.details()})"
+                f"cannot reach a coordinator at {self.address}; check the address, the TLS settings, and "
+                f"that `fnmesh serve` is running ({failure.details()})"
             )
         return None

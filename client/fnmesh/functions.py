@@ -1,13 +1,15 @@
 """A handle on a registered function."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fnmesh import watching
 from fnmesh.arguments import Remote
 from fnmesh.calls import CallFuture
 from fnmesh.connection import MESH
 from fnmesh.plans import Plan
-from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.tf.graph_pb2 import FunctionDef, OpDef
+from fnmesh_graph import building
+from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GradientDef, GraphDebugInfo, OpDef
 from fnmesh_protos.v1 import mesh_pb2 as pb
 
 if TYPE_CHECKING:
@@ -29,10 +31,10 @@ class Function:
         )
         return f"<fnmesh.Function {self.name}({inputs}) -> ({outputs})>"
 
-    def __call__(self, *args: Any, **options: Any) -> list[Tensor]:
+    def __call__(self, *args: Any, **options: Any) -> list[Any]:
         return self.mesh.call(self.name, *args, **options)
 
-    def submit(self, *args: Any, **options: Any) -> CallFuture[list[Tensor]]:
+    def submit(self, *args: Any, **options: Any) -> CallFuture[list[Any]]:
         return self.mesh.submit(self.name, *args, **options)
 
     def explain(self, *args: Any, **options: Any) -> Plan:
@@ -45,9 +47,42 @@ class Function:
 
     def definition(self) -> FunctionDef:
         """The FunctionDef, as it was registered."""
-        request = pb.GetFunctionRequest(namespace=self.mesh.namespace, name=self.name)
-        definition: FunctionDef = self.mesh.connection.request(MESH["GetFunction"], request).definition
-        return definition
+        return self._fetch().definition
+
+    def debug_string(self) -> str:
+        return building.function_debug_string(self.definition())
+
+    def debug_info(self) -> GraphDebugInfo:
+        """The stack traces that were registered with it."""
+        return self._fetch().debug_info
+
+    def stack(self, node: str) -> list[building.Frame]:
+        """Where a node was made, outermost frame first."""
+        return building.node_frames(self.debug_info(), self.name, node)
+
+    def vjp(self) -> "Function":
+        """A function from the N inputs and M output gradients to the N input gradients."""
+        return self.mesh.differentiate(self.name, pb.DifferentiateRequest.VJP)
+
+    def jvp(self) -> "Function":
+        """A function from the N inputs and their N tangents to the M outputs and their M tangents."""
+        return self.mesh.differentiate(self.name, pb.DifferentiateRequest.JVP)
+
+    def value_and_grad(self, *args: Any, **options: Any) -> Any:
+        from fnmesh import gradients
+
+        return gradients.value_and_grad(self, *args, **options)
+
+    def set_gradient(self, gradient: "Function | str") -> None:
+        """Names a function that is used in place of this one's derived gradient."""
+        link = GradientDef(
+            function_name=self.name, gradient_func=gradient if isinstance(gradient, str) else gradient.name
+        )
+        self.mesh.register(FunctionDefLibrary(gradient=[link]))
+
+    def on_removed(self, callback: Callable[["Function"], object]) -> None:
+        """Has `callback(function)` run, on another thread, once any client has removed the function."""
+        watching.watch(self.mesh.connection, self.name, lambda: callback(self))
 
     def remove(self) -> None:
         """Undoes one registration. Calls that are running finish."""
@@ -56,3 +91,8 @@ class Function:
             namespace=connection.namespace, call_id=connection.new_call_id(), name=self.name
         )
         self.mesh.change(MESH["RemoveFunction"], request)
+
+    def _fetch(self) -> pb.GetFunctionResponse:
+        request = pb.GetFunctionRequest(namespace=self.mesh.namespace, name=self.name)
+        response: pb.GetFunctionResponse = self.mesh.connection.request(MESH["GetFunction"], request)
+        return response

@@ -2,18 +2,20 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from fnmesh import definitions
+from fnmesh import definitions, single_ops
 from fnmesh.calls import Caller, CallFuture
 from fnmesh.connection import MESH, Connection
 from fnmesh.functions import Function
 from fnmesh.listings import Listing
+from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.variables import Variable
+from fnmesh_graph.building.attributes import to_attr_value
 from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor
@@ -91,7 +93,7 @@ class Mesh:
     def register(self, source: definitions.Source, *, debug_info: GraphDebugInfo | None = None) -> Function:
         """Adds a FunctionDef, or all of a FunctionDefLibrary, and returns the last function."""
         library = definitions.read_library(source)
-        if not library.function:
+        if not library.function and not library.gradient:
             raise invalid("the library holds no function")
         request = pb.RegisterRequest(
             namespace=self.namespace, call_id=self.connection.new_call_id(), library=library
@@ -99,23 +101,39 @@ class Mesh:
         if debug_info is not None:
             request.debug_info.ParseFromString(debug_info.SerializeToString())
         self.change(MESH["Register"], request)
+        if not library.function:
+            return self.functions[library.gradient[-1].function_name]
         return Function(self, copy.deepcopy(library.function[-1].signature))
 
     def call(
         self, name: str | Function, *args: Any, timeout: float | None = None, **options: Any
-    ) -> list[Tensor]:
-        """Runs a function as one transaction, and returns its results.
+    ) -> list[Any]:
+        """Runs a function as one transaction, and returns its results as arrays.
 
-        A call with the `call_id` of an earlier one joins it, or gets its outcome. `attrs` gives the
-        attributes of a polymorphic function. With `strict_placement`, a request for an absent device fails.
+        A call with the `call_id` of an earlier one joins it, or gets its outcome. With `keep`, the results
+        stay on the workers, as `RemoteTensor`s. `attrs` gives the attributes of a polymorphic function.
+        With `strict_placement`, a request for a device that is absent fails.
         """
-        return self.caller.start(self.call_request(name, **options), args, _results, timeout).wait()
+        return self.caller.start(self.call_request(name, **options), args, self._results, timeout).wait()
 
     def submit(
         self, name: str | Function, *args: Any, timeout: float | None = None, **options: Any
-    ) -> CallFuture[list[Tensor]]:
+    ) -> CallFuture[list[Any]]:
         """Like `call`, but returns a future at once. Its `cancel()` also stops a call that is running."""
-        return self.caller.start(self.call_request(name, **options), args, _results, timeout, copy=True)
+        return self.caller.start(self.call_request(name, **options), args, self._results, timeout, copy=True)
+
+    def run_op(
+        self,
+        op: str,
+        /,
+        *args: Any,
+        device: str = "",
+        timeout: float | None = None,
+        keep: bool = False,
+        **attrs: Any,
+    ) -> list[Any]:
+        """Runs one op like a function. Its other keywords are attributes, and a list argument is a list."""
+        return self.start_op(op, args, attrs, device, timeout, keep).wait()
 
     # For the handles and the asyncio client.
 
@@ -124,13 +142,40 @@ class Mesh:
         name: str | Function,
         *,
         call_id: str | None = None,
+        keep: bool = False,
         attrs: Mapping[str, Any] | None = None,
         strict_placement: bool = False,
     ) -> pb.CallRequest:
-        function = name if isinstance(name, str) else name.name
         return pb.CallRequest(
-            function=function, call_id=call_id, attrs=attrs, strict_placement=strict_placement
+            function=name if isinstance(name, str) else name.name,
+            call_id=call_id,
+            keep_results=keep,
+            client_id=self.connection.client_id if keep else None,
+            attrs=attrs and {key: to_attr_value(value) for key, value in attrs.items()},
+            strict_placement=strict_placement,
         )
+
+    def start_op(
+        self,
+        op: str,
+        args: Sequence[Any],
+        attrs: Mapping[str, Any],
+        device: str = "",
+        timeout: float | None = None,
+        keep: bool = False,
+    ) -> CallFuture[list[Any]]:
+        definition, flat = single_ops.wrap(op, args, attrs, device)
+        request = self.call_request("", keep=keep)
+        request.definition.CopyFrom(definition)
+        return self.caller.start(request, flat, self._results, timeout)
+
+    def differentiate(
+        self, name: str, mode: "pb.DifferentiateRequest.Mode", wrt: Sequence[int] = ()
+    ) -> Function:
+        request = pb.DifferentiateRequest(
+            namespace=self.namespace, call_id=self.connection.new_call_id(), function=name, mode=mode, wrt=wrt
+        )
+        return Function(self, self.change(MESH["Differentiate"], request).signature)
 
     def start_variable(self, name: str, value: Any, device: str | None) -> CallFuture[pb.VariableInfo]:
         request = pb.CallRequest(create_variable=pb.NewVariable(name=name, device=device))
@@ -147,9 +192,8 @@ class Mesh:
     def _list(self, method: str, name: str) -> Any:
         return self.connection.request(MESH[method], pb.ListRequest(namespace=self.namespace, name=name))
 
-
-def _results(response: pb.CallResponse, results: list[Tensor]) -> list[Tensor]:
-    return results
+    def _results(self, response: pb.CallResponse, arrays: list[Tensor]) -> list[Any]:
+        return arrays or [RemoteTensor(self, value.remote) for value in response.results]
 
 
 def connect(

@@ -1,9 +1,12 @@
 """Where a function's nodes run, and what travels between them."""
 
 import io
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from fnmesh import pictures
 from fnmesh_protos.v1 import mesh_pb2
 
 if TYPE_CHECKING:
@@ -43,6 +46,19 @@ class Plan:
             tuple(nodes),
             tuple(Transfer(item.tensor, item.source, item.destination) for item in plan.transfers),
         )
+
+    def draw(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The plan as an SVG picture, which is also written to `path` if there is one."""
+        devices = sorted(
+            {node.device for node in self.nodes if node.device}, key=lambda name: (len(name), name)
+        )
+        svg = pictures.draw(self, {device: short_device(device) for device in devices})
+        if path is not None:
+            Path(path).write_text(svg, "utf-8")
+        return svg
+
+    def _repr_svg_(self) -> str:
+        return self.draw()
 
     def __rich__(self) -> "Group":
         from rich.console import Group

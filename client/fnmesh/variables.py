@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fnmesh import tracing
 from fnmesh.arguments import Remote
 from fnmesh.calls import CallFuture
 from fnmesh_protos import dtypes
@@ -27,7 +28,8 @@ class VariableHandle(Remote):
         self._value = Value(variable=self._ref)
 
     def __repr__(self) -> str:
-        return f"<fnmesh.Variable {self.name!r} {dtypes.name(self.dtype)}{describe_shape(self.shape)} on {self.device}>"
+        kind = dtypes.name(self.dtype) + describe_shape(self.shape)
+        return f"<fnmesh.Variable {self.name!r} {kind} on {self.device}>"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, VariableHandle) and other.info.id == self.info.id
@@ -52,15 +54,18 @@ class VariableHandle(Remote):
         return self.mesh.caller.start(CallRequest(delete_variable=self._ref), [], lambda *_: None, timeout)
 
 
-class Variable(VariableHandle):
-    """A tensor that lives on a worker. Pass it to a function for a resource argument."""
+class Variable(tracing.VariableOps, VariableHandle):
+    """A tensor that lives on a worker. Pass it to a function as a resource, or use it in a trace."""
 
-    def read(self, *, timeout: float | None = None) -> Tensor:
-        return self._read(timeout).wait()
+    def read(self, *, timeout: float | None = None) -> Any:
+        return super().read() if tracing.is_tracing() else self._read(timeout).wait()
 
     def assign(self, value: Any, *, timeout: float | None = None) -> None:
         """Replaces the value with one of the same dtype and shape."""
-        self._assign(value, timeout).wait()
+        if tracing.is_tracing():
+            super().assign(value)
+        else:
+            self._assign(value, timeout).wait()
 
     def delete(self, *, timeout: float | None = None) -> None:
         self._delete(timeout).wait()

@@ -32,6 +32,7 @@ class Arg:
     name: str
     dtype: DType
     shape: Shape = None
+    holds: DType | None = None  # for a tensor that is already on a worker, and so passed as a resource
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fnmesh_graph import definitions, limits, ops, signatures
+from fnmesh_graph import definitions, limits, ops, plugins, signatures
 from fnmesh_graph.definitions import Lookup
 from fnmesh_protos.errors import Error, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, GraphDebugInfo
@@ -109,7 +109,7 @@ def check_definitions(
         absent = False
         for node in definitions.live_nodes(definition):
             if signatures.is_op(node.op):
-                supported = node.op in ops.LOWERED or has_kernel(node.op)
+                supported = node.op in ops.LOWERED or node.op in plugins.EXPANSIONS or has_kernel(node.op)
             elif supported := _exists(node.op, lookup):
                 continue
             else:

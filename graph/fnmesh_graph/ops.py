@@ -52,7 +52,7 @@ TABLE_HANDLES = frozenset({
     "AnonymousHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors", "AnonymousMutableDenseHashTable",
 })  # fmt: skip
 # The passes replace these, so they need no kernel.
-LOWERED = CALLS | IFS | CASES | WHILES | {VARIABLE_HANDLE}
+LOWERED = CALLS | IFS | CASES | WHILES | {VARIABLE_HANDLE, "SymbolicGradient"}
 
 # They look at a tensor's shape and not at its elements.
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})

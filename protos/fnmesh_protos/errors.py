@@ -20,6 +20,7 @@ class Error(Exception):
         self.function = function
         self.node = node
         self.worker = worker
+        self.source: str | None = None  # the lines of the user's code that made the node
 
     def at(
         self, *, function: str | None = None, node: str | None = None, worker: str | None = None
@@ -33,7 +34,8 @@ class Error(Exception):
     def __str__(self) -> str:
         parts = {"node": self.node, "function": self.function, "worker": self.worker}
         place = ", ".join(f"{kind} {name}" for kind, name in parts.items() if name)
-        return f"{self.message} [{place}]" if place else self.message
+        text = f"{self.message} [{place}]" if place else self.message
+        return f"{text}\nThe node was made at:\n{self.source}" if self.source else text
 
 
 def invalid(message: str) -> Error:

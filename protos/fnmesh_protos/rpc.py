@@ -69,7 +69,7 @@ def credentials(token: str | None) -> Sequence[tuple[str, str]]:
 
 
 def to_failure(error: Error) -> Failure:
-    texts = {name: getattr(error, name) or "" for name in ("message", "function", "node", "worker")}
+    texts = {name: getattr(error, name) or "" for name in ("message", "function", "node", "worker", "source")}
     # An attribute's bytes may have brought lone surrogates into a message.
     return Failure(
         code=error.code.value[0],
@@ -79,15 +79,17 @@ def to_failure(error: Error) -> Failure:
 
 def from_failure(failure: Failure) -> Error:
     code = _CODES.get(failure.code, grpc.StatusCode.UNKNOWN)
-    return Error(
+    error = Error(
         code, failure.message, failure.function or None, failure.node or None, failure.worker or None
     )
+    error.source = failure.source or None
+    return error
 
 
 def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
     """The code, details and trailers with which to end an RPC."""
     failure = to_failure(error)
-    for name in ("message", "function", "node"):
+    for name in ("message", "function", "node", "source"):
         setattr(failure, name, getattr(failure, name)[:_MAX_TRAILER_TEXT])
     return error.code, str(from_failure(failure)), ((FAILURE_TRAILER, failure.SerializeToString()),)
 

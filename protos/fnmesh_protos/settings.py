@@ -1,4 +1,4 @@
-"""What a coordinator or a worker is started with. Processes are started by module name, with these as JSON."""
+"""What a coordinator or a worker is started with: a module's name, and these as JSON."""
 
 import dataclasses
 import json
@@ -38,11 +38,12 @@ class _Settings:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        fields = {
+        fields: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in json.loads(text).items()
         }
-        return cls(**fields | {"tls": fields["tls"] and TLS(**fields["tls"])})
+        fields["tls"] = fields["tls"] and TLS(**fields["tls"])
+        return cls(**fields)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,16 +8,18 @@ from google.protobuf import json_format
 
 from fnmesh_graph.graph import Arg
 from fnmesh_protos import dtypes, literals, tensors
-from fnmesh_protos.dtypes import RESOURCE, STRING
+from fnmesh_protos.dtypes import RESOURCE, STRING, DType
 from fnmesh_protos.errors import Error, exhausted, invalid
-from fnmesh_protos.tensors import Tensor, describe_shape
-from fnmesh_protos.v1.mesh_pb2 import Value
+from fnmesh_protos.tensors import Shape, Tensor, describe_shape
+from fnmesh_protos.v1.mesh_pb2 import Value, VariableInfo
 from fnmesh_server import limits
+from fnmesh_server.catalog import tensor_name
 
 
 class Handle(NamedTuple):
     name: str
     id: int = 0  # 0 for whichever variable has the name
+    is_tensor: bool = False  # a result that was left on a worker
 
 
 class Literal(NamedTuple):
@@ -63,6 +65,8 @@ def decode(values: Sequence[Value], chunked: Mapping[int, Tensor]) -> list[Argum
         kind = value.WhichOneof("kind")
         if kind == "variable":
             arguments.append(Handle(value.variable.name, value.variable.id))
+        elif kind == "remote":
+            arguments.append(Handle(tensor_name(value.remote.id), is_tensor=True))
         elif kind == "json":
             arguments.append(Literal(literals.to_array(_from_json(value.json))))
         elif kind is None:
@@ -99,7 +103,9 @@ def fit(arguments: Sequence[Argument], signature: Sequence[Arg], *, explaining: 
     fitted = []
     for position, (argument, arg) in enumerate(zip(arguments, signature)):
         try:
-            if (arg.dtype == RESOURCE) != isinstance(argument, Handle):
+            if (arg.dtype == RESOURCE and arg.holds is None) != (
+                isinstance(argument, Handle) and not argument.is_tensor
+            ):
                 raise invalid(
                     "must be a variable"
                     if arg.dtype == RESOURCE
@@ -108,7 +114,7 @@ def fit(arguments: Sequence[Argument], signature: Sequence[Arg], *, explaining: 
             if not isinstance(argument, Handle) and not (explaining and argument is None):
                 fitted.append(_fit_tensor(argument, arg))
         except Error as error:
-            raise invalid(f"argument {position} ({arg.name}) {error.message}") from None
+            raise _named(error, position, arg) from None
     return fitted
 
 
@@ -116,8 +122,25 @@ def _fit_tensor(argument: Tensor | Literal | None, arg: Arg) -> Tensor:
     if argument is None:
         raise invalid("has no value")
     array = literals.convert(argument.array, arg.dtype) if isinstance(argument, Literal) else argument
-    if array.dtype != arg.dtype:
-        raise invalid(f"must be {dtypes.name(arg.dtype)}, but is {dtypes.name(array.dtype)}; cast it")
-    if not tensors.fits(array.shape, arg.shape):
-        raise invalid(f"must have shape {describe_shape(arg.shape)}, but has {describe_shape(array.shape)}")
+    _check(array.dtype, array.shape, arg.dtype, arg.shape)
     return array
+
+
+def check_remote(position: int, arg: Arg, info: VariableInfo) -> None:
+    try:
+        _check(
+            dtypes.from_enum(info.dtype), info.shape, arg.dtype if arg.holds is None else arg.holds, arg.shape
+        )
+    except Error as error:
+        raise _named(error, position, arg) from None
+
+
+def _check(dtype: DType, shape: Sequence[int], wanted: DType, pattern: Shape) -> None:
+    if dtype != wanted:
+        raise invalid(f"must be {dtypes.name(wanted)}, but is {dtypes.name(dtype)}; cast it")
+    if not tensors.fits(shape, pattern):
+        raise invalid(f"must have shape {describe_shape(pattern)}, but has {describe_shape(shape)}")
+
+
+def _named(error: Error, position: int, arg: Arg) -> Error:
+    return invalid(f"argument {position} ({arg.name}) {error.message}")

@@ -9,17 +9,18 @@ from grpc import StatusCode
 
 from fnmesh_graph import devices
 from fnmesh_graph.library import check_name
-from fnmesh_graph.passes.place import Home
+from fnmesh_graph.passes.remote import KEPT_RESULT
+from fnmesh_graph.passes.resources import Named, Passed
 from fnmesh_protos import dtypes, literals
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, data_loss, invalid, not_found
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.link_pb2 import Done
-from fnmesh_protos.v1.mesh_pb2 import CallResponse, VariableInfo
+from fnmesh_protos.v1.mesh_pb2 import CallResponse, RemoteTensor, Value, VariableInfo
 from fnmesh_protos.values import Portable
-from fnmesh_server import sources
+from fnmesh_server import arguments, sources
 from fnmesh_server.arguments import Argument, Handle, Literal
-from fnmesh_server.catalog import Variable
+from fnmesh_server.catalog import Variable, new_id, tensor_name
 from fnmesh_server.planner import Plan, Program, Source
 
 
@@ -55,7 +56,6 @@ class Call:
     planning: "asyncio.Future[Program] | None" = None
     claimed: Program | None = None  # the program whose resources it has queued for
     variables: list[Variable] = field(default_factory=list)  # one for each of those resources
-    homes: list[Home] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     plan: Plan | None = None
     uploads: list["asyncio.Task[None]"] = field(default_factory=list)
@@ -63,43 +63,56 @@ class Call:
     effects: list[Effect] = field(default_factory=list)
     reply: Reply | None = None
 
+    def __post_init__(self) -> None:
+        self.handles = {i: given for i, given in enumerate(self.arguments) if isinstance(given, Handle)}
+
     def source(self) -> Source:
         """What to run. Only a function's is known before the call holds its locks."""
         assert self.function is not None
         return self.function
 
-    def handles(self) -> list[tuple[int, Handle]]:
-        return [
-            (position, handle) for position, handle in enumerate(self.arguments) if isinstance(handle, Handle)
-        ]
+    def name_of(self, key: Passed | Named) -> str:
+        return key.name if isinstance(key, Named) else self.handles[key.position].name
+
+    def is_lasting(self) -> bool:
+        """Whether it writes anything that a journal would keep."""
+        assert self.claimed is not None
+        pairs = zip(self.variables, self.claimed.resources)
+        return self.claimed.writes and any(
+            use.written and not variable.is_transient for variable, use in pairs
+        )
 
     def check(self) -> None:
         """Runs once the call holds its locks."""
-        for _, handle in self.handles():
+        for position, handle in self.handles.items():
             info = self.held[handle.name].info
+            if info is None and handle.is_tensor:
+                raise not_found("a remote tensor is gone: it was freed, or the coordinator restarted")
             if info is None or handle.id not in (0, info.id):
-                raise not_found(
-                    f"the variable {handle.name!r} "
-                    + ("was deleted" if handle.id else "does not exist; create it first")
-                )
+                fate = "was deleted" if handle.id else "does not exist; create it first"
+                raise not_found(f"the variable {handle.name!r} {fate}")
+            if handle.is_tensor and self.function is not None and self.claimed is not None:
+                arguments.check_remote(position, self.claimed.args[position], info)
 
     def check_not_lost(self) -> None:
         for variable in self.variables:
             if variable.info is not None and variable.info.lost:
                 raise data_loss(
-                    f"the variable {variable.name!r} was lost with its worker; delete it and create it again, "
-                    "and run the mesh with --state to prevent this"
+                    "a remote tensor was lost with its worker; compute it again"
+                    if variable.is_transient
+                    else f"the variable {variable.name!r} was lost with its worker; delete it and create it "
+                    "again, and run the mesh with --state to prevent this"
                 ).at(worker=devices.worker_of(variable.device))
 
     def new_home(self, request: str) -> tuple[str, bool]:
-        """Where to make a resource that has no value: a device request, and whether to prefer the most room."""
+        """Where to make a resource that has no value: a request, and whether to prefer the most room."""
         return request, False
 
     def conclude(self) -> None:
         """Gathers the workers' reports into the effects and the reply."""
         assert self.plan is not None and self.claimed is not None
-        by_resource = {
-            variable.resource: (variable, home) for variable, home in zip(self.variables, self.homes)
+        homes = {
+            variable.resource: (variable, home) for variable, home in zip(self.variables, self.plan.homes)
         }
         results: list[Portable] = [np.empty(0)] * self.claimed.result_count
         self.effects = []
@@ -110,16 +123,33 @@ class Call:
                 # A result may outlive the call, and must not keep the written values alive with it.
                 results[position] = value.copy() if written and isinstance(value, np.ndarray) else value
             for index, write in enumerate(done.writes):
-                variable, home = by_resource[write.resource]
-                self.effects.append(
-                    Effect(
-                        variable,
-                        variable.after(write, home.device),
-                        written[index] if written else None,
-                        write.edits,
-                    )
-                )
+                variable, home = homes[write.resource]
+                value = written[index] if written else None
+                self.effects.append(Effect(variable, variable.after(write, home), value, write.edits))
         self.reply = Reply(b"", [result for result in results if isinstance(result, np.ndarray)])
+
+
+@dataclass(eq=False, kw_only=True)
+class KeepingCall(Call):
+    """A call that leaves its results on the workers."""
+
+    kept: dict[str, int] = field(default_factory=dict)  # the id of each result's tensor, in order
+
+    def name_of(self, key: Passed | Named) -> str:
+        if isinstance(key, Named) and key.name.startswith(KEPT_RESULT):
+            return tensor_name(self.kept.setdefault(key.name, new_id()))
+        return super().name_of(key)
+
+    def conclude(self) -> None:
+        super().conclude()
+        infos = {effect.variable.name: effect.info for effect in self.effects if effect.info is not None}
+        response = CallResponse()
+        for id in self.kept.values():
+            info = infos[tensor_name(id)]
+            response.results.append(
+                Value(remote=RemoteTensor(id=id, dtype=info.dtype, shape=info.shape, device=info.device))
+            )
+        self.reply = Reply(response.SerializeToString(), [])
 
 
 class _VariableCall(Call):
@@ -127,7 +157,7 @@ class _VariableCall(Call):
 
     @property
     def variable(self) -> Variable:
-        return self.held[self.handles()[0][1].name]
+        return self.held[self.handles[0].name]
 
     def dtype(self) -> DType:
         assert self.variable.info is not None
@@ -168,7 +198,8 @@ class CreateVariable(_VariableCall):
     device: str
 
     def __post_init__(self) -> None:
-        check_name("variable", self.handles()[0][1].name)
+        super().__post_init__()
+        check_name("variable", self.handles[0].name)
         if len(self.arguments) != 2 or not isinstance(value := self.arguments[1], Literal | np.ndarray):
             raise invalid("a new variable needs one tensor, its value")
         self._value = self.arguments[1] = (
@@ -182,7 +213,7 @@ class CreateVariable(_VariableCall):
         if self.variable.info is not None:
             raise Error(
                 StatusCode.ALREADY_EXISTS,
-                f"a variable is already named {self.variable.name!r}; use that one, delete it, or choose another name",
+                f"a variable is already named {self.variable.name!r}; use it, delete it, or choose another name",
             )
 
     def new_home(self, request: str) -> tuple[str, bool]:

@@ -11,6 +11,13 @@ from fnmesh_protos.v1.link_pb2 import Done
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
 
 DEFAULT_NAMESPACE = "default"
+# No name that a user gives can start so. What has such a name is not listed, and not durable.
+TRANSIENT = "\0"
+
+
+def tensor_name(id: int) -> str:
+    """The name of a result that was left on a worker."""
+    return f"{TRANSIENT}tensor/{id}"
 
 
 def new_id() -> int:
@@ -28,6 +35,10 @@ class Variable:
     info: VariableInfo | None = None  # None while it has no value
     edit_bytes: int = 0  # in the journal, since its last whole value
     users: int = 0
+
+    @property
+    def is_transient(self) -> bool:
+        return self.name.startswith(TRANSIENT)
 
     @property
     def device(self) -> str:
@@ -96,8 +107,7 @@ class Catalog:
     def variables_on(self, worker: str) -> list[Variable]:
         return [variable for variable in self.variables() if devices.worker_of(variable.device) == worker]
 
-    def lose(self, worker: str) -> None:
-        for variable in self.variables_on(worker):
-            assert variable.info is not None
-            variable.info.lost = True
-        self.bytes_held[worker] = 0
+    def lose(self, variable: Variable) -> None:
+        lost = VariableInfo(lost=True)
+        lost.MergeFrom(variable.info or lost)
+        self.update(variable, lost)

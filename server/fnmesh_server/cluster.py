@@ -64,12 +64,13 @@ class Events(Protocol):
 
 
 class Cluster:
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: Events, plugins: Sequence[str]) -> None:
         self.workers: dict[str, Worker] = {}
         self.kernels: dict[str, Sequence[str]] = {}  # the resource inputs that each op writes
         self.devices: tuple[str, ...] = ()  # the first is the default
         self.layout = 0  # counts the changes to `devices`
         self._events = events
+        self._plugins = sorted(plugins)
         self._version = version("fnmesh")
         self._by_link: dict[Link, Worker] = {}
 
@@ -176,6 +177,10 @@ class Cluster:
         if join.version != self._version:
             raise failed_precondition(
                 f"the worker runs fnmesh {join.version} and the coordinator {self._version}; install one version on both"
+            )
+        if sorted(join.plugins) != self._plugins:
+            raise failed_precondition(
+                f"the worker needs the coordinator's plugins, {self._plugins}; pass each with --plugin"
             )
         if not join.devices:
             raise failed_precondition("the worker has no devices")

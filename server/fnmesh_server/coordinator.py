@@ -3,24 +3,24 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from grpc import StatusCode
 
-from fnmesh_graph import devices
-from fnmesh_graph.passes.place import Home
-from fnmesh_graph.passes.resources import Named
+from fnmesh_graph.building import node_frames
+from fnmesh_graph.library import Library
 from fnmesh_protos import rpc
-from fnmesh_protos.errors import Error, unavailable
+from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.link_pb2 import Message, Run
 from fnmesh_protos.values import Portable
-from fnmesh_server import arguments, records
+from fnmesh_server import records
 from fnmesh_server.calls import Call, Reply
-from fnmesh_server.catalog import Catalog, Variable
+from fnmesh_server.catalog import Catalog
 from fnmesh_server.cluster import Cluster, Worker
 from fnmesh_server.outcomes import Key, Outcomes
-from fnmesh_server.planner import Plan, Planner, Program
+from fnmesh_server.planner import Plan, Planner
+from fnmesh_server.preparer import Preparer
 from fnmesh_server.recorder import Recorder
 from fnmesh_server.scheduler import (
     Abort,
@@ -37,14 +37,18 @@ from fnmesh_storage.journal import Journal
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_SOURCE_FRAMES = 5
 _CANCELLED = (StatusCode.CANCELLED, "the call was cancelled, and had no effect")
 
 
 class Coordinator:
-    def __init__(self, journal: Journal | None) -> None:
+    def __init__(self, journal: Journal | None, plugins: Sequence[str]) -> None:
         self.catalog = Catalog()
-        self.cluster = Cluster(self)
+        self.cluster = Cluster(self, plugins)
         self.planner = Planner(self.cluster.kernels, self.cluster.forget_plan)
+        self.preparer = Preparer(self.catalog, self.cluster, self.planner)
         self.outcomes = Outcomes(self._on_outcome_dropped)
         self.recorder = None if journal is None else Recorder(journal)
         self._scheduler: Scheduler[Call] = Scheduler(durable=journal is not None)
@@ -85,13 +89,13 @@ class Coordinator:
         if call.deadline is not None:
             call.timer = self._loop.call_at(call.deadline, self._expire, call)
         try:
-            self._hold_arguments(call)
+            self.preparer.hold_arguments(call)
             # Until it is known what the call does, it may write all that it is given.
             claims: Claims = dict.fromkeys(call.held.values(), call.may_write)
             if call.function is not None:
-                call.planning = self._program(call)
+                call.planning = self.preparer.program(call)
                 if call.planning.done() and not call.planning.exception():
-                    claims = self._claim(call, call.planning.result())
+                    claims = self.preparer.claim(call, call.planning.result())
         except Error as error:
             self._end(call, error)
         else:
@@ -104,7 +108,7 @@ class Coordinator:
             self._perform(self._scheduler.fail(call, Error(*_CANCELLED)))
 
     async def cancel(self, key: Key) -> bool:
-        """Whether the call has had no effect. If so, its id is barred, since a copy may still be on its way."""
+        """Whether the call has had no effect. If so, its id is barred: a copy may be on its way."""
         while (call := self._by_id.get(key)) is not None:
             self._perform(self._scheduler.fail(call, Error(*_CANCELLED)))
             if not isinstance(await asyncio.shield(call.answer), Error):
@@ -114,16 +118,15 @@ class Coordinator:
 
     async def explain(self, call: Call) -> Plan:
         try:
-            self._hold_arguments(call)
+            self.preparer.hold_arguments(call)
             call.check()
-            program = await asyncio.shield(self._program(call))
-            self._claim(call, program, explaining=True)
-            return await asyncio.shield(self._plan(call, program))
+            program = await asyncio.shield(self.preparer.program(call))
+            self.preparer.claim(call, program, explaining=True)
+            return await asyncio.shield(self.preparer.plan(call, program))
         except Error as error:
             raise error.at(function=call.function and call.function.name) from None
         finally:
-            for variable in call.held.values():
-                self.catalog.let_go(variable)
+            self.preparer.let_go(call)
 
     # What the cluster reports.
 
@@ -132,6 +135,8 @@ class Coordinator:
             return
         await self.recorder.written([])  # calls that were being recorded when it died are part of its state
         for variable in self.catalog.variables_on(worker.name):
+            if variable.is_transient:
+                self.catalog.lose(variable)
             is_edits = False
             async for record in self.recorder.records(records.value_key(variable)):
                 await worker.restore(variable.resource, records.decode(record)[1][0], is_edits)
@@ -142,7 +147,8 @@ class Coordinator:
 
     def on_worker_down(self, worker: Worker, why: str) -> None:
         if self.recorder is None:
-            self.catalog.lose(worker.name)
+            for variable in self.catalog.variables_on(worker.name):
+                self.catalog.lose(variable)
         self._perform(self._scheduler.worker_down(worker.name, why))
 
     def on_report(self, worker: Worker, message: Message, values: list[Portable]) -> None:
@@ -194,20 +200,20 @@ class Coordinator:
                 return self._expire(call)
             call.check()
             if call.function is None or call.planning is None:
-                call.planning = self._program(call)
+                call.planning = self.preparer.program(call)
             if (program := self._when_ready(call, call.planning)) is None:
                 return None
             if program is not call.claimed:
-                return self._perform(self._scheduler.reclaim(call, self._claim(call, program)))
+                return self._perform(self._scheduler.reclaim(call, self.preparer.claim(call, program)))
             call.check_not_lost()
-            call.plan = self._when_ready(call, self._plan(call, program))
+            call.plan = self._when_ready(call, self.preparer.plan(call, program))
         except Error as error:
             return self._perform(self._scheduler.fail(call, error))
         if call.plan is not None:
-            self._perform(self._scheduler.planned(call, call.plan.shares, program.writes))
+            self._perform(self._scheduler.planned(call, call.plan.shares, call.is_lasting()))
         return None
 
-    def _when_ready(self, call: Call, future: "asyncio.Future[Any]") -> Any:
+    def _when_ready(self, call: Call, future: "asyncio.Future[T]") -> T | None:
         """The result, or None: then the call is prepared again when there is one."""
         if future.done():
             return future.result()
@@ -223,66 +229,10 @@ class Coordinator:
         future.add_done_callback(resume)
         return None
 
-    def _hold_arguments(self, call: Call) -> None:
-        for _, handle in call.handles():
-            self._hold(call, handle.name)
-
-    def _hold(self, call: Call, name: str) -> Variable:
-        if name not in call.held:
-            call.held[name] = self.catalog.hold(call.namespace, name)
-        return call.held[name]
-
-    def _program(self, call: Call) -> "asyncio.Future[Program]":
-        first: dict[str, int] = {}
-        aliases = tuple(
-            (i, first[handle.name]) for i, handle in call.handles() if first.setdefault(handle.name, i) != i
-        )
-        return self.planner.program(call.source(), aliases)
-
-    def _claim(self, call: Call, program: Program, explaining: bool = False) -> Claims:
-        """Fits the call to its program, and says which variables it will read and write."""
-        call.claimed, call.tensors = (
-            program,
-            arguments.fit(call.arguments, program.args, explaining=explaining),
-        )
-        names = {position: handle.name for position, handle in call.handles()}
-        keys = [resource.key for resource in program.resources]
-        call.variables = [
-            self._hold(call, key.name if isinstance(key, Named) else names[key.position]) for key in keys
-        ]
-        claims = dict.fromkeys(call.held.values(), False)
-        claims.update(
-            (variable, True)
-            for variable, resource in zip(call.variables, program.resources)
-            if resource.written
-        )
-        return claims
-
-    def _plan(self, call: Call, program: Program) -> "asyncio.Future[Plan]":
-        if not self.cluster.devices:
-            raise unavailable("the mesh has no workers; start one with `fnmesh worker --join`")
-        call.homes = [
-            Home(variable.info.device, variable.info.size)
-            if variable.info is not None and not variable.info.lost
-            else Home(self._choose_device(*call.new_home(resource.device)))
-            for variable, resource in zip(call.variables, program.resources)
-        ]
-        return self.planner.plan(program, call.homes, self.cluster.devices, self.cluster.layout, call.strict)
-
-    def _choose_device(self, request: str, roomiest: bool) -> str:
-        def crowding(device: str) -> tuple[bool, int]:
-            worker = self.cluster.workers[devices.worker_of(device)]
-            return not (worker.alive or worker.launch), self.catalog.bytes_held[worker.name] - (
-                worker.memory_limit or 1 << 62
-            )
-
-        allowed = devices.matching(request, self.cluster.devices)
-        return min(allowed, key=crowding) if roomiest else allowed[0]
-
     def _dispatch(self, call: Call, attempt: int) -> None:
         assert call.plan is not None and call.claimed is not None
         call.reports = {}
-        report = self.recorder is not None and call.claimed.writes
+        report = self.recorder is not None and call.is_lasting()
         for name, share in call.plan.shares.items():
             worker = self.cluster.workers[name]
             if call.plan.id not in worker.plans:
@@ -333,11 +283,11 @@ class Coordinator:
             call.timer.cancel()
         for upload in call.uploads:
             upload.cancel()
-        for variable in call.held.values():
-            self.catalog.let_go(variable)
+        self.preparer.let_go(call)
         if isinstance(answer, Error):
             # A traceback would keep the call's tensors alive in a cycle.
             answer = answer.with_traceback(None).at(function=call.function and call.function.name)
+            answer.source = answer.source or _source(self.catalog.view(call.namespace).library, answer)
         call.answer.set_result(answer)
 
     def _on_outcome_dropped(self, key: Key) -> None:
@@ -347,3 +297,14 @@ class Coordinator:
 
 def _internal(exception: BaseException) -> Error:
     return Error(StatusCode.INTERNAL, f"{type(exception).__name__}: {exception}")
+
+
+def _source(library: Library, error: Error) -> str | None:
+    """Where the user's code made the node that failed, if that came with the function."""
+    entry = library.entries.get(error.function or "")
+    frames = node_frames(entry.debug_info, error.function or "", error.node or "") if entry else []
+    lines = [
+        f'  File "{frame.file}", line {frame.line}, in {frame.function}\n    {frame.code}'.rstrip()
+        for frame in frames
+    ]
+    return "\n".join(lines[-_SOURCE_FRAMES:]) or None

@@ -10,9 +10,18 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_server import arguments, limits, sources
 from fnmesh_server.arguments import Handle
-from fnmesh_server.calls import AssignVariable, Call, CreateVariable, DeleteVariable, ReadVariable, Reply
-from fnmesh_server.catalog import DEFAULT_NAMESPACE
+from fnmesh_server.calls import (
+    AssignVariable,
+    Call,
+    CreateVariable,
+    DeleteVariable,
+    KeepingCall,
+    ReadVariable,
+    Reply,
+)
+from fnmesh_server.catalog import DEFAULT_NAMESPACE, tensor_name
 from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.leases import Leases
 from fnmesh_server.outcomes import Key
 
 _VARIABLE_CALLS = {
@@ -34,6 +43,7 @@ class Intake:
         self.closing = asyncio.Event()  # set when the server takes no more calls
         self.calls = 0  # in progress
         self.admitted = 0  # ever
+        self.leases = Leases(coordinator)
         self._bytes = 0
         self._coordinator = coordinator
         self._loop = asyncio.get_running_loop()
@@ -71,10 +81,25 @@ class Intake:
             "strict": request.strict_placement,
         }
         action = request.WhichOneof("action")
-        if action == "function":
+        if action in ("function", "definition"):
             library = self._coordinator.catalog.view(namespace).library
-            return Call(
-                arguments=given, function=sources.function(library, request.function, request.attrs), **common
+            source = (
+                sources.function(library, request.function, request.attrs)
+                if action == "function"
+                else sources.definition(request.definition, request.attrs)
+            )
+            remote = tuple(i for i, item in enumerate(given) if isinstance(item, Handle) and item.is_tensor)
+            if remote or request.keep_results:
+                source = sources.with_remote_tensors(source, remote, request.keep_results)
+            if not request.keep_results:
+                return Call(arguments=given, function=source, **common)
+            call = KeepingCall(arguments=given, function=source, **common)
+            kept, client = call.kept, request.client_id
+            call.answer.add_done_callback(lambda _: self.leases.grant(client, namespace, kept.values()))
+            return call
+        if action == "read_tensor":
+            return ReadVariable(
+                arguments=[Handle(tensor_name(request.read_tensor), is_tensor=True)], **common
             )
         if action == "create_variable":
             new = request.create_variable

@@ -13,6 +13,9 @@ WORKER_START_SECONDS = 45
 SILENCE_SECONDS = 10
 SHUTDOWN_SECONDS = 25
 
+# How long a client may be away before the tensors that it left on the workers are freed.
+LEASE_SECONDS = 5
+
 OUTCOME_SECONDS = 600
 # Past this, the oldest outcomes keep only the fact that their calls took effect.
 MAX_OUTCOME_BYTES = 256 << 20

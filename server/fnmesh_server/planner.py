@@ -1,13 +1,13 @@
-"""Plans each call once. A function becomes a *program*, and a program a *plan* for each placement of its resources."""
+"""Plans each call once: a function becomes a *program*, then a *plan* for each placement of its resources."""
 
 import asyncio
 import itertools
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fnmesh_graph import devices, library, ops, portable
 from fnmesh_graph.graph import Arg, Graph
@@ -20,6 +20,7 @@ from fnmesh_protos.errors import unimplemented
 from fnmesh_protos.v1 import link_pb2
 from fnmesh_server import limits
 
+F = TypeVar("F", bound="Future[Any] | asyncio.Future[Any]")
 K = TypeVar("K")
 T = TypeVar("T")
 
@@ -32,6 +33,9 @@ class Source(NamedTuple):
     variant: Hashable
     # Runs on the event loop, to capture what it needs. What it returns runs on a thread.
     capture: Callable[[], Callable[[], Graph]]
+    # A change to the graph for one way of calling it, and a key for that change.
+    adapt: Callable[[Graph], Graph] = lambda graph: graph
+    adapter: Hashable = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Share:
 class Plan:
     id: int
     placed: Graph
+    homes: Sequence[str]  # the device of each resource
     transfers: Sequence[tuple[str, str, str]]  # the tensor, and the devices from which and to which it goes
     shares: Mapping[str, Share]  # by worker
 
@@ -69,52 +74,59 @@ class Planner:
         self._kernels = kernels
         self._on_plan_dropped = on_plan_dropped
         self._programs: OrderedDict[tuple[Hashable, ...], asyncio.Future[Program]] = OrderedDict()
+        self._graphs: OrderedDict[tuple[Hashable, ...], Future[Graph]] = OrderedDict()
+        self._builders = ThreadPoolExecutor(8, "builder")
         self._ids = itertools.count(1)
         self._threads = ThreadPoolExecutor(8, "planner")
         self._loop = asyncio.get_running_loop()
 
     def program(self, source: Source, aliases: tuple[tuple[int, int], ...]) -> "asyncio.Future[Program]":
         def start() -> Callable[[], Program]:
-            build = source.capture()
-            return lambda: self._make_program(build(), dict(aliases))
+            # However a function is called, its graph is built, and shown to the plugins, only once.
+            graph = self._cached(
+                self._graphs,
+                limits.MAX_PROGRAMS,
+                (source.owner, source.variant),
+                source.capture,
+                self._builders.submit,
+            )
+            return lambda: self._make_program(source.adapt(graph.result()), dict(aliases))
 
-        return self._cached(
-            self._programs, limits.MAX_PROGRAMS, (source.owner, source.variant, aliases), start
-        )
+        key = (source.owner, source.variant, source.adapter, aliases)
+        return self._cached(self._programs, limits.MAX_PROGRAMS, key, start, self._run)
 
     def plan(
         self, program: Program, homes: Sequence[Home], available: Sequence[str], layout: int, strict: bool
     ) -> "asyncio.Future[Plan]":
         """`layout` changes whenever `available` does."""
-        key = (layout, strict, *(home.device for home in homes))
-        return self._cached(
-            program.plans,
-            limits.MAX_PLANS_PER_PROGRAM,
-            key,
-            lambda: lambda: self._make_plan(program, homes, available, strict),
-        )
+
+        def start() -> Callable[[], Plan]:
+            return lambda: self._make_plan(program, homes, available, strict)
+
+        key = (layout, strict, *[home.device for home in homes])
+        return self._cached(program.plans, limits.MAX_PLANS_PER_PROGRAM, key, start, self._run)
 
     def forget(self, owner: Hashable) -> None:
         """Running calls keep their plans alive, and workers drop each plan when the last of them ends."""
-        for key in [key for key in self._programs if key[0] == owner]:
-            del self._programs[key]
+        for cache in (self._graphs, self._programs):
+            for key in [key for key in cache if key[0] == owner]:
+                del cache[key]
+
+    def _run(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+        return self._loop.run_in_executor(self._threads, work)
 
     def _cached(
-        self,
-        cache: OrderedDict[K, "asyncio.Future[T]"],
-        limit: int,
-        key: K,
-        start: Callable[[], Callable[[], T]],
-    ) -> "asyncio.Future[T]":
-        if key in cache:
+        self, cache: OrderedDict[K, F], limit: int, key: K, start: Callable[[], Any], run: Callable[[Any], F]
+    ) -> F:
+        # A failure is not kept: the missing callee may be registered next.
+        if key in cache and not (cache[key].done() and cache[key].exception()):
             cache.move_to_end(key)
             return cache[key]
-        if len(cache) >= limit:
+        if key not in cache and len(cache) >= limit:
             cache.popitem(last=False)
-        made = cache[key] = self._loop.run_in_executor(self._threads, start())
-        # A failure is not kept: the missing callee may be registered next.
-        made.add_done_callback(lambda made: made.exception() and cache.pop(key, None))
-        return made
+        cache[key] = run(start())
+        cache[key].add_done_callback(lambda made: made.exception())  # seen, even if no call waits any more
+        return cache[key]
 
     def _make_program(self, inlined: Graph, aliases: Mapping[int, int]) -> Program:
         graph = prune(inlined)
@@ -143,9 +155,10 @@ class Planner:
     ) -> Plan:
         placed = place(program.graph, homes, available, strict=strict)
         written = [i for i, resource in enumerate(program.resources) if resource.written]
-        components = cut(
-            placed, [home.device for home in homes], [homes[i].device for i in written], available[0]
-        )
+        users = {ref.name: node.device for node in placed.nodes for ref in node.inputs}
+        states = placed.args[len(placed.args) - len(homes) :]
+        settled = [home.device or users[state.name] for home, state in zip(homes, states)]
+        components = cut(placed, settled, [settled[i] for i in written], available[0])
         by_worker: dict[str, dict[str, Component]] = defaultdict(dict)
         for device, component in components.items():
             by_worker[devices.worker_of(device)][device] = component
@@ -159,6 +172,7 @@ class Planner:
         plan = Plan(
             number,
             placed,
+            settled,
             transfers,
             {worker: _share(number, program, own, written) for worker, own in by_worker.items()},
         )

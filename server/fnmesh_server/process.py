@@ -15,14 +15,14 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from fnmesh_graph import devices
+from fnmesh_graph import devices, plugins
 from fnmesh_protos import buffers, link, rpc
 from fnmesh_protos.errors import Error, failed_precondition, invalid
 from fnmesh_protos.link import Security
@@ -47,20 +47,22 @@ def main(settings: ServerSettings) -> NoReturn:
     logging.basicConfig(format="fnmesh: %(message)s")
     buffers.keep_freed_memory()
     gc.freeze()
+    # Whoever started the process reads its first line, so what a plugin prints goes to the log.
+    announcements, sys.stdout = sys.stdout, sys.stderr
     status = 0
     try:
-        uvloop.run(_run(settings))
+        uvloop.run(_run(settings, announcements))
     except Error as error:
         status = 1
         if settings.parent:
-            print(f"{FAILURE_PREFIX}{error.code.name} {error}", flush=True)
+            print(f"{FAILURE_PREFIX}{error.code.name} {error}", file=announcements, flush=True)
         else:
             log.error("%s", error)
     sys.stdout.flush()
     os._exit(status)  # a planner's thread may be deep in a large graph
 
 
-async def _run(settings: ServerSettings) -> None:
+async def _run(settings: ServerSettings, announcements: TextIO) -> None:
     token = os.environ.get(rpc.TOKEN_VARIABLE, "") if settings.listen else ""
     _check_exposure(settings, token)
     stopping = asyncio.Event()
@@ -68,7 +70,10 @@ async def _run(settings: ServerSettings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with contextlib.AsyncExitStack() as stack:
         folder = "" if settings.listen else stack.enter_context(_private_folder())
-        coordinator = Coordinator(Journal(Path(settings.state)) if settings.state else None)
+        loaded = plugins.load(settings.plugins)
+        stack.callback(plugins.stop_coordinator)
+        plugins.start_coordinator()
+        coordinator = Coordinator(Journal(Path(settings.state)) if settings.state else None, loaded)
         if coordinator.recorder is not None:
             stack.push_async_callback(coordinator.recorder.close)
         stack.push_async_callback(coordinator.cluster.stop)
@@ -88,11 +93,11 @@ async def _run(settings: ServerSettings) -> None:
                 *(service.full_name for service in mesh_pb2.DESCRIPTOR.services_by_name.values()),
             ):
                 await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-            print(READY_PREFIX + address, flush=True)
+            print(READY_PREFIX + address, file=announcements, flush=True)
 
         starting = asyncio.create_task(start())
         starting.add_done_callback(
-            lambda _: starting.cancelled() or not starting.exception() or stopping.set()
+            lambda _: stopping.set() if starting.cancelled() or starting.exception() else None
         )
         keeping_time = asyncio.create_task(_keep_time(settings, coordinator, intake, stopping))
         await stopping.wait()

@@ -60,6 +60,8 @@ def edit_bytes_after(effect: Effect) -> int:
 
 def of_effect(effect: Effect) -> Iterator[Change]:
     variable, key = effect.variable, f"variable/{effect.variable.resource}"
+    if variable.is_transient:
+        return
     if effect.info is None or effect.value is None:
         yield from (Delete(key), Delete(value_key(variable)))
         return

@@ -2,6 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from google.protobuf.message import Message
 
 from fnmesh_graph.library import Entry, Library, check_name
 from fnmesh_protos.errors import Error
@@ -10,25 +13,33 @@ from fnmesh_server.calls import Reply
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.outcomes import Key
 
+# The entries that change, and the RPC's response.
+Change: TypeAlias = tuple[Mapping[str, Entry], Message]
+
 
 class Registrar:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._turn = asyncio.Lock()
+        self._removals: dict[object, asyncio.Event] = {}
 
-    async def change(self, key: Key, work_out: Callable[[Library], Mapping[str, Entry]]) -> None:
-        """A change that has begun is finished, even if its client goes away."""
-        await asyncio.shield(self._change(key, work_out))
+    async def change(self, key: Key, work_out: Callable[[Library], Change]) -> bytes:
+        """Returns the response. A change that has begun is finished, even if its client goes away."""
+        return await asyncio.shield(self._change(key, work_out))
 
-    async def _change(self, key: Key, work_out: Callable[[Library], Mapping[str, Entry]]) -> None:
-        coordinator, namespace, reply = self._coordinator, key[0], Reply(b"", [])
+    def removal(self, entry: Entry) -> asyncio.Event:
+        return self._removals.setdefault(entry.identity, asyncio.Event())
+
+    async def _change(self, key: Key, work_out: Callable[[Library], Change]) -> bytes:
+        coordinator, namespace = self._coordinator, key[0]
         async with self._turn:
             if (earlier := coordinator.outcomes.find(key)) is not None:
                 if isinstance(earlier, Error):
                     raise earlier
-                return
+                return earlier.response
             check_name("namespace", namespace)
-            changed = await asyncio.to_thread(work_out, coordinator.catalog.view(namespace).library)
+            changed, response = await asyncio.to_thread(work_out, coordinator.catalog.view(namespace).library)
+            reply = Reply(response.SerializeToString(), [])
             if coordinator.recorder is not None:
                 changes = [records.of_function(namespace, name, entry) for name, entry in changed.items()]
                 await coordinator.recorder.written([*changes, *records.of_outcome(key, reply)])
@@ -38,3 +49,5 @@ class Registrar:
             for entry in changed.values():
                 if not entry.count:
                     coordinator.planner.forget(entry.identity)
+                    self._removals.pop(entry.identity, asyncio.Event()).set()
+            return reply.response

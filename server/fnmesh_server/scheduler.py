@@ -10,14 +10,14 @@ import enum
 import itertools
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_server import limits
 from fnmesh_server.locks import Locks
 
 Call = TypeVar("Call", bound=Hashable)
-Claims: TypeAlias = Mapping[Hashable, bool]
+Claims: TypeAlias = Mapping[Any, bool]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,19 +1,24 @@
 """The RPCs of the Mesh service."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
+from fnmesh_graph.building import function_debug_info, split_debug_info
+from fnmesh_graph.library import Library
 from fnmesh_protos import rpc, tensors
 from fnmesh_protos.errors import Error, exhausted, invalid
 from fnmesh_protos.v1 import mesh_pb2 as pb
+from fnmesh_server import gradients
 from fnmesh_server.calls import Reply
 from fnmesh_server.catalog import DEFAULT_NAMESPACE, Namespace
 from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.handlers import parse
 from fnmesh_server.intake import Intake, key_of
 from fnmesh_server.outcomes import result_bytes
-from fnmesh_server.registrar import Registrar
+from fnmesh_server.registrar import Change, Registrar
 from fnmesh_server.stream import CallStream
 
 # Listed values can take several times the bytes of raw ones.
@@ -81,22 +86,54 @@ class MeshService:
         return pb.Plan(function=request.function, nodes=nodes, transfers=transfers)
 
     async def Register(self, request: pb.RegisterRequest, context: Any) -> pb.RegisterResponse:
-        kernels = self._coordinator.cluster.kernels
-        # Before any worker has joined, nobody knows which kernels there are. Planning checks again.
-        await self._registrar.change(
-            key_of(request),
-            lambda library: library.adding(request.library, lambda op: op in kernels or not kernels),
-        )
+        def work_out(library: Library) -> Change:
+            stacks = split_debug_info(request.debug_info)
+            for main in request.library.function[-1:]:
+                stacks.setdefault(
+                    main.signature.name, function_debug_info(request.debug_info, main.signature.name)
+                )
+            return library.adding(request.library, self._has_kernel, stacks), pb.RegisterResponse()
+
+        await self._registrar.change(key_of(request), work_out)
         return pb.RegisterResponse()
+
+    async def Differentiate(self, request: pb.DifferentiateRequest, context: Any) -> pb.FunctionInfo:
+        def work_out(library: Library) -> Change:
+            derived = gradients.derive(library, request)
+            changed = library.adding(derived, self._has_kernel)
+            main = changed[derived.function[-1].signature.name]
+            return changed, pb.FunctionInfo(signature=main.definition.signature, registrations=main.count)
+
+        return parse(pb.FunctionInfo, await self._registrar.change(key_of(request), work_out))
 
     async def RemoveFunction(
         self, request: pb.RemoveFunctionRequest, context: Any
     ) -> pb.RemoveFunctionResponse:
-        await self._registrar.change(key_of(request), lambda library: library.removing(request.name))
-        return pb.RemoveFunctionResponse()
+        response = pb.RemoveFunctionResponse()
+        await self._registrar.change(
+            key_of(request), lambda library: (library.removing(request.name), response)
+        )
+        return response
 
     async def GetFunction(self, request: pb.GetFunctionRequest, context: Any) -> pb.GetFunctionResponse:
-        return pb.GetFunctionResponse(definition=self._view(request).library.find(request.name))
+        entry = self._view(request).library.entry(request.name)
+        return pb.GetFunctionResponse(
+            definition=entry.definition, debug_info=entry.debug_info, gradient=entry.gradient
+        )
+
+    async def WatchFunction(
+        self, request: pb.GetFunctionRequest, context: Any
+    ) -> AsyncIterator[pb.FunctionEvent]:
+        removal = self._registrar.removal(self._view(request).library.entry(request.name))
+        yield pb.FunctionEvent()
+        waits = [asyncio.create_task(event.wait()) for event in (removal, self._intake.closing)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        if removal.is_set():
+            yield pb.FunctionEvent(removed=True)
 
     async def ListFunctions(self, request: pb.ListRequest, context: Any) -> pb.ListFunctionsResponse:
         entries = _select(self._view(request).library.entries, request.name)
@@ -110,7 +147,11 @@ class MeshService:
     async def ListVariables(self, request: pb.ListRequest, context: Any) -> pb.ListVariablesResponse:
         variables = _select(self._view(request).variables, request.name)
         return pb.ListVariablesResponse(
-            variables=[variable.info for variable in variables if variable.info is not None]
+            variables=[
+                variable.info
+                for variable in variables
+                if variable.info is not None and not variable.is_transient
+            ]
         )
 
     async def ListWorkers(self, request: pb.ListWorkersRequest, context: Any) -> pb.ListWorkersResponse:
@@ -132,6 +173,11 @@ class MeshService:
         if self._invitation is None:
             raise invalid("a private mesh takes no other workers; start the coordinator with `fnmesh serve`")
         return self._invitation
+
+    def _has_kernel(self, op: str) -> bool:
+        # Before any worker has joined, nobody knows which kernels there are. Planning checks again.
+        kernels = self._coordinator.cluster.kernels
+        return op in kernels or not kernels
 
     def _view(self, request: Any) -> Namespace:
         return self._coordinator.catalog.view(request.namespace or DEFAULT_NAMESPACE)

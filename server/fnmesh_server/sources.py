@@ -3,25 +3,52 @@
 import functools
 from collections.abc import Callable, Mapping
 
+from fnmesh_graph import plugins
 from fnmesh_graph.attrs import Callee
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
-from fnmesh_graph.library import Library
+from fnmesh_graph.library import Entry, Library
+from fnmesh_graph.passes import remote
 from fnmesh_graph.passes.inline import inline
+from fnmesh_graph.passes.prune import prune
 from fnmesh_protos.dtypes import RESOURCE, DType
-from fnmesh_protos.tf.graph_pb2 import AttrValue
+from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef
+from fnmesh_server import gradients
 from fnmesh_server.planner import Source
 
 
 def function(library: Library, name: str, attrs: Mapping[str, AttrValue]) -> Source:
     def capture() -> Callable[[], Graph]:
         # A copy, so that a callee that is removed now does not fail the call.
-        snapshot = Library(dict(library.entries))
-        return lambda: inline(Callee(name, attrs), snapshot.find)
+        return functools.partial(_build, Library(dict(library.entries)), Callee(name, attrs))
 
     variant = tuple(
         sorted((key, value.SerializeToString(deterministic=True)) for key, value in attrs.items())
     )
     return Source(name, library.entry(name).identity, variant, capture)
+
+
+def definition(body: FunctionDef, attrs: Mapping[str, AttrValue]) -> Source:
+    """A function that comes with its call. Equal ones share their plans."""
+    library = Library({body.signature.name: Entry(body, identity=body.SerializeToString(deterministic=True))})
+    return function(library, body.signature.name, attrs)
+
+
+def _build(library: Library, callee: Callee) -> Graph:
+    @functools.cache
+    def lookup(name: str) -> FunctionDef:
+        return gradients.expand(library.find(name), library.find, library)
+
+    return plugins.apply(prune(inline(callee, lookup)))
+
+
+def with_remote_tensors(source: Source, positions: tuple[int, ...], keep: bool) -> Source:
+    """The arguments at `positions` are on the workers, and with `keep` the results stay there."""
+
+    def adapt(graph: Graph) -> Graph:
+        graph = remote.read_args(graph, positions)
+        return remote.keep_results(graph) if keep else graph
+
+    return source._replace(adapter=(positions, keep), adapt=adapt)
 
 
 def _one_op(

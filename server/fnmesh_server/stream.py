@@ -9,7 +9,7 @@ from typing import Any
 from fnmesh_protos import rpc
 from fnmesh_protos.chunks import Assembler, Packer
 from fnmesh_protos.errors import Error, invalid
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, ClientFrame, ServerFrame
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, ClientFrame, Notice, ServerFrame
 from fnmesh_server.calls import Reply
 from fnmesh_server.catalog import DEFAULT_NAMESPACE
 from fnmesh_server.handlers import parse
@@ -28,6 +28,7 @@ class CallStream:
         self._tickets: dict[int, Ticket] = {}
         self._uploads: dict[int, Assembler] = {}
         self._unsent: deque[Iterator[ServerFrame]] = deque()
+        self._client: str | None = None
         self._changed = asyncio.Event()
         self._has_room = asyncio.Event()
 
@@ -54,6 +55,8 @@ class CallStream:
             closing.cancel()
             for ticket in self._tickets.values():
                 ticket.close()
+            if self._client is not None:
+                self._intake.leases.disconnect(self._client)
 
     async def _write_one(self) -> None:
         """Answers take turns by the frame, so a large one does not hold up the others."""
@@ -66,8 +69,8 @@ class CallStream:
     async def _read(self) -> None:
         while isinstance(raw := await self._context.read(), bytes):
             frame = parse(ClientFrame, raw)
-            for call_id in frame.settled_call_ids:
-                self._outcomes.drop((frame.settled_namespace or DEFAULT_NAMESPACE, call_id))
+            if frame.HasField("notice"):
+                self._on_notice(frame.notice)
             kind = frame.WhichOneof("content")
             if kind == "call" and frame.tag in self._tickets:
                 raise invalid(f"the tag {frame.tag} belongs to a call that is still in progress")
@@ -83,6 +86,16 @@ class CallStream:
             while len(self._unsent) > _MAX_UNSENT:
                 self._has_room.clear()
                 await self._has_room.wait()
+
+    def _on_notice(self, notice: Notice) -> None:
+        namespace, leases = notice.namespace or DEFAULT_NAMESPACE, self._intake.leases
+        if notice.client_id and self._client is None:
+            self._client = notice.client_id
+            leases.connect(self._client)
+        for call_id in notice.settled_call_ids:
+            self._outcomes.drop((namespace, call_id))
+        for id in notice.dropped_tensors:
+            leases.release(self._client or "", namespace, id)
 
     def _on_call(self, tag: int, request: CallRequest) -> None:
         ticket = self._tickets[tag] = self._intake.admit(request)

@@ -71,6 +71,7 @@ class Journal:
             raise failed_precondition(
                 f"cannot keep state in {folder}: {error.strerror}; give a folder that you can write"
             ) from None
+        self._batch = self._checksums = 0
         self._db: sqlite3.Connection | None = None
         try:
             self._lock()

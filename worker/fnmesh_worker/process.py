@@ -17,7 +17,7 @@ import grpc
 import jax
 import uvloop
 
-from fnmesh_graph import limits
+from fnmesh_graph import limits, plugins
 from fnmesh_protos import buffers, link, rpc
 from fnmesh_protos.errors import Error
 from fnmesh_protos.link import Security
@@ -49,6 +49,8 @@ def main(settings: WorkerSettings) -> NoReturn:
     threading.stack_size(_STACK_BYTES)
     gc.freeze()
     try:
+        settings = dataclasses.replace(settings, plugins=tuple(plugins.load(settings.plugins)))
+        plugins.start_worker()
         address, secret = (
             _ask_to_join(settings)
             if settings.join
@@ -99,6 +101,7 @@ async def _serve(settings: WorkerSettings, coordinator: str, secret: bytes) -> N
         or (link.dialable(address, uplink.local_host) if settings.join else address),
         devices=[f"device:{device.platform.upper()}:{device.id}" for device in jax.devices()],
         memory_limit=settings.memory,
+        plugins=settings.plugins,
         kernels=[Kernel(op=op, writes=kernel.writes) for op, kernel in KERNELS.items()],
     )
     uplink.send(Message(join=join))

@@ -24,7 +24,7 @@ _SHRINKERS = frozenset({"Sum", "Mean", "Max", "Min", "Prod", "L2Loss"})
 
 
 class Home(NamedTuple):
-    """Where a resource lives."""
+    """Where a resource lives. With no device, it is made wherever the node that writes it runs."""
 
     device: str
     nbytes: int = 0
@@ -120,7 +120,7 @@ class _Placer:
 
     def _choose(self, node: Node, inputs: Sequence[_Value]) -> tuple[str, str]:
         for ref, value in zip(node.inputs, inputs):
-            if ref in self._states:
+            if ref in self._states and value.device:
                 self._requests.pop(node.name, None)
                 return value.device, "its resource lives here"
         if node.op in _GATHERS and node.inputs[0].name in self._reads:

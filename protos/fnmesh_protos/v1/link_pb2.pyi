@@ -54,7 +54,7 @@ class Hello(_message.Message):
     def __init__(self, secret: _Optional[bytes] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("version", "name", "pid", "address", "devices", "memory_limit", "kernels")
+    __slots__ = ("version", "name", "pid", "address", "devices", "memory_limit", "kernels", "plugins")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class Join(_message.Message):
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    PLUGINS_FIELD_NUMBER: _ClassVar[int]
     version: str
     name: str
     pid: int
@@ -69,7 +70,8 @@ class Join(_message.Message):
     devices: _containers.RepeatedScalarFieldContainer[str]
     memory_limit: int
     kernels: _containers.RepeatedCompositeFieldContainer[Kernel]
-    def __init__(self, version: _Optional[str] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ...) -> None: ...
+    plugins: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[str] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., plugins: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Kernel(_message.Message):
     __slots__ = ("op", "writes")

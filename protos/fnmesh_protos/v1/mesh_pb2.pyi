@@ -2,6 +2,7 @@ from fnmesh_protos.tf import graph_pb2 as _graph_pb2
 from fnmesh_protos.tf import tensor_pb2 as _tensor_pb2
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -10,18 +11,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Value(_message.Message):
-    __slots__ = ("tensor", "json", "variable", "chunked", "convertible")
+    __slots__ = ("tensor", "json", "variable", "chunked", "remote", "convertible")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     JSON_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_FIELD_NUMBER: _ClassVar[int]
     CHUNKED_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
     CONVERTIBLE_FIELD_NUMBER: _ClassVar[int]
     tensor: _tensor_pb2.TensorProto
     json: _struct_pb2.Value
     variable: VariableRef
     chunked: ChunkedTensor
+    remote: RemoteTensor
     convertible: bool
-    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., json: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., variable: _Optional[_Union[VariableRef, _Mapping]] = ..., chunked: _Optional[_Union[ChunkedTensor, _Mapping]] = ..., convertible: _Optional[bool] = ...) -> None: ...
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., json: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., variable: _Optional[_Union[VariableRef, _Mapping]] = ..., chunked: _Optional[_Union[ChunkedTensor, _Mapping]] = ..., remote: _Optional[_Union[RemoteTensor, _Mapping]] = ..., convertible: _Optional[bool] = ...) -> None: ...
 
 class ChunkedTensor(_message.Message):
     __slots__ = ("dtype", "shape", "size")
@@ -32,6 +35,18 @@ class ChunkedTensor(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     size: int
     def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ...) -> None: ...
+
+class RemoteTensor(_message.Message):
+    __slots__ = ("id", "dtype", "shape", "device")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    dtype: _tensor_pb2.DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    device: str
+    def __init__(self, id: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ...) -> None: ...
 
 class VariableRef(_message.Message):
     __slots__ = ("name", "id")
@@ -50,7 +65,7 @@ class NewVariable(_message.Message):
     def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class CallRequest(_message.Message):
-    __slots__ = ("namespace", "call_id", "timeout_seconds", "function", "create_variable", "read_variable", "assign_variable", "delete_variable", "args", "raw_results", "attrs", "strict_placement")
+    __slots__ = ("namespace", "call_id", "timeout_seconds", "function", "create_variable", "read_variable", "assign_variable", "delete_variable", "definition", "read_tensor", "args", "raw_results", "attrs", "strict_placement", "keep_results", "client_id")
     class AttrsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -66,10 +81,14 @@ class CallRequest(_message.Message):
     READ_VARIABLE_FIELD_NUMBER: _ClassVar[int]
     ASSIGN_VARIABLE_FIELD_NUMBER: _ClassVar[int]
     DELETE_VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    DEFINITION_FIELD_NUMBER: _ClassVar[int]
+    READ_TENSOR_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
     RAW_RESULTS_FIELD_NUMBER: _ClassVar[int]
     ATTRS_FIELD_NUMBER: _ClassVar[int]
     STRICT_PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_RESULTS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     call_id: str
     timeout_seconds: float
@@ -78,11 +97,15 @@ class CallRequest(_message.Message):
     read_variable: VariableRef
     assign_variable: VariableRef
     delete_variable: VariableRef
+    definition: _graph_pb2.FunctionDef
+    read_tensor: int
     args: _containers.RepeatedCompositeFieldContainer[Value]
     raw_results: bool
     attrs: _containers.MessageMap[str, _graph_pb2.AttrValue]
     strict_placement: bool
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., function: _Optional[str] = ..., create_variable: _Optional[_Union[NewVariable, _Mapping]] = ..., read_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., assign_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., delete_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., args: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., raw_results: _Optional[bool] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., strict_placement: _Optional[bool] = ...) -> None: ...
+    keep_results: bool
+    client_id: str
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., function: _Optional[str] = ..., create_variable: _Optional[_Union[NewVariable, _Mapping]] = ..., read_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., assign_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., delete_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ..., read_tensor: _Optional[int] = ..., args: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., raw_results: _Optional[bool] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., strict_placement: _Optional[bool] = ..., keep_results: _Optional[bool] = ..., client_id: _Optional[str] = ...) -> None: ...
 
 class CallResponse(_message.Message):
     __slots__ = ("results", "created")
@@ -93,32 +116,44 @@ class CallResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., created: _Optional[_Union[VariableInfo, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message", "function", "node", "worker")
+    __slots__ = ("code", "message", "function", "node", "worker", "source")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
     function: str
     node: str
     worker: str
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., worker: _Optional[str] = ...) -> None: ...
+    source: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., worker: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
 class ClientFrame(_message.Message):
-    __slots__ = ("tag", "call", "chunk", "settled_call_ids", "settled_namespace")
+    __slots__ = ("tag", "call", "chunk", "notice")
     TAG_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
-    SETTLED_CALL_IDS_FIELD_NUMBER: _ClassVar[int]
-    SETTLED_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     tag: int
     call: CallRequest
     chunk: bytes
+    notice: Notice
+    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("namespace", "client_id", "settled_call_ids", "dropped_tensors")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_CALL_IDS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    client_id: str
     settled_call_ids: _containers.RepeatedScalarFieldContainer[str]
-    settled_namespace: str
-    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., settled_call_ids: _Optional[_Iterable[str]] = ..., settled_namespace: _Optional[str] = ...) -> None: ...
+    dropped_tensors: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, namespace: _Optional[str] = ..., client_id: _Optional[str] = ..., settled_call_ids: _Optional[_Iterable[str]] = ..., dropped_tensors: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ServerFrame(_message.Message):
     __slots__ = ("tag", "response", "chunk", "failure")
@@ -217,10 +252,42 @@ class GetFunctionRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class GetFunctionResponse(_message.Message):
-    __slots__ = ("definition",)
+    __slots__ = ("definition", "debug_info", "gradient")
     DEFINITION_FIELD_NUMBER: _ClassVar[int]
+    DEBUG_INFO_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
     definition: _graph_pb2.FunctionDef
-    def __init__(self, definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ...) -> None: ...
+    debug_info: _graph_pb2.GraphDebugInfo
+    gradient: str
+    def __init__(self, definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ..., debug_info: _Optional[_Union[_graph_pb2.GraphDebugInfo, _Mapping]] = ..., gradient: _Optional[str] = ...) -> None: ...
+
+class FunctionEvent(_message.Message):
+    __slots__ = ("removed",)
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    removed: bool
+    def __init__(self, removed: _Optional[bool] = ...) -> None: ...
+
+class DifferentiateRequest(_message.Message):
+    __slots__ = ("namespace", "call_id", "function", "mode", "wrt")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        VJP: _ClassVar[DifferentiateRequest.Mode]
+        JVP: _ClassVar[DifferentiateRequest.Mode]
+        VALUE_AND_GRADIENT: _ClassVar[DifferentiateRequest.Mode]
+    VJP: DifferentiateRequest.Mode
+    JVP: DifferentiateRequest.Mode
+    VALUE_AND_GRADIENT: DifferentiateRequest.Mode
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    WRT_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    function: str
+    mode: DifferentiateRequest.Mode
+    wrt: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., function: _Optional[str] = ..., mode: _Optional[_Union[DifferentiateRequest.Mode, str]] = ..., wrt: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("namespace", "name")

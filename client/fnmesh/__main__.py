@@ -1,0 +1,3 @@
+from fnmesh.cli import main
+
+main()

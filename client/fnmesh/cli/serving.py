@@ -1,0 +1,86 @@
+"""Commands that become a coordinator or a worker."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fnmesh.cli.common import DEFAULT_ADDRESS, Memory, MutualTls, Plugins, TlsCa, TlsCert, TlsKey, tls_of
+from fnmesh_graph import devices
+from fnmesh_protos import link
+from fnmesh_protos.settings import ServerSettings, WorkerSettings
+
+app = typer.Typer()
+
+
+@app.command()
+def serve(
+    workers: Annotated[int, typer.Option(min=0, help="How many workers to start on this machine.")] = 2,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")
+    ] = DEFAULT_ADDRESS,
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep functions and variables here, across crashes.")
+    ] = None,
+    memory: Memory = None,
+    plugins: Plugins = None,
+    link_port: Annotated[
+        int, typer.Option(min=0, max=0xFFFF, help="The port for workers' links; 0 takes a free one.")
+    ] = 0,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no token.")
+    ] = False,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    mutual_tls: MutualTls = False,
+) -> None:
+    """Run a coordinator and its workers, until SIGTERM or Ctrl-C."""
+    link.split_address(listen)
+    settings = ServerSettings(
+        workers=workers,
+        listen=listen,
+        state=None if state is None else os.fspath(state),
+        memory=memory or 0,
+        plugins=tuple(plugins or ()),
+        link_port=link_port,
+        allow_anonymous=allow_anonymous,
+        tls=tls_of(tls_ca, tls_cert, tls_key),
+        mutual_tls=mutual_tls,
+    )
+    os.execv(sys.executable, settings.command())
+
+
+@app.command()
+def worker(
+    join: Annotated[str, typer.Option(metavar="HOST:PORT", help="The coordinator.")],
+    task: Annotated[
+        int | None, typer.Option(min=0, help="Its number in the mesh; by default, the first free one.")
+    ] = None,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to listen for other workers.")] = "",
+    advertise: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where they reach it, if not there.")
+    ] = "",
+    memory: Memory = None,
+    plugins: Plugins = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    mutual_tls: MutualTls = False,
+) -> None:
+    """Add a worker to a running mesh. It joins again whenever it loses the coordinator."""
+    for address in filter(None, (join, listen, advertise)):
+        link.split_address(address)
+    settings = WorkerSettings(
+        join=join,
+        name="" if task is None else devices.worker_name(task),
+        listen=listen,
+        advertise=advertise,
+        memory=memory or 0,
+        plugins=tuple(plugins or ()),
+        tls=tls_of(tls_ca, tls_cert, tls_key),
+        mutual_tls=mutual_tls,
+    )
+    os.execv(sys.executable, settings.command())

@@ -1,0 +1,49 @@
+"""Lets a call take tensors that are on the workers, and leave its results there.
+
+Such a tensor is a resource that is written once, so the other passes need not know of it.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from fnmesh_graph import ops
+from fnmesh_graph.graph import Arg, Graph, Node, Ref
+from fnmesh_graph.passes.grouping import rewire
+from fnmesh_protos.dtypes import RESOURCE
+
+# With the result's position, the name of the resource that keeps it. No variable's name can start so.
+KEPT_RESULT = "\0result/"
+
+
+def read_args(graph: Graph, positions: Collection[int]) -> Graph:
+    """The arguments at those positions become resources that hold them."""
+    args, reads, moved = list(graph.args), [], {}
+    for position, arg in enumerate(graph.args):
+        if position in positions and arg.dtype != RESOURCE:
+            args[position] = Arg(arg.name, RESOURCE, arg.shape, holds=arg.dtype)
+            reads.append(
+                Node(
+                    f"{arg.name}:read", "ReadVariableOp", (Ref(arg.name),), (arg.dtype,), {"dtype": arg.dtype}
+                )
+            )
+            moved[Ref(arg.name)] = reads[-1].outputs[0]
+    nodes = (*reads, *(rewire(node, moved) for node in graph.nodes))
+    return Graph(tuple(args), nodes, tuple(moved.get(ref, ref) for ref in graph.results), graph.effects)
+
+
+def keep_results(graph: Graph) -> Graph:
+    """The results are assigned to new resources, and not returned."""
+    types, nodes, effects = graph.dtypes(), list(graph.nodes), list(graph.effects)
+    for position, result in enumerate(graph.results):
+        attrs = {"dtype": types[result], "validate_shape": False}
+        name = f"result:{position}"
+        handle = Node(
+            f"{name}:handle",
+            ops.VARIABLE_HANDLE,
+            (),
+            (RESOURCE,),
+            {"shared_name": f"{KEPT_RESULT}{position}"},
+        )
+        nodes += [handle, Node(name, "AssignVariableOp", (*handle.outputs, result), (), attrs)]
+        effects.append(name)
+    return replace(graph, nodes=tuple(nodes), results=(), effects=tuple(effects))
