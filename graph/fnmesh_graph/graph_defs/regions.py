@@ -170,13 +170,35 @@ class _Walk:
         in_body = region.guards and self._op(region.guards[0].selector) == "LoopCond"
         return Region(region.frame, region.guards[:1] if in_body else ())
 
+    def _settled(self, frame: str) -> dict[Ref, int]:
+        """The branches that a loop lies within. Its gradient switches on them again, and never merges."""
+        settled: dict[Ref, int] = {}
+        for _ in range(limits.MAX_NESTING):
+            if not frame:
+                return settled
+            frame, guards = self.loops[frame]
+            settled.update((guard.selector, guard.branch) for guard in guards)
+        raise exhausted(f"loops are nested more than {limits.MAX_NESTING} deep")
+
+    def _possible(self, options: Sequence[_Value]) -> dict[int, _Value]:
+        """A Merge's inputs by position, without those that the branches around its loop rule out."""
+        settled = self._settled(options[0].region.frame)
+        conflicts = [
+            sum(settled.get(guard.selector, guard.branch) != guard.branch for guard in option.region.guards)
+            for option in options
+        ]
+        fewest = min(conflicts)
+        return {i: option for i, option in enumerate(options) if conflicts[i] == fewest}
+
     def _switch(self, node: Node, inputs: Sequence[_Value], region: Region, after: tuple[str, ...]) -> None:
         if len(region.guards) >= limits.MAX_NESTING:
             raise exhausted(f"branches are nested more than {limits.MAX_NESTING} deep")
         value, selector = self._relay(node, inputs[0].ref, region, after), inputs[1].ref
         count = branch_count(node)
+        settled = self._settled(region.frame)
         for branch in range(count):
-            inside = Region(region.frame, (*region.guards, Guard(selector, branch, count)))
+            guards = () if settled.get(selector) == branch else (Guard(selector, branch, count),)
+            inside = Region(region.frame, region.guards + guards)
             self._relayed[Ref(node.name, branch)] = value._replace(region=inside)
 
     def _enter(self, node: Node, value: _Value, region: Region, after: tuple[str, ...]) -> None:
@@ -214,7 +236,8 @@ class _Walk:
             return
         if not node.inputs:
             raise invalid("a Merge needs at least one input")
-        options = [self._operand(ref) for ref in node.inputs]
+        possible = self._possible([self._operand(ref) for ref in node.inputs])
+        options = list(possible.values())
         # A Merge waits for its control inputs, but their being dead does not kill it.
         after = self._waits(node, [])
         value = self._join(f"{node.name}:value", options, after)
@@ -224,7 +247,7 @@ class _Walk:
         if Ref(node.name, 1) in self._used:
             positions = [
                 self._add(node.constant(f"position_{i}", int32(i)), option.region, ())
-                for i, option in enumerate(options)
+                for i, option in possible.items()
             ]
             index = self._join(f"{node.name}:index", positions, ())
             self._relayed[Ref(node.name, 1)] = index._replace(after=self._stand_ins[node.name])
