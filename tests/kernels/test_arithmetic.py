@@ -41,6 +41,7 @@ CASES = [
     case("AddN", [normal(2, dtype=BFLOAT16)]),
     case("AddN", [normal(2, 3), normal(3)]),
 ]
+ALSO_TESTED = {"AccumulateNV2"}
 test_matches_tensorflow = against_tensorflow(CASES)
 
 

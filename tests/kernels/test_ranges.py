@@ -19,5 +19,9 @@ CASES = [
     case("LinSpace", 1.0, -2.0, 7),
     case("LinSpace", 1.0, 2.0, 1),
     case("LinSpace", 1.0, 2.0, 0),
+    case("SobolSample", 5, 9, 0),
+    case("SobolSample", 300, 3, 1000, dtype=np.float64),
+    case("SobolSample", 0, 3, 0),
+    case("SobolSample", 2, 3, -1),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)

@@ -33,6 +33,7 @@ CASES = [
     case("SparseSegmentMeanGrad", normal(3, 2), INDICES, IDS, 4),
     case("SparseSegmentMeanGradV2", normal(3, 2), np.int32([]), np.int32([]), 4),
 ]
+ALSO_TESTED = {f"Segment{name}V2" for name in REDUCTIONS}
 test_matches_tensorflow = against_tensorflow(CASES)
 
 

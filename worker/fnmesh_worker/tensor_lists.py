@@ -160,7 +160,8 @@ class TracedList(Opaque):
     capacity: int = field(metadata={"static": True})
     buffer: Any  # None until something is written
     length: Any
-    constant: Any = None  # the value of every item, if they are known to be equal
+    # For a list of shapes or positions: each element that all items share, and None for the others.
+    constant: tuple[int | None, ...] | None = field(default=None, metadata={"static": True})
     # The one write to a list without a buffer. The gradient of a read adds such a list to another at
     # every step, which must not cost the whole buffer.
     only: tuple[Any, Any] | None = None
@@ -172,8 +173,12 @@ class TracedList(Opaque):
         shapes = items.item_shapes()
         if len(shapes) > 1:
             raise UntraceableError("the items of a list differ in shape")
-        buffer = jnp.asarray(items.padded(*shapes, len(items))) if shapes else None
+        buffer = jnp.asarray(items.padded(next(iter(shapes)), len(items))) if shapes else None
         return cls(items.type, len(items), buffer, np.int32(len(items)))
+
+    def item_shapes(self) -> frozenset[tuple[int, ...]]:
+        buffer = self.dense()
+        return frozenset([] if buffer is None else [buffer.shape[1:]])
 
     def dense(self) -> Any:
         if self.only is None:
@@ -182,14 +187,20 @@ class TracedList(Opaque):
         return _store(jnp.zeros((self.capacity, *item.shape), item.dtype), index, item)
 
     def get(self, index: Any) -> Any:
+        if (buffer := self.dense()) is None:
+            return None
+        if self.constant is not None and None not in self.constant:
+            return np.array(self.constant, buffer.dtype).reshape(buffer.shape[1:])
+        item = jax.lax.dynamic_index_in_dim(buffer, index, keepdims=False)
         if self.constant is not None:
-            return self.constant
-        buffer = self.dense()
-        return None if buffer is None else jax.lax.dynamic_index_in_dim(buffer, index, keepdims=False)
+            checks.note_elements(item, list(self.constant))
+        return item
 
     def set(self, index: Any, item: Any) -> "TracedList":
         if checks.is_traced(index):
             checks.require(index < self.capacity, "the list is full")
+        elif index >= self.capacity:
+            return self._widened(int(index) + 1).set(index, item)
         buffer = self.dense()
         if buffer is None:
             return replace(self, constant=None, only=(index, item))
@@ -198,6 +209,11 @@ class TracedList(Opaque):
                 f"a list holds items of shape {describe_shape(buffer.shape[1:])} and others"
             )
         return replace(self, buffer=_store(buffer, index, item), constant=None, only=None)
+
+    def _widened(self, capacity: int) -> "TracedList":
+        if (buffer := self.dense()) is not None:
+            buffer = jnp.pad(buffer, [(0, capacity - self.capacity), *[(0, 0)] * (buffer.ndim - 1)])
+        return replace(self, capacity=capacity, buffer=buffer, only=None)
 
     def pop(self) -> tuple["TracedList", Any]:
         return replace(self, length=self.length - 1), self.get(self.length - 1)

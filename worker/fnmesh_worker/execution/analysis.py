@@ -8,6 +8,9 @@ from fnmesh_protos import dtypes, tensors
 from fnmesh_worker.execution.routine import LARGE_CONSTANT
 from fnmesh_worker.kernels.registry import KERNELS, Backend, static_slots
 
+# TensorFlow marks these so as not to fold them before it knows the device. Ours are the same on all.
+_STATEFUL_IN_NAME = frozenset({"DeviceIndex", "StatelessRandomGetAlg", "StatelessRandomGetKeyCounterAlg"})
+
 
 def is_control_flow(node: Node) -> bool:
     return bool(node.bodies) or node.op == ops.RECURSE
@@ -18,9 +21,9 @@ def backend(node: Node) -> Backend:
 
 
 def is_pure(node: Node) -> bool:
-    return (
-        not is_control_flow(node) and not signatures.signature(node.op).is_stateful and node.op != ops.MISSING
-    )
+    if is_control_flow(node) or node.op == ops.MISSING:
+        return False
+    return node.op in _STATEFUL_IN_NAME or not signatures.signature(node.op).is_stateful
 
 
 def is_large_constant(node: Node) -> bool:
@@ -37,12 +40,20 @@ def static_inputs(node: Node) -> list[Ref]:
 
 def shape_deciders(graph: Graph) -> set[str]:
     """The nodes and arguments whose values lead to a static input."""
-    deciders: set[str] = set()
+    return _with_sources(graph, {ref.name for node in graph.nodes for ref in static_inputs(node)})
+
+
+def needed_in_advance(graph: Graph) -> set[str]:
+    """The nodes and arguments whose values lead to a static input, or to an op that only NumPy has."""
+    hosted = {node.name for node in graph.nodes if not node.bodies and backend(node) is Backend.HOST}
+    return shape_deciders(graph) | _with_sources(graph, hosted)
+
+
+def _with_sources(graph: Graph, names: set[str]) -> set[str]:
     for node in reversed(graph.nodes):
-        deciders.update(ref.name for ref in static_inputs(node))
-        if node.name in deciders and node.op not in ops.SHAPE_READERS:
-            deciders.update(ref.name for ref in node.inputs)
-    return deciders
+        if node.name in names and node.op not in ops.SHAPE_READERS:
+            names.update(ref.name for ref in node.inputs)
+    return names
 
 
 def static_args(graph: Graph) -> list[int]:

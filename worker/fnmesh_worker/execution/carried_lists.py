@@ -28,8 +28,8 @@ class ListLayout:
     capacity: int
     length: int | None  # None if the loop changes it
     pushes: int = 0  # in each step
-    # The value of every element. The gradient of a loop reads shapes from such lists.
-    constant: tuple[int, ...] | None = None
+    # What all items share, as in `TracedList`. The gradient of a loop reads shapes from such lists.
+    constant: tuple[int | None, ...] | None = None
 
     def enter(self, items: TensorList) -> tuple[Any, Any]:
         buffer = None if self.element is None else items.padded(self.element, self.capacity)
@@ -43,17 +43,12 @@ class ListLayout:
 
     def traced(self, arrays: tuple[Any, Any]) -> TracedList:
         buffer, length = arrays
-        constant = (
-            None
-            if self.constant is None
-            else np.array(self.constant, self.type.dtype).reshape(self.element or ())
-        )
         return TracedList(
             self.type,
             self.capacity,
             buffer,
             length if self.length is None else np.int32(self.length),
-            constant,
+            self.constant,
         )
 
     def arrays(self, items: TracedList) -> tuple[Any, Any]:
@@ -73,7 +68,9 @@ def describe_list(items: TensorList, decides_shape: bool) -> ListLayout:
     element, constant = next(iter(shapes), None), None
     if decides_shape and element is not None and _could_be_shape(items.type.dtype, element):
         rows = items.padded(element, len(items)).reshape(len(items), -1 if all(element) else 0)
-        constant = tuple(rows[0].tolist()) if (rows == rows[0]).all() else None
+        shared = (rows == rows[0]).all(axis=0)
+        if shared.any() or not shared.size:
+            constant = tuple(int(value) if same else None for value, same in zip(rows[0], shared))
     return ListLayout(items.type, element, len(items), len(items), constant=constant)
 
 

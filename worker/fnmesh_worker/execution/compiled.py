@@ -5,7 +5,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 
@@ -23,7 +23,7 @@ class Variants:
 
     _lock = threading.RLock()
     # Every entry of the worker, least recently used first.
-    _uses: OrderedDict[tuple[int, Hashable], "weakref.ref[Variants]"] = OrderedDict()
+    _uses: ClassVar[OrderedDict[tuple[int, Hashable], "weakref.ref[Variants]"]] = OrderedDict()
     evictions = 0
 
     def __init__(self) -> None:
@@ -95,5 +95,6 @@ def compile_function(function: Callable[..., Any], *args: Any) -> Callable[..., 
 
 def too_large(needed: int, limit: int) -> Error:
     return exhausted(
-        f"the computation needs {needed:,} bytes, and the worker's limit is {limit:,}; use smaller batches, or raise --memory"
+        f"the computation needs {needed:,} bytes, and the worker's limit is {limit:,}; "
+        "use smaller batches, or raise --memory"
     )

@@ -10,7 +10,7 @@ import numpy as np
 from grpc import StatusCode
 
 from fnmesh_graph import ops
-from fnmesh_graph.graph import Graph
+from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import Error
 from fnmesh_worker.execution import analysis
@@ -18,7 +18,7 @@ from fnmesh_worker.execution.compiled import Variants, compile_function
 from fnmesh_worker.execution.routine import Routine, on_host
 from fnmesh_worker.execution.tracing import traceable
 from fnmesh_worker.kernels import checks
-from fnmesh_worker.kernels.registry import Backend
+from fnmesh_worker.kernels.registry import KERNELS, Backend
 from fnmesh_worker.kernels.rows import Rows
 from fnmesh_worker.opaque import MISSING, Opaque
 
@@ -26,8 +26,10 @@ from fnmesh_worker.opaque import MISSING, Opaque
 # finish about as soon: few nodes on tensors of moderate size, and small work whose shapes keep changing.
 _FEW_NODES = 24
 _ELEMENT_STEPS = 1 << 22
-_PRODUCT_ELEMENTS = 1 << 15
+_COSTLY_ELEMENTS = 1 << 15
 _VARYING_ELEMENTS = 1 << 20
+# Compiled code drops an argument that it does not use.
+_NO_ENTROPY = np.zeros(2, np.uint64)
 
 
 def host_limit(graph: Graph, varying: bool) -> float:
@@ -45,12 +47,12 @@ def host_limit(graph: Graph, varying: bool) -> float:
         return -1
     limit = -1
     if len(work) <= _FEW_NODES:
-        limit = (
-            _PRODUCT_ELEMENTS
-            if any(node.op in ops.CONTRACTIONS for node in work)
-            else _ELEMENT_STEPS // len(work)
-        )
+        limit = _COSTLY_ELEMENTS if any(map(_is_costly, work)) else _ELEMENT_STEPS // len(work)
     return max(limit, _VARYING_ELEMENTS) if varying else limit
+
+
+def _is_costly(node: Node) -> bool:
+    return node.op in ops.CONTRACTIONS or (node.op in KERNELS and KERNELS[node.op].costly)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class _Variant:
     # For each result, its position among the inputs followed by the known values and the computed ones.
     sources: list[int]
     known: list[Any]
+    is_random: bool
 
 
 class Piece:
@@ -76,7 +79,6 @@ class Piece:
         ]
         self._least_size = max(map(_volume, shapes), default=0)
         self._resources = [i for i, arg in enumerate(graph.args) if arg.dtype == dtypes.RESOURCE]
-        self._is_random = any("seed2" in node.attrs for node in graph.nodes)
         self._variants = Variants()
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
@@ -103,7 +105,9 @@ class Piece:
             ):
                 self._host(given)  # an assertion may have been meant to catch this first
             raise
-        computed, passed = variant.function(dynamic, checks.new_entropy() if self._is_random else None)
+        computed, passed = variant.function(
+            dynamic, checks.new_entropy() if variant.is_random else _NO_ENTROPY
+        )
         if passed is not None and not passed:
             return self._host(given)
         values = [*inputs, *variant.known, *computed]
@@ -130,12 +134,15 @@ class Piece:
     def _compile(self, inputs: list[Any], fixed: list[int], dynamic: list[Any]) -> _Variant:
         known: list[Any] = []
         sources: list[int] = []
+        is_random = False
 
         def function(traced: list[Any], entropy: Any) -> tuple[list[Any], Any]:
+            nonlocal is_random
             remaining = iter(traced)
             args = [value if i in fixed else next(remaining) for i, value in enumerate(inputs)]
             with checks.tracing(entropy) as trace:
                 results = self._traceable(args)
+            is_random = trace.seeds_drawn > 0
             # XLA would copy a value that only passes through, such as a variable that is read and sent.
             positions = {id(value): i for i, value in enumerate(args)}
             new = {id(value): value for value in results if id(value) not in positions}
@@ -145,10 +152,10 @@ class Piece:
             sources[:] = [positions[id(value)] for value in results]
             return computed, trace.passed() if trace.conditions else None
 
-        compiled = compile_function(function, dynamic, checks.new_entropy() if self._is_random else None)
+        compiled = compile_function(function, dynamic, _NO_ENTROPY)
         # JAX keeps the function, and must not keep this call's tensors with it.
         inputs = []
-        return _Variant(compiled, sources, known)
+        return _Variant(compiled, sources, known, is_random)
 
 
 def _volume(shape: Any) -> float:

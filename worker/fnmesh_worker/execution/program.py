@@ -28,7 +28,7 @@ class Program:
     def __init__(
         self, graph: Graph, varying: bool = False, enclosing: Mapping[str, Step] | None = None
     ) -> None:
-        """`varying` says that data decides the shapes of the arguments. `enclosing` holds the calls around it."""
+        """`varying` says that data decides the arguments' shapes. `enclosing` holds the calls around it."""
         self._graph = graph
         self._varying = varying
         self._enclosing = enclosing or {}

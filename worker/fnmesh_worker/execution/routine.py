@@ -38,7 +38,7 @@ CONTROL: ContextVar[Control] = ContextVar("control")
 
 
 class Routine:
-    """A graph with a step for each node. Constants are made once, and values are dropped after their last use."""
+    """A graph with a step for each node. Constants are made once, and values end at their last use."""
 
     def __init__(self, graph: Graph, bind: Callable[[Node], Step]) -> None:
         slots = {Ref(arg.name): slot for slot, arg in enumerate(graph.args)}

@@ -18,7 +18,7 @@ HOST_PIECE, XLA_PIECE = "host piece", "XLA piece"
 
 
 def split(graph: Graph) -> Graph:
-    """A graph of pieces and large constants. A piece's attribute `varying` says that data decides its shapes."""
+    """A graph of pieces and large constants. A piece is `varying` if data decides its shapes."""
     types, folded, deciders = graph.dtypes(), analysis.foldable(graph), analysis.shape_deciders(graph)
     consumed = {ref.name for node in graph.nodes for ref in node.inputs}
     results = {ref.name for ref in graph.results}
@@ -30,12 +30,13 @@ def split(graph: Graph) -> Graph:
 
     def on_host(node: Node) -> bool:
         used = [*node.dtypes, *(types[ref] for ref in node.inputs if ref.name not in folded)]
-        if (
-            analysis.backend(node) in (Backend.HOST, Backend.HOST_OUTSIDE_LOOPS)
-            or STRING in used
-            or VARIANT in used
-        ):
+        if analysis.backend(node) is Backend.HOST or STRING in used or VARIANT in used:
             return True
+        if analysis.backend(node) is Backend.HOST_OUTSIDE_LOOPS:
+            # A stitch at known indices costs no further compilation, and must not cut a piece in two.
+            static = analysis.static_inputs(node)
+            if not static or any(ref.name not in folded for ref in static):
+                return True
         return node.name in deciders and all(dtype.kind in "iub" for dtype in used)
 
     for node in graph.nodes:
@@ -57,19 +58,8 @@ def split(graph: Graph) -> Graph:
             ):
                 varying.add(node.name)
         else:
-            level = (
-                max(
-                    [
-                        level,
-                        *(
-                            levels[ref.name] + 1
-                            for ref in analysis.static_inputs(node)
-                            if ref.name not in folded
-                        ),
-                    ]
-                )
-                | 1
-            )
+            keyed = [ref.name for ref in analysis.static_inputs(node) if ref.name not in folded]
+            level = max([level, *(levels[name] + 1 for name in keyed)]) | 1
             members[level].append(node)
         levels[node.name] = level
 

@@ -18,12 +18,14 @@ from fnmesh_worker.tensor_lists import TracedList
 
 # Known values of at most this size are folded even where nothing requires it.
 _SMALL = 64
+# Seeds are counted up from one another. This odd factor takes those of a branch far from all others.
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def traceable(graph: Graph) -> Routine:
-    deciders = analysis.shape_deciders(graph)
+    needed = analysis.needed_in_advance(graph)
     return Routine(
-        graph, lambda node: _branch(node) if node.op == ops.CASE else _kernel(node, node.name in deciders)
+        graph, lambda node: _branch(node) if node.op == ops.CASE else _kernel(node, node.name in needed)
     )
 
 
@@ -31,12 +33,10 @@ def _is_known(value: Any) -> bool:
     return not checks.is_traced(value) and not isinstance(value, TracedList)
 
 
-def _kernel(node: Node, decides_shape: bool) -> Step:
+def _kernel(node: Node, is_needed: bool) -> Step:
     kernel = BoundKernel(node.op, node.attrs)
     can_fold = analysis.is_pure(node) and kernel.backend is not Backend.XLA
-    must_fold = (
-        decides_shape or kernel.backend is Backend.HOST or not all(map(dtypes.is_numeric, node.dtypes))
-    )
+    must_fold = is_needed or not all(map(dtypes.is_numeric, node.dtypes))
     fixed = [slot for slot in kernel.static if slot not in kernel.static_unless_looping]
 
     def step(inputs: list[Any]) -> list[Any]:
@@ -50,7 +50,7 @@ def _kernel(node: Node, decides_shape: bool) -> Step:
             )
         outputs = kernel(jnp, list(inputs))
         if node.op == "Pack" and outputs[0].ndim == 1 and node.dtypes[0].kind == "i":
-            checks.note_elements(outputs[0], inputs)
+            checks.note_elements(outputs[0], [None if checks.is_traced(x) else int(x) for x in inputs])
         return outputs
 
     return step
@@ -63,11 +63,10 @@ def _branch(node: Node) -> Step:
         index, *operands = inputs
         if not checks.is_traced(index):
             return routines[select_branch(index, len(routines))](operands)
-        entropy = checks.fresh_seed()
+        entropy = checks.fresh_seed() * _SPREAD
 
         def run(routine: Routine) -> tuple[list[Any], Any]:
-            # Reversed, so that a branch's seeds cannot meet those drawn outside it.
-            with checks.tracing(entropy[::-1]) as trace:
+            with checks.tracing(entropy) as trace:
                 return routine(operands), trace.passed()
 
         index = jnp.where(index < 0, len(routines) - 1, index).astype(np.int32)

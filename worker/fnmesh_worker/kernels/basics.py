@@ -7,12 +7,13 @@ import time
 import numpy as np
 
 from fnmesh_graph import ops
-from fnmesh_protos import tensors
+from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tensors import Shape, describe_shape
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.layout import blank
 from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel
 from fnmesh_worker.opaque import MISSING, Opaque
 
@@ -33,7 +34,7 @@ def identity(xp: Xp, x: Array) -> Array:
     return x
 
 
-@kernel(ops.TRUTH)
+@kernel(ops.TRUTH, "ToBool")
 def truth(xp: Xp, x: Array) -> Array:
     """A scalar is true unless it is zero or empty; any other tensor is true if it has elements."""
     return x != (b"" if x.dtype == object else 0) if x.ndim == 0 else x.size > 0
@@ -44,13 +45,28 @@ def missing() -> Opaque:
     return MISSING
 
 
+@kernel("FakeParam")
+def fake_param(xp: Xp, *, dtype: DType, shape: Shape) -> Array:
+    """Fills the place of a value that only the other branch of a compiled If has."""
+    if dtype == dtypes.VARIANT:
+        return MISSING
+    return blank(xp, [max(size, 0) for size in shape or ()], dtype)
+
+
+@kernel("DeviceIndex")
+def device_index(xp: Xp, *, device_names: tuple[str, ...]) -> int:
+    """Selects the branch written for the CPU, whose ops have kernels on every device, or else the default."""
+    return (*device_names, "CPU").index("CPU")
+
+
 @kernel("NoOp", "ControlTrigger")
 def nothing(xp: Xp) -> None:
     pass
 
 
 def _shape(x: Array) -> tuple[int, ...]:
-    return () if isinstance(x, Opaque) else tuple(x.shape)
+    # A variant is a scalar, unless it is a vector of them.
+    return tuple(getattr(x, "shape", ()))
 
 
 @kernel("Shape")
@@ -75,9 +91,9 @@ def rank_of(xp: Xp, x: Array) -> int:
 
 @kernel("EnsureShape")
 def ensure_shape(xp: Xp, x: Array, *, shape: Shape) -> Array:
-    if not tensors.fits(x.shape, shape):
+    if not tensors.fits(_shape(x), shape):
         raise invalid(
-            f"a tensor of shape {describe_shape(x.shape)} does not fit the shape {describe_shape(shape)}"
+            f"a tensor of shape {describe_shape(_shape(x))} does not fit the shape {describe_shape(shape)}"
         )
     return x
 

@@ -59,9 +59,8 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def note_elements(vector: Any, elements: list[Any]) -> None:
-    """Remembers which of the scalars that were packed into a traced vector are known."""
-    known = [None if is_traced(element) else int(element) for element in elements]
+def note_elements(vector: Any, known: list[int | None]) -> None:
+    """Remembers those elements of a traced vector that are known."""
     _current.get().vectors[id(vector)] = PartlyKnown(vector, known)
 
 

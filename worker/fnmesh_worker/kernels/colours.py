@@ -43,33 +43,33 @@ def _rgb(xp: Xp, hue: Array, chroma: Array, value: Array) -> Array:
     return xp.stack([value - chroma * xp.clip(lack, 0, 1) for lack in lacks], -1)
 
 
-@kernel("RGBToHSV")
+@kernel("RGBToHSV", costly=True)
 def rgb_to_hsv(xp: Xp, images: Array) -> Array:
     hue, chroma, value = _hue_chroma_value(xp, images)
     return xp.stack([hue, _saturation(xp, chroma, value), value], -1)
 
 
-@kernel("HSVToRGB")
+@kernel("HSVToRGB", costly=True)
 def hsv_to_rgb(xp: Xp, images: Array) -> Array:
     hue, saturation, value = _channels(images)
     return _rgb(xp, hue, saturation * value, value)
 
 
-@kernel("AdjustHue")
+@kernel("AdjustHue", costly=True)
 def adjust_hue(xp: Xp, images: Array, delta: Array) -> Array:
     _check_adjustment(images, delta)
     hue, chroma, value = _hue_chroma_value(xp, images)
     return _rgb(xp, hue + delta - xp.floor(hue + delta), chroma, value)
 
 
-@kernel("AdjustSaturation")
+@kernel("AdjustSaturation", costly=True)
 def adjust_saturation(xp: Xp, images: Array, scale: Array) -> Array:
     _check_adjustment(images, scale)
     hue, chroma, value = _hue_chroma_value(xp, images)
     return _rgb(xp, hue, xp.clip(_saturation(xp, chroma, value) * scale, 0, 1) * value, value)
 
 
-@kernel("AdjustContrastv2")
+@kernel("AdjustContrastv2", costly=True)
 def adjust_contrast(xp: Xp, images: Array, factor: Array) -> Array:
     _check_adjustment(images, factor, rgb=False)
     images = widened(images)

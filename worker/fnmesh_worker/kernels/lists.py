@@ -9,16 +9,17 @@ from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
-from fnmesh_worker.kernels.checks import UntraceableError, is_traced, require, require_in_range
-from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, loop_kernel
+from fnmesh_worker.kernels.checks import PartlyKnown, UntraceableError, is_traced, require, require_in_range
+from fnmesh_worker.kernels.ragged_variants import Variants
+from fnmesh_worker.kernels.registry import Array, Static, StaticUnlessLooping, Xp, host_kernel, loop_kernel
 from fnmesh_worker.opaque import Opaque
 from fnmesh_worker.tensor_lists import ListType, TensorList, TracedList, zeros, zeros_like
 
 
-def _shape(vector: Array) -> Shape:
+def _shape(vector: Any) -> Shape:
     """A shape given as a tensor, where the scalar -1 stands for an unknown rank."""
-    if is_traced(vector):
-        return None
+    if isinstance(vector, PartlyKnown):
+        return tuple(-1 if size is None else size for size in vector.known) if vector.traced.ndim else None
     require(
         vector.ndim == 1 or (vector.ndim == 0 and vector == -1), "a shape must be a vector, or the scalar -1"
     )
@@ -46,7 +47,7 @@ def _checked(items: Any, dtype: DType | None = None) -> Any:
 def _element(items: TensorList | TracedList, hint: Shape) -> tuple[int, ...]:
     """The one shape of the items, which is also that of the zeros that stand for unset ones."""
     shape = _merge(items.type.element, hint)
-    for other in items.item_shapes() if isinstance(items, TensorList) else ():
+    for other in items.item_shapes():
         shape = _merge(shape, other)
     if shape is None or -1 in shape:
         raise invalid(
@@ -79,8 +80,10 @@ def reserve(xp: Xp, element_shape: Static, length: Static, *, element_dtype: DTy
 
 
 @loop_kernel("TensorListFromTensor")
-def from_tensor(xp: Xp, tensor: Array, element_shape: Array) -> TensorList | TracedList:
-    require(tensor.ndim > 0, "a scalar cannot be split into a list")
+def from_tensor(xp: Xp, tensor: Array, element_shape: StaticUnlessLooping) -> TensorList | TracedList:
+    if isinstance(tensor, Variants):
+        return TensorList.from_items(ListType(dtypes.VARIANT, ()), list(tensor.items))
+    require(not isinstance(tensor, Opaque) and tensor.ndim > 0, "a scalar cannot be split into a list")
     type = ListType(tensor.dtype, _shape(element_shape))
     _merge(type.element, tensor.shape[1:])
     return (
@@ -102,7 +105,9 @@ def element_shape_of(xp: Xp, items: Any) -> Any:
 
 
 @loop_kernel("TensorListGetItem")
-def get_item(xp: Xp, items: Any, index: Array, element_shape: Array, *, element_dtype: DType) -> Array:
+def get_item(
+    xp: Xp, items: Any, index: Array, element_shape: StaticUnlessLooping, *, element_dtype: DType
+) -> Array:
     items = _checked(items if xp is np else TracedList.of(items), element_dtype)
     _require_index(index, items.length)
     return _or_zeros(items.get(index), items, element_shape)
@@ -150,22 +155,25 @@ def push(xp: Xp, items: Any, item: Array, *, element_dtype: DType) -> Any:
 
 
 @loop_kernel("TensorListPopBack")
-def pop(xp: Xp, items: Any, element_shape: Array, *, element_dtype: DType) -> tuple[Any, Array]:
+def pop(xp: Xp, items: Any, element_shape: StaticUnlessLooping, *, element_dtype: DType) -> tuple[Any, Array]:
     require(_checked(items, element_dtype).length > 0, "cannot pop from an empty list")
     rest, item = items.pop()
     return rest, _or_zeros(item, items, element_shape)
 
 
 @loop_kernel("TensorListStack")
-def stack(xp: Xp, items: Any, element_shape: Array, *, element_dtype: DType, num_elements: int) -> Array:
-    if isinstance(_checked(items, element_dtype), TracedList):
-        if is_traced(items.length) or items.dense() is None:
-            raise UntraceableError("the size of a stacked list is not known in advance")
-        return items.dense()[: int(items.length)]
-    require(
-        num_elements in (-1, len(items)), f"expected a list of {num_elements} items, but it has {len(items)}"
-    )
-    return items.padded(_element(items, _shape(element_shape)), len(items))
+def stack(
+    xp: Xp, items: Any, element_shape: StaticUnlessLooping, *, element_dtype: DType, num_elements: int
+) -> Array:
+    length = _checked(items, element_dtype).length
+    if isinstance(items, TracedList) and (is_traced(length) or not length or items.dense() is None):
+        raise UntraceableError("the shape of a stacked list is not known in advance")
+    require(num_elements in (-1, length), f"expected a list of {num_elements} items, but it has {length}")
+    if element_dtype == dtypes.VARIANT:
+        require(all(item is not None for item in items.items()), "a list of variants has an unset item")
+        return Variants(tuple(items.items()))
+    element = _element(items, _shape(element_shape))
+    return items.dense()[: int(length)] if isinstance(items, TracedList) else items.padded(element, length)
 
 
 @host_kernel("TensorListGather")
@@ -189,11 +197,12 @@ def scatter_into(items: Any, tensor: Tensor, indices: Tensor) -> TensorList:
 
 
 @host_kernel("TensorListScatter", "TensorListScatterV2")
-def scatter(tensor: Tensor, indices: Tensor, element_shape: Tensor, length: Any = np.int32(-1)) -> TensorList:
-    require(_scalar(length, "the length") >= -1, "the length of a list cannot be negative")
+def scatter(tensor: Tensor, indices: Tensor, element_shape: Tensor, size: Any = None) -> TensorList:
+    length = -1 if size is None else int(_scalar(size, "the length"))
+    require(length >= -1, "the length of a list cannot be negative")
     require(length < 0 or indices < length, f"an index is past the end of a list of {length}")
     return scatter_into(
-        TensorList(ListType(tensor.dtype, _shape(element_shape)), max(0, int(length))), tensor, indices
+        TensorList(ListType(tensor.dtype, _shape(element_shape)), max(0, length)), tensor, indices
     )
 
 

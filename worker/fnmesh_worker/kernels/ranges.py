@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.numerics import is_integer, scalar, widened
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel
 
 
 @kernel("Range")
@@ -34,3 +35,18 @@ def linspace(xp: Xp, start: Array, stop: Array, num: Static) -> Array:
         return start[np.newaxis]
     leading = start + xp.arange(count - 1, dtype=start.dtype) * ((stop - start) / (count - 1))
     return xp.append(leading, stop)
+
+
+@host_kernel("SobolSample")
+def sobol(dim: Tensor, num_results: Tensor, skip: Tensor) -> Array:
+    # SciPy's statistics take a while to import, and few functions need them.
+    from scipy.stats.qmc import Sobol
+
+    dims, count, skipped = scalar(dim, "dim"), scalar(num_results, "num_results"), scalar(skip, "skip")
+    if not (1 <= dims < Sobol.MAXDIM and count >= 1 and 0 <= skipped < np.iinfo(np.int32).max - count):
+        raise invalid(
+            f"dim, num_results and skip are {dims}, {count} and {skipped}; dim must be in "
+            f"[1, {Sobol.MAXDIM}), num_results positive, and skip from 0 to 2^31 - 2 - num_results"
+        )
+    # TensorFlow leaves out the point at the origin.
+    return Sobol(int(dims), scramble=False, bits=32).fast_forward(int(skipped) + 1).random(int(count))

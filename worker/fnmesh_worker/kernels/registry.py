@@ -10,6 +10,8 @@ argument, as a tuple if there are several; arrays are cast to the declared dtype
 An attribute that the kernel neither takes nor `ignores` must have its default, or the node is refused.
 Attributes that only give the types or the number of inputs and outputs need no mention.
 
+A `costly` kernel takes NumPy many passes over its data, so smaller tensors than usual go to XLA.
+
 A resource input arrives as the resource's value. A kernel that `writes` resources returns their new
 values after the op's own outputs. The kernel of an op that makes a handle gets the resource's state as
 an extra input, and returns the state to use.
@@ -67,6 +69,7 @@ class Kernel:
     attrs: tuple[str, ...]
     ignores: tuple[str, ...]
     writes: tuple[str, ...]
+    costly: bool
 
 
 KERNELS: dict[str, Kernel] = {}
@@ -74,11 +77,11 @@ KERNELS: dict[str, Kernel] = {}
 
 def _decorator(backend: Backend) -> Callable[..., Callable[[Function], Function]]:
     def declare(
-        *ops: str, writes: Sequence[str] = (), ignores: Sequence[str] = ()
+        *ops: str, writes: Sequence[str] = (), ignores: Sequence[str] = (), costly: bool = False
     ) -> Callable[[Function], Function]:
         def register(function: Function) -> Function:
             for op in ops:
-                _register(op, function, backend, tuple(writes), tuple(ignores))
+                _register(op, function, backend, tuple(writes), tuple(ignores), costly)
             return function
 
         return register
@@ -97,7 +100,12 @@ loop_kernel = _decorator(Backend.HOST_OUTSIDE_LOOPS)
 
 
 def _register(
-    op: str, function: Callable[..., Any], backend: Backend, writes: tuple[str, ...], ignores: tuple[str, ...]
+    op: str,
+    function: Callable[..., Any],
+    backend: Backend,
+    writes: tuple[str, ...],
+    ignores: tuple[str, ...],
+    costly: bool,
 ) -> None:
     if op in KERNELS or not signatures.is_op(op):
         raise ValueError(f"{op} already has a kernel" if op in KERNELS else f"{op} has no signature")
@@ -108,7 +116,7 @@ def _register(
     static = tuple(
         i for i, p in enumerate(inputs) if p.annotation in (Static, list[Static], StaticUnlessLooping)
     )
-    KERNELS[op] = Kernel(op, function, backend, takes_xp, inputs, static, attrs, ignores, writes)
+    KERNELS[op] = Kernel(op, function, backend, takes_xp, inputs, static, attrs, ignores, writes, costly)
 
 
 def static_slots(op: str, attrs: Attrs) -> list[int]:

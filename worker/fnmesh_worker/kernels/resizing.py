@@ -102,7 +102,7 @@ def _carried_back(grad: Array, size: Shape, method: Callable[..., Resampling], *
     return grad
 
 
-@kernel("ResizeNearestNeighbor")
+@kernel("ResizeNearestNeighbor", costly=True)
 def resize_nearest(
     xp: Xp, images: Array, size: Static, *, align_corners: bool, half_pixel_centers: bool
 ) -> Array:
@@ -113,14 +113,14 @@ def resize_nearest(
     return images
 
 
-@kernel("ResizeNearestNeighborGrad")
+@kernel("ResizeNearestNeighborGrad", costly=True)
 def resize_nearest_grad(
     xp: Xp, grad: Array, size: Static, *, align_corners: bool, half_pixel_centers: bool
 ) -> Array:
     return _carried_back(grad, target_size(size), _nearest, align_corners, half_pixel_centers)
 
 
-@kernel("ResizeBilinear")
+@kernel("ResizeBilinear", costly=True)
 def resize_bilinear(
     xp: Xp, images: Array, size: Static, *, align_corners: bool, half_pixel_centers: bool
 ) -> Array:
@@ -134,28 +134,28 @@ def resize_bilinear(
     return images
 
 
-@kernel("ResizeBilinearGrad")
+@kernel("ResizeBilinearGrad", costly=True)
 def resize_bilinear_grad(
     xp: Xp, grad: Array, images: Array, *, align_corners: bool, half_pixel_centers: bool
 ) -> Array:
     return _carried_back(grad, image_size(images.shape), _linear, align_corners, half_pixel_centers)
 
 
-@kernel("ResizeBicubic")
+@kernel("ResizeBicubic", costly=True)
 def resize_bicubic(
     xp: Xp, images: Array, size: Static, *, align_corners: bool, half_pixel_centers: bool
 ) -> Array:
     return _resized(images, size, _cubic, align_corners, half_pixel_centers)
 
 
-@kernel("ResizeBicubicGrad")
+@kernel("ResizeBicubicGrad", costly=True)
 def resize_bicubic_grad(
     xp: Xp, grad: Array, images: Array, *, align_corners: bool, half_pixel_centers: bool
 ) -> Array:
     return _carried_back(grad, image_size(images.shape), _cubic, align_corners, half_pixel_centers)
 
 
-@kernel("ResizeArea")
+@kernel("ResizeArea", costly=True)
 def resize_area(xp: Xp, images: Array, size: Static, *, align_corners: bool) -> Array:
     return _resized(images, size, _area, align_corners)
 
@@ -216,7 +216,7 @@ def _filtered(xp: Xp, images: Array, down: Array, across: Array) -> Array:
     return xp.tensordot(rows.reshape(batch, len(down), width, channels), across, (2, 1)).swapaxes(2, 3)
 
 
-@kernel("ScaleAndTranslate")
+@kernel("ScaleAndTranslate", costly=True)
 def scale_and_translate(
     xp: Xp,
     images: Array,
@@ -231,7 +231,7 @@ def scale_and_translate(
     return _filtered(xp, images, *_filter_matrices(xp, *sizes, scale, translation, kernel_type, antialias))
 
 
-@kernel("ScaleAndTranslateGrad")
+@kernel("ScaleAndTranslateGrad", costly=True)
 def scale_and_translate_grad(
     xp: Xp, grad: Array, images: Array, scale: Array, translation: Array, *, kernel_type: str, antialias: bool
 ) -> Array:

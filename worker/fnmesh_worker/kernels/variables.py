@@ -121,7 +121,8 @@ def _row_updates(xp: Xp, state: State, indices: Array, updates: Array) -> tuple[
     require(
         updates.shape in ((), wanted),
         lambda: (
-            f"the updates have shape {describe_shape(updates.shape)}; they must be a scalar or {describe_shape(wanted)}"
+            f"the updates have shape {describe_shape(updates.shape)}; "
+            f"they must be a scalar or {describe_shape(wanted)}"
         ),
     )
     require_in_range(indices, shape[0])

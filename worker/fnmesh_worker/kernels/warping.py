@@ -68,7 +68,7 @@ def _between(xp: Xp, low: Array, high: Array, coordinate: Array) -> Array:
     return low + (high - low) * (coordinate - xp.floor(coordinate))[..., None]
 
 
-@kernel("CropAndResize")
+@kernel("CropAndResize", costly=True)
 def crop_and_resize(
     xp: Xp,
     images: Array,
@@ -98,7 +98,7 @@ def _crop_gradient(xp: Xp, grad: Array, shape: Shape, boxes: Array, image: Array
     return xp.where(_inside(shape, y, x), grad, 0), y, x
 
 
-@kernel("CropAndResizeGradImage")
+@kernel("CropAndResizeGradImage", costly=True)
 def crop_and_resize_grad_image(
     xp: Xp, grad: Array, boxes: Array, image: Array, images_shape: Static, *, method: str
 ) -> Array:
@@ -122,7 +122,7 @@ def crop_and_resize_grad_image(
     return total.reshape(shape)
 
 
-@kernel("CropAndResizeGradBoxes")
+@kernel("CropAndResizeGradBoxes", costly=True)
 def crop_and_resize_grad_boxes(xp: Xp, grad: Array, images: Array, boxes: Array, image: Array) -> Array:
     grad, y, x = _crop_gradient(xp, grad, images.shape, boxes, image)
     top_left, top_right, bottom_left, bottom_right = _corners(xp, images, image, y, x)
@@ -156,7 +156,7 @@ _FOLDS: dict[str, Callable[[Xp, Array, int], Array]] = {
 }
 
 
-@kernel("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
+@kernel("ImageProjectiveTransformV2", "ImageProjectiveTransformV3", costly=True)
 def projective_transform(
     xp: Xp,
     images: Array,

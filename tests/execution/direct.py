@@ -1,0 +1,89 @@
+"""Runs traced functions on the executor in this process, where a test can look at what it compiled."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fnmesh_graph.attrs import Callee
+from fnmesh_graph.passes.inline import inline
+from fnmesh_graph.passes.prune import prune
+from fnmesh_graph.passes.resources import resolve
+from fnmesh_protos.errors import Error
+from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+from fnmesh_worker.execution.loop import Loop
+from fnmesh_worker.execution.piece import Piece
+from fnmesh_worker.execution.program import Program
+from fnmesh_worker.execution.routine import CONTROL, Control, Routine
+from fnmesh_worker.kernels import load_all
+from fnmesh_worker.kernels.registry import KERNELS
+from tests.traced import assert_close, library_of
+
+load_all()
+
+
+def _array(tensor):
+    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+
+
+class Direct:
+    """A function whose variables, if it has any, keep the values that they had when it was traced."""
+
+    def __init__(self, function, *specs):
+        self.concrete = tf.function(function).get_concrete_function(*specs)
+        library = FunctionDefLibrary.FromString(library_of(self.concrete).SerializeToString())
+        by_name = {definition.signature.name: definition for definition in library.function}
+        self.inlined = prune(inline(Callee(library.function[-1].signature.name, {}), by_name.__getitem__))
+        resolved = resolve(self.inlined, {}, {op: kernel.writes for op, kernel in KERNELS.items()})
+        variables = {id(variable.handle): variable for variable in self.concrete.variables}
+        captured = self.concrete.captured_inputs
+        self._captured = [_array(tensor) for tensor in captured if id(tensor) not in variables]
+        first = len(self.inlined.args) - len(captured)
+        self._captured += [
+            _array(variables[id(captured[r.key.position - first])]) for r in resolved.resources
+        ]
+        self._program = Program(resolved.graph)
+
+    def __call__(self, *args):
+        CONTROL.set(Control())
+        with np.errstate(all="ignore"):
+            results = self._program([*(_array(tf.constant(arg)) for arg in args), *self._captured])
+        return [np.asarray(result) for result in results[: len(self.inlined.results)]]
+
+    def check(self, *args):
+        """Results or error codes must be TensorFlow's."""
+        try:
+            wanted = tf.nest.flatten(self.concrete(*map(tf.constant, args)), expand_composites=True)
+        except tf.errors.OpError as error:
+            with pytest.raises(Error) as raised:
+                self(*args)
+            assert raised.value.code.value[0] == error.error_code, raised.value
+            return
+        for got, want in zip(self(*args), wanted, strict=True):
+            assert_close(got, want)
+
+    def _steps(self, kind):
+        pending = [self._program._routine]
+        for routine in pending:
+            for _, step, *_ in routine._steps:
+                if isinstance(step, Routine):
+                    pending.append(step)
+                elif isinstance(step, kind):
+                    yield step
+
+    @property
+    def pieces(self):
+        return list(self._steps(Piece))
+
+    @property
+    def loops(self):
+        """For each outermost loop: whether compiled code took all of its steps so far."""
+        return [
+            len(loop._variants) > 0 and loop._on_host.cache_info().currsize == 0 for loop in self._steps(Loop)
+        ]
+
+
+def checked(function, *args):
+    """Traces for the shapes of the arguments, and compares one call with TensorFlow's."""
+    direct = Direct(function, *(tf.TensorSpec.from_tensor(tf.constant(arg)) for arg in args))
+    direct.check(*args)
+    return direct
