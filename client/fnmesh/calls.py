@@ -168,8 +168,9 @@ class Lane:
                     self._on_frame(frame, outbox)
             except grpc.RpcError as error:
                 failure = error
-            except ValueError:
-                pass  # the channel was closed
+            except Exception as exception:
+                if not self._connection.closed:  # a closed channel raises ValueError
+                    self._fail_all(exception)
             outbox.put(None)
             self._downloads.clear()
             self._give_up_on_some(failure, time.monotonic() - opened)
@@ -197,6 +198,8 @@ class Lane:
             with self._lock:
                 self._held -= len(frame.notice.dropped_tensors)
         call = self._pending.get(tag)
+        if call is not None and call.done():
+            self._take(tag)  # it was cancelled, or its time ran out, before it left
         request, packer = (None, None) if call is None else (call.request, call.packer)
         if call is None or request is None or packer is None:
             yield frame
@@ -224,13 +227,23 @@ class Lane:
         response, download = self._downloads[tag]
         if download.complete:
             del self._downloads[tag]
-            if call := self._take(tag):
+            if call := self._pending.get(tag):
+                result = call.finish(response, _results(response, download))
+                self._take(tag)
+                # Before its outcome is given up, or a `cancel()` could be told that it had no effect.
+                call.settle(result, succeeded=True)
                 # A call that was sent twice may still be on its way, so its outcome must be kept.
                 if call.sends == 1 and not call.has_own_id:
                     self.settle(call.call_id)
                     if kind == "chunk":
                         outbox.put(0)
-                call.settle(call.finish(response, _results(response, download)), succeeded=True)
+
+    def _fail_all(self, exception: Exception) -> None:
+        """For a fault of the client's own, such as having no memory for a result."""
+        for tag in list(self._pending):
+            if call := self._take(tag):
+                message = f"cannot read an answer ({exception!r}); the call may or may not have taken effect"
+                call.settle(Error(grpc.StatusCode.INTERNAL, message))
 
     def _take(self, tag: int) -> CallFuture[Any] | None:
         with self._lock:

@@ -163,7 +163,7 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        _tune(transport.get_extra_info("socket"))
+        _tune(transport.get_extra_info("socket"), dialed=self._expected_secret is None)
         if self._expected_secret is not None:
             asyncio.get_running_loop().call_later(_HELLO_SECONDS, self._close_if_stranger)
 
@@ -212,11 +212,12 @@ class Link(asyncio.BufferedProtocol):
         self.listener.on_close(self)
 
 
-def _tune(connection: Any) -> None:
+def _tune(connection: Any, dialed: bool) -> None:
     if connection.family == socket.AF_UNIX:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _CHUNK_BYTES)
-    elif hasattr(socket, "TCP_USER_TIMEOUT"):
-        # A cut cable gives no error of its own.
+    elif dialed and hasattr(socket, "TCP_USER_TIMEOUT"):
+        # A cut cable gives no error of its own. The coordinator has heartbeats instead, since this also
+        # gives up on a process that is only too busy to read.
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE_SECONDS * 1000)
 
 

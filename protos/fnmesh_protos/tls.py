@@ -39,6 +39,8 @@ class TLS:
 
     def link_contexts(self, *, mutual: bool) -> tuple[ssl.SSLContext, ssl.SSLContext]:
         """For accepting links, and for making them. With no `ca`, a process trusts its own certificate."""
+        if self.cert is None:
+            raise invalid("with TLS, a worker needs --tls-cert and --tls-key, since others connect to it")
         trusting = TLS(self.ca or self.cert, self.cert, self.key)
         server, client = trusting._context(ssl.Purpose.CLIENT_AUTH), trusting.client_context()
         server.verify_mode = ssl.CERT_REQUIRED if mutual else ssl.CERT_NONE

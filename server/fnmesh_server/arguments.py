@@ -42,19 +42,23 @@ def declared_bytes(values: Sequence[Value]) -> int:
             dtype, count = dtypes.from_enum(chunked.dtype), tensors.count_elements(chunked.shape)
             if chunked.size < count * 8 if dtype == STRING else chunked.size != count * dtype.itemsize:
                 raise invalid(
-                    f"{chunked.size} bytes are not a {dtypes.name(dtype)} tensor of shape {describe_shape(chunked.shape)}"
+                    f"{chunked.size} bytes are not a {dtypes.name(dtype)} tensor "
+                    f"of shape {describe_shape(chunked.shape)}"
                 )
             total += chunked.size
         elif kind == "tensor":
             dtype, shape = tensors.declared(value.tensor)
             size, sent = math.prod(shape) * dtype.itemsize, value.ByteSize()
+            if listed := value.tensor.string_val:
+                size += max(0, math.prod(shape) - len(listed)) * len(listed[-1])
             repeated += max(0, size - sent * dtype.itemsize)
             total += max(size, sent)
         elif kind == "json":
             total += value.ByteSize()
     if repeated > limits.MAX_REPEATED_BYTES:
         raise exhausted(
-            f"the arguments lack {repeated:,} bytes of their values, and the limit for repeating is {limits.MAX_REPEATED_BYTES:,}; send every value"
+            f"the arguments lack {repeated:,} bytes of their values, and the limit for repeating is "
+            f"{limits.MAX_REPEATED_BYTES:,}; send every value"
         )
     return total
 

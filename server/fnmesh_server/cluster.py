@@ -39,12 +39,25 @@ class Worker:
     memory_limit: int = 0
     silent_for: int = 0
     plans: set[int] = field(default_factory=set)
+    uploads: dict["asyncio.Task[None]", int] = field(default_factory=dict)  # the plan that each will run
     joining: "asyncio.Task[None] | None" = None
     relaunching: "asyncio.Task[None] | None" = None
     restored: "asyncio.Future[None] | None" = None
 
     def send(self, message: Message, values: Sequence[Portable] = ()) -> "asyncio.Task[None] | None":
-        return None if self.link is None else self.link.send(message, values)
+        upload = None if self.link is None else self.link.send(message, values)
+        if upload is not None and message.HasField("run"):
+            self.uploads[upload] = message.run.plan
+            upload.add_done_callback(self.uploads.pop)
+        return upload
+
+    def forget(self, plan: int) -> None:
+        """Small messages overtake large ones, so this waits for any order to run the plan."""
+        if upload := next((upload for upload, used in self.uploads.items() if used == plan), None):
+            upload.add_done_callback(lambda _: self.forget(plan))
+        elif plan in self.plans:
+            self.plans.remove(plan)
+            self.send(Message(forget=plan))
 
     async def restore(self, resource: int, value: Portable, is_edits: bool) -> None:
         """Waits until the worker has it, so that no more than one value is in flight."""
@@ -113,12 +126,10 @@ class Cluster:
 
     def forget_plan(self, plan: int) -> None:
         for worker in self.workers.values():
-            if plan in worker.plans:
-                worker.plans.remove(plan)
-                worker.send(Message(forget=plan))
+            worker.forget(plan)
 
     def tick(self, oldest_attempt: int) -> None:
-        """Silence is counted in ticks and not by the clock, so a coordinator that was paused blames nobody."""
+        """Silence is counted in ticks, not by the clock, so a coordinator that was paused blames nobody."""
         for link, worker in list(self._by_link.items()):
             is_working = worker.process is not None and worker.process.is_working()
             worker.silent_for = 0 if link.heard or is_working else worker.silent_for + 1
@@ -176,7 +187,8 @@ class Cluster:
     def _admit(self, join: Join) -> Worker:
         if join.version != self._version:
             raise failed_precondition(
-                f"the worker runs fnmesh {join.version} and the coordinator {self._version}; install one version on both"
+                f"the worker runs fnmesh {join.version} and the coordinator {self._version}; "
+                "install one version on both"
             )
         if sorted(join.plugins) != self._plugins:
             raise failed_precondition(
@@ -200,7 +212,7 @@ class Cluster:
     async def _bring_up(self, worker: Worker, link: Link) -> None:
         try:
             await self._events.reload(worker)
-        except Error as error:
+        except Exception as error:
             log.error("cannot reload %s: %s", worker.name, error)
             link.close()
             return

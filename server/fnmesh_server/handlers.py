@@ -12,7 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from fnmesh_protos import rpc
-from fnmesh_protos.errors import Error, invalid
+from fnmesh_protos.errors import Error, exhausted, invalid
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,16 @@ def parse(kind: type[M], raw: bytes) -> M:
         raise invalid(
             f"the bytes are not a {kind.DESCRIPTOR.full_name} message, or it is nested too deeply"
         ) from None
+
+
+def as_error(exception: Exception) -> Error:
+    """What to tell the client whose request raised an exception."""
+    if isinstance(exception, Error):
+        return exception.with_traceback(None)
+    if isinstance(exception, MemoryError):
+        return exhausted("the coordinator has no memory for the request; send less at once")
+    log.error("a request failed unexpectedly", exc_info=exception)
+    return Error(grpc.StatusCode.INTERNAL, f"{type(exception).__name__}: {exception}")
 
 
 def service_handler(descriptor: ServiceDescriptor, service: object) -> grpc.GenericRpcHandler:
@@ -61,9 +71,9 @@ def _handler(descriptor: MethodDescriptor, method: Callable[..., Any]) -> Any:
         except grpc.aio.BaseError:
             raise
         except Exception as exception:
-            if not context.done():
-                log.exception("%s failed unexpectedly", descriptor.name)
-            await _abort(context, Error(grpc.StatusCode.INTERNAL, f"{type(exception).__name__}: {exception}"))
+            if context.done():
+                return None
+            await _abort(context, as_error(exception))
 
     arity = {False: "unary", True: "stream"}
     return getattr(
@@ -77,7 +87,7 @@ async def _abort(context: Any, error: Error) -> NoReturn:
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
-    """Refuses a stranger before reading its request. Health checks stay open, for probes that cannot send a token."""
+    """Refuses a stranger before reading its request. Health checks stay open: probes send no token."""
 
     def __init__(self, token: str) -> None:
         ((self._header, expected),) = rpc.credentials(token)

@@ -19,7 +19,7 @@ Key: TypeAlias = tuple[str, str]
 _SMALL_BYTES = 1 << 16
 RESULTS_DROPPED = (
     StatusCode.ALREADY_EXISTS,
-    "a call with this id has taken effect, but its results were too large to keep; read the variables instead",
+    "a call with this id has taken effect, but its results were too large to keep; read the variables",
 )
 
 

@@ -27,7 +27,7 @@ class Recorder:
         self._writing: asyncio.Task[None] | None = None
 
     def write(self, changes: Sequence[Change], then: Callable[[Error | None], None]) -> None:
-        """Calls back once the changes are synced, or with the reason why none was made. Writes keep their order."""
+        """Calls back, in order, once the changes are synced, or with the reason why none was made."""
         self._pending.append((changes, then))
         if self._writing is None:
             self._writing = asyncio.create_task(self._write_groups())

@@ -12,7 +12,7 @@ from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, ClientFrame, Notice, ServerFrame
 from fnmesh_server.calls import Reply
 from fnmesh_server.catalog import DEFAULT_NAMESPACE
-from fnmesh_server.handlers import parse
+from fnmesh_server.handlers import as_error, parse
 from fnmesh_server.intake import Intake, Ticket
 from fnmesh_server.outcomes import Outcomes
 
@@ -80,9 +80,9 @@ class CallStream:
                     self._on_call(frame.tag, frame.call)
                 elif kind == "chunk" and frame.tag in self._uploads:
                     self._on_chunk(frame.tag, frame.chunk)
-            except Error as error:
+            except Exception as exception:  # one bad call must not fail the others on its stream
                 self._uploads.pop(frame.tag, None)
-                self._answer(frame.tag, error.with_traceback(None))
+                self._answer(frame.tag, as_error(exception))
             while len(self._unsent) > _MAX_UNSENT:
                 self._has_room.clear()
                 await self._has_room.wait()

@@ -108,7 +108,8 @@ class Journal:
                 raise  # after a failed sync, nobody knows what the disk holds
             self._recover_space()
             raise exhausted(
-                f"cannot write to {self._folder}: {error}; nothing was changed, so free some space and try again"
+                f"cannot write to {self._folder}: {error}; "
+                "nothing was changed, so free some space and try again"
             ) from None
         self._batch, self._checksums = self._batch + 1, checksums
         self._write_mark()
@@ -171,7 +172,8 @@ class Journal:
             raise self._damaged("journal.db is not fnmesh's")
         if found > FORMAT_VERSION:
             raise failed_precondition(
-                f"{self._folder} has format {found}, and this fnmesh reads up to {FORMAT_VERSION}; upgrade fnmesh"
+                f"{self._folder} has format {found}, and this fnmesh reads up to {FORMAT_VERSION}; "
+                "upgrade fnmesh"
             )
         if is_new:
             db.execute("PRAGMA auto_vacuum = FULL")

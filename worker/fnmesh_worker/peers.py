@@ -42,7 +42,14 @@ class Peers:
         if worker not in self._links:
             self._links[worker] = asyncio.create_task(self._dial(worker))
         dialing = self._links[worker]
-        return dialing.result() if dialing.done() else await asyncio.shield(dialing)
+        made = dialing.result() if dialing.done() else await asyncio.shield(dialing)
+        if made.closed:
+            # It closed as it opened, so no later event would say that what is sent on it is lost.
+            self._names.pop(made, None)
+            if self._links.get(worker) is dialing:
+                del self._links[worker]
+            raise ConnectionResetError
+        return made
 
     async def _dial(self, worker: str) -> Link:
         try:

@@ -89,7 +89,14 @@ async def _serve(settings: WorkerSettings, coordinator: str, secret: bytes) -> N
     contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
     security = Security(secret, *contexts)
     worker = Worker(security, coordinator.rpartition(":")[0].strip("[]"), settings.memory)
-    uplink = await link.dial(coordinator, worker, security)
+    try:
+        uplink = await link.dial(coordinator, worker, security)
+    except OSError as error:
+        if not settings.join:
+            raise
+        log.warning("cannot reach the coordinator's link at %s: %s", coordinator, error)
+        await asyncio.sleep(_REJOIN_SECONDS)
+        os.execv(sys.executable, settings.command())
     _, address = await link.listen(
         settings.listen or link.join_address(uplink.local_host, 0), worker.peers, security
     )

@@ -37,9 +37,10 @@ class Store:
     def prepare(self, states: Mapping[int, Any]) -> Prepared:
         sizes = {resource: _size(state) for resource, state in states.items()}
         growth = max(0, sum(size - self._sizes.get(resource, 0) for resource, size in sizes.items()))
-        if self._limit and growth > max(0, self._limit - self._used):
+        free = max(0, self._limit - self._used)
+        if self._limit and growth > free:
             raise exhausted(
-                f"the write needs {growth:,} more bytes, and {max(0, self._limit - self._used):,} of the worker's "
+                f"the write needs {growth:,} more bytes, and {free:,} of the worker's "
                 f"{self._limit:,} are free; delete variables, use another worker, or raise --memory"
             )
         prepared = Prepared({resource: _storable(state) for resource, state in states.items()}, sizes, growth)

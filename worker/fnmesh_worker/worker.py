@@ -1,4 +1,4 @@
-"""A worker's side of the link to the coordinator: it installs plans, runs attempts, and commits or aborts them."""
+"""A worker's side of the link to the coordinator: it installs plans, and runs, commits or aborts attempts."""
 
 import asyncio
 import functools
@@ -30,9 +30,8 @@ _PEER_GRACE_SECONDS = 0.5
 class _Share:
     """A worker's share of a plan. Positions count the call's tensors and then its resources."""
 
-    components: list[
-        tuple[Component, list[int], list[int]]
-    ]  # with the positions of their arguments and results
+    # Each with the positions of its arguments and results.
+    components: list[tuple[Component, list[int], list[int]]]
     written: list[int]
 
 
@@ -210,6 +209,7 @@ class Worker:
         self._over.add(number)
         if attempt := self._attempts.pop(number, None):
             attempt.stop()
+            self._was_busy = self._holds_garbage = True  # tracebacks hold its tensors in cycles
             if attempt.prepared is not None:
                 self._store.abort(attempt.prepared)
 
