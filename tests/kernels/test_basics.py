@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from fnmesh_graph import ops
 from fnmesh_protos.errors import Error
 from fnmesh_worker.kernels import basics
 from fnmesh_worker.opaque import MISSING
@@ -32,7 +31,7 @@ CASES = [
     case("ControlTrigger"),
     *(case("DeviceIndex", device_names=names) for names in (["GPU", "CPU", "TPU"], ["GPU"])),
 ]
-ALSO_TESTED = {"Const", "FakeParam", "Timestamp", ops.TRUTH, ops.MISSING}
+ALSO_TESTED = {"Const", "FakeParam", "Timestamp"}
 test_matches_tensorflow = against_tensorflow(CASES)
 
 

@@ -13,4 +13,5 @@ def test_every_op_has_a_case():
         module = importlib.import_module(f"tests.kernels.{path.stem}")
         tested.update((case.op for case in getattr(module, "CASES", ())), getattr(module, "ALSO_TESTED", ()))
     ours = {op for op, kernel in KERNELS.items() if kernel.function.__module__.startswith("fnmesh_worker.")}
-    assert ours - tested == set()
+    # TensorFlow lacks the ops that the passes add, so the tests of each pass cover those.
+    assert {op for op in ours - tested if not op.startswith("_")} == set()

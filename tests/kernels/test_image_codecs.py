@@ -32,6 +32,11 @@ PNGS = [
 GIF = saved("P", "GIF")
 ANIMATION = saved("P", "GIF", save_all=True, append_images=[Image.fromarray(pixels(3, seed=1))])
 BMPS = [saved(mode, "BMP") for mode in ("RGB", "RGBA", "L")]
+WEBPS = [
+    saved("RGB", "WEBP"),
+    saved("RGBA", "WEBP", lossless=True),
+    saved("RGB", "WEBP", save_all=True, append_images=[Image.fromarray(pixels(3, seed=1))]),
+]
 FILES = [JPEG, PNGS[0], PNGS[-1], GIF, ANIMATION, BMPS[0]]
 BROKEN = [
     b"",
@@ -62,6 +67,10 @@ CASES = [
         for file in FILES
         for dtype in (np.uint8, np.uint16, np.float32)
     ),
+    *(case("DecodeWebP", file, channels=channels) for file in WEBPS for channels in (0, 1, 3, 4)),
+    *(case("DecodeImage", file, expand_animations=expands) for file in WEBPS for expands in (True, False)),
+    case("DecodeImage", WEBPS[0], dtype=np.float32),
+    case("DecodeImage", WEBPS[0][:40]),
     case("DecodeImage", ANIMATION, expand_animations=False),
     *(case("DecodeImage", file) for file in BROKEN),
     *(case("EncodeJpeg", pixels(channels), skip=INTERNAL_ERROR) for channels in (3, 1, 4)),

@@ -1,5 +1,8 @@
 import numpy as np
+import pytest
+import tensorflow as tf
 
+from tests.execution.direct import checked
 from tests.kernels.oracle import against_tensorflow, case, normal
 
 CASES = [
@@ -36,4 +39,12 @@ CASES = [
     case("Tile", normal(), np.zeros(0, np.int32)),
     case("Tile", ["a", "b"], [2]),
 ]
+ALSO_TESTED = {"ParallelConcat"}
 test_matches_tensorflow = against_tensorflow(CASES)
+
+
+@pytest.mark.parametrize("x", [normal(2, 3), normal(0), np.float32(1)])
+@pytest.mark.parametrize("count", [2, 30])
+def test_a_parallel_stack_matches_tensorflow(x, count):
+    """TensorFlow has this op only in graphs. The larger one is compiled."""
+    checked(lambda x: tf.parallel_stack([x + i for i in range(count)]), x)

@@ -38,6 +38,10 @@ def _decoded(
         raise invalid(f"{name} data cannot be decoded to {channels} channels; use 0 for those that it has")
     if name == "GIF":
         frames = formats.read_gif(data, most_frames)
+    elif name == "WEBP":
+        if dtype != _UINT8:
+            raise invalid(f"WebP data cannot be decoded to {dtype}; decode it to uint8 and convert that")
+        frames = formats.read_webp(data, channels, most_frames)
     elif name == "JPEG":
         frames = formats.read_jpeg(data, channels, ratio, fast_dct, smooth_chroma)[None]
     else:
@@ -58,8 +62,8 @@ def _still(frames: Array) -> Array:
 
 @host_kernel("DecodeImage")
 def decode_image(contents: Tensor, *, channels: int, dtype: DType, expand_animations: bool) -> Array:
-    data = _file(contents, "JPEG", "PNG", "GIF", "BMP")
-    animated = expand_animations and formats.format_of(data) == "GIF"
+    data = _file(contents, "JPEG", "PNG", "GIF", "BMP", "WEBP")
+    animated = expand_animations and formats.format_of(data) in ("GIF", "WEBP")
     return _decoded(data, channels, dtype, None) if animated else _decoded(data, channels, dtype, 1)[0]
 
 
@@ -71,6 +75,11 @@ def decode_png(contents: Tensor, *, channels: int, dtype: DType) -> Array:
 @host_kernel("DecodeGif")
 def decode_gif(contents: Tensor) -> Array:
     return _decoded(_file(contents, "JPEG", "PNG", "GIF"), 3, _UINT8, None)
+
+
+@host_kernel("DecodeWebP")
+def decode_webp(contents: Tensor, *, channels: int) -> Array:
+    return _decoded(_file(contents, "WEBP"), channels, _UINT8, None)
 
 
 @host_kernel("DecodeBmp")

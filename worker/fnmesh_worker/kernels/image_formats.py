@@ -17,7 +17,7 @@ from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.registry import Array
 
 _PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
-_MAGIC = {"JPEG": b"\xff\xd8\xff", "PNG": _PNG_MAGIC, "GIF": b"GIF8", "BMP": b"BM"}
+_MAGIC = {"JPEG": b"\xff\xd8\xff", "PNG": _PNG_MAGIC, "GIF": b"GIF8", "BMP": b"BM", "WEBP": b"RIFF"}
 _PNG_DEPTH_AT, _PNG_COLOUR_TYPE_AT = 24, 25
 _PNG_CHANNELS = {0: 1, 4: 2, 2: 3, 6: 4}  # by colour type, but for palettes
 _JFIF_DENSITY_AT = 13
@@ -148,6 +148,18 @@ def read_gif(contents: bytes, most_frames: int | None) -> Array:
         frames = itertools.islice(ImageSequence.Iterator(image), most_frames)
         pixels = np.stack([np.asarray(frame.convert("RGBA")) for frame in frames])
     return pixels[..., :3] * (pixels[..., 3:] > 0)
+
+
+def read_webp(contents: bytes, channels: int, most_frames: int | None) -> Array:
+    """The frames, along a first axis. An animation always gets an alpha channel."""
+    from PIL import ImageSequence
+
+    with _opened(contents, "WEBP") as image:
+        mode = "RGBA" if image.is_animated else image.mode
+        if channels and not channels == len(mode) == len(image.mode):
+            raise invalid(f"this WebP data cannot be decoded to {channels} channels; use 0 for its own")
+        frames = itertools.islice(ImageSequence.Iterator(image), most_frames)
+        return np.stack([np.asarray(frame.convert(mode)) for frame in frames])
 
 
 def read_bmp(contents: bytes, channels: int) -> Array:

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from fnmesh_protos.errors import invalid
-from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.tensors import Shape, Tensor, describe_shape
 from fnmesh_worker.kernels.layout import along, as_axis, as_int, as_ints, as_shape, expect_shape
 from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
 
@@ -38,6 +38,15 @@ def pack(xp: Xp, values: list[Array], *, axis: int) -> Array:
     if xp is np and axis == 0 and values[0].dtype != object:
         return np.array(values)  # Several times faster than `stack` for the scalars that make up a shape.
     return xp.stack(values, axis)
+
+
+@kernel("ParallelConcat")
+def parallel_concat(xp: Xp, values: list[Array], *, shape: Shape) -> Array:
+    if not shape or shape[0] != len(values):
+        raise invalid(f"shape is {describe_shape(shape)}, but must start with the number of values")
+    for value in values:
+        expect_shape(value, (1, *shape[1:]), "each value")
+    return xp.concatenate(values)
 
 
 @kernel("Unpack")
