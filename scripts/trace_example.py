@@ -19,5 +19,6 @@ definition = variable_add.get_concrete_function(tf.TensorSpec([], tf.float32)).f
 # TensorFlow's own names for the function and the captured variable change from run to run.
 text = str(definition).replace(definition.signature.name, "variable_add")
 text = text.replace(definition.signature.input_arg[1].name, "total")
-header = "# Adds x to a variable on the second worker, and triples the sum on the first.\n# Traced by scripts/trace_example.py.\n"
+header = "# Adds x to a variable on the second worker, and triples the sum on the first.\n"
+header += "# Traced by scripts/trace_example.py.\n"
 (Path(__file__).resolve().parents[1] / "examples/variable_add.pbtxt").write_text(header + text)

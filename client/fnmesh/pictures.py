@@ -105,7 +105,7 @@ def draw(plan: "Plan", headings: dict[str, str]) -> str:
 def _arrange(
     plan: "Plan",
 ) -> tuple[dict[tuple[str, int], _Box], Counter[tuple[tuple[str, int], tuple[str, int]]]]:
-    """Boxes by device and by the number of crossings before them, and how many tensors go between each two."""
+    """Boxes by device and number of crossings before them, and how many tensors go between each two."""
     places: dict[str, tuple[str, int]] = {}
     boxes: dict[tuple[str, int], _Box] = {}
     links = set()

@@ -89,4 +89,5 @@ class Plan:
 
 
 def short_device(device: str) -> str:
-    return device.removeprefix("/job:worker/replica:0") or "several"
+    """Such as `task:1 CPU:0`."""
+    return device.removeprefix("/job:worker/replica:0/").replace("/device:", " ") or "several"

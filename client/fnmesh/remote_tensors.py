@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class RemoteTensor(Remote):
-    """Pass it to a call for a tensor argument. It is freed when it is dropped, or when its client goes away."""
+    """Pass it to a call for a tensor argument. It is freed when dropped, or when its client goes away."""
 
     def __init__(self, mesh: "Mesh", remote: pb.RemoteTensor) -> None:
         self.mesh = mesh

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fnmesh_graph import definitions, limits, ops, plugins, signatures
+from fnmesh_graph import definitions, limits, ops, plugins, signatures, table_ops  # noqa: F401 (declares an op)
 from fnmesh_graph.definitions import Lookup
 from fnmesh_protos.errors import Error, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, GraphDebugInfo
@@ -95,7 +95,7 @@ def check_name(kind: str, name: str) -> None:
         point = ord(character)
         if unicodedata.category(character) == "Cc" or 0xFDD0 <= point <= 0xFDEF or point & 0xFFFE == 0xFFFE:
             raise invalid(
-                f"the {kind} name {name!r} holds U+{point:04X}; leave out control characters and noncharacters"
+                f"the {kind} name {name!r} holds U+{point:04X}; use no control character or noncharacter"
             )
 
 

@@ -48,7 +48,8 @@ def optimizer(
 ) -> Callable[[F], F]:
     """Declares a function from Graph to Graph, which sees each called function once, whole and unplaced.
 
-    `create` runs when the coordinator starts. Its result is passed after the graph, and to `destroy` at the end.
+    `create` runs when the coordinator starts. Its result is passed after the graph, and to `destroy`
+    when the coordinator stops.
     """
 
     def register(optimize: F) -> F:
@@ -59,7 +60,7 @@ def optimizer(
 
 
 def expansion(op: str) -> Callable[[F], F]:
-    """Declares a function that turns a node of `op` into several. The last one's outputs replace the node's."""
+    """Declares a function that turns a node of `op` into several. The last one gives the outputs."""
 
     def register(expand: F) -> F:
         if EXPANSIONS.setdefault(op, expand) is not expand:

@@ -78,7 +78,10 @@ def declared(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
     if dtype in (dtypes.RESOURCE, dtypes.VARIANT):
         raise unimplemented(f"a constant of dtype {dtypes.name(dtype)} is not supported; make it with an op")
     shape = shape_from_proto(proto.tensor_shape)
-    size = count_elements(shape) * dtype.itemsize
+    count = count_elements(shape)
+    size = count * dtype.itemsize
+    if proto.string_val:
+        size += max(0, count - len(proto.string_val)) * len(proto.string_val[-1])
     # No listed value takes less than a byte of the message.
     if size > MAX_REPEATED_BYTES and size > proto.ByteSize() * dtype.itemsize:
         raise exhausted(

@@ -80,7 +80,18 @@ class TracedFunction:
                 return self._call(argument.value.mesh, bound, arguments)
         raise invalid(f"no argument of {self._name} is a variable to tell its mesh; call `.on(mesh)(...)`")
 
+    def prepare(self, mesh: Any, *args: Any, **kwargs: Any) -> tuple[str, list[Any], Any]:
+        """Registers the function. Gives its name, the values to pass, and the outline of its results."""
+        bound = self._signature.bind(*args, **kwargs)
+        return self._prepare(mesh, bound, _arguments(bound))
+
     def _call(self, mesh: Any, bound: inspect.BoundArguments, arguments: list[_Argument]) -> Any:
+        name, values, outline = self._prepare(mesh, bound, arguments)
+        return structures.refill(outline, mesh.call(name, *values))
+
+    def _prepare(
+        self, mesh: Any, bound: inspect.BoundArguments, arguments: list[_Argument]
+    ) -> tuple[str, list[Any], Any]:
         key = tuple(a.name if a.dtype is None else (a.name, a.dtype, a.is_variable) for a in arguments)
         with self._lock:
             known = self._registered.setdefault(mesh, {})
@@ -90,7 +101,7 @@ class TracedFunction:
                 known[key] = _Registered(traced.name, traced.captured, outline)
         name, captured, outline = known[key]
         values = [argument.value for argument in arguments if argument.dtype is not None]
-        return structures.refill(outline, mesh.call(name, *values, *captured))
+        return name, [*values, *captured], outline
 
     def _trace(self, bound: inspect.BoundArguments) -> tuple[Trace, Any]:
         root = Scope()
