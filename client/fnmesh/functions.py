@@ -1,14 +1,18 @@
 """A handle on a registered function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fnmesh import watching
+from fnmesh import packing, tracing, watching
 from fnmesh.arguments import Remote
 from fnmesh.calls import CallFuture
 from fnmesh.connection import MESH
 from fnmesh.plans import Plan
+from fnmesh.tracing import scope, symbols
 from fnmesh_graph import building
+from fnmesh_graph.attrs import Callee
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GradientDef, GraphDebugInfo, OpDef
 from fnmesh_protos.v1 import mesh_pb2 as pb
 
@@ -17,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Function:
-    """Calls take the options of `Mesh.call`."""
+    """Calls take the options of `Mesh.call`. Inside a trace, a call becomes part of the traced function."""
 
     def __init__(self, mesh: "Mesh", signature: OpDef) -> None:
         self.mesh = mesh
@@ -32,6 +36,8 @@ class Function:
         return f"<fnmesh.Function {self.name}({inputs}) -> ({outputs})>"
 
     def __call__(self, *args: Any, **options: Any) -> list[Any]:
+        if tracing.is_tracing():
+            return self._add_to_trace(args, options)
         return self.mesh.call(self.name, *args, **options)
 
     def submit(self, *args: Any, **options: Any) -> CallFuture[list[Any]]:
@@ -40,10 +46,8 @@ class Function:
     def explain(self, *args: Any, **options: Any) -> Plan:
         """The plan for a call with these arguments. Only the variables among them affect it."""
         request = self.mesh.call_request(self.name, **options)
-        request.namespace = self.mesh.namespace
-        given = args or [None] * len(self.signature.input_arg)
-        request.args.extend(arg.as_value() if isinstance(arg, Remote) else pb.Value() for arg in given)
-        return Plan.from_proto(self.mesh.connection.request(MESH["Explain"], request))
+        given = packing.spread(request, args) or [None] * len(self.signature.input_arg)
+        return explain(self.mesh, request, given)
 
     def definition(self) -> FunctionDef:
         """The FunctionDef, as it was registered."""
@@ -92,7 +96,33 @@ class Function:
         )
         self.mesh.change(MESH["RemoveFunction"], request)
 
+    def _add_to_trace(self, args: Sequence[Any], options: dict[str, Any]) -> list[tracing.Symbol]:
+        active, signature = scope.current(self.name), self.signature
+        if signature.attr or options:
+            raise unimplemented(f"a call of {self.name} inside a trace can have no attributes or options")
+        if len(args) != len(signature.input_arg):
+            raise invalid(
+                f"{self.name} takes {len(signature.input_arg)} arguments, but the call gives {len(args)}"
+            )
+        inputs = [
+            given.handle_in(active)
+            if dtype == dtypes.RESOURCE and isinstance(given, tracing.VariableOps)
+            else symbols.as_output(given, active, dtype)
+            for given, dtype in zip(args, (dtypes.from_enum(arg.type) for arg in signature.input_arg))
+        ]
+        attrs = {"f": Callee(self.name), "Tout": [dtypes.from_enum(arg.type) for arg in signature.output_arg]}
+        return [
+            tracing.Symbol(output)
+            for output in active.add("StatefulPartitionedCall", [inputs], attrs).outputs
+        ]
+
     def _fetch(self) -> pb.GetFunctionResponse:
         request = pb.GetFunctionRequest(namespace=self.mesh.namespace, name=self.name)
         response: pb.GetFunctionResponse = self.mesh.connection.request(MESH["GetFunction"], request)
         return response
+
+
+def explain(mesh: "Mesh", request: pb.CallRequest, args: Sequence[Any]) -> Plan:
+    request.namespace = mesh.namespace
+    request.args.extend(arg.as_value() if isinstance(arg, Remote) else pb.Value() for arg in args)
+    return Plan.from_proto(mesh.connection.request(MESH["Explain"], request))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fnmesh.packing import Packed
 from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.variables import VariableHandle
 from fnmesh_graph import building, signatures
@@ -23,7 +24,7 @@ def wrap(
     signature = signatures.signature(op)
     if len(args) != len(signature.input_arg):
         raise invalid(
-            f"{op} takes {[arg.name for arg in signature.input_arg]}, but the call gives {len(args)} arguments"
+            f"{op} takes {[arg.name for arg in signature.input_arg]}, but the call gives {len(args)} values"
         )
     groups = [
         list(given) if signatures.is_list(arg) else [given] for arg, given in zip(signature.input_arg, args)
@@ -33,9 +34,9 @@ def wrap(
     shared = {
         arg.type_attr: dtype
         for arg, item in pairs
-        if arg.type_attr and (dtype := _own_dtype(item)) is not None
+        if arg.type_attr and (dtype := own_dtype(item)) is not None
     }
-    held = next((item.dtype for _, item in pairs if isinstance(item, VariableHandle)), None)
+    held = next((item.dtype for _, item in pairs if own_dtype(item) is dtypes.RESOURCE), None)
     if held is not None and any(attr.name == "dtype" for attr in signature.attr):
         attrs, shared = {"dtype": held, **attrs}, {"dtype": held, **shared}
     types = [[_dtype(arg, item, shared) for item in group] for arg, group in zip(signature.input_arg, groups)]
@@ -49,7 +50,10 @@ def wrap(
     return definition, [item for _, item in pairs]
 
 
-def _own_dtype(item: Any) -> DType | None:
+def own_dtype(item: Any) -> DType | None:
+    """None for Python numbers and lists, which can take any."""
+    if isinstance(item, Packed):
+        return own_dtype(item.components[0])
     if isinstance(item, VariableHandle):
         return dtypes.RESOURCE
     if isinstance(item, RemoteTensor):
@@ -60,7 +64,7 @@ def _own_dtype(item: Any) -> DType | None:
 
 
 def _dtype(arg: OpDef.ArgDef, item: Any, shared: dict[str, DType]) -> DType:
-    if (own := _own_dtype(item)) is not None:
+    if (own := own_dtype(item)) is not None:
         return own
     if arg.type:
         return dtypes.from_enum(arg.type)

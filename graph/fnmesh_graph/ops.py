@@ -19,7 +19,8 @@ _FUNCTION = 'attr { name: "function" type: "string" }'
 # Whether a tensor counts as true, by the rules of TensorFlow's If and While.
 TRUTH = _op(
     "_Truth",
-    'input_arg { name: "x" type_attr: "T" } output_arg { name: "y" type: DT_BOOL } attr { name: "T" type: "type" }',
+    'input_arg { name: "x" type_attr: "T" } output_arg { name: "y" type: DT_BOOL } '
+    'attr { name: "T" type: "type" }',
 )
 # The state of an anonymous resource before its first assignment.
 MISSING = _op("_Missing", 'output_arg { name: "state" type: DT_RESOURCE }')
@@ -42,6 +43,48 @@ SHARED_WHILE = _op("_SharedWhile", _CHANNEL + ' attr { name: "members" type: "li
 SHARED_CASE = _op("_SharedCase")
 SHARED_CALL = _op("_SharedCall")
 
+_TYPE = ' attr { name: "T" type: "type" }'
+_COUNT = ' attr { name: "N" type: "int" }'
+_INPUT = 'input_arg { name: "x" type_attr: "T" } '
+_INPUTS = 'input_arg { name: "parts" type_attr: "T" number_attr: "N" } '
+_OUTPUT = 'output_arg { name: "y" type_attr: "T" }'
+_MERGE_OP = (
+    ' attr { name: "merge_op" type: "string" allowed_values { list { s: ["Add", "Mul", "Min", "Max"] } } }'
+)
+
+# The steps of a collective: cut a tensor into flat chunks, combine two of them, and put them together again.
+CHUNKS = _op("_Chunks", _INPUT + 'output_arg { name: "y" type_attr: "T" number_attr: "N" }' + _TYPE + _COUNT)
+MERGE = _op("_Merge", _INPUT + 'input_arg { name: "other" type_attr: "T" } ' + _OUTPUT + _TYPE + _MERGE_OP)
+JOIN = _op("_Join", _INPUT + _INPUTS + _OUTPUT + _TYPE + _COUNT)
+# The first of several values, which must be equal.
+AGREE = _op("_Agree", _INPUTS + _OUTPUT + _TYPE + _COUNT + ' attr { name: "what" type: "string" }')
+
+
+def _collective(name: str, attrs: str = "") -> str:
+    declare(name, _INPUT + _OUTPUT + _TYPE + attrs + " is_stateful: true")
+    return name
+
+
+# Collectives over the components of a parallel device, which need no keys. A definition can use these.
+ALL_REDUCE = _collective(
+    "ParallelAllReduce",
+    _MERGE_OP + ' attr { name: "final_op" type: "string" allowed_values { list { s: ["Id", "Div"] } } }',
+)
+ALL_GATHER = _collective("ParallelAllGather")
+BROADCAST = _collective("ParallelBroadcast", ' attr { name: "root" type: "int" has_minimum: true }')
+KEYLESS_COLLECTIVES = frozenset({ALL_REDUCE, ALL_GATHER, BROADCAST})
+REDUCTIONS = frozenset({ALL_REDUCE, "CollectiveReduce", "CollectiveReduceV2"})
+GATHERS = frozenset({ALL_GATHER, "CollectiveGather", "CollectiveGatherV2"})
+BROADCAST_SENDS = frozenset({"CollectiveBcastSend", "CollectiveBcastSendV2"})
+BROADCAST_RECEIVES = frozenset({"CollectiveBcastRecv", "CollectiveBcastRecvV2"})
+COLLECTIVES = REDUCTIONS | GATHERS | BROADCAST_SENDS | BROADCAST_RECEIVES | {BROADCAST}
+
+# Attributes of a call: the devices on each of which it runs the function; the positions of the arguments
+# that are given as several components; and, for a call that runs once, their devices joined by commas.
+PARALLEL_DEVICES = "_parallel_devices"
+PACKED_ARGS = "_packed_args"
+PACKED_HOMES = "_packed_homes"
+
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
@@ -49,10 +92,11 @@ WHILES = frozenset({"While", "StatelessWhile"})
 VARIABLE_HANDLE = "VarHandleOp"
 TABLE_HANDLES = frozenset({
     "HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2",
-    "AnonymousHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors", "AnonymousMutableDenseHashTable",
+    "AnonymousHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors",
+    "AnonymousMutableDenseHashTable",
 })  # fmt: skip
 # The passes replace these, so they need no kernel.
-LOWERED = CALLS | IFS | CASES | WHILES | {VARIABLE_HANDLE, "SymbolicGradient"}
+LOWERED = CALLS | IFS | CASES | WHILES | COLLECTIVES | {VARIABLE_HANDLE, "SymbolicGradient"}
 
 # They look at a tensor's shape and not at its elements.
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})

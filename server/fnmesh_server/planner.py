@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fnmesh_graph import devices, library, ops, portable
 from fnmesh_graph.graph import Arg, Graph
+from fnmesh_graph.passes.collectives import lower_collectives
 from fnmesh_graph.passes.cut import Component, cut
 from fnmesh_graph.passes.place import Home, place
 from fnmesh_graph.passes.prune import prune
@@ -144,7 +145,7 @@ class Planner:
         resolved = resolve(graph, aliases, self._kernels)
         return Program(
             graph.args,
-            resolved.graph,
+            lower_collectives(resolved.graph),
             resolved.resources,
             len(graph.results),
             any(resource.written for resource in resolved.resources),

@@ -1,22 +1,34 @@
 """The things that a call can run: a function from a library, or one operation on a variable."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
-from fnmesh_graph import plugins
+from fnmesh_graph import attrs as attr_values
+from fnmesh_graph import ops, plugins
 from fnmesh_graph.attrs import Callee
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_graph.library import Entry, Library
 from fnmesh_graph.passes import remote
 from fnmesh_graph.passes.inline import inline
+from fnmesh_graph.passes.packed import unpack_args
 from fnmesh_graph.passes.prune import prune
+from fnmesh_graph.passes.replicate import replicate
 from fnmesh_protos.dtypes import RESOURCE, DType
+from fnmesh_protos.errors import invalid
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef
 from fnmesh_server import gradients
 from fnmesh_server.planner import Source
 
+_PARALLEL_ATTRS = {
+    ops.PARALLEL_DEVICES: "list(string)",
+    ops.PACKED_ARGS: "list(int)",
+    ops.PACKED_HOMES: "list(string)",
+}
 
-def function(library: Library, name: str, attrs: Mapping[str, AttrValue]) -> Source:
+
+def function(library: Library, name: str, given: Mapping[str, AttrValue]) -> Source:
+    attrs = {key: value for key, value in given.items() if key not in _PARALLEL_ATTRS}
+
     def capture() -> Callable[[], Graph]:
         # A copy, so that a callee that is removed now does not fail the call.
         return functools.partial(_build, Library(dict(library.entries)), Callee(name, attrs))
@@ -24,7 +36,26 @@ def function(library: Library, name: str, attrs: Mapping[str, AttrValue]) -> Sou
     variant = tuple(
         sorted((key, value.SerializeToString(deterministic=True)) for key, value in attrs.items())
     )
-    return Source(name, library.entry(name).identity, variant, capture)
+    source = Source(name, library.entry(name).identity, variant, capture)
+    return source if len(attrs) == len(given) else _with_components(source, given)
+
+
+def _with_components(source: Source, attrs: Mapping[str, AttrValue]) -> Source:
+    """A call that runs on each component of a parallel device, or that runs once with packed variables."""
+    components, packed, homes = (
+        attr_values.decode(attrs.get(key, AttrValue()), kind) for key, kind in _PARALLEL_ATTRS.items()
+    )
+    if ops.PARALLEL_DEVICES in attrs:
+        return adapted(source, (components, packed), lambda graph: replicate(graph, components, set(packed)))
+    if len(homes) != len(packed):
+        raise invalid(f"{ops.PACKED_HOMES} must have an entry for each of {ops.PACKED_ARGS}")
+    by_position = {position: text.split(",") for position, text in zip(packed, homes)}
+    return adapted(source, (packed, homes), lambda graph: unpack_args(graph, by_position))
+
+
+def adapted(source: Source, key: Hashable, adapt: Callable[[Graph], Graph]) -> Source:
+    """The source with a further change to its graph. Equal keys must mean equal changes."""
+    return source._replace(adapter=(source.adapter, key), adapt=lambda graph: adapt(source.adapt(graph)))
 
 
 def definition(body: FunctionDef, attrs: Mapping[str, AttrValue]) -> Source:
@@ -48,7 +79,7 @@ def with_remote_tensors(source: Source, positions: tuple[int, ...], keep: bool) 
         graph = remote.read_args(graph, positions)
         return remote.keep_results(graph) if keep else graph
 
-    return source._replace(adapter=(positions, keep), adapt=adapt)
+    return adapted(source, (positions, keep), adapt)
 
 
 def _one_op(

@@ -1,0 +1,247 @@
+"""Several devices that act as one."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from grpc import StatusCode
+
+from fnmesh import single_ops
+from fnmesh.arguments import Remote
+from fnmesh.calls import CallFuture
+from fnmesh.functions import Function, explain
+from fnmesh.parallel.values import PackedTensor, PackedValue, PackedVariable
+from fnmesh.plans import Plan
+from fnmesh.remote_tensors import RemoteTensor
+from fnmesh.tracing import TracedFunction, structures
+from fnmesh.variables import Variable
+from fnmesh_graph import attrs as attr_values
+from fnmesh_graph import devices, ops
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import Error, invalid, unimplemented
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1 import mesh_pb2 as pb
+
+if TYPE_CHECKING:
+    from fnmesh.mesh import Mesh
+
+AnyFunction: TypeAlias = str | Function | TracedFunction
+
+
+class ParallelDevice:
+    """A call on it runs on every component at once, as one transaction, and gives packed tensors.
+
+    A member is a device, or another parallel device. `devices` lists the components, nested ones spread out.
+    """
+
+    def __init__(self, mesh: "Mesh", members: Sequence["str | ParallelDevice"]) -> None:
+        if isinstance(members, str) or not members:
+            raise invalid("a parallel device needs a list of one or more devices")
+        if any(isinstance(member, ParallelDevice) and member.mesh is not mesh for member in members):
+            raise invalid("a nested parallel device belongs to another mesh; make it from this one")
+        available = [device for worker in mesh.workers() for device in worker.devices]
+        self.mesh = mesh
+        self.members = tuple(
+            devices.matching(member, available, strict=True)[0] if isinstance(member, str) else member
+            for member in members
+        )
+        self.devices: tuple[str, ...] = tuple(
+            device
+            for member in self.members
+            for device in ([member] if isinstance(member, str) else member.devices)
+        )
+
+    def __repr__(self) -> str:
+        return f"<fnmesh.ParallelDevice of {', '.join(map(str, self.members))}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ParallelDevice) and other.mesh is self.mesh and other.members == self.members
+
+    def __hash__(self) -> int:
+        return hash(self.members)
+
+    def pack(self, values: Sequence[Any]) -> Any:
+        """One value for each member. Tensors are copied to their devices; variables must be there already."""
+        if isinstance(values, PackedValue) or len(values) != len(self.members):
+            raise invalid(
+                f"pack needs a list of {len(self.members)} values, one for each member of the device"
+            )
+        parts = [part for member, value in zip(self.members, values) for part in self._parts(member, value)]
+        if any(isinstance(part, Variable) for part in parts):
+            return self._pack_variables(parts)
+        # Python numbers take the dtype of the arrays among them.
+        dtype = _one_dtype(parts)
+        if all(
+            isinstance(part, RemoteTensor) and part.device == home for part, home in zip(parts, self.devices)
+        ):
+            return PackedTensor(self, parts)
+        request = self.mesh.call_request("", keep=True)
+        model = (
+            parts[0] if dtype is None else next(part for part in parts if single_ops.own_dtype(part) == dtype)
+        )
+        request.definition.CopyFrom(single_ops.wrap("Identity", [model], {}, "")[0])
+        self._mark(request, [0])
+        return self.mesh.caller.start(request, parts, self._results).wait()[0]
+
+    def replicate(self, value: Any) -> PackedTensor:
+        """A packed tensor whose components all have one value."""
+        if isinstance(value, PackedValue):
+            raise invalid("the value is already packed")
+        return self._start_op("Identity", [value], {}, None).wait()[0]
+
+    def unpack(self, packed: Any) -> list[Any]:
+        """For each member, its `RemoteTensor` or `Variable`; for a nested device, its own packed value."""
+        if not isinstance(packed, PackedValue) or packed.device != self:
+            raise invalid(f"unpack needs a value that is packed on this device, not {_describe(packed)}")
+        parts = iter(packed.components)
+        return [
+            next(parts)
+            if isinstance(member, str)
+            else type(packed)(member, list(itertools.islice(parts, len(member.devices))))
+            for member in self.members
+        ]
+
+    def variable(self, name: str, value: Any) -> PackedVariable:
+        """Creates `name/0`, `name/1` and so on, with one value or with the components of a packed tensor."""
+        values = self._own(value).read() if isinstance(value, PackedValue) else [value] * len(self.devices)
+        made: list[Variable] = []
+        with contextlib.ExitStack() as undo:
+            for index, (device, part) in enumerate(zip(self.devices, values)):
+                made.append(self.mesh.variable(f"{name}/{index}", part, device))
+                undo.callback(made[-1].delete)
+            undo.pop_all()
+        return PackedVariable(self, made)
+
+    def call(self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any) -> Any:
+        """Takes the options of `Mesh.call`. A traced function's results keep their structure."""
+        return self._start_call(function, args, timeout, options).wait()
+
+    def submit(
+        self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any
+    ) -> CallFuture[Any]:
+        """Like `call`, but returns a future at once. Its `cancel()` stops every component."""
+        return self._start_call(function, args, timeout, options)
+
+    def run_op(
+        self, op: str, /, *args: Any, timeout: float | None = None, **attrs: Any
+    ) -> list[PackedTensor]:
+        return self.submit_op(op, *args, timeout=timeout, **attrs).wait()
+
+    def submit_op(
+        self, op: str, /, *args: Any, timeout: float | None = None, **attrs: Any
+    ) -> CallFuture[list[PackedTensor]]:
+        _refuse_plain_tensors(args)
+        return self._start_op(op, args, attrs, timeout)
+
+    def explain(self, function: AnyFunction, *args: Any, **options: Any) -> Plan:
+        """The plan that `call` would follow."""
+        name, values, _ = self._prepare(function, args)
+        request = self.mesh.call_request(name, keep=False, **options)
+        return explain(self.mesh, request, self._spread(request, values))
+
+    def _prepare(
+        self, function: AnyFunction, args: Sequence[Any]
+    ) -> tuple[str | Function, Sequence[Any], Callable[[list[PackedTensor]], Any]]:
+        _refuse_plain_tensors(args)
+        if not isinstance(function, TracedFunction):
+            return function, args, list
+        name, values, outline = function.prepare(self.mesh, *args)
+        return name, values, functools.partial(structures.refill, outline)
+
+    def _start_call(
+        self, function: AnyFunction, args: Sequence[Any], timeout: float | None, options: Mapping[str, Any]
+    ) -> CallFuture[Any]:
+        name, values, arrange = self._prepare(function, args)
+        request = self.mesh.call_request(name, keep=True, **options)
+        return self.mesh.caller.start(
+            request,
+            self._spread(request, values),
+            lambda *answer: arrange(self._results(*answer)),
+            timeout,
+            copy=True,
+        )
+
+    def _start_op(
+        self, op: str, args: Sequence[Any], attrs: Mapping[str, Any], timeout: float | None
+    ) -> CallFuture[list[PackedTensor]]:
+        definition, values = single_ops.wrap(op, args, attrs, "")
+        request = self.mesh.call_request("", keep=True)
+        request.definition.CopyFrom(definition)
+        return self.mesh.caller.start(
+            request, self._spread(request, values), self._results, timeout, copy=True
+        )
+
+    def _spread(self, request: pb.CallRequest, args: Sequence[Any]) -> list[Any]:
+        self._mark(request, [position for position, arg in enumerate(args) if isinstance(arg, PackedValue)])
+        return [
+            part
+            for arg in args
+            for part in (self._own(arg).components if isinstance(arg, PackedValue) else [arg])
+        ]
+
+    def _mark(self, request: pb.CallRequest, packed: Sequence[int]) -> None:
+        request.attrs[ops.PARALLEL_DEVICES].CopyFrom(attr_values.encode(self.devices, "list(string)"))
+        request.attrs[ops.PACKED_ARGS].CopyFrom(attr_values.encode(packed, "list(int)"))
+
+    def _results(self, response: pb.CallResponse, _: list[Tensor]) -> list[PackedTensor]:
+        tensors, size = (
+            [RemoteTensor(self.mesh, value.remote) for value in response.results],
+            len(self.devices),
+        )
+        return [PackedTensor(self, tensors[start : start + size]) for start in range(0, len(tensors), size)]
+
+    def _own(self, packed: PackedValue) -> Any:
+        if packed.device != self:
+            raise invalid(f"{_describe(packed)} cannot be used on {self!r}; unpack it and pack it here")
+        return packed
+
+    def _parts(self, member: "str | ParallelDevice", value: Any) -> Sequence[Any]:
+        if not isinstance(value, PackedValue):
+            if isinstance(member, str):
+                return [value]
+            raise unimplemented(
+                "a plain value cannot be copied onto a nested parallel device; pack it there first"
+            )
+        if value.device != member:
+            raise invalid(f"{_describe(value)} cannot be the component for {member}; unpack it first")
+        return value.components
+
+    def _pack_variables(self, parts: Sequence[Any]) -> PackedVariable:
+        for part, device in zip(parts, self.devices):
+            if not isinstance(part, Variable) or part.device != device:
+                raise invalid(
+                    f"the component for {device} must be a variable on that device, not {_describe(part)}"
+                )
+        _require_one({part.dtype for part in parts})
+        return PackedVariable(self, parts)
+
+
+def _one_dtype(parts: Sequence[Any]) -> dtypes.DType | None:
+    found = {dtype for part in parts if (dtype := single_ops.own_dtype(part)) is not None}
+    _require_one(found)
+    return found.pop() if found else None
+
+
+def _require_one(found: set[dtypes.DType]) -> None:
+    if len(found) > 1:
+        names = " and ".join(sorted(map(dtypes.name, found)))
+        raise Error(StatusCode.INTERNAL, f"the components must have one dtype, but have {names}; cast them")
+
+
+def _refuse_plain_tensors(args: Sequence[Any]) -> None:
+    """Scalars and Python lists are constants, which every component gets. A plain variable is shared."""
+    for arg in args:
+        if isinstance(arg, list | tuple):
+            _refuse_plain_tensors(arg)
+        elif isinstance(arg, RemoteTensor) or (
+            not isinstance(arg, PackedValue | Remote) and len(getattr(arg, "shape", ()))
+        ):
+            raise invalid(f"{_describe(arg)} is not on the parallel device; use its pack or replicate")
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, PackedValue):
+        return f"a value that is packed on {value.device!r}"
+    return repr(value) if isinstance(value, Remote) else f"a plain {type(value).__name__}"

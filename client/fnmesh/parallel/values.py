@@ -1,0 +1,70 @@
+"""The tensors and variables of a parallel device."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from fnmesh import tracing
+from fnmesh.packing import Packed
+from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import unimplemented
+from fnmesh_protos.tensors import Tensor
+
+if TYPE_CHECKING:
+    from fnmesh.parallel.device import ParallelDevice
+
+
+class PackedValue(Packed):
+    def __init__(self, device: "ParallelDevice", components: Sequence[Any]) -> None:
+        self.device = device
+        self.mesh = device.mesh
+        self.components = tuple(components)
+        self.dtype: DType = components[0].dtype
+
+    def __repr__(self) -> str:
+        return f"<fnmesh.{type(self).__name__} {dtypes.name(self.dtype)} on {len(self.components)} devices>"
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """None for a dimension in which the components differ."""
+        shapes = [component.shape for component in self.components]
+        if len(set(map(len, shapes))) > 1:
+            raise unimplemented("the components differ in rank, so they have no one shape; unpack them")
+        return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes))
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise unimplemented("a packed value cannot be copied off its device as one array; use read or unpack")
+
+
+class PackedTensor(PackedValue):
+    """A `RemoteTensor` on each component of a parallel device."""
+
+    def read(self, *, timeout: float | None = None) -> list[Tensor]:
+        """The value of each component."""
+        reads = [component.start_read(timeout) for component in self.components]
+        return [read.wait() for read in reads]
+
+
+class PackedVariable(tracing.VariableOps, PackedValue):
+    """A `Variable` on each component of a parallel device. A node uses the one on its own device."""
+
+    is_variable = True
+
+    def read(self, *, timeout: float | None = None) -> Any:
+        """The value of each component, all as of one moment."""
+        if tracing.is_tracing():
+            return super().read()
+        return self.device.run_op("ReadVariableOp", self, timeout=timeout)[0].read(timeout=timeout)
+
+    def assign(self, value: Any, *, timeout: float | None = None) -> None:
+        """Gives each component its part of a packed tensor, or all of them one value."""
+        if tracing.is_tracing():
+            super().assign(value)
+        elif isinstance(value, Packed):
+            self.device.run_op("AssignVariableOp", self, value, validate_shape=True, timeout=timeout)
+        else:
+            self.mesh.run_op("AssignVariableOp", self, value, validate_shape=True, timeout=timeout)
+
+    def delete(self, *, timeout: float | None = None) -> None:
+        for variable in dict.fromkeys(self.components):
+            variable.delete(timeout=timeout)
