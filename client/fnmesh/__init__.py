@@ -5,6 +5,8 @@ from fnmesh.calls import CallFuture
 from fnmesh.functions import Function
 from fnmesh.local_mesh import local
 from fnmesh.mesh import Mesh, Worker, connect
+from fnmesh.models import Model, Signature, TensorSpec
+from fnmesh.parallel import PackedTensor, PackedVariable, ParallelDevice, all_gather, all_reduce, broadcast
 from fnmesh.plans import Plan
 from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.tracing import cond, device, op, trace, while_loop
@@ -18,11 +20,20 @@ __all__ = [
     "Error",
     "Function",
     "Mesh",
+    "Model",
+    "PackedTensor",
+    "PackedVariable",
+    "ParallelDevice",
     "Plan",
     "RemoteTensor",
+    "Signature",
+    "TensorSpec",
     "Variable",
     "Worker",
     "aio",
+    "all_gather",
+    "all_reduce",
+    "broadcast",
     "cond",
     "connect",
     "device",

@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
+import os
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
+from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
-from fnmesh import definitions, functions, mesh
+from fnmesh import definitions, functions, mesh, models
 from fnmesh.calls import CallFuture
 from fnmesh.listings import Listing
 from fnmesh.plans import Plan
@@ -78,6 +80,35 @@ class Function:
         await asyncio.to_thread(self.blocking.remove)
 
 
+class Signature:
+    def __init__(self, blocking: models.Signature) -> None:
+        self.blocking = blocking
+        self.key = blocking.key
+        self.inputs = blocking.inputs
+        self.outputs = blocking.outputs
+
+    async def __call__(self, /, *inputs: Mapping[str, Any], **named: Any) -> dict[str, Tensor]:
+        return await self.submit(*inputs, **named)
+
+    def submit(self, /, *inputs: Mapping[str, Any], **named: Any) -> "asyncio.Future[dict[str, Tensor]]":
+        return wrap(self.blocking.submit(*inputs, **named))
+
+    async def explain(self, /, *inputs: Mapping[str, Any], **named: Any) -> Plan:
+        return await asyncio.to_thread(lambda: self.blocking.explain(*inputs, **named))
+
+
+class Model:
+    def __init__(self, blocking: models.Model) -> None:
+        self.blocking = blocking
+        self.name = blocking.name
+        self.version = blocking.version
+        twins = {key: Signature(signature) for key, signature in blocking.signatures.items()}
+        self.signatures: Mapping[str, Signature] = MappingProxyType(models.Signatures(self.name, twins))
+
+    async def unload(self) -> None:
+        await asyncio.to_thread(self.blocking.unload)
+
+
 class Mesh:
     """Await it, or enter it with `async with`, before using it."""
 
@@ -112,11 +143,27 @@ class Mesh:
     def variables(self) -> Listing[Variable]:
         return self.blocking.variables.wrapped(lambda variable: Variable(self.blocking, variable.info))
 
+    @property
+    def models(self) -> Listing[Model]:
+        return self.blocking.models.wrapped(Model)
+
     async def variable(self, name: str, value: Any, device: str | None = None) -> Variable:
         return Variable(self.blocking, await wrap(self.blocking.start_variable(name, value, device)))
 
     async def register(self, source: definitions.Source, **options: Any) -> Function:
         return Function(await asyncio.to_thread(self.blocking.register, source, **options))
+
+    async def register_graph(self, source: definitions.Source, **options: Any) -> Function:
+        return Function(await asyncio.to_thread(self.blocking.register_graph, source, **options))
+
+    async def load(self, path_or_url: str | os.PathLike[str], **options: Any) -> Model:
+        return Model(await asyncio.to_thread(self.blocking.load, path_or_url, **options))
+
+    async def save(self, prefix: str | os.PathLike[str]) -> list[str]:
+        return await asyncio.to_thread(self.blocking.save, prefix)
+
+    async def restore(self, prefix: str | os.PathLike[str]) -> list[str]:
+        return await asyncio.to_thread(self.blocking.restore, prefix)
 
     async def call(self, name: str | Function, *args: Any, **options: Any) -> list[Tensor]:
         return await self.submit(name, *args, **options)

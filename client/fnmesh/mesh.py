@@ -2,19 +2,23 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from fnmesh import definitions, single_ops
+from fnmesh import definitions, single_ops, uploads
 from fnmesh.calls import Caller, CallFuture
 from fnmesh.connection import MESH, Connection
 from fnmesh.functions import Function
 from fnmesh.listings import Listing
+from fnmesh.models import Model
+from fnmesh.parallel import ParallelDevice
 from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.variables import Variable
+from fnmesh_graph import graph_defs
 from fnmesh_graph.building.attributes import to_attr_value
 from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, invalid
@@ -22,6 +26,9 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import GraphDebugInfo
 from fnmesh_protos.tls import TLS
 from fnmesh_protos.v1 import mesh_pb2 as pb
+
+if TYPE_CHECKING:
+    from fnmesh.tensorflow import MeshFunction
 
 # A wrong address should fail soon, and a server that is just starting should not.
 _FIRST_CONTACT_SECONDS = 3
@@ -45,7 +52,10 @@ class Mesh:
         self.caller = Caller(connection)
         self.address = connection.address
         self.namespace = connection.namespace
+        self.mirrors: dict[int, Any] = {}  # the copies of TensorFlow's resources, by the id of their handles
         self._on_close = on_close
+        # Apart, so that calls do not wait behind a model's bytes. It connects when it is first used.
+        self._load_channel = connection.open_channel()
 
     def __enter__(self) -> Self:
         return self
@@ -86,6 +96,12 @@ class Mesh:
             }
         )
 
+    @property
+    def models(self) -> Listing[Model]:
+        return Listing(
+            lambda name: {info.name: Model(self, info) for info in self._list("ListModels", name).models}
+        )
+
     def variable(self, name: str, value: Any, device: str | None = None) -> Variable:
         """Creates a variable: on the worker with the most room, unless `device` says where."""
         return Variable(self, self.start_variable(name, value, device).wait())
@@ -104,6 +120,75 @@ class Mesh:
         if not library.function:
             return self.functions[library.gradient[-1].function_name]
         return Function(self, copy.deepcopy(library.function[-1].signature))
+
+    def register_graph(
+        self,
+        source: definitions.Source,
+        *,
+        name: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        targets: Sequence[str] = (),
+        container: str = "",
+    ) -> Function:
+        """Cuts a GraphDef into a function from the tensors `inputs` to the tensors `outputs`.
+
+        `targets` are nodes to run for their effects. The graph's variables are the namespace's, by their
+        names, so one cut can initialize what another uses. `container` goes before those names, to
+        keep one graph's variables apart from another's.
+        """
+        if any(isinstance(names, str) for names in (inputs, outputs, targets)):
+            raise invalid("inputs, outputs and targets are lists of names, as in inputs=['x:0']")
+        graph = definitions.read_graph(source)
+        # The names in a graph's library are unique only within that graph.
+        library = graph_defs.to_library(
+            graph, name, inputs, outputs, targets, container=container, prefix=f"{name}/"
+        )
+        return self.register(library)
+
+    def function(self, function: Callable[..., Any]) -> "MeshFunction":
+        """Wraps a `tf.function`, so that it runs on the mesh with the variables and tables it captures."""
+        from fnmesh.tensorflow import MeshFunction
+
+        return MeshFunction(self, function)
+
+    def parallel(self, devices: Sequence[str | ParallelDevice]) -> ParallelDevice:
+        """Groups devices, on any workers, into one."""
+        return ParallelDevice(self, devices)
+
+    def load(
+        self,
+        path_or_url: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        replace: bool = False,
+        warmup: uploads.WarmUp | None = None,
+        progress: uploads.Progress | None = None,
+    ) -> Model:
+        """Loads a SavedModel, or the newest in a folder of versions. A path is uploaded; a URL is not.
+
+        With `replace`, it takes the place of a model of its name in one step, once it is whole and the
+        `warmup` calls, `{signature: inputs}`, have succeeded. `progress(done, total)` is told of bytes.
+        """
+        request = uploads.load_request(path_or_url, warmup or {})
+        request.namespace, request.call_id = self.namespace, self.connection.new_call_id()
+        request.name, request.replace = name or "", replace
+        return Model(self, uploads.load(self.connection, self._load_channel, request, progress))
+
+    def save(self, prefix: str | os.PathLike[str]) -> list[str]:
+        """Has the coordinator write the variables, as they are at one moment, and returns their names."""
+        response = self._checkpoint("Save", prefix)
+        if response.skipped:
+            warnings.warn(
+                f"the checkpoint leaves out {', '.join(map(repr, response.skipped))}: "
+                "it holds tensors, and those are tables or tensor lists",
+                stacklevel=2,
+            )
+        return list(response.variables)
+
+    def restore(self, prefix: str | os.PathLike[str]) -> list[str]:
+        """Sets or creates a variable for every tensor of a checkpoint, or for none. Returns their names."""
+        return list(self._checkpoint("Restore", prefix).variables)
 
     def call(
         self, name: str | Function, *args: Any, timeout: float | None = None, **options: Any
@@ -188,6 +273,12 @@ class Mesh:
         if breaks == self.connection.breaks:
             self.caller.settle(request.call_id)
         return response
+
+    def _checkpoint(self, method: str, prefix: str | os.PathLike[str]) -> Any:
+        request = pb.CheckpointRequest(
+            namespace=self.namespace, call_id=self.connection.new_call_id(), prefix=uploads.locate(prefix)
+        )
+        return self.change(MESH[method], request)
 
     def _list(self, method: str, name: str) -> Any:
         return self.connection.request(MESH[method], pb.ListRequest(namespace=self.namespace, name=name))

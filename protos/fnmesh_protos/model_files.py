@@ -11,6 +11,8 @@ GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # Enough of a file to tell its kind.
 HEAD_BYTES = 64
 
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+._:-]*://")
+_VERSION = re.compile(r"[0-9]{1,18}")
 _LFS_POINTER = b"version https://git-lfs."
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _KERAS_CURE = "load it with keras.saving.load_model, call model.export(folder), and give that folder"
@@ -54,12 +56,29 @@ def files_to_upload(path: str | os.PathLike[str]) -> list[str]:
     return [file.relative_to(root).as_posix() for file in files]
 
 
+def is_url(source: str) -> bool:
+    return _URL.match(source) is not None
+
+
+def is_model_file(name: str) -> bool:
+    """Whether a file is one that people take for a model, though only a folder is one."""
+    return name.lower() in GRAPH_FILES or name.lower().endswith(_KERAS_SUFFIXES)
+
+
+def name_and_version(source: str) -> tuple[str, int | None]:
+    """What a path or URL suggests: `models/ranker/3` is version 3 of `ranker`."""
+    above, _, last = source.rstrip("/").rpartition("/")
+    if _VERSION.fullmatch(last) and (name := above.rpartition("/")[2]):
+        return name, int(last)
+    return last, None
+
+
 def find_graph_file(folder: Listing, label: str) -> str:
     """The relative name of the graph file in a model's folder, or in the newest of its numbered versions."""
     if graph := _graph_file(folder):
         return graph
     names = folder.names()
-    versions = [name for name in names if name.isascii() and name.isdigit() and not folder.exists(name)]
+    versions = [name for name in names if _VERSION.fullmatch(name) and not folder.exists(name)]
     if not versions:
         raise _explain_folder(label, names)
     # Falling back to an older version would hide a failed export.

@@ -55,6 +55,11 @@ class ServerSettings(_Settings):
     state: str | None = None
     link_port: int = 0  # for workers
     allow_anonymous: bool = False
+    allow: tuple[str, ...] = ()  # the prefixes below which models and checkpoints may lie
+    # The block cache for remote files. Those left out keep their defaults.
+    cache_block_bytes: int | None = None
+    cache_bytes: int | None = None
+    cache_seconds: float | None = None
 
     def shared(self) -> dict[str, Any]:
         """What the coordinator passes on to the workers that it starts."""

@@ -41,8 +41,10 @@ class Effect(NamedTuple):
 @dataclass(eq=False, kw_only=True)
 class Call:
     may_write: ClassVar[bool] = True
+    takes_locks: ClassVar[bool] = True
 
     namespace: str
+    scope: str = ""  # the namespace of its variables, if that is not the one of its id
     arguments: list[Argument]
     call_id: str = ""
     strict: bool = False
@@ -70,6 +72,9 @@ class Call:
         """What to run. Only a function's is known before the call holds its locks."""
         assert self.function is not None
         return self.function
+
+    def let_go(self) -> None:
+        """The call has ended, or has been explained."""
 
     def name_of(self, key: Passed | Named) -> str:
         return key.name if isinstance(key, Named) else self.handles[key.position].name
@@ -152,6 +157,17 @@ class KeepingCall(Call):
         self.reply = Reply(response.SerializeToString(), [])
 
 
+@dataclass(eq=False, kw_only=True)
+class Reservation(Call):
+    """Runs nothing, but holds the locks of its arguments until it is abandoned."""
+
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class SharedReservation(Reservation):
+    may_write = False
+
+
 class _VariableCall(Call):
     """Its first argument is the variable."""
 
@@ -213,7 +229,8 @@ class CreateVariable(_VariableCall):
         if self.variable.info is not None:
             raise Error(
                 StatusCode.ALREADY_EXISTS,
-                f"a variable is already named {self.variable.name!r}; use it, delete it, or choose another name",
+                f"a variable is already named {self.variable.name!r}; "
+                "use it, delete it, or choose another name",
             )
 
     def new_home(self, request: str) -> tuple[str, bool]:

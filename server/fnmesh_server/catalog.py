@@ -1,4 +1,4 @@
-"""What the mesh holds, by namespace: functions, and the names and whereabouts of variables."""
+"""What the mesh holds, by namespace: functions, models, and the names and whereabouts of variables."""
 
 import secrets
 from collections import Counter
@@ -7,12 +7,27 @@ from dataclasses import dataclass, field
 
 from fnmesh_graph import devices
 from fnmesh_graph.library import Library, check_name
+from fnmesh_protos.errors import invalid, not_found
 from fnmesh_protos.v1.link_pb2 import Done
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
+from fnmesh_server.models.model import Model
 
 DEFAULT_NAMESPACE = "default"
 # No name that a user gives can start so. What has such a name is not listed, and not durable.
 TRANSIENT = "\0"
+# Nor can a namespace that a user gives start so. Such a one holds a model's state, or a restore's new values.
+PRIVATE = "\1"
+
+
+def namespace_of(given: str) -> str:
+    """The namespace that a request means."""
+    if given.startswith(PRIVATE):
+        raise invalid(f"the namespace name {given!r} holds U+0001; leave out control characters")
+    return given or DEFAULT_NAMESPACE
+
+
+def new_scope() -> str:
+    return PRIVATE + secrets.token_hex(16)
 
 
 def tensor_name(id: int) -> str:
@@ -58,6 +73,7 @@ class Variable:
 class Namespace:
     library: Library = field(default_factory=Library)
     variables: dict[str, Variable] = field(default_factory=dict)
+    models: dict[str, Model] = field(default_factory=dict)
 
 
 class Catalog:
@@ -71,9 +87,17 @@ class Catalog:
 
     def open(self, namespace: str) -> Namespace:
         if namespace not in self._namespaces:
-            check_name("namespace", namespace)
+            if not namespace.startswith(PRIVATE):
+                check_name("namespace", namespace)
             self._namespaces[namespace] = Namespace()
         return self._namespaces[namespace]
+
+    def model(self, namespace: str, name: str) -> Model:
+        models = self.view(namespace).models
+        if name not in models:
+            others = f"use one of {', '.join(map(repr, sorted(models)[:20]))}, or " if models else ""
+            raise not_found(f"no model is named {name!r}; {others}load it first")
+        return models[name]
 
     def hold(self, namespace: str, name: str) -> Variable:
         """The entry for a name, which stays in the catalog until it is let go and has no value."""
@@ -98,6 +122,14 @@ class Catalog:
             if held is not None and not held.lost:
                 self.bytes_held[devices.worker_of(held.device)] += sign * held.size
         variable.info = info
+
+    def trade(self, variable: Variable, other: Variable, id: int) -> None:
+        """Swaps the values of two variables of one name, with nothing moving. Both get the same `id`."""
+        variable.resource, other.resource = other.resource, variable.resource
+        variable.edit_bytes, other.edit_bytes = other.edit_bytes, variable.edit_bytes
+        variable.info, other.info = other.info, variable.info
+        for info in filter(None, (variable.info, other.info)):
+            info.id = id
 
     def variables(self) -> Iterator[Variable]:
         """Those that have a value, in every namespace."""

@@ -1,9 +1,10 @@
 """Takes calls through the scheduler, and performs the actions that it asks for."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from grpc import StatusCode
@@ -15,8 +16,9 @@ from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.link_pb2 import Message, Run
 from fnmesh_protos.values import Portable
 from fnmesh_server import records
-from fnmesh_server.calls import Call, Reply
-from fnmesh_server.catalog import Catalog
+from fnmesh_server.arguments import Handle
+from fnmesh_server.calls import Call, Reply, Reservation, SharedReservation
+from fnmesh_server.catalog import Catalog, Variable
 from fnmesh_server.cluster import Cluster, Worker
 from fnmesh_server.outcomes import Key, Outcomes
 from fnmesh_server.planner import Plan, Planner
@@ -33,7 +35,7 @@ from fnmesh_server.scheduler import (
     Refuse,
     Scheduler,
 )
-from fnmesh_storage.journal import Journal
+from fnmesh_storage.journal import Change, Journal
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +67,10 @@ class Coordinator:
     def is_idle(self) -> bool:
         return self._scheduler.is_idle()
 
+    def has_kernel(self, op: str) -> bool:
+        # Before any worker has joined, nobody knows which kernels there are. Planning checks again.
+        return op in self.cluster.kernels or not self.cluster.kernels
+
     def tick(self) -> None:
         """A second has passed."""
         self.cluster.tick(self._scheduler.oldest_attempt())
@@ -91,7 +97,7 @@ class Coordinator:
         try:
             self.preparer.hold_arguments(call)
             # Until it is known what the call does, it may write all that it is given.
-            claims: Claims = dict.fromkeys(call.held.values(), call.may_write)
+            claims: Claims = dict.fromkeys(call.held.values(), call.may_write) if call.takes_locks else {}
             if call.function is not None:
                 call.planning = self.preparer.program(call)
                 if call.planning.done() and not call.planning.exception():
@@ -102,7 +108,7 @@ class Coordinator:
             self._perform(self._scheduler.submit(call, claims))
 
     def abandon(self, call: Call) -> None:
-        """A waiter has gone. A call that nobody waits for is undone; if it is sent again, it runs again."""
+        """A waiter has gone. A call that nobody waits for is undone, and runs anew if it is sent again."""
         call.waiters -= 1
         if not call.waiters:
             self._perform(self._scheduler.fail(call, Error(*_CANCELLED)))
@@ -128,18 +134,61 @@ class Coordinator:
         finally:
             self.preparer.let_go(call)
 
+    # For operations that are made of many calls.
+
+    async def run(self, call: Call) -> Reply:
+        self.submit(call)
+        try:
+            answer = await asyncio.shield(call.answer)
+        finally:
+            self.abandon(call)
+        if isinstance(answer, Error):
+            raise answer
+        return answer
+
+    @contextlib.asynccontextmanager
+    async def reserve(
+        self, namespace: str, names: Iterable[str], *, writing: bool
+    ) -> AsyncIterator[Mapping[str, Variable]]:
+        """Takes its turn among the calls, and then holds the variables' locks for the block."""
+        kind = Reservation if writing else SharedReservation
+        reservation = kind(namespace=namespace, arguments=[Handle(name) for name in names])
+        self.submit(reservation)
+        try:
+            if reservation.answer.done() and isinstance(refusal := reservation.answer.result(), Error):
+                raise refusal
+            await reservation.granted.wait()
+            yield reservation.held
+        finally:
+            self.abandon(reservation)
+
+    def earlier_response(self, key: Key) -> bytes | None:
+        """What the request with this id was answered, if it has been."""
+        if isinstance(earlier := self.outcomes.find(key), Error):
+            raise earlier
+        return None if earlier is None else earlier.response
+
+    async def record(self, key: Key, changes: Sequence[Change], reply: Reply) -> None:
+        """The commit point of a change that is not a call. Whoever asks then makes it in the catalog."""
+        if self.recorder is not None:
+            await self.recorder.written([*changes, *records.of_outcome(key, reply)])
+        self.outcomes.keep(key, reply, wrote=True)
+
     # What the cluster reports.
 
     async def reload(self, worker: Worker) -> None:
         if self.recorder is None:
             return
         await self.recorder.written([])  # calls that were being recorded when it died are part of its state
-        for variable in self.catalog.variables_on(worker.name):
+        variables = self.catalog.variables_on(worker.name)
+        for variable in variables:
             if variable.is_transient:
                 self.catalog.lose(variable)
+        # Noted now, since a restore may give these values to other names meanwhile.
+        for resource, key in [(variable.resource, records.value_key(variable)) for variable in variables]:
             is_edits = False
-            async for record in self.recorder.records(records.value_key(variable)):
-                await worker.restore(variable.resource, records.decode(record)[1][0], is_edits)
+            async for record in self.recorder.records(key):
+                await worker.restore(resource, records.decode(record)[1][0], is_edits)
                 is_edits = True
 
     def on_worker_up(self, worker: Worker) -> None:
@@ -172,9 +221,20 @@ class Coordinator:
                 self._perform_one(self._actions[0])
             except Exception as exception:
                 log.exception("a call failed unexpectedly")
-                if call := getattr(self._actions[0], "call", None):
-                    self._actions.extend(self._scheduler.fail(call, _internal(exception)))
+                self._recover(self._actions[0], _internal(exception))
             self._actions.popleft()
+
+    def _recover(self, action: Action[Call], error: Error) -> None:
+        """Whatever went wrong, the call must get an answer and give up its locks."""
+        match action:
+            case Record(call):
+                self._actions.extend(self._scheduler.recorded(call, error))
+            case Commit(call, attempt) if not call.answer.done():
+                # Ahead of the calls that were waiting for its locks.
+                self._actions.insert(1, Abort(attempt, list(call.reports)))
+                self._actions.insert(2, Refuse(call, error))
+            case Prepare(call) | Dispatch(call):
+                self._actions.extend(self._scheduler.fail(call, error))
 
     def _perform_one(self, action: Action[Call]) -> None:
         match action:
@@ -195,6 +255,8 @@ class Coordinator:
     def _prepare(self, call: Call) -> None:
         if not self._scheduler.is_preparing(call):
             return None
+        if isinstance(call, Reservation):
+            return call.granted.set()
         try:
             if call.deadline is not None and self._loop.time() >= call.deadline:
                 return self._expire(call)

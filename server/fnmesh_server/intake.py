@@ -5,6 +5,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import grpc
+
+from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, exhausted, invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
@@ -19,10 +22,11 @@ from fnmesh_server.calls import (
     ReadVariable,
     Reply,
 )
-from fnmesh_server.catalog import DEFAULT_NAMESPACE, tensor_name
+from fnmesh_server.catalog import namespace_of, tensor_name
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.leases import Leases
-from fnmesh_server.outcomes import Key
+from fnmesh_server.models.calls import call_signature
+from fnmesh_server.outcomes import Key, result_bytes
 
 _VARIABLE_CALLS = {
     "read_variable": ReadVariable,
@@ -30,12 +34,14 @@ _VARIABLE_CALLS = {
     "delete_variable": DeleteVariable,
 }
 _FOR_EVER_SECONDS = 1e9
+# Listed values can take several times the bytes of raw ones.
+_MAX_UNARY_RESULT_BYTES = rpc.MAX_MESSAGE_BYTES // 8
 
 
 def key_of(request: Any) -> Key:
     if len(request.call_id) > limits.MAX_CALL_ID_LENGTH:
         raise invalid(f"a call id may have at most {limits.MAX_CALL_ID_LENGTH} characters")
-    return request.namespace or DEFAULT_NAMESPACE, request.call_id
+    return namespace_of(request.namespace), request.call_id
 
 
 class Intake:
@@ -56,8 +62,8 @@ class Intake:
             )
         if self._bytes + size > limits.MAX_CALL_BYTES:
             raise exhausted(
-                f"the arguments take {size:,} bytes and those of other calls {self._bytes:,}, but the limit is "
-                f"{limits.MAX_CALL_BYTES:,} in all; send less at once"
+                f"the arguments take {size:,} bytes and those of other calls {self._bytes:,}, "
+                f"but the limit is {limits.MAX_CALL_BYTES:,} in all; send less at once"
             )
         seconds = request.timeout_seconds
         if seconds < 0 or math.isnan(seconds):
@@ -68,6 +74,29 @@ class Intake:
         return Ticket(
             self, request, size, self._loop.time() + seconds if 0 < seconds < _FOR_EVER_SECONDS else None
         )
+
+    async def check_open(self, context: Any) -> None:
+        """With no failure in its trailers, the refusal tells a client to try again."""
+        if self.closing.is_set():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is shutting down")
+
+    async def answer(self, request: CallRequest, context: Any) -> Reply:
+        """Runs a call whose arguments and results each take one message."""
+        await self.check_open(context)
+        answered: asyncio.Future[Reply | Error] = asyncio.Future()
+        ticket = self.admit(request)
+        try:
+            ticket.start({}, answered.set_result)
+            answer = await asyncio.shield(answered)
+        finally:
+            ticket.close()
+        if isinstance(answer, Error):
+            raise answer
+        if result_bytes(answer.results) > _MAX_UNARY_RESULT_BYTES:
+            raise exhausted(
+                "the call took effect, but its results are too large for one message; use CallStream"
+            )
+        return answer
 
     def to_call(
         self, request: CallRequest, chunked: Mapping[int, Tensor], deadline: float | None = None
@@ -97,6 +126,12 @@ class Intake:
             kept, client = call.kept, request.client_id
             call.answer.add_done_callback(lambda _: self.leases.grant(client, namespace, kept.values()))
             return call
+        if action == "signature":
+            if request.keep_results:
+                raise invalid("a signature's results cannot be kept on the workers; leave out keep_results")
+            wanted = request.signature
+            model = self._coordinator.catalog.model(namespace, wanted.model)
+            return call_signature(model, wanted.signature, wanted.inputs, given, wanted.any_shape, **common)
         if action == "read_tensor":
             return ReadVariable(
                 arguments=[Handle(tensor_name(request.read_tensor), is_tensor=True)], **common
@@ -105,7 +140,7 @@ class Intake:
             new = request.create_variable
             return CreateVariable(arguments=[Handle(new.name), *given], device=new.device, **common)
         if action is None:
-            raise invalid("the request names no function and no variable")
+            raise invalid("the request names no function, signature or variable")
         ref = getattr(request, action)
         return _VARIABLE_CALLS[action](arguments=[Handle(ref.name, ref.id), *given], **common)
 

@@ -30,6 +30,7 @@ class Preparer:
     def let_go(self, call: Call) -> None:
         for variable in call.held.values():
             self._catalog.let_go(variable)
+        call.let_go()
 
     def program(self, call: Call) -> "asyncio.Future[Program]":
         first: dict[str, int] = {}
@@ -48,7 +49,7 @@ class Preparer:
         claims = dict.fromkeys(call.held.values(), False)
         for variable, resource in zip(call.variables, program.resources):
             claims[variable] |= resource.written
-        return claims
+        return claims if call.takes_locks else {}
 
     def plan(self, call: Call, program: Program) -> "asyncio.Future[Plan]":
         cluster = self._cluster
@@ -69,7 +70,7 @@ class Preparer:
 
     def _hold(self, call: Call, name: str) -> Variable:
         if name not in call.held:
-            call.held[name] = self._catalog.hold(call.namespace, name)
+            call.held[name] = self._catalog.hold(call.scope or call.namespace, name)
         return call.held[name]
 
     def _home(self, call: Call, variable: Variable, resource: Resource) -> Home:

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 import grpc
 import uvloop
@@ -33,7 +33,9 @@ from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.handlers import TokenCheck, service_handler
 from fnmesh_server.intake import Intake
 from fnmesh_server.launcher import LocalProcess, Process
+from fnmesh_server.models import prediction
 from fnmesh_server.service import MeshService
+from fnmesh_storage.files import Access, BlockCache
 from fnmesh_storage.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,11 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 # A socket's path has about 100 bytes.
 _MAX_FOLDER_LENGTH = 60
+# By default, gRPC cancels requests at random once a thousand wait to be taken.
+_BACKLOG = [
+    ("grpc.server.max_pending_requests", limits.MAX_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", limits.MAX_CALLS),
+]
 
 
 def main(settings: ServerSettings) -> NoReturn:
@@ -80,9 +87,13 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         intake = Intake(coordinator)
         launchers, invitation = await _open_link(settings, folder, coordinator)
         server = grpc.aio.server(
-            interceptors=[TokenCheck(token)] if token else [], options=rpc.SERVER_OPTIONS
+            interceptors=[TokenCheck(token)] if token else [], options=[*rpc.SERVER_OPTIONS, *_BACKLOG]
         )
-        checks = _add_services(server, MeshService(coordinator, intake, invitation))
+        checks = _add_services(
+            server,
+            MeshService(coordinator, intake, _access(settings), invitation),
+            prediction.PredictionService(coordinator.catalog, intake),
+        )
         address = _bind(server, settings, folder)
 
         async def start() -> None:
@@ -124,7 +135,8 @@ def _check_exposure(settings: ServerSettings, token: str) -> None:
         raise invalid(f"cannot listen on {settings.listen}: {error.strerror}") from None
     if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
         raise failed_precondition(
-            f"anyone who can reach {settings.listen} could use the mesh; set {rpc.TOKEN_VARIABLE}, or pass --allow-anonymous"
+            f"anyone who can reach {settings.listen} could use the mesh; "
+            f"set {rpc.TOKEN_VARIABLE}, or pass --allow-anonymous"
         )
 
 
@@ -170,13 +182,30 @@ async def _open_link(
     )
 
 
-def _add_services(server: grpc.aio.Server, mesh: MeshService) -> health.aio.HealthServicer:
+def _access(settings: ServerSettings) -> Access:
+    """Only its own user can reach a private mesh, so that one may use any path that the user can."""
+    given: dict[str, Any] = {
+        "block_size": settings.cache_block_bytes,
+        "max_bytes": settings.cache_bytes,
+        "max_staleness": settings.cache_seconds,
+    }
+    cache = BlockCache(**{name: value for name, value in given.items() if value is not None})
+    return Access(settings.allow if settings.listen else ("/", *settings.allow), cache=cache)
+
+
+def _add_services(
+    server: grpc.aio.Server, mesh: MeshService, predictions: prediction.PredictionService
+) -> health.aio.HealthServicer:
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"]
-    server.add_generic_rpc_handlers([service_handler(descriptor, mesh)])
+    serving = service_handler(prediction.DESCRIPTOR, predictions)
+    server.add_generic_rpc_handlers(
+        [service_handler(descriptor, mesh), serving, prediction.UnderOriginalName(serving)]
+    )
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection(
-        [descriptor.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [descriptor.full_name, prediction.DESCRIPTOR.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME],
+        server,
     )
     return checks
 

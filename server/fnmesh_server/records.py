@@ -15,7 +15,8 @@ from fnmesh_protos.v1 import journal_pb2
 from fnmesh_protos.values import Portable
 from fnmesh_server import limits
 from fnmesh_server.calls import Effect, Reply
-from fnmesh_server.catalog import Catalog, Variable
+from fnmesh_server.catalog import PRIVATE, Catalog, Variable
+from fnmesh_server.models.model import Model
 from fnmesh_server.outcomes import RESULTS_DROPPED, Key, Outcomes, result_bytes
 from fnmesh_storage.journal import Append, Change, Delete, Journal, Put
 
@@ -74,6 +75,23 @@ def of_effect(effect: Effect) -> Iterator[Change]:
         yield Put(key, encode(record))
 
 
+def of_variable(namespace: str, variable: Variable, id: int) -> Change:
+    """Moves a variable's value to a namespace, and gives it an id."""
+    record = journal_pb2.Variable(
+        namespace=namespace, info=variable.info, resource=variable.resource, edit_bytes=variable.edit_bytes
+    )
+    record.info.id = id
+    return Put(f"variable/{variable.resource}", encode(record))
+
+
+def of_model(record: journal_pb2.Model) -> Change:
+    return Put(_key("model", record.namespace, record.name), encode(record))
+
+
+def without_model(record: journal_pb2.Model) -> Change:
+    return Delete(_key("model", record.namespace, record.name))
+
+
 def of_function(namespace: str, name: str, entry: Entry) -> Change:
     if not entry.count:
         return Delete(_key("function", namespace, name))
@@ -110,15 +128,27 @@ def load(journal: Journal, catalog: Catalog, outcomes: Outcomes) -> None:
         function = journal_pb2.Function.FromString(encoded)
         entry = Entry(function.definition, function.registrations, function.gradient, function.debug_info)
         catalog.open(function.namespace).library.apply({function.definition.signature.name: entry})
+    scopes = set()
+    for encoded, _ in read("model"):
+        model = Model(journal_pb2.Model.FromString(encoded))
+        catalog.open(model.record.namespace).models[model.name] = model
+        scopes.add(model.scope)
+    leftovers: list[Change] = []
     for encoded, _ in read("variable"):
         stored = journal_pb2.Variable.FromString(encoded)
         variable = Variable(stored.namespace, stored.info.name, stored.resource, edit_bytes=stored.edit_bytes)
+        if stored.namespace.startswith(PRIVATE) and stored.namespace not in scopes:
+            # A crash cut short a load, a restore, or the freeing of what they replaced.
+            leftovers += of_effect(Effect(variable, None))
+            continue
         catalog.open(stored.namespace).variables[variable.name] = variable
         catalog.update(variable, stored.info)
+    if leftovers:
+        journal.write(leftovers)
     for encoded, values in read("outcome"):
         outcome = journal_pb2.Outcome.FromString(encoded)
         reply = Reply(outcome.response, [value for value in values if isinstance(value, np.ndarray)])
-        # Its time starts again, so that a long outage does not count against a client that is still retrying.
+        # Its time starts again, so that a long outage does not count against a client that still retries.
         outcomes.keep(
             (outcome.namespace, outcome.call_id),
             RESULTS_DROPPED if outcome.results_dropped else reply,

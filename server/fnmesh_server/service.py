@@ -1,53 +1,42 @@
 """The RPCs of the Mesh service."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-import grpc
-
 from fnmesh_graph.building import function_debug_info, split_debug_info
 from fnmesh_graph.library import Library
-from fnmesh_protos import rpc, tensors
-from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_protos import tensors
+from fnmesh_protos.errors import invalid
 from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server import gradients
-from fnmesh_server.calls import Reply
-from fnmesh_server.catalog import DEFAULT_NAMESPACE, Namespace
+from fnmesh_server.catalog import Namespace, namespace_of
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.handlers import parse
 from fnmesh_server.intake import Intake, key_of
-from fnmesh_server.outcomes import result_bytes
+from fnmesh_server.models.checkpoints import Checkpoints
+from fnmesh_server.models.registry import Registry
+from fnmesh_server.models.upload import LoadStream
 from fnmesh_server.registrar import Change, Registrar
 from fnmesh_server.stream import CallStream
-
-# Listed values can take several times the bytes of raw ones.
-_MAX_UNARY_RESULT_BYTES = rpc.MAX_MESSAGE_BYTES // 8
+from fnmesh_storage.files import Access
 
 
 class MeshService:
-    def __init__(self, coordinator: Coordinator, intake: Intake, invitation: pb.JoinResponse | None) -> None:
+    def __init__(
+        self, coordinator: Coordinator, intake: Intake, access: Access, invitation: pb.JoinResponse | None
+    ) -> None:
         self._coordinator = coordinator
         self._intake = intake
         self._registrar = Registrar(coordinator)
+        self._access = access
+        self._models = Registry(coordinator)
+        self._checkpoints = Checkpoints(coordinator, access)
         self._invitation = invitation
 
     async def Call(self, request: pb.CallRequest, context: Any) -> pb.CallResponse:
-        if self._intake.closing.is_set():
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is shutting down")
-        answered: asyncio.Future[Reply | Error] = asyncio.Future()
-        ticket = self._intake.admit(request)
-        try:
-            ticket.start({}, answered.set_result)
-            answer = await asyncio.shield(answered)
-        finally:
-            ticket.close()
-        if isinstance(answer, Error):
-            raise answer
-        if result_bytes(answer.results) > _MAX_UNARY_RESULT_BYTES:
-            raise exhausted(
-                "the call took effect, but its results are too large for one message; use CallStream"
-            )
+        answer = await self._intake.answer(request, context)
         response = pb.CallResponse.FromString(answer.response)
         response.results.extend(
             pb.Value(tensor=tensors.to_proto(result, listed=not request.raw_results))
@@ -83,7 +72,8 @@ class MeshService:
             pb.Plan.Transfer(tensor=tensor, source=source, destination=to)
             for tensor, source, to in plan.transfers
         ]
-        return pb.Plan(function=request.function, nodes=nodes, transfers=transfers)
+        name = request.function or request.signature.signature
+        return pb.Plan(function=name, nodes=nodes, transfers=transfers)
 
     async def Register(self, request: pb.RegisterRequest, context: Any) -> pb.RegisterResponse:
         def work_out(library: Library) -> Change:
@@ -92,7 +82,9 @@ class MeshService:
                 stacks.setdefault(
                     main.signature.name, function_debug_info(request.debug_info, main.signature.name)
                 )
-            return library.adding(request.library, self._has_kernel, stacks), pb.RegisterResponse()
+            return library.adding(
+                request.library, self._coordinator.has_kernel, stacks
+            ), pb.RegisterResponse()
 
         await self._registrar.change(key_of(request), work_out)
         return pb.RegisterResponse()
@@ -100,7 +92,7 @@ class MeshService:
     async def Differentiate(self, request: pb.DifferentiateRequest, context: Any) -> pb.FunctionInfo:
         def work_out(library: Library) -> Change:
             derived = gradients.derive(library, request)
-            changed = library.adding(derived, self._has_kernel)
+            changed = library.adding(derived, self._coordinator.has_kernel)
             main = changed[derived.function[-1].signature.name]
             return changed, pb.FunctionInfo(signature=main.definition.signature, registrations=main.count)
 
@@ -169,18 +161,36 @@ class MeshService:
         ]
         return pb.ListWorkersResponse(workers=workers)
 
+    async def Load(self, context: Any) -> None:
+        await self._intake.check_open(context)
+        with contextlib.closing(LoadStream(context)) as stream:
+            request = await stream.request()
+            folder = stream.folder(request) if request.files else self._access.folder(request.source)
+            await stream.send(pb.LoadEvent(loaded=await self._models.load(request, folder, stream.send)))
+
+    async def Unload(self, request: pb.UnloadRequest, context: Any) -> pb.UnloadResponse:
+        await self._models.unload(request)
+        return pb.UnloadResponse()
+
+    async def ListModels(self, request: pb.ListRequest, context: Any) -> pb.ListModelsResponse:
+        models = _select(self._view(request).models, request.name)
+        return pb.ListModelsResponse(models=map(self._models.describe, models))
+
+    async def Save(self, request: pb.CheckpointRequest, context: Any) -> pb.CheckpointResponse:
+        await self._intake.check_open(context)
+        return await self._checkpoints.save(request)
+
+    async def Restore(self, request: pb.CheckpointRequest, context: Any) -> pb.CheckpointResponse:
+        await self._intake.check_open(context)
+        return await self._checkpoints.restore(request)
+
     async def Join(self, request: pb.JoinRequest, context: Any) -> pb.JoinResponse:
         if self._invitation is None:
             raise invalid("a private mesh takes no other workers; start the coordinator with `fnmesh serve`")
         return self._invitation
 
-    def _has_kernel(self, op: str) -> bool:
-        # Before any worker has joined, nobody knows which kernels there are. Planning checks again.
-        kernels = self._coordinator.cluster.kernels
-        return op in kernels or not kernels
-
     def _view(self, request: Any) -> Namespace:
-        return self._coordinator.catalog.view(request.namespace or DEFAULT_NAMESPACE)
+        return self._coordinator.catalog.view(namespace_of(request.namespace))
 
 
 def _select(entries: dict[str, Any], name: str) -> list[Any]:

@@ -20,7 +20,7 @@ _PSEUDO_SIGNATURES = (_INIT_SIGNATURE, "__saved_model_train_op")
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _ASSET_COLLECTION = "saved_model_assets"
 _CHECKPOINT = "variables/variables"
-_OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # How the names start of the ops whose state a saver keeps.
 _SAVED_OPS = ("VarHandleOp", "Variable", "MutableHashTable", "MutableDenseHashTable")
 # Protocol buffers go no further.
@@ -191,7 +191,7 @@ def _variables(meta_graph: pb.MetaGraphDef, folder: Folder) -> BundleReader | No
             "copy the whole folder, with its variables folder"
         )
     reader = BundleReader(folder, _CHECKPOINT)
-    if not reader.entries.keys() - {_OBJECT_GRAPH_KEY}:
+    if not reader.entries.keys() - {OBJECT_GRAPH_KEY}:
         return None
     try:
         reader.check_files()

@@ -1,15 +1,25 @@
-"""Prints, as JSON, the supported ops and what the library on standard input needs beyond them.
+"""Prints, as JSON, the supported ops and what a library or a model needs beyond them.
 
-The arguments name plugins.
+The first argument says what is on standard input: a `library`; the path or URL of a `model`; or that of
+a model whose `signatures` are wanted instead. The other arguments name plugins.
 """
 
 import json
+import os
 import sys
 from collections.abc import Iterator
+from typing import Any
+
+from google.protobuf import json_format
 
 from fnmesh_graph import definitions, ops, plugins, signatures
+from fnmesh_protos import model_files, rpc
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary, NodeDef
+from fnmesh_protos.v1.mesh_pb2 import ModelInfo
+from fnmesh_storage import model_functions
+from fnmesh_storage.files import Access
+from fnmesh_storage.saved_model import OBJECT_GRAPH_KEY, SavedModel, open_saved_model
 from fnmesh_worker import kernels
 from fnmesh_worker.kernels.registry import KERNELS, BoundKernel
 
@@ -51,15 +61,41 @@ def _problems(node: NodeDef, functions: set[str]) -> Iterator[str]:
             yield error.message
 
 
+def describe(source: str, model: SavedModel) -> ModelInfo:
+    name, numbered = model_files.name_and_version(
+        source if model_files.is_url(source) else os.path.abspath(source)
+    )
+    entries = model.variables.entries.values() if model.variables else ()
+    return ModelInfo(
+        name=name,
+        version=next(version for version in (model.version, numbered, 1) if version is not None),
+        source=source,
+        size=sum(entry.stored_bytes for entry in entries if entry.key != OBJECT_GRAPH_KEY),
+        signatures={key: model_functions.describe(item) for key, item in model.signatures.items()},
+    )
+
+
+def report(kind: str, subject: bytes) -> dict[str, Any]:
+    if kind == "library":
+        library = FunctionDefLibrary.FromString(subject)
+    else:
+        source = os.fsdecode(subject)
+        # This runs as the user, who may read anything that they name.
+        with open_saved_model(Access(["/", source]).folder(source)) as model:
+            if kind == "signatures":
+                return {"model": json_format.MessageToDict(describe(source, model))}
+            library = model_functions.cut_model(model).everything()
+    return {"ops": supported_ops(), "missing": list(missing(library))}
+
+
 def main() -> None:
     kernels.load_all()
     try:
-        plugins.load(sys.argv[1:])
+        plugins.load(sys.argv[2:])
         plugins.start_worker()
+        print(json.dumps(report(sys.argv[1], sys.stdin.buffer.read())))
     except Error as error:
-        sys.exit(str(error))
-    library = FunctionDefLibrary.FromString(sys.stdin.buffer.read())
-    print(json.dumps({"ops": supported_ops(), "missing": list(missing(library))}))
+        print(json.dumps({"failure": json_format.MessageToDict(rpc.to_failure(error))}))
 
 
 if __name__ == "__main__":

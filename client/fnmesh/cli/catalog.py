@@ -6,6 +6,7 @@ import typer
 from google.protobuf import json_format
 
 import fnmesh
+from fnmesh.cli import models, support
 from fnmesh.cli.common import (
     DEFAULT_ADDRESS,
     Address,
@@ -38,7 +39,7 @@ def ls(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> None:
-    """List the functions and variables on a mesh."""
+    """List the functions, variables and models on a mesh."""
     with fnmesh.connect(address, namespace=namespace, tls=tls_of(tls_ca, tls_cert, tls_key)) as mesh:
         functions = [
             {
@@ -49,6 +50,7 @@ def ls(
             for name, function in mesh.functions.items()
         ]
         variables = list(mesh.variables.values())
+        loaded = [model.info for model in mesh.models.values()]
     if as_json:
         listed = [
             {
@@ -60,7 +62,9 @@ def ls(
             }
             for v in variables
         ]
-        print_json({"functions": functions, "variables": listed})
+        print_json(
+            {"functions": functions, "variables": listed, "models": list(map(models.model_json, loaded))}
+        )
         return
     output.print(
         table(
@@ -78,11 +82,21 @@ def ls(
         for v in variables
     ]
     output.print(table("Variables", ["name", "type", "device"], rows))
+    summaries = [
+        (
+            info.name,
+            info.version,
+            ", ".join(sorted(info.signatures)),
+            "lost" if info.lost else f"{info.size:,}",
+        )
+        for info in loaded
+    ]
+    output.print(table("Models", ["name", "version", "signatures", "bytes"], summaries))
 
 
 @app.command()
 def show(
-    name: Annotated[str, typer.Argument(help="A registered function.")],
+    name: Annotated[str, typer.Argument(help="A function or a model on the mesh, or a SavedModel's folder.")],
     as_json: AsJson = False,
     address: Address = DEFAULT_ADDRESS,
     namespace: Namespace = "default",
@@ -90,8 +104,14 @@ def show(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> None:
-    """Print a function's definition."""
+    """Print a function's definition, or a model's signatures. A folder or URL needs no mesh."""
+    if models.is_model_source(name):
+        models.print_model(support.inspect_model(name), as_json)
+        return
     with fnmesh.connect(address, namespace=namespace, tls=tls_of(tls_ca, tls_cert, tls_key)) as mesh:
+        if name not in mesh.functions and (model := mesh.models.get(name)) is not None:
+            models.print_model(model.info, as_json)
+            return
         definition = _find(mesh, name).definition()
     if as_json:
         print_json(json_format.MessageToDict(definition, preserving_proto_field_name=True))
@@ -135,4 +155,5 @@ def _find(mesh: fnmesh.Mesh, name: str) -> fnmesh.Function:
 
 
 def _describe(arg: OpDef.ArgDef) -> str:
-    return f"{arg.name}: {dtypes.name(dtypes.from_enum(arg.type)) if arg.type else arg.type_attr or arg.type_list_attr}"
+    kind = dtypes.name(dtypes.from_enum(arg.type)) if arg.type else arg.type_attr or arg.type_list_attr
+    return f"{arg.name}: {kind}"

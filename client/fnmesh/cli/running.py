@@ -1,8 +1,9 @@
-"""Commands that run or explain a function in a file."""
+"""Commands that run or explain a function in a file, or a model."""
 
 import contextlib
+import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ import typer
 
 import fnmesh
 from fnmesh import definitions
-from fnmesh.cli import literals
+from fnmesh.cli import literals, models
 from fnmesh.cli.common import (
     AsJson,
     Namespace,
@@ -28,7 +29,7 @@ from fnmesh.cli.common import (
 from fnmesh.plans import short_device
 from fnmesh.tables import table
 from fnmesh_graph.definitions import source_name
-from fnmesh_protos import dtypes
+from fnmesh_protos import dtypes, model_files
 from fnmesh_protos.errors import invalid, not_found
 from fnmesh_protos.literals import convert, to_array
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary
@@ -39,7 +40,8 @@ File = Annotated[Path, typer.Argument(help="A FunctionDef or a library of them, 
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
-        help="Literals or .npy files. For a variable: VALUE or VALUE@DEVICE, or @NAME for one on the mesh."
+        help="Literals or .npy files. For a variable: VALUE or VALUE@DEVICE, or @NAME for one on the mesh. "
+        "For a model: INPUT=VALUE."
     ),
 ]
 FunctionName = Annotated[
@@ -52,9 +54,12 @@ _ARGUMENTS_FIRST = {"ignore_unknown_options": True}
 
 @app.command(context_settings=_ARGUMENTS_FIRST)
 def run(
-    file: File,
+    file: Annotated[
+        str, typer.Argument(help="A file of functions, a SavedModel, or the name of a model at --address.")
+    ],
     args: Arguments = None,
     name: FunctionName = None,
+    signature: Annotated[str | None, typer.Option(help="A model's; by default, serving_default.")] = None,
     with_plan: Annotated[bool, typer.Option("--explain", help="Also show what ran where.")] = False,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Give up, and undo, after this long.")
@@ -68,21 +73,32 @@ def run(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> None:
-    """Run a function, and print its results."""
-    library = definitions.read_library(file)
-    definition = _choose(library, name)
-    with (
-        open_mesh(address, namespace, tls_of(tls_ca, tls_cert, tls_key), workers, plugins) as mesh,
-        _prepared(mesh, library, definition, args or []) as (function, values),
-    ):
-        plan = function.explain(*values) if with_plan else None
-        results = dict(
-            zip((arg.name for arg in function.signature.output_arg), function(*values, timeout=timeout))
-        )
-        passed = zip(function.signature.input_arg, values)
-        variables = {
-            arg.name: (value, value.read()) for arg, value in passed if isinstance(value, fnmesh.Variable)
-        }
+    """Run a function or a model's signature, and print its results."""
+    tls = tls_of(tls_ca, tls_cert, tls_key)
+    variables = {}
+    if models.is_model_source(file) or (address is not None and not os.path.exists(file)):
+        urls = [file] if model_files.is_url(file) else []
+        with (
+            open_mesh(address, namespace, tls, workers, plugins, urls) as mesh,
+            models.borrowed(mesh, file) as model,
+        ):
+            chosen = models.choose_signature(model, signature)
+            plan = chosen.explain() if with_plan else None
+            results = chosen(models.parse_inputs(chosen, args or []), timeout=timeout)
+    else:
+        library = definitions.read_library(file)
+        definition = _choose(library, name)
+        with (
+            open_mesh(address, namespace, tls, workers, plugins) as mesh,
+            _prepared(mesh, library, definition, args or []) as (function, values),
+        ):
+            plan = function.explain(*values) if with_plan else None
+            names = [arg.name for arg in function.signature.output_arg]
+            results = dict(zip(names, function(*values, timeout=timeout)))
+            passed = zip(function.signature.input_arg, values)
+            variables = {
+                arg.name: (value, value.read()) for arg, value in passed if isinstance(value, fnmesh.Variable)
+            }
     if as_json:
         print_json({key: literals.to_json(array) for key, array in results.items()})
         return
@@ -131,12 +147,17 @@ def explain(
 
 
 def open_mesh(
-    address: str | None, namespace: str, tls: fnmesh.TLS | None, workers: int, plugins: list[str] | None
+    address: str | None,
+    namespace: str,
+    tls: fnmesh.TLS | None,
+    workers: int,
+    plugins: list[str] | None,
+    allow: Sequence[str] = (),
 ) -> fnmesh.Mesh:
     if address is not None:
         return fnmesh.connect(address, namespace=namespace, tls=tls)
     with errors.status(f"Starting {workers} workers"):
-        return fnmesh.local(workers, plugins=plugins or ())
+        return fnmesh.local(workers, plugins=plugins or (), allow=allow)
 
 
 def _choose(library: FunctionDefLibrary, name: str | None) -> FunctionDef:

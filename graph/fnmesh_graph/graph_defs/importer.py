@@ -49,6 +49,12 @@ def to_library(
     return importer.cut(name, inputs, outputs, targets)
 
 
+def sinks(graph_def: GraphDef) -> list[str]:
+    """The nodes that no other waits for. Running them runs the whole graph."""
+    used = {text.removeprefix("^").partition(":")[0] for node in graph_def.node for text in node.input}
+    return [node.name for node in graph_def.node if node.name not in used]
+
+
 class Importer:
     """Cuts functions from one graph. All its cuts share their variables, tables and library functions.
 

@@ -23,20 +23,27 @@ _sym_db = _symbol_database.Default()
 
 
 from fnmesh_protos.tf import graph_pb2 as fnmesh__protos_dot_tf_dot_graph__pb2
+from fnmesh_protos.tf import saved_model_pb2 as fnmesh__protos_dot_tf_dot_saved__model__pb2
 from fnmesh_protos.v1 import mesh_pb2 as fnmesh__protos_dot_v1_dot_mesh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66nmesh_protos/v1/journal.proto\x12\x11\x66nmesh.v1.journal\x1a\x1c\x66nmesh_protos/tf/graph.proto\x1a\x1b\x66nmesh_protos/v1/mesh.proto\"\xa1\x01\n\x08\x46unction\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12*\n\ndefinition\x18\x02 \x01(\x0b\x32\x16.fnmesh.tf.FunctionDef\x12\x15\n\rregistrations\x18\x03 \x01(\x04\x12\x10\n\x08gradient\x18\x04 \x01(\t\x12-\n\ndebug_info\x18\x05 \x01(\x0b\x32\x19.fnmesh.tf.GraphDebugInfo\"j\n\x08Variable\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.fnmesh.v1.VariableInfo\x12\x10\n\x08resource\x18\x03 \x01(\x04\x12\x12\n\nedit_bytes\x18\x04 \x01(\x04\"X\n\x07Outcome\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x10\n\x08response\x18\x03 \x01(\x0c\x12\x17\n\x0fresults_dropped\x18\x04 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66nmesh_protos/v1/journal.proto\x12\x11\x66nmesh.v1.journal\x1a\x1c\x66nmesh_protos/tf/graph.proto\x1a\"fnmesh_protos/tf/saved_model.proto\x1a\x1b\x66nmesh_protos/v1/mesh.proto\"\xa1\x01\n\x08\x46unction\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12*\n\ndefinition\x18\x02 \x01(\x0b\x32\x16.fnmesh.tf.FunctionDef\x12\x15\n\rregistrations\x18\x03 \x01(\x04\x12\x10\n\x08gradient\x18\x04 \x01(\t\x12-\n\ndebug_info\x18\x05 \x01(\x0b\x32\x19.fnmesh.tf.GraphDebugInfo\"j\n\x08Variable\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.fnmesh.v1.VariableInfo\x12\x10\n\x08resource\x18\x03 \x01(\x04\x12\x12\n\nedit_bytes\x18\x04 \x01(\x04\"X\n\x07Outcome\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x10\n\x08response\x18\x03 \x01(\x0c\x12\x17\n\x0fresults_dropped\x18\x04 \x01(\x08\"\x92\x02\n\x05Model\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x0e\n\x06source\x18\x05 \x01(\t\x12.\n\x07library\x18\x06 \x01(\x0b\x32\x1d.fnmesh.tf.FunctionDefLibrary\x12<\n\nsignatures\x18\x07 \x03(\x0b\x32(.fnmesh.v1.journal.Model.SignaturesEntry\x1aJ\n\x0fSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fnmesh_protos.v1.journal_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FUNCTION']._serialized_start=113
-  _globals['_FUNCTION']._serialized_end=274
-  _globals['_VARIABLE']._serialized_start=276
-  _globals['_VARIABLE']._serialized_end=382
-  _globals['_OUTCOME']._serialized_start=384
-  _globals['_OUTCOME']._serialized_end=472
+  _globals['_MODEL_SIGNATURESENTRY']._loaded_options = None
+  _globals['_MODEL_SIGNATURESENTRY']._serialized_options = b'8\001'
+  _globals['_FUNCTION']._serialized_start=149
+  _globals['_FUNCTION']._serialized_end=310
+  _globals['_VARIABLE']._serialized_start=312
+  _globals['_VARIABLE']._serialized_end=418
+  _globals['_OUTCOME']._serialized_start=420
+  _globals['_OUTCOME']._serialized_end=508
+  _globals['_MODEL']._serialized_start=511
+  _globals['_MODEL']._serialized_end=785
+  _globals['_MODEL_SIGNATURESENTRY']._serialized_start=711
+  _globals['_MODEL_SIGNATURESENTRY']._serialized_end=785
 # @@protoc_insertion_point(module_scope)

@@ -1,5 +1,7 @@
 from fnmesh_protos.tf import graph_pb2 as _graph_pb2
+from fnmesh_protos.tf import saved_model_pb2 as _saved_model_pb2
 from fnmesh_protos.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Mapping as _Mapping
@@ -44,3 +46,28 @@ class Outcome(_message.Message):
     response: bytes
     results_dropped: bool
     def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., response: _Optional[bytes] = ..., results_dropped: _Optional[bool] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("namespace", "name", "scope", "version", "source", "library", "signatures")
+    class SignaturesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _saved_model_pb2.SignatureDef
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_saved_model_pb2.SignatureDef, _Mapping]] = ...) -> None: ...
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    LIBRARY_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    name: str
+    scope: str
+    version: int
+    source: str
+    library: _graph_pb2.FunctionDefLibrary
+    signatures: _containers.MessageMap[str, _saved_model_pb2.SignatureDef]
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., scope: _Optional[str] = ..., version: _Optional[int] = ..., source: _Optional[str] = ..., library: _Optional[_Union[_graph_pb2.FunctionDefLibrary, _Mapping]] = ..., signatures: _Optional[_Mapping[str, _saved_model_pb2.SignatureDef]] = ...) -> None: ...

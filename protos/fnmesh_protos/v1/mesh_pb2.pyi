@@ -65,7 +65,7 @@ class NewVariable(_message.Message):
     def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class CallRequest(_message.Message):
-    __slots__ = ("namespace", "call_id", "timeout_seconds", "function", "create_variable", "read_variable", "assign_variable", "delete_variable", "definition", "read_tensor", "args", "raw_results", "attrs", "strict_placement", "keep_results", "client_id")
+    __slots__ = ("namespace", "call_id", "timeout_seconds", "function", "create_variable", "read_variable", "assign_variable", "delete_variable", "definition", "read_tensor", "signature", "args", "raw_results", "attrs", "strict_placement", "keep_results", "client_id")
     class AttrsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class CallRequest(_message.Message):
     DELETE_VARIABLE_FIELD_NUMBER: _ClassVar[int]
     DEFINITION_FIELD_NUMBER: _ClassVar[int]
     READ_TENSOR_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
     RAW_RESULTS_FIELD_NUMBER: _ClassVar[int]
     ATTRS_FIELD_NUMBER: _ClassVar[int]
@@ -99,21 +100,24 @@ class CallRequest(_message.Message):
     delete_variable: VariableRef
     definition: _graph_pb2.FunctionDef
     read_tensor: int
+    signature: SignatureCall
     args: _containers.RepeatedCompositeFieldContainer[Value]
     raw_results: bool
     attrs: _containers.MessageMap[str, _graph_pb2.AttrValue]
     strict_placement: bool
     keep_results: bool
     client_id: str
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., function: _Optional[str] = ..., create_variable: _Optional[_Union[NewVariable, _Mapping]] = ..., read_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., assign_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., delete_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ..., read_tensor: _Optional[int] = ..., args: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., raw_results: _Optional[bool] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., strict_placement: _Optional[bool] = ..., keep_results: _Optional[bool] = ..., client_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., function: _Optional[str] = ..., create_variable: _Optional[_Union[NewVariable, _Mapping]] = ..., read_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., assign_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., delete_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ..., read_tensor: _Optional[int] = ..., signature: _Optional[_Union[SignatureCall, _Mapping]] = ..., args: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., raw_results: _Optional[bool] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., strict_placement: _Optional[bool] = ..., keep_results: _Optional[bool] = ..., client_id: _Optional[str] = ...) -> None: ...
 
 class CallResponse(_message.Message):
-    __slots__ = ("results", "created")
+    __slots__ = ("results", "created", "result_names")
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
+    RESULT_NAMES_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[Value]
     created: VariableInfo
-    def __init__(self, results: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., created: _Optional[_Union[VariableInfo, _Mapping]] = ...) -> None: ...
+    result_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, results: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., created: _Optional[_Union[VariableInfo, _Mapping]] = ..., result_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "function", "node", "worker", "source")
@@ -372,3 +376,171 @@ class JoinResponse(_message.Message):
     link_port: int
     secret: bytes
     def __init__(self, link_port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class SignatureCall(_message.Message):
+    __slots__ = ("model", "signature", "inputs", "any_shape")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    ANY_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    signature: str
+    inputs: _containers.RepeatedScalarFieldContainer[str]
+    any_shape: bool
+    def __init__(self, model: _Optional[str] = ..., signature: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., any_shape: _Optional[bool] = ...) -> None: ...
+
+class LoadFrame(_message.Message):
+    __slots__ = ("request", "chunk")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    request: LoadRequest
+    chunk: bytes
+    def __init__(self, request: _Optional[_Union[LoadRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class LoadRequest(_message.Message):
+    __slots__ = ("namespace", "call_id", "name", "source", "files", "replace", "warm_up")
+    class WarmUp(_message.Message):
+        __slots__ = ("signature", "inputs")
+        class InputsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: Value
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+        SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+        INPUTS_FIELD_NUMBER: _ClassVar[int]
+        signature: str
+        inputs: _containers.MessageMap[str, Value]
+        def __init__(self, signature: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Value]] = ...) -> None: ...
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    WARM_UP_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    name: str
+    source: str
+    files: _containers.ScalarMap[str, int]
+    replace: bool
+    warm_up: _containers.RepeatedCompositeFieldContainer[LoadRequest.WarmUp]
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: _Optional[bool] = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ...) -> None: ...
+
+class LoadEvent(_message.Message):
+    __slots__ = ("read", "progress", "loaded")
+    class Read(_message.Message):
+        __slots__ = ("file", "offset", "size")
+        FILE_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        file: str
+        offset: int
+        size: int
+        def __init__(self, file: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    class Progress(_message.Message):
+        __slots__ = ("done_bytes", "total_bytes")
+        DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+        done_bytes: int
+        total_bytes: int
+        def __init__(self, done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+    READ_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    read: LoadEvent.Read
+    progress: LoadEvent.Progress
+    loaded: ModelInfo
+    def __init__(self, read: _Optional[_Union[LoadEvent.Read, _Mapping]] = ..., progress: _Optional[_Union[LoadEvent.Progress, _Mapping]] = ..., loaded: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+
+class TensorSpec(_message.Message):
+    __slots__ = ("name", "dtype", "shape", "has_default")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    HAS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: _tensor_pb2.DataType
+    shape: _tensor_pb2.TensorShapeProto
+    has_default: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., has_default: _Optional[bool] = ...) -> None: ...
+
+class SignatureInfo(_message.Message):
+    __slots__ = ("inputs", "outputs")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    outputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+
+class ModelInfo(_message.Message):
+    __slots__ = ("name", "version", "source", "signatures", "size", "devices", "lost")
+    class SignaturesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: SignatureInfo
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[SignatureInfo, _Mapping]] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: int
+    source: str
+    signatures: _containers.MessageMap[str, SignatureInfo]
+    size: int
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    lost: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., source: _Optional[str] = ..., signatures: _Optional[_Mapping[str, SignatureInfo]] = ..., size: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., lost: _Optional[bool] = ...) -> None: ...
+
+class ListModelsResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[ModelInfo]
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ...) -> None: ...
+
+class UnloadRequest(_message.Message):
+    __slots__ = ("namespace", "call_id", "name")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    name: str
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class UnloadResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CheckpointRequest(_message.Message):
+    __slots__ = ("namespace", "call_id", "prefix")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    call_id: str
+    prefix: str
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., prefix: _Optional[str] = ...) -> None: ...
+
+class CheckpointResponse(_message.Message):
+    __slots__ = ("variables", "skipped")
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    variables: _containers.RepeatedScalarFieldContainer[str]
+    skipped: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, variables: _Optional[_Iterable[str]] = ..., skipped: _Optional[_Iterable[str]] = ...) -> None: ...

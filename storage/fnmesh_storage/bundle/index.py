@@ -49,6 +49,13 @@ class Entry:
             raise Error(error.code, f"tensor {self.key!r} of the checkpoint: {error.message}") from None
 
     @property
+    def is_readable(self) -> bool:
+        try:
+            return self.dtype not in (dtypes.VARIANT, dtypes.RESOURCE)
+        except Error:
+            return False
+
+    @property
     def stored_bytes(self) -> int:
         return sum(piece.size for piece in self.pieces)
 

@@ -40,7 +40,7 @@ class Access:
         if not self._allows(location):
             raise denied(
                 f"{text} is outside the prefixes that the server may touch; "
-                "use an allowed one, or ask the operator to allow it"
+                "use an allowed one, or ask the operator to pass it to `fnmesh serve --allow`"
             )
         return Folder(location, label or text, self._file_system(location.scheme), self._allows, self._cache)
 

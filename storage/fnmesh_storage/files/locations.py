@@ -10,6 +10,8 @@ from grpc import StatusCode
 from fnmesh_protos.errors import Error
 
 LOCAL = "file"
+# Files that a client offers. No URL can have this scheme.
+OFFERED = "<client>"
 WEB_PORTS = {"http": ":80", "https": ":443"}
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://([^/]*)(.*)", re.DOTALL)
@@ -52,7 +54,7 @@ class Location:
         return _local(str(self)) if self.scheme == LOCAL else self
 
     def _is_plain(self, part: str) -> bool:
-        if self.scheme == LOCAL:
+        if self.scheme in (LOCAL, OFFERED):
             return part != ".." and not _UNPRINTABLE.search(part)
         # fsspec takes URLs unquoted, so it would give these marks a meaning.
         return _is_one_step(part) and (self.scheme in WEB_PORTS or not re.search(r"::|[?#]", part))

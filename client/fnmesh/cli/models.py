@@ -1,0 +1,186 @@
+"""Commands that load and unload models, and the parts of `run` and `show` that deal with them."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
+
+import fnmesh
+from fnmesh.cli import literals
+from fnmesh.cli.common import (
+    DEFAULT_ADDRESS,
+    Address,
+    AsJson,
+    Namespace,
+    TlsCa,
+    TlsCert,
+    TlsKey,
+    errors,
+    output,
+    print_json,
+    tls_of,
+)
+from fnmesh.models import read_specs
+from fnmesh.tables import plain, table
+from fnmesh_protos import dtypes, model_files
+from fnmesh_protos.errors import invalid, not_found
+from fnmesh_protos.v1.mesh_pb2 import ModelInfo
+
+app = typer.Typer()
+
+_NAMED = re.compile(r"\w+=")
+_DEFAULT_SIGNATURE = "serving_default"
+# Where there is no terminal for a bar, a line is logged whenever this much more has been loaded.
+_LOG_BYTES = 256 << 20
+
+
+@app.command()
+def load(
+    source: Annotated[
+        str, typer.Argument(help="A SavedModel's folder, to upload, or a URL, for the server.")
+    ],
+    name: Annotated[str | None, typer.Option(help="By default, the name of the folder.")] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take the place of a model of that name.")
+    ] = False,
+    warm_up: Annotated[
+        list[str] | None,
+        typer.Option("--warmup", metavar="INPUT=VALUE", help="An input of a call to try first. Repeatable."),
+    ] = None,
+    signature: Annotated[str, typer.Option(help="The signature to warm up.")] = _DEFAULT_SIGNATURE,
+    as_json: AsJson = False,
+    address: Address = DEFAULT_ADDRESS,
+    namespace: Namespace = "default",
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+) -> None:
+    """Load a SavedModel onto a mesh. Of a folder of numbered versions, the newest is loaded."""
+    warmup = (
+        {signature: {key: literals.parse(text) for key, text in map(_split, warm_up)}} if warm_up else None
+    )
+    with fnmesh.connect(address, namespace=namespace, tls=tls_of(tls_ca, tls_cert, tls_key)) as mesh:
+        model = load_showing_progress(mesh, source, name=name, replace=replace, warmup=warmup)
+    print_model(model.info, as_json)
+
+
+@app.command()
+def unload(
+    name: Annotated[str, typer.Argument(help="A loaded model.")],
+    as_json: AsJson = False,
+    address: Address = DEFAULT_ADDRESS,
+    namespace: Namespace = "default",
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+) -> None:
+    """Remove a model from a mesh. Calls that are running finish."""
+    with fnmesh.connect(address, namespace=namespace, tls=tls_of(tls_ca, tls_cert, tls_key)) as mesh:
+        if (model := mesh.models.get(name)) is None:
+            raise not_found(f"no model is named {name!r}; `fnmesh ls` lists them")
+        model.unload()
+    if as_json:
+        print_json({"unloaded": name})
+    else:
+        output.print(plain(f"unloaded {name}"), soft_wrap=True)
+
+
+def is_model_source(text: str) -> bool:
+    """Whether it is meant as a SavedModel, rightly or not: a Keras file gets the advice that loading gives."""
+    return model_files.is_url(text) or os.path.isdir(text) or model_files.is_model_file(Path(text).name)
+
+
+def load_showing_progress(mesh: fnmesh.Mesh, source: str, **options: Any) -> fnmesh.Model:
+    columns = TextColumn("Loading"), BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
+    logged = 0
+
+    def advance(done: int, total: int) -> None:
+        nonlocal logged
+        bar.update(task, completed=done, total=total)
+        if bar.disable and done - logged >= _LOG_BYTES:
+            logged = done
+            errors.print(f"loaded {done >> 20:,} of {total >> 20:,} MiB")
+
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        return mesh.load(source, progress=advance, **options)
+
+
+@contextlib.contextmanager
+def borrowed(mesh: fnmesh.Mesh, source: str) -> Iterator[fnmesh.Model]:
+    """The mesh's model of that name, or else the one at that place, loaded for the block."""
+    if not is_model_source(source):
+        if (loaded := mesh.models.get(source)) is None:
+            raise not_found(
+                f"there is no file or folder {source!r}, and no model of that name; see `fnmesh ls`"
+            )
+        yield loaded
+        return
+    model = load_showing_progress(mesh, source, name=f"run/{os.urandom(4).hex()}")
+    try:
+        yield model
+    finally:
+        model.unload()
+
+
+def choose_signature(model: fnmesh.Model, key: str | None) -> fnmesh.Signature:
+    only = next(iter(model.signatures)) if len(model.signatures) == 1 else _DEFAULT_SIGNATURE
+    return model.signatures[key or only]
+
+
+def parse_inputs(signature: fnmesh.Signature, texts: Sequence[str]) -> dict[str, Any]:
+    """`NAME=VALUE` for each input. The only input of a signature needs no name."""
+    names = list(signature.inputs)
+    if len(names) == len(texts) == 1 and not (_NAMED.match(texts[0]) or texts[0].startswith(f"{names[0]}=")):
+        texts = [f"{names[0]}={texts[0]}"]
+    strings = {name for name, spec in signature.inputs.items() if spec.dtype == dtypes.STRING}
+    return {name: literals.parse(text, is_string=name in strings) for name, text in map(_split, texts)}
+
+
+def model_json(info: ModelInfo) -> dict[str, Any]:
+    def specs(listed: Any) -> Mapping[str, Any]:
+        return {
+            name: {"dtype": dtypes.name(spec.dtype), "shape": spec.shape}
+            for name, spec in read_specs(listed).items()
+        }
+
+    return {
+        "name": info.name,
+        "version": info.version,
+        "source": info.source,
+        "size": info.size,
+        "lost": info.lost,
+        "signatures": {
+            key: {"inputs": specs(item.inputs), "outputs": specs(item.outputs)}
+            for key, item in sorted(info.signatures.items())
+        },
+    }
+
+
+def print_model(info: ModelInfo, as_json: bool) -> None:
+    if as_json:
+        print_json(model_json(info))
+        return
+    output.print(
+        plain(f"{info.name}, version {info.version}: {info.size:,} bytes of state\n"), soft_wrap=True
+    )
+    for key, item in sorted(info.signatures.items()):
+        rows = [
+            (kind, name, repr(spec))
+            for kind, specs in (("input", item.inputs), ("output", item.outputs))
+            for name, spec in read_specs(specs).items()
+        ]
+        output.print(plain(f"Signature {key}"), soft_wrap=True)
+        output.print(table("", ["kind", "name", "type"], rows))
+
+
+def _split(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise invalid(f"{text!r} does not name an input; write it as NAME=VALUE")
+    return name, value

@@ -1,0 +1,120 @@
+"""The client's side of a load: it sends the parts of the model's files that the coordinator asks for."""
+
+import os
+import queue
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import grpc
+
+from fnmesh.connection import MESH, RECONNECT_SECONDS, RETRY_PAUSE_SECONDS, Connection
+from fnmesh_protos import literals, model_files, rpc, tensors
+from fnmesh_protos.errors import Error, failed_precondition, invalid
+from fnmesh_protos.v1.mesh_pb2 import LoadEvent, LoadFrame, LoadRequest, ModelInfo, Value
+
+# Takes the bytes done and the bytes in all.
+Progress: TypeAlias = Callable[[int, int], object]
+# The inputs of one call for each signature.
+WarmUp: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+
+def locate(path_or_url: str | os.PathLike[str]) -> str:
+    """A relative path means the same to the coordinator, whatever its working folder."""
+    text = os.fspath(path_or_url)
+    if not text or not text.isprintable():
+        raise invalid(f"{text!r} is not a path or URL; give one that is made of printable characters")
+    return text if model_files.is_url(text) else os.path.join(os.getcwd(), text)
+
+
+def load_request(path_or_url: str | os.PathLike[str], warmup: WarmUp) -> LoadRequest:
+    request = LoadRequest(source=locate(path_or_url))
+    if not model_files.is_url(request.source):
+        path = Path(request.source)
+        # A link such as `models/current` keeps its own name, which is the model's by default.
+        request.source = str(path.resolve() if ".." in path.parts else path)
+        for name in model_files.files_to_upload(request.source):
+            # No graph can name a file whose name is not text.
+            if name.isprintable():
+                request.files[name] = Path(request.source, name).stat().st_size
+    for signature, inputs in warmup.items():
+        if not isinstance(inputs, Mapping):
+            raise invalid("warmup takes the inputs for each signature, as in {'serving_default': {'x': x}}")
+        values = {
+            name: Value(
+                tensor=tensors.to_proto(literals.to_array(x)), convertible=not hasattr(x, "__array__")
+            )
+            for name, x in inputs.items()
+        }
+        request.warm_up.add(signature=signature, inputs=values)
+    return request
+
+
+def load(
+    connection: Connection, channel: grpc.Channel, request: LoadRequest, progress: Progress | None
+) -> ModelInfo:
+    """Starts again if the connection breaks. The call id keeps a load that did succeed from repeating."""
+    lost_at = None
+    while True:
+        connection.check_open()
+        upload = _Upload(request)
+        try:
+            return upload.run(connection, channel, progress)
+        except grpc.RpcError as failure:
+            lost_at = time.monotonic() if lost_at is None or upload.was_heard else lost_at
+            patience_ended = time.monotonic() - lost_at > RECONNECT_SECONDS
+            if error := upload.failure or connection.final_error(failure, patience_ended):
+                raise error from None
+        time.sleep(RETRY_PAUSE_SECONDS)
+
+
+class _Upload:
+    def __init__(self, request: LoadRequest) -> None:
+        self.was_heard = False
+        self.failure: Error | None = None  # to read a file
+        self._request = request
+        self._wanted: queue.SimpleQueue[LoadEvent.Read | None] = queue.SimpleQueue()
+
+    def run(self, connection: Connection, channel: grpc.Channel, progress: Progress | None) -> ModelInfo:
+        events = rpc.bind_method(channel, MESH["Load"])(self._frames(), metadata=connection.metadata)
+        try:
+            for event in events:
+                self.was_heard = True
+                if event.HasField("loaded"):
+                    loaded: ModelInfo = event.loaded
+                    return loaded
+                if event.HasField("read"):
+                    self._wanted.put(event.read)
+                elif progress is not None:
+                    progress(event.progress.done_bytes, event.progress.total_bytes)
+        finally:
+            self._wanted.put(None)
+            events.cancel()
+        raise Error(grpc.StatusCode.INTERNAL, "the coordinator ended the load without an answer; try again")
+
+    def _frames(self) -> Iterator[LoadFrame]:
+        yield LoadFrame(request=self._request)
+        try:
+            while (read := self._wanted.get()) is not None:
+                yield from self._chunks(read)
+        except Error as error:
+            # Ending the stream early fails the load.
+            self.failure = error
+
+    def _chunks(self, read: LoadEvent.Read) -> Iterator[LoadFrame]:
+        if read.file not in self._request.files:
+            raise invalid(f"the coordinator asked for {read.file!r}, which is not a file of the model")
+        path, left = Path(self._request.source, read.file), read.size
+        try:
+            with path.open("rb", buffering=0) as file:
+                file.seek(read.offset)
+                while left and (chunk := file.read(min(left, rpc.CHUNK_BYTES))):
+                    left -= len(chunk)
+                    yield LoadFrame(chunk=chunk)
+        except OSError as error:
+            raise failed_precondition(
+                f"cannot read {path}: {error.strerror}; check it, and load again"
+            ) from None
+        if left:
+            raise failed_precondition(f"{path} shrank during the load; load it once it is complete")

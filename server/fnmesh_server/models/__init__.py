@@ -1,0 +1,1 @@
+"""SavedModels and checkpoints: loading, serving, saving and restoring."""

@@ -1,0 +1,123 @@
+"""The calls that run a model's signatures, and those that loads and checkpoints make for themselves."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fnmesh_graph import block_ops, devices
+from fnmesh_graph.graph import Arg, Graph, Node, Ref
+from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import data_loss, invalid
+from fnmesh_server import arguments, sources
+from fnmesh_server.arguments import Argument, Handle
+from fnmesh_server.calls import Call
+from fnmesh_server.models.model import Model, Signature
+from fnmesh_server.planner import Source
+
+_INDEX = np.dtype(np.int64)
+
+
+@dataclass(eq=False, kw_only=True)
+class SignatureCall(Call):
+    """Keeps its model alive until it ends, whatever takes the model's name meanwhile."""
+
+    model: Model
+    signature: Signature
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.scope = self.model.scope
+        source = sources.function(self.model.library, self.signature.function, {})
+        self.function = source._replace(adapter="any shape", adapt=_with_any_shapes)
+        self.model.hold()
+
+    def let_go(self) -> None:
+        self.model.let_go()
+
+    def check_not_lost(self) -> None:
+        for variable in self.variables:
+            if variable.info is not None and variable.info.lost:
+                raise data_loss(
+                    f"the model {self.model.name!r} lost its variable {variable.name!r} with a worker; load it "
+                    "again with replace=True, and run the mesh with --state to prevent this"
+                ).at(worker=devices.worker_of(variable.device))
+
+    def conclude(self) -> None:
+        super().conclude()
+        assert self.reply is not None
+        self.reply = self.reply._replace(response=self.signature.response)
+
+
+def call_signature(
+    model: Model,
+    key: str,
+    names: Sequence[str],
+    given: Sequence[Argument],
+    any_shape: bool = False,
+    **common: Any,
+) -> SignatureCall:
+    signature = model.signature(key)
+    by_name = dict(zip(names, given))
+    if not len(names) == len(by_name) == len(given):
+        raise invalid(f"the call has {len(given)} arguments; give each a name of its own in `inputs`")
+    by_name = {**signature.defaults, **by_name}
+    if by_name.keys() != signature.inputs.keys():
+        problems = [f"has no input {name!r}" for name in by_name if name not in signature.inputs]
+        problems += [f"needs the input {name!r}" for name in signature.inputs if name not in by_name]
+        wanted = ", ".join(f"{name}: {dtypes.name(arg.dtype)}" for name, arg in signature.inputs.items())
+        raise invalid(
+            f"the signature {signature.key!r} of {model.name!r} {', and '.join(problems)}; "
+            f"give {wanted or 'no inputs'}"
+        )
+    ordered = [by_name[name] for name in signature.inputs]
+    if any(isinstance(item, Handle) for item in ordered):
+        raise invalid("a signature takes tensors, not variables or remote tensors; read them first")
+    args = [replace(arg, shape=None) if any_shape else arg for arg in signature.inputs.values()]
+    # Fitted here, so that errors use the signature's names. One with no value is only being explained.
+    fitted = iter(arguments.fit(ordered, args, explaining=True))
+    values: list[Argument] = [None if item is None else next(fitted) for item in ordered]
+    return SignatureCall(model=model, signature=signature, arguments=values, **common)
+
+
+def _with_any_shapes(graph: Graph) -> Graph:
+    return replace(graph, args=tuple(replace(arg, shape=None) for arg in graph.args))
+
+
+@dataclass(eq=False, kw_only=True)
+class SetUpCall(Call):
+    """Makes its variables and tables on `device`."""
+
+    device: str
+
+    def check(self) -> None:
+        """Its variable need not exist yet."""
+
+    def new_home(self, request: str) -> tuple[str, bool]:
+        return self.device, True
+
+
+class ReservedRead(Call):
+    """Reads a variable whose lock a reservation holds."""
+
+    takes_locks = False
+
+
+@functools.cache
+def fill_rows(dtype: DType) -> Source:
+    return _block_op(block_ops.FILL_ROWS, dtype, (_INDEX, _INDEX, dtype), ())
+
+
+@functools.cache
+def read_rows(dtype: DType) -> Source:
+    return _block_op(block_ops.READ_ROWS, dtype, (_INDEX, _INDEX), (dtype,))
+
+
+def _block_op(op: str, dtype: DType, takes: Sequence[DType], gives: tuple[DType, ...]) -> Source:
+    args = tuple(Arg(f"arg{i}", taken) for i, taken in enumerate([dtypes.RESOURCE, *takes]))
+    node = Node(op, op, tuple(Ref(arg.name) for arg in args), gives, {"dtype": dtype})
+    graph = Graph(args, (node,), node.outputs, (node.name,))
+    return Source("", op, dtype, lambda: lambda: graph)

@@ -1,0 +1,79 @@
+"""A loaded model: a library of its own, and a private namespace for its variables and tables."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fnmesh_graph.graph import Arg
+from fnmesh_graph.library import Entry, Library
+from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.errors import not_found
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.tf.graph_pb2 import FunctionDef
+from fnmesh_protos.tf.saved_model_pb2 import SignatureDef
+from fnmesh_protos.v1 import journal_pb2
+from fnmesh_protos.v1.mesh_pb2 import CallResponse
+from fnmesh_storage import model_functions
+
+DEFAULT_SIGNATURE = "serving_default"
+
+
+@dataclass(frozen=True)
+class Signature:
+    key: str
+    function: str
+    inputs: Mapping[str, Arg]  # in the order of the function's arguments
+    defaults: Mapping[str, Tensor]
+    response: bytes  # a CallResponse that names the results
+
+
+class Model:
+    def __init__(self, record: journal_pb2.Model) -> None:
+        self.record = record
+        self.name: str = record.name
+        self.scope: str = record.scope
+        self.library = Library({item.signature.name: Entry(item) for item in record.library.function})
+        self.signatures = {
+            key: _signature(
+                key, record.signatures[key], self.library.find(model_functions.function_name(key))
+            )
+            for key in sorted(record.signatures)
+        }
+        self.idle = asyncio.Event()  # set while no call uses it
+        self.idle.set()
+        self._calls = 0
+
+    def signature(self, key: str) -> Signature:
+        if (found := self.signatures.get(key or DEFAULT_SIGNATURE)) is None:
+            raise not_found(
+                f"the model {self.name!r} has no signature {key or DEFAULT_SIGNATURE!r}; "
+                f"use one of {', '.join(map(repr, self.signatures))}"
+            )
+        return found
+
+    def hold(self) -> None:
+        self._calls += 1
+        self.idle.clear()
+
+    def let_go(self) -> None:
+        self._calls -= 1
+        if not self._calls:
+            self.idle.set()
+
+
+def _signature(key: str, described: SignatureDef, function: FunctionDef) -> Signature:
+    inputs = {}
+    names = model_functions.flatten(described.inputs)
+    for position, (name, arg) in enumerate(zip(names, function.signature.input_arg)):
+        # As in TensorFlow, the placeholder's shape binds, and the signature's only describes.
+        attrs = function.arg_attr[position].attr if position in function.arg_attr else {}
+        shapes = attrs["_output_shapes"].list.shape if "_output_shapes" in attrs else []
+        shape = tensors.shape_from_proto(shapes[0]) if shapes else None
+        inputs[name] = Arg(name, dtypes.from_enum(arg.type), shape)
+    return Signature(
+        key,
+        function.signature.name,
+        inputs,
+        {name: tensors.from_proto(value) for name, value in described.defaults.items() if name in inputs},
+        CallResponse(result_names=list(model_functions.flatten(described.outputs))).SerializeToString(),
+    )

@@ -1,0 +1,50 @@
+"""Chooses a device for each variable of a model or a checkpoint, before any is written."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from fnmesh_protos.errors import Error, exhausted
+
+
+def pack(what: str, items: Sequence[tuple[str, int]], room: Mapping[str, int]) -> list[str]:
+    """`items` are names and sizes, and `room` has the free bytes of one device on each worker.
+
+    Neighbours stay together, since what runs on one worker needs no transfers. Only if that leaves gaps
+    that are too small do the largest go first.
+    """
+    sizes = [size for _, size in items]
+    in_order = range(len(sizes))
+    largest_first = sorted(in_order, key=lambda i: -sizes[i])
+    for order, spread in ((in_order, False), (largest_first, False), (largest_first, True)):
+        homes, left = _assign(order, sizes, room, spread)
+        if min(left.values()) >= 0:
+            return [homes[i] for i in in_order]
+    raise _no_room(what, items, room, -min(left.values()))
+
+
+def _assign(
+    order: Iterable[int], sizes: Sequence[int], room: Mapping[str, int], spread: bool
+) -> tuple[dict[int, str], dict[str, int]]:
+    left, homes, device = dict(room), {}, ""
+    for i in order:
+        if spread or not device or sizes[i] > left[device]:
+            device = max(left, key=left.__getitem__)
+        homes[i] = device
+        left[device] -= sizes[i]
+    return homes, left
+
+
+def _no_room(what: str, items: Sequence[tuple[str, int]], room: Mapping[str, int], excess: int) -> Error:
+    total, free, most = sum(size for _, size in items), sum(room.values()), max(room.values())
+    name, largest = max(items, key=lambda item: item[1])
+    if total > free:
+        cause = (
+            f"it needs {total:,} bytes and the workers have {free:,} free, which is {total - free:,} too few"
+        )
+    elif largest > most:
+        cause = (
+            f"its variable {name!r} needs {largest:,} bytes and no worker has more than {most:,} free, "
+            f"which is {largest - most:,} too few"
+        )
+    else:
+        cause = f"its variables, each whole on one worker, need {excess:,} bytes more than the fullest has"
+    return exhausted(f"{what} does not fit: {cause}; free some memory, add workers, or raise --memory")

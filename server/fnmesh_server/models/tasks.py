@@ -1,0 +1,38 @@
+"""Helpers for long operations that mix the event loop with blocking reads and writes."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Apart from the loop's own pool, so that slow storage cannot hold up registrations.
+_THREADS = ThreadPoolExecutor(64, "storage")
+
+
+def on_thread(work: Callable[..., T], *args: object) -> "asyncio.Future[T]":
+    return asyncio.get_running_loop().run_in_executor(_THREADS, work, *args)
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Puts off a cancellation until the work is over."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        while not task.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+
+
+class Turns:
+    """A lock for each key, which lasts for as long as anyone holds or awaits it."""
+
+    def __init__(self) -> None:
+        self._locks: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    def of(self, key: Hashable) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())

@@ -1,0 +1,110 @@
+"""A Load stream. The client's files are read on demand, so they are never copied to the server's disk."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from grpc import StatusCode
+
+from fnmesh_protos.errors import Error, invalid
+from fnmesh_protos.v1.mesh_pb2 import LoadEvent, LoadFrame, LoadRequest
+from fnmesh_server.handlers import parse
+from fnmesh_storage.files import File, Folder
+from fnmesh_storage.files.locations import OFFERED, Location
+
+
+class LoadStream:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._loop = asyncio.get_running_loop()
+        self._writing, self._reading = asyncio.Lock(), asyncio.Lock()
+        self._pulls: set[asyncio.Task[Any]] = set()
+        self._closed = False
+
+    async def request(self) -> LoadRequest:
+        frame = await self._receive()
+        if not frame.HasField("request"):
+            raise invalid("the first frame of a load must be its request")
+        return frame.request
+
+    async def send(self, event: LoadEvent) -> None:
+        async with self._writing:
+            await self._context.write(event.SerializeToString())
+
+    def folder(self, request: LoadRequest) -> Folder:
+        files = _OfferedFiles(self, dict(request.files))
+        return Folder(Location(OFFERED, "", ()), request.source, files, lambda _: True, None)
+
+    def fetch(self, name: str, offset: int, buffer: memoryview) -> None:
+        """For a thread other than the event loop's."""
+        asyncio.run_coroutine_threadsafe(self._pull(name, offset, buffer), self._loop).result()
+
+    def close(self) -> None:
+        """Frees any thread that still waits for the client."""
+        self._closed = True
+        for pull in self._pulls:
+            pull.cancel()
+
+    async def _pull(self, name: str, offset: int, buffer: memoryview) -> None:
+        if self._closed:
+            raise Error(StatusCode.CANCELLED, "the load has ended")
+        task = asyncio.current_task()
+        assert task is not None
+        self._pulls.add(task)
+        task.add_done_callback(self._pulls.discard)
+        async with self._reading:
+            await self.send(LoadEvent(read=LoadEvent.Read(file=name, offset=offset, size=len(buffer))))
+            while buffer:
+                chunk = (await self._receive()).chunk
+                if not 0 < len(chunk) <= len(buffer):
+                    raise invalid(
+                        f"the client did not send what was asked of {name!r}; send just those bytes"
+                    )
+                buffer[: len(chunk)] = chunk
+                buffer = buffer[len(chunk) :]
+
+    async def _receive(self) -> LoadFrame:
+        if not isinstance(raw := await self._context.read(), bytes):
+            raise invalid("the client ended its stream early; keep it open until the model has loaded")
+        return parse(LoadFrame, raw)
+
+
+class _OfferedFile(File):
+    def __init__(self, stream: LoadStream, name: str, label: str, size: int) -> None:
+        super().__init__(label, size)
+        self._stream = stream
+        self._name = name
+
+    def fetch(self, offset: int, buffer: memoryview) -> int:
+        self._stream.fetch(self._name, offset, buffer)
+        return len(buffer)
+
+    def close(self) -> None:
+        """The client closes its own files."""
+
+
+class _OfferedFiles:
+    """A file system that can only be read."""
+
+    def __init__(self, stream: LoadStream, sizes: Mapping[str, int]) -> None:
+        self._stream = stream
+        self._sizes = sizes
+
+    def open(self, location: Location, label: str) -> File:
+        if (name := "/".join(location.parts)) not in self._sizes:
+            raise FileNotFoundError(name)
+        return _OfferedFile(self._stream, name, label, self._sizes[name])
+
+    def probe(self, location: Location, label: str) -> None:
+        self.open(location, label)
+
+    def names(self, location: Location) -> list[str]:
+        prefix = "".join(f"{part}/" for part in location.parts)
+        return [
+            name.removeprefix(prefix).partition("/")[0] for name in self._sizes if name.startswith(prefix)
+        ]
+
+    def _refuse(self, *args: object, **options: object) -> NoReturn:
+        raise NotImplementedError
+
+    create = rename = remove = _refuse

@@ -1,0 +1,113 @@
+"""Cuts a SavedModel into what serving it takes: a function for each signature, and the steps that set it up."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fnmesh_graph.graph_defs import Importer, RestoreStep
+from fnmesh_graph.graph_defs.catalog import RESOURCES
+from fnmesh_protos import tensors
+from fnmesh_protos.errors import Error, not_found
+from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+from fnmesh_protos.tf.saved_model_pb2 import SignatureDef, TensorInfo
+from fnmesh_protos.tf.tensor_pb2 import DT_INT64
+from fnmesh_protos.v1.mesh_pb2 import SignatureInfo, TensorSpec
+from fnmesh_storage.saved_model import Asset, SavedModel
+
+INIT_FUNCTION = "model/init"
+
+
+@dataclass(frozen=True)
+class ModelFunctions:
+    serving: FunctionDefLibrary
+    restores: Sequence[RestoreStep]  # only for what the signatures and the init op use
+    init: FunctionDefLibrary | None
+    assets: Sequence[Asset]  # their contents are the arguments of the init function
+
+    def everything(self) -> FunctionDefLibrary:
+        init = [] if self.init is None else [self.init]
+        return merge([self.serving, *init, *(step.library for step in self.restores)])
+
+
+def function_name(signature: str) -> str:
+    return f"signatures/{signature}"
+
+
+def cut_model(model: SavedModel) -> ModelFunctions:
+    """A signature's function takes and returns tensors in the order that `flatten` gives."""
+    if not model.signatures:
+        raise not_found(
+            f"the model in {model.folder.label} has no signatures, so nothing in it can be called; "
+            "export it with tf.saved_model.save(..., signatures=...) or Keras's model.export"
+        )
+    # Serving takes no derivatives, so the ops of gradient functions must not stop it.
+    model.graph_def.library.ClearField("gradient")
+    importer = Importer(model.graph_def, clear_devices=True)
+    cuts = []
+    for key, signature in model.signatures.items():
+        inputs, outputs = (
+            [info.name for info in flatten(infos).values()] for infos in (signature.inputs, signature.outputs)
+        )
+        try:
+            cuts.append(importer.cut(function_name(key), inputs, outputs))
+        except Error as error:
+            raise error.at(function=function_name(key)) from None
+    serving = merge(cuts)
+    used = _resources(serving)
+    assets = {asset.tensor: asset for asset in model.assets}
+    init = None
+    if model.init_op is not None:
+        init = importer.cut(INIT_FUNCTION, [], [], [model.init_op], assets=list(assets))
+        used |= _resources(init)
+    restores = []
+    if model.variables is not None and model.saver_def is not None:
+        steps = importer.restore_steps("model/restore", model.saver_def.restore_op_name.partition(":")[0])
+        restores = [step for step in steps if step.resource in used]
+    return ModelFunctions(serving, restores, init, list(assets.values()))
+
+
+def flatten(infos: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """The dense tensors, sorted by key. Those of a sparse or ragged `x` are `x/values`, `x/0` and so on."""
+    return {name: part for key in sorted(infos) for name, part in _dense_parts(key, infos[key])}
+
+
+def describe(signature: SignatureDef) -> SignatureInfo:
+    def specs(infos: Mapping[str, TensorInfo], defaults: Iterable[str]) -> Iterator[TensorSpec]:
+        for name, info in flatten(infos).items():
+            shape = info.tensor_shape if info.HasField("tensor_shape") else tensors.shape_to_proto(None)
+            yield TensorSpec(name=name, dtype=info.dtype % 100, shape=shape, has_default=name in defaults)
+
+    return SignatureInfo(
+        inputs=specs(signature.inputs, signature.defaults), outputs=specs(signature.outputs, ())
+    )
+
+
+def merge(libraries: Iterable[FunctionDefLibrary]) -> FunctionDefLibrary:
+    """Cuts of one graph, in which functions of one name are the same."""
+    functions = {item.signature.name: item for library in libraries for item in library.function}
+    return FunctionDefLibrary(function=functions.values())
+
+
+def _dense_parts(key: str, info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
+    if info.HasField("coo_sparse"):
+        sparse = info.coo_sparse
+        for part, name, dtype, shape in (
+            ("indices", sparse.indices_tensor_name, DT_INT64, [-1, -1]),
+            ("values", sparse.values_tensor_name, info.dtype, [-1]),
+            ("dense_shape", sparse.dense_shape_tensor_name, DT_INT64, [-1]),
+        ):
+            yield (
+                f"{key}/{part}",
+                TensorInfo(name=name, dtype=dtype, tensor_shape=tensors.shape_to_proto(shape)),
+            )
+    elif info.HasField("composite_tensor"):
+        for position, component in enumerate(info.composite_tensor.components):
+            yield from _dense_parts(f"{key}/{position}", component)
+    else:
+        yield key, info
+
+
+def _resources(library: FunctionDefLibrary) -> set[str]:
+    """The names of the variables and tables, as a `RestoreStep` spells them."""
+    nodes = (node for function in library.function for node in function.node_def if node.op in RESOURCES)
+    parts = ([node.attr[key].s for key in ("container", "shared_name") if key in node.attr] for node in nodes)
+    return {b"/".join(filter(None, names)).decode(errors="surrogateescape") for names in parts}

@@ -1,0 +1,76 @@
+"""Large variables, filled from a checkpoint and read for one in blocks of rows."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnmesh_graph.block_ops import FILL_ROWS, READ_ROWS
+from fnmesh_protos import buffers
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels import rows
+from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.registry import Array, State, host_kernel
+from fnmesh_worker.opaque import Editable
+
+
+@dataclass(frozen=True, eq=False)
+class Filling(Editable, kind="filling"):
+    """A variable that has its rows up to `stop`. Nothing reads the others, so they are written in place."""
+
+    array: Tensor
+    start: int  # where the newest block begins
+    stop: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+    def parts(self) -> tuple[Any, ...]:
+        return np.array(self.shape, np.int64), self.array[: self.stop]
+
+    @classmethod
+    def from_parts(cls, *parts: Any) -> "Filling":
+        shape, block = parts[0].tolist(), parts[1]
+        array = buffers.allocate(math.prod(shape) * block.dtype.itemsize).view(block.dtype).reshape(shape)
+        return cls.edited(cls(array, 0, 0), block)
+
+    def edits_since(self, committed: Any) -> tuple[Any, ...] | None:
+        related = isinstance(committed, Filling) and committed.array is self.array
+        return (self.array[self.start : self.stop],) if related else None
+
+    @classmethod
+    def edited(cls, committed: Any, *edits: Any) -> "Filling":
+        (block,) = edits
+        start, stop = committed.stop, committed.stop + len(block)
+        committed.array[start:stop] = block
+        return cls(committed.array, start, stop)
+
+    def commit(self) -> Any:
+        return jax.device_put(self.array) if self.stop == len(self.array) else self
+
+
+@host_kernel(FILL_ROWS, writes=["resource"])
+def fill_rows(state: State, shape: Array, start: Array, block: Array) -> State:
+    if not start:
+        return Filling.from_parts(shape, block)
+    require(isinstance(state, Filling) and state.stop == start, "an earlier block of the variable is missing")
+    return Filling.edited(state, block)
+
+
+@host_kernel(READ_ROWS)
+def read_rows(state: State, start: Array, stop: Array) -> Array:
+    if isinstance(state, rows.Rows):
+        return state.gather(np.arange(start, stop))
+    return np.asarray(state)[start:stop]
