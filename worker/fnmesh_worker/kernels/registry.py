@@ -73,6 +73,8 @@ class Kernel:
 
 
 KERNELS: dict[str, Kernel] = {}
+# For a kernel that wraps another: its static slots, given its attributes.
+STATIC_RULES: dict[str, Callable[[Attrs], list[int]]] = {}
 
 
 def _decorator(backend: Backend) -> Callable[..., Callable[[Function], Function]]:
@@ -121,6 +123,8 @@ def _register(
 
 def static_slots(op: str, attrs: Attrs) -> list[int]:
     """The positions of the inputs that decide shapes."""
+    if op in STATIC_RULES:
+        return STATIC_RULES[op](attrs)
     kernel = KERNELS[op]
     if not kernel.static:
         return []
