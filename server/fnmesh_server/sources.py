@@ -83,17 +83,22 @@ def with_remote_tensors(source: Source, positions: tuple[int, ...], keep: bool) 
 
 
 def _one_op(
-    op: str, attrs: dict[str, object], takes: DType | None = None, gives: DType | None = None
+    op: str,
+    attrs: dict[str, object],
+    takes: DType | None = None,
+    gives: DType | None = None,
+    holds: DType | None = None,
 ) -> Source:
-    args = (Arg("variable", RESOURCE), *([] if takes is None else [Arg("value", takes)]))
+    args = (Arg("variable", RESOURCE, holds=holds), *([] if takes is None else [Arg("value", takes)]))
     node = Node(op, op, tuple(Ref(arg.name) for arg in args), () if gives is None else (gives,), attrs)
     graph = Graph(args, (node,), node.outputs, (node.name,))
-    return Source("", op, (takes, gives), lambda: lambda: graph)
+    return Source("", op, (takes, gives, holds is None), lambda: lambda: graph)
 
 
 @functools.cache
-def read(dtype: DType) -> Source:
-    return _one_op("ReadVariableOp", {"dtype": dtype}, gives=dtype)
+def read(dtype: DType, is_tensor: bool = False) -> Source:
+    """Reads a variable, or a result that was left on a worker."""
+    return _one_op("ReadVariableOp", {"dtype": dtype}, gives=dtype, holds=dtype if is_tensor else None)
 
 
 @functools.cache

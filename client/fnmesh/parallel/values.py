@@ -41,8 +41,7 @@ class PackedTensor(PackedValue):
 
     def read(self, *, timeout: float | None = None) -> list[Tensor]:
         """The value of each component."""
-        reads = [component.start_read(timeout) for component in self.components]
-        return [read.wait() for read in reads]
+        return self.mesh.run_op("IdentityN", self.components, timeout=timeout)
 
 
 class PackedVariable(tracing.VariableOps, PackedValue):
