@@ -1,0 +1,75 @@
+"""A function's results and its gradients, in one call."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from fnmesh.variables import VariableHandle
+from fnmesh_graph.gradients import gradient_outputs
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1.mesh_pb2 import DifferentiateRequest
+
+if TYPE_CHECKING:
+    from fnmesh.functions import Function
+
+# An argument's position or name, or a variable that the call passes, or that variable's name.
+Choice: TypeAlias = int | str | VariableHandle
+
+
+class Rows(NamedTuple):
+    """The gradient of a variable that is only gathered from. The rows of an id that repeats add up."""
+
+    ids: Tensor
+    values: Tensor
+
+
+class ValueAndGradient:
+    """Takes the function's arguments, and returns a list of its results and a list of gradients."""
+
+    def __init__(self, function: "Function", wrt: Sequence[Choice]) -> None:
+        self._function, self._wrt = function, wrt
+        self._names = [arg.name for arg in function.signature.input_arg]
+        self._derived: dict[tuple[int, ...], Function] = {}
+        if all(isinstance(choice, int) or choice in self._names for choice in wrt):
+            self.derived()
+
+    def __call__(self, *args: Any, **options: Any) -> tuple[list[Tensor], list[Tensor | Rows]]:
+        derived = self.derived(*args)
+        results = derived(*args, **options)
+        slots = gradient_outputs([arg.name for arg in derived.signature.output_arg]).values()
+        gradients = [results[own[0]] if len(own) == 1 else Rows(*(results[i] for i in own)) for own in slots]
+        return results[: len(results) - sum(map(len, slots))], gradients
+
+    def derived(self, *args: Any) -> "Function":
+        """The registered function behind a call. The arguments matter only if `wrt` names variables."""
+        positions = tuple(self._position(choice, args) for choice in self._wrt)
+        if positions not in self._derived:
+            self._derived[positions] = self._function.mesh.differentiate(
+                self._function.name, DifferentiateRequest.VALUE_AND_GRADIENT, positions
+            )
+        return self._derived[positions]
+
+    def _position(self, choice: Choice, args: Sequence[Any]) -> int:
+        if isinstance(choice, int):
+            return choice + len(self._names) if -len(self._names) <= choice < 0 else abs(choice)
+        if isinstance(choice, str) and choice in self._names:
+            return self._names.index(choice)
+        found = [
+            i for i, arg in enumerate(args) if isinstance(arg, VariableHandle) and choice in (arg, arg.name)
+        ]
+        if len(found) > 1:
+            raise invalid(f"{choice!r} is passed as arguments {found}; choose among them by position")
+        if not found:
+            raise invalid(
+                f"`wrt` names {choice!r}, which is neither a variable of this call nor an argument of "
+                f"{self._function.name!r}; its arguments are {', '.join(self._names)}"
+            )
+        return found[0]
+
+
+def value_and_grad(function: "Function", wrt: Choice | Sequence[Choice] | None = None) -> ValueAndGradient:
+    """Differentiates the sum of the first result: by default in the float variables, or if none the float tensors."""
+    choices = [wrt] if isinstance(wrt, int | str | VariableHandle) else wrt
+    if choices is not None and not choices:
+        raise invalid("`wrt` is empty; name an argument, or leave it out for the default")
+    return ValueAndGradient(function, list(choices or ()))

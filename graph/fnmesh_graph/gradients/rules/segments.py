@@ -1,0 +1,52 @@
+"""Ops whose shapes depend on their data. They run on the host, out of JAX's sight."""
+
+from fnmesh_graph.gradients import rows
+from fnmesh_graph.gradients.body import Value
+from fnmesh_graph.gradients.registry import Gradients, Site, gradient, linear
+from fnmesh_graph.gradients.sweeps import as_if
+
+_SPARSE = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
+
+linear("SegmentSum", "SegmentMean", "DynamicPartition", *_SPARSE)
+
+
+@gradient("SegmentSum", "SegmentProd", "SegmentMax", "SegmentMin")
+def segment(op: Site, g: Value) -> Gradients:
+    return as_if(op, lambda x, ids: x.apply(f"Unsorted{op.node.op}", ids, g.length()), g)
+
+
+@gradient("SegmentMean")
+def segment_mean(op: Site, g: Value) -> Gradients:
+    x, ids = op.inputs
+    counts = x.apply("OnesLike").apply("SegmentSum", ids)
+    return [(g / counts.apply("Maximum", 1)).apply("GatherV2", ids, 0)]
+
+
+@gradient(*_SPARSE)
+def sparse_segment(op: Site, g: Value) -> Gradients:
+    ids, segments = op.inputs[1:]
+    shares = g.apply("GatherV2", segments, 0)
+    if op.node.op != "SparseSegmentSum":
+        counts = shares.apply("OnesLike").apply("SegmentSum", segments).apply("GatherV2", segments, 0)
+        shares /= counts if op.node.op == "SparseSegmentMean" else counts.apply("Sqrt")
+    return [rows.gathered(ids, shares)]
+
+
+@gradient("DynamicPartition")
+def partition(op: Site, *gradients: Value | None) -> Gradients:
+    x, parts = op.inputs
+    positions = op.body.emit("Range", 0, parts.apply("Size"), 1).apply("Reshape", parts.shape())
+    sources = op.body.emit_all("DynamicPartition", positions, parts, **op.attrs)
+    pieces = [g or output.zeros() for g, output in zip(gradients, op.outputs)]
+    return [op.body.emit("DynamicStitch", sources, pieces).apply("Reshape", x.shape())]
+
+
+@gradient("RaggedTensorToSparse")
+def ragged_to_sparse(op: Site, _: None, g: Value, __: None) -> Gradients:
+    return [*[None] * (len(op.inputs) - 1), g.apply("Reshape", op.inputs[-1].shape())]
+
+
+@gradient("SparseFillEmptyRows")
+def fill_empty_rows(op: Site, _: None, g: Value, *__: None) -> Gradients:
+    values, default = op.body.emit_all("SparseFillEmptyRowsGrad", op.outputs[3], g)
+    return [None, values, None, default]

@@ -1,0 +1,134 @@
+"""Checks both modes of every op that TensorFlow can differentiate, on a case from the kernels' own tables."""
+
+import importlib
+import inspect
+import pkgutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework.ops import _gradient_registry
+
+from fnmesh_graph import gradients, signatures
+from fnmesh_graph.gradients.body import Body
+from fnmesh_graph.graph import Node
+from fnmesh_protos.errors import Error
+from fnmesh_worker.execution.routine import CONTROL, Control, Routine, on_host
+from tests import kernels
+from tests.kernels import oracle
+
+SMOOTH = (np.float32, np.float64, np.complex64, np.complex128)
+# TensorFlow differentiates these and fnmesh refuses to.
+REFUSED = set()
+# Where TensorFlow is no oracle, and why.
+SKIPPED = {}
+# Their gradient ops run on the host and have no gradient themselves.
+REVERSE_ONLY = {"FractionalMaxPool", "FractionalAvgPool", "SparseFillEmptyRows"}
+
+
+def has_gradient_in_tensorflow(op):
+    return op in _gradient_registry.list() and _gradient_registry.lookup(op) is not None
+
+
+def cases_by_op():
+    found = {}
+    for module in pkgutil.iter_modules(kernels.__path__, "tests.kernels."):
+        for case in getattr(importlib.import_module(module.name), "CASES", ()):
+            if not isinstance(case, oracle.Case) or case.view or not has_gradient_in_tensorflow(case.op):
+                continue
+            inputs = oracle._flat(case.inputs)
+            if any(isinstance(x, oracle.Var) for x in inputs) or case.op in SKIPPED:
+                continue
+            floats = [x for x in inputs if x.dtype in SMOOTH]
+            if floats and all(x.size for x in floats):
+                found.setdefault(case.op, []).append(case)
+    # Finite inputs first: what a gradient is at infinity is nobody's promise.
+    return {op: sorted(cases, key=has_extremes) for op, cases in found.items()}
+
+
+def has_extremes(case):
+    return any(not np.isfinite(x).all() for x in oracle._flat(case.inputs) if x.dtype in SMOOTH)
+
+
+CASES = cases_by_op()
+
+
+def like(array, seed):
+    return oracle.normal(*array.shape, dtype=array.dtype, seed=seed) if array.dtype in SMOOTH else array
+
+
+def tensorflow_gradients(case):
+    """The gradients of the outputs and, by position, those of the inputs. None if the case has none."""
+    inputs = tf.nest.map_structure(tf.constant, case.inputs)
+    sources = {i: x for i, x in enumerate(tf.nest.flatten(inputs)) if x.dtype in SMOOTH}
+    op = getattr(tf.raw_ops, case.op)
+    try:
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            outputs = tf.nest.flatten(op(**dict(zip(inspect.signature(op).parameters, inputs)), **case.attrs))
+        seeds = [like(oracle._numpy(y), 1) for y in outputs]
+        if case.op.startswith("FusedBatchNorm") and "Grad" not in case.op:
+            seeds[1:] = map(np.zeros_like, seeds[1:])  # TensorFlow ignores those of the statistics
+        targets = [(y, tf.constant(seed)) for y, seed in zip(outputs, seeds) if y.dtype in SMOOTH]
+        found = (
+            tape.gradient([y for y, _ in targets], sources, [seed for _, seed in targets]) if targets else {}
+        )
+    except (tf.errors.OpError, LookupError, NotImplementedError, ValueError, TypeError):
+        return None
+    found = {i: tf.convert_to_tensor(g).numpy() for i, g in found.items() if g is not None}
+    return (seeds, found) if found else None
+
+
+def run_derived(case, mode, args):
+    body, functions, attrs = Body(), gradients.Functions(None, lambda name: ""), oracle._node_attrs(case)
+    inputs = [body.arg(x.dtype) for x in oracle._flat(case.inputs)]
+    types = signatures.flat_dtypes(signatures.signature(case.op).output_arg, attrs)
+    node = body.add(Node("op", case.op, tuple(x.ref for x in inputs), types, attrs))
+    function = functions.define(body.graph(inputs, [body.value(ref) for ref in node.outputs]), "one", "op")
+    CONTROL.set(Control())
+    with np.errstate(all="ignore"):
+        return [
+            np.asarray(y)
+            for y in Routine(functions.read(mode(functions, function)), compiled_if_needed)(args)
+        ]
+
+
+def compiled_if_needed(node):
+    kernel = oracle.BoundKernel(node.op, node.attrs)
+    if kernel.backend is oracle.Backend.XLA:
+        return lambda inputs: [np.asarray(y) for y in oracle._run_compiled(kernel, inputs)]
+    return on_host(node)
+
+
+def inner(xs, ys):
+    return sum(np.vdot(x, y).real for x, y in zip(xs, ys) if x.dtype in SMOOTH)
+
+
+@pytest.mark.parametrize("op", CASES)
+def test_gradient_matches_tensorflow(op):
+    for case in CASES[op]:
+        if answer := tensorflow_gradients(case):
+            break
+    else:
+        pytest.skip("TensorFlow gives no gradient for any case")
+    seeds, wanted = answer
+    inputs = oracle._flat(case.inputs)
+    if op in REFUSED:
+        with pytest.raises(Error, match="has no gradient"):
+            run_derived(case, gradients.vjp, [*inputs, *seeds])
+        return
+    found = run_derived(case, gradients.vjp, [*inputs, *seeds])
+    for i, want in wanted.items():
+        oracle.assert_same(found[i], want, max(case.tolerance or 0, 1e-3))
+    # Forward mode is the adjoint of the reverse mode that was just checked.
+    if op in gradients.registry.GRADIENTS and all(np.isfinite(g).all() for g in wanted.values()):
+        tangents = [
+            like(x, 2) if i in wanted or x.dtype not in SMOOTH else np.zeros_like(x)
+            for i, x in enumerate(inputs)
+        ]
+        try:
+            pushed = run_derived(case, gradients.jvp, [*inputs, *tangents])[len(seeds) :]
+        except Error as error:
+            assert op in REVERSE_ONLY, error
+            return
+        assert inner(seeds, pushed) == pytest.approx(inner(found, tangents), rel=1e-3, abs=1e-3)
