@@ -8,11 +8,11 @@ from typing import Any, TypeAlias, TypeVar
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
-from fnmesh_protos.errors import invalid, not_found
+from fnmesh_protos.errors import Error, invalid, not_found
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDef
 
 M = TypeVar("M", bound=Message)
-# A message (fnmesh's or TensorFlow's), its bytes in binary or text form, or the path of a file that holds them.
+# A message (fnmesh's or TensorFlow's), its bytes in binary or text form, or the path of a file of them.
 Source: TypeAlias = Message | bytes | bytearray | memoryview | str | os.PathLike[str]
 
 _FIRST_FIELD = re.compile(r"(?:\s|#.*)*+([a-z_]+)\s*[:{<]")
@@ -20,12 +20,9 @@ _FIRST_FIELD = re.compile(r"(?:\s|#.*)*+([a-z_]+)\s*[:{<]")
 
 def read_library(source: Source) -> FunctionDefLibrary:
     raw, origin = _read(source)
-    if (
-        (function := _from_binary(FunctionDef, raw))
-        and function.signature.name.isprintable()
-        and function.signature.name
-    ):
-        return FunctionDefLibrary(function=[function])
+    if _is_graph(raw):
+        raise _graph_given(origin)
+    # A function's bytes may also parse as a library, but as one of functions without names.
     library = _from_binary(FunctionDefLibrary, raw)
     if (
         library
@@ -33,22 +30,19 @@ def read_library(source: Source) -> FunctionDefLibrary:
         and all(item.signature.name for item in library.function)
     ):
         return library
-    if function and function.signature.name and not _is_graph(raw):
-        return FunctionDefLibrary(
-            function=[function]
-        )  # for the coordinator to say what is wrong with its name
+    if (function := _from_binary(FunctionDef, raw)) and function.signature.name:
+        return FunctionDefLibrary(function=[function])
     text = raw.decode("utf-8-sig", "replace")
     first = _first_field(text)
-    if first in GraphDef.DESCRIPTOR.fields_by_name or _is_graph(raw):
-        raise invalid(
-            f"{origin} is a GraphDef; register it with `register_graph`, naming its inputs and outputs"
-        )
+    if first in GraphDef.DESCRIPTOR.fields_by_name:
+        raise _graph_given(origin)
     if first in FunctionDefLibrary.DESCRIPTOR.fields_by_name:
         return _from_text(FunctionDefLibrary(), text, origin)
     if first:
         return FunctionDefLibrary(function=[_from_text(FunctionDef(), text, origin)])
     raise invalid(
-        f"{origin} is not a FunctionDef or a FunctionDefLibrary, in binary or in UTF-8 text; it may be empty or cut short"
+        f"{origin} is not a FunctionDef or a FunctionDefLibrary, in binary or in UTF-8 text; "
+        "it may be empty or cut short"
     )
 
 
@@ -60,7 +54,14 @@ def read_graph(source: Source) -> GraphDef:
     if _first_field(text):
         return _from_text(GraphDef(), text, origin)
     raise invalid(
-        f"{origin} is not a GraphDef, in binary or in UTF-8 text; it may be cut short, or be a SavedModel, which `load` opens"
+        f"{origin} is not a GraphDef, in binary or in UTF-8 text; "
+        "it may be cut short, or be a SavedModel, which `load` opens"
+    )
+
+
+def _graph_given(origin: str) -> Error:
+    return invalid(
+        f"{origin} is a GraphDef; register it with `register_graph`, naming its inputs and outputs"
     )
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,12 @@ EXAMPLE = Path(__file__).resolve().parents[2] / "examples/variable_add.pbtxt"
 
 
 def fnmesh(*args, status=0):
-    done = subprocess.run([sys.executable, "-m", "fnmesh", *map(str, args)], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "fnmesh", *map(str, args)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "COLUMNS": "200"},
+    )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done.stdout + done.stderr

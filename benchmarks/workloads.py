@@ -1,0 +1,188 @@
+"""The workloads that `runtimes.py` compares. Both runtimes get the FunctionDefs that TensorFlow traces.
+
+Each takes `variable(task, value)`, which makes a variable, and returns a function and its arguments.
+"""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+ALL = {}
+
+
+def workload(build):
+    ALL[build.__name__] = build
+    return build
+
+
+def on(task):
+    return tf.device(f"/job:worker/replica:0/task:{task}/device:CPU:0")
+
+
+def normal(*shape, scale=1.0):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def integers(high, *shape):
+    return np.random.default_rng(high).integers(0, high, shape)
+
+
+@workload
+def null_call(variable):
+    """One add on one worker"""
+
+    def f(x):
+        with on(0):
+            return x + 1
+
+    return f, [normal()]
+
+
+@workload
+def remote_variable(variable):
+    """A scalar variable on one worker, used on the other"""
+    v = variable(1, np.float32(2))
+
+    def f(x):
+        with on(1):
+            y = v + x
+        with on(0):
+            return 3 * y
+
+    return f, [normal()]
+
+
+@workload
+def transfer_64mb(variable):
+    """64 MiB from one worker to the other"""
+    v = variable(1, normal(16 << 20))
+
+    def f(x):
+        with on(1):
+            y = v + x
+        with on(0):
+            return tf.reduce_max(y)
+
+    return f, [normal()]
+
+
+@workload
+def upload_64mb(variable):
+    """64 MiB from the client to a worker"""
+
+    def f(x):
+        with on(0):
+            return tf.reduce_max(x)
+
+    return f, [normal(16 << 20)]
+
+
+@workload
+def mlp_train(variable):
+    """An SGD step of a 784-512-512-10 network over two workers, batch 128"""
+    sizes, tasks = [(784, 512), (512, 512), (512, 10)], [0, 1, 1]
+    layers = [
+        (task, variable(task, normal(*size, scale=0.05)), variable(task, normal(size[1], scale=0)))
+        for task, size in zip(tasks, sizes)
+    ]
+
+    def f(x, labels):
+        with tf.GradientTape() as tape:
+            for depth, (task, w, b) in enumerate(layers):
+                with on(task):
+                    x = (tf.nn.relu(x) if depth else x) @ w + b
+            with on(1):
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x))
+        gradients = tape.gradient(loss, [layer[1:] for layer in layers])
+        for (task, *weights), steps in zip(layers, gradients):
+            with on(task):
+                for weight, step in zip(weights, steps):
+                    weight.assign_sub(0.01 * step)
+        return loss
+
+    return f, [normal(128, 784), integers(10, 128)]
+
+
+@workload
+def transformer(variable):
+    """Four encoder blocks of width 256 over two workers, 4 x 128 tokens"""
+    width, heads = 256, 4
+    shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    blocks = [
+        (task, [variable(task, normal(*shape, scale=0.05)) for shape in shapes]) for task in (0, 0, 1, 1)
+    ]
+
+    def normalize(x):
+        mean, variance = tf.nn.moments(x, -1, keepdims=True)
+        return (x - mean) * tf.math.rsqrt(variance + 1e-5)
+
+    def f(x):
+        for task, (project, merge, widen, narrow) in blocks:
+            with on(task):
+                q, k, v = tf.unstack(tf.reshape(normalize(x) @ project, (4, 128, 3, heads, -1)), axis=2)
+                attention = tf.nn.softmax(tf.einsum("bqhd,bkhd->bhqk", q, k) / 8)
+                x += tf.reshape(tf.einsum("bhqk,bkhd->bqhd", attention, v), x.shape) @ merge
+                x += tf.nn.gelu(normalize(x) @ widen) @ narrow
+        with on(1):
+            return tf.reduce_mean(x, 1)
+
+    return f, [normal(4, 128, width)]
+
+
+@workload
+def loop_1000(variable):
+    """A loop of 1,000 small steps on one worker"""
+    w = variable(0, normal(32, 32, scale=0.1))
+
+    def f(x):
+        with on(0):
+            for _ in tf.range(1000):
+                x = tf.tanh(x @ w + 0.1)
+            return tf.reduce_sum(x)
+
+    return f, [normal(8, 32)]
+
+
+@workload
+def embedding_update(variable):
+    """Read and update 1,024 rows of a 256 MiB table on the other worker"""
+    table = variable(1, normal(1 << 20, 64))
+
+    def f(ids):
+        with on(1):
+            rows = tf.gather(table, ids)
+        with on(0):
+            step = 0.01 * tf.tanh(rows)
+            total = tf.reduce_sum(step)
+        with on(1):
+            table.scatter_sub(tf.IndexedSlices(step, ids))
+        return total
+
+    return f, [integers(1 << 20, 1024)]
+
+
+DISTRIBUTED = list(ALL)
+
+
+def _application(variable, build):
+    keras.utils.set_random_seed(0)
+    with variable.scope(0):
+        model = build(weights=None, classifier_activation=None)
+
+    def f(x):
+        with on(0):
+            return model(x, training=False)
+
+    return f, [normal(4, 224, 224, 3)]
+
+
+@workload
+def mobilenet(variable):
+    """MobileNetV2 on one worker, batch 4"""
+    return _application(variable, keras.applications.MobileNetV2)
+
+
+@workload
+def resnet(variable):
+    """ResNet50 on one worker, batch 4"""
+    return _application(variable, keras.applications.ResNet50)

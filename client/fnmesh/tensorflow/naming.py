@@ -1,0 +1,47 @@
+"""Names traced functions by their content, since TensorFlow's own names collide between processes."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fnmesh_graph import definitions
+from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, NameAttrList
+
+_SERIAL = re.compile(r"^__(?:inference|forward|backward)_+|_\d+(?=_|$)")
+# They name functions that only TensorFlow's own gradients use.
+_LINKS = ("backward_function_name", "forward_function_name")
+
+
+def library_of(concrete: Any) -> tuple[FunctionDefLibrary, dict[str, str]]:
+    """The functions that a concrete function needs, itself last, and the new name of each."""
+    traced = (*concrete.graph.as_graph_def().library.function, concrete.function_def)
+    known = {item.signature.name: FunctionDef.FromString(item.SerializeToString()) for item in traced}
+    names: dict[str, str] = {}
+    renamed: dict[str, FunctionDef] = {}
+
+    def visit(name: str) -> str:
+        if name not in known:
+            return name
+        if name not in names:
+            definition = known[name]
+            for node in definition.node_def:
+                if node.op in definitions.callees(node):
+                    node.op = visit(node.op)
+                for callee in _callee_attrs(node):
+                    callee.name = visit(callee.name)
+            for link in _LINKS:
+                definition.attr.pop(link, None)
+            definition.signature.name = ""
+            digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()[:16]
+            names[name] = definition.signature.name = f"{_SERIAL.sub('', name)[:100]}_{digest}"
+            renamed[names[name]] = definition
+        return names[name]
+
+    visit(concrete.function_def.signature.name)
+    return FunctionDefLibrary(function=renamed.values()), names
+
+
+def _callee_attrs(node: Any) -> Iterator[NameAttrList]:
+    for value in node.attr.values():
+        yield from [value.func] if value.HasField("func") else value.list.func
