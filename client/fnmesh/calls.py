@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 import numpy as np
 
+from fnmesh import packing
 from fnmesh.arguments import to_value
 from fnmesh.connection import MESH, RECONNECT_SECONDS, RETRY_PAUSE_SECONDS, Connection
 from fnmesh_protos import buffers, dtypes, rpc, tensors
@@ -309,6 +310,7 @@ class Caller:
         self._connection.check_open()
         packer = Packer()
         request.namespace, request.raw_results = self._connection.namespace, True
+        args = packing.spread(request, args)
         request.args.extend([to_value(arg, packer) for arg in args])
         if copy:
             packer.following = [memoryview(raw.tobytes()) for raw in packer.following]

@@ -23,11 +23,13 @@ def local(
     state: str | os.PathLike[str] | None = None,
     memory: int | None = None,
     plugins: Iterable[str] = (),
+    allow: Iterable[str] = (),
 ) -> Mesh:
     """Starts a coordinator and workers that end with the mesh's `with` block, or with this process.
 
     Only this user can reach them. With `state`, a folder, what they hold outlives them. `memory` limits
-    the bytes on each worker, and `plugins` names modules for them to import.
+    the bytes on each worker, and `plugins` names modules for them to import. Models and checkpoints may
+    be at any local path, and at the URLs below the prefixes in `allow`.
     """
     if workers < 1:
         raise invalid(f"a mesh needs at least one worker, not {workers}")
@@ -38,6 +40,7 @@ def local(
         state=None if state is None else os.path.abspath(state),
         memory=int(memory or 0),
         plugins=tuple(plugins),
+        allow=tuple(allow),
         parent=os.getpid(),
     )
     # In a session of its own, the coordinator outlives a signal to this process's group, and so can clean up.
