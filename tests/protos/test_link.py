@@ -1,0 +1,134 @@
+import asyncio
+import contextlib
+import logging
+import random
+
+import numpy as np
+import pytest
+import uvloop
+
+from fnmesh_protos import link, tensors, wire
+from fnmesh_protos.errors import Error
+from fnmesh_protos.link import Security
+from fnmesh_protos.v1.link_pb2 import Hello, Message
+from fnmesh_protos.values import Composite
+from tests.mutation import mutate_bytes
+from tests.protos.frames import WHOLE, chunked_frames, frame, header
+
+SECURITY = Security(b"secret")
+HELLO = frame(Message(hello=Hello(secret=SECURITY.secret)))
+VALUES = [
+    np.arange(6, dtype=np.int16).reshape(2, 3).T,
+    np.array(True),
+    np.zeros((0, 3)),
+    Composite("list", (tensors.strings([b"", b"a\0"]), Composite("empty"))),
+]
+LARGE = np.arange(3 << 20)
+
+
+def plain(value):
+    if isinstance(value, Composite):
+        return value.kind, list(map(plain, value.parts))
+    return value.dtype, value.shape, value.tolist()
+
+
+class Inbox:
+    """Each message with its values, and None for each link that closes."""
+
+    def __init__(self):
+        self._events = asyncio.Queue()
+
+    def on_message(self, link, message, values):
+        self._events.put_nowait((message, values))
+
+    def on_close(self, link):
+        self._events.put_nowait(None)
+
+    async def get(self):
+        return await asyncio.wait_for(self._events.get(), 60)
+
+    async def until_closed(self):
+        events = []
+        while event := await self.get():
+            events.append(event)
+        return events
+
+
+def with_listener(scenario):
+    async def run():
+        inbox = Inbox()
+        server, address = await link.listen("127.0.0.1:0", inbox, SECURITY)
+        with contextlib.closing(server):
+            await scenario(address, inbox)
+
+    uvloop.run(run())
+
+
+async def feed(address, inbox, raw, *, hang_up=True):
+    _, writer = await asyncio.open_connection(*link.split_address(address))
+    with contextlib.closing(writer):
+        writer.write(raw)
+        if hang_up:
+            writer.close()
+        return await inbox.until_closed()
+
+
+def test_small_messages_pass_a_large_one_and_a_cancelled_one_never_arrives():
+    async def scenario(address, inbox):
+        sender = await link.dial(address, Inbox(), SECURITY)
+        withdrawn = sender.send(Message(commit=1), [LARGE])
+        sender.send(Message(commit=2), [LARGE])
+        await asyncio.sleep(0)
+        withdrawn.cancel()
+        sender.send(Message(commit=3), VALUES)
+        (small, values), (large, (array,)) = await inbox.get(), await inbox.get()
+        assert (small.commit, large.commit) == (3, 2)
+        assert list(map(plain, values)) == list(map(plain, VALUES))
+        np.testing.assert_array_equal(array, LARGE)
+        sender.finish()
+        assert await inbox.until_closed() == []
+
+    with_listener(scenario)
+
+
+@pytest.mark.parametrize(
+    "greeting",
+    [b"", frame(Message(hello=Hello(secret=b"wrong"))), header(WHOLE, size=1 << 40)],
+    ids=["none", "wrong", "enormous"],
+)
+def test_a_stranger_is_not_heard(greeting):
+    async def scenario(address, inbox):
+        assert await feed(address, inbox, greeting + frame(Message(commit=1)), hang_up=False) == []
+
+    with_listener(scenario)
+
+
+def test_damaged_frames_close_their_link_and_no_other(caplog):
+    good = frame(Message(commit=1), VALUES) + chunked_frames(1, Message(commit=2), VALUES)
+    caplog.set_level(logging.ERROR)
+
+    async def scenario(address, inbox):
+        bystander = await link.dial(address, Inbox(), SECURITY)
+        rng = random.Random(0)
+        assert len(await feed(address, inbox, HELLO + good)) == 2
+        counts = {len(await feed(address, inbox, HELLO + mutate_bytes(rng, good))) for _ in range(1000)}
+        assert counts >= {0, 1, 2}
+        bystander.send(Message(commit=7))
+        assert (await inbox.get())[0].commit == 7
+        bystander.close()
+
+    with_listener(scenario)
+    assert not caplog.records
+
+
+def test_damaged_values_are_decoded_or_refused():
+    layout, parts, _ = wire.pack(VALUES)
+    payload, rng, refusals = b"".join(parts), random.Random(0), 0
+    for _ in range(5000):
+        damaged = rng.choice([(mutate_bytes(rng, layout), payload), (layout, mutate_bytes(rng, payload))])
+        try:
+            wire.unpack(damaged[0], np.frombuffer(damaged[1], np.uint8))
+        except Error as error:
+            assert error.code.name in ("INVALID_ARGUMENT", "UNIMPLEMENTED")
+            refusals += 1
+    assert refusals > 1000
