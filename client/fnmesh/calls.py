@@ -15,7 +15,7 @@ import numpy as np
 
 from fnmesh import packing
 from fnmesh.arguments import to_value
-from fnmesh.connection import MESH, RECONNECT_SECONDS, RETRY_PAUSE_SECONDS, Connection
+from fnmesh.connection import MESH, RECONNECT_SECONDS, RESEND_SECONDS, RETRY_PAUSE_SECONDS, Connection
 from fnmesh_protos import buffers, dtypes, rpc, tensors
 from fnmesh_protos.chunks import Assembler, Packer
 from fnmesh_protos.errors import Error
@@ -57,7 +57,8 @@ class CallFuture(Future[T]):
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.args: Sequence[Any] = ()  # a remote tensor among them must outlive the call
         self.sends = 0
-        self.lost_at: float | None = None
+        # When it first lost its stream, and when it last lost one that worked.
+        self.first_lost_at = self.lost_at = 0.0
         self.finish = finish
         self._connection = connection
         self._cancelling = False
@@ -163,9 +164,11 @@ class Lane:
     def _serve(self, outbox: "queue.SimpleQueue[int | None]") -> None:
         while True:
             failure: grpc.RpcError | None = None
-            opened = time.monotonic()
+            worked = False
             try:
-                for frame in self._open(self._frames(outbox), metadata=self._connection.metadata):
+                stream = self._open(self._frames(outbox), metadata=self._connection.metadata)
+                worked = rpc.OPENED_HEADER in (stream.initial_metadata() or ())
+                for frame in stream:
                     self._on_frame(frame, outbox)
             except grpc.RpcError as error:
                 failure = error
@@ -174,7 +177,7 @@ class Lane:
                     self._fail_all(exception)
             outbox.put(None)
             self._downloads.clear()
-            self._give_up_on_some(failure, time.monotonic() - opened)
+            self._give_up_on_some(failure, worked)
             time.sleep(RETRY_PAUSE_SECONDS)
             with self._lock:
                 if not self._pending and (not self._held or self._connection.closed):
@@ -253,14 +256,15 @@ class Lane:
             call.request, call.packer, call.args = None, None, ()
         return call
 
-    def _give_up_on_some(self, failure: grpc.RpcError | None, lasted: float) -> None:
+    def _give_up_on_some(self, failure: grpc.RpcError | None, worked: bool) -> None:
         now = time.monotonic()
         with self._lock:
             pending = list(self._pending.items())
         for tag, call in pending:
-            # A stream that outlived any attempt to connect was a working one, so this outage is a new one.
-            call.lost_at = now if call.lost_at is None or lasted > RECONNECT_SECONDS / 2 else call.lost_at
-            error = self._connection.final_error(failure, now - call.lost_at > RECONNECT_SECONDS)
+            call.first_lost_at = call.first_lost_at or now
+            call.lost_at = now if worked else call.lost_at or now
+            too_late = now - call.lost_at > RECONNECT_SECONDS or now - call.first_lost_at > RESEND_SECONDS
+            error = self._connection.final_error(failure, too_late)
             if error is None and call.deadline is not None and now > call.deadline:
                 error = _unanswered()
             if error is not None or call.done():

@@ -17,8 +17,9 @@ from fnmesh_protos.tls import TLS
 from fnmesh_protos.v1 import mesh_pb2
 
 MESH = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"].methods_by_name
-# Well within the time for which the coordinator keeps outcomes.
-RECONNECT_SECONDS = 60
+RECONNECT_SECONDS = 60  # for one outage
+# From a call's first outage. It is well within the time for which the coordinator keeps outcomes.
+RESEND_SECONDS = 300
 RETRY_PAUSE_SECONDS = 0.05
 # The codes with which gRPC itself reports a broken connection or a server that went away.
 _TRANSIENT = (

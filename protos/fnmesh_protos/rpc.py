@@ -13,6 +13,8 @@ from fnmesh_protos.v1.mesh_pb2 import Failure
 
 TOKEN_VARIABLE = "FNMESH_TOKEN"
 FAILURE_TRAILER = "fnmesh-error-bin"
+# Sent as a stream opens, so that its client can tell one that broke from one that never worked.
+OPENED_HEADER = ("fnmesh-stream", "open")
 # A tensor larger than this travels in chunks of this size.
 CHUNK_BYTES = 1 << 20
 MAX_MESSAGE_BYTES = (1 << 31) - 1

@@ -34,6 +34,7 @@ class CallStream:
 
     async def serve(self) -> None:
         """Ends once the client has no more to send, or the server is closing, and all has been answered."""
+        await self._context.send_initial_metadata([rpc.OPENED_HEADER])
         reading = asyncio.create_task(self._read())
         closing = asyncio.create_task(self._intake.closing.wait())
         for task in (reading, closing):

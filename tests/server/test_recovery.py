@@ -4,10 +4,12 @@ import signal
 import time
 
 import numpy as np
+import pytest
 
 import fnmesh
-from fnmesh import op
+from fnmesh import calls, op
 from fnmesh_server import limits
+from tests.faults.proxy import Proxy
 from tests.server.functions import ONE, move_through_gate, register
 from tests.server.support import FIRST, PATIENCE, SECOND, Server, await_workers, refused
 
@@ -67,6 +69,25 @@ def test_removing_a_function_does_not_harm_a_call_whose_arguments_are_on_their_w
         server.signal_worker(mesh, 1, signal.SIGCONT)
     assert call.result(PATIENCE) == [len(ones)]
     assert accounts.read() == (100, 0)
+
+
+@pytest.mark.parametrize("limit", ["RECONNECT_SECONDS", "RESEND_SECONDS"])
+def test_short_outages_do_not_add_up_but_have_an_end(server, mesh, accounts, gate, monkeypatch, limit):
+    name = register(mesh, move_through_gate, accounts.a, accounts.b, b"").name
+    monkeypatch.setattr(calls, limit, 1)
+    with Proxy(server.port) as proxy, fnmesh.connect(proxy.address, namespace=mesh.namespace) as distant:
+        call = distant.submit(name, accounts.a, accounts.b, gate.path)
+        gate.await_arrivals()
+        proxy.cut()
+        gate.await_arrivals(2)
+        time.sleep(1.1)
+        proxy.cut()
+        if limit == "RESEND_SECONDS":
+            with refused("UNAVAILABLE"):
+                call.result(PATIENCE)
+        else:
+            gate.open()
+            assert call.result(PATIENCE) == [1]
 
 
 def test_after_the_coordinator_restarts_an_old_handle_is_not_found():
