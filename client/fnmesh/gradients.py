@@ -68,7 +68,7 @@ class ValueAndGradient:
 
 
 def value_and_grad(function: "Function", wrt: Choice | Sequence[Choice] | None = None) -> ValueAndGradient:
-    """Differentiates the sum of the first result: by default in the float variables, or if none the float tensors."""
+    """Differentiates the first result's sum: by default in the float variables, or else the float tensors."""
     choices = [wrt] if isinstance(wrt, int | str | VariableHandle) else wrt
     if choices is not None and not choices:
         raise invalid("`wrt` is empty; name an argument, or leave it out for the default")

@@ -32,7 +32,7 @@ def derive(library: Library, request: DifferentiateRequest) -> FunctionDefLibrar
 
 
 def expand(definition: FunctionDef, lookup: Lookup, library: Library) -> FunctionDef:
-    """Replaces SymbolicGradient nodes. `library` is this plan's own copy, and gets the functions that they call."""
+    """Replaces SymbolicGradient nodes. `library`, this plan's own copy, gets the functions that they call."""
     expander = _expander(lookup, library)
     expanded = expander.expand(definition)
     library.apply({name: Entry(made) for name, made in expander.functions.made.items()})

@@ -19,11 +19,27 @@ from tests.kernels import oracle
 
 SMOOTH = (np.float32, np.float64, np.complex64, np.complex128)
 # TensorFlow differentiates these and fnmesh refuses to.
-REFUSED = set()
+REFUSED = {"MatrixSquareRoot"}
 # Where TensorFlow is no oracle, and why.
-SKIPPED = {}
+SKIPPED = {
+    "MatrixDiagV2": "its gradient aligns the diagonals as V3 does, and the op does not",
+    **dict.fromkeys(
+        ["FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3"],
+        "it credits x with the gradients of the saved statistics, which are inputs of their own",
+    ),
+}
+# TensorFlow forgets to conjugate the complex gradients of these, so only real cases are compared.
+UNCONJUGATED = {"SquaredDifference", "MulNoNan", "Xdivy", "Xlogy", "Xlog1py"}
+# TensorFlow drops all or part of the gradients of their other outputs.
+FIRST_OUTPUT_ONLY = {
+    "FusedBatchNorm",
+    "FusedBatchNormV2",
+    "FusedBatchNormV3",
+    "SoftmaxCrossEntropyWithLogits",
+    "CTCLoss",
+}
 # Their gradient ops run on the host and have no gradient themselves.
-REVERSE_ONLY = {"FractionalMaxPool", "FractionalAvgPool", "SparseFillEmptyRows"}
+REVERSE_ONLY = {"FractionalMaxPool", "FractionalAvgPool", "SparseFillEmptyRows", "SparseAdd"}
 
 
 def has_gradient_in_tensorflow(op):
@@ -40,6 +56,8 @@ def cases_by_op():
             if any(isinstance(x, oracle.Var) for x in inputs) or case.op in SKIPPED:
                 continue
             floats = [x for x in inputs if x.dtype in SMOOTH]
+            if case.op in UNCONJUGATED and any(x.dtype.kind == "c" for x in floats):
+                continue
             if floats and all(x.size for x in floats):
                 found.setdefault(case.op, []).append(case)
     # Finite inputs first: what a gradient is at infinity is nobody's promise.
@@ -58,7 +76,7 @@ def like(array, seed):
 
 
 def tensorflow_gradients(case):
-    """The gradients of the outputs and, by position, those of the inputs. None if the case has none."""
+    """The gradients of the outputs and, by position, those of the inputs. None unless they are finite."""
     inputs = tf.nest.map_structure(tf.constant, case.inputs)
     sources = {i: x for i, x in enumerate(tf.nest.flatten(inputs)) if x.dtype in SMOOTH}
     op = getattr(tf.raw_ops, case.op)
@@ -67,8 +85,8 @@ def tensorflow_gradients(case):
             tape.watch(sources)
             outputs = tf.nest.flatten(op(**dict(zip(inspect.signature(op).parameters, inputs)), **case.attrs))
         seeds = [like(oracle._numpy(y), 1) for y in outputs]
-        if case.op.startswith("FusedBatchNorm") and "Grad" not in case.op:
-            seeds[1:] = map(np.zeros_like, seeds[1:])  # TensorFlow ignores those of the statistics
+        if case.op in FIRST_OUTPUT_ONLY:
+            seeds[1:] = map(np.zeros_like, seeds[1:])
         targets = [(y, tf.constant(seed)) for y, seed in zip(outputs, seeds) if y.dtype in SMOOTH]
         found = (
             tape.gradient([y for y, _ in targets], sources, [seed for _, seed in targets]) if targets else {}
@@ -76,7 +94,7 @@ def tensorflow_gradients(case):
     except (tf.errors.OpError, LookupError, NotImplementedError, ValueError, TypeError):
         return None
     found = {i: tf.convert_to_tensor(g).numpy() for i, g in found.items() if g is not None}
-    return (seeds, found) if found else None
+    return (seeds, found) if found and all(np.isfinite(g).all() for g in found.values()) else None
 
 
 def run_derived(case, mode, args):
@@ -121,7 +139,7 @@ def test_gradient_matches_tensorflow(op):
     for i, want in wanted.items():
         oracle.assert_same(found[i], want, max(case.tolerance or 0, 1e-3))
     # Forward mode is the adjoint of the reverse mode that was just checked.
-    if op in gradients.registry.GRADIENTS and all(np.isfinite(g).all() for g in wanted.values()):
+    if op in gradients.registry.GRADIENTS:
         tangents = [
             like(x, 2) if i in wanted or x.dtype not in SMOOTH else np.zeros_like(x)
             for i, x in enumerate(inputs)

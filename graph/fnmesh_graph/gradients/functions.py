@@ -69,7 +69,7 @@ class Functions:
         if key(callee) not in self._graphs:
             definition = self.find(callee.name)
             graph = definitions.read(definition, callee.attrs, self.find)
-            # Every call that TensorFlow traces has this note, which there only names the callee's own gradient.
+            # Every traced call has this note, and there it means the callee's own gradient.
             notes = {
                 node.name: {OVERRIDE: node.attr[OVERRIDE].s.decode(errors="replace")}
                 for node in definition.node_def

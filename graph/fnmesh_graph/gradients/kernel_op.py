@@ -13,9 +13,11 @@ from fnmesh_protos.errors import Error, unimplemented
 KERNEL_VJP = "_KernelVjp"
 signatures.declare(
     KERNEL_VJP,
-    'input_arg { name: "inputs" type_list_attr: "Tin" } output_arg { name: "gradients" type_list_attr: "Tout" }'
+    'input_arg { name: "inputs" type_list_attr: "Tin" }'
+    ' output_arg { name: "gradients" type_list_attr: "Tout" }'
     ' attr { name: "Tin" type: "list(type)" } attr { name: "Tout" type: "list(type)" }'
-    ' attr { name: "f" type: "func" } attr { name: "wrt" type: "list(int)" } attr { name: "outputs" type: "list(int)" }',
+    ' attr { name: "f" type: "func" } attr { name: "wrt" type: "list(int)" }'
+    ' attr { name: "outputs" type: "list(int)" }',
 )
 
 

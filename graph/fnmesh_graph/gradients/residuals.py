@@ -19,7 +19,7 @@ _MEASURES = frozenset({"Shape", "Size", "Rank", "TensorListLength"})
 
 class Residuals:
     def __init__(self, op: Site, body: Body, args: Sequence[Value], fixed: Mapping[Ref, Value]) -> None:
-        """Made before the gradient is added. `fixed` maps arguments to the caller's values that they always hold."""
+        """Made before the gradient is added. `fixed` has the caller's value for each unchanging argument."""
         self._op, self._body, self._fixed = op, body, fixed
         self._args = {arg.ref.name for arg in args}
         self._boundary = body.add(Node("backward", "NoOp"))

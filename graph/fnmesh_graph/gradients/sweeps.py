@@ -79,7 +79,7 @@ def as_if(op: Site, formula: Callable[..., Value], gradient: Value) -> Gradients
 
 
 def _transposed(op: Site, *tangents: Value | None) -> Tangents:
-    """A reverse rule is linear in the gradients that it gets, and its own gradient in them is the forward rule."""
+    """A reverse rule is linear in the gradients that it gets. Its gradient in them is the forward rule."""
     probes = {i: op.outputs[i].zeros() for i in op.needed}
     start = len(op.body.nodes)
     found = _gradient_rule(op.node)(op, *(probes.get(i) for i in range(len(op.outputs))))
@@ -105,7 +105,7 @@ def _gradient_rule(node: Node) -> Callable[..., Gradients]:
     name = registry.rule_name(node)
     if name != node.op and name not in registry.GRADIENTS:
         raise unimplemented(
-            f"the node has the custom gradient {name!r}, whose rule stayed in the Python process that traced it; "
+            f"the node has the custom gradient {name!r}, whose rule stayed in Python; "
             "move that computation into a function and give it a gradient with `set_gradient`, "
             "or take the gradient with TensorFlow before registering"
         )

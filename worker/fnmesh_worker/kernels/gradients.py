@@ -58,7 +58,7 @@ def kernel_vjp(
         all(0 <= i < len(takes) and is_continuous(takes[i]) and i not in forward.static for i in wrt)
         and all(0 <= i < len(gives) and is_continuous(gives[i]) for i in outputs)
         and [x.dtype for x in inputs] == [*takes, *(gives[i] for i in outputs)],
-        f"the inputs must be those of {f.name} and then the gradients of `outputs`, and `wrt` must name floats",
+        f"give the inputs of {f.name} and then the gradients of `outputs`; `wrt` must name floats",
     )
     primals, gradients = inputs[: len(takes)], inputs[len(takes) :]
 

@@ -9,4 +9,5 @@ from fnmesh_graph.gradients.rules import (  # noqa: F401
     loops,
     networks,
     segments,
+    special,
 )

@@ -120,3 +120,8 @@ def zero_where_x_is(op: Site, g: Value) -> Gradients:
     below = -y * y if op.node.op == "Xdivy" else y + 1 if op.node.op == "Xlog1py" else y
     by_x = x.apply("NotEqual", 0).cast(x.dtype).apply(op.node.op, y)
     return _each(op, g * by_x, g * x.apply("Xdivy", below))
+
+
+@gradient("NextAfter")
+def next_after(op: Site, g: Value) -> Gradients:
+    return [unbroadcast(g, op.inputs[0])]

@@ -84,7 +84,8 @@ def branch_gradient(op: Site, *gradients: Value | None) -> Gradients:
 
     saved = iter(_record(op, each))
     passed = [{**{v.ref: next(saved) for v in b.residuals.saved}, **b.residuals.captured} for b in each]
-    operands = {value.ref: value for values in (given, *passed) for value in values.values()}
+    values = [*given.values(), *(value for own in passed for value in own.values())]
+    operands = {value.ref: value for value in values}
     callees = []
     for branch, own in zip(each, passed):
         body = Body()

@@ -1,7 +1,7 @@
 """Ops whose shapes depend on their data. They run on the host, out of JAX's sight."""
 
 from fnmesh_graph.gradients import rows
-from fnmesh_graph.gradients.body import Value
+from fnmesh_graph.gradients.body import INT64, Value
 from fnmesh_graph.gradients.registry import Gradients, Site, gradient, linear
 from fnmesh_graph.gradients.sweeps import as_if
 
@@ -50,3 +50,37 @@ def ragged_to_sparse(op: Site, _: None, g: Value, __: None) -> Gradients:
 def fill_empty_rows(op: Site, _: None, g: Value, *__: None) -> Gradients:
     values, default = op.body.emit_all("SparseFillEmptyRowsGrad", op.outputs[3], g)
     return [None, values, None, default]
+
+
+@gradient("SparseAdd")
+def sparse_add(op: Site, _: None, g: Value, __: None) -> Gradients:
+    a, b = op.body.emit_all("SparseAddGrad", g, op.inputs[0], op.inputs[3], op.output)
+    return [None, a, None, None, b]
+
+
+# These only move values. Run on their positions, they say where each went.
+
+
+@gradient("SparseReorder", "SparseSlice")
+def sparse_move(op: Site, _: None, g: Value, *__: None) -> Gradients:
+    indices, values, *others = op.inputs
+    positions = op.body.emit("Range", 0, values.length(), 1)
+    return [None, rows.Rows(op.again([indices, positions, *others])[1].cast(INT64), g)]
+
+
+@gradient("RaggedGather")
+def ragged_gather(op: Site, *gradients: Value) -> Gradients:
+    *splits, values, indices = op.inputs
+    sources = op.again([*splits, op.body.emit("Range", 0, values.length(), 1), indices])[-1]
+    return [*[None] * len(splits), rows.Rows(sources.cast(INT64), gradients[-1])]
+
+
+@gradient("RaggedTensorToTensor")
+def ragged_to_tensor(op: Site, g: Value) -> Gradients:
+    shape, values, default, *partitions = op.inputs
+    count = values.apply("Size")
+    positions = op.body.emit("Range", 0, count, 1).apply("Reshape", values.shape())
+    extra = (op.body.emit("Range", 0, default.apply("Size"), 1) + count).apply("Reshape", default.shape())
+    sources = op.again([shape, positions, extra, *partitions])[0]
+    sums = g.apply("UnsortedSegmentSum", sources, count + default.apply("Size"))
+    return [None, sums.apply("GatherV2", positions, 0), sums.apply("GatherV2", extra, 0)]
