@@ -57,7 +57,7 @@ def own_dtype(item: Any) -> DType | None:
     if isinstance(item, VariableHandle):
         return dtypes.RESOURCE
     if isinstance(item, RemoteTensor):
-        return item.dtype
+        return np.dtype(item.dtype)
     if hasattr(item, "__array__"):
         return literals.to_array(item).dtype
     return np.from_dlpack(item).dtype if hasattr(item, "__dlpack__") else None

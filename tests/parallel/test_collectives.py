@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fnmesh
+from fnmesh_graph.building import set_attr
 from tests.parallel.support import fails, values
 
 
@@ -75,6 +76,24 @@ def test_collectives_in_nested_loops_and_branches(trio):
     calls = trio.variable("calls", np.int32(0))
     np.testing.assert_allclose(trio.call(run, start, 41, calls).read(), want)
     assert values(calls) == [41] * 3
+
+
+def test_a_collective_in_a_call_that_is_not_inlined(mesh, pair):
+    inner = fnmesh.trace(lambda x: fnmesh.all_reduce(x + 1))
+    library = fnmesh.trace(lambda x: inner(x) * x).build(1).library
+    set_attr(library.function[0], "_noinline", True)
+    assert values(pair.call(mesh.register(library), pair.pack([1, 2]))[0]) == [5, 10]
+
+
+def test_a_loop_with_a_collective_can_read_a_shared_variable_but_not_write_it(mesh, pair):
+    shared = mesh.variable("shared", np.int32(3))
+
+    def run(body):
+        return values(pair.call(fnmesh.trace(lambda x: fnmesh.while_loop(lambda x: x < 50, body, x)), 1))
+
+    assert run(lambda x: fnmesh.all_reduce(x * shared)) == [216, 216]
+    with fails("write no shared variable"):
+        run(lambda x: shared.assign_add(x) or fnmesh.all_reduce(x))
 
 
 @pytest.mark.parametrize("steps", [[0, 1], [3, 2]])

@@ -73,7 +73,7 @@ def test_components_take_their_own_paths_and_send_nothing(mesh, pair):
 def test_a_registered_function_can_be_called_in_a_trace(mesh, pair):
     scale = pair.variable("scale", pair.pack([2.0, 3.0]))
     scaled = mesh.register(fnmesh.trace(lambda x, by, v: x * by * v).build(1.0, 1.0, scale).library)
-    result = pair.call(fnmesh.trace(lambda x: scaled(x, 10, scale)[0] + 1), pair.pack([1.0, 2.0]))
+    result = fnmesh.trace(lambda x: scaled(x, 10, scale)[0] + 1).on(pair)(pair.pack([1.0, 2.0]))
     assert values(result) == [21, 61]
 
 

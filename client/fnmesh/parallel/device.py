@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from grpc import StatusCode
 
-from fnmesh import single_ops
+from fnmesh import definitions, single_ops
 from fnmesh.arguments import Remote
 from fnmesh.calls import CallFuture
 from fnmesh.functions import Function, explain
@@ -42,7 +42,7 @@ class ParallelDevice:
         if any(isinstance(member, ParallelDevice) and member.mesh is not mesh for member in members):
             raise invalid("a nested parallel device belongs to another mesh; make it from this one")
         available = [device for worker in mesh.workers() for device in worker.devices]
-        self.mesh = mesh
+        self.mesh: Mesh = mesh
         self.members = tuple(
             devices.matching(member, available, strict=True)[0] if isinstance(member, str) else member
             for member in members
@@ -114,8 +114,12 @@ class ParallelDevice:
             undo.pop_all()
         return PackedVariable(self, made)
 
+    def register(self, source: definitions.Source, **options: Any) -> Function:
+        """Registers with the mesh. With `call`, it lets `traced.on(device)` work like `traced.on(mesh)`."""
+        return self.mesh.register(source, **options)
+
     def call(self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any) -> Any:
-        """Takes the options of `Mesh.call`. A traced function's results keep their structure."""
+        """Takes the options of `Mesh.call`, except `keep`. A traced function's results keep their structure."""
         return self._start_call(function, args, timeout, options).wait()
 
     def submit(
