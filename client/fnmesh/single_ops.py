@@ -57,7 +57,8 @@ def own_dtype(item: Any) -> DType | None:
     if isinstance(item, VariableHandle):
         return dtypes.RESOURCE
     if isinstance(item, RemoteTensor):
-        return np.dtype(item.dtype)
+        dtype: DType = item.dtype
+        return dtype
     if hasattr(item, "__array__"):
         return literals.to_array(item).dtype
     return np.from_dlpack(item).dtype if hasattr(item, "__dlpack__") else None

@@ -119,7 +119,7 @@ class ParallelDevice:
         return self.mesh.register(source, **options)
 
     def call(self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any) -> Any:
-        """Takes the options of `Mesh.call`, except `keep`. A traced function's results keep their structure."""
+        """Takes the options of `Mesh.call` but `keep`. A traced function's results stay nested."""
         return self._start_call(function, args, timeout, options).wait()
 
     def submit(
