@@ -57,10 +57,10 @@ def own_dtype(item: Any) -> DType | None:
     if isinstance(item, VariableHandle):
         return dtypes.RESOURCE
     if isinstance(item, RemoteTensor):
-        dtype: DType = item.dtype
-        return dtype
+        return item.dtype
     if hasattr(item, "__array__"):
-        return literals.to_array(item).dtype
+        dtype: DType = literals.to_array(item).dtype
+        return dtype
     return np.from_dlpack(item).dtype if hasattr(item, "__dlpack__") else None
 
 
