@@ -129,8 +129,8 @@ class Call:
                 results[position] = value.copy() if written and isinstance(value, np.ndarray) else value
             for index, write in enumerate(done.writes):
                 variable, home = homes[write.resource]
-                value = written[index] if written else None
-                self.effects.append(Effect(variable, variable.after(write, home), value, write.edits))
+                stored = written[index] if written else None
+                self.effects.append(Effect(variable, variable.after(write, home), stored, write.edits))
         self.reply = Reply(b"", [result for result in results if isinstance(result, np.ndarray)])
 
 
@@ -189,7 +189,7 @@ class ReadVariable(_VariableCall):
     may_write = False
 
     def source(self) -> Source:
-        return sources.read(self.dtype())
+        return sources.read(self.dtype(), self.handles[0].is_tensor)
 
 
 class AssignVariable(_VariableCall):

@@ -1,11 +1,11 @@
-"""Cuts a SavedModel into what serving it takes: a function for each signature, and the steps that set it up."""
+"""Cuts a SavedModel into a function for each signature, and the steps that set it up."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fnmesh_graph.graph_defs import Importer, RestoreStep
 from fnmesh_graph.graph_defs.catalog import RESOURCES
-from fnmesh_protos import tensors
+from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import Error, not_found
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from fnmesh_protos.tf.saved_model_pb2 import SignatureDef, TensorInfo
@@ -74,7 +74,8 @@ def describe(signature: SignatureDef) -> SignatureInfo:
     def specs(infos: Mapping[str, TensorInfo], defaults: Iterable[str]) -> Iterator[TensorSpec]:
         for name, info in flatten(infos).items():
             shape = info.tensor_shape if info.HasField("tensor_shape") else tensors.shape_to_proto(None)
-            yield TensorSpec(name=name, dtype=info.dtype % 100, shape=shape, has_default=name in defaults)
+            dtype = dtypes.to_enum(dtypes.from_enum(info.dtype))  # without a reference type's mark
+            yield TensorSpec(name=name, dtype=dtype, shape=shape, has_default=name in defaults)
 
     return SignatureInfo(
         inputs=specs(signature.inputs, signature.defaults), outputs=specs(signature.outputs, ())

@@ -91,7 +91,7 @@ def unload(
 
 
 def is_model_source(text: str) -> bool:
-    """Whether it is meant as a SavedModel, rightly or not: a Keras file gets the advice that loading gives."""
+    """Whether it is meant as a SavedModel, rightly or not: a Keras file should get a load's advice."""
     return model_files.is_url(text) or os.path.isdir(text) or model_files.is_model_file(Path(text).name)
 
 

@@ -42,8 +42,8 @@ class SignatureCall(Call):
         for variable in self.variables:
             if variable.info is not None and variable.info.lost:
                 raise data_loss(
-                    f"the model {self.model.name!r} lost its variable {variable.name!r} with a worker; load it "
-                    "again with replace=True, and run the mesh with --state to prevent this"
+                    f"the model {self.model.name!r} lost its variable {variable.name!r} with a worker; "
+                    "load it again with replace=True, and run the mesh with --state to prevent this"
                 ).at(worker=devices.worker_of(variable.device))
 
     def conclude(self) -> None:

@@ -167,6 +167,6 @@ def _check_match(variable: Variable, tensor: TensorSlice) -> None:
     if (dtype, tuple(info.shape)) != (tensor.dtype, tensor.shape):
         raise invalid(
             f"the variable {variable.name!r} is {dtypes.name(dtype)}{describe_shape(info.shape)}, but "
-            f"{tensor.reader.label} has {dtypes.name(tensor.dtype)}{describe_shape(tensor.shape)}, so nothing "
-            "was restored; use a checkpoint of these variables, or delete this one first"
+            f"{tensor.reader.label} has {dtypes.name(tensor.dtype)}{describe_shape(tensor.shape)}, so "
+            "nothing was restored; use a checkpoint of these variables, or delete this one first"
         )

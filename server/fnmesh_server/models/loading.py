@@ -63,7 +63,7 @@ async def set_up(
     room = free_room(coordinator)
     items = [(restore.step.resource, restore.size) for restore in restores]
     homes = packing.pack(f"the model in {saved.folder.label}", items, room)
-    progress.total = sum(item.size for item in [*restores, *unused])
+    progress.total = sum(size for _, size in items) + sum(tensor.size for tensor in unused)
     await progress.advance(0)
     try:
         for restore, home in zip(restores, homes):
@@ -129,7 +129,8 @@ def _is_assignment(step: RestoreStep, saved: Sequence[TensorSlice]) -> bool:
     declared = tensors.shape_from_proto(handle.attr["shape"].shape) if "shape" in handle.attr else None
     if declared and not tensors.fits(tensor.shape, declared):
         raise invalid(
-            f"tensor {tensor.key!r} of {tensor.reader.label} has shape {describe_shape(tensor.shape)}, but the "
-            f"model's variable has {describe_shape(declared)}; use the checkpoint that was saved with this model"
+            f"tensor {tensor.key!r} of {tensor.reader.label} has shape {describe_shape(tensor.shape)}, "
+            f"but the model's variable has {describe_shape(declared)}; "
+            "use the checkpoint that was saved with this model"
         )
     return True

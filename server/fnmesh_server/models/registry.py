@@ -1,4 +1,4 @@
-"""Loads, replaces and unloads models. One small journal write makes each change, so none is ever half made."""
+"""Loads, replaces and unloads models. One journal write makes each change, so none is half made."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -47,7 +47,8 @@ class Registry:
             if old is not None and not request.replace:
                 raise Error(
                     StatusCode.ALREADY_EXISTS,
-                    f"a model is already named {name!r}; pass replace=True, unload it, or choose another name",
+                    f"a model is already named {name!r}; "
+                    "pass replace=True, unload it, or choose another name",
                 )
             progress = loading.Progress(send)
             async with Staging(self._coordinator, progress.advance) as staging:

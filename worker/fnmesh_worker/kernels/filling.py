@@ -27,11 +27,12 @@ class Filling(Editable, kind="filling"):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.array.shape
+        return tuple(self.array.shape)
 
     @property
     def dtype(self) -> DType:
-        return self.array.dtype
+        dtype: DType = self.array.dtype
+        return dtype
 
     @property
     def nbytes(self) -> int:
