@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Every test process would otherwise compile the project's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmark generate
 
