@@ -145,3 +145,32 @@ def test_rows_survive_loops_and_branches(mesh):
     _, (rows,) = function.value_and_grad(remote.name)(x, *captured)
     assert sorted(rows.ids) == [0, 2, 5, 5]
     assert_close(scattered(rows, (6, 3)), dense_gradients(tape, total, [table])[0])
+
+
+def test_tensor_arrays_outside_loops(mesh):
+    def function(x):
+        array = tf.TensorArray(tf.float32, 2, dynamic_size=True, infer_shape=False, clear_after_read=False)
+        array = array.split(x, [2, 2]).write(2, x[1:3] ** 2).scatter([3], [tf.sin(x[:2])])
+        return tf.reduce_sum(array.gather([3, 0]) ** 2) + tf.reduce_sum(tf.cos(array.concat()))
+
+    x, tangent = tf.constant(normal(4, 2)), normal(4, 2, seed=1)
+    ours, _, _ = register(mesh, function, tf.TensorSpec([4, 2]))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        total = function(x)
+    wanted = tf.convert_to_tensor(tape.gradient(total, x))
+    assert_close(ours.vjp()(x, 1.0)[0], wanted)
+    assert_close(ours.jvp()(x, tangent)[1], tf.reduce_sum(wanted * tangent))
+
+
+def test_a_branch_that_tensorflow_differentiated_can_be_differentiated_again(mesh):
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.cond(x > 0, lambda: x * x * x, lambda: tf.sin(x) * x)
+        return tape.gradient(y, x)
+
+    ours, _, _ = register(mesh, slope, tf.TensorSpec([]))
+    for x, curvature in [(2.0, 12), (-1.0, 2 * np.cos(1) - np.sin(1))]:
+        assert_close(ours.vjp()(x, 1.0)[0], np.float32(curvature))
+        assert_close(ours.jvp()(x, 1.0)[1], np.float32(curvature))

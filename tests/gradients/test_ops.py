@@ -19,9 +19,20 @@ from tests.kernels import oracle
 
 SMOOTH = (np.float32, np.float64, np.complex64, np.complex128)
 # TensorFlow differentiates these and fnmesh refuses to.
-REFUSED = {"MatrixSquareRoot"}
+REFUSED = {
+    "IsotonicRegression",
+    "MatrixSquareRoot",
+    "SparseReduceSum",
+    "SparseSoftmax",
+    "StatelessRandomGammaV2",
+    "StatelessRandomGammaV3",
+    "StatelessParameterizedTruncatedNormal",
+}
 # Where TensorFlow is no oracle, and why.
 SKIPPED = {
+    "DebugGradientIdentity": "its gradient needs TensorFlow's debugger",
+    "ImageProjectiveTransformV2": "it approximates the gradient by the inverse warp",
+    "ImageProjectiveTransformV3": "it approximates the gradient by the inverse warp",
     "MatrixDiagV2": "its gradient aligns the diagonals as V3 does, and the op does not",
     **dict.fromkeys(
         ["FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3"],
@@ -76,7 +87,7 @@ def like(array, seed):
 
 
 def tensorflow_gradients(case):
-    """The gradients of the outputs and, by position, those of the inputs. None unless they are finite."""
+    """The gradients of the outputs and, by position, those of the inputs. None if none is finite."""
     inputs = tf.nest.map_structure(tf.constant, case.inputs)
     sources = {i: x for i, x in enumerate(tf.nest.flatten(inputs)) if x.dtype in SMOOTH}
     op = getattr(tf.raw_ops, case.op)
@@ -94,7 +105,7 @@ def tensorflow_gradients(case):
     except (tf.errors.OpError, LookupError, NotImplementedError, ValueError, TypeError):
         return None
     found = {i: tf.convert_to_tensor(g).numpy() for i, g in found.items() if g is not None}
-    return (seeds, found) if found and all(np.isfinite(g).all() for g in found.values()) else None
+    return (seeds, found) if any(np.isfinite(g).any() for g in found.values()) else None
 
 
 def run_derived(case, mode, args):
@@ -137,9 +148,10 @@ def test_gradient_matches_tensorflow(op):
         return
     found = run_derived(case, gradients.vjp, [*inputs, *seeds])
     for i, want in wanted.items():
-        oracle.assert_same(found[i], want, max(case.tolerance or 0, 1e-3))
+        finite = np.isfinite(want)
+        oracle.assert_same(found[i][finite], want[finite], max(case.tolerance or 0, 1e-3))
     # Forward mode is the adjoint of the reverse mode that was just checked.
-    if op in gradients.registry.GRADIENTS:
+    if op in gradients.registry.GRADIENTS and all(np.isfinite(g).all() for g in found if g.dtype in SMOOTH):
         tangents = [
             like(x, 2) if i in wanted or x.dtype not in SMOOTH else np.zeros_like(x)
             for i, x in enumerate(inputs)

@@ -118,8 +118,8 @@ def multiply_no_nan(op: Site, g: Value) -> Gradients:
 def zero_where_x_is(op: Site, g: Value) -> Gradients:
     x, y = (value.conj() for value in op.inputs)
     below = -y * y if op.node.op == "Xdivy" else y + 1 if op.node.op == "Xlog1py" else y
-    by_x = x.apply("NotEqual", 0).cast(x.dtype).apply(op.node.op, y)
-    return _each(op, g * by_x, g * x.apply("Xdivy", below))
+    ones = x.apply("NotEqual", 0).cast(x.dtype) if op.node.op == "Xdivy" else x.apply("OnesLike")
+    return _each(op, g * ones.apply(op.node.op, y), g * x.apply("Xdivy", below))
 
 
 @gradient("NextAfter")

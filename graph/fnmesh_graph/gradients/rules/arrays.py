@@ -104,3 +104,10 @@ def resource_gather_tangent(op: Site, table: Value, _: None) -> Tangents:
 def resource_gather_nd(op: Site, g: Value) -> Gradients:
     handle, indices = op.inputs
     return [indices.apply("ScatterNd", g, handle.shape().cast(indices.dtype))]
+
+
+@gradient("TensorScatterUpdate")
+def scatter_update(op: Site, g: Value) -> Gradients:
+    """Where an index repeats, TensorFlow credits every update and not only the one that stays."""
+    _, indices, updates = op.inputs
+    return [op.again([g, indices, updates.zeros()])[0], None, g.apply("GatherNd", indices, **op.attrs)]

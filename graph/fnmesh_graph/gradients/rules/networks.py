@@ -13,7 +13,9 @@ multilinear(*_CONVOLUTIONS)
 
 @gradient("Tanh", "Sigmoid", "Sqrt", "Rsqrt")
 def from_output(op: Site, g: Value) -> Gradients:
-    return [op.output.apply(f"{op.node.op}Grad", g)]
+    # The gradient ops of the roots conjugate for themselves.
+    y = op.output if op.node.op in ("Sqrt", "Rsqrt") else op.output.conj()
+    return [y.apply(f"{op.node.op}Grad", g)]
 
 
 @gradient("Relu", "Relu6", "Elu", "Selu")

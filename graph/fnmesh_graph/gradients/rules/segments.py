@@ -3,6 +3,7 @@
 from fnmesh_graph.gradients import rows
 from fnmesh_graph.gradients.body import INT64, Value
 from fnmesh_graph.gradients.registry import Gradients, Site, gradient, linear
+from fnmesh_graph.gradients.rules.arithmetic import where
 from fnmesh_graph.gradients.sweeps import as_if
 
 _SPARSE = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
@@ -13,6 +14,25 @@ linear("SegmentSum", "SegmentMean", "DynamicPartition", *_SPARSE)
 @gradient("SegmentSum", "SegmentProd", "SegmentMax", "SegmentMin")
 def segment(op: Site, g: Value) -> Gradients:
     return as_if(op, lambda x, ids: x.apply(f"Unsorted{op.node.op}", ids, g.length()), g)
+
+
+@gradient("UnsortedSegmentProd", "SegmentProdV2")
+def segment_product(op: Site, g: Value) -> Gradients:
+    """Each factor gets the product of the others, which a division cannot give where one is zero."""
+    x, ids, count = op.inputs
+    is_zero = x.apply("Equal", 0)
+    factors, zero = where(is_zero, x.apply("OnesLike"), x), is_zero.cast(x.dtype)
+
+    def spread(by_segment: Value) -> Value:
+        # A negative id belongs to no segment, and gets the row of zeros that is put first.
+        blank = rows.shape_of_rows(1, by_segment).apply("Fill", op.body.constant(0, x.dtype))
+        return op.body.emit("ConcatV2", [blank, by_segment], 0).apply(
+            "GatherV2", (ids + 1).apply("Maximum", 0), 0
+        )
+
+    others = spread(g * factors.apply("UnsortedSegmentProd", ids, count).conj()) / factors.conj()
+    other_zeros = spread(zero.apply("UnsortedSegmentSum", ids, count)) - zero
+    return [where(other_zeros.apply("Equal", 0), others, 0)]
 
 
 @gradient("SegmentMean")
