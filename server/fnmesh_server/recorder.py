@@ -77,7 +77,7 @@ class Recorder:
     def _write_group(self, batches: Sequence[Sequence[Change]]) -> list[Error | None]:
         try:
             if any(batches):
-                self._journal.write(change for changes in batches for change in changes)
+                self._journal.write([change for changes in batches for change in changes])
         except Error as error:
             # A write that does not fit the disk must not fail the small ones beside it.
             return [error] if len(batches) == 1 else [self._write_group([changes])[0] for changes in batches]

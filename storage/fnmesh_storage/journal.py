@@ -9,7 +9,7 @@ import fcntl
 import os
 import sqlite3
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -86,33 +86,23 @@ class Journal:
             self._db.close()
         os.close(self._mark)
 
-    def write(self, changes: Iterable[Change]) -> None:
+    def write(self, changes: Sequence[Change]) -> None:
         """Applies all the changes and syncs them, or raises RESOURCE_EXHAUSTED having applied none."""
-        db, checksums = self._connection, self._checksums
-        try:
-            db.execute("BEGIN")
-            for change in changes:
-                if not isinstance(change, Append):
-                    checksums -= sum(
-                        row[0]
-                        for row in db.execute(
-                            "DELETE FROM pieces WHERE key = ? RETURNING checksum", (change.key,)
-                        )
-                    )
-                if not isinstance(change, Delete):
-                    checksums += self._insert(change.key, change.data)
-            db.execute("UPDATE head SET batch = ?, checksums = ?", (self._batch + 1, checksums))
-            db.execute("COMMIT")
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorname not in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
-                raise  # after a failed sync, nobody knows what the disk holds
-            self._recover_space()
+        if self._try_batch(changes):
+            return
+        # What earlier batches deleted is free only once the log is folded in.
+        self._fold_log()
+        if self._try_batch(changes):
+            return
+        # Deleting needs room too, so the reserve is lent to a batch that does not grow the database.
+        self._free_reserve()
+        written = self._try_batch(changes, max_pages=self._pages_in_use())
+        self._fold_log()
+        if not written:
             raise exhausted(
-                f"cannot write to {self._folder}: {error}; "
+                f"the disk of {self._folder} is full, or refuses writes; "
                 "nothing was changed, so free some space and try again"
-            ) from None
-        self._batch, self._checksums = self._batch + 1, checksums
-        self._write_mark()
+            )
 
     def keys(self, prefix: str) -> list[str]:
         query = "SELECT key FROM pieces WHERE key >= ? AND key < ? GROUP BY key ORDER BY min(id)"
@@ -201,6 +191,32 @@ class Journal:
         if total != self._checksums:
             raise self._damaged("records are missing")
         self._write_mark()
+        self._make_reserve()
+
+    def _try_batch(self, changes: Sequence[Change], max_pages: int | None = None) -> bool:
+        """False if there is no room for it."""
+        db, checksums = self._connection, self._checksums
+        try:
+            db.execute("BEGIN")
+            for change in changes:
+                if not isinstance(change, Append):
+                    deleted = db.execute("DELETE FROM pieces WHERE key = ? RETURNING checksum", (change.key,))
+                    checksums -= sum(checksum for (checksum,) in deleted)
+                if not isinstance(change, Delete):
+                    checksums += self._insert(change.key, change.data)
+            db.execute("UPDATE head SET batch = ?, checksums = ?", (self._batch + 1, checksums))
+            if max_pages is not None and self._pages_in_use() > max_pages:
+                return False
+            db.execute("COMMIT")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname not in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
+                raise  # after a failed sync, nobody knows what the disk holds
+            return False
+        finally:
+            db.rollback()  # unless it was committed
+        self._batch, self._checksums = self._batch + 1, checksums
+        self._write_mark()
+        return True
 
     def _insert(self, key: str, data: Sequence[bytes | memoryview]) -> int:
         size, start, checksums = sum(map(len, data)), 0, 0
@@ -212,12 +228,28 @@ class Journal:
             start, checksums = start + len(piece), checksums + checksum
         return checksums
 
-    def _recover_space(self) -> None:
-        """Gives back what a failed batch took, so that a smaller one, such as a delete, can succeed."""
-        if self._connection.in_transaction:
-            self._connection.execute("ROLLBACK")
+    def _pages_in_use(self) -> int:
+        (total,), (free,) = (
+            self._connection.execute(f"PRAGMA {name}").fetchone() for name in ("page_count", "freelist_count")
+        )
+        return int(total - free)
+
+    def _fold_log(self) -> None:
+        """Moves the log into the database, which for a moment needs room for both."""
+        self._free_reserve()
         with suppress(sqlite3.OperationalError):
             self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._make_reserve()
+
+    def _make_reserve(self) -> None:
+        """As far as the disk and the system allow."""
+        with suppress(OSError), open(self._folder / "reserve", "ab", opener=_open_privately) as reserve:
+            if allocate := getattr(os, "posix_fallocate", None):
+                allocate(reserve.fileno(), 0, _LOG_BYTES)
+
+    def _free_reserve(self) -> None:
+        with suppress(OSError):
+            os.truncate(self._folder / "reserve", 0)
 
     def _read_mark(self) -> int:
         mark = os.pread(self._mark, _MARK.size + 1, 0)
@@ -251,6 +283,10 @@ class Journal:
 
     def _damaged(self, how: str) -> Error:
         return data_loss(f"the state in {self._folder} is damaged: {how}; restore the folder from a backup")
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _checksum(key: str, start: int, size: int, data: bytes) -> int:

@@ -15,7 +15,7 @@ import pytest
 import fnmesh
 from tests.server.support import PATIENCE, environment, refused
 
-SMALL_DISK = 'mount -t tmpfs -o size=8m none "$0" && exec "$@"'
+SMALL_DISK = 'mount -t tmpfs -o size=16m none "$0" && exec "$@"'
 
 
 def field(number, value):
@@ -91,17 +91,22 @@ def test_a_damaged_folder_is_a_clear_refusal(tmp_path):
 
 
 def fill_the_disk(folder):
-    """Runs in a process for which `folder` is a disk of 8 MiB."""
+    """Runs in a process for which `folder` is a disk of 16 MiB."""
+
+    @fnmesh.trace
+    def grow(variable, value):
+        variable.assign(value)
+
     piece = np.ones(1 << 19, np.uint8)
     with fnmesh.local(workers=1, state=folder) as mesh:
         count = mesh.variable("count", 1)
         with refused("RESOURCE_EXHAUSTED", "free some space"):
-            count.assign(np.ones(4 << 20, np.int32))
+            grow(count, np.ones(4 << 20, np.int32))
         assert count.read() == 1
         count.assign(2)
         made = []
         with refused("RESOURCE_EXHAUSTED"):
-            for index in range(20):
+            for index in range(40):
                 made.append(mesh.variable(f"piece{index}", piece))
         assert len(made) >= 4
         for _ in range(3):

@@ -59,7 +59,7 @@ def crashed(folder, tmp_path):
         journal.write([Put("c", [b"acknowledged"])])
         mark = (folder / "acknowledged").read_bytes()
         journal.write([Put("d", [bytes(20_000)]), Delete("a")])
-        shutil.copytree(folder, tmp_path / "crashed")
+        shutil.copytree(folder, tmp_path / "crashed", ignore=shutil.ignore_patterns("reserve"))
     (tmp_path / "crashed/acknowledged").write_bytes(mark)
     return tmp_path / "crashed"
 
@@ -142,21 +142,20 @@ def test_deleting_shrinks_the_files(folder):
         journal.write([Delete("large")])
         for count in range(1500):
             journal.write([Put("small", [count.to_bytes(4)])])
-        assert sum(path.stat().st_size for path in folder.iterdir()) < 10 << 20
+        assert sum(path.stat().st_size for path in folder.iterdir()) < 20 << 20
 
 
 def test_mutated_files_give_what_was_written_or_a_refusal(crashed, tmp_path):
-    files = {path.name: path.read_bytes() for path in sorted(crashed.iterdir())}
-    latest = contents(crashed)
+    def read_files():
+        return {path.name: path.read_bytes() for path in sorted(crashed.iterdir()) if path.name != "reserve"}
+
+    after_crash, latest, after_shutdown = read_files(), contents(crashed), read_files()
     acknowledged = {"a": [b"one", b"two"], "b": latest["b"], "c": latest["c"]}
     rng, refusals = random.Random(0), 0
     for round in range(3000 if os.environ.get("FNMESH_LONG_TESTS") else 300):
         folder = tmp_path / "mutated"
         folder.mkdir()
-        # Half the rounds take the files that a clean shutdown leaves.
-        given = (
-            dict(files) if round % 2 else {path.name: path.read_bytes() for path in sorted(crashed.iterdir())}
-        )
+        given = dict(after_crash if round % 2 else after_shutdown)
         name = rng.choice([name for name in given for _ in range(1 if name == "acknowledged" else 5)])
         data = given[name]
         # Most of a database is padding, so the damage goes near a byte that is in use.
