@@ -105,8 +105,8 @@ class Call:
                 raise data_loss(
                     "a remote tensor was lost with its worker; compute it again"
                     if variable.is_transient
-                    else f"the variable {variable.name!r} was lost with its worker; delete it and create it "
-                    "again, and run the mesh with --state to prevent this"
+                    else f"the variable {variable.name!r} was lost with its worker; restore it, or "
+                    "delete it and create it again, and run the mesh with --state to prevent this"
                 ).at(worker=devices.worker_of(variable.device))
 
     def new_home(self, request: str) -> tuple[str, bool]:

@@ -35,8 +35,8 @@ def test_predict_and_metadata(mesh, doubler, stub, headers):
     assert tf.make_ndarray(response.outputs["y"]).tolist() == [[3, 5, 7]]
     assert list(response.outputs["total"].float_val) == [6]
     assert (response.model_spec.signature_name, response.model_spec.version.value) == ("serving_default", 1)
-    unbatched = stub.Predict(request(output_filter=["y"], inputs={"x": X[0]}), metadata=headers)
-    assert {key: list(value.float_val) for key, value in unbatched.outputs.items()} == {"y": [3, 5, 7]}
+    narrow = stub.Predict(request(output_filter=["y"], inputs={"x": X[:, :1]}), metadata=headers)
+    assert {key: list(value.float_val) for key, value in narrow.outputs.items()} == {"y": [3, 3, 3]}
 
     asked = get_model_metadata_pb2.GetModelMetadataRequest(
         model_spec={"name": "m"}, metadata_field=["signature_def"]
