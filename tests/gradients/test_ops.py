@@ -30,6 +30,7 @@ REFUSED = {
 }
 # Where TensorFlow is no oracle, and why.
 SKIPPED = {
+    "MaxPoolGradV2": "it gives zeros for the gradient of `grad`, unlike MaxPoolGrad",
     "DebugGradientIdentity": "its gradient needs TensorFlow's debugger",
     "ImageProjectiveTransformV2": "it approximates the gradient by the inverse warp",
     "ImageProjectiveTransformV3": "it approximates the gradient by the inverse warp",
@@ -57,8 +58,19 @@ def has_gradient_in_tensorflow(op):
     return op in _gradient_registry.list() and _gradient_registry.lookup(op) is not None
 
 
+SYMMETRIC = oracle.normal(3, 3) + oracle.normal(3, 3).T
+# For ops whose own cases have no finite gradient, or results that are not unique.
+EXTRA_CASES = [
+    oracle.case("Zeta", [2.0, 3.5], [1.5, 0.7]),
+    oracle.case("Polygamma", [1.0, 2.0], [1.5, 0.7]),
+    oracle.case("Svd", oracle.normal(4, 3), compute_uv=False),
+    oracle.case("SelfAdjointEigV2", SYMMETRIC, compute_v=False),
+    oracle.case("Qr", oracle.normal(4, 3)),
+]
+
+
 def cases_by_op():
-    found = {}
+    found = {case.op: [case] for case in EXTRA_CASES}
     for module in pkgutil.iter_modules(kernels.__path__, "tests.kernels."):
         for case in getattr(importlib.import_module(module.name), "CASES", ()):
             if not isinstance(case, oracle.Case) or case.view or not has_gradient_in_tensorflow(case.op):
@@ -162,3 +174,17 @@ def test_gradient_matches_tensorflow(op):
             assert op in REVERSE_ONLY, error
             return
         assert inner(seeds, pushed) == pytest.approx(inner(found, tangents), rel=1e-3, abs=1e-3)
+
+
+def test_a_declared_rule_serves_both_modes(monkeypatch):
+    monkeypatch.setattr(gradients.registry, "GRADIENTS", {})
+
+    @gradients.gradient("Sin")
+    def steep(op, g):
+        return [g * op.inputs[0] * 3]
+
+    case, args = oracle.case("Sin", 2.0), [np.float32(2), np.float32(5)]
+    assert run_derived(case, gradients.vjp, args) == [30]
+    assert run_derived(case, gradients.jvp, args)[1] == 30
+    with pytest.raises(ValueError, match="Sin already has a gradient rule"):
+        gradients.gradient("Sin")(lambda op, g: [g])

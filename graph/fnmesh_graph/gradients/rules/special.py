@@ -49,3 +49,10 @@ def polygamma(op: Site, g: Value) -> Gradients:
 def incomplete_beta(op: Site, g: Value) -> Gradients:
     """As in TensorFlow, the two parameters count as constants."""
     return through_kernel(replace(op, wanted=[2]), g)
+
+
+@gradient("Zeta")
+def zeta(op: Site, g: Value) -> Gradients:
+    """As in TensorFlow, the exponent counts as a constant."""
+    exponent, q = op.inputs
+    return [None, unbroadcast(g * -exponent * (exponent + 1).apply("Zeta", q), q)]
