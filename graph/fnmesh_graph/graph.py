@@ -47,6 +47,7 @@ class Node:
     origin: Origin = field(default_factory=Origin)
     device: str = ""  # as requested; after placement, in full
     beside: tuple[str, ...] = ()  # nodes whose device it asks to share
+    must_compile: bool = False
     reason: str = ""  # why it was placed there
     homes: tuple[str, ...] = ()  # if its bodies span devices, the device of each output
 

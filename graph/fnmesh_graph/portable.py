@@ -29,6 +29,7 @@ def encode(graph: Graph) -> list[link_pb2.Graph]:
                 bodies=[add(body) for body in node.bodies],
                 function=node.origin.function,
                 node=node.origin.node,
+                must_compile=node.must_compile,
             )
         message.results.extend(numbers[ref] for ref in graph.results)
         encoded.append(message)
@@ -56,6 +57,7 @@ def decode(messages: Sequence[link_pb2.Graph]) -> Graph:
                     after=tuple(node.after),
                     bodies=tuple(graphs[position] for position in node.bodies),
                     origin=Origin(node.function, node.node),
+                    must_compile=node.must_compile,
                 )
             )
             refs += nodes[-1].outputs

@@ -189,6 +189,16 @@ def test_a_callee_that_must_compile_names_the_op_in_the_way(op, function):
     assert raised.value.code.name == "INVALID_ARGUMENT"
 
 
+def test_a_function_that_must_compile_is_compiled_however_small():
+    for must_compile in (False, True):
+        gc.collect()
+        before = len(Variants._uses)
+        callee = tf.function(lambda x: x * 2, jit_compile=must_compile)
+        direct = Direct(lambda x, callee=callee: callee(x), VECTOR)
+        direct.check([1.0])
+        assert len(Variants._uses) == before + must_compile
+
+
 def test_the_caller_of_a_function_that_must_compile_may_use_strings():
     callee = tf.function(lambda x: x * 2, jit_compile=True)
     checked(lambda x: tf.as_string(callee(x)), [1, 2])

@@ -24,7 +24,7 @@ _TOKEN = np.dtype(bool)
 
 @dataclass(frozen=True)
 class Component:
-    """One device's share of a function. Its nodes are stages, sends, receives, and shared loops and branches."""
+    """One device's share of a function. Its nodes are stages, sends, receives and shared control flow."""
 
     graph: Graph
     args: tuple[int, ...]  # the positions, in the whole function, of its arguments
@@ -34,7 +34,7 @@ class Component:
 def cut(
     graph: Graph, state_homes: Sequence[str], written_homes: Sequence[str], default: str
 ) -> dict[str, Component]:
-    """The graph's last arguments and results are states with those homes. Tensors go wherever they are used."""
+    """The last arguments and results are states with those homes. Tensors go wherever they are used."""
     arg_homes = [*[""] * (len(graph.args) - len(state_homes)), *state_homes]
     producers = {node.name: node for node in graph.nodes}
     fallback = next((node.device for node in reversed(graph.nodes) if node.device), default)
@@ -137,7 +137,7 @@ class _Cutter:
         return group(f"stage:{level}", ops.STAGE, [*copies, *nodes], outputs, self._dtypes)
 
     def _expand(self, nodes: Sequence[Node]) -> Iterator[Node]:
-        """Notes where each value is made, splits shared nodes, and adds a token for each check that crosses."""
+        """Notes where values are made, splits shared nodes, and adds a token for each check that crosses."""
         places: dict[str, str] = {}
         for node in nodes:
             if node.op == "Const" and not node.after:

@@ -11,7 +11,6 @@ from fnmesh_graph import definitions, devices, limits, ops
 from fnmesh_graph.attrs import Callee
 from fnmesh_graph.definitions import Lookup
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
-from fnmesh_graph.passes import must_compile
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, exhausted, invalid
@@ -88,7 +87,7 @@ class _Scope:
     depth: int = 0
     kept: tuple[tuple[object, ...], ...] = ()  # the enclosing calls that a recursive call can return to
     forced: str = ""  # a device that overrides the nodes' own
-    compiled: str = ""  # the enclosing function that must be compiled
+    must_compile: bool = False
 
 
 class _Lowered(NamedTuple):
@@ -120,8 +119,8 @@ class _Builder:
         wanted = [arg.dtype for arg in graph.args]
         _check_dtypes(f"the arguments of {callee.name!r}", wanted, self._types(site.inputs))
         definition = library.lookup(callee.name)
-        if definitions.flag(definition, must_compile.ATTR):
-            scope = replace(scope, compiled=callee.name)
+        if definitions.flag(definition, "_XlaMustCompile"):
+            scope = replace(scope, must_compile=True)
         whole = scope.depth and definitions.flag(definition, "_noinline")
         if not whole and not library.is_recursive(callee.name):
             return self._expand(graph, site, scope)
@@ -153,6 +152,7 @@ class _Builder:
                 inputs=tuple(made[ref.name].outputs[ref.output] for ref in node.inputs),
                 after=tuple(dict.fromkeys(after)),
                 device=scope.forced or devices.merge(site.device, node.device),
+                must_compile=scope.must_compile,
                 beside=tuple(prefix + name for name in node.beside),
             )
             try:
@@ -180,8 +180,6 @@ class _Builder:
             return self._branch(
                 node, [node.attrs["else_branch"], node.attrs["then_branch"]], scope, is_effect
             )
-        if scope.compiled:
-            must_compile.require_compilable(scope.compiled, node.op, self._types(node.inputs) + node.dtypes)
         if node.op == "Identity" and not node.after and not node.device:
             if is_effect:
                 self._effects[node.inputs[0].name] = None

@@ -103,7 +103,7 @@ class Peers(_message.Message):
 class Graph(_message.Message):
     __slots__ = ("args", "nodes", "results")
     class Node(_message.Message):
-        __slots__ = ("name", "op", "inputs", "dtypes", "attrs", "after", "bodies", "function", "node")
+        __slots__ = ("name", "op", "inputs", "dtypes", "attrs", "after", "bodies", "function", "node", "must_compile")
         class AttrsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +120,7 @@ class Graph(_message.Message):
         BODIES_FIELD_NUMBER: _ClassVar[int]
         FUNCTION_FIELD_NUMBER: _ClassVar[int]
         NODE_FIELD_NUMBER: _ClassVar[int]
+        MUST_COMPILE_FIELD_NUMBER: _ClassVar[int]
         name: str
         op: str
         inputs: _containers.RepeatedScalarFieldContainer[int]
@@ -129,7 +130,8 @@ class Graph(_message.Message):
         bodies: _containers.RepeatedScalarFieldContainer[int]
         function: str
         node: str
-        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., after: _Optional[_Iterable[str]] = ..., bodies: _Optional[_Iterable[int]] = ..., function: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
+        must_compile: bool
+        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., after: _Optional[_Iterable[str]] = ..., bodies: _Optional[_Iterable[int]] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., must_compile: _Optional[bool] = ...) -> None: ...
     ARGS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]

@@ -43,7 +43,7 @@ def host_limit(graph: Graph, varying: bool) -> float:
     ]
     if not work:
         return math.inf
-    if any(analysis.backend(node) is Backend.XLA for node in work):
+    if any(node.must_compile or analysis.backend(node) is Backend.XLA for node in work):
         return -1
     limit = -1
     if len(work) <= _FEW_NODES:

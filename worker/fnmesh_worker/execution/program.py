@@ -10,6 +10,7 @@ from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos.errors import exhausted
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.loop import Loop
+from fnmesh_worker.execution.must_compile import require_compilable
 from fnmesh_worker.execution.piece import Piece
 from fnmesh_worker.execution.routine import Routine, Step, on_host
 from fnmesh_worker.execution.split import XLA_PIECE, split
@@ -29,6 +30,7 @@ class Program:
         self, graph: Graph, varying: bool = False, enclosing: Mapping[str, Step] | None = None
     ) -> None:
         """`varying` says that data decides the arguments' shapes. `enclosing` holds the calls around it."""
+        require_compilable(graph)
         self._graph = graph
         self._varying = varying
         self._enclosing = enclosing or {}

@@ -128,8 +128,8 @@ def static_slots(op: str, attrs: Attrs) -> list[int]:
     kernel = KERNELS[op]
     if not kernel.static:
         return []
-    ranges = list(signatures.arg_ranges(signatures.signature(op).input_arg, attrs).values())
-    return [slot for position in kernel.static for slot in ranges[position]]
+    ranges = signatures.arg_ranges(signatures.signature(op).input_arg, attrs).values()
+    return [slot for position, slots in enumerate(ranges) if position in kernel.static for slot in slots]
 
 
 class BoundKernel:
