@@ -4,6 +4,9 @@ import sys
 import time
 
 import numpy as np
+from typer.testing import CliRunner
+
+from fnmesh import cli
 
 X = np.array([[1, 2, 3]], np.float32)
 
@@ -24,8 +27,7 @@ def wait_until(condition):
 
 
 def command(*args):
-    line = [sys.executable, "-m", "fnmesh", *map(str, args)]
-    return subprocess.run(line, capture_output=True, text=True, check=False)
+    return CliRunner().invoke(cli.app, list(map(str, args)), catch_exceptions=False)
 
 
 @contextlib.contextmanager

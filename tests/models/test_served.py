@@ -56,7 +56,7 @@ def test_a_server_touches_only_the_allowed_prefixes(doubler, tripler, web, s3_en
 def test_commands_for_a_running_mesh(mesh, doubler):
     def run(*args):
         done = command(*args, "--address", mesh.address, "--namespace", mesh.namespace)
-        assert done.returncode == 0, done.stderr
+        assert done.exit_code == 0, done.stderr
         return done.stdout
 
     assert "float32[?, 3]" in run("load", doubler, "--name", "m", "--warmup", "x=[[1,2,3]]")
@@ -74,8 +74,8 @@ def test_commands_that_need_no_mesh(doubler, tmp_path):
     assert "Signature spin" in command("show", doubler).stdout
     assert "everything is supported" in command("check", doubler).stdout
     (tmp_path / "model.keras").write_bytes(b"PK")
-    refused = command("show", tmp_path / "model.keras")
-    assert refused.returncode == 1 and "model.export" in refused.stderr
+    with fails("INVALID_ARGUMENT", r"model\.export"):
+        command("show", tmp_path / "model.keras")
 
     with tf.Graph().as_default() as graph:
         name = v1.placeholder(tf.string, [], "name")
@@ -83,5 +83,5 @@ def test_commands_that_need_no_mesh(doubler, tmp_path):
         tf.identity(name, "same")
     (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
     whole = command("check", tmp_path / "graph.pb")
-    assert whole.returncode == 1 and "op ReadFile" in whole.stdout
-    assert command("check", tmp_path / "graph.pb", "--output", "same").returncode == 0
+    assert whole.exit_code == 1 and "op ReadFile" in whole.stdout
+    assert command("check", tmp_path / "graph.pb", "--output", "same").exit_code == 0

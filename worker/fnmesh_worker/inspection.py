@@ -75,7 +75,11 @@ def describe(source: str, model: SavedModel) -> ModelInfo:
     )
 
 
-def report(kind: str, subject: bytes) -> dict[str, Any]:
+def report(kind: str, subject: bytes, modules: list[str]) -> dict[str, Any]:
+    if kind != "signatures":
+        kernels.load_all()
+        plugins.load(modules)
+        plugins.start_worker()
     if kind == "library":
         library = FunctionDefLibrary.FromString(subject)
     else:
@@ -89,11 +93,8 @@ def report(kind: str, subject: bytes) -> dict[str, Any]:
 
 
 def main() -> None:
-    kernels.load_all()
     try:
-        plugins.load(sys.argv[2:])
-        plugins.start_worker()
-        print(json.dumps(report(sys.argv[1], sys.stdin.buffer.read())))
+        print(json.dumps(report(sys.argv[1], sys.stdin.buffer.read(), sys.argv[2:])))
     except Error as error:
         print(json.dumps({"failure": json_format.MessageToDict(rpc.to_failure(error))}))
 
