@@ -39,25 +39,12 @@ class Worker:
     memory_limit: int = 0
     silent_for: int = 0
     plans: set[int] = field(default_factory=set)
-    uploads: dict["asyncio.Task[None]", int] = field(default_factory=dict)  # the plan that each will run
     joining: "asyncio.Task[None] | None" = None
     relaunching: "asyncio.Task[None] | None" = None
     restored: "asyncio.Future[None] | None" = None
 
     def send(self, message: Message, values: Sequence[Portable] = ()) -> "asyncio.Task[None] | None":
-        upload = None if self.link is None else self.link.send(message, values)
-        if upload is not None and message.HasField("run"):
-            self.uploads[upload] = message.run.plan
-            upload.add_done_callback(self.uploads.pop)
-        return upload
-
-    def forget(self, plan: int) -> None:
-        """Small messages overtake large ones, so this waits for any order to run the plan."""
-        if upload := next((upload for upload, used in self.uploads.items() if used == plan), None):
-            upload.add_done_callback(lambda _: self.forget(plan))
-        elif plan in self.plans:
-            self.plans.remove(plan)
-            self.send(Message(forget=plan))
+        return None if self.link is None else self.link.send(message, values)
 
     async def restore(self, resource: int, value: Portable, is_edits: bool) -> None:
         """Waits until the worker has it, so that no more than one value is in flight."""
@@ -126,7 +113,9 @@ class Cluster:
 
     def forget_plan(self, plan: int) -> None:
         for worker in self.workers.values():
-            worker.forget(plan)
+            if plan in worker.plans:
+                worker.plans.remove(plan)
+                worker.send(Message(forget=plan))
 
     def tick(self, oldest_attempt: int) -> None:
         """Silence is counted in ticks, not by the clock, so a coordinator that was paused blames nobody."""

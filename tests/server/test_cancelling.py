@@ -11,7 +11,7 @@ import pytest
 import fnmesh
 from fnmesh import op
 from tests.server.functions import ONE, add, move, move_through_gate, register, spin_on_each, spin_together
-from tests.server.support import FIRST, PATIENCE, SECOND, environment, eventually, refused
+from tests.server.support import FIRST, PATIENCE, SECOND, environment, eventually, long_test, refused
 
 # The promise is a second, on a machine that has time for the workers.
 STOP_SECONDS = 10
@@ -70,7 +70,9 @@ def test_a_deadline_stops_an_endless_loop(server, accounts, spin):
     assert accounts.read() == (100, 0)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=long_test)]
+)
 def test_ctrl_c_or_a_vanished_client_stops_its_call(server, mesh, accounts, ending):
     name = register(mesh, spin_on_each, accounts.a, accounts.b).name
     with subprocess.Popen(
@@ -83,9 +85,12 @@ def test_ctrl_c_or_a_vanished_client_stops_its_call(server, mesh, accounts, endi
         try:
             await_spinning(server)
             client.send_signal(ending)
-            assert client.stdout.readline() == (b"interrupted\n" if ending == signal.SIGINT else b"")
+            if ending == signal.SIGINT:
+                assert client.stdout.readline() == b"interrupted\n"
+            # A frozen client closes nothing, so only unanswered pings give it away.
+            assert accounts.a.read(timeout=STOP_SECONDS + 15 * (ending == signal.SIGSTOP)) == 100
             await_rest(server)
-            assert accounts.read() == (100, 0)
+            assert accounts.b.read() == 0
         finally:
             client.kill()
 
