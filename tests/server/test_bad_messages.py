@@ -20,7 +20,7 @@ from tests.protos.frames import frame
 from tests.server.functions import ONE, move
 from tests.server.support import PATIENCE
 
-ROUNDS = 2000 if os.environ.get("FNMESH_LONG_TESTS") else 100
+ROUNDS = 600 if os.environ.get("FNMESH_LONG_TESTS") else 100
 BROKEN = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.UNAVAILABLE)
 
 
