@@ -27,6 +27,6 @@ def to_value(arg: Any, packer: Packer) -> Value:
             arg, is_array = np.from_dlpack(arg), True
         except (BufferError, RuntimeError) as error:
             raise invalid(
-                f"cannot read a {type(arg).__name__} through DLPack: {error}; copy it to the CPU as a NumPy array"
+                f"cannot read a {type(arg).__name__} through DLPack: {error}; pass a NumPy array"
             ) from None
     return packer.value(literals.to_array(arg), convertible=not is_array)
