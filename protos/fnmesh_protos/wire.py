@@ -7,7 +7,7 @@ The tensors' bytes lie one after another, each padded to a multiple of 64.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -74,22 +74,29 @@ def unpack(layout: bytes | memoryview, payload: Tensor) -> list[Portable]:
     """The values, as views of the payload's bytes."""
     if len(layout) % 8:
         raise invalid("the description of the values is cut short")
-    numbers: Iterator[int] = iter(struct.unpack(f"<{len(layout) // 8}q", layout))
-    offset = 0
+    reader = _Reader(struct.unpack(f"<{len(layout) // 8}q", layout), payload)
+    try:
+        return [reader.read(code, 0) for code in reader.numbers]
+    except StopIteration:
+        raise invalid("the description of the values is cut short") from None
 
-    def read(code: int, depth: int) -> Portable:
-        nonlocal offset
+
+class _Reader:
+    """A class and not a closure, which would refer to itself and so keep the payload alive."""
+
+    def __init__(self, numbers: Sequence[int], payload: Tensor) -> None:
+        self.numbers = iter(numbers)
+        self._payload = payload
+        self._offset = 0
+
+    def read(self, code: int, depth: int) -> Portable:
+        numbers = self.numbers
         first, count = next(numbers), next(numbers)
         if first < 0 or count < 0 or depth > _MAX_DEPTH:
             raise invalid("the description of the values is damaged")
         if code == 0:
             kind = "".join([chr(next(numbers) & 0x7F) for _ in range(first)])
-            return Composite(kind, tuple([read(next(numbers), depth + 1) for _ in range(count)]))
-        raw = payload[offset : offset + first]
-        offset += first + -first % ALIGNMENT
+            return Composite(kind, tuple([self.read(next(numbers), depth + 1) for _ in range(count)]))
+        raw = self._payload[self._offset : self._offset + first]
+        self._offset += first + -first % ALIGNMENT
         return tensor_from_bytes(raw, dtypes.from_enum(code), [next(numbers) for _ in range(count)])
-
-    try:
-        return [read(code, 0) for code in numbers]
-    except StopIteration:
-        raise invalid("the description of the values is cut short") from None
