@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import gc
 import logging
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -132,3 +134,16 @@ def test_damaged_values_are_decoded_or_refused():
             assert error.code.name in ("INVALID_ARGUMENT", "UNIMPLEMENTED")
             refusals += 1
     assert refusals > 1000
+
+
+def test_a_payload_is_freed_with_its_values_without_waiting_for_the_collector():
+    layout, parts, _ = wire.pack(VALUES)
+    payload = np.frombuffer(b"".join(parts), np.uint8).copy()
+    watched = weakref.ref(payload)
+    gc.disable()
+    try:
+        wire.unpack(layout, payload)
+        del payload
+        assert watched() is None
+    finally:
+        gc.enable()
