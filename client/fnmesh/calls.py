@@ -16,7 +16,7 @@ import numpy as np
 from fnmesh import packing
 from fnmesh.arguments import to_value
 from fnmesh.connection import MESH, RECONNECT_SECONDS, RESEND_SECONDS, RETRY_PAUSE_SECONDS, Connection
-from fnmesh_protos import buffers, dtypes, rpc, tensors
+from fnmesh_protos import buffers, dtypes, rpc, shared_memory, tensors
 from fnmesh_protos.chunks import Assembler, Packer
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
@@ -233,6 +233,8 @@ class Lane:
             del self._downloads[tag]
             if call := self._pending.get(tag):
                 result = call.finish(response, _results(response, download))
+                for segment in call.packer.segments if call.packer and call.sends == 1 else ():
+                    shared_memory.POOL.give_back(segment)
                 self._take(tag)
                 # Before its outcome is given up, or a `cancel()` could be told that it had no effect.
                 call.settle(result, succeeded=True)
@@ -312,7 +314,7 @@ class Caller:
     ) -> CallFuture[T]:
         """With `copy`, the caller may change its arrays as soon as this returns."""
         self._connection.check_open()
-        packer = Packer()
+        packer = Packer(shares_memory=self._connection.shares_memory)
         request.namespace, request.raw_results = self._connection.namespace, True
         args = packing.spread(request, args)
         request.args.extend([to_value(arg, packer) for arg in args])

@@ -38,11 +38,13 @@ class Connection:
         token: str | None,
         tls: TLS | None,
         has_ended: Callable[[], bool] = lambda: False,
+        shares_memory: bool = False,
     ) -> None:
         """`has_ended` says that the coordinator is known to be gone for good."""
         self.address = address
         self.namespace = namespace
         self.metadata = rpc.credentials(token)
+        self.shares_memory = shares_memory
         self.closed = False
         self.breaks = 0  # how many unary RPCs have had to be sent again
         self._tls = tls

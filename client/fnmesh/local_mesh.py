@@ -52,7 +52,9 @@ def local(
     except BaseException:
         _stop(process, None, os.getpid())
         raise
-    connection = Connection(address, "default", None, None, has_ended=lambda: process.poll() is not None)
+    connection = Connection(
+        address, "default", None, None, has_ended=lambda: process.poll() is not None, shares_memory=True
+    )
     return Mesh(
         connection,
         weakref.finalize(connection, _stop, process, Path(address.removeprefix("unix:")).parent, os.getpid()),

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from fnmesh_protos import buffers, dtypes, tensors, wire
+from fnmesh_protos import buffers, dtypes, shared_memory, tensors, wire
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.rpc import CHUNK_BYTES
 from fnmesh_protos.tensors import Tensor
@@ -13,10 +13,12 @@ from fnmesh_protos.v1.mesh_pb2 import ChunkedTensor, Value
 class Packer:
     """Encodes the tensors of one message, and keeps the bytes that must follow it."""
 
-    def __init__(self, *, listed: bool = False) -> None:
+    def __init__(self, *, listed: bool = False, shares_memory: bool = False) -> None:
         self._listed = listed
         self._room = CHUNK_BYTES
+        self._shares_memory = shares_memory
         self.following: list[memoryview] = []
+        self.segments: list[shared_memory.Segment] = []
 
     def value(self, array: Tensor, *, convertible: bool = False) -> Value:
         raw = wire.tensor_bytes(array) if array.dtype == dtypes.STRING or array.nbytes > self._room else None
@@ -24,8 +26,13 @@ class Packer:
         if raw is None or size <= self._room:
             self._room -= size
             return Value(tensor=tensors.to_proto(array, listed=self._listed), convertible=convertible)
-        self.following.append(raw)
         chunked = ChunkedTensor(dtype=dtypes.to_enum(array.dtype), shape=array.shape, size=size)
+        if segment := shared_memory.POOL.take(size) if self._shares_memory else None:
+            segment.bytes[:size] = raw
+            chunked.shared_memory = segment.reference
+            self.segments.append(segment)
+        else:
+            self.following.append(raw)
         return Value(chunked=chunked, convertible=convertible)
 
     def chunks(self) -> Iterator[bytes]:
@@ -37,10 +44,18 @@ class Packer:
 class Assembler:
     """Collects the chunks that follow one message."""
 
-    def __init__(self, values: Sequence[Value]) -> None:
+    def __init__(self, values: Sequence[Value], *, shares_memory: bool = False) -> None:
         self._chunked = {i: value.chunked for i, value in enumerate(values) if value.HasField("chunked")}
-        self._buffers = {i: buffers.allocate(chunked.size) for i, chunked in self._chunked.items()}
-        self._unfilled = deque(buffer.data for buffer in self._buffers.values() if len(buffer))
+        self._buffers: dict[int, Tensor] = {}
+        self._unfilled: deque[memoryview] = deque()
+        for i, chunked in self._chunked.items():
+            if not chunked.shared_memory:
+                self._buffers[i] = buffers.allocate(chunked.size)
+                self._unfilled.extend([self._buffers[i].data] if chunked.size else [])
+            elif shares_memory:
+                self._buffers[i] = shared_memory.attach(chunked.shared_memory, chunked.size)
+            else:
+                raise invalid("only a private mesh takes tensors in shared memory; send them in chunks")
 
     @property
     def complete(self) -> bool:

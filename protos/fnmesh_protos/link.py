@@ -3,9 +3,11 @@
 A frame is a header, a protobuf message, the description of its values, and their bytes. Large values
 follow in chunks instead, and other frames pass between the chunks, so a cancel or a heartbeat never
 waits for bulk bytes. Small messages keep their order; a large one arrives when it is complete.
+Between the processes of a private mesh, large values lie in shared memory that the receiver gives back.
 """
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import socket
@@ -17,7 +19,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from fnmesh_protos import buffers, wire
+from fnmesh_protos import buffers, shared_memory, wire
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.link_pb2 import Hello, Message
@@ -27,8 +29,9 @@ log = logging.getLogger(__name__)
 
 # The kind of frame, the id of a large message, and the sizes of the message, the description and the values.
 _HEADER = struct.Struct("<BIIIQ")
-_WHOLE, _OPEN, _CHUNK, _DROP = range(4)
+_WHOLE, _OPEN, _CHUNK, _DROP, _LEND, _RETURN = range(6)
 _CHUNK_BYTES = 1 << 20
+_COPY_BYTES = 16 << 20  # between two turns of the event loop
 _STAGING_BYTES = 1 << 16
 _HELLO_BYTES = 256
 _HELLO_SECONDS = 10
@@ -72,6 +75,7 @@ class Link(asyncio.BufferedProtocol):
         self._writable.set()
         self._streams: set[asyncio.Task[None]] = set()
         self._last_stream = 0
+        self._lent: dict[int, shared_memory.Segment] = {}
 
     def send(self, message: Message, values: Sequence[Portable] = ()) -> "asyncio.Task[None] | None":
         """Never blocks. A large message is sent by a task, which can be cancelled to withdraw it."""
@@ -85,8 +89,17 @@ class Link(asyncio.BufferedProtocol):
             return None
         self._last_stream = self._last_stream % 0xFFFFFFFF + 1
         stream = self._last_stream
-        self._transport.write(_HEADER.pack(_OPEN, stream, len(encoded), len(layout), size) + encoded + layout)
-        task = asyncio.create_task(self._send_chunks(stream, parts))
+        segment = shared_memory.POOL.take(size) if self._shares_memory else None
+        head = (
+            _HEADER.pack(_LEND if segment else _OPEN, stream, len(encoded), len(layout), size)
+            + encoded
+            + layout
+        )
+        if segment:
+            task = asyncio.create_task(self._lend(stream, head, parts, segment))
+        else:
+            self._transport.write(head)
+            task = asyncio.create_task(self._send_chunks(stream, parts))
         self._streams.add(task)
         task.add_done_callback(lambda _: self._end_stream(task, stream))
         return task
@@ -112,10 +125,38 @@ class Link(asyncio.BufferedProtocol):
                 self._transport.writelines([_HEADER.pack(_CHUNK, stream, 0, 0, len(chunk)), chunk])
                 await asyncio.sleep(0)
 
+    async def _lend(
+        self, stream: int, head: bytes, parts: list[memoryview], segment: shared_memory.Segment
+    ) -> None:
+        filled = 0
+        for part in parts:
+            for start in range(0, len(part), _COPY_BYTES):
+                if start:
+                    await asyncio.sleep(0)
+                piece = part[start : start + _COPY_BYTES]
+                segment.bytes.data[filled : filled + len(piece)] = piece
+                filled += len(piece)
+        if not self._transport.is_closing():
+            self._lent[stream] = segment
+            self._transport.write(head + segment.reference)
+
+    def _borrow(self, stream: int, reference: bytes, size: int) -> Tensor:
+        loop = asyncio.get_running_loop()
+
+        def give_back() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                loop.call_soon_threadsafe(self._signal, _RETURN, stream)
+
+        return shared_memory.attach(reference, size, give_back)
+
+    def _signal(self, kind: int, stream: int) -> None:
+        if not self.closed and not self._transport.is_closing():
+            self._transport.write(_HEADER.pack(kind, stream, 0, 0, 0))
+
     def _end_stream(self, task: "asyncio.Task[None]", stream: int) -> None:
         self._streams.discard(task)
-        if task.cancelled() and not self.closed and not self._transport.is_closing():
-            self._transport.write(_HEADER.pack(_DROP, stream, 0, 0, 0))
+        if task.cancelled():
+            self._signal(_DROP, stream)
 
     def _read_frames(self) -> Generator[memoryview, None, None]:
         """Yields the memory that the next bytes belong in."""
@@ -145,6 +186,15 @@ class Link(asyncio.BufferedProtocol):
                 frame.received += size
                 if frame.received == len(frame.payload):
                     self._deliver(incoming.pop(stream))
+            elif kind == _LEND and self._shares_memory:
+                head = np.empty(message_size + layout_size + shared_memory.REFERENCE.size, np.uint8).data
+                yield head
+                end = message_size + layout_size
+                self._deliver(
+                    _Incoming(head[:end], message_size, self._borrow(stream, head[end:].tobytes(), size))
+                )
+            elif kind == _RETURN:
+                shared_memory.POOL.give_back(self._lent.pop(stream))
             elif kind == _DROP:
                 incoming.pop(stream, None)
             else:
@@ -163,6 +213,7 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._shares_memory = transport.get_extra_info("socket").family == socket.AF_UNIX
         _tune(transport.get_extra_info("socket"), dialed=self._expected_secret is None)
         if self._expected_secret is not None:
             asyncio.get_running_loop().call_later(_HELLO_SECONDS, self._close_if_stranger)
@@ -206,6 +257,7 @@ class Link(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
         self._reader.close()
+        self._lent.clear()
         self._target = self._staging
         for task in list(self._streams):
             task.cancel()

@@ -25,6 +25,7 @@ class CallStream:
         self._intake = intake
         self._outcomes = outcomes
         self._context = context
+        self._is_private = context.peer().startswith("unix:")
         self._tickets: dict[int, Ticket] = {}
         self._uploads: dict[int, Assembler] = {}
         self._unsent: deque[Iterator[ServerFrame]] = deque()
@@ -100,7 +101,7 @@ class CallStream:
 
     def _on_call(self, tag: int, request: CallRequest) -> None:
         ticket = self._tickets[tag] = self._intake.admit(request)
-        upload = Assembler(request.args)
+        upload = Assembler(request.args, shares_memory=self._is_private)
         if upload.complete:
             ticket.start(upload.tensors(), functools.partial(self._answer, tag))
         else:

@@ -97,6 +97,13 @@ def test_large_tensors_go_up_across_and_down(mesh):
     np.testing.assert_array_equal(future.result()[0], (x + 1) * 2)
 
 
+def test_a_variable_keeps_its_value_when_the_shared_memory_that_brought_it_is_used_again(shared_mesh):
+    variables = [shared_mesh.variable(f"large{i}", np.full(1 << 20, i), "/task:0") for i in range(20)]
+    for i, variable in enumerate(variables):
+        assert (variable.read() == i).all()
+        variable.delete()
+
+
 def test_loops_and_branches_across_workers_match_tensorflow(mesh):
     a, b = tf.Variable(np.eye(3, dtype=np.float32) * 0.5), tf.Variable(np.ones((3, 3), np.float32))
 

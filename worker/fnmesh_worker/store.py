@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnmesh_protos import buffers, dtypes
+from fnmesh_protos import buffers, dtypes, shared_memory
 from fnmesh_protos.errors import exhausted
 from fnmesh_protos.v1.link_pb2 import Done
 from fnmesh_protos.values import Composite, Portable
@@ -103,8 +103,9 @@ def _storable(state: Any) -> Any:
         return state
     if not state.ndim or state.dtype == dtypes.STRING:
         return state.copy()
-    # A small view must not keep a large buffer alive.
-    if getattr(state.base, "nbytes", 0) > 2 * state.nbytes + 2 * buffers.ALIGNMENT:
+    # A small view must not keep a large buffer alive, nor any view another process's.
+    is_small_view = getattr(state.base, "nbytes", 0) > 2 * state.nbytes + 2 * buffers.ALIGNMENT
+    if is_small_view or shared_memory.is_borrowed(state):
         state = buffers.aligned_copy(state)
     # Compiled code takes JAX's own arrays sooner than NumPy's.
     return jax.device_put(state)

@@ -27,14 +27,16 @@ class Value(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., json: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., variable: _Optional[_Union[VariableRef, _Mapping]] = ..., chunked: _Optional[_Union[ChunkedTensor, _Mapping]] = ..., remote: _Optional[_Union[RemoteTensor, _Mapping]] = ..., convertible: _Optional[bool] = ...) -> None: ...
 
 class ChunkedTensor(_message.Message):
-    __slots__ = ("dtype", "shape", "size")
+    __slots__ = ("dtype", "shape", "size", "shared_memory")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
     size: int
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ...) -> None: ...
+    shared_memory: bytes
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., shared_memory: _Optional[bytes] = ...) -> None: ...
 
 class RemoteTensor(_message.Message):
     __slots__ = ("id", "dtype", "shape", "device")

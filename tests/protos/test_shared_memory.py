@@ -1,0 +1,48 @@
+import os
+import threading
+
+import numpy as np
+
+from fnmesh_protos import shared_memory
+from fnmesh_protos.chunks import Assembler, Packer
+from tests.functions import fails
+
+
+def test_a_segment_is_lent_until_its_last_view_is_dropped_and_then_used_again():
+    pool, released = shared_memory.Pool(), threading.Event()
+    segment = pool.take(5000)
+    segment.bytes[:3] = [1, 2, 3]
+    view = shared_memory.attach(segment.reference, 5000, released.set)[:3].reshape(1, 3)
+    assert (view.tolist(), view.flags.writeable, released.is_set()) == ([[1, 2, 3]], False, False)
+    assert shared_memory.is_borrowed(view)
+    assert not shared_memory.is_borrowed(view.copy())
+    del view
+    assert released.is_set()
+    pool.give_back(segment)
+    assert pool.take(4000) is segment
+
+
+def test_a_pool_lends_only_so_much():
+    pool = shared_memory.Pool()
+    assert pool.take(shared_memory.MAX_BYTES + 1) is None
+    taken = [pool.take(1) for _ in range(100)]
+    assert taken[0] is not None
+    assert taken[-1] is None
+    del taken
+    assert pool.take(1) is not None
+
+
+def test_a_reference_opens_nothing_but_a_segment():
+    with open(__file__, "rb") as file:
+        for reference in (shared_memory.REFERENCE.pack(os.getpid(), file.fileno(), 0), b"short"):
+            with fails("INVALID_ARGUMENT", "shared memory"):
+                shared_memory.attach(reference, 1)
+
+
+def test_only_a_private_mesh_takes_shared_tensors():
+    packer, array = Packer(shares_memory=True), np.arange(500_000)
+    values = [packer.value(array)]
+    assert list(packer.chunks()) == []
+    np.testing.assert_array_equal(Assembler(values, shares_memory=True).tensors()[0], array)
+    with fails("INVALID_ARGUMENT", "private mesh"):
+        Assembler(values)
