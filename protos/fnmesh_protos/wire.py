@@ -100,5 +100,3 @@ class _Reader:
         raw = self._payload[self._offset : self._offset + first]
         self._offset += first + -first % ALIGNMENT
         return tensor_from_bytes(raw, dtypes.from_enum(code), [next(numbers) for _ in range(count)])
-    finally:
-        del read  # it refers to itself, and the cycle would keep the payload alive
