@@ -78,7 +78,7 @@ class MeshFunction:
         ]
 
     def _trace(self, structure: Any, leaves: list[Any]) -> _Trace:
-        outputs = []
+        outputs: list[Any] = []
 
         def call(*symbols: Any) -> Any:
             remaining = iter(symbols)

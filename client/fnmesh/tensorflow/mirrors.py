@@ -42,7 +42,7 @@ class TableMirror:
         keys, values = self.local.export()
         name, graph = _unique_name(local.name or "table"), GraphBuilder()
         args = [graph.input("keys", _numpy_dtype(keys)), graph.input("values", _numpy_dtype(values))]
-        rows = {"value_shape": tuple(values.shape[1:])} if values.shape.rank > 1 else {}
+        rows: dict[str, Any] = {"value_shape": tuple(values.shape[1:])} if values.shape.rank > 1 else {}
         table = graph.op(
             "MutableHashTableOfTensorsV2" if rows else "MutableHashTableV2",
             shared_name=name,
