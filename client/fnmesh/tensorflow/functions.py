@@ -157,7 +157,9 @@ def _leaf_key(leaf: Any) -> Hashable:
             else _spec(leaf)
         )
     return (
-        (type(leaf), leaf) if isinstance(leaf, bool | int | float | str | bytes | None) else _Identity(leaf)
+        (type(leaf).__name__, leaf)
+        if isinstance(leaf, bool | int | float | str | bytes | None)
+        else _Identity(leaf)
     )
 
 
