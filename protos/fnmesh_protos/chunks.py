@@ -9,6 +9,9 @@ from fnmesh_protos.rpc import CHUNK_BYTES
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.mesh_pb2 import ChunkedTensor, Value
 
+# Above this size, shared memory is quicker than the copies that a message makes.
+_SHARED_BYTES = 1 << 17
+
 
 class Packer:
     """Encodes the tensors of one message, and keeps the bytes that must follow it."""
@@ -21,18 +24,20 @@ class Packer:
         self.segments: list[shared_memory.Segment] = []
 
     def value(self, array: Tensor, *, convertible: bool = False) -> Value:
-        raw = wire.tensor_bytes(array) if array.dtype == dtypes.STRING or array.nbytes > self._room else None
+        is_small = array.nbytes <= min(self._room, _SHARED_BYTES) and array.dtype != dtypes.STRING
+        raw = None if is_small else wire.tensor_bytes(array)
         size = array.nbytes if raw is None else len(raw)
-        if raw is None or size <= self._room:
+        segment = shared_memory.POOL.take(size) if self._shares_memory and size > _SHARED_BYTES else None
+        if raw is None or (segment is None and size <= self._room):
             self._room -= size
             return Value(tensor=tensors.to_proto(array, listed=self._listed), convertible=convertible)
         chunked = ChunkedTensor(dtype=dtypes.to_enum(array.dtype), shape=array.shape, size=size)
-        if segment := shared_memory.POOL.take(size) if self._shares_memory else None:
+        if segment is None:
+            self.following.append(raw)
+        else:
             segment.bytes[:size] = raw
             chunked.shared_memory = segment.reference
             self.segments.append(segment)
-        else:
-            self.following.append(raw)
         return Value(chunked=chunked, convertible=convertible)
 
     def chunks(self) -> Iterator[bytes]:

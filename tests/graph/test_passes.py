@@ -92,7 +92,8 @@ def test_a_partitioned_call_lends_its_device_and_a_direct_call_forces_it():
     assert tasks(callee, direct) == {"c/a": 1, "c/b": 1}
 
 
-def test_no_weight_and_no_weights_gradient_travels_in_an_unplaced_training_step():
+@pytest.mark.parametrize("updates_are_placed", [False, True])
+def test_no_weight_and_no_weights_gradient_travels_in_a_training_step(updates_are_placed):
     import tensorflow as tf
 
     from tests.traced import library_of, trace
@@ -103,8 +104,9 @@ def test_no_weight_and_no_weights_gradient_travels_in_an_unplaced_training_step(
         with tf.GradientTape() as tape:
             for w in weights:
                 x = tf.tanh(x @ w)
-        for w, gradient in zip(weights, tape.gradient(x, weights)):
-            w.assign_sub(0.1 * gradient)
+        for layer, (w, gradient) in enumerate(zip(weights, tape.gradient(x, weights))):
+            with tf.device(f"/task:{layer // 2}" if updates_are_placed else ""):
+                w.assign_sub(0.1 * gradient)
 
     concrete = trace(step, tf.TensorSpec([2, 8]))
     definitions = [FunctionDef.FromString(each.SerializeToString()) for each in library_of(concrete).function]

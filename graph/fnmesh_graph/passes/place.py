@@ -158,8 +158,10 @@ class _Placer:
             state = next((self._values[ref] for ref in node.outputs if ref in self._states), None)
             if state is not None and state.kind is _Kind.WEIGHT:
                 device = state.device
-            elif len(wishes.get(node.name, ())) == 1 and node.name not in self._requests:
+            elif len(wishes.get(node.name, ())) == 1:
                 (device,) = wishes[node.name]
+                if self._allowed(node, device) != device:
+                    continue
                 updated[node.name] = device
             else:
                 continue
