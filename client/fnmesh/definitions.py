@@ -1,5 +1,6 @@
 """Reads function definitions and graphs from messages, bytes and files."""
 
+import io
 import os
 import re
 from pathlib import Path
@@ -32,7 +33,7 @@ def read_library(source: Source) -> FunctionDefLibrary:
         return library
     if (function := _from_binary(FunctionDef, raw)) and function.signature.name:
         return FunctionDefLibrary(function=[function])
-    text = raw.decode("utf-8-sig", "replace")
+    text = _as_text(raw)
     first = _first_field(text)
     if first in GraphDef.DESCRIPTOR.fields_by_name:
         raise _graph_given(origin)
@@ -50,7 +51,7 @@ def read_graph(source: Source) -> GraphDef:
     raw, origin = _read(source)
     if _is_graph(raw):
         return GraphDef.FromString(raw)
-    text = raw.decode("utf-8-sig", "replace")
+    text = _as_text(raw)
     if _first_field(text):
         return _from_text(GraphDef(), text, origin)
     raise invalid(
@@ -87,6 +88,10 @@ def _read(source: Any) -> tuple[bytes, str]:
         raise invalid(
             f"cannot read {os.fspath(source)[:200]!r}: {getattr(error, 'strerror', error)}"
         ) from None
+
+
+def _as_text(raw: bytes) -> str:
+    return io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig", "replace").read()
 
 
 def _first_field(text: str) -> str:

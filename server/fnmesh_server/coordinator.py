@@ -64,9 +64,6 @@ class Coordinator:
             for name in self.cluster.workers:
                 self._scheduler.worker_down(name, "has not joined")
 
-    def is_idle(self) -> bool:
-        return self._scheduler.is_idle()
-
     def has_kernel(self, op: str) -> bool:
         # Before any worker has joined, nobody knows which kernels there are. Planning checks again.
         return op in self.cluster.kernels or not self.cluster.kernels

@@ -194,7 +194,12 @@ def test_definitions_as_people_save_them(mesh, tmp_path, wrap):
     message = wrap(unary("f"))
     text = "# négation\n\n" + text_format.MessageToString(message)
     for number, content in enumerate(
-        [message.SerializeToString(), text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig")]
+        [
+            message.SerializeToString(),
+            text.encode(),
+            text.replace("\n", "\r\n").encode("utf-8-sig"),
+            text.replace("\n", "\r").encode(),
+        ]
     ):
         path = tmp_path / f"my file [{number}].def"
         path.write_bytes(content)
