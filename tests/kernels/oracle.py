@@ -137,6 +137,10 @@ def _run_tensorflow(case):
         if not isinstance(value, Var):
             return tensor
         variables.append(tf.Variable(tensor))
+        if tensor.dtype == tf.int64:
+            # StatefulRandomBinomial loses its update while anything else still holds the variable's buffer.
+            # An update in place gives the variable a buffer of its own.
+            tf.raw_ops.AssignAddVariableOp(resource=variables[-1].handle, value=tf.zeros_like(tensor))
         return variables[-1].handle
 
     op = getattr(tf.raw_ops, case.op)
