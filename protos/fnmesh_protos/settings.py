@@ -24,6 +24,11 @@ class _Settings:
     plugins: tuple[str, ...] = ()
     tls: TLS | None = None
     mutual_tls: bool = False
+    cpu_devices: int = 1  # for each worker; more than one are virtual
+    allow_tf32: bool = False  # lets GPUs multiply float32 with a 10-bit mantissa
+    compile_cache: str | None = None  # a folder; empty for none, and None for the user's cache folder
+    log_format: str = "text"  # or "json"
+    log_level: str = "warning"
     parent: int = 0  # if set, the process ends when this one does
 
     def command(self) -> list[str]:
@@ -52,6 +57,9 @@ class ServerSettings(_Settings):
 
     listen: str = ""  # HOST:PORT; if empty, a socket in a folder that only this user can enter
     workers: int = 2
+    gpus: int = 0  # for each worker
+    ray: str = ""  # the address of a Ray cluster to run the workers on
+    http: str = ""  # HOST:PORT of the metrics, the probes and the status page
     state: str | None = None
     link_port: int = 0  # for workers
     allow_anonymous: bool = False
@@ -63,12 +71,8 @@ class ServerSettings(_Settings):
 
     def shared(self) -> dict[str, Any]:
         """What the coordinator passes on to the workers that it starts."""
-        return {
-            "memory": self.memory,
-            "plugins": self.plugins,
-            "tls": self.tls,
-            "mutual_tls": self.mutual_tls,
-        }
+        common = (field.name for field in dataclasses.fields(_Settings))
+        return {name: getattr(self, name) for name in common if name != "parent"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,3 +84,4 @@ class WorkerSettings(_Settings):
     name: str = ""
     listen: str = ""  # for other workers; if empty, a free port on the interface that reaches the coordinator
     advertise: str = ""  # where they reach it, if not there
+    gpus: tuple[str, ...] = ()  # those that it owns, as CUDA_VISIBLE_DEVICES names them

@@ -1,6 +1,7 @@
 """A call, as the coordinator holds it from its arrival to its answer."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -64,6 +65,12 @@ class Call:
     reports: dict[str, tuple[Done, list[Portable]]] = field(default_factory=dict)  # by worker
     effects: list[Effect] = field(default_factory=list)
     reply: Reply | None = None
+
+    # By `time.perf_counter`, or 0 for a step that it has not reached.
+    arrived_at: float = field(default_factory=time.perf_counter)
+    locked_at: float = 0
+    dispatched_at: float = 0
+    reported_at: float = 0  # when its last worker reported
 
     def __post_init__(self) -> None:
         self.handles = {i: given for i, given in enumerate(self.arguments) if isinstance(given, Handle)}

@@ -13,7 +13,7 @@ from fnmesh_protos import link as links
 from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, failed_precondition, unavailable
 from fnmesh_protos.link import Link, Security
-from fnmesh_protos.v1.link_pb2 import Join, Message, Peers, Restore, Welcome
+from fnmesh_protos.v1.link_pb2 import Counters, Join, Message, Peers, Restore, Welcome
 from fnmesh_protos.values import Portable
 from fnmesh_server import limits
 from fnmesh_server.launcher import Process
@@ -34,6 +34,9 @@ class Worker:
     process: Process | None = None
     link: Link | None = None
     alive: bool = False  # joined, and reloaded
+    draining: bool = False  # it takes no new variables, and retires once it holds none
+    lives: int = 0  # how many times it has joined
+    counters: Counters = field(default_factory=Counters)  # from its last heartbeat
     pid: int = 0
     address: str = ""
     memory_limit: int = 0
@@ -135,7 +138,9 @@ class Cluster:
         elif kind == "restored":
             if worker.restored is not None and not worker.restored.done():
                 worker.restored.set_result(None)
-        elif kind != "heartbeat":
+        elif kind == "heartbeat":
+            worker.counters = message.heartbeat
+        else:
             self._events.on_report(worker, message, values)
 
     def on_close(self, link: Link) -> None:
@@ -157,6 +162,7 @@ class Cluster:
             link.finish()
             return
         self._by_link[link] = worker
+        worker.lives, worker.counters = worker.lives + 1, Counters()
         worker.link, worker.pid, worker.address, worker.memory_limit = (
             link,
             join.pid,

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from grpc import StatusCode
@@ -53,6 +54,8 @@ class Coordinator:
         self.preparer = Preparer(self.catalog, self.cluster, self.planner)
         self.outcomes = Outcomes(self._on_outcome_dropped)
         self.recorder = None if journal is None else Recorder(journal)
+        # Each is told of every call as it ends.
+        self.observers: list[Callable[[Call, Reply | Error], None]] = []
         self._scheduler: Scheduler[Call] = Scheduler(durable=journal is not None)
         self._by_id: dict[Key, Call] = {}
         self._actions: deque[Action[Call]] = deque()
@@ -204,6 +207,7 @@ class Coordinator:
                 self._scheduler.failed(failed.attempt, rpc.from_failure(failed.failure), failed.retry)
             )
         elif (call := self._scheduler.call_of(message.done.attempt)) is not None:
+            call.reported_at = time.perf_counter()
             call.reports[worker.name] = (message.done, values)
             self._perform(self._scheduler.done(message.done.attempt, worker.name))
 
@@ -252,6 +256,7 @@ class Coordinator:
     def _prepare(self, call: Call) -> None:
         if not self._scheduler.is_preparing(call):
             return None
+        call.locked_at = call.locked_at or time.perf_counter()
         if isinstance(call, Reservation):
             return call.granted.set()
         try:
@@ -290,7 +295,7 @@ class Coordinator:
 
     def _dispatch(self, call: Call, attempt: int) -> None:
         assert call.plan is not None and call.claimed is not None
-        call.reports = {}
+        call.reports, call.dispatched_at = {}, time.perf_counter()
         report = self.recorder is not None and call.is_lasting()
         for name, share in call.plan.shares.items():
             worker = self.cluster.workers[name]
@@ -348,6 +353,8 @@ class Coordinator:
             answer = answer.with_traceback(None).at(function=call.function and call.function.name)
             answer.source = answer.source or _source(self.catalog.view(call.namespace).library, answer)
         call.answer.set_result(answer)
+        for observe in self.observers:
+            observe(call, answer)
 
     def _on_outcome_dropped(self, key: Key) -> None:
         if self.recorder is not None:

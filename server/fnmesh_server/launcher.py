@@ -1,12 +1,17 @@
 """Starts workers as processes on the coordinator's own machine."""
 
+import contextlib
+import functools
 import os
 import subprocess
 import sys
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Protocol
 
-from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
+from fnmesh_graph import devices
+from fnmesh_protos import link
+from fnmesh_protos.settings import SECRET_VARIABLE, ServerSettings, WorkerSettings
 
 
 class Process(Protocol):
@@ -45,3 +50,23 @@ class LocalProcess:
 
     def kill(self) -> None:
         self._process.kill()
+
+
+@contextlib.asynccontextmanager
+async def for_workers(
+    settings: ServerSettings, link_address: str, secret: bytes
+) -> AsyncIterator[dict[str, Callable[[], Process]]]:
+    """How to start each of the coordinator's own workers, by name."""
+    launchers: dict[str, Callable[[], Process]] = {}
+    for task in range(settings.workers):
+        worker = WorkerSettings(
+            coordinator=link.dialable(link_address),
+            name=devices.worker_name(task),
+            listen=f"{link_address}-{task}"
+            if link_address.startswith("unix:")
+            else link.join_address(link.split_address(link_address)[0], 0),
+            parent=os.getpid(),
+            **settings.shared(),
+        )
+        launchers[worker.name] = functools.partial(LocalProcess, worker, secret)
+    yield launchers

@@ -107,6 +107,15 @@ class Planner:
         key = (layout, strict, *[home.device for home in homes])
         return self._cached(program.plans, limits.MAX_PLANS_PER_PROGRAM, key, start, self._run)
 
+    def latest_plan(self, owner: Hashable) -> Plan | None:
+        """The plan that a function was last run with, if one is still kept."""
+        for key, program in reversed(self._programs.items()):
+            if key[0] == owner and program.done() and not program.exception():
+                for plan in reversed(program.result().plans.values()):
+                    if plan.done() and not plan.exception():
+                        return plan.result()
+        return None
+
     def forget(self, owner: Hashable) -> None:
         """Running calls keep their plans alive, and workers drop each plan when the last of them ends."""
         for cache in (self._graphs, self._programs):

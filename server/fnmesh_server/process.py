@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import gc
 import ipaddress
 import logging
@@ -13,7 +12,6 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -22,17 +20,16 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from fnmesh_graph import devices, plugins
+from fnmesh_graph import plugins
 from fnmesh_protos import buffers, link, rpc
 from fnmesh_protos.errors import Error, failed_precondition, invalid
 from fnmesh_protos.link import Security
-from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings, WorkerSettings
+from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
 from fnmesh_protos.v1 import mesh_pb2
-from fnmesh_server import limits
+from fnmesh_server import launcher, limits
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.handlers import TokenCheck, service_handler
 from fnmesh_server.intake import Intake
-from fnmesh_server.launcher import LocalProcess, Process
 from fnmesh_server.models import prediction
 from fnmesh_server.service import MeshService
 from fnmesh_storage.files import Access, BlockCache
@@ -83,9 +80,15 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         coordinator = Coordinator(Journal(Path(settings.state)) if settings.state else None, loaded)
         if coordinator.recorder is not None:
             stack.push_async_callback(coordinator.recorder.close)
-        stack.push_async_callback(coordinator.cluster.stop)
         intake = Intake(coordinator)
-        launchers, invitation = await _open_link(settings, folder, coordinator)
+        link_address, secret = await _open_link(settings, folder, coordinator)
+        invitation = (
+            None
+            if folder
+            else mesh_pb2.JoinResponse(link_port=link.split_address(link_address)[1], secret=secret)
+        )
+        launchers = await stack.enter_async_context(launcher.for_workers(settings, link_address, secret))
+        stack.push_async_callback(coordinator.cluster.stop)
         server = grpc.aio.server(
             interceptors=[TokenCheck(token)] if token else [], options=[*rpc.SERVER_OPTIONS, *_BACKLOG]
         )
@@ -148,10 +151,8 @@ def _private_folder() -> "tempfile.TemporaryDirectory[str]":
     )
 
 
-async def _open_link(
-    settings: ServerSettings, folder: str, coordinator: Coordinator
-) -> tuple[dict[str, Callable[[], Process]], mesh_pb2.JoinResponse | None]:
-    """Listens for workers. Returns how to start the coordinator's own, and what to tell any other."""
+async def _open_link(settings: ServerSettings, folder: str, coordinator: Coordinator) -> tuple[str, bytes]:
+    """Listens for workers, and returns the address and the secret that they need."""
     contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
     security = Security(secrets.token_bytes(32), *contexts)
     wanted = (
@@ -165,21 +166,7 @@ async def _open_link(
         raise failed_precondition(
             f"cannot listen on {wanted}: {error.strerror}; choose another address"
         ) from None
-    launchers: dict[str, Callable[[], Process]] = {}
-    for task in range(settings.workers):
-        worker = WorkerSettings(
-            coordinator=link.dialable(address),
-            name=devices.worker_name(task),
-            listen=f"unix:{folder}/worker-{task}"
-            if folder
-            else link.join_address(link.split_address(address)[0], 0),
-            parent=os.getpid(),
-            **settings.shared(),
-        )
-        launchers[worker.name] = functools.partial(LocalProcess, worker, security.secret)
-    return launchers, None if folder else mesh_pb2.JoinResponse(
-        link_port=link.split_address(address)[1], secret=security.secret
-    )
+    return address, security.secret
 
 
 def _access(settings: ServerSettings) -> Access:

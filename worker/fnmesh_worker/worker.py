@@ -12,7 +12,7 @@ from fnmesh_graph import portable
 from fnmesh_protos import buffers, rpc
 from fnmesh_protos.errors import Error
 from fnmesh_protos.link import Link, Security
-from fnmesh_protos.v1.link_pb2 import Done, Failed, Install, Message, Run, Transfer
+from fnmesh_protos.v1.link_pb2 import Counters, Done, Failed, Install, Message, Run, Transfer
 from fnmesh_protos.values import Portable
 from fnmesh_worker import opaque
 from fnmesh_worker.attempt import Attempt, PeerLostError, peer_lost
@@ -63,7 +63,7 @@ class Worker:
         """Tells the coordinator that the worker is alive, and gives memory back in a quiet second."""
         idle_for = 0
         while not link.closed:
-            link.send(Message(heartbeat=True))
+            link.send(Message(heartbeat=Counters()))
             await asyncio.sleep(_HEARTBEAT_SECONDS)
             idle_for = 0 if self._was_busy else idle_for + 1
             self._was_busy = False

@@ -10,13 +10,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "transfer")
+    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "spans", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "retire", "transfer")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     INSTALL_FIELD_NUMBER: _ClassVar[int]
     FORGET_FIELD_NUMBER: _ClassVar[int]
@@ -27,13 +28,15 @@ class Message(_message.Message):
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RETIRE_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     join: Join
     done: Done
     failed: Failed
-    heartbeat: bool
+    heartbeat: Counters
     restored: int
+    spans: Spans
     welcome: Welcome
     install: Install
     forget: int
@@ -44,8 +47,9 @@ class Message(_message.Message):
     restore: Restore
     peers: Peers
     refusal: _mesh_pb2.Failure
+    retire: bool
     transfer: Transfer
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[bool] = ..., restored: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retire: _Optional[bool] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("secret",)
@@ -80,6 +84,45 @@ class Kernel(_message.Message):
     op: str
     writes: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, op: _Optional[str] = ..., writes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Counters(_message.Message):
+    __slots__ = ("compiles", "compile_seconds", "compiles_from_disk", "sent_bytes", "resident_bytes", "gpu_bytes")
+    COMPILES_FIELD_NUMBER: _ClassVar[int]
+    COMPILE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPILES_FROM_DISK_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    compiles: int
+    compile_seconds: float
+    compiles_from_disk: int
+    sent_bytes: int
+    resident_bytes: int
+    gpu_bytes: int
+    def __init__(self, compiles: _Optional[int] = ..., compile_seconds: _Optional[float] = ..., compiles_from_disk: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
+
+class Spans(_message.Message):
+    __slots__ = ("attempt", "spans")
+    class Span(_message.Message):
+        __slots__ = ("name", "category", "start_seconds", "seconds", "device", "bytes")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        CATEGORY_FIELD_NUMBER: _ClassVar[int]
+        START_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        category: str
+        start_seconds: float
+        seconds: float
+        device: str
+        bytes: int
+        def __init__(self, name: _Optional[str] = ..., category: _Optional[str] = ..., start_seconds: _Optional[float] = ..., seconds: _Optional[float] = ..., device: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    spans: _containers.RepeatedCompositeFieldContainer[Spans.Span]
+    def __init__(self, attempt: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Spans.Span, _Mapping]]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("name",)
@@ -163,18 +206,20 @@ class Install(_message.Message):
     def __init__(self, plan: _Optional[int] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ..., written: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("attempt", "plan", "resources", "report", "report_whole")
+    __slots__ = ("attempt", "plan", "resources", "report", "report_whole", "profile")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     REPORT_WHOLE_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     plan: int
     resources: _containers.RepeatedScalarFieldContainer[int]
     report: bool
     report_whole: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., report: _Optional[bool] = ..., report_whole: _Optional[_Iterable[int]] = ...) -> None: ...
+    profile: bool
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., report: _Optional[bool] = ..., report_whole: _Optional[_Iterable[int]] = ..., profile: _Optional[bool] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("attempt", "writes", "awaits_commit")

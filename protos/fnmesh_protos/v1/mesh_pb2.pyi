@@ -11,20 +11,22 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Value(_message.Message):
-    __slots__ = ("tensor", "json", "variable", "chunked", "remote", "convertible")
+    __slots__ = ("tensor", "json", "variable", "chunked", "remote", "outline", "convertible")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     JSON_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_FIELD_NUMBER: _ClassVar[int]
     CHUNKED_FIELD_NUMBER: _ClassVar[int]
     REMOTE_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
     CONVERTIBLE_FIELD_NUMBER: _ClassVar[int]
     tensor: _tensor_pb2.TensorProto
     json: _struct_pb2.Value
     variable: VariableRef
     chunked: ChunkedTensor
     remote: RemoteTensor
+    outline: Outline
     convertible: bool
-    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., json: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., variable: _Optional[_Union[VariableRef, _Mapping]] = ..., chunked: _Optional[_Union[ChunkedTensor, _Mapping]] = ..., remote: _Optional[_Union[RemoteTensor, _Mapping]] = ..., convertible: _Optional[bool] = ...) -> None: ...
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., json: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., variable: _Optional[_Union[VariableRef, _Mapping]] = ..., chunked: _Optional[_Union[ChunkedTensor, _Mapping]] = ..., remote: _Optional[_Union[RemoteTensor, _Mapping]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., convertible: _Optional[bool] = ...) -> None: ...
 
 class ChunkedTensor(_message.Message):
     __slots__ = ("dtype", "shape", "size", "shared_memory")
@@ -37,6 +39,14 @@ class ChunkedTensor(_message.Message):
     size: int
     shared_memory: bytes
     def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., shared_memory: _Optional[bytes] = ...) -> None: ...
+
+class Outline(_message.Message):
+    __slots__ = ("dtype", "shape")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: _tensor_pb2.DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RemoteTensor(_message.Message):
     __slots__ = ("id", "dtype", "shape", "device")
@@ -59,12 +69,91 @@ class VariableRef(_message.Message):
     def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class NewVariable(_message.Message):
-    __slots__ = ("name", "device")
+    __slots__ = ("name", "device", "shards", "beside", "initializer", "outline")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    BESIDE_FIELD_NUMBER: _ClassVar[int]
+    INITIALIZER_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
     name: str
     device: str
-    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
+    shards: int
+    beside: str
+    initializer: _graph_pb2.FunctionDefLibrary
+    outline: Outline
+    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ..., beside: _Optional[str] = ..., initializer: _Optional[_Union[_graph_pb2.FunctionDefLibrary, _Mapping]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ...) -> None: ...
+
+class PlaceRequest(_message.Message):
+    __slots__ = ("namespace", "variables", "function", "args")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    ARGS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    variables: _containers.RepeatedCompositeFieldContainer[NewVariable]
+    function: str
+    args: _containers.RepeatedCompositeFieldContainer[Value]
+    def __init__(self, namespace: _Optional[str] = ..., variables: _Optional[_Iterable[_Union[NewVariable, _Mapping]]] = ..., function: _Optional[str] = ..., args: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
+
+class PlaceResponse(_message.Message):
+    __slots__ = ("devices",)
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, devices: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SnapshotRequest(_message.Message):
+    __slots__ = ("namespace", "variables")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    variables: _containers.RepeatedCompositeFieldContainer[VariableRef]
+    def __init__(self, namespace: _Optional[str] = ..., variables: _Optional[_Iterable[_Union[VariableRef, _Mapping]]] = ...) -> None: ...
+
+class Block(_message.Message):
+    __slots__ = ("variable", "start", "rows")
+    VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    variable: str
+    start: int
+    rows: _tensor_pb2.TensorProto
+    def __init__(self, variable: _Optional[str] = ..., start: _Optional[int] = ..., rows: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ...) -> None: ...
+
+class ProfileRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class ProfileEvents(_message.Message):
+    __slots__ = ("spans", "dropped_spans")
+    class Span(_message.Message):
+        __slots__ = ("name", "category", "process", "start_seconds", "seconds", "call_id", "function", "device", "bytes")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        CATEGORY_FIELD_NUMBER: _ClassVar[int]
+        PROCESS_FIELD_NUMBER: _ClassVar[int]
+        START_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_FIELD_NUMBER: _ClassVar[int]
+        CALL_ID_FIELD_NUMBER: _ClassVar[int]
+        FUNCTION_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        category: str
+        process: str
+        start_seconds: float
+        seconds: float
+        call_id: str
+        function: str
+        device: str
+        bytes: int
+        def __init__(self, name: _Optional[str] = ..., category: _Optional[str] = ..., process: _Optional[str] = ..., start_seconds: _Optional[float] = ..., seconds: _Optional[float] = ..., call_id: _Optional[str] = ..., function: _Optional[str] = ..., device: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_SPANS_FIELD_NUMBER: _ClassVar[int]
+    spans: _containers.RepeatedCompositeFieldContainer[ProfileEvents.Span]
+    dropped_spans: int
+    def __init__(self, spans: _Optional[_Iterable[_Union[ProfileEvents.Span, _Mapping]]] = ..., dropped_spans: _Optional[int] = ...) -> None: ...
 
 class CallRequest(_message.Message):
     __slots__ = ("namespace", "call_id", "timeout_seconds", "function", "create_variable", "read_variable", "assign_variable", "delete_variable", "definition", "read_tensor", "signature", "args", "raw_results", "attrs", "strict_placement", "keep_results", "client_id")
@@ -190,27 +279,33 @@ class CancelResponse(_message.Message):
 class Plan(_message.Message):
     __slots__ = ("function", "nodes", "transfers")
     class Node(_message.Message):
-        __slots__ = ("name", "op", "device", "reason", "inputs")
+        __slots__ = ("name", "op", "device", "reason", "inputs", "input_bytes", "input_outputs")
         NAME_FIELD_NUMBER: _ClassVar[int]
         OP_FIELD_NUMBER: _ClassVar[int]
         DEVICE_FIELD_NUMBER: _ClassVar[int]
         REASON_FIELD_NUMBER: _ClassVar[int]
         INPUTS_FIELD_NUMBER: _ClassVar[int]
+        INPUT_BYTES_FIELD_NUMBER: _ClassVar[int]
+        INPUT_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
         name: str
         op: str
         device: str
         reason: str
         inputs: _containers.RepeatedScalarFieldContainer[str]
-        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., device: _Optional[str] = ..., reason: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ...) -> None: ...
+        input_bytes: _containers.RepeatedScalarFieldContainer[int]
+        input_outputs: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., device: _Optional[str] = ..., reason: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., input_bytes: _Optional[_Iterable[int]] = ..., input_outputs: _Optional[_Iterable[int]] = ...) -> None: ...
     class Transfer(_message.Message):
-        __slots__ = ("tensor", "source", "destination")
+        __slots__ = ("tensor", "source", "destination", "bytes")
         TENSOR_FIELD_NUMBER: _ClassVar[int]
         SOURCE_FIELD_NUMBER: _ClassVar[int]
         DESTINATION_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
         tensor: str
         source: str
         destination: str
-        def __init__(self, tensor: _Optional[str] = ..., source: _Optional[str] = ..., destination: _Optional[str] = ...) -> None: ...
+        bytes: int
+        def __init__(self, tensor: _Optional[str] = ..., source: _Optional[str] = ..., destination: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
@@ -318,7 +413,14 @@ class ListFunctionsResponse(_message.Message):
     def __init__(self, functions: _Optional[_Iterable[_Union[FunctionInfo, _Mapping]]] = ...) -> None: ...
 
 class VariableInfo(_message.Message):
-    __slots__ = ("name", "id", "device", "dtype", "shape", "size", "lost")
+    __slots__ = ("name", "id", "device", "dtype", "shape", "size", "lost", "shards")
+    class Shard(_message.Message):
+        __slots__ = ("rows", "device")
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        rows: int
+        device: str
+        def __init__(self, rows: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -326,6 +428,7 @@ class VariableInfo(_message.Message):
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
     device: str
@@ -333,7 +436,8 @@ class VariableInfo(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     size: int
     lost: bool
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., lost: _Optional[bool] = ...) -> None: ...
+    shards: _containers.RepeatedCompositeFieldContainer[VariableInfo.Shard]
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., lost: _Optional[bool] = ..., shards: _Optional[_Iterable[_Union[VariableInfo.Shard, _Mapping]]] = ...) -> None: ...
 
 class ListVariablesResponse(_message.Message):
     __slots__ = ("variables",)
@@ -346,20 +450,22 @@ class ListWorkersRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("name", "pid", "alive", "devices", "memory_used", "memory_limit")
+    __slots__ = ("name", "pid", "alive", "devices", "memory_used", "memory_limit", "draining")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     ALIVE_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     name: str
     pid: int
     alive: bool
     devices: _containers.RepeatedScalarFieldContainer[str]
     memory_used: int
     memory_limit: int
-    def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., alive: _Optional[bool] = ..., devices: _Optional[_Iterable[str]] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ...) -> None: ...
+    draining: bool
+    def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., alive: _Optional[bool] = ..., devices: _Optional[_Iterable[str]] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., draining: _Optional[bool] = ...) -> None: ...
 
 class ListWorkersResponse(_message.Message):
     __slots__ = ("workers",)
@@ -378,6 +484,26 @@ class JoinResponse(_message.Message):
     link_port: int
     secret: bytes
     def __init__(self, link_port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("call_id", "worker")
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    call_id: str
+    worker: str
+    def __init__(self, call_id: _Optional[str] = ..., worker: _Optional[str] = ...) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ("worker", "heir", "variables", "bytes")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    HEIR_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    heir: str
+    variables: int
+    bytes: int
+    def __init__(self, worker: _Optional[str] = ..., heir: _Optional[str] = ..., variables: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class SignatureCall(_message.Message):
     __slots__ = ("model", "signature", "inputs", "any_shape")
