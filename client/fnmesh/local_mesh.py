@@ -24,23 +24,38 @@ def local(
     memory: int | None = None,
     plugins: Iterable[str] = (),
     allow: Iterable[str] = (),
+    gpus: int = 0,
+    cpu_devices: int = 1,
+    allow_tf32: bool = False,
+    compile_cache: str | os.PathLike[str] | None = None,
 ) -> Mesh:
     """Starts a coordinator and workers that end with the mesh's `with` block, or with this process.
 
     Only this user can reach them. With `state`, a folder, what they hold outlives them. `memory` limits
     the bytes on each worker, and `plugins` names modules for them to import. Models and checkpoints may
     be at any local path, and at the URLs below the prefixes in `allow`.
+
+    Each worker gets `gpus` GPUs of its own, and `cpu_devices` CPU devices. `allow_tf32` lets GPUs multiply
+    float32 less precisely. Compiled code is kept in the folder `compile_cache`, or nowhere if that is "".
     """
     if workers < 1:
         raise invalid(f"a mesh needs at least one worker, not {workers}")
     if memory is not None and memory <= 0:
         raise invalid(f"memory must be a positive number of bytes, not {memory}")
+    if gpus < 0:
+        raise invalid(f"gpus is the number for each worker, so it cannot be {gpus}")
+    if cpu_devices < 1:
+        raise invalid(f"a worker needs at least one CPU device, not {cpu_devices}")
     settings = ServerSettings(
         workers=workers,
         state=None if state is None else os.path.abspath(state),
         memory=int(memory or 0),
         plugins=tuple(plugins),
         allow=tuple(allow),
+        gpus=gpus,
+        cpu_devices=cpu_devices,
+        allow_tf32=allow_tf32,
+        compile_cache=None if compile_cache is None else os.fspath(compile_cache),
         parent=os.getpid(),
     )
     # In a session of its own, the coordinator outlives a signal to this process's group, and so can clean up.

@@ -59,6 +59,7 @@ class ServerSettings(_Settings):
     workers: int = 2
     gpus: int = 0  # for each worker
     ray: str = ""  # the address of a Ray cluster to run the workers on
+    cpus: float = 1  # that Ray reserves for each worker
     http: str = ""  # HOST:PORT of the metrics, the probes and the status page
     state: str | None = None
     link_port: int = 0  # for workers

@@ -1,7 +1,9 @@
 """Starts workers as processes on the coordinator's own machine."""
 
+import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from typing import Protocol
 
 from fnmesh_graph import devices
 from fnmesh_protos import link
+from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.settings import SECRET_VARIABLE, ServerSettings, WorkerSettings
 
 
@@ -52,11 +55,31 @@ class LocalProcess:
         self._process.kill()
 
 
+def _visible_gpus() -> list[str]:
+    """Asks the driver's tool, since CUDA itself would stay loaded in the coordinator."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        # CUDA stops at the first name that is no GPU's, and -1 is the usual way to hide them all.
+        names = (name.strip() for name in named.split(","))
+        return list(itertools.takewhile(lambda name: name.isdecimal() or name[:4] in ("GPU-", "MIG-"), names))
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):
+        return []
+
+
 @contextlib.asynccontextmanager
 async def for_workers(
     settings: ServerSettings, link_address: str, secret: bytes
 ) -> AsyncIterator[dict[str, Callable[[], Process]]]:
     """How to start each of the coordinator's own workers, by name."""
+    needed = settings.workers * settings.gpus
+    gpus = await asyncio.to_thread(_visible_gpus) if needed else []
+    if len(gpus) < needed:
+        raise failed_precondition(
+            f"the workers need {needed} GPUs ({settings.workers} x {settings.gpus}), and {len(gpus)} are visible; "
+            "ask for fewer, or check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
     launchers: dict[str, Callable[[], Process]] = {}
     for task in range(settings.workers):
         worker = WorkerSettings(
@@ -65,6 +88,7 @@ async def for_workers(
             listen=f"{link_address}-{task}"
             if link_address.startswith("unix:")
             else link.join_address(link.split_address(link_address)[0], 0),
+            gpus=tuple(gpus[task * settings.gpus : (task + 1) * settings.gpus]),
             parent=os.getpid(),
             **settings.shared(),
         )

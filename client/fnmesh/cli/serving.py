@@ -1,5 +1,6 @@
 """Commands that become a coordinator or a worker."""
 
+import enum
 import os
 import sys
 from pathlib import Path
@@ -20,20 +21,62 @@ from fnmesh.cli.common import (
 )
 from fnmesh_graph import devices
 from fnmesh_protos import link
+from fnmesh_protos.errors import invalid
 from fnmesh_protos.settings import ServerSettings, WorkerSettings
 
 app = typer.Typer()
 
-_FILES = "Files"
+_DEVICES, _FILES, _MONITORING, _RAY = "Devices", "Files", "Monitoring", "Ray"
+
+
+class _Format(enum.StrEnum):
+    TEXT = enum.auto()
+    JSON = enum.auto()
+
+
+class _Level(enum.StrEnum):
+    DEBUG = enum.auto()
+    INFO = enum.auto()
+    WARNING = enum.auto()
+    ERROR = enum.auto()
+
+
+CpuDevices = Annotated[
+    int,
+    typer.Option(min=1, help="CPU devices on each worker; they share its cores.", rich_help_panel=_DEVICES),
+]
+AllowTf32 = Annotated[
+    bool,
+    typer.Option(
+        "--allow-tf32", help="Let GPUs multiply float32 faster, and less precisely.", rich_help_panel=_DEVICES
+    ),
+]
+CompileCache = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR", help="Where workers keep compiled code; '' for nowhere.", rich_help_panel=_DEVICES
+    ),
+]
+LogFormat = Annotated[_Format, typer.Option(help="The form of the log's lines.", rich_help_panel=_MONITORING)]
+LogLevel = Annotated[_Level, typer.Option(help="The least that is logged.", rich_help_panel=_MONITORING)]
 
 
 def _parse_cache_size(text: str) -> int:
     return 0 if text == "0" else parse_size(text)
 
 
+def _parse_gpus(text: str) -> tuple[str, ...]:
+    gpus = tuple(gpu.strip() for gpu in text.split(",")) if text else ()
+    if len(set(gpus)) < len(gpus) or not all(
+        gpu.isdecimal() or gpu.startswith(("GPU-", "MIG-")) for gpu in gpus
+    ):
+        raise invalid(f"--gpus {text!r} is not a list of GPUs; name each once, by index or UUID, as in 0,1")
+    return gpus
+
+
 @app.command()
 def serve(
-    workers: Annotated[int, typer.Option(min=0, help="How many workers to start on this machine.")] = 2,
+    workers: Annotated[int, typer.Option(min=0, help="How many workers to start; others can join.")] = 2,
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")
     ] = DEFAULT_ADDRESS,
@@ -70,6 +113,30 @@ def serve(
             min=0, metavar="SECONDS", help="How long a block is kept; 0 for no limit.", rich_help_panel=_FILES
         ),
     ] = None,
+    gpus: Annotated[int, typer.Option(min=0, help="GPUs for each worker.", rich_help_panel=_DEVICES)] = 0,
+    cpu_devices: CpuDevices = 1,
+    allow_tf32: AllowTf32 = False,
+    compile_cache: CompileCache = None,
+    ray: Annotated[
+        str,
+        typer.Option(metavar="ADDRESS", help="Start the workers on this Ray cluster.", rich_help_panel=_RAY),
+    ] = "",
+    cpus: Annotated[
+        float | None,
+        typer.Option(
+            min=0.01, help="CPUs that Ray reserves for each worker; 1 by default.", rich_help_panel=_RAY
+        ),
+    ] = None,
+    http: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Serve metrics, probes and a status page here.",
+            rich_help_panel=_MONITORING,
+        ),
+    ] = "",
+    log_format: LogFormat = _Format.TEXT,
+    log_level: LogLevel = _Level.WARNING,
     link_port: Annotated[
         int, typer.Option(min=0, max=0xFFFF, help="The port for workers' links; 0 takes a free one.")
     ] = 0,
@@ -83,6 +150,10 @@ def serve(
 ) -> None:
     """Run a coordinator and its workers, until SIGTERM or Ctrl-C."""
     link.split_address(listen)
+    if http:
+        link.split_address(http)
+    if cpus is not None and not ray:
+        raise invalid("--cpus reserves CPUs through Ray; add --ray, or leave it out")
     settings = ServerSettings(
         workers=workers,
         listen=listen,
@@ -93,6 +164,15 @@ def serve(
         cache_bytes=cache_size,
         cache_block_bytes=cache_block,
         cache_seconds=cache_staleness,
+        gpus=gpus,
+        cpu_devices=cpu_devices,
+        allow_tf32=allow_tf32,
+        compile_cache=compile_cache,
+        ray=ray,
+        cpus=cpus or 1,
+        http=http,
+        log_format=log_format,
+        log_level=log_level,
         link_port=link_port,
         allow_anonymous=allow_anonymous,
         tls=tls_of(tls_ca, tls_cert, tls_key),
@@ -113,6 +193,17 @@ def worker(
     ] = "",
     memory: Memory = None,
     plugins: Plugins = None,
+    gpus: Annotated[
+        str,
+        typer.Option(
+            metavar="LIST", help="Its GPUs, by index or UUID, such as 0,1.", rich_help_panel=_DEVICES
+        ),
+    ] = "",
+    cpu_devices: CpuDevices = 1,
+    allow_tf32: AllowTf32 = False,
+    compile_cache: CompileCache = None,
+    log_format: LogFormat = _Format.TEXT,
+    log_level: LogLevel = _Level.WARNING,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
@@ -128,6 +219,12 @@ def worker(
         advertise=advertise,
         memory=memory or 0,
         plugins=tuple(plugins or ()),
+        gpus=_parse_gpus(gpus),
+        cpu_devices=cpu_devices,
+        allow_tf32=allow_tf32,
+        compile_cache=compile_cache,
+        log_format=log_format,
+        log_level=log_level,
         tls=tls_of(tls_ca, tls_cert, tls_key),
         mutual_tls=mutual_tls,
     )
