@@ -21,7 +21,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from fnmesh_graph import plugins
-from fnmesh_protos import buffers, link, rpc
+from fnmesh_protos import buffers, link, logs, rpc
 from fnmesh_protos.errors import Error, failed_precondition, invalid
 from fnmesh_protos.link import Security
 from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
@@ -48,7 +48,7 @@ _BACKLOG = [
 
 
 def main(settings: ServerSettings) -> NoReturn:
-    logging.basicConfig(format="fnmesh: %(message)s")
+    logs.configure(settings, "coordinator")
     buffers.keep_freed_memory()
     gc.freeze()
     # Whoever started the process reads its first line, so what a plugin prints goes to the log.
