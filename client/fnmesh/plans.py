@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from fnmesh import pictures
+from fnmesh_graph.pictures.labels import short_device as short_device
 from fnmesh_protos.v1 import mesh_pb2
 
 if TYPE_CHECKING:
@@ -19,17 +19,21 @@ class PlannedNode(NamedTuple):
     device: str  # empty for a loop or a branch that spans devices
     reason: str
     inputs: tuple[str, ...]
+    # For each input. A count of bytes is None if it depends on values, or on shapes that were not given.
+    input_bytes: tuple[int | None, ...] = ()
+    input_outputs: tuple[int, ...] = ()  # which output of its node each input is
 
 
 class Transfer(NamedTuple):
     tensor: str
     source: str
     destination: str
+    bytes: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Prints as a table, and shows as a picture in a notebook."""
+    """Prints as a table, and shows as a picture in a notebook. Both group a large plan's nodes by scope."""
 
     function: str
     nodes: tuple[PlannedNode, ...]
@@ -38,47 +42,39 @@ class Plan:
     @classmethod
     def from_proto(cls, plan: mesh_pb2.Plan) -> "Plan":
         nodes = (
-            PlannedNode(node.name, node.op, node.device, node.reason, tuple(node.inputs))
+            PlannedNode(
+                node.name,
+                node.op,
+                node.device,
+                node.reason,
+                tuple(node.inputs),
+                tuple(map(_from_wire, node.input_bytes)) or (None,) * len(node.inputs),
+                tuple(node.input_outputs) or (0,) * len(node.inputs),
+            )
             for node in plan.nodes
         )
-        return cls(
-            plan.function,
-            tuple(nodes),
-            tuple(Transfer(item.tensor, item.source, item.destination) for item in plan.transfers),
+        transfers = (
+            Transfer(item.tensor, item.source, item.destination, _from_wire(item.bytes))
+            for item in plan.transfers
         )
+        return cls(plan.function, tuple(nodes), tuple(transfers))
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> str:
         """The plan as an SVG picture, which is also written to `path` if there is one."""
-        devices = sorted(
-            {node.device for node in self.nodes if node.device}, key=lambda name: (len(name), name)
-        )
-        svg = pictures.draw(self, {device: short_device(device) for device in devices})
+        from fnmesh_graph.pictures import svg
+
+        picture = svg.draw(self._to_proto())
         if path is not None:
-            Path(path).write_text(svg, "utf-8")
-        return svg
+            Path(path).write_text(picture, "utf-8")
+        return picture
 
     def _repr_svg_(self) -> str:
         return self.draw()
 
     def __rich__(self) -> "Group":
-        from rich.console import Group
+        from fnmesh import plan_tables
 
-        from fnmesh.tables import table
-
-        # A constant is copied to each device that uses it.
-        nodes = [
-            (node.name, node.op, short_device(node.device), node.reason)
-            for node in self.nodes
-            if node.op != "Const"
-        ]
-        transfers = [
-            (item.tensor, short_device(item.source), short_device(item.destination))
-            for item in self.transfers
-        ]
-        tables = [table(f"Plan of {self.function}", ["node", "op", "device", "why there"], nodes)]
-        return Group(
-            *tables, *([table("Transfers", ["tensor", "from", "to"], transfers)] if transfers else [])
-        )
+        return plan_tables.tables(self._to_proto())
 
     def __repr__(self) -> str:
         from rich.console import Console
@@ -87,7 +83,18 @@ class Plan:
         Console(file=text, width=400, color_system=None).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
+    def _to_proto(self) -> mesh_pb2.Plan:
+        plan = mesh_pb2.Plan(function=self.function)
+        for node in self.nodes:
+            plan.nodes.add(**{**node._asdict(), "input_bytes": map(_to_wire, node.input_bytes)})
+        for transfer in self.transfers:
+            plan.transfers.add(**{**transfer._asdict(), "bytes": _to_wire(transfer.bytes)})
+        return plan
 
-def short_device(device: str) -> str:
-    """Such as `task:1 CPU:0`."""
-    return device.removeprefix("/job:worker/replica:0/").replace("/device:", " ") or "several"
+
+def _from_wire(size: int) -> int | None:
+    return None if size < 0 else size
+
+
+def _to_wire(size: int | None) -> int:
+    return -1 if size is None else size

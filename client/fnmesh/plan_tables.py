@@ -1,0 +1,81 @@
+"""A plan as tables: a row for each node of a small one, and for each group of nodes of a large one."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group
+from rich.table import Table
+
+from fnmesh.tables import table
+from fnmesh_graph.pictures.labels import short_device, total_size
+from fnmesh_graph.pictures.overview import Overview
+from fnmesh_protos.v1 import mesh_pb2
+
+_MAX_NODES = 80
+_MAX_TRANSFERS = 20
+
+
+def tables(plan: mesh_pb2.Plan) -> Group:
+    # A constant is copied to each device that uses it.
+    nodes = [node for node in plan.nodes if node.op != "Const"]
+    main = _nodes(plan.function, nodes) if len(nodes) <= _MAX_NODES else _groups(Overview(plan))
+    return Group(main, *_transfers(plan.transfers))
+
+
+def _nodes(function: str, nodes: Sequence[mesh_pb2.Plan.Node]) -> Table:
+    rows = [
+        (node.name, node.op, short_device(node.device), node.reason, _each_size(node.input_bytes))
+        for node in nodes
+    ]
+    return _table(f"Plan of {function}", ["node", "op", "device", "why there", "bytes in"], rows)
+
+
+def _groups(overview: Overview) -> Table:
+    arriving = defaultdict(list)
+    for edge in overview.edges:
+        arriving[edge.target] += edge.sizes
+    rows = [
+        (
+            group.name,
+            f"{len(group.nodes):5}",
+            ", ".join(f"{count} {op}" for op, count in group.main_ops()[:2]),
+            short_device(group.device),
+            group.main_reason(),
+            total_size(arriving[group]),
+        )
+        for group in overview.groups
+    ]
+    within = overview.scope and f" within {overview.scope}"
+    title = f"Plan of {overview.function}: {len(overview.nodes):,} nodes, by name scope{within}"
+    return _table(title, ["scope", "nodes", "main ops", "device", "why there", "bytes in"], rows)
+
+
+def _transfers(transfers: Sequence[mesh_pb2.Plan.Transfer]) -> Iterator[Table]:
+    title = "Transfers"
+    if len(transfers) > _MAX_TRANSFERS:
+        between = defaultdict(list)
+        for item in transfers:
+            between[short_device(item.source), short_device(item.destination)].append(item.bytes)
+        totals = [(*ends, str(len(sizes)), total_size(sizes)) for ends, sizes in sorted(between.items())]
+        yield _table(title, ["from", "to", "tensors", "bytes"], totals)
+        is_sized = any(item.bytes >= 0 for item in transfers)
+        title = f"The {'largest' if is_sized else 'first'} {_MAX_TRANSFERS} of {len(transfers):,} transfers"
+        transfers = sorted(transfers, key=lambda item: -item.bytes)[:_MAX_TRANSFERS]
+    if transfers:
+        rows = [
+            (item.tensor, short_device(item.source), short_device(item.destination), total_size([item.bytes]))
+            for item in transfers
+        ]
+        yield _table(title, ["tensor", "from", "to", "bytes"], rows)
+
+
+def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    """The last column holds bytes, and is left out if none are known."""
+    count = len(columns) - (not any(row[-1] for row in rows))
+    return table(title, columns[:count], [row[:count] for row in rows])
+
+
+def _each_size(sizes: Sequence[int]) -> str:
+    if len(sizes) > 4 or not total_size(sizes):
+        return total_size(sizes)
+    return ", ".join(total_size([size]) or "?" for size in sizes)
