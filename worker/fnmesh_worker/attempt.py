@@ -1,18 +1,22 @@
 """One try at a call, as a worker sees it, and the tensors that it exchanges with other devices."""
 
 import asyncio
-from collections import Counter
-from typing import Any
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from grpc import StatusCode
 
 from fnmesh_graph import devices
 from fnmesh_protos.errors import Error
-from fnmesh_protos.v1.link_pb2 import Message, Transfer
+from fnmesh_protos.v1.link_pb2 import Message
 from fnmesh_worker import opaque
+from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.execution.routine import Control
 from fnmesh_worker.peers import Peers
 from fnmesh_worker.store import Prepared
+
+T = TypeVar("T")
 
 
 class PeerLostError(Error):
@@ -32,49 +36,96 @@ class Attempt:
         self.number = number
         self.control = Control(memory_limit)
         self.prepared: Prepared | None = None
-        self.tasks: list[asyncio.Task[Any]] = []
         self.sent_to: set[str] = set()
         self._worker = worker
         self._peers = peers
-        self._inbox: dict[tuple[int, int], asyncio.Future[Any]] = {}
-        self._sent: Counter[int] = Counter()
-        self._received: Counter[int] = Counter()
+        self._pending: set[asyncio.Future[Any]] = set()
+        # By channel and sequence: values that nobody has asked for yet, and those asked for in vain so far.
+        self._arrived: dict[tuple[int, int], Any] = {}
+        self._awaited: dict[tuple[int, int], asyncio.Future[Any]] = {}
+        self._sent: dict[int, int] = {}
+        self._received: dict[int, int] = {}
+
+    def drive(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs a coroutine at once, and again after each wait, until it ends or the attempt is stopped.
+
+        A task would cost more than most small calls do, and would start only at the loop's next turn.
+        """
+        if self.control.stopped:
+            work.close()
+            return
+        try:
+            awaited = work.send(None)
+        except StopIteration:
+            return
+        if awaited is None:
+            asyncio.get_running_loop().call_soon(self.drive, work)
+        else:
+            self._pending.add(awaited)
+            awaited.add_done_callback(lambda _: self._resume(work, awaited))
+
+    def _resume(self, work: Coroutine[Any, Any, None], awaited: "asyncio.Future[Any]") -> None:
+        self._pending.remove(awaited)
+        if not awaited.cancelled():
+            awaited.exception()  # or asyncio would log it, if the attempt has been stopped meanwhile
+        self.drive(work)
+
+    def own(self, task: "asyncio.Task[T]") -> "asyncio.Task[T]":
+        """Has a task, such as one that sends a large message, cancelled if the attempt is stopped."""
+        self._pending.add(task)
+        task.add_done_callback(self._pending.remove)
+        return task
 
     def stop(self) -> None:
         self.control.stopped = True
-        for task in self.tasks:
-            task.cancel()
+        for future in self._pending:
+            future.cancel()
 
-    async def send(self, channel: int, device: str, value: Any) -> None:
+    async def send(self, channel: int, source: str, target: str, value: Any) -> None:
         """Waits for nothing but a first connection."""
-        sequence = self._sent[channel]
-        self._sent[channel] += 1
-        worker = devices.worker_of(device)
+        began = time.perf_counter()
+        sequence = self._sent.get(channel, 0)
+        self._sent[channel] = sequence + 1
+        worker, streaming = devices.worker_of(target), None
         if worker == self._worker:
             self.deliver(channel, sequence, value)
-            return
-        try:
-            link = await self._peers.link_to(worker)
-        except OSError:
-            raise peer_lost(worker) from None
-        self.sent_to.add(worker)
-        transfer = Transfer(attempt=self.number, channel=channel, sequence=sequence)
-        if streaming := link.send(Message(transfer=transfer), [opaque.to_portable(value)]):
-            self.tasks = [*(task for task in self.tasks if not task.done()), streaming]
+        else:
+            try:
+                link = await self._peers.link_to(worker)
+            except OSError:
+                raise peer_lost(worker) from None
+            self.sent_to.add(worker)
+            value = opaque.to_portable(value)
+            TOTALS.sent_bytes += opaque.size_of(value)
+            transfer = {"attempt": self.number, "channel": channel, "sequence": sequence}
+            if streaming := link.send(Message(transfer=transfer), [value]):
+                self.own(streaming)
+        if profile := self.control.profile:
+            span = ("transfer", f"send to {target}", began, source, opaque.size_of(value))
+            when_sent(streaming, lambda: profile.add(*span))
 
     def deliver(self, channel: int, sequence: int, value: Any) -> None:
-        slot = self._slot(channel, sequence)
-        if not slot.done():
-            slot.set_result(value)
+        if waiting := self._awaited.pop((channel, sequence), None):
+            waiting.set_result(value)
+        else:
+            self._arrived[channel, sequence] = value
 
-    async def receive(self, channel: int) -> Any:
-        sequence = self._received[channel]
-        self._received[channel] += 1
-        value = await self._slot(channel, sequence)
-        del self._inbox[channel, sequence]
+    async def receive(self, channel: int, source: str, target: str) -> Any:
+        began = time.perf_counter()
+        sequence = self._received.get(channel, 0)
+        self._received[channel] = sequence + 1
+        value = self._arrived.pop((channel, sequence), None)
+        if value is None:
+            waiting = self._awaited[channel, sequence] = asyncio.get_running_loop().create_future()
+            value = await waiting
+        if profile := self.control.profile:
+            profile.add("wait", f"receive from {source}", began, target, opaque.size_of(value))
         return value
 
-    def _slot(self, channel: int, sequence: int) -> "asyncio.Future[Any]":
-        if (channel, sequence) not in self._inbox:
-            self._inbox[channel, sequence] = asyncio.get_running_loop().create_future()
-        return self._inbox[channel, sequence]
+
+def when_sent(streaming: "asyncio.Task[None] | None", action: Callable[[], object]) -> None:
+    """Acts once a message has left, given what `Link.send` returned for it."""
+    if streaming is None:
+        action()
+    else:
+        streaming.add_done_callback(lambda _: action())

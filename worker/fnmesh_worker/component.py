@@ -12,10 +12,12 @@ import numpy as np
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_worker.attempt import Attempt
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution.compiled import Variants
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.routine import CONTROL, Control
 from fnmesh_worker.execution.tracing import select_branch
+from fnmesh_worker.profile import summary
 
 _Step: TypeAlias = Callable[[list[Any], Attempt], Awaitable[Sequence[Any]]]
 
@@ -30,37 +32,42 @@ _TOKEN = np.array(True)
 
 class Component:
     def __init__(self, graph: Graph, device: str) -> None:
-        self._graph = graph
-        needed = set(graph.results)
-        self._steps: list[tuple[Node, _Step, tuple[Ref, ...], set[Ref]]] = []
+        refs = [
+            *(Ref(arg.name) for arg in graph.args),
+            *(ref for node in graph.nodes for ref in node.outputs),
+        ]
+        slots = {ref: slot for slot, ref in enumerate(refs)}
+        self._results = [slots[ref] for ref in graph.results]
+        needed = set(self._results)
+        # Each with the slots of its inputs and of the values that end with it. Outputs take new slots.
+        self._steps: list[tuple[_Step, list[int], set[int]]] = []
         for node in reversed(graph.nodes):
-            self._steps.append(
-                (node, _bind(node, device), node.outputs, {*node.inputs, *node.outputs} - needed)
-            )
-            needed.update(node.inputs)
+            inputs = [slots[ref] for ref in node.inputs]
+            dead = {*inputs, *(slots[ref] for ref in node.outputs)} - needed
+            self._steps.append((_bind(node, device), inputs, dead))
+            needed.update(inputs)
         self._steps.reverse()
-        self._args = [Ref(arg.name) for arg in graph.args]
 
     async def __call__(self, args: Sequence[Any], attempt: Attempt) -> list[Any]:
-        values = dict(zip(self._args, args))
-        for node, step, outputs, dead in self._steps:
-            values.update(zip(outputs, await step([values[ref] for ref in node.inputs], attempt)))
-            for ref in dead:
-                del values[ref]
-        return [values[ref] for ref in self._graph.results]
+        values = list(args)
+        for step, inputs, dead in self._steps:
+            values += await step([values[slot] for slot in inputs], attempt)
+            for slot in dead:
+                values[slot] = None
+        return [values[slot] for slot in self._results]
 
 
 def _bind(node: Node, device: str) -> _Step:
     if node.op == ops.STAGE:
-        return _Stage(node.bodies[0])
+        return _Stage(node.bodies[0], device)
     bodies = [Component(body, device) for body in node.bodies]
 
     async def send(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
-        await attempt.send(node.attrs["channel"], node.attrs["peer"], inputs[0])
+        await attempt.send(node.attrs["channel"], device, node.attrs["peer"], inputs[0])
         return ()
 
     async def receive(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
-        return [await attempt.receive(node.attrs["channel"])]
+        return [await attempt.receive(node.attrs["channel"], node.attrs["peer"], device)]
 
     async def branch(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
         return await bodies[select_branch(inputs[0], len(bodies))](inputs[1:], attempt)
@@ -88,17 +95,19 @@ async def _keep_pace(loop: Node, device: str, attempt: Attempt, wait: bool) -> N
     me = members.index(device)
     others = [other for other in range(len(members)) if other != me]
     for other in others:
-        await attempt.send(first + me * len(members) + other, members[other], _TOKEN)
+        await attempt.send(first + me * len(members) + other, device, members[other], _TOKEN)
     for other in others if wait else ():
-        await attempt.receive(first + other * len(members) + me)
+        await attempt.receive(first + other * len(members) + me, members[other], device)
     await asyncio.sleep(0)
 
 
 class _Stage:
     """Runs on a thread, unless it is known to be quick for these shapes."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, device: str) -> None:
         self._program = Program(graph)
+        self._name = summary(graph)
+        self._device = device
         self._quick: object = None
 
     async def __call__(self, inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
@@ -113,9 +122,12 @@ class _Stage:
 
     def _run(self, inputs: list[Any], control: Control, case: object) -> list[Any]:
         CONTROL.set(control)
+        DEVICE.set(self._device)
         began = time.perf_counter()
         with np.errstate(all="ignore"):
             outputs = self._program(inputs)
+        if control.profile:
+            control.profile.add("run", self._name, began, self._device)
         is_quick = self._program.is_steady and time.perf_counter() - began < _QUICK_SECONDS
         self._quick = case if is_quick else None
         return outputs

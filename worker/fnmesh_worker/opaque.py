@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from fnmesh_protos import dtypes
 from fnmesh_protos.values import Composite, Portable
 
 
@@ -81,6 +82,15 @@ def from_portable(value: Portable) -> Any:
     if isinstance(value, Composite):
         return class_of(value.kind).from_parts(*map(from_portable, value.parts))
     return value
+
+
+def size_of(value: Any) -> int:
+    """The bytes of a value, or of its portable form."""
+    if isinstance(value, Opaque):
+        return value.nbytes if isinstance(value, Editable) else sum(map(size_of, value.parts()))
+    if isinstance(value, Composite):
+        return sum(map(size_of, value.parts))
+    return int(value.nbytes + (sum(map(len, value.flat)) if value.dtype == dtypes.STRING else 0))
 
 
 def class_of(kind: str) -> type[Opaque]:

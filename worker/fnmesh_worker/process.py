@@ -18,7 +18,7 @@ import jax
 import uvloop
 
 from fnmesh_graph import limits, plugins
-from fnmesh_protos import buffers, link, rpc
+from fnmesh_protos import buffers, link, logs, rpc
 from fnmesh_protos.errors import Error
 from fnmesh_protos.link import Security
 from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
@@ -38,7 +38,7 @@ _STACK_BYTES = 64 << 20
 
 
 def main(settings: WorkerSettings) -> NoReturn:
-    logging.basicConfig(format="fnmesh worker: %(message)s")
+    logs.configure(settings, "worker")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if settings.parent and (prctl := getattr(ctypes.CDLL(None), "prctl", None)):
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a frozen worker would not notice its link closing
@@ -116,6 +116,8 @@ async def _serve(settings: WorkerSettings, coordinator: str, secret: bytes) -> N
     refusal = await worker.ended
     beating.cancel()
     # Threads may be deep in compiled code, so the process is replaced or ended, not unwound.
+    if worker.is_retired:
+        os._exit(0)
     if refusal is not None:
         log.error("%s", refusal)
     if settings.join and (refusal is None or refusal.code is grpc.StatusCode.UNAVAILABLE):

@@ -12,7 +12,7 @@ from fnmesh_protos.errors import exhausted
 from fnmesh_protos.v1.link_pb2 import Done
 from fnmesh_protos.values import Composite, Portable
 from fnmesh_worker import opaque
-from fnmesh_worker.opaque import MISSING, Editable, Opaque
+from fnmesh_worker.opaque import MISSING, Editable
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Store:
         return self._states.get(resource, MISSING)
 
     def prepare(self, states: Mapping[int, Any]) -> Prepared:
-        sizes = {resource: _size(state) for resource, state in states.items()}
+        sizes = {resource: opaque.size_of(state) for resource, state in states.items()}
         growth = max(0, sum(size - self._sizes.get(resource, 0) for resource, size in sizes.items()))
         free = max(0, self._limit - self._used)
         if self._limit and growth > free:
@@ -78,7 +78,7 @@ class Store:
             state = editable.edited(self.get(resource), *map(opaque.from_portable, value.parts))
         else:
             state = opaque.from_portable(value)
-        self.commit(Prepared({resource: _storable(state)}, {resource: _size(state)}, 0))
+        self.commit(Prepared({resource: _storable(state)}, {resource: opaque.size_of(state)}, 0))
 
 
 def describe(resource: int, state: Any, size: int) -> Done.Write:
@@ -88,12 +88,6 @@ def describe(resource: int, state: Any, size: int) -> Done.Write:
         return Done.Write(resource=resource, dtype=dtypes.to_enum(state.dtype), shape=state.shape, size=size)
     dtype = dtypes.RESOURCE if isinstance(state, Editable) else dtypes.VARIANT
     return Done.Write(resource=resource, dtype=dtypes.to_enum(dtype), size=size)
-
-
-def _size(state: Any) -> int:
-    if isinstance(state, Opaque):
-        return state.nbytes if isinstance(state, Editable) else sum(map(_size, state.parts()))
-    return int(state.nbytes + (sum(map(len, state.flat)) if state.dtype == dtypes.STRING else 0))
 
 
 def _storable(state: Any) -> Any:

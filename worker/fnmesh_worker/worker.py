@@ -4,21 +4,22 @@ import asyncio
 import functools
 import gc
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
 from typing import Any
 
-from fnmesh_graph import portable
 from fnmesh_protos import buffers, rpc
 from fnmesh_protos.errors import Error
 from fnmesh_protos.link import Link, Security
-from fnmesh_protos.v1.link_pb2 import Counters, Done, Failed, Install, Message, Run, Transfer
+from fnmesh_protos.v1.link_pb2 import Done, Failed, Message, Run, Spans, Transfer
 from fnmesh_protos.values import Portable
 from fnmesh_worker import opaque
-from fnmesh_worker.attempt import Attempt, PeerLostError, peer_lost
-from fnmesh_worker.component import THREADS, Component
+from fnmesh_worker.attempt import Attempt, PeerLostError, peer_lost, when_sent
+from fnmesh_worker.component import THREADS
+from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.failures import as_error
 from fnmesh_worker.peers import Peers
+from fnmesh_worker.profile import Profile
+from fnmesh_worker.share import Share
 from fnmesh_worker.store import Store, describe
 
 _HEARTBEAT_SECONDS = 1
@@ -26,32 +27,16 @@ _HEARTBEAT_SECONDS = 1
 _PEER_GRACE_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class _Share:
-    """A worker's share of a plan. Positions count the call's tensors and then its resources."""
-
-    # Each with the positions of its arguments and results.
-    components: list[tuple[Component, list[int], list[int]]]
-    written: list[int]
-
-
-def _load(install: Install) -> _Share:
-    components = [
-        (Component(portable.decode(part.graphs), part.device), list(part.args), list(part.results))
-        for part in install.components
-    ]
-    return _Share(components, list(install.written))
-
-
 class Worker:
     def __init__(self, security: Security, coordinator_host: str, memory_limit: int) -> None:
         self.name = ""
+        self.is_retired = False
         self.peers = Peers(security, coordinator_host, self._on_transfer, self._on_peer_lost)
         # Ends with None when the link closes, or with the coordinator's refusal.
         self.ended: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
         self._store = Store(memory_limit)
         self._working_limit = memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        self._plans: dict[int, asyncio.Future[_Share]] = {}
+        self._plans: dict[int, asyncio.Future[Share]] = {}
         self._attempts: dict[int, Attempt] = {}
         # Messages may overtake each other, so some arrive for attempts that are over.
         self._over: set[int] = set()
@@ -63,7 +48,7 @@ class Worker:
         """Tells the coordinator that the worker is alive, and gives memory back in a quiet second."""
         idle_for = 0
         while not link.closed:
-            link.send(Message(heartbeat=Counters()))
+            link.send(Message(heartbeat=TOTALS.read()))
             await asyncio.sleep(_HEARTBEAT_SECONDS)
             idle_for = 0 if self._was_busy else idle_for + 1
             self._was_busy = False
@@ -80,20 +65,14 @@ class Worker:
         self._link = link
         match message.WhichOneof("content"):
             case "run":
-                self._was_busy = True
-                if attempt := self._attempt(message.run.attempt):
-                    attempt.tasks.append(
-                        asyncio.create_task(
-                            self._run(attempt, message.run, self._plans[message.run.plan], values)
-                        )
-                    )
+                self._start(message.run, values)
             case "commit":
                 self._commit(message.commit)
             case "abort":
                 self._abort(message.abort)
             case "install":
                 self._plans[message.install.plan] = asyncio.get_running_loop().run_in_executor(
-                    THREADS, _load, message.install
+                    THREADS, Share, message.install
                 )
             case "forget":
                 self._plans.pop(message.forget, None)
@@ -108,6 +87,9 @@ class Worker:
                 self.peers.update(message.peers.addresses)
             case "welcome":
                 self.name = message.welcome.name
+            case "retire":
+                self.is_retired = True
+                link.finish()
             case "refusal":
                 self.ended.set_result(rpc.from_failure(message.refusal))
 
@@ -132,21 +114,23 @@ class Worker:
             if worker in attempt.sent_to:
                 self._fail(attempt, peer_lost(worker))
 
+    def _start(self, order: Run, tensors: list[Portable]) -> None:
+        self._was_busy = True
+        if attempt := self._attempt(order.attempt):
+            if order.profile:
+                attempt.control.profile = Profile(attempt.number)
+            attempt.drive(self._run(attempt, order, self._plans[order.plan], tensors))
+        elif order.profile:
+            self._link.send(Message(spans=Spans(attempt=order.attempt)))
+
     async def _run(
-        self, attempt: Attempt, order: Run, plan: "asyncio.Future[_Share]", tensors: list[Portable]
+        self, attempt: Attempt, order: Run, plan: "asyncio.Future[Share]", tensors: list[Portable]
     ) -> None:
         try:
             share = plan.result() if plan.done() else await asyncio.shield(plan)
-            resources = list(order.resources)
+            resources = order.resources[:]
             inputs = [*map(opaque.from_portable, tensors), *map(self._store.get, resources)]
-            runs = [component([inputs[i] for i in args], attempt) for component, args, _ in share.components]
-            outputs = [await runs[0]] if len(runs) == 1 else await self._run_together(attempt, runs)
-            numbered = {
-                i: value
-                for (_, _, positions), values in zip(share.components, outputs)
-                for i, value in zip(positions, values)
-            }
-            results = [numbered[i] for i in sorted(numbered)]
+            results = await share(inputs, attempt)
             count = len(results) - len(share.written)
             states = {
                 resources[i]: state
@@ -157,15 +141,11 @@ class Worker:
         except Exception as exception:
             self._fail(attempt, as_error(exception))
 
-    async def _run_together(self, attempt: Attempt, runs: Sequence[Any]) -> list[Any]:
-        tasks = [asyncio.create_task(run) for run in runs]
-        attempt.tasks += tasks
-        return await asyncio.gather(*tasks)
-
     def _finish(self, attempt: Attempt, order: Run, results: list[Any], states: dict[int, Any]) -> None:
         values = [opaque.to_portable(result) for result in results]
         done = Done(attempt=attempt.number)
         if states:
+            began = time.perf_counter()
             reports = (
                 [
                     self._store.report(resource, state, order.report_whole)
@@ -182,12 +162,20 @@ class Worker:
             for write, (value, is_edits) in zip(done.writes, reports):
                 write.edits = is_edits
                 values.append(value)
+            if profile := attempt.control.profile:
+                profile.add("commit", "prepare the writes", began)
         done.awaits_commit = bool(states or attempt.sent_to)
         streaming = self._link.send(Message(done=done), values)
         if not done.awaits_commit:
             self._attempts.pop(attempt.number, None)
+            if attempt.control.profile:
+                when_sent(streaming, lambda: self._send_spans(attempt))
         elif streaming:
-            attempt.tasks.append(streaming)
+            attempt.own(streaming)
+
+    def _send_spans(self, attempt: Attempt) -> None:
+        if profile := attempt.control.profile:
+            self._link.send(Message(spans=profile.spans()))
 
     def _fail(self, attempt: Attempt, error: Error) -> None:
         retry = isinstance(error, PeerLostError)
@@ -199,11 +187,17 @@ class Worker:
 
     def _commit(self, number: int) -> None:
         attempt = self._attempts.pop(number, None)
-        if attempt is not None and attempt.prepared is not None:
+        if attempt is None:
+            return
+        if attempt.prepared is not None:
+            began = time.perf_counter()
             self._store.commit(attempt.prepared)
+            if profile := attempt.control.profile:
+                profile.add("commit", "commit the writes", began)
             if any(state is opaque.MISSING for state in attempt.prepared.states.values()):
                 attempt.prepared = None
                 asyncio.get_running_loop().call_soon(buffers.release_freed_memory)
+        self._send_spans(attempt)
 
     def _abort(self, number: int) -> None:
         self._over.add(number)
@@ -212,6 +206,7 @@ class Worker:
             self._was_busy = self._holds_garbage = True  # tracebacks hold its tensors in cycles
             if attempt.prepared is not None:
                 self._store.abort(attempt.prepared)
+            self._send_spans(attempt)
 
     def _forget_before(self, oldest: int) -> None:
         self._oldest = oldest

@@ -1,6 +1,7 @@
 """Compiles functions with XLA, into a bounded cache."""
 
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -9,8 +10,12 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 
+from fnmesh_graph.graph import Graph
 from fnmesh_protos.errors import Error, exhausted
+from fnmesh_worker.counters import TOTALS
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution.routine import CONTROL
+from fnmesh_worker.profile import summary
 
 T = TypeVar("T")
 
@@ -80,12 +85,15 @@ class Variants:
                 cls._uses.pop((owner, key), None)
 
 
-def compile_function(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+def compile_function(graph: Graph, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """Compiles for the shapes of `args`, and refuses code that would need more memory than the worker has."""
-    control = CONTROL.get()
+    control, began = CONTROL.get(), time.perf_counter()
     lowered = jax.jit(function).lower(*args)
     control.check()
     executable: Any = lowered.compile()
+    TOTALS.count_compile(time.perf_counter() - began, False)
+    if control.profile:
+        control.profile.add("compile", f"compile {summary(graph)}", began, DEVICE.get())
     memory = executable.memory_analysis()
     if 0 < control.memory_limit < memory.temp_size_in_bytes + memory.output_size_in_bytes:
         raise too_large(memory.temp_size_in_bytes + memory.output_size_in_bytes, control.memory_limit)

@@ -172,7 +172,7 @@ class Loop:
 
             return jax.lax.while_loop(goes_on, step, (np.int64(0), np.True_, [state[i] for i in carried]))
 
-        return _Bursts(compile_function(burst, example, np.int64(0), checks.new_entropy()))
+        return _Bursts(compile_function(self._body, burst, example, np.int64(0), checks.new_entropy()))
 
 
 def _attempt(trace: Callable[[], Any]) -> Any:

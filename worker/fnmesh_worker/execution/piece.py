@@ -152,7 +152,7 @@ class Piece:
             sources[:] = [positions[id(value)] for value in results]
             return computed, trace.passed() if trace.conditions else None
 
-        compiled = compile_function(function, dynamic, _NO_ENTROPY)
+        compiled = compile_function(self._graph, function, dynamic, _NO_ENTROPY)
         # JAX keeps the function, and must not keep this call's tensors with it.
         inputs = []
         return _Variant(compiled, sources, known, is_random)

@@ -15,6 +15,7 @@ from fnmesh_protos.errors import Error
 from fnmesh_worker.failures import as_error
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.kernels.registry import BoundKernel
+from fnmesh_worker.profile import Profile
 
 Step: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 
@@ -28,6 +29,7 @@ class Control:
 
     memory_limit: int = 0
     stopped: bool = False
+    profile: Profile | None = None
 
     def check(self) -> None:
         if self.stopped:
