@@ -5,8 +5,8 @@ import sys
 
 # These are read on import. NumPy gets only small products, and its idle threads would spin.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# XLA raises the errors that matter. On Intel processors it logs a false one for all code read from disk.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 from fnmesh_protos.settings import WorkerSettings
 from fnmesh_worker.process import main

@@ -5,16 +5,18 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+import numpy as np
 from grpc import StatusCode
 
-from fnmesh_graph import devices
+from fnmesh_graph.devices import worker_of
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.link_pb2 import Message
-from fnmesh_worker import opaque
+from fnmesh_worker import devices, opaque
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.execution.routine import Control
 from fnmesh_worker.peers import Peers
 from fnmesh_worker.store import Prepared
+from fnmesh_worker.threads import on_thread
 
 T = TypeVar("T")
 
@@ -82,20 +84,20 @@ class Attempt:
             future.cancel()
 
     async def send(self, channel: int, source: str, target: str, value: Any) -> None:
-        """Waits for nothing but a first connection."""
+        """Waits for nothing but a first connection, and a copy from a GPU."""
         began = time.perf_counter()
         sequence = self._sent.get(channel, 0)
         self._sent[channel] = sequence + 1
-        worker, streaming = devices.worker_of(target), None
+        worker, streaming = worker_of(target), None
         if worker == self._worker:
             self.deliver(channel, sequence, value)
         else:
+            value = await on_thread(np.asarray, value) if devices.on_gpu(value) else opaque.to_portable(value)
             try:
                 link = await self._peers.link_to(worker)
             except OSError:
                 raise peer_lost(worker) from None
             self.sent_to.add(worker)
-            value = opaque.to_portable(value)
             TOTALS.sent_bytes += opaque.size_of(value)
             transfer = {"attempt": self.number, "channel": channel, "sequence": sequence}
             if streaming := link.send(Message(transfer=transfer), [value]):

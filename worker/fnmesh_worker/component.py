@@ -2,29 +2,20 @@
 
 import asyncio
 import itertools
-import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
+from fnmesh_worker import devices
 from fnmesh_worker.attempt import Attempt
-from fnmesh_worker.devices import DEVICE
-from fnmesh_worker.execution.compiled import Variants
-from fnmesh_worker.execution.program import Program
-from fnmesh_worker.execution.routine import CONTROL, Control
 from fnmesh_worker.execution.tracing import select_branch
-from fnmesh_worker.profile import summary
+from fnmesh_worker.stage import Stage
 
 _Step: TypeAlias = Callable[[list[Any], Attempt], Awaitable[Sequence[Any]]]
 
-# Threads are made on demand, and there are enough that long calls leave some for short ones.
-THREADS = ThreadPoolExecutor(256, "stage")
-# A stage that took no longer than this is not worth the trip to a thread and back.
-_QUICK_SECONDS = 0.001
 # A member of a loop may get this many steps ahead of another, twice over. It bounds what waits in between.
 _STEPS_AHEAD = 16
 _TOKEN = np.array(True)
@@ -59,7 +50,7 @@ class Component:
 
 def _bind(node: Node, device: str) -> _Step:
     if node.op == ops.STAGE:
-        return _Stage(node.bodies[0], device)
+        return Stage(node.bodies[0], devices.find(device))
     bodies = [Component(body, device) for body in node.bodies]
 
     async def send(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
@@ -99,35 +90,3 @@ async def _keep_pace(loop: Node, device: str, attempt: Attempt, wait: bool) -> N
     for other in others if wait else ():
         await attempt.receive(first + other * len(members) + me, members[other], device)
     await asyncio.sleep(0)
-
-
-class _Stage:
-    """Runs on a thread, unless it is known to be quick for these shapes."""
-
-    def __init__(self, graph: Graph, device: str) -> None:
-        self._program = Program(graph)
-        self._name = summary(graph)
-        self._device = device
-        self._quick: object = None
-
-    async def __call__(self, inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
-        shapes = [getattr(value, "shape", None) for value in inputs] if self._program.is_steady else None
-        # After an eviction, the stage might have to compile again.
-        case = (Variants.evictions, shapes)
-        if case == self._quick:
-            return self._run(inputs, attempt.control, case)
-        return await asyncio.get_running_loop().run_in_executor(
-            THREADS, self._run, inputs, attempt.control, case
-        )
-
-    def _run(self, inputs: list[Any], control: Control, case: object) -> list[Any]:
-        CONTROL.set(control)
-        DEVICE.set(self._device)
-        began = time.perf_counter()
-        with np.errstate(all="ignore"):
-            outputs = self._program(inputs)
-        if control.profile:
-            control.profile.add("run", self._name, began, self._device)
-        is_quick = self._program.is_steady and time.perf_counter() - began < _QUICK_SECONDS
-        self._quick = case if is_quick else None
-        return outputs

@@ -4,6 +4,7 @@ import os
 import threading
 
 from fnmesh_protos.v1.link_pb2 import Counters
+from fnmesh_worker import devices
 
 
 class _Totals:
@@ -26,6 +27,7 @@ class _Totals:
             compiles_from_disk=self._compiles_from_disk,
             sent_bytes=self.sent_bytes,
             resident_bytes=_resident_bytes(),
+            gpu_bytes=devices.gpu_bytes(),
         )
 
 

@@ -1,5 +1,111 @@
-"""The devices of this worker."""
+"""The devices of this worker: how it claims them, and how arrays get onto them."""
 
+import logging
+import os
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
-DEVICE: ContextVar[str] = ContextVar("device", default="")
+import jax
+
+from fnmesh_protos.errors import failed_precondition
+from fnmesh_protos.settings import WorkerSettings
+
+# If set, virtual CPU devices stand in for the worker's GPUs, and are treated in every way as GPUs are.
+VIRTUAL_GPUS_VARIABLE = "FNMESH_VIRTUAL_GPUS"
+
+# JAX's devices, by our names for them.
+_handles: dict[str, Any] = {}
+_gpus: set[Any] = set()
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str = ""  # in full
+    handle: Any = None
+    is_gpu: bool = False
+    has_siblings: bool = False
+
+    def put(self, array: Any) -> Any:
+        """The array on this device. A GPU is waited for, so that running out of its memory fails here."""
+        placed = jax.device_put(array, self.handle)
+        return placed.block_until_ready() if self.is_gpu else placed
+
+    def is_foreign(self, value: Any) -> bool:
+        """Whether a value lies on another of the worker's devices."""
+        return isinstance(value, jax.Array) and value.device != self.handle
+
+    def as_default(self) -> Any:
+        """A context in which JAX compiles for this device, and makes new arrays on it."""
+        return jax.default_device(self.handle)
+
+
+HOST = Device()
+# The one that the running stage belongs to.
+DEVICE: ContextVar[Device] = ContextVar("device", default=HOST)
+
+
+def claim(settings: WorkerSettings) -> list[str]:
+    """Starts JAX on exactly the worker's devices, and names them, with its default one first."""
+    virtual = len(settings.gpus) if os.environ.get(VIRTUAL_GPUS_VARIABLE) else 0
+    real = () if virtual else settings.gpus
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(real)
+    # The first is JAX's default, so nothing gets onto a GPU unless it is put there.
+    jax.config.update("jax_platforms", "cpu,cuda" if real else "cpu")
+    jax.config.update("jax_num_cpu_devices", settings.cpu_devices + virtual)
+    if settings.gpus:
+        _configure_gpus(settings.allow_tf32)
+    if virtual:
+        jax.config.update("jax_cpu_enable_async_dispatch", True)
+    if not real:
+        # An installed CUDA plugin would log a traceback on finding no GPU.
+        logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
+    gpus = _cuda_devices(real) if real else jax.devices("cpu")[settings.cpu_devices :]
+    _gpus.update(gpus)
+    for kind, handles in (("GPU", gpus), ("CPU", jax.devices("cpu")[: settings.cpu_devices])):
+        _handles.update((f"device:{kind}:{number}", handle) for number, handle in enumerate(handles))
+    return list(_handles)
+
+
+def _configure_gpus(allow_tf32: bool) -> None:
+    """The operator's own environment overrides all but the precision."""
+    if allow_tf32:
+        jax.config.update("jax_default_matmul_precision", "tensorfloat32")
+    # JAX would take three quarters of each GPU at once, and never use the rest.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name, and JAX refuses both at once
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")
+    # Scatters would add in whatever order their threads arrive, and equal calls must give equal bits.
+    flag, flags = "--xla_gpu_exclude_nondeterministic_ops", os.environ.get("XLA_FLAGS", "")
+    if flag not in flags:
+        os.environ["XLA_FLAGS"] = f"{flag}=true {flags}"
+
+
+def _cuda_devices(names: tuple[str, ...]) -> list[Any]:
+    try:
+        found: list[Any] = jax.devices("cuda")
+    except RuntimeError as error:
+        cause = str(error).rstrip(".")
+    else:
+        if len(found) == len(names):
+            return found
+        cause = f"CUDA sees {len(found)} of them"
+    raise failed_precondition(
+        f"the worker cannot use its GPUs ({', '.join(names)}): {cause}; "
+        "install fnmesh[cuda], and check that `nvidia-smi -L` lists them"
+    )
+
+
+def find(name: str) -> Device:
+    """This worker's device with a full name."""
+    handle = _handles[name.rpartition("/")[2]]
+    return Device(name, handle, handle in _gpus, len(_handles) > 1)
+
+
+def on_gpu(value: Any) -> bool:
+    """Whether a value is an array that NumPy could see only by copying it."""
+    return bool(_gpus) and isinstance(value, jax.Array) and value.device in _gpus
+
+
+def gpu_bytes() -> int:
+    return sum((gpu.memory_stats() or {}).get("bytes_in_use", 0) for gpu in _gpus)

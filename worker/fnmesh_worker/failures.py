@@ -1,5 +1,6 @@
 """Turns what NumPy and JAX raise into errors with TensorFlow's codes."""
 
+import jax
 from grpc import StatusCode
 
 from fnmesh_protos.errors import Error, exhausted, invalid
@@ -12,8 +13,16 @@ def as_error(exception: Exception, op: str = "") -> Error:
     if isinstance(exception, Error):
         return exception
     text = f"{op}: {exception}" if op else str(exception)
-    if isinstance(exception, MemoryError) or str(exception).startswith("RESOURCE_EXHAUSTED"):
+    if _is_out_of_memory(exception):
         return exhausted(f"out of memory: {text}")
     if isinstance(exception, _BAD_OPERANDS):
         return invalid(text)
     return Error(StatusCode.INTERNAL, f"{type(exception).__name__}: {text}")
+
+
+def _is_out_of_memory(exception: Exception) -> bool:
+    text = str(exception)
+    if isinstance(exception, jax.errors.JaxRuntimeError):
+        # An error that surfaces after the dispatch, or within a CUDA library, comes wrapped in another.
+        return "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower().replace("_", " ")
+    return isinstance(exception, MemoryError) or text.startswith("RESOURCE_EXHAUSTED")

@@ -49,8 +49,12 @@ class Editable(Opaque):
     @abstractmethod
     def edited(cls, committed: Any, *edits: Any) -> "Editable": ...
 
-    def prepare(self) -> "Editable":
-        """Does whatever part of the commit could fail, such as making a copy."""
+    def whole(self) -> Any:
+        """A variable's value as one array, on the device where it lies."""
+        return np.asarray(self)
+
+    def prepare(self) -> Any:
+        """Does whatever part of the commit could fail, such as a copy, and gives the state to commit."""
         return self
 
     @abstractmethod

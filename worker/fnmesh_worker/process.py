@@ -14,17 +14,16 @@ from importlib.metadata import version
 from typing import NoReturn
 
 import grpc
-import jax
 import uvloop
 
 from fnmesh_graph import limits, plugins
 from fnmesh_protos import buffers, link, logs, rpc
-from fnmesh_protos.errors import Error
+from fnmesh_protos.errors import Error, failed_precondition, unavailable
 from fnmesh_protos.link import Security
 from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1.link_pb2 import Join, Kernel, Message
-from fnmesh_worker import kernels
+from fnmesh_worker import devices, disk_cache, kernels
 from fnmesh_worker.kernels.registry import KERNELS
 from fnmesh_worker.worker import Worker
 
@@ -42,13 +41,16 @@ def main(settings: WorkerSettings) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if settings.parent and (prctl := getattr(ctypes.CDLL(None), "prctl", None)):
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a frozen worker would not notice its link closing
+        if os.getppid() != settings.parent:  # it died while this process was starting
+            os._exit(1)
     buffers.keep_freed_memory()
     sys.setrecursionlimit(_FRAMES_PER_CALL * limits.MAX_RECURSION)
     kernels.load_all()
-    jax.devices()
     threading.stack_size(_STACK_BYTES)
     gc.freeze()
     try:
+        device_names = devices.claim(settings)
+        disk_cache.enable(settings.compile_cache)
         settings = dataclasses.replace(settings, plugins=tuple(plugins.load(settings.plugins)))
         plugins.start_worker()
         address, secret = (
@@ -56,7 +58,7 @@ def main(settings: WorkerSettings) -> NoReturn:
             if settings.join
             else (settings.coordinator, bytes.fromhex(os.environ[SECRET_VARIABLE]))
         )
-        uvloop.run(_serve(settings, address, secret))
+        uvloop.run(_serve(settings, device_names, address, secret))
     except (Error, OSError) as error:
         log.error("%s", error)
     os._exit(1)
@@ -85,28 +87,38 @@ def _ask_to_join(settings: WorkerSettings) -> tuple[str, bytes]:
             time.sleep(_REJOIN_SECONDS)
 
 
-async def _serve(settings: WorkerSettings, coordinator: str, secret: bytes) -> NoReturn:
+async def _serve(
+    settings: WorkerSettings, device_names: list[str], coordinator: str, secret: bytes
+) -> NoReturn:
     contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
     security = Security(secret, *contexts)
     worker = Worker(security, coordinator.rpartition(":")[0].strip("[]"), settings.memory)
     try:
         uplink = await link.dial(coordinator, worker, security)
     except OSError as error:
+        problem = (
+            f"cannot reach the coordinator's link at {coordinator}: {str(error) or 'no answer'}; "
+            "open that port (--link-port) to this machine"
+        )
         if not settings.join:
-            raise
-        log.warning("cannot reach the coordinator's link at %s: %s", coordinator, error)
+            raise unavailable(problem) from None
+        log.warning("%s", problem)
         await asyncio.sleep(_REJOIN_SECONDS)
         os.execv(sys.executable, settings.command())
-    _, address = await link.listen(
-        settings.listen or link.join_address(uplink.local_host, 0), worker.peers, security
-    )
+    listen = settings.listen or link.join_address(uplink.local_host, 0)
+    try:
+        _, address = await link.listen(listen, worker.peers, security)
+    except OSError as error:
+        raise failed_precondition(
+            f"cannot listen for other workers at {listen}: {error}; choose another --listen"
+        ) from None
     join = Join(
         version=version("fnmesh"),
         name=settings.name,
         pid=os.getpid(),
         address=settings.advertise
         or (link.dialable(address, uplink.local_host) if settings.join else address),
-        devices=[f"device:{device.platform.upper()}:{device.id}" for device in jax.devices()],
+        devices=device_names,
         memory_limit=settings.memory,
         plugins=settings.plugins,
         kernels=[Kernel(op=op, writes=kernel.writes) for op, kernel in KERNELS.items()],

@@ -6,6 +6,7 @@ from typing import Any
 
 from fnmesh_graph import portable
 from fnmesh_protos.v1.link_pb2 import Install
+from fnmesh_worker import devices
 from fnmesh_worker.attempt import Attempt
 from fnmesh_worker.component import Component
 
@@ -25,6 +26,11 @@ class Share:
             for output, position in enumerate(part.results)
         }
         self._sources = [sources[position] for position in sorted(sources)]
+        own = [devices.find(part.device) for part in parts]
+        self.uses_gpu = any(device.is_gpu for device in own)
+        # The devices of the written resources, and of the inputs if the worker has a choice.
+        self.targets = [own[component] for component, _ in self._sources[len(sources) - len(self.written) :]]
+        self.homes = {i: device for part, device in zip(parts, own) if device.has_siblings for i in part.args}
 
     async def __call__(self, inputs: Sequence[Any], attempt: Attempt) -> list[Any]:
         outputs: Sequence[list[Any]]

@@ -4,7 +4,6 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from fnmesh_protos import buffers, dtypes, shared_memory
@@ -12,7 +11,12 @@ from fnmesh_protos.errors import exhausted
 from fnmesh_protos.v1.link_pb2 import Done
 from fnmesh_protos.values import Composite, Portable
 from fnmesh_worker import opaque
-from fnmesh_worker.opaque import MISSING, Editable
+from fnmesh_worker.devices import HOST, Device
+from fnmesh_worker.kernels.filling import Filling
+from fnmesh_worker.kernels.rows import Rows
+from fnmesh_worker.opaque import MISSING, Editable, Opaque
+
+_QUICK_COPY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,13 @@ class Store:
     def get(self, resource: int) -> Any:
         return self._states.get(resource, MISSING)
 
+    def move(self, resource: int, old: Any, new: Any) -> None:
+        """Replaces a state by its copy on another device, unless another call has done so."""
+        if self._states.get(resource) is old:
+            self._states[resource] = new
+
     def prepare(self, states: Mapping[int, Any]) -> Prepared:
+        """Sets memory aside for states that are `storable`."""
         sizes = {resource: opaque.size_of(state) for resource, state in states.items()}
         growth = max(0, sum(size - self._sizes.get(resource, 0) for resource, size in sizes.items()))
         free = max(0, self._limit - self._used)
@@ -43,9 +53,8 @@ class Store:
                 f"the write needs {growth:,} more bytes, and {free:,} of the worker's "
                 f"{self._limit:,} are free; delete variables, use another worker, or raise --memory"
             )
-        prepared = Prepared({resource: _storable(state) for resource, state in states.items()}, sizes, growth)
         self._used += growth
-        return prepared
+        return Prepared(states, sizes, growth)
 
     def abort(self, prepared: Prepared) -> None:
         self._used -= prepared.growth
@@ -71,35 +80,58 @@ class Store:
         return opaque.to_portable(state), False
 
     def restore(self, resource: int, value: Portable, is_edits: bool) -> None:
-        """Takes back what `report` gave. What was once committed is not subject to the limit."""
+        """Takes back what `report` gave. What was once committed is not subject to the limit.
+
+        The state stays on the host until a call says which device it belongs to.
+        """
         if is_edits and isinstance(value, Composite):
             editable = opaque.class_of(value.kind)
             assert issubclass(editable, Editable)
             state = editable.edited(self.get(resource), *map(opaque.from_portable, value.parts))
         else:
             state = opaque.from_portable(value)
-        self.commit(Prepared({resource: _storable(state)}, {resource: opaque.size_of(state)}, 0))
+        self.commit(Prepared({resource: storable(state, HOST)}, {resource: opaque.size_of(state)}, 0))
 
 
-def describe(resource: int, state: Any, size: int) -> Done.Write:
+def describe(write: Done.Write, state: Any, size: int) -> None:
     if state is MISSING:
-        return Done.Write(resource=resource)
+        return
+    write.size = size
     if hasattr(state, "shape"):
-        return Done.Write(resource=resource, dtype=dtypes.to_enum(state.dtype), shape=state.shape, size=size)
-    dtype = dtypes.RESOURCE if isinstance(state, Editable) else dtypes.VARIANT
-    return Done.Write(resource=resource, dtype=dtypes.to_enum(dtype), size=size)
+        write.dtype = dtypes.to_enum(state.dtype)
+        write.shape.extend(state.shape)
+    else:
+        write.dtype = dtypes.to_enum(dtypes.RESOURCE if isinstance(state, Editable) else dtypes.VARIANT)
 
 
-def _storable(state: Any) -> Any:
+def storable(state: Any, device: Device) -> Any:
+    """A new state as it is kept on its device, with all of the commit that could fail behind it."""
     if isinstance(state, Editable):
-        return state.prepare()
-    if not isinstance(state, np.ndarray):
+        state = state.prepare()
+    if isinstance(state, Opaque):
         return state
-    if not state.ndim or state.dtype == dtypes.STRING:
+    if not isinstance(state, np.ndarray):
+        return device.put(state) if device.has_siblings else state
+    if state.dtype == dtypes.STRING or not (state.ndim or device.is_gpu):
         return state.copy()
     # A small view must not keep a large buffer alive, nor any view another process's.
     is_small_view = getattr(state.base, "nbytes", 0) > 2 * state.nbytes + 2 * buffers.ALIGNMENT
     if is_small_view or shared_memory.is_borrowed(state):
         state = buffers.aligned_copy(state)
-    # Compiled code takes JAX's own arrays sooner than NumPy's.
-    return jax.device_put(state)
+    # Even on the CPU, compiled code takes JAX's own arrays sooner than NumPy's.
+    return device.put(state)
+
+
+def is_slow_to_store(state: Any) -> bool:
+    if isinstance(state, Rows):
+        return not state.commits_in_place
+    return isinstance(state, np.ndarray | Filling) and state.nbytes > _QUICK_COPY_BYTES
+
+
+def is_astray(state: Any, device: Device) -> bool:
+    """Whether a state is not yet on its device, as after a restore."""
+    if isinstance(state, Rows):
+        return device.is_gpu and not state.on_gpu
+    if isinstance(state, np.ndarray):
+        return device.is_gpu and state.dtype != dtypes.STRING
+    return device.is_foreign(state)

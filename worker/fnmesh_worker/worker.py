@@ -5,26 +5,34 @@ import functools
 import gc
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnmesh_protos import buffers, rpc
 from fnmesh_protos.errors import Error
 from fnmesh_protos.link import Link, Security
-from fnmesh_protos.v1.link_pb2 import Done, Failed, Message, Run, Spans, Transfer
+from fnmesh_protos.v1.link_pb2 import Failed, Message, Run, Spans, Transfer
 from fnmesh_protos.values import Portable
 from fnmesh_worker import opaque
 from fnmesh_worker.attempt import Attempt, PeerLostError, peer_lost, when_sent
-from fnmesh_worker.component import THREADS
 from fnmesh_worker.counters import TOTALS
+from fnmesh_worker.devices import Device
 from fnmesh_worker.failures import as_error
+from fnmesh_worker.kernels.registry import variable_value
 from fnmesh_worker.peers import Peers
 from fnmesh_worker.profile import Profile
 from fnmesh_worker.share import Share
-from fnmesh_worker.store import Store, describe
+from fnmesh_worker.store import Store, describe, is_astray, is_slow_to_store, storable
+from fnmesh_worker.threads import on_thread
 
 _HEARTBEAT_SECONDS = 1
 # If a peer has died, the coordinator should learn it first hand, and so give the better error.
 _PEER_GRACE_SECONDS = 0.5
+
+
+class _Packed(NamedTuple):
+    results: list[Portable]
+    reports: list[tuple[Portable, bool]]  # for the journal, if it asked
+    states: dict[int, Any]
 
 
 class Worker:
@@ -71,9 +79,7 @@ class Worker:
             case "abort":
                 self._abort(message.abort)
             case "install":
-                self._plans[message.install.plan] = asyncio.get_running_loop().run_in_executor(
-                    THREADS, Share, message.install
-                )
+                self._plans[message.install.plan] = on_thread(Share, message.install)
             case "forget":
                 self._plans.pop(message.forget, None)
                 self._was_busy = self._holds_garbage = True
@@ -129,43 +135,58 @@ class Worker:
         try:
             share = plan.result() if plan.done() else await asyncio.shield(plan)
             resources = order.resources[:]
+            for position, device in share.homes.items():
+                if position >= len(tensors):
+                    await self._bring_home(resources[position - len(tensors)], device)
             inputs = [*map(opaque.from_portable, tensors), *map(self._store.get, resources)]
             results = await share(inputs, attempt)
             count = len(results) - len(share.written)
-            states = {
-                resources[i]: state
-                for i, state in zip(share.written, results[count:])
+            writes = [
+                (resources[i], state, device)
+                for i, state, device in zip(share.written, results[count:], share.targets)
                 if state is not inputs[len(tensors) + i]
-            }
-            self._finish(attempt, order, results[:count], states)
+            ]
+            began = time.perf_counter()
+            if share.uses_gpu or any(is_slow_to_store(state) for _, state, _ in writes):
+                packed = await on_thread(self._pack, order, results[:count], writes)
+            else:
+                packed = self._pack(order, results[:count], writes)
+            self._finish(attempt, packed, began)
         except Exception as exception:
             self._fail(attempt, as_error(exception))
 
-    def _finish(self, attempt: Attempt, order: Run, results: list[Any], states: dict[int, Any]) -> None:
-        values = [opaque.to_portable(result) for result in results]
-        done = Done(attempt=attempt.number)
+    async def _bring_home(self, resource: int, device: Device) -> None:
+        state = self._store.get(resource)
+        if is_astray(state, device):
+            self._store.move(resource, state, await on_thread(device.put, variable_value(state)))
+
+    def _pack(self, order: Run, results: list[Any], writes: list[tuple[int, Any, Device]]) -> _Packed:
+        """Makes every copy that the report and the commit need. Any thread may do it."""
+        values = [*map(opaque.to_portable, results)]
+        reports = (
+            [self._store.report(resource, state, order.report_whole) for resource, state, _ in writes]
+            if order.report
+            else []
+        )
+        states = {resource: storable(state, device) for resource, state, device in writes}
+        return _Packed(values, reports, states)
+
+    def _finish(self, attempt: Attempt, packed: _Packed, began: float) -> None:
+        values, reports, states = packed
+        message = Message()
+        done = message.done
+        done.attempt = attempt.number
         if states:
-            began = time.perf_counter()
-            reports = (
-                [
-                    self._store.report(resource, state, order.report_whole)
-                    for resource, state in states.items()
-                ]
-                if order.report
-                else []
-            )
             attempt.prepared = self._store.prepare(states)
-            done.writes.extend(
-                describe(resource, state, attempt.prepared.sizes[resource])
-                for resource, state in states.items()
-            )
+            for resource, state in states.items():
+                describe(done.writes.add(resource=resource), state, attempt.prepared.sizes[resource])
             for write, (value, is_edits) in zip(done.writes, reports):
                 write.edits = is_edits
                 values.append(value)
             if profile := attempt.control.profile:
                 profile.add("commit", "prepare the writes", began)
         done.awaits_commit = bool(states or attempt.sent_to)
-        streaming = self._link.send(Message(done=done), values)
+        streaming = self._link.send(message, values)
         if not done.awaits_commit:
             self._attempts.pop(attempt.number, None)
             if attempt.control.profile:

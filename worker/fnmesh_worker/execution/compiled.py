@@ -12,8 +12,9 @@ import jax
 
 from fnmesh_graph.graph import Graph
 from fnmesh_protos.errors import Error, exhausted
+from fnmesh_worker import disk_cache
 from fnmesh_worker.counters import TOTALS
-from fnmesh_worker.devices import DEVICE
+from fnmesh_worker.devices import DEVICE, HOST
 from fnmesh_worker.execution.routine import CONTROL
 from fnmesh_worker.profile import summary
 
@@ -86,19 +87,43 @@ class Variants:
 
 
 def compile_function(graph: Graph, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """Compiles for the shapes of `args`, and refuses code that would need more memory than the worker has."""
-    control, began = CONTROL.get(), time.perf_counter()
-    lowered = jax.jit(function).lower(*args)
+    """Compiles a graph's function for the running stage's device, and for the shapes of `args`."""
+    control, device = CONTROL.get(), DEVICE.get()
+    began, hits = time.perf_counter(), disk_cache.HITS.count
+    # Where the examples happen to lie must not alter the code, or its key on disk.
+    outlines = jax.tree.map(lambda value: jax.ShapeDtypeStruct(value.shape, value.dtype), args)
+    compiled = (_compile_for_gpu if device.is_gpu else _compile)(function, outlines)
+    from_disk = disk_cache.HITS.count > hits
+    TOTALS.count_compile(time.perf_counter() - began, from_disk)
+    if control.profile:
+        name = f"{'load the code for' if from_disk else 'compile'} {summary(graph)}"
+        control.profile.add("compile", name, began, device.name)
+    return compiled
+
+
+def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
+    """Refuses code that would need more memory than the worker has."""
+    control = CONTROL.get()
+    lowered = jax.jit(function).lower(*outlines)
     control.check()
     executable: Any = lowered.compile()
-    TOTALS.count_compile(time.perf_counter() - began, False)
-    if control.profile:
-        control.profile.add("compile", f"compile {summary(graph)}", began, DEVICE.get())
     memory = executable.memory_analysis()
-    if 0 < control.memory_limit < memory.temp_size_in_bytes + memory.output_size_in_bytes:
-        raise too_large(memory.temp_size_in_bytes + memory.output_size_in_bytes, control.memory_limit)
+    needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+    if 0 < control.memory_limit < needed:
+        raise too_large(needed, control.memory_limit)
     compiled: Callable[..., Any] = executable
     return compiled
+
+
+def _compile_for_gpu(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
+    """A GPU reports its errors only to who waits for it, and they must come before the call is done."""
+    try:
+        on_gpu = _compile(function, outlines)
+    except NotImplementedError:  # JAX has some of its linear algebra only for the CPU
+        with HOST.as_default():
+            on_cpu = _compile(function, outlines)
+        return lambda *args: jax.device_get(on_cpu(*jax.device_get(args)))
+    return lambda *args: jax.block_until_ready(on_gpu(*args))
 
 
 def too_large(needed: int, limit: int) -> Error:

@@ -120,7 +120,7 @@ class Loop:
 
     def _enter(self, values: list[Any]) -> tuple[list[Any], dict[int, ListLayout]]:
         """The values as arrays for XLA, and how each tensor list among them is laid out."""
-        state = [np.asarray(value) if isinstance(value, Rows) else value for value in values]
+        state = [value.whole() if isinstance(value, Rows) else value for value in values]
         for value in state:
             if not isinstance(value, TensorList) and (
                 isinstance(value, Opaque) or value.dtype == dtypes.STRING

@@ -13,12 +13,13 @@ from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import Error
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import Variants, compile_function
 from fnmesh_worker.execution.routine import Routine, on_host
 from fnmesh_worker.execution.tracing import traceable
 from fnmesh_worker.kernels import checks
-from fnmesh_worker.kernels.registry import KERNELS, Backend
+from fnmesh_worker.kernels.registry import BLIND_OPS, KERNELS, Backend
 from fnmesh_worker.kernels.rows import Rows
 from fnmesh_worker.opaque import MISSING, Opaque
 
@@ -33,22 +34,43 @@ _NO_ENTROPY = np.zeros(2, np.uint64)
 
 
 def host_limit(graph: Graph, varying: bool) -> float:
-    """The size of tensor up to which NumPy runs a graph. It depends on nothing but the graph."""
+    """The size of tensor up to which NumPy runs a graph. Only the graph and the device decide."""
     folded = analysis.foldable(graph)
     deciders = analysis.shape_deciders(graph)
+    is_gpu = DEVICE.get().is_gpu
+    free = BLIND_OPS if is_gpu else ops.FREE
     work = [
         node
         for node in graph.walk()
-        if node.op not in ops.FREE and not (node.name in folded and node.name in deciders)
+        if node.op not in free and not (node.name in folded and node.name in deciders)
     ]
+    if is_gpu and _uses_variable(graph, work):
+        return -1
     if not work:
         return math.inf
     if any(node.must_compile or analysis.backend(node) is Backend.XLA for node in work):
         return -1
     limit = -1
-    if len(work) <= _FEW_NODES:
+    if len(work) <= _FEW_NODES and not is_gpu:
         limit = _COSTLY_ELEMENTS if any(map(_is_costly, work)) else _ELEMENT_STEPS // len(work)
     return max(limit, _VARYING_ELEMENTS) if varying else limit
+
+
+def _uses_variable(graph: Graph, work: list[Node]) -> bool:
+    """Whether NumPy would need a whole variable, which must not leave its GPU."""
+    handles = {arg.name for arg in graph.args if arg.dtype == dtypes.RESOURCE}
+    for node in graph.nodes:
+        if (
+            node.op in node.op in ("ReadVariableOp", "Identity", "StopGradient")
+            and node.inputs[0].name in handles
+        ):
+            handles.add(node.name)
+    return any(
+        ref.name in handles
+        for node in work
+        if analysis.backend(node) is not Backend.HOST_OUTSIDE_LOOPS
+        for ref in node.inputs
+    )
 
 
 def _is_costly(node: Node) -> bool:
@@ -87,7 +109,7 @@ class Piece:
         given = list(inputs)
         for i in self._resources:
             if isinstance(inputs[i], Rows):
-                inputs[i] = np.asarray(inputs[i])
+                inputs[i] = inputs[i].whole()
         fixed = [*self.static, *(i for i in self._resources if inputs[i] is MISSING)]
         for i in self.static:
             inputs[i] = inputs[i] if inputs[i] is MISSING else np.asarray(inputs[i])

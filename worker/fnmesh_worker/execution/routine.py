@@ -5,13 +5,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 from grpc import StatusCode
 
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.failures import as_error
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.kernels.registry import BoundKernel
@@ -93,4 +93,6 @@ def on_host(node: Node) -> Step:
 
 def _constant(node: Node) -> Any:
     (value,) = on_host(node)([])
-    return jax.device_put(value) if value.size > LARGE_CONSTANT and dtypes.is_numeric(value.dtype) else value
+    return (
+        DEVICE.get().put(value) if value.size > LARGE_CONSTANT and dtypes.is_numeric(value.dtype) else value
+    )

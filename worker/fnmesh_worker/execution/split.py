@@ -11,6 +11,7 @@ from dataclasses import replace
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.grouping import group, rewire
 from fnmesh_protos.dtypes import STRING, VARIANT
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.kernels.registry import Backend
 
@@ -32,7 +33,7 @@ def split(graph: Graph) -> Graph:
         used = [*node.dtypes, *(types[ref] for ref in node.inputs if ref.name not in folded)]
         if analysis.backend(node) is Backend.HOST or STRING in used or VARIANT in used:
             return True
-        if analysis.backend(node) is Backend.HOST_OUTSIDE_LOOPS:
+        if analysis.backend(node) is Backend.HOST_OUTSIDE_LOOPS and not _gathers_from_gpu(node):
             # A stitch at known indices costs no further compilation, and must not cut a piece in two.
             static = analysis.static_inputs(node)
             if not static or any(ref.name not in folded for ref in static):
@@ -82,6 +83,13 @@ def split(graph: Graph) -> Graph:
         steps.append(replace(rewire(piece, moved), attrs={"varying": tainted}))
         moved.update(zip(outputs, piece.outputs))
     return Graph(graph.args, tuple(steps), tuple(moved.get(ref, ref) for ref in graph.results))
+
+
+def _gathers_from_gpu(node: Node) -> bool:
+    """Whether it picks something other than rows, for which the host would need the whole variable."""
+    return DEVICE.get().is_gpu and (
+        node.op == "ResourceGatherNd" or (node.op == "ResourceGather" and node.attrs["batch_dims"] != 0)
+    )
 
 
 def _with_folded_inputs(

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.kernels.registry import Array
 from fnmesh_worker.kernels.windows import Shape, Tap, Window
 
@@ -21,7 +22,7 @@ _WIDEST_ROW = 11
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return not DEVICE.get().is_gpu
 
 
 def convolve(x: Array, filters: Array, window: Window) -> Array:

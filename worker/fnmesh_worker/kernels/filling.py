@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from fnmesh_graph.block_ops import FILL_ROWS, READ_ROWS
 from fnmesh_protos import buffers
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.tensors import Tensor
+from fnmesh_worker import devices
 from fnmesh_worker.kernels import rows
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import Array, State, host_kernel
@@ -58,8 +58,11 @@ class Filling(Editable, kind="filling"):
         committed.array[start:stop] = block
         return cls(committed.array, start, stop)
 
-    def commit(self) -> Any:
-        return jax.device_put(self.array) if self.stop == len(self.array) else self
+    def prepare(self) -> Any:
+        return self.array if self.stop == len(self.array) else self
+
+    def commit(self) -> "Filling":
+        return self
 
 
 @host_kernel(FILL_ROWS, writes=["resource"])
@@ -72,6 +75,6 @@ def fill_rows(state: State, shape: Array, start: Array, block: Array) -> State:
 
 @host_kernel(READ_ROWS)
 def read_rows(state: State, start: Array, stop: Array) -> Array:
-    if isinstance(state, rows.Rows):
-        return state.gather(np.arange(start, stop))
+    if isinstance(state, rows.Rows) or devices.on_gpu(state):
+        return rows.gather(np, state, np.arange(start, min(stop, state.shape[0])))
     return np.asarray(state)[start:stop]

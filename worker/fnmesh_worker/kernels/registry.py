@@ -30,11 +30,13 @@ import fnmesh_worker.xla  # noqa: F401
 from fnmesh_graph import attrs as attr_values
 from fnmesh_graph import signatures
 from fnmesh_graph.attrs import Attrs
+from fnmesh_graph.ops import SHAPE_READERS
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import failed_precondition, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import OpDef
+from fnmesh_worker import devices
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.opaque import MISSING, Editable, Opaque
 
@@ -71,6 +73,12 @@ class Kernel:
     writes: tuple[str, ...]
     costly: bool
 
+
+# They never look at the elements of their inputs, which may therefore stay on their device.
+BLIND_OPS = SHAPE_READERS | {
+    "Const", "Identity", "IdentityN", "NoOp", "StopGradient", "ReadVariableOp", "AssignVariableOp",
+    "VarIsInitializedOp", "DisableCopyOnRead", "DestroyResourceOp",
+}  # fmt: skip
 
 KERNELS: dict[str, Kernel] = {}
 # For a kernel that wraps another: its static slots, given its attributes.
@@ -147,13 +155,17 @@ class BoundKernel:
         self.static = static_slots(op, attrs)
         self.static_unless_looping: list[int] = []
         self._variables: list[int] = []
+        self._states: list[int] = []
+        self._is_blind = op in BLIND_OPS
         ranges = signatures.arg_ranges(signature.input_arg, attrs)
         for arg, parameter in zip(signature.input_arg, kernel.inputs):
             slots = ranges[arg.name]
             self._groups.append(slice(slots.start, slots.stop) if signatures.is_list(arg) else slots.start)
             if parameter.annotation == StaticUnlessLooping:
                 self.static_unless_looping += slots
-            elif RESOURCE in signatures.arg_dtypes(arg, attrs) and parameter.annotation != State:
+            elif parameter.annotation == State:
+                self._states += slots
+            elif RESOURCE in signatures.arg_dtypes(arg, attrs):
                 self._variables += slots
         if len(kernel.inputs) > len(signature.input_arg):
             self._groups.append(-1)
@@ -172,7 +184,13 @@ class BoundKernel:
         for slot in self.static_unless_looping:
             if checks.is_traced(inputs[slot]):
                 inputs[slot] = checks.partly_known(inputs[slot])
-        inputs = [_on_backend(xp, value, slot in self.static) for slot, value in enumerate(inputs)]
+        if xp is not np:
+            inputs = [_for_xla(value, slot in self.static) for slot, value in enumerate(inputs)]
+        elif not self._is_blind:
+            inputs = [
+                value if type(value) is np.ndarray else _for_numpy(value, slot in self._states)
+                for slot, value in enumerate(inputs)
+            ]
         args = [inputs[group] for group in self._groups] if self._grouped else inputs
         function = self._kernel.function
         result = (
@@ -193,13 +211,18 @@ def variable_value(state: Any) -> Array:
     """The array that a variable's state stands for."""
     if state is MISSING:
         raise failed_precondition("the variable has no value: it was never assigned, or it was destroyed")
-    return np.asarray(state) if isinstance(state, Editable) else state
+    return state.whole() if isinstance(state, Editable) else state
 
 
-def _on_backend(xp: Xp, value: Any, static: bool) -> Any:
+def _for_numpy(value: Any, is_state: bool) -> Any:
+    """A kernel that takes a variable's state wants only some rows of it, and so leaves it on its GPU."""
+    return value if isinstance(value, Opaque) or (is_state and devices.on_gpu(value)) else np.asarray(value)
+
+
+def _for_xla(value: Any, static: bool) -> Any:
     if isinstance(value, Opaque | checks.PartlyKnown):
         return value
-    if xp is np or static:
+    if static:
         return np.asarray(value)
     return jnp.asarray(value) if type(value) is np.ndarray and value.dtype != dtypes.STRING else value
 

@@ -1,5 +1,6 @@
 """Reads and writes rows of a variable, at a cost that follows the rows and not the variable."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from fnmesh_protos import buffers, dtypes
 from fnmesh_protos.tensors import Tensor
+from fnmesh_worker import devices
+from fnmesh_worker.kernels import gpu_rows
 from fnmesh_worker.kernels.registry import Array, State, Xp, variable_value
 from fnmesh_worker.opaque import Editable
 
@@ -17,36 +20,68 @@ _NO_IDS = np.empty(0, np.int64)
 
 @dataclass
 class _Base:
-    array: Tensor
+    array: Array  # NumPy's, unless it is on a GPU
     source: Any  # the value that the array views, until it is copied
     private: bool  # whether nothing else has seen the array, so that a commit may write into it
 
+    @property
+    def on_gpu(self) -> bool:
+        return not isinstance(self.array, np.ndarray)
+
+    def copy(self) -> "_Base":
+        return _Base((gpu_rows.copy if self.on_gpu else buffers.aligned_copy)(self.array), None, private=True)
+
+    def take(self, ids: Tensor) -> Array:
+        return gpu_rows.take(self.array, ids) if self.on_gpu else self.array.take(ids, axis=0)
+
+    def prepare_write(self, ids: Tensor, values: Tensor) -> Callable[[], Array]:
+        """The part of a write in place that cannot fail. It gives the array to use from then on."""
+        if self.on_gpu:
+            return gpu_rows.prepare_write(self.array, ids, values)
+
+        def write() -> Array:
+            self.array[ids] = values
+            return self.array
+
+        return write
+
 
 class Rows(Editable, kind="rows"):
-    """A variable's value as a base array and the rows that replace some of its own."""
+    """A variable's value as a base array and the rows that replace some of its own, which are on the host."""
+
+    _write: Callable[[], Array]  # once it is prepared
 
     def __init__(self, base: _Base, ids: Tensor = _NO_IDS, values: Tensor | None = None) -> None:
         self._base = base
         self._ids = ids  # sorted, without repeats
-        self._values = base.array[:0] if values is None else values
+        self._values = base.take(ids) if values is None else values
         self.shape: tuple[int, ...] = base.array.shape
         self.dtype: dtypes.DType = base.array.dtype
 
     @property
     def nbytes(self) -> int:
-        return self._base.array.nbytes
+        return int(self._base.array.nbytes)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tensor:
+    @property
+    def on_gpu(self) -> bool:
+        return self._base.on_gpu
+
+    @property
+    def commits_in_place(self) -> bool:
+        return self._base.private
+
+    def whole(self) -> Array:
         if not len(self._ids):
             self._base.private = False
             return self._base.array
-        whole = buffers.aligned_copy(self._base.array)
-        whole[self._ids] = self._values
-        return whole
+        return self._base.copy().prepare_write(self._ids, self._values)()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tensor:
+        return np.asarray(self.whole())
 
     def gather(self, ids: Tensor) -> Tensor:
         flat = ids.ravel()
-        found = self._base.array.take(flat, axis=0)
+        found: Tensor = self._base.take(flat)
         if len(self._ids):
             at = np.searchsorted(self._ids, flat).clip(max=len(self._ids) - 1)
             edited = self._ids[at] == flat
@@ -56,6 +91,8 @@ class Rows(Editable, kind="rows"):
     def assign(self, ids: Tensor, values: Tensor) -> "Rows":
         if len(self._ids):
             ids, values = np.concatenate([self._ids, ids]), np.concatenate([self._values, values])
+        elif (ids[1:] > ids[:-1]).all():
+            return Rows(self._base, ids, values)
         unique, from_end = np.unique(ids[::-1], return_index=True)
         return Rows(self._base, unique, values.take(len(ids) - 1 - from_end, axis=0))
 
@@ -77,19 +114,19 @@ class Rows(Editable, kind="rows"):
         return _as_rows(committed).assign(*edits)
 
     def prepare(self) -> "Rows":
-        if self._base.private:
-            return self
-        return Rows(
-            _Base(buffers.aligned_copy(self._base.array), None, private=True), self._ids, self._values
-        )
+        prepared = Rows(self._base if self._base.private else self._base.copy(), self._ids, self._values)
+        prepared._write = prepared._base.prepare_write(self._ids, self._values)
+        return prepared
 
     def commit(self) -> "Rows":
-        self._base.array[self._ids] = self._values
+        self._base.array = self._write()
         return Rows(self._base)
 
 
 def _as_rows(state: State) -> Rows:
-    return state if isinstance(state, Rows) else Rows(_Base(np.asarray(state), state, private=False))
+    if isinstance(state, Rows):
+        return state
+    return Rows(_Base(state if devices.on_gpu(state) else np.asarray(state), state, private=False))
 
 
 def shape_of(state: State) -> tuple[int, ...]:
@@ -103,8 +140,8 @@ def dtype_of(state: State) -> dtypes.DType:
 
 def gather(xp: Xp, state: State, ids: Array) -> Array:
     """The rows at `ids`, which the caller has checked."""
-    if isinstance(state, Rows):
-        return state.gather(ids)
+    if isinstance(state, Rows) or (xp is np and devices.on_gpu(state)):
+        return _as_rows(state).gather(ids)
     return xp.take(variable_value(state), ids, axis=0, mode="clip")
 
 
@@ -118,7 +155,11 @@ def assign(xp: Xp, state: State, ids: Array, values: Array) -> State:
         overwritten = (ids[order] == xp.roll(ids[order], -1)) & (positions < len(ids) - 1)
         targets = xp.where(overwritten, len(state), ids[order].astype(np.int64))
         return state.at[targets].set(values[order], mode="drop")
-    if state.nbytes > _SMALL_BYTES and dtype != dtypes.STRING:
+    if (
+        isinstance(state, Rows)
+        or devices.on_gpu(state)
+        or (state.nbytes > _SMALL_BYTES and dtype != dtypes.STRING)
+    ):
         return _as_rows(state).assign(ids, values)
     copy = np.array(state)
     copy[ids] = values
