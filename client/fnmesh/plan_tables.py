@@ -12,6 +12,7 @@ from fnmesh_graph.pictures.overview import Overview
 from fnmesh_protos.v1 import mesh_pb2
 
 _MAX_NODES = 80
+_MAX_GROUPS = 100
 _MAX_TRANSFERS = 20
 
 
@@ -43,8 +44,10 @@ def _groups(overview: Overview) -> Table:
             group.main_reason(),
             total_size(arriving[group]),
         )
-        for group in overview.groups
+        for group in overview.groups[:_MAX_GROUPS]
     ]
+    if rest := overview.groups[_MAX_GROUPS:]:
+        rows.append((f"{len(rest):,} more", f"{sum(len(group.nodes) for group in rest):5}", "", "", "", ""))
     within = overview.scope and f" within {overview.scope}"
     title = f"Plan of {overview.function}: {len(overview.nodes):,} nodes, by name scope{within}"
     return _table(title, ["scope", "nodes", "main ops", "device", "why there", "bytes in"], rows)

@@ -31,6 +31,7 @@ from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.handlers import TokenCheck, service_handler
 from fnmesh_server.intake import Intake
 from fnmesh_server.models import prediction
+from fnmesh_server.monitoring.monitor import MONITOR, Monitor
 from fnmesh_server.service import MeshService
 from fnmesh_storage.files import Access, BlockCache
 from fnmesh_storage.journal import Journal
@@ -81,6 +82,14 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         if coordinator.recorder is not None:
             stack.push_async_callback(coordinator.recorder.close)
         intake = Intake(coordinator)
+        # Nobody watches a private mesh, so its calls do not pay for being counted.
+        monitor = Monitor(coordinator, intake, counts_calls=bool(settings.listen))
+        page_line = ""
+        if settings.http:
+            from fnmesh_server.monitoring import web
+
+            url = await stack.enter_async_context(web.serving(settings, token, monitor))
+            page_line = f"status page at {url}\n"
         link_address, secret = await _open_link(settings, folder, coordinator)
         invitation = (
             None
@@ -96,6 +105,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             server,
             MeshService(coordinator, intake, _access(settings), invitation),
             prediction.PredictionService(coordinator.catalog, intake),
+            monitor,
         )
         address = _bind(server, settings, folder)
 
@@ -107,7 +117,10 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
                 *(service.full_name for service in mesh_pb2.DESCRIPTOR.services_by_name.values()),
             ):
                 await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-            print(READY_PREFIX + address, file=announcements, flush=True)
+            monitor.has_started = True
+            # In one write, since a reader may close the pipe after the first line.
+            announcements.write(f"{READY_PREFIX}{address}\n{page_line}")
+            announcements.flush()
 
         starting = asyncio.create_task(start())
         starting.add_done_callback(
@@ -125,22 +138,25 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
 
 
 def _check_exposure(settings: ServerSettings, token: str) -> None:
-    if settings.tls is not None and (
-        settings.tls.cert is None or (settings.mutual_tls and settings.tls.ca is None)
-    ):
+    tls = settings.tls
+    if (tls is not None and tls.cert is None) or (settings.mutual_tls and (tls is None or tls.ca is None)):
         raise invalid("TLS needs --tls-cert and --tls-key, and mutual TLS also --tls-ca")
-    if not settings.listen or token or settings.mutual_tls or settings.allow_anonymous:
+    if token or settings.mutual_tls or settings.allow_anonymous:
         return
-    host, port = link.split_address(settings.listen)
+    for address, risk in ((settings.listen, "use the mesh"), (settings.http, "see what the mesh holds")):
+        if address and not _is_loopback(address):
+            raise failed_precondition(
+                f"anyone who can reach {address} could {risk}; "
+                f"set {rpc.TOKEN_VARIABLE}, or pass --allow-anonymous"
+            )
+
+
+def _is_loopback(address: str) -> bool:
     try:
-        addresses = [str(info[4][0]) for info in socket.getaddrinfo(host, port)]
+        found = socket.getaddrinfo(*link.split_address(address))
     except OSError as error:
-        raise invalid(f"cannot listen on {settings.listen}: {error.strerror}") from None
-    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
-        raise failed_precondition(
-            f"anyone who can reach {settings.listen} could use the mesh; "
-            f"set {rpc.TOKEN_VARIABLE}, or pass --allow-anonymous"
-        )
+        raise invalid(f"cannot listen on {address}: {error.strerror}") from None
+    return all(ipaddress.ip_address(info[4][0]).is_loopback for info in found)
 
 
 def _private_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -181,19 +197,22 @@ def _access(settings: ServerSettings) -> Access:
 
 
 def _add_services(
-    server: grpc.aio.Server, mesh: MeshService, predictions: prediction.PredictionService
+    server: grpc.aio.Server, mesh: MeshService, predictions: prediction.PredictionService, monitor: Monitor
 ) -> health.aio.HealthServicer:
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"]
     serving = service_handler(prediction.DESCRIPTOR, predictions)
     server.add_generic_rpc_handlers(
-        [service_handler(descriptor, mesh), serving, prediction.UnderOriginalName(serving)]
+        [
+            service_handler(descriptor, mesh),
+            serving,
+            prediction.UnderOriginalName(serving),
+            service_handler(MONITOR, monitor),
+        ]
     )
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection(
-        [descriptor.full_name, prediction.DESCRIPTOR.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME],
-        server,
-    )
+    ours = (service.full_name for service in (descriptor, prediction.DESCRIPTOR, MONITOR))
+    reflection.enable_server_reflection([*ours, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     return checks
 
 

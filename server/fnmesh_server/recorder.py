@@ -4,13 +4,15 @@ import asyncio
 import functools
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
-from fnmesh_storage.journal import Change, Journal
+from fnmesh_storage.journal import Change, Delete, Journal
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +20,17 @@ T = TypeVar("T")
 _Write: TypeAlias = tuple[Sequence[Change], Callable[[Error | None], None]]
 
 
+@dataclass
+class Totals:
+    syncs: int = 0
+    seconds: float = 0  # of writing and syncing
+    bytes: int = 0
+    refusals: int = 0  # batches for which the disk had no room
+
+
 class Recorder:
     def __init__(self, journal: Journal) -> None:
+        self.totals = Totals()
         self._journal = journal
         self._thread = ThreadPoolExecutor(1, "journal")
         self._pending: list[_Write] = []
@@ -50,6 +61,9 @@ class Recorder:
         for position in await self._on_thread(lambda: self._journal.records(key)):
             yield await self._on_thread(functools.partial(self._journal.read, position))
 
+    def size(self) -> int:
+        return self._journal.size()
+
     async def close(self) -> None:
         self.flush()
         if self._writing is not None:
@@ -77,11 +91,21 @@ class Recorder:
     def _write_group(self, batches: Sequence[Sequence[Change]]) -> list[Error | None]:
         try:
             if any(batches):
-                self._journal.write([change for changes in batches for change in changes])
+                self._sync([change for changes in batches for change in changes])
         except Error as error:
+            self.totals.refusals += len(batches) == 1
             # A write that does not fit the disk must not fail the small ones beside it.
             return [error] if len(batches) == 1 else [self._write_group([changes])[0] for changes in batches]
         return [None] * len(batches)
+
+    def _sync(self, changes: Sequence[Change]) -> None:
+        started = time.perf_counter()
+        self._journal.write(changes)
+        self.totals.syncs += 1
+        self.totals.seconds += time.perf_counter() - started
+        self.totals.bytes += sum(
+            len(part) for change in changes if not isinstance(change, Delete) for part in change.data
+        )
 
     def _on_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         return asyncio.get_running_loop().run_in_executor(self._thread, work)

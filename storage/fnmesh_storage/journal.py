@@ -104,6 +104,14 @@ class Journal:
                 "nothing was changed, so free some space and try again"
             )
 
+    def size(self) -> int:
+        """The bytes of its database and log. Any thread may ask."""
+        total = 0
+        for name in ("journal.db", "journal.db-wal"):
+            with suppress(OSError):
+                total += (self._folder / name).stat().st_size
+        return total
+
     def keys(self, prefix: str) -> list[str]:
         query = "SELECT key FROM pieces WHERE key >= ? AND key < ? GROUP BY key ORDER BY min(id)"
         with self._reading():

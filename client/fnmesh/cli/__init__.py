@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fnmesh.cli import catalog, models, running, serving, support
+from fnmesh.cli import catalog, draining, models, running, serving, status, support
 from fnmesh.cli.common import errors
 from fnmesh.tables import plain
 from fnmesh_protos.errors import Error
@@ -15,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (running, serving, models, catalog, support):
+for group in (running, serving, status, draining, models, catalog, support):
     app.add_typer(group.app)
 
 

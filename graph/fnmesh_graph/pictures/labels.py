@@ -1,4 +1,4 @@
-"""Short words for devices, counts and sizes."""
+"""Short words for devices, counts, sizes and times."""
 
 from collections.abc import Sequence
 
@@ -24,3 +24,9 @@ def total_size(sizes: Sequence[int]) -> str:
     """The sum of sizes of which the negative ones are unknown. Empty if all are."""
     known = [size for size in sizes if size >= 0]
     return ("≥ " * (len(known) < len(sizes)) + short_size(sum(known))) if known else ""
+
+
+def short_duration(seconds: float) -> str:
+    units = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3))
+    unit, length = next((entry for entry in units if seconds >= entry[1]), units[-1])
+    return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"

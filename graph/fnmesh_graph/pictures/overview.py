@@ -7,7 +7,6 @@ is room. No two groups depend on each other, so they can be listed and drawn in 
 import graphlib
 import heapq
 import itertools
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -164,7 +163,8 @@ def _split(nodes: list[Node], room: int) -> list[list[Node]]:
         return [nodes]
     pieces = []
     for is_loose, run in itertools.groupby(_in_order(list(scopes.values())), lambda part: len(part) == 1):
-        pieces += [_joined(run)] if is_loose else run
+        parts = list(run)
+        pieces += [_joined(parts)] if is_loose else parts
     return pieces if len(pieces) <= room else [nodes]
 
 
@@ -201,7 +201,8 @@ def _joined(parts: Iterable[list[Node]]) -> list[Node]:
 
 
 def _shared_scope(nodes: Sequence[Node]) -> Sequence[str]:
-    return os.path.commonprefix([node.scope for node in nodes])
+    columns = zip(*(node.scope for node in nodes))
+    return [words[0] for words in itertools.takewhile(lambda words: len(set(words)) == 1, columns)]
 
 
 def _outer_scope(nodes: Sequence[Node]) -> str:

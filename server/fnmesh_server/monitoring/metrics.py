@@ -1,0 +1,104 @@
+"""The metrics, made when they are scraped. No label holds a name that a client chose."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+from prometheus_client import ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fnmesh_protos.v1.status_pb2 import Status
+from fnmesh_server.monitoring.monitor import WORKER_STATES, Monitor
+from fnmesh_server.monitoring.tally import BOUNDS, Histogram, Tally
+from fnmesh_server.recorder import Totals
+
+_EDGES = (*map(str, BOUNDS), "+Inf")
+
+
+class Scrape(Collector):
+    """The metrics at one moment."""
+
+    def __init__(self, monitor: Monitor, status: Status) -> None:
+        recorder = monitor.coordinator.recorder
+        self._metrics = [
+            *_mesh(status),
+            *_calls(monitor.tally),
+            *_workers(monitor, status),
+            *(() if recorder is None else _journal(recorder.totals, status)),
+            *ProcessCollector(namespace="fnmesh", registry=None).collect(),
+        ]
+
+    def collect(self) -> Iterable[Metric]:
+        return self._metrics
+
+
+def _mesh(status: Status) -> Iterator[Metric]:
+    yield _labelled("fnmesh_info", "The coordinator's version.", "version", {status.version: 1})
+    yield _single("fnmesh_calls_in_progress", "Calls that are queued or running.", status.calls_in_progress)
+    held = {"function": status.functions, "model": status.models, "variable": status.variables}
+    yield _labelled("fnmesh_objects", "What the namespaces hold.", "kind", held)
+    yield _single("fnmesh_lost_objects", "Variables and models that died with a worker.", status.lost)
+
+
+def _calls(tally: Tally) -> Iterator[Metric]:
+    calls = CounterMetricFamily("fnmesh_calls_total", "Calls that have ended.", labels=["kind", "code"])
+    for kind, codes in tally.calls.items():
+        for code, count in codes.items():
+            calls.add_metric([kind, code], count)
+    yield calls
+    yield _histograms("fnmesh_call_seconds", "From a call's arrival to its answer.", "kind", tally.latency)
+    yield _histograms("fnmesh_call_phase_seconds", "The time in each phase of a call.", "phase", tally.phases)
+    moved = {"arguments": tally.argument_bytes, "results": tally.result_bytes}
+    yield _labelled("fnmesh_call_bytes_total", "Tensors that calls took and gave.", "direction", moved)
+
+
+def _workers(monitor: Monitor, status: Status) -> Iterator[Metric]:
+    states = {state: sum(worker.state == state for worker in status.workers) for state in WORKER_STATES}
+    yield _labelled("fnmesh_workers", "Workers in each state.", "state", states)
+    up = {worker.name: worker.state in ("up", "draining") for worker in status.workers}
+    yield _labelled("fnmesh_worker_up", "Whether the worker can run calls.", "worker", up)
+    described = {worker.name: worker for worker in status.workers}
+    reported = {name: worker.counters for name, worker in monitor.coordinator.cluster.workers.items()}
+    for name, source, field, meaning in (
+        ("restarts_total", described, "restarts", "Times that it joined again."),
+        ("memory_used_bytes", described, "memory_used", "Its variables and tables."),
+        ("memory_limit_bytes", described, "memory_limit", "Its --memory, or 0 for none."),
+        ("resident_bytes", described, "resident_bytes", "The resident memory of its process."),
+        ("gpu_bytes", described, "gpu_bytes", "Memory in use on its GPUs."),
+        ("compiles_total", reported, "compiles", "Compilations by XLA."),
+        ("cached_compiles_total", reported, "compiles_from_disk", "Those that the cache on disk answered."),
+        ("compile_seconds_total", reported, "compile_seconds", "Time spent compiling."),
+        ("sent_bytes_total", reported, "sent_bytes", "Tensors that it sent to other workers."),
+    ):
+        values = {worker: getattr(message, field) for worker, message in source.items()}
+        yield _labelled(f"fnmesh_worker_{name}", meaning, "worker", values)
+
+
+def _journal(totals: Totals, status: Status) -> Iterator[Metric]:
+    yield _single("fnmesh_journal_size_bytes", "The journal's files.", status.journal_bytes)
+    yield _single("fnmesh_journal_syncs_total", "Synced writes.", totals.syncs)
+    yield _single("fnmesh_journal_sync_seconds_total", "Time spent on those.", totals.seconds)
+    yield _single("fnmesh_journal_written_bytes_total", "The records in those.", totals.bytes)
+    yield _single("fnmesh_journal_refusals_total", "Changes that the disk had no room for.", totals.refusals)
+
+
+def _kind(name: str) -> type[CounterMetricFamily | GaugeMetricFamily]:
+    return CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+
+
+def _single(name: str, meaning: str, value: float) -> Metric:
+    return _kind(name)(name, meaning, value)
+
+
+def _labelled(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = _kind(name)(name, meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _histograms(name: str, meaning: str, label: str, histograms: Mapping[str, Histogram]) -> Metric:
+    family = HistogramMetricFamily(name, meaning, labels=[label])
+    for key, histogram in histograms.items():
+        family.add_metric([key], list(zip(_EDGES, itertools.accumulate(histogram.counts))), histogram.total)
+    return family

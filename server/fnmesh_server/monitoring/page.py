@@ -1,0 +1,111 @@
+"""The status page, and the pictures of plans that it links to."""
+
+import asyncio
+import functools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+import jinja2
+from aiohttp import web
+
+from fnmesh_graph.library import Entry
+from fnmesh_graph.pictures import labels, svg
+from fnmesh_protos import dtypes
+from fnmesh_protos.tensors import describe_shape
+from fnmesh_protos.tf.graph_pb2 import OpDef
+from fnmesh_protos.v1.mesh_pb2 import VariableInfo
+from fnmesh_server import explaining
+from fnmesh_server.catalog import PRIVATE
+from fnmesh_server.models.model import Model
+from fnmesh_server.monitoring.census import take_census
+from fnmesh_server.monitoring.monitor import Monitor
+from fnmesh_server.planner import Plan
+
+_ASSETS = files(__package__) / "assets"
+_MAX_TEXT = 1000
+
+
+class Page:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._catalog = monitor.coordinator.catalog
+        self._planner = monitor.coordinator.planner
+        # One thread, so that however many look, they take little from the calls.
+        self._thread = ThreadPoolExecutor(1, "pictures")
+        self._pictures: weakref.WeakKeyDictionary[Plan, asyncio.Future[str]] = weakref.WeakKeyDictionary()
+        templates = jinja2.Environment(
+            autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible, trim_blocks=True
+        )
+        templates.filters.update(
+            size=labels.short_size,
+            device=labels.short_device,
+            duration=labels.short_duration,
+            argument=_argument,
+            type=_type,
+        )
+        self._template = templates.from_string((_ASSETS / "status.html").read_text("utf-8"))
+        self._style = (_ASSETS / "status.css").read_text("utf-8")
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/", self._page),
+            web.get("/status.css", self._css),
+            web.get("/plan.svg", self._picture),
+        ]
+
+    async def _page(self, request: web.Request) -> web.Response:
+        census = await take_census(self._catalog)
+        text = self._template.render(
+            status=self._monitor.status(census),
+            census=census,
+            plan_of=self._plan_of,
+            entry_of=_entry_of,
+        )
+        return web.Response(text=text, content_type="text/html")
+
+    async def _css(self, request: web.Request) -> web.Response:
+        return web.Response(text=self._style, content_type="text/css")
+
+    async def _picture(self, request: web.Request) -> web.Response:
+        namespace, name = request.query.get("namespace", ""), request.query.get("name", "")
+        held = self._catalog.view("" if namespace.startswith(PRIVATE) else namespace)
+        if "model" not in request.query:
+            entry = held.library.entries.get(name)
+        else:
+            model = held.models.get(request.query["model"])
+            entry = _entry_of(model, name) if model is not None and name in model.signatures else None
+        if entry is None or (plan := self._plan_of(entry)) is None:
+            raise web.HTTPNotFound(text="there is no such plan; a function has one once it has been called\n")
+        if plan not in self._pictures:
+            draw = functools.partial(_draw, plan, name)
+            self._pictures[plan] = asyncio.get_running_loop().run_in_executor(self._thread, draw)
+        return web.Response(text=await asyncio.shield(self._pictures[plan]), content_type="image/svg+xml")
+
+    def _plan_of(self, entry: Entry) -> Plan | None:
+        return self._planner.latest_plan(entry.identity)
+
+
+def _draw(plan: Plan, name: str) -> str:
+    return svg.draw(explaining.describe(plan, name))
+
+
+def _entry_of(model: Model, signature: str) -> Entry:
+    return model.library.entry(model.signatures[signature].function)
+
+
+def _visible(value: object) -> object:
+    """Users' text, kept short, and with nothing invisible that could disguise it or its neighbours."""
+    if type(value) is not str:
+        return value  # a number, or the template's own markup
+    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in value[:_MAX_TEXT])
+    return text + "…" * (len(value) > _MAX_TEXT)
+
+
+def _argument(arg: OpDef.ArgDef) -> str:
+    return f"{arg.name}: {dtypes.name(dtypes.from_enum(arg.type)) if arg.type else arg.type_attr or 'list'}"
+
+
+def _type(info: VariableInfo) -> str:
+    dtype = dtypes.from_enum(info.dtype)
+    return "table" if dtype == dtypes.RESOURCE else dtypes.name(dtype) + describe_shape(info.shape)
