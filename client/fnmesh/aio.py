@@ -4,11 +4,11 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
-from fnmesh import definitions, functions, mesh, models
+from fnmesh import definitions, functions, mesh, models, variables
 from fnmesh.calls import CallFuture
 from fnmesh.listings import Listing
 from fnmesh.plans import Plan
@@ -50,6 +50,13 @@ class Variable(VariableHandle):
 
     async def delete(self, *, timeout: float | None = None) -> None:
         await wrap(self._delete(timeout))
+
+    async def read_rows(self, rows: Any, *, timeout: float | None = None) -> Tensor:
+        found: Tensor = (await wrap(self._read_rows(rows, timeout)))[0]
+        return found
+
+    async def assign_rows(self, rows: Any, values: Any, *, timeout: float | None = None) -> None:
+        await wrap(self._assign_rows(rows, values, timeout))
 
 
 class Function:
@@ -147,8 +154,20 @@ class Mesh:
     def models(self) -> Listing[Model]:
         return self.blocking.models.wrapped(Model)
 
-    async def variable(self, name: str, value: Any, device: str | None = None) -> Variable:
-        return Variable(self.blocking, await wrap(self.blocking.start_variable(name, value, device)))
+    async def variable(
+        self,
+        name: str,
+        value: Any,
+        device: str | Sequence[str] | None = None,
+        *,
+        shards: int = 1,
+        beside: Variable | str | None = None,
+    ) -> Variable:
+        new = variables.new_variable(name, device, shards, beside)
+        return Variable(self.blocking, await wrap(variables.start_creation(self.blocking, new, value)))
+
+    async def drain(self, worker: str | mesh.Worker) -> mesh.Drained:
+        return await asyncio.to_thread(self.blocking.drain, worker)
 
     async def register(self, source: definitions.Source, **options: Any) -> Function:
         return Function(await asyncio.to_thread(self.blocking.register, source, **options))

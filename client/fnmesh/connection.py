@@ -51,6 +51,8 @@ class Connection:
         self._has_ended = has_ended
         self._channels: list[grpc.Channel] = []
         self.channel = self.open_channel()
+        # Apart, so that calls do not wait behind a model's bytes. It connects when it is first used.
+        self.bulk_channel = self.open_channel()
         self._bound = functools.cache(functools.partial(rpc.bind_method, self.channel))
         self.client_id, self._counter, self._pid = secrets.token_hex(8), itertools.count(), os.getpid()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fnmesh import packing, tracing, watching
-from fnmesh.arguments import Remote
+from fnmesh.arguments import to_outline
 from fnmesh.calls import CallFuture
 from fnmesh.connection import MESH
 from fnmesh.plans import Plan
@@ -44,7 +44,7 @@ class Function:
         return self.mesh.submit(self.name, *args, **options)
 
     def explain(self, *args: Any, **options: Any) -> Plan:
-        """The plan for a call with these arguments. Only the variables among them affect it."""
+        """The plan for a call with these arguments. Variables decide its devices, and tensors its bytes."""
         request = self.mesh.call_request(self.name, **options)
         given = packing.spread(request, args) or [None] * len(self.signature.input_arg)
         return explain(self.mesh, request, given)
@@ -124,5 +124,5 @@ class Function:
 
 def explain(mesh: "Mesh", request: pb.CallRequest, args: Sequence[Any]) -> Plan:
     request.namespace = mesh.namespace
-    request.args.extend(arg.as_value() if isinstance(arg, Remote) else pb.Value() for arg in args)
+    request.args.extend(map(to_outline, args))
     return Plan.from_proto(mesh.connection.request(MESH["Explain"], request))

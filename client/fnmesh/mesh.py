@@ -3,19 +3,20 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from fnmesh import definitions, single_ops, uploads
+from fnmesh import definitions, single_ops, uploads, variables
 from fnmesh.calls import Caller, CallFuture
 from fnmesh.connection import MESH, Connection
 from fnmesh.functions import Function
 from fnmesh.listings import Listing
 from fnmesh.models import Model
 from fnmesh.parallel import ParallelDevice
+from fnmesh.profiles import Profile
 from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.variables import Variable
 from fnmesh_graph import graph_defs
@@ -28,7 +29,7 @@ from fnmesh_protos.tls import TLS
 from fnmesh_protos.v1 import mesh_pb2 as pb
 
 if TYPE_CHECKING:
-    from fnmesh.tensorflow import MeshFunction
+    from fnmesh.tensorflow import MeshFunction, Scope
 
 # A wrong address should fail soon, and a server that is just starting should not.
 _FIRST_CONTACT_SECONDS = 3
@@ -42,6 +43,15 @@ class Worker:
     devices: tuple[str, ...]
     memory_used: int  # the bytes of its variables and tables
     memory_limit: int | None
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class Drained:
+    worker: str
+    heir: str  # runs the nodes that ask for the drained worker
+    variables: int  # how many were moved, and their bytes
+    bytes: int
 
 
 class Mesh:
@@ -54,8 +64,6 @@ class Mesh:
         self.namespace = connection.namespace
         self.mirrors: dict[int, Any] = {}  # the copies of TensorFlow's resources, by the id of their handles
         self._on_close = on_close
-        # Apart, so that calls do not wait behind a model's bytes. It connects when it is first used.
-        self._load_channel = connection.open_channel()
 
     def __enter__(self) -> Self:
         return self
@@ -74,9 +82,18 @@ class Mesh:
     def workers(self) -> list[Worker]:
         listed = self.connection.request(MESH["ListWorkers"], pb.ListWorkersRequest()).workers
         return [
-            Worker(w.name, w.pid, w.alive, tuple(w.devices), w.memory_used, w.memory_limit or None)
+            Worker(
+                w.name, w.pid, w.alive, tuple(w.devices), w.memory_used, w.memory_limit or None, w.draining
+            )
             for w in listed
         ]
+
+    def drain(self, worker: str | Worker) -> Drained:
+        """Moves a worker's variables, of every namespace, to the others and retires it. Calls go on."""
+        name = worker if isinstance(worker, str) else worker.name
+        request = pb.DrainRequest(call_id=self.connection.new_call_id(), worker=name)
+        done = self.connection.request(MESH["Drain"], request)
+        return Drained(done.worker, done.heir, done.variables, done.bytes)
 
     @property
     def functions(self) -> Listing[Function]:
@@ -102,9 +119,29 @@ class Mesh:
             lambda name: {info.name: Model(self, info) for info in self._list("ListModels", name).models}
         )
 
-    def variable(self, name: str, value: Any, device: str | None = None) -> Variable:
-        """Creates a variable: on the worker with the most room, unless `device` says where."""
-        return Variable(self, self.start_variable(name, value, device).wait())
+    def variable(
+        self,
+        name: str,
+        value: Any,
+        device: str | Sequence[str] | None = None,
+        *,
+        shards: int = 1,
+        beside: Variable | str | None = None,
+    ) -> Variable:
+        """Creates a variable: on the worker with the most room, unless `device` says where.
+
+        `shards` splits its rows among that many workers, and `device` may then list them. `beside` is a
+        variable whose device it takes, and whose shards if the two have as many rows.
+        """
+        new = variables.new_variable(name, device, shards, beside)
+        return Variable(self, variables.start_creation(self, new, value).wait())
+
+    def snapshot(self, which: Iterable[Variable]) -> Iterator[tuple[str, int, Tensor]]:
+        """The variables as they are at one moment: the name, the first row and the rows of each block.
+
+        Calls that write them wait until the last block has been taken, or the iterator is closed.
+        """
+        return variables.snapshot(self, list(which))
 
     def register(self, source: definitions.Source, *, debug_info: GraphDebugInfo | None = None) -> Function:
         """Adds a FunctionDef, or all of a FunctionDefLibrary, and returns the last function."""
@@ -152,6 +189,16 @@ class Mesh:
 
         return MeshFunction(self, function)
 
+    def scope(self, name: str = "", **options: Any) -> "Scope":
+        """A block in which TensorFlow and Keras build their variables on the mesh, not in this process."""
+        from fnmesh.tensorflow import Scope
+
+        return Scope(self, name, **options)
+
+    def profile(self, path: str | os.PathLike[str]) -> Profile:
+        """A block whose calls are written to `path`, as a trace for Perfetto."""
+        return Profile(self.connection, path)
+
     def parallel(self, devices: Sequence[str | ParallelDevice]) -> ParallelDevice:
         """Groups devices, on any workers, into one."""
         return ParallelDevice(self, devices)
@@ -173,7 +220,7 @@ class Mesh:
         request = uploads.load_request(path_or_url, warmup or {})
         request.namespace, request.call_id = self.namespace, self.connection.new_call_id()
         request.name, request.replace = name or "", replace
-        return Model(self, uploads.load(self.connection, self._load_channel, request, progress))
+        return Model(self, uploads.load(self.connection, self.connection.bulk_channel, request, progress))
 
     def save(self, prefix: str | os.PathLike[str]) -> list[str]:
         """Has the coordinator write the variables, as they are at one moment, and returns their names."""
@@ -261,10 +308,6 @@ class Mesh:
             namespace=self.namespace, call_id=self.connection.new_call_id(), function=name, mode=mode, wrt=wrt
         )
         return Function(self, self.change(MESH["Differentiate"], request).signature)
-
-    def start_variable(self, name: str, value: Any, device: str | None) -> CallFuture[pb.VariableInfo]:
-        request = pb.CallRequest(create_variable=pb.NewVariable(name=name, device=device))
-        return self.caller.start(request, [value], lambda response, _: response.created)
 
     def change(self, method: MethodDescriptor, request: Any) -> Any:
         """A unary RPC with a call id. If one try was enough, the coordinator need not keep its outcome."""

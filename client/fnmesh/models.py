@@ -8,6 +8,7 @@ from grpc import StatusCode
 
 from fnmesh.calls import CallFuture
 from fnmesh.connection import MESH
+from fnmesh.functions import explain
 from fnmesh.plans import Plan
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
@@ -68,11 +69,9 @@ class Signature:
         return self._start(inputs, named, copy=True)
 
     def explain(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Plan:
-        """The plan for a call. It does not depend on the inputs, which may be left out."""
-        request = self._request(list(self.inputs))
-        request.namespace = self.mesh.namespace
-        request.args.extend(pb.Value() for _ in self.inputs)
-        return Plan.from_proto(self.mesh.connection.request(MESH["Explain"], request))
+        """The plan for a call. Inputs may be left out, since they decide only the bytes on its edges."""
+        given = {**dict.fromkeys(self.inputs), **(inputs or {}), **named}
+        return explain(self.mesh, self._request(list(given)), list(given.values()))
 
     def _start(
         self, inputs: Mapping[str, Any] | None, named: dict[str, Any], copy: bool

@@ -1,17 +1,35 @@
 """A handle on a variable."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import grpc
+import numpy as np
 
 from fnmesh import tracing
 from fnmesh.arguments import Remote
 from fnmesh.calls import CallFuture
-from fnmesh_protos import dtypes
+from fnmesh.connection import MESH
+from fnmesh_protos import dtypes, rpc, tensors
 from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import invalid, unavailable
 from fnmesh_protos.tensors import Tensor, describe_shape
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, Value, VariableInfo, VariableRef
+from fnmesh_protos.v1.mesh_pb2 import (
+    CallRequest,
+    NewVariable,
+    SnapshotRequest,
+    Value,
+    VariableInfo,
+    VariableRef,
+)
 
 if TYPE_CHECKING:
     from fnmesh.mesh import Mesh
+
+
+class Shard(NamedTuple):
+    rows: int
+    device: str
 
 
 class VariableHandle(Remote):
@@ -24,12 +42,14 @@ class VariableHandle(Remote):
         self.device: str = info.device
         self.dtype: DType = dtypes.from_enum(info.dtype)
         self.shape: tuple[int, ...] = tuple(info.shape)
+        self.shards = tuple(Shard(shard.rows, shard.device) for shard in info.shards)  # none if it is whole
         self._ref = VariableRef(name=info.name, id=info.id)
         self._value = Value(variable=self._ref)
 
     def __repr__(self) -> str:
         kind = dtypes.name(self.dtype) + describe_shape(self.shape)
-        return f"<fnmesh.Variable {self.name!r} {kind} on {self.device}>"
+        where = f"in {len(self.shards)} shards" if self.shards else f"on {self.device}"
+        return f"<fnmesh.Variable {self.name!r} {kind} {where}>"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, VariableHandle) and other.info.id == self.info.id
@@ -50,6 +70,22 @@ class VariableHandle(Remote):
             CallRequest(assign_variable=self._ref), [value], lambda *_: None, timeout
         )
 
+    def _read_rows(self, rows: Any, timeout: float | None) -> CallFuture[list[Any]]:
+        return self.mesh.start_op("ResourceGather", [self, self._row_ids(rows)], {}, timeout=timeout)
+
+    def _assign_rows(self, rows: Any, values: Any, timeout: float | None) -> CallFuture[list[Any]]:
+        return self.mesh.start_op(
+            "ResourceScatterUpdate", [self, self._row_ids(rows), values], {}, timeout=timeout
+        )
+
+    def _row_ids(self, rows: Any) -> Tensor:
+        if isinstance(rows, slice):
+            return np.arange(*rows.indices(self.shape[0] if self.shape else 0))
+        ids = np.asarray(rows)
+        if ids.size and ids.dtype.kind not in "iu":
+            raise invalid(f"the rows of {self.name!r} must be integers or a slice, not {ids.dtype}")
+        return ids.astype(np.int64)
+
     def _delete(self, timeout: float | None) -> CallFuture[None]:
         return self.mesh.caller.start(CallRequest(delete_variable=self._ref), [], lambda *_: None, timeout)
 
@@ -69,3 +105,41 @@ class Variable(tracing.VariableOps, VariableHandle):
 
     def delete(self, *, timeout: float | None = None) -> None:
         self._delete(timeout).wait()
+
+    def read_rows(self, rows: Any, *, timeout: float | None = None) -> Tensor:
+        """The rows at some indices, or in a slice. No others leave their workers."""
+        found: Tensor = self._read_rows(rows, timeout).wait()[0]
+        return found
+
+    def assign_rows(self, rows: Any, values: Any, *, timeout: float | None = None) -> None:
+        self._assign_rows(rows, values, timeout).wait()
+
+
+def new_variable(name: str, device: str | Sequence[str] | None, shards: int, beside: Any) -> NewVariable:
+    if shards < 1:
+        raise invalid(f"{name!r} needs at least one shard, not {shards}")
+    return NewVariable(
+        name=name,
+        device=device if device is None or isinstance(device, str) else ",".join(device),
+        shards=shards,
+        beside=getattr(beside, "name", beside),
+    )
+
+
+def start_creation(mesh: "Mesh", new: NewVariable, value: Any) -> CallFuture[VariableInfo]:
+    args = [] if new.HasField("initializer") else [value]
+    return mesh.caller.start(CallRequest(create_variable=new), args, lambda response, _: response.created)
+
+
+def snapshot(mesh: "Mesh", variables: Sequence[VariableHandle]) -> Iterator[tuple[str, int, Tensor]]:
+    connection = mesh.connection
+    connection.check_open()
+    request = SnapshotRequest(namespace=mesh.namespace, variables=[variable._ref for variable in variables])
+    blocks = rpc.bind_method(connection.bulk_channel, MESH["Snapshot"])(request, metadata=connection.metadata)
+    try:
+        for block in blocks:
+            yield block.variable, block.start, tensors.from_proto(block.rows)
+    except grpc.RpcError as failure:
+        raise connection.final_error(failure, True) or unavailable("the snapshot was cut short") from None
+    finally:
+        blocks.cancel()

@@ -1,13 +1,10 @@
 """Ops that move a large variable in and out of a worker, a block of rows at a time."""
 
-from fnmesh_graph import ops, signatures
+from fnmesh_graph.ops import internal
 
 # Makes a variable of `shape` from successive blocks. It can be used once it has its last row.
-FILL_ROWS = "_FillRows"
-READ_ROWS = "_ReadRows"
-
-signatures.declare(
-    FILL_ROWS,
+FILL_ROWS = internal(
+    "_FillRows",
     """
     input_arg { name: "resource" type: DT_RESOURCE }
     input_arg { name: "shape" type: DT_INT64 }
@@ -17,8 +14,8 @@ signatures.declare(
     is_stateful: true
     """,
 )
-signatures.declare(
-    READ_ROWS,
+READ_ROWS = internal(
+    "_ReadRows",
     """
     input_arg { name: "resource" type: DT_RESOURCE }
     input_arg { name: "start" type: DT_INT64 }
@@ -28,4 +25,3 @@ signatures.declare(
     is_stateful: true
     """,
 )
-ops.INTERNAL.update((FILL_ROWS, READ_ROWS))

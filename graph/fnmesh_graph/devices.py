@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fnmesh_protos.errors import invalid
@@ -77,9 +77,16 @@ def merge(outer: str, inner: str) -> str:
     return str(DeviceSpec(*(a if b is None else b for a, b in zip(parse(outer), parse(inner)))))  # type: ignore[arg-type]
 
 
-def matching(request: str, devices: Sequence[str], *, strict: bool = False) -> list[str]:
-    """The devices that meet a request. Unless strict, a type or index that is absent is let go."""
+def matching(
+    request: str, devices: Sequence[str], *, strict: bool = False, heirs: Mapping[int, int] | None = None
+) -> list[str]:
+    """The devices that meet a request. Unless strict, a type or index that is absent is let go.
+
+    `heirs` gives the task that stands in for each that was drained.
+    """
     spec = parse(request)
+    if heirs and spec.task is not None and spec.task in heirs:
+        spec, strict = spec._replace(task=heirs[spec.task]), False
     softer = () if strict else (spec._replace(number=None), spec._replace(kind=None, number=None))
     for attempt in (spec, *softer):
         if found := [device for device in devices if attempt.allows(parse(device))]:

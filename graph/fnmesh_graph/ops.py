@@ -6,7 +6,7 @@ from fnmesh_graph.signatures import declare
 INTERNAL: set[str] = set()
 
 
-def _op(name: str, signature: str = "") -> str:
+def internal(name: str, signature: str = "") -> str:
     declare(name, signature)
     INTERNAL.add(name)
     return name
@@ -17,31 +17,42 @@ _PEER = _CHANNEL + ' attr { name: "peer" type: "string" }'
 _FUNCTION = 'attr { name: "function" type: "string" }'
 
 # Whether a tensor counts as true, by the rules of TensorFlow's If and While.
-TRUTH = _op(
+TRUTH = internal(
     "_Truth",
     'input_arg { name: "x" type_attr: "T" } output_arg { name: "y" type: DT_BOOL } '
     'attr { name: "T" type: "type" }',
 )
 # The state of an anonymous resource before its first assignment.
-MISSING = _op("_Missing", 'output_arg { name: "state" type: DT_RESOURCE }')
+MISSING = internal("_Missing", 'output_arg { name: "state" type: DT_RESOURCE }')
 
 # Ops with bodies. Their inputs and outputs are those of their bodies.
 # Runs its body while the first of its values is true, feeding the body's results back in.
-WHILE = _op("_While")
+WHILE = internal("_While")
 # Runs the body that its first input selects, or else the last, on the other inputs.
-CASE = _op("_Case")
+CASE = internal("_Case")
 # A call that is not inlined, and a call from within it back to the enclosing call of a function.
-CALL = _op("_Call", _FUNCTION)
-RECURSE = _op("_Recurse", _FUNCTION)
+CALL = internal("_Call", _FUNCTION)
+RECURSE = internal("_Recurse", _FUNCTION)
 
 # The steps of a component function.
-STAGE = _op("_Stage")
-SEND = _op("_Send", _PEER)
-RECEIVE = _op("_Receive", _PEER)
+STAGE = internal("_Stage")
+SEND = internal("_Send", _PEER)
+RECEIVE = internal("_Receive", _PEER)
 # One device's part of a loop, branch or call that spans devices. Their bodies are component functions.
-SHARED_WHILE = _op("_SharedWhile", _CHANNEL + ' attr { name: "members" type: "list(string)" }')
-SHARED_CASE = _op("_SharedCase")
-SHARED_CALL = _op("_SharedCall")
+SHARED_WHILE = internal("_SharedWhile", _CHANNEL + ' attr { name: "members" type: "list(string)" }')
+SHARED_CASE = internal("_SharedCase")
+SHARED_CALL = internal("_SharedCall")
+
+# Gives the bytes of every input of every node, from a serialized `link_pb2.Measure`.
+MEASURE = internal(
+    "_Measure", 'input_arg { name: "request" type: DT_UINT8 } output_arg { name: "sizes" type: DT_INT64 }'
+)
+# Gives a resource the state of another, whatever kind it is.
+ADOPT = internal(
+    "_Adopt",
+    'input_arg { name: "resource" type: DT_RESOURCE } input_arg { name: "source" type: DT_RESOURCE } '
+    "is_stateful: true",
+)
 
 _TYPE = ' attr { name: "T" type: "type" }'
 _COUNT = ' attr { name: "N" type: "int" }'
@@ -53,11 +64,15 @@ _MERGE_OP = (
 )
 
 # The steps of a collective: cut a tensor into flat chunks, combine two of them, and put them together again.
-CHUNKS = _op("_Chunks", _INPUT + 'output_arg { name: "y" type_attr: "T" number_attr: "N" }' + _TYPE + _COUNT)
-MERGE = _op("_Merge", _INPUT + 'input_arg { name: "other" type_attr: "T" } ' + _OUTPUT + _TYPE + _MERGE_OP)
-JOIN = _op("_Join", _INPUT + _INPUTS + _OUTPUT + _TYPE + _COUNT)
+CHUNKS = internal(
+    "_Chunks", _INPUT + 'output_arg { name: "y" type_attr: "T" number_attr: "N" }' + _TYPE + _COUNT
+)
+MERGE = internal(
+    "_Merge", _INPUT + 'input_arg { name: "other" type_attr: "T" } ' + _OUTPUT + _TYPE + _MERGE_OP
+)
+JOIN = internal("_Join", _INPUT + _INPUTS + _OUTPUT + _TYPE + _COUNT)
 # The first of several values, which must be equal.
-AGREE = _op("_Agree", _INPUTS + _OUTPUT + _TYPE + _COUNT + ' attr { name: "what" type: "string" }')
+AGREE = internal("_Agree", _INPUTS + _OUTPUT + _TYPE + _COUNT + ' attr { name: "what" type: "string" }')
 
 
 def _collective(name: str, attrs: str = "") -> str:

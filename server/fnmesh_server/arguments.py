@@ -4,16 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from google.protobuf import json_format
 
 from fnmesh_graph.graph import Arg
 from fnmesh_protos import dtypes, literals, tensors
 from fnmesh_protos.dtypes import RESOURCE, STRING, DType
-from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_protos.errors import Error, exhausted, invalid, not_found
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
-from fnmesh_protos.v1.mesh_pb2 import Value, VariableInfo
+from fnmesh_protos.v1.mesh_pb2 import Value, VariableInfo, VariableRef
 from fnmesh_server import limits
-from fnmesh_server.catalog import tensor_name
+from fnmesh_server.catalog import is_shard_name, tensor_name
 
 
 class Handle(NamedTuple):
@@ -63,17 +64,23 @@ def declared_bytes(values: Sequence[Value]) -> int:
     return total
 
 
-def decode(values: Sequence[Value], chunked: Mapping[int, Tensor]) -> list[Argument]:
+def decode(
+    values: Sequence[Value], chunked: Mapping[int, Tensor], explaining: bool = False
+) -> list[Argument]:
     arguments: list[Argument] = []
     for position, value in enumerate(values):
         kind = value.WhichOneof("kind")
         if kind == "variable":
-            arguments.append(Handle(value.variable.name, value.variable.id))
+            arguments.append(handle_of(value.variable))
         elif kind == "remote":
             arguments.append(Handle(tensor_name(value.remote.id), is_tensor=True))
         elif kind == "json":
             arguments.append(Literal(literals.to_array(_from_json(value.json))))
-        elif kind is None:
+        elif kind == "outline" and explaining:
+            dtype, shape = dtypes.from_enum(value.outline.dtype), tuple(value.outline.shape)
+            tensors.count_elements(shape)
+            arguments.append(np.broadcast_to(np.zeros((), dtype), shape))
+        elif kind in (None, "outline"):
             arguments.append(None)
         elif kind == "chunked" and position not in chunked:
             raise invalid("a chunked tensor needs the CallStream RPC")
@@ -81,6 +88,12 @@ def decode(values: Sequence[Value], chunked: Mapping[int, Tensor]) -> list[Argum
             array = chunked[position] if kind == "chunked" else tensors.from_proto(value.tensor)
             arguments.append(Literal(array) if value.convertible else array)
     return arguments
+
+
+def handle_of(ref: VariableRef) -> Handle:
+    if is_shard_name(ref.name):
+        raise not_found(f"the variable {ref.name!r} does not exist; create it first")
+    return Handle(ref.name, ref.id)
 
 
 def _from_json(value: Any) -> Any:

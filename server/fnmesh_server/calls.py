@@ -6,21 +6,17 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from grpc import StatusCode
 
 from fnmesh_graph import devices
-from fnmesh_graph.library import check_name
 from fnmesh_graph.passes.remote import KEPT_RESULT
 from fnmesh_graph.passes.resources import Named, Passed
-from fnmesh_protos import dtypes, literals
-from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import Error, data_loss, invalid, not_found
+from fnmesh_protos.errors import Error, data_loss, not_found
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.link_pb2 import Done
 from fnmesh_protos.v1.mesh_pb2 import CallResponse, RemoteTensor, Value, VariableInfo
 from fnmesh_protos.values import Portable
-from fnmesh_server import arguments, sources
-from fnmesh_server.arguments import Argument, Handle, Literal
+from fnmesh_server import arguments
+from fnmesh_server.arguments import Argument, Handle
 from fnmesh_server.catalog import Variable, new_id, tensor_name
 from fnmesh_server.planner import Plan, Program, Source
 
@@ -37,12 +33,14 @@ class Effect(NamedTuple):
     info: VariableInfo | None
     value: Portable | None = None  # for the journal
     is_edits: bool = False
+    is_move: bool = False  # then its value stays as it is
 
 
 @dataclass(eq=False, kw_only=True)
 class Call:
     may_write: ClassVar[bool] = True
     takes_locks: ClassVar[bool] = True
+    reports_values: ClassVar[bool] = True  # whether a journal needs the values that it writes
 
     namespace: str
     scope: str = ""  # the namespace of its variables, if that is not the one of its id
@@ -59,6 +57,7 @@ class Call:
     planning: "asyncio.Future[Program] | None" = None
     claimed: Program | None = None  # the program whose resources it has queued for
     variables: list[Variable] = field(default_factory=list)  # one for each of those resources
+    parts: list[Variable] = field(default_factory=list)  # those, with its shards in place of a sharded one
     tensors: list[Tensor] = field(default_factory=list)
     plan: Plan | None = None
     uploads: list["asyncio.Task[None]"] = field(default_factory=list)
@@ -75,6 +74,10 @@ class Call:
     def __post_init__(self) -> None:
         self.handles = {i: given for i, given in enumerate(self.arguments) if isinstance(given, Handle)}
 
+    @property
+    def title(self) -> str:
+        return self.function.name if self.function is not None and self.function.name else type(self).__name__
+
     def source(self) -> Source:
         """What to run. Only a function's is known before the call holds its locks."""
         assert self.function is not None
@@ -85,6 +88,13 @@ class Call:
 
     def name_of(self, key: Passed | Named) -> str:
         return key.name if isinstance(key, Named) else self.handles[key.position].name
+
+    def fit(self, program: Program, explaining: bool) -> list[Tensor]:
+        return arguments.fit(self.arguments, program.args, explaining=explaining)
+
+    def as_sharded(self, variable: Variable) -> VariableInfo | None:
+        """The variable's details, if the plan should split what the program does to it."""
+        return variable.info if variable.info is not None and variable.info.shards else None
 
     def is_lasting(self) -> bool:
         """Whether it writes anything that a journal would keep."""
@@ -107,25 +117,23 @@ class Call:
                 arguments.check_remote(position, self.claimed.args[position], info)
 
     def check_not_lost(self) -> None:
-        for variable in self.variables:
+        for variable in self.parts:
             if variable.info is not None and variable.info.lost:
                 raise data_loss(
                     "a remote tensor was lost with its worker; compute it again"
                     if variable.is_transient
-                    else f"the variable {variable.name!r} was lost with its worker; restore it, or "
+                    else f"the variable {variable.locked_name!r} was lost with its worker; restore it, or "
                     "delete it and create it again, and run the mesh with --state to prevent this"
                 ).at(worker=devices.worker_of(variable.device))
 
-    def new_home(self, request: str) -> tuple[str, bool]:
-        """Where to make a resource that has no value: a request, and whether to prefer the most room."""
-        return request, False
+    def new_home(self, variable: Variable, request: str) -> str:
+        """Where to make a resource that has no value, given what the program asks for."""
+        return request
 
-    def conclude(self) -> None:
+    def conclude(self) -> Reply:
         """Gathers the workers' reports into the effects and the reply."""
         assert self.plan is not None and self.claimed is not None
-        homes = {
-            variable.resource: (variable, home) for variable, home in zip(self.variables, self.plan.homes)
-        }
+        homes = {variable.resource: (variable, home) for variable, home in zip(self.parts, self.plan.homes)}
         results: list[Portable] = [np.empty(0)] * self.claimed.result_count
         self.effects = []
         for worker, (done, values) in self.reports.items():
@@ -138,7 +146,7 @@ class Call:
                 variable, home = homes[write.resource]
                 stored = written[index] if written else None
                 self.effects.append(Effect(variable, variable.after(write, home), stored, write.edits))
-        self.reply = Reply(b"", [result for result in results if isinstance(result, np.ndarray)])
+        return Reply(b"", [result for result in results if isinstance(result, np.ndarray)])
 
 
 @dataclass(eq=False, kw_only=True)
@@ -152,7 +160,7 @@ class KeepingCall(Call):
             return tensor_name(self.kept.setdefault(key.name, new_id()))
         return super().name_of(key)
 
-    def conclude(self) -> None:
+    def conclude(self) -> Reply:
         super().conclude()
         infos = {effect.variable.name: effect.info for effect in self.effects if effect.info is not None}
         response = CallResponse()
@@ -161,7 +169,7 @@ class KeepingCall(Call):
             response.results.append(
                 Value(remote=RemoteTensor(id=id, dtype=info.dtype, shape=info.shape, device=info.device))
             )
-        self.reply = Reply(response.SerializeToString(), [])
+        return Reply(response.SerializeToString(), [])
 
 
 @dataclass(eq=False, kw_only=True)
@@ -173,76 +181,3 @@ class Reservation(Call):
 
 class SharedReservation(Reservation):
     may_write = False
-
-
-class _VariableCall(Call):
-    """Its first argument is the variable."""
-
-    @property
-    def variable(self) -> Variable:
-        return self.held[self.handles[0].name]
-
-    def dtype(self) -> DType:
-        assert self.variable.info is not None
-        dtype = dtypes.from_enum(self.variable.info.dtype)
-        if dtype in (dtypes.RESOURCE, dtypes.VARIANT):
-            raise invalid(
-                f"{self.variable.name!r} is a table or a list, not a tensor; use it through a function"
-            )
-        return dtype
-
-
-class ReadVariable(_VariableCall):
-    may_write = False
-
-    def source(self) -> Source:
-        return sources.read(self.dtype(), self.handles[0].is_tensor)
-
-
-class AssignVariable(_VariableCall):
-    def source(self) -> Source:
-        return sources.assign(self.dtype())
-
-
-class DeleteVariable(_VariableCall):
-    def source(self) -> Source:
-        return sources.DESTROY
-
-    def check_not_lost(self) -> None:
-        """A lost variable can be deleted."""
-
-    def conclude(self) -> None:
-        super().conclude()
-        self.effects = [Effect(self.variable, None)]
-
-
-@dataclass(eq=False, kw_only=True)
-class CreateVariable(_VariableCall):
-    device: str
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_name("variable", self.handles[0].name)
-        if len(self.arguments) != 2 or not isinstance(value := self.arguments[1], Literal | np.ndarray):
-            raise invalid("a new variable needs one tensor, its value")
-        self._value = self.arguments[1] = (
-            literals.with_default_dtype(value.array) if isinstance(value, Literal) else value
-        )
-
-    def source(self) -> Source:
-        return sources.assign(self._value.dtype)
-
-    def check(self) -> None:
-        if self.variable.info is not None:
-            raise Error(
-                StatusCode.ALREADY_EXISTS,
-                f"a variable is already named {self.variable.name!r}; "
-                "use it, delete it, or choose another name",
-            )
-
-    def new_home(self, request: str) -> tuple[str, bool]:
-        return self.device, True
-
-    def conclude(self) -> None:
-        super().conclude()
-        self.reply = Reply(CallResponse(created=self.effects[0].info).SerializeToString(), [])

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fnmesh_graph import devices
@@ -17,6 +17,8 @@ DEFAULT_NAMESPACE = "default"
 TRANSIENT = "\0"
 # Nor can a namespace that a user gives start so. Such a one holds a model's state, or a restore's new values.
 PRIVATE = "\1"
+# A variable's first shard bears its name and its lock. Each other has this and its number after that name.
+_SHARD = "\2"
 
 
 def namespace_of(given: str) -> str:
@@ -35,6 +37,14 @@ def tensor_name(id: int) -> str:
     return f"{TRANSIENT}tensor/{id}"
 
 
+def shard_name(name: str, index: int) -> str:
+    return f"{name}{_SHARD}{index}" if index else name
+
+
+def is_shard_name(name: str) -> bool:
+    return _SHARD in name
+
+
 def new_id() -> int:
     """Random, so that a handle from before a restart cannot match; and small enough for JSON's numbers."""
     return secrets.randbits(52) + 1
@@ -42,7 +52,7 @@ def new_id() -> int:
 
 @dataclass(eq=False)
 class Variable:
-    """A name for a resource: a variable or a table. Calls lock the name, whether or not it has a value."""
+    """A name for a resource: a variable, a shard or a table. Calls lock a name even if it has no value."""
 
     namespace: str
     name: str
@@ -56,6 +66,14 @@ class Variable:
         return self.name.startswith(TRANSIENT)
 
     @property
+    def locked_name(self) -> str:
+        return self.name.partition(_SHARD)[0]
+
+    @property
+    def shard(self) -> int:
+        return int(self.name.partition(_SHARD)[2] or 0)
+
+    @property
     def device(self) -> str:
         return "" if self.info is None else self.info.device
 
@@ -63,9 +81,17 @@ class Variable:
         """What a write will make of it."""
         if not write.dtype:
             return None
-        same = self.info.id if self.info else new_id()
+        old = self.info
+        if old is not None and (old.size, old.shape, old.dtype) == (write.size, write.shape, write.dtype):
+            return old
         return VariableInfo(
-            name=self.name, id=same, device=device, dtype=write.dtype, shape=write.shape, size=write.size
+            name=self.name,
+            id=new_id() if old is None else old.id,
+            device=device,
+            dtype=write.dtype,
+            shape=write.shape,
+            size=write.size,
+            shards=None if old is None else old.shards,
         )
 
 
@@ -84,6 +110,39 @@ class Catalog:
     def view(self, namespace: str) -> Namespace:
         """For looking: an unknown namespace is empty, and stays unknown."""
         return self._namespaces.get(namespace) or Namespace()
+
+    def namespaces(self) -> list[str]:
+        """Private ones too."""
+        return list(self._namespaces)
+
+    def describe(self, namespace: str, name: str) -> VariableInfo | None:
+        """A variable as its users know it."""
+        variable = self.view(namespace).variables.get(name)
+        if variable is None or variable.info is None or variable.is_transient or variable.shard:
+            return None
+        return self.joined([part.info for part in self.parts(variable) if part.info is not None])
+
+    def listed(self, namespace: str) -> list[VariableInfo]:
+        described = (self.describe(namespace, name) for name in sorted(self.view(namespace).variables))
+        return [info for info in described if info is not None]
+
+    def parts(self, variable: Variable) -> list[Variable]:
+        """Its shards, or else itself."""
+        count = len(variable.info.shards) if variable.info else 0
+        variables = self.view(variable.namespace).variables
+        return [variable, *(variables[shard_name(variable.name, index)] for index in range(1, count))]
+
+    @staticmethod
+    def joined(parts: Sequence[VariableInfo]) -> VariableInfo:
+        if len(parts) == 1:
+            return parts[0]
+        whole = VariableInfo()
+        whole.CopyFrom(parts[0])
+        whole.shape[0] = sum(part.shape[0] for part in parts)
+        whole.size, whole.lost = sum(part.size for part in parts), any(part.lost for part in parts)
+        for shard, part in zip(whole.shards, parts):
+            shard.device = part.device
+        return whole
 
     def open(self, namespace: str) -> Namespace:
         if namespace not in self._namespaces:
@@ -118,6 +177,8 @@ class Catalog:
             del self._namespaces[namespace]
 
     def update(self, variable: Variable, info: VariableInfo | None) -> None:
+        if info is variable.info:
+            return
         for sign, held in ((-1, variable.info), (1, info)):
             if held is not None and not held.lost:
                 self.bytes_held[devices.worker_of(held.device)] += sign * held.size

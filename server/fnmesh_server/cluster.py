@@ -1,9 +1,10 @@
 """The workers: who has joined, who is alive, and the links to them."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Protocol
@@ -17,6 +18,7 @@ from fnmesh_protos.v1.link_pb2 import Counters, Join, Message, Peers, Restore, W
 from fnmesh_protos.values import Portable
 from fnmesh_server import limits
 from fnmesh_server.launcher import Process
+from fnmesh_server.planner import Topology
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,15 @@ class Worker:
     relaunching: "asyncio.Task[None] | None" = None
     restored: "asyncio.Future[None] | None" = None
 
+    @property
+    def task(self) -> int:
+        return devices.parse(self.name).task or 0
+
+    @property
+    def is_staying(self) -> bool:
+        """Whether it can be counted on: it is up or will be restarted, and is not being drained."""
+        return (self.alive or self.launch is not None) and not self.draining
+
     def send(self, message: Message, values: Sequence[Portable] = ()) -> "asyncio.Task[None] | None":
         return None if self.link is None else self.link.send(message, values)
 
@@ -70,8 +81,8 @@ class Cluster:
     def __init__(self, events: Events, plugins: Sequence[str]) -> None:
         self.workers: dict[str, Worker] = {}
         self.kernels: dict[str, Sequence[str]] = {}  # the resource inputs that each op writes
-        self.devices: tuple[str, ...] = ()  # the first is the default
-        self.layout = 0  # counts the changes to `devices`
+        self.topology = Topology()
+        self._heirs: dict[int, int] = {}
         self._events = events
         self._plugins = sorted(plugins)
         self._version = version("fnmesh")
@@ -114,6 +125,42 @@ class Cluster:
         while not all(process.has_ended() for process in processes):
             await asyncio.sleep(_POLL_SECONDS)
 
+    def check_not_empty(self) -> None:
+        if not self.topology.devices:
+            raise unavailable("the mesh has no workers; start one with `fnmesh worker --join`")
+
+    def matching(self, request: str) -> list[str]:
+        return devices.matching(request, self.topology.devices, heirs=self.topology.heirs)
+
+    @contextlib.contextmanager
+    def draining(self, worker: Worker, heir: str) -> Iterator[None]:
+        """Within the block, and for good if the worker retires, what asks for it goes to the heir."""
+        before, successor = self._heirs, self.workers[heir].task
+        self._heirs = {task: successor if to == worker.task else to for task, to in before.items()}
+        self._heirs[worker.task], worker.draining = successor, True
+        self._update_devices()
+        try:
+            yield
+        finally:
+            if self.workers.get(worker.name) is worker:
+                self._heirs, worker.draining = before, False
+                self._update_devices()
+
+    async def retire(self, worker: Worker) -> None:
+        """Ends a worker that holds nothing and runs nothing."""
+        del self.workers[worker.name]
+        for task in filter(None, (worker.joining, worker.relaunching)):
+            task.cancel()
+        if worker.link is not None:
+            del self._by_link[worker.link]
+            worker.link.send(Message(retire=True))
+            worker.link.finish()
+        self._events.on_worker_down(worker, "was drained")
+        if worker.process is not None:
+            worker.process.kill()
+            while not worker.process.has_ended():
+                await asyncio.sleep(_POLL_SECONDS)
+
     def forget_plan(self, plan: int) -> None:
         for worker in self.workers.values():
             if plan in worker.plans:
@@ -149,9 +196,7 @@ class Cluster:
     def _worker(self, name: str) -> Worker:
         if name not in self.workers:
             self.workers[name] = Worker(name)
-            self.workers = dict(
-                sorted(self.workers.items(), key=lambda item: devices.parse(item[0]).task or 0)
-            )
+            self.workers = dict(sorted(self.workers.items(), key=lambda item: item[1].task))
         return self.workers[name]
 
     def _join(self, link: Link, join: Join) -> None:
@@ -250,6 +295,11 @@ class Cluster:
 
     def _update_devices(self) -> None:
         """A worker that may never return comes last, so that it is not the default."""
-        ordered = sorted(self.workers.values(), key=lambda worker: not (worker.alive or worker.launch))
-        if (current := tuple(device for worker in ordered for device in worker.devices)) != self.devices:
-            self.devices, self.layout = current, self.layout + 1
+        workers = [worker for worker in self.workers.values() if not worker.draining]
+        ordered = sorted(workers, key=lambda worker: not worker.is_staying)
+        current = tuple(device for worker in ordered for device in worker.devices)
+        # A worker that joins under a drained one's name takes its place again.
+        present = {worker.task for worker in workers if worker.devices}
+        heirs = {task: heir for task, heir in self._heirs.items() if task not in present}
+        if (current, heirs) != (self.topology.devices, self.topology.heirs):
+            self.topology = Topology(current, heirs)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from grpc import StatusCode
@@ -22,8 +22,10 @@ from fnmesh_server.calls import Call, Reply, Reservation, SharedReservation
 from fnmesh_server.catalog import Catalog, Variable
 from fnmesh_server.cluster import Cluster, Worker
 from fnmesh_server.outcomes import Key, Outcomes
-from fnmesh_server.planner import Plan, Planner
+from fnmesh_server.placement.rooms import Rooms
+from fnmesh_server.planner import Plan, Planner, Program
 from fnmesh_server.preparer import Preparer
+from fnmesh_server.profiling import Profiler
 from fnmesh_server.recorder import Recorder
 from fnmesh_server.scheduler import (
     Abort,
@@ -52,6 +54,8 @@ class Coordinator:
         self.cluster = Cluster(self, plugins)
         self.planner = Planner(self.cluster.kernels, self.cluster.forget_plan)
         self.preparer = Preparer(self.catalog, self.cluster, self.planner)
+        self.rooms = Rooms(self.catalog, self.cluster)
+        self.profiler = Profiler()
         self.outcomes = Outcomes(self._on_outcome_dropped)
         self.recorder = None if journal is None else Recorder(journal)
         # Each is told of every call as it ends.
@@ -70,6 +74,9 @@ class Coordinator:
     def has_kernel(self, op: str) -> bool:
         # Before any worker has joined, nobody knows which kernels there are. Planning checks again.
         return op in self.cluster.kernels or not self.cluster.kernels
+
+    def is_running_on(self, worker: str) -> bool:
+        return self._scheduler.is_running_on(worker)
 
     def tick(self) -> None:
         """A second has passed."""
@@ -122,13 +129,27 @@ class Coordinator:
         self.outcomes.keep(key, _CANCELLED, wrote=False)
         return not self.outcomes.took_effect(key)
 
-    async def explain(self, call: Call) -> Plan:
+    async def resolve(self, call: Call) -> Program:
+        """The program of a call that will not run, whose variables need not exist yet."""
+        with self._holding(call):
+            return await self._resolve(call)
+
+    async def plan(self, call: Call) -> Plan:
+        """The plan of a call that will not run."""
+        with self._holding(call):
+            call.check()
+            return await asyncio.shield(self.preparer.plan(call, await self._resolve(call)))
+
+    async def _resolve(self, call: Call) -> Program:
+        program = await asyncio.shield(self.preparer.program(call))
+        self.preparer.claim(call, program, explaining=True)
+        return program
+
+    @contextlib.contextmanager
+    def _holding(self, call: Call) -> Iterator[None]:
         try:
             self.preparer.hold_arguments(call)
-            call.check()
-            program = await asyncio.shield(self.preparer.program(call))
-            self.preparer.claim(call, program, explaining=True)
-            return await asyncio.shield(self.preparer.plan(call, program))
+            yield
         except Error as error:
             raise error.at(function=call.function and call.function.name) from None
         finally:
@@ -206,6 +227,8 @@ class Coordinator:
             self._perform(
                 self._scheduler.failed(failed.attempt, rpc.from_failure(failed.failure), failed.retry)
             )
+        elif message.HasField("spans"):
+            self.profiler.on_spans(worker.name, message.spans)
         elif (call := self._scheduler.call_of(message.done.attempt)) is not None:
             call.reported_at = time.perf_counter()
             call.reports[worker.name] = (message.done, values)
@@ -269,8 +292,9 @@ class Coordinator:
                 return None
             if program is not call.claimed:
                 return self._perform(self._scheduler.reclaim(call, self.preparer.claim(call, program)))
+            planning = self.preparer.plan(call, program)
             call.check_not_lost()
-            call.plan = self._when_ready(call, self.preparer.plan(call, program))
+            call.plan = self._when_ready(call, planning)
         except Error as error:
             return self._perform(self._scheduler.fail(call, error))
         if call.plan is not None:
@@ -296,16 +320,19 @@ class Coordinator:
     def _dispatch(self, call: Call, attempt: int) -> None:
         assert call.plan is not None and call.claimed is not None
         call.reports, call.dispatched_at = {}, time.perf_counter()
-        report = self.recorder is not None and call.is_lasting()
+        report = self.recorder is not None and call.reports_values and call.is_lasting()
+        profile = bool(self.profiler.profiles) and self.profiler.on_dispatch(call, attempt, call.plan.shares)
         for name, share in call.plan.shares.items():
             worker = self.cluster.workers[name]
             if call.plan.id not in worker.plans:
                 worker.plans.add(call.plan.id)
                 worker.send(share.install)
-            variables = [call.variables[i] for i in share.resources]
+            variables = [call.parts[i] for i in share.resources]
             run = Run(
                 attempt=attempt, plan=call.plan.id, resources=[variable.resource for variable in variables]
             )
+            if profile:
+                run.profile = True
             if report:
                 run.report = True
                 run.report_whole.extend(
@@ -315,16 +342,16 @@ class Coordinator:
                 call.uploads.append(upload)
 
     def _record(self, call: Call) -> None:
-        call.conclude()
-        assert self.recorder is not None and call.reply is not None
+        call.reply = call.conclude()
+        assert self.recorder is not None
         changes = [change for effect in call.effects for change in records.of_effect(effect)]
         changes += records.of_outcome((call.namespace, call.call_id), call.reply)
         self.recorder.write(changes, lambda error: self._perform(self._scheduler.recorded(call, error)))
 
     def _commit(self, call: Call, attempt: int) -> None:
         if call.reply is None:
-            call.conclude()
-        assert call.reply is not None and call.claimed is not None
+            call.reply = call.conclude()
+        assert call.claimed is not None
         for name, (done, _) in call.reports.items():
             if done.awaits_commit:
                 self.cluster.workers[name].send(Message(commit=attempt))
@@ -353,6 +380,8 @@ class Coordinator:
             answer = answer.with_traceback(None).at(function=call.function and call.function.name)
             answer.source = answer.source or _source(self.catalog.view(call.namespace).library, answer)
         call.answer.set_result(answer)
+        if self.profiler.profiles:
+            self.profiler.on_end(call)
         for observe in self.observers:
             observe(call, answer)
 

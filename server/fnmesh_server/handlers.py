@@ -1,5 +1,6 @@
 """Joins methods to gRPC: it checks the token, parses requests, and turns errors into statuses."""
 
+import contextlib
 import hmac
 import inspect
 import logging
@@ -60,8 +61,9 @@ def _handler(descriptor: MethodDescriptor, method: Callable[..., Any]) -> Any:
             if descriptor.client_streaming:
                 response = await method(context)
             elif inspect.isasyncgenfunction(method):
-                async for item in method(parse(request_kind, raw), context):
-                    await context.write(item.SerializeToString())
+                async with contextlib.aclosing(method(parse(request_kind, raw), context)) as items:
+                    async for item in items:
+                        await context.write(item.SerializeToString())
                 return None
             else:
                 response = await method(parse(request_kind, raw), context)

@@ -13,20 +13,13 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_server import arguments, limits, sources
 from fnmesh_server.arguments import Handle
-from fnmesh_server.calls import (
-    AssignVariable,
-    Call,
-    CreateVariable,
-    DeleteVariable,
-    KeepingCall,
-    ReadVariable,
-    Reply,
-)
+from fnmesh_server.calls import Call, KeepingCall, Reply
 from fnmesh_server.catalog import namespace_of, tensor_name
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.leases import Leases
 from fnmesh_server.models.calls import call_signature
 from fnmesh_server.outcomes import Key, result_bytes
+from fnmesh_server.variable_calls import AssignVariable, CreateVariable, DeleteVariable, ReadVariable
 
 _VARIABLE_CALLS = {
     "read_variable": ReadVariable,
@@ -50,11 +43,24 @@ class Intake:
         self.calls = 0  # in progress
         self.admitted = 0  # ever
         self.leases = Leases(coordinator)
+        # Each is told of every request that is refused before it has become a call.
+        self.refusal_observers: list[Callable[[CallRequest, Error], None]] = []
         self._bytes = 0
         self._coordinator = coordinator
         self._loop = asyncio.get_running_loop()
 
     def admit(self, request: CallRequest) -> "Ticket":
+        try:
+            return self._admit(request)
+        except Error as error:
+            raise self.refused(request, error) from None
+
+    def refused(self, request: CallRequest, error: Error) -> Error:
+        for observe in self.refusal_observers:
+            observe(request, error)
+        return error
+
+    def _admit(self, request: CallRequest) -> "Ticket":
         size = arguments.declared_bytes(request.args)
         if self.calls >= limits.MAX_CALLS:
             raise exhausted(
@@ -99,10 +105,14 @@ class Intake:
         return answer
 
     def to_call(
-        self, request: CallRequest, chunked: Mapping[int, Tensor], deadline: float | None = None
+        self,
+        request: CallRequest,
+        chunked: Mapping[int, Tensor],
+        deadline: float | None = None,
+        explaining: bool = False,
     ) -> Call:
         namespace, call_id = key_of(request)
-        given = arguments.decode(request.args, chunked)
+        given = arguments.decode(request.args, chunked, explaining)
         common: dict[str, Any] = {
             "namespace": namespace,
             "call_id": call_id,
@@ -138,11 +148,14 @@ class Intake:
             )
         if action == "create_variable":
             new = request.create_variable
-            return CreateVariable(arguments=[Handle(new.name), *given], device=new.device, **common)
+            catalog, rooms = self._coordinator.catalog, self._coordinator.rooms
+            return CreateVariable(
+                arguments=[Handle(new.name), *given], new=new, catalog=catalog, rooms=rooms, **common
+            )
         if action is None:
             raise invalid("the request names no function, signature or variable")
-        ref = getattr(request, action)
-        return _VARIABLE_CALLS[action](arguments=[Handle(ref.name, ref.id), *given], **common)
+        handle = arguments.handle_of(getattr(request, action))
+        return _VARIABLE_CALLS[action](arguments=[handle, *given], **common)
 
 
 class Ticket:
@@ -157,10 +170,13 @@ class Ticket:
 
     def start(self, chunked: Mapping[int, Tensor], on_answer: Callable[[Reply | Error], None]) -> None:
         coordinator = self._intake._coordinator
-        found = coordinator.find(key_of(self.request))
-        if found is None:
-            found = self._intake.to_call(self.request, chunked, self._deadline)
-            coordinator.submit(found)
+        try:
+            found = coordinator.find(key_of(self.request))
+            if found is None:
+                found = self._intake.to_call(self.request, chunked, self._deadline)
+                coordinator.submit(found)
+        except Error as error:
+            raise self._intake.refused(self.request, error) from None
         if isinstance(found, Call):
             self._call = found
             found.answer.add_done_callback(lambda answer: on_answer(answer.result()))

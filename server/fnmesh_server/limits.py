@@ -22,3 +22,6 @@ MAX_OUTCOME_BYTES = 256 << 20
 
 MAX_PROGRAMS = 1024
 MAX_PLANS_PER_PROGRAM = 16
+MAX_SHARDS = 1024  # of one variable
+# How long a worker may take to find the sizes of a plan's tensors.
+MEASURE_SECONDS = 30

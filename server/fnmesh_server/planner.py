@@ -6,16 +6,18 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from fnmesh_graph import devices, library, ops, portable
 from fnmesh_graph.graph import Arg, Graph
 from fnmesh_graph.passes.collectives import lower_collectives
 from fnmesh_graph.passes.cut import Component, cut
+from fnmesh_graph.passes.lookups import read_only_rows
 from fnmesh_graph.passes.place import Home, place
 from fnmesh_graph.passes.prune import prune
 from fnmesh_graph.passes.resources import Resource, Writes, resolve
+from fnmesh_graph.passes.shards import Layout, shard
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import unimplemented
 from fnmesh_protos.v1 import link_pb2
@@ -39,6 +41,16 @@ class Source(NamedTuple):
     adapter: Hashable = None
 
 
+@dataclass(frozen=True, eq=False)
+class Topology:
+    """The devices of the mesh, the default one first. A new one takes its place when they change."""
+
+    devices: tuple[str, ...] = ()
+    heirs: Mapping[int, int] = field(
+        default_factory=dict
+    )  # the task that stands in for each that was drained
+
+
 @dataclass(frozen=True)
 class Share:
     """One worker's part of a plan."""
@@ -53,7 +65,7 @@ class Share:
 class Plan:
     id: int
     placed: Graph
-    homes: Sequence[str]  # the device of each resource
+    homes: Sequence[str]  # the device of each resource, or of each of its shards
     transfers: Sequence[tuple[str, str, str]]  # the tensor, and the devices from which and to which it goes
     shares: Mapping[str, Share]  # by worker
 
@@ -97,14 +109,19 @@ class Planner:
         return self._cached(self._programs, limits.MAX_PROGRAMS, key, start, self._run)
 
     def plan(
-        self, program: Program, homes: Sequence[Home], available: Sequence[str], layout: int, strict: bool
+        self,
+        program: Program,
+        homes: Sequence[Home],
+        layouts: Mapping[int, Layout],
+        topology: Topology,
+        strict: bool,
     ) -> "asyncio.Future[Plan]":
-        """`layout` changes whenever `available` does."""
+        """`layouts` has the resources that are sharded, by position, and `homes` an entry for each shard."""
 
         def start() -> Callable[[], Plan]:
-            return lambda: self._make_plan(program, homes, available, strict)
+            return lambda: self._make_plan(_with_shards(program, layouts), homes, topology, strict)
 
-        key = (layout, strict, *[home.device for home in homes])
+        key = (topology, strict, *[home.device for home in homes], *layouts.items())
         return self._cached(program.plans, limits.MAX_PLANS_PER_PROGRAM, key, start, self._run)
 
     def latest_plan(self, owner: Hashable) -> Plan | None:
@@ -154,21 +171,19 @@ class Planner:
         resolved = resolve(graph, aliases, self._kernels)
         return Program(
             graph.args,
-            lower_collectives(resolved.graph),
+            read_only_rows(lower_collectives(resolved.graph)),
             resolved.resources,
             len(graph.results),
             any(resource.written for resource in resolved.resources),
         )
 
-    def _make_plan(
-        self, program: Program, homes: Sequence[Home], available: Sequence[str], strict: bool
-    ) -> Plan:
-        placed = place(program.graph, homes, available, strict=strict)
+    def _make_plan(self, program: Program, homes: Sequence[Home], topology: Topology, strict: bool) -> Plan:
+        placed = place(program.graph, homes, topology.devices, strict=strict, heirs=topology.heirs)
         written = [i for i, resource in enumerate(program.resources) if resource.written]
         users = {ref.name: node.device for node in placed.nodes for ref in node.inputs}
         states = placed.args[len(placed.args) - len(homes) :]
         settled = [home.device or users[state.name] for home, state in zip(homes, states)]
-        components = cut(placed, settled, [settled[i] for i in written], available[0])
+        components = cut(placed, settled, [settled[i] for i in written], topology.devices[0])
         by_worker: dict[str, dict[str, Component]] = defaultdict(dict)
         for device, component in components.items():
             by_worker[devices.worker_of(device)][device] = component
@@ -188,6 +203,19 @@ class Planner:
         )
         weakref.finalize(plan, self._loop.call_soon_threadsafe, self._on_plan_dropped, number).atexit = False
         return plan
+
+
+def _with_shards(program: Program, layouts: Mapping[int, Layout]) -> Program:
+    if not layouts:
+        return program
+    first = len(program.graph.args) - len(program.resources)
+    resources = [
+        resource
+        for position, resource in enumerate(program.resources)
+        for _ in (layouts[position].homes if position in layouts else [resource])
+    ]
+    graph = shard(program.graph, {first + position: layout for position, layout in layouts.items()})
+    return replace(program, graph=graph, resources=resources)
 
 
 def _share(plan: int, program: Program, components: Mapping[str, Component], written: Sequence[int]) -> Share:

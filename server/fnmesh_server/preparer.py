@@ -1,20 +1,17 @@
 """Finds what a call needs before it can be dispatched: its program, its variables, and its plan."""
 
 import asyncio
+import itertools
 
-from fnmesh_graph import devices
 from fnmesh_graph.passes.place import Home
 from fnmesh_graph.passes.remote import KEPT_RESULT
 from fnmesh_graph.passes.resources import Named, Resource
-from fnmesh_protos.errors import unavailable
-from fnmesh_server import arguments
+from fnmesh_graph.passes.shards import Layout
 from fnmesh_server.calls import Call
-from fnmesh_server.catalog import Catalog, Variable
+from fnmesh_server.catalog import Catalog, Variable, shard_name
 from fnmesh_server.cluster import Cluster
 from fnmesh_server.planner import Plan, Planner, Program
 from fnmesh_server.scheduler import Claims
-
-_NO_LIMIT = 1 << 62
 
 
 class Preparer:
@@ -43,30 +40,33 @@ class Preparer:
 
     def claim(self, call: Call, program: Program, explaining: bool = False) -> Claims:
         """Fits the call to its program, and says which variables it will read and write."""
-        call.tensors = arguments.fit(call.arguments, program.args, explaining=explaining)
+        call.tensors = call.fit(program, explaining)
         call.claimed = program
         call.variables = [self._hold(call, call.name_of(resource.key)) for resource in program.resources]
-        claims = dict.fromkeys(call.held.values(), False)
+        if not call.takes_locks:
+            return {}
+        claims = {call.held[handle.name]: False for handle in call.handles.values()}
         for variable, resource in zip(call.variables, program.resources):
-            claims[variable] |= resource.written
-        return claims if call.takes_locks else {}
+            locked = variable if variable in claims else call.held.get(variable.locked_name, variable)
+            claims[locked] = claims.get(locked) or resource.written
+        return claims
 
     def plan(self, call: Call, program: Program) -> "asyncio.Future[Plan]":
         cluster = self._cluster
-        if not cluster.devices:
-            raise unavailable("the mesh has no workers; start one with `fnmesh worker --join`")
-        homes = [
-            self._home(call, variable, resource)
-            for variable, resource in zip(call.variables, program.resources)
-        ]
-        return self._planner.plan(program, homes, cluster.devices, cluster.layout, call.strict)
-
-    def room(self, device: str) -> int:
-        """The bytes that a device's worker can still take. One that may never come back has none."""
-        worker = self._cluster.workers[devices.worker_of(device)]
-        if not worker.alive and worker.launch is None:
-            return -1
-        return (worker.memory_limit or _NO_LIMIT) - self._catalog.bytes_held[worker.name]
+        cluster.check_not_empty()
+        call.parts, homes, layouts = [], [], {}
+        for position, (variable, resource) in enumerate(zip(call.variables, program.resources)):
+            if (info := call.as_sharded(variable)) is None:
+                call.parts.append(variable)
+                homes.append(self._home(call, variable, resource))
+                continue
+            shards = [self._hold(call, shard_name(variable.name, i)) for i in range(len(info.shards))]
+            call.parts += shards
+            homes += [self._home(call, shard, resource) for shard in shards]
+            bounds = (0, *itertools.accumulate(shard.rows for shard in info.shards))
+            own = tuple(home.device for home in homes[-len(shards) :])
+            layouts[position] = Layout((bounds[-1], *info.shape[1:]), bounds, own)
+        return self._planner.plan(program, homes, layouts, cluster.topology, call.strict)
 
     def _hold(self, call: Call, name: str) -> Variable:
         if name not in call.held:
@@ -78,6 +78,4 @@ class Preparer:
             return Home(variable.info.device, variable.info.size)
         if isinstance(resource.key, Named) and resource.key.name.startswith(KEPT_RESULT):
             return Home("")
-        request, roomiest = call.new_home(resource.device)
-        allowed = devices.matching(request, self._cluster.devices)
-        return Home(max(allowed, key=self.room) if roomiest else allowed[0])
+        return Home(self._cluster.matching(call.new_home(variable, resource.device))[0])

@@ -54,6 +54,8 @@ def wants_whole(variable: Variable) -> bool:
 
 
 def edit_bytes_after(effect: Effect) -> int:
+    if effect.is_move:
+        return effect.variable.edit_bytes
     if not effect.is_edits or effect.value is None:
         return 0
     return effect.variable.edit_bytes + wire.pack([effect.value]).size + _EDIT_OVERHEAD
@@ -63,10 +65,11 @@ def of_effect(effect: Effect) -> Iterator[Change]:
     variable, key = effect.variable, f"variable/{effect.variable.resource}"
     if variable.is_transient:
         return
-    if effect.info is None or effect.value is None:
+    if effect.info is None:
         yield from (Delete(key), Delete(value_key(variable)))
         return
-    yield (Append if effect.is_edits else Put)(value_key(variable), encode(None, [effect.value]))
+    if effect.value is not None:
+        yield (Append if effect.is_edits else Put)(value_key(variable), encode(None, [effect.value]))
     edit_bytes = edit_bytes_after(effect)
     if (effect.info, edit_bytes) != (variable.info, variable.edit_bytes):
         record = journal_pb2.Variable(

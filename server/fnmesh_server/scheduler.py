@@ -97,6 +97,9 @@ class Scheduler(Generic[Call]):
     def is_preparing(self, call: Call) -> bool:
         return call in self._calls and self._calls[call].phase is _Phase.PREPARING
 
+    def is_running_on(self, worker: str) -> bool:
+        return any(worker in self._calls[call].workers for call in self._attempts.values())
+
     def call_of(self, attempt: int) -> Call | None:
         return self._attempts.get(attempt)
 

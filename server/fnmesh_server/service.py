@@ -10,14 +10,17 @@ from fnmesh_graph.library import Library
 from fnmesh_protos import tensors
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.v1 import mesh_pb2 as pb
-from fnmesh_server import gradients
+from fnmesh_server import explaining, gradients
 from fnmesh_server.catalog import Namespace, namespace_of
 from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.draining import Drainer
 from fnmesh_server.handlers import parse
 from fnmesh_server.intake import Intake, key_of
 from fnmesh_server.models.checkpoints import Checkpoints
 from fnmesh_server.models.registry import Registry
+from fnmesh_server.models.snapshots import snapshot
 from fnmesh_server.models.upload import LoadStream
+from fnmesh_server.placement.requests import place
 from fnmesh_server.registrar import Change, Registrar
 from fnmesh_server.stream import CallStream
 from fnmesh_storage.files import Access
@@ -33,6 +36,7 @@ class MeshService:
         self._access = access
         self._models = Registry(coordinator)
         self._checkpoints = Checkpoints(coordinator, access)
+        self._drainer = Drainer(coordinator)
         self._invitation = invitation
 
     async def Call(self, request: pb.CallRequest, context: Any) -> pb.CallResponse:
@@ -55,25 +59,29 @@ class MeshService:
     async def Explain(self, request: pb.CallRequest, context: Any) -> pb.Plan:
         ticket = self._intake.admit(request)
         try:
-            plan = await self._coordinator.explain(self._intake.to_call(request, {}))
+            call = self._intake.to_call(request, {}, explaining=True)
+            return await explaining.explain(
+                self._coordinator, call, request.function or request.signature.signature
+            )
         finally:
             ticket.close()
-        nodes = [
-            pb.Plan.Node(
-                name=node.name,
-                op=node.op,
-                device=node.device,
-                reason=node.reason,
-                inputs=[ref.name for ref in node.inputs],
-            )
-            for node in plan.placed.walk()
-        ]
-        transfers = [
-            pb.Plan.Transfer(tensor=tensor, source=source, destination=to)
-            for tensor, source, to in plan.transfers
-        ]
-        name = request.function or request.signature.signature
-        return pb.Plan(function=name, nodes=nodes, transfers=transfers)
+
+    async def Place(self, request: pb.PlaceRequest, context: Any) -> pb.PlaceResponse:
+        use = pb.CallRequest(namespace=request.namespace, function=request.function, args=request.args)
+        ticket = self._intake.admit(use)
+        try:
+            call = self._intake.to_call(use, {}, explaining=True) if request.function else None
+            return await place(self._coordinator, namespace_of(request.namespace), request.variables, call)
+        finally:
+            ticket.close()
+
+    async def Snapshot(self, request: pb.SnapshotRequest, context: Any) -> AsyncIterator[pb.Block]:
+        async with contextlib.aclosing(snapshot(self._coordinator, request)) as blocks:
+            async for block in blocks:
+                yield block
+
+    async def Profile(self, context: Any) -> None:
+        await self._coordinator.profiler.serve(context)
 
     async def Register(self, request: pb.RegisterRequest, context: Any) -> pb.RegisterResponse:
         def work_out(library: Library) -> Change:
@@ -137,14 +145,9 @@ class MeshService:
         )
 
     async def ListVariables(self, request: pb.ListRequest, context: Any) -> pb.ListVariablesResponse:
-        variables = _select(self._view(request).variables, request.name)
-        return pb.ListVariablesResponse(
-            variables=[
-                variable.info
-                for variable in variables
-                if variable.info is not None and not variable.is_transient
-            ]
-        )
+        catalog, namespace = self._coordinator.catalog, namespace_of(request.namespace)
+        infos = [catalog.describe(namespace, request.name)] if request.name else catalog.listed(namespace)
+        return pb.ListVariablesResponse(variables=[info for info in infos if info is not None])
 
     async def ListWorkers(self, request: pb.ListWorkersRequest, context: Any) -> pb.ListWorkersResponse:
         held = self._coordinator.catalog.bytes_held
@@ -156,6 +159,7 @@ class MeshService:
                 devices=worker.devices,
                 memory_used=held[name],
                 memory_limit=worker.memory_limit,
+                draining=worker.draining,
             )
             for name, worker in self._coordinator.cluster.workers.items()
         ]
@@ -188,6 +192,10 @@ class MeshService:
         if self._invitation is None:
             raise invalid("a private mesh takes no other workers; start the coordinator with `fnmesh serve`")
         return self._invitation
+
+    async def Drain(self, request: pb.DrainRequest, context: Any) -> pb.DrainResponse:
+        await self._intake.check_open(context)
+        return await self._drainer.drain(request)
 
     def _view(self, request: Any) -> Namespace:
         return self._coordinator.catalog.view(namespace_of(request.namespace))

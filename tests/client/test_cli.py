@@ -34,7 +34,7 @@ def test_run_starts_its_own_mesh_and_shows_what_ran_where():
     lines = [" ".join(line.split()) for line in fnmesh("run", EXAMPLE, 1, 2, "--explain").splitlines()]
     assert "identity float32[] 9." in lines
     assert "total task:1 CPU:0 3." in lines
-    assert "mul Mul task:0 CPU:0 as requested" in lines
+    assert "mul Mul task:0 CPU:0 as requested 4 B, 4 B" in lines
 
 
 def test_run_takes_literals_files_and_variables_and_leaves_the_mesh_as_it_was(mesh, there, tmp_path):

@@ -7,11 +7,11 @@ travel and weights do not, although Keras leaves its whole backward pass unplace
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fnmesh_graph import devices, ops
+from fnmesh_graph import devices, ops, shard_ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_protos.dtypes import RESOURCE
 from fnmesh_protos.errors import Error, invalid, unimplemented
@@ -21,6 +21,8 @@ _SCALAR_BYTES = 16
 _GATHERS = frozenset({"Gather", "GatherV2", "GatherNd"})
 _ROW_READERS = frozenset({"ResourceGather", "ResourceGatherNd", "LookupTableFindV2"})
 _SHRINKERS = frozenset({"Sum", "Mean", "Max", "Min", "Prod", "L2Loss"})
+# They take a shard's part of a value, so they run where the whole of it is.
+_ROUTERS = frozenset({shard_ops.OWN_IDS, shard_ops.OWN_ROWS, shard_ops.ROWS_OF})
 
 
 class Home(NamedTuple):
@@ -49,16 +51,24 @@ class _Value(NamedTuple):
 class _Mesh:
     devices: Sequence[str]
     strict: bool
+    heirs: Mapping[int, int] | None
 
 
-def place(graph: Graph, homes: Sequence[Home], available: Sequence[str], *, strict: bool = False) -> Graph:
+def place(
+    graph: Graph,
+    homes: Sequence[Home],
+    available: Sequence[str],
+    *,
+    strict: bool = False,
+    heirs: Mapping[int, int] | None = None,
+) -> Graph:
     """`homes` has an entry for each of the graph's state arguments. The first device is the default."""
     states = [
         _Value(_Kind.WEIGHT if home.nbytes > _SCALAR_BYTES else _Kind.SCALAR, home.nbytes, home.device)
         for home in homes
     ]
     data = [_Value(_Kind.DATA)] * (len(graph.args) - len(states))
-    return _Placer(graph, [*data, *states], _Mesh(available, strict)).finish(available[0])
+    return _Placer(graph, [*data, *states], _Mesh(available, strict, heirs)).finish(available[0])
 
 
 def devices_of(node: Node) -> list[str]:
@@ -98,7 +108,7 @@ class _Placer:
             placed = replace(node, device=self._allowed(node, device), reason=reason)
             nodes.append(self._finish_bodies(placed) if node.bodies else placed)
             wanted.update((name, placed.device) for name in node.sources)
-        return replace(self._graph, nodes=tuple(reversed(nodes)))
+        return replace(self._graph, nodes=tuple(_with_routers_at_their_data(reversed(nodes))))
 
     def _follow_inputs(self) -> None:
         self._placed = {}
@@ -129,6 +139,8 @@ class _Placer:
         allowed = self._requests.get(node.name, ())
         if len({devices.worker_of(device) for device in allowed}) == 1 or node.op == ops.MISSING:
             return (allowed or self._mesh.devices)[0], "as requested"
+        if node.op == shard_ops.STITCH:
+            return "", ""  # the shards send their rows straight to where they are used
         for name in node.beside:
             if name in self._placed:
                 return self._placed[name][0], f"beside {name}"
@@ -153,7 +165,7 @@ class _Placer:
         wishes: dict[str, set[str]] = {}
         updated = {}
         for node in reversed(self._graph.nodes):
-            if node.bodies or node.op in _SHRINKERS or node.op in ops.SHAPE_READERS:
+            if node.bodies or node.op in _SHRINKERS or node.op in ops.SHAPE_READERS or node.op in _ROUTERS:
                 continue
             state = next((self._values[ref] for ref in node.outputs if ref in self._states), None)
             if state is not None and state.kind is _Kind.WEIGHT:
@@ -215,6 +227,16 @@ class _Placer:
         return replace(node, device="", homes=tuple(homes), reason="its body spans devices")
 
 
+def _with_routers_at_their_data(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Where the data was itself placed last, by its consumers."""
+    makers: dict[str, Node] = {}
+    for node in nodes:
+        if node.op in _ROUTERS and (maker := makers.get(node.inputs[-1].name)) and maker.op != "Const":
+            node = replace(node, device=output_device(maker, node.inputs[-1]), reason="with its data")
+        makers[node.name] = node
+        yield node
+
+
 def output_device(node: Node, ref: Ref) -> str:
     return node.device or node.homes[ref.output]
 
@@ -237,7 +259,9 @@ def _requests(graph: Graph, mesh: _Mesh) -> dict[str, list[str]]:
         if node.device and not node.bodies:
             if node.device not in matches:
                 try:
-                    matches[node.device] = devices.matching(node.device, mesh.devices, strict=mesh.strict)
+                    matches[node.device] = devices.matching(
+                        node.device, mesh.devices, strict=mesh.strict, heirs=mesh.heirs
+                    )
                 except Error as error:
                     raise node.origin.blame(error) from None
             requests[node.name] = matches[node.device]

@@ -195,6 +195,14 @@ class Component(_message.Message):
     results: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, device: _Optional[str] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., args: _Optional[_Iterable[int]] = ..., results: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class Measure(_message.Message):
+    __slots__ = ("graphs", "args")
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    ARGS_FIELD_NUMBER: _ClassVar[int]
+    graphs: _containers.RepeatedCompositeFieldContainer[Graph]
+    args: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Value]
+    def __init__(self, graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., args: _Optional[_Iterable[_Union[_mesh_pb2.Value, _Mapping]]] = ...) -> None: ...
+
 class Install(_message.Message):
     __slots__ = ("plan", "components", "written")
     PLAN_FIELD_NUMBER: _ClassVar[int]

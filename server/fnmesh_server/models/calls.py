@@ -12,9 +12,11 @@ from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import data_loss, invalid
+from fnmesh_protos.v1.mesh_pb2 import VariableInfo
 from fnmesh_server import arguments, sources
 from fnmesh_server.arguments import Argument, Handle
-from fnmesh_server.calls import Call
+from fnmesh_server.calls import Call, Reply
+from fnmesh_server.catalog import Variable
 from fnmesh_server.models.model import Model, Signature
 from fnmesh_server.planner import Source
 
@@ -46,10 +48,8 @@ class SignatureCall(Call):
                     "load it again with replace=True, and run the mesh with --state to prevent this"
                 ).at(worker=devices.worker_of(variable.device))
 
-    def conclude(self) -> None:
-        super().conclude()
-        assert self.reply is not None
-        self.reply = self.reply._replace(response=self.signature.response)
+    def conclude(self) -> Reply:
+        return super().conclude()._replace(response=self.signature.response)
 
 
 def call_signature(
@@ -96,14 +96,17 @@ class SetUpCall(Call):
     def check(self) -> None:
         """Its variable need not exist yet."""
 
-    def new_home(self, request: str) -> tuple[str, bool]:
-        return self.device, True
+    def new_home(self, variable: Variable, request: str) -> str:
+        return self.device
 
 
 class ReservedRead(Call):
-    """Reads a variable whose lock a reservation holds."""
+    """Reads a variable, or one shard, whose lock a reservation holds."""
 
     takes_locks = False
+
+    def as_sharded(self, variable: Variable) -> VariableInfo | None:
+        return None
 
 
 @functools.cache

@@ -1,36 +1,33 @@
 """Saves a namespace's variables to a TensorFlow checkpoint, and restores them from one."""
 
 import asyncio
+import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-import numpy as np
 from grpc import StatusCode
 
 from fnmesh_graph import devices
 from fnmesh_graph.library import check_name
 from fnmesh_protos import dtypes
-from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_protos.errors import Error, exhausted, invalid, unavailable
 from fnmesh_protos.tensors import Tensor, describe_shape
 from fnmesh_protos.v1.mesh_pb2 import CheckpointRequest, CheckpointResponse, VariableInfo
-from fnmesh_server import records, sources
-from fnmesh_server.arguments import Argument, Handle
+from fnmesh_server import records
 from fnmesh_server.calls import Reply
-from fnmesh_server.catalog import Variable, new_id
+from fnmesh_server.catalog import Variable, new_id, shard_name
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.intake import key_of
-from fnmesh_server.models import calls, packing
-from fnmesh_server.models.staging import Staging, free_room
+from fnmesh_server.models import snapshots
+from fnmesh_server.models.staging import Staging
 from fnmesh_server.models.tasks import Turns, on_thread, uninterrupted
 from fnmesh_server.outcomes import Key
-from fnmesh_server.planner import Source
+from fnmesh_server.placement import packing
 from fnmesh_storage.bundle import BundleReader, write_bundle
-from fnmesh_storage.bundle.reader import BLOCK_BYTES
 from fnmesh_storage.bundle.slices import TensorSlice, select
 from fnmesh_storage.files import Access, Folder
 from fnmesh_storage.saved_model import OBJECT_GRAPH_KEY
-
-_NOT_TENSORS = (dtypes.to_enum(dtypes.RESOURCE), dtypes.to_enum(dtypes.VARIANT))
 
 
 class Checkpoints:
@@ -47,12 +44,13 @@ class Checkpoints:
         async with self._turns.of((folder.location, prefix)):
             if (earlier := self._coordinator.earlier_response(key)) is not None:
                 return CheckpointResponse.FromString(earlier)
-            names = [name for name, v in self._catalog.view(key[0]).variables.items() if not v.is_transient]
+            variables = self._catalog.view(key[0]).variables
+            names = [name for name, v in variables.items() if not v.is_transient and not v.shard]
             async with self._coordinator.reserve(key[0], sorted(names), writing=False) as held:
-                infos = [variable.info for variable in held.values() if variable.info is not None]
-                saved = [info for info in infos if info.dtype not in _NOT_TENSORS]
+                infos = [info for name in held if (info := self._catalog.describe(key[0], name))]
+                saved = [info for info in infos if info.dtype not in snapshots.NOT_TENSORS]
                 stopped = threading.Event()
-                writing = on_thread(self._write, folder, prefix, key[0], saved, stopped)
+                writing = on_thread(self._write, folder, prefix, held, saved, stopped)
                 try:
                     await asyncio.wait([writing])
                 finally:
@@ -60,7 +58,7 @@ class Checkpoints:
                     await uninterrupted(writing)
             response = CheckpointResponse(
                 variables=[info.name for info in saved],
-                skipped=[info.name for info in infos if info.dtype in _NOT_TENSORS],
+                skipped=[info.name for info in infos if info.dtype in snapshots.NOT_TENSORS],
             )
             self._coordinator.outcomes.keep(key, Reply(response.SerializeToString(), []), wrote=False)
             return response
@@ -75,13 +73,15 @@ class Checkpoints:
                 with await on_thread(BundleReader, folder, prefix) as reader:
                     await on_thread(reader.check_files)
                     saved = [select(reader, name) for name in reader.entries if name != OBJECT_GRAPH_KEY]
-                    homes = self._homes(key[0], reader.label, saved)
-                    for tensor in saved:
-                        await staging.store(tensor.key, tensor, homes[tensor.key])
+                    parts = self._parts(key[0], saved)
+                    homes = self._homes(key[0], reader.label, parts)
+                    for name, tensor in parts.items():
+                        await staging.store(name, tensor, homes[name])
                     await staging.finish()
-                async with self._coordinator.reserve(key[0], list(homes), writing=True) as held:
-                    for tensor in saved:
-                        _check_match(held[tensor.key], tensor)
+                names = [tensor.key for tensor in saved]
+                async with self._coordinator.reserve(key[0], names, writing=True) as held:
+                    if self._parts(key[0], saved) != parts:
+                        raise unavailable("a variable was sharded anew during the restore; try again")
                     staging.check_whole()
                     return await uninterrupted(self._swap(key, held, staging.scope))
 
@@ -89,84 +89,85 @@ class Checkpoints:
         self,
         folder: Folder,
         prefix: str,
-        namespace: str,
+        held: Mapping[str, Variable],
         infos: Sequence[VariableInfo],
         stopped: threading.Event,
     ) -> None:
         """Runs on a thread, and asks the event loop for one block at a time."""
 
-        async def run(source: Source, given: list[Argument]) -> Tensor:
-            call = calls.ReservedRead(namespace=namespace, function=source, arguments=given)
-            return (await self._coordinator.run(call)).results[0]
-
         def blocks(info: VariableInfo) -> Iterator[Tensor]:
-            for source, given in _reads(info):
+            remaining = snapshots.blocks(self._coordinator, held[info.name])
+
+            async def read() -> Tensor | None:
+                return await anext(remaining, None)
+
+            while (block := asyncio.run_coroutine_threadsafe(read(), self._loop).result()) is not None:
                 if stopped.is_set():
                     raise Error(StatusCode.CANCELLED, "the save was cancelled")
-                yield asyncio.run_coroutine_threadsafe(run(source, given), self._loop).result()
+                yield block
 
         with write_bundle(folder, prefix) as writer:
             for info in infos:
                 writer.add_blocks(info.name, dtypes.from_enum(info.dtype), info.shape, blocks(info))
 
-    def _homes(self, namespace: str, label: str, saved: Sequence[TensorSlice]) -> dict[str, str]:
-        """A variable stays where it is. Its old value stays too, until every new one has arrived."""
-        variables, room = self._catalog.view(namespace).variables, free_room(self._coordinator)
-        firsts = {devices.worker_of(device): device for device in room}
-        homes = {}
+    def _parts(self, namespace: str, saved: Sequence[TensorSlice]) -> dict[str, TensorSlice]:
+        """What to store under each name. A variable keeps its shards."""
+        parts = {}
         for tensor in saved:
             check_name("variable", tensor.key)
-            if (variable := variables.get(tensor.key)) is None or variable.info is None:
+            parts[tensor.key] = tensor
+            if (info := self._catalog.describe(namespace, tensor.key)) is None:
                 continue
-            _check_match(variable, tensor)
-            if first := firsts.get(devices.worker_of(variable.device)):
-                homes[tensor.key] = variable.device
-                room[first] -= tensor.size
-        for device, free in room.items():
+            _check_match(info, tensor)
+            bounds = itertools.accumulate((shard.rows for shard in info.shards), initial=0)
+            for index, (start, stop) in enumerate(itertools.pairwise(bounds)):
+                box, size = (
+                    (slice(start, stop), *tensor.box[1:]),
+                    tensor.size * (stop - start) // info.shape[0],
+                )
+                parts[shard_name(tensor.key, index)] = replace(tensor, box=box, size=size)
+        return parts
+
+    def _homes(self, namespace: str, label: str, parts: Mapping[str, TensorSlice]) -> dict[str, str]:
+        """A variable stays where it is. Its old value stays too, until every new one has arrived."""
+        variables, room = self._catalog.view(namespace).variables, self._coordinator.rooms.free()
+        homes = {}
+        for name, tensor in parts.items():
+            if name in variables and (worker := devices.worker_of(variables[name].device)) in room:
+                homes[name] = variables[name].device
+                room[worker] -= tensor.size
+        for worker, free in room.items():
             if free < 0:
                 raise exhausted(
                     f"the values of {label} do not fit beside those that they replace, by {-free:,} bytes; "
                     "delete the variables first, or raise --memory"
-                ).at(worker=devices.worker_of(device))
-        new = [(tensor.key, tensor.size) for tensor in saved if tensor.key not in homes]
+                ).at(worker=worker)
+        new = [(name, tensor.size) for name, tensor in parts.items() if name not in homes]
         return homes | dict(zip(dict(new), packing.pack(f"the checkpoint {label}", new, room)))
 
     async def _swap(self, key: Key, held: Mapping[str, Variable], scope: str) -> CheckpointResponse:
         """Each variable trades its resource for the staged one. The old values go with the staging."""
         staged = self._catalog.view(scope).variables
-        ids = {
-            name: new_id() if variable.info is None else variable.info.id for name, variable in held.items()
-        }
+        parts = [part for variable in held.values() for part in self._catalog.parts(variable)]
+        ids = [new_id() if part.info is None else part.info.id for part in parts]
         changes = []
-        for name, variable in held.items():
-            changes.append(records.of_variable(key[0], staged[name], ids[name]))
-            if variable.info is not None:
-                changes.append(records.of_variable(scope, variable, ids[name]))
+        for part, id in zip(parts, ids):
+            if part.info is not None and (arrived := staged[part.name].info) is not None:
+                arrived.shards.extend(part.info.shards)
+                changes.append(records.of_variable(scope, part, id))
+            changes.append(records.of_variable(key[0], staged[part.name], id))
         response = CheckpointResponse(variables=list(held))
         await self._coordinator.record(key, changes, Reply(response.SerializeToString(), []))
-        for name, variable in held.items():
-            self._catalog.trade(variable, staged[name], ids[name])
+        for part, id in zip(parts, ids):
+            self._catalog.trade(part, staged[part.name], id)
         return response
 
 
-def _reads(info: VariableInfo) -> Iterator[tuple[Source, list[Argument]]]:
-    dtype, handle = dtypes.from_enum(info.dtype), Handle(info.name)
-    if info.size <= BLOCK_BYTES or not info.shape:
-        yield sources.read(dtype), [handle]
-        return
-    step = max(BLOCK_BYTES * info.shape[0] // info.size, 1)
-    for start in range(0, info.shape[0], step):
-        stop = min(start + step, info.shape[0])
-        yield calls.read_rows(dtype), [handle, np.array(start, np.int64), np.array(stop, np.int64)]
-
-
-def _check_match(variable: Variable, tensor: TensorSlice) -> None:
-    if (info := variable.info) is None:
-        return
+def _check_match(info: VariableInfo, tensor: TensorSlice) -> None:
     dtype = dtypes.from_enum(info.dtype)
     if (dtype, tuple(info.shape)) != (tensor.dtype, tensor.shape):
         raise invalid(
-            f"the variable {variable.name!r} is {dtypes.name(dtype)}{describe_shape(info.shape)}, but "
+            f"the variable {info.name!r} is {dtypes.name(dtype)}{describe_shape(info.shape)}, but "
             f"{tensor.reader.label} has {dtypes.name(tensor.dtype)}{describe_shape(tensor.shape)}, so "
             "nothing was restored; use a checkpoint of these variables, or delete this one first"
         )

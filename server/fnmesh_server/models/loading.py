@@ -1,20 +1,23 @@
 """Turns the files of a SavedModel into a model that is ready to be called, but not yet published."""
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from fnmesh_graph.graph_defs import RestoreStep
 from fnmesh_graph.library import Library
-from fnmesh_protos import tensors
+from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
-from fnmesh_protos.v1.mesh_pb2 import LoadEvent
+from fnmesh_protos.v1.mesh_pb2 import LoadEvent, Outline
 from fnmesh_server import sources
+from fnmesh_server.calls import Call
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.models import packing
-from fnmesh_server.models.staging import Staging, free_room
+from fnmesh_server.models.model import DEFAULT_SIGNATURE
+from fnmesh_server.models.staging import Staging
 from fnmesh_server.models.tasks import on_thread
+from fnmesh_server.placement.partitioning import Newcomers, spread
 from fnmesh_storage import model_functions
 from fnmesh_storage.bundle import BundleReader
 from fnmesh_storage.bundle.slices import TensorSlice, select
@@ -60,12 +63,10 @@ async def set_up(
         await on_thread(lambda: Library().adding(functions.everything(), coordinator.has_kernel))
     )
     restores, unused = await on_thread(_plan_restores, functions, saved.variables)
-    room = free_room(coordinator)
-    items = [(restore.step.resource, restore.size) for restore in restores]
-    homes = packing.pack(f"the model in {saved.folder.label}", items, room)
-    progress.total = sum(size for _, size in items) + sum(tensor.size for tensor in unused)
-    await progress.advance(0)
+    progress.total = sum(restore.size for restore in restores) + sum(tensor.size for tensor in unused)
     try:
+        homes = await _homes(coordinator, saved, library, restores, staging.scope)
+        await progress.advance(0)
         for restore, home in zip(restores, homes):
             if restore.is_assignment:
                 await staging.store(restore.step.resource, restore.tensors[0], home)
@@ -81,7 +82,8 @@ async def set_up(
             contents = [tensors.strings([await on_thread(asset.read)], ()) for asset in functions.assets]
             size = sum(len(content.item()) for content in contents)
             # Tables go beside the variables, unless their files alone would not fit there.
-            home = homes[-1] if homes and coordinator.preparer.room(homes[-1]) > size else ""
+            room = coordinator.rooms.free()
+            home = homes[-1] if homes and room.get(homes[-1], 0) > size else max(room, key=room.__getitem__)
             await staging.start(
                 sources.function(library, model_functions.INIT_FUNCTION, {}), contents, home, 0
             )
@@ -89,6 +91,25 @@ async def set_up(
     finally:
         forget_plans(coordinator, library)
     return functions
+
+
+async def _homes(
+    coordinator: Coordinator, saved: SavedModel, library: Library, restores: Sequence[_Restore], scope: str
+) -> list[str]:
+    """The cuts suit the default signature, or else the first."""
+    sizes: Counter[str] = Counter()
+    outlines = {}
+    for restore in restores:
+        sizes[restore.step.resource] += restore.size
+        for tensor in restore.tensors[: restore.is_assignment]:
+            outlines[restore.step.resource] = Outline(dtype=dtypes.to_enum(tensor.dtype), shape=tensor.shape)
+    key = DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in saved.signatures else min(saved.signatures)
+    source = sources.function(library, model_functions.function_name(key), {})
+    inputs = model_functions.flatten(saved.signatures[key].inputs)
+    call = Call(namespace=scope, function=source, arguments=[None] * len(inputs))
+    new = Newcomers(f"the model in {saved.folder.label}", sizes, outlines)
+    homes = await spread(coordinator, new, coordinator.rooms.free(), call)
+    return [homes[restore.step.resource] for restore in restores]
 
 
 def forget_plans(coordinator: Coordinator, library: Library) -> None:

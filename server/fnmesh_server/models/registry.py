@@ -96,7 +96,7 @@ class Registry:
         for key, signature in model.signatures.items():
             names = list(signature.inputs)
             call = call_signature(model, key, names, [None] * len(names), namespace=model.scope)
-            await self._coordinator.explain(call)
+            await self._coordinator.plan(call)
         for warm_up in request.warm_up:
             names = list(warm_up.inputs)
             values = [warm_up.inputs[name] for name in names]

@@ -14,12 +14,13 @@ from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.tensors import Tensor
 from fnmesh_server import sources
 from fnmesh_server.arguments import Argument, Handle
-from fnmesh_server.calls import Call, DeleteVariable
+from fnmesh_server.calls import Call
 from fnmesh_server.catalog import new_scope
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.models import calls
 from fnmesh_server.models.tasks import on_thread, uninterrupted
 from fnmesh_server.planner import Source
+from fnmesh_server.variable_calls import DeletePart
 from fnmesh_storage.bundle.slices import TensorSlice
 
 log = logging.getLogger(__name__)
@@ -102,18 +103,9 @@ class Staging:
         await self._advance(size)
 
 
-def free_room(coordinator: Coordinator) -> dict[str, int]:
-    """The free bytes of each worker that can be counted on, under the name of its first device."""
-    firsts = [worker.devices[0] for worker in coordinator.cluster.workers.values() if worker.devices]
-    room = {device: free for device in firsts if (free := coordinator.preparer.room(device)) >= 0}
-    if not room:
-        raise unavailable("the mesh has no workers; start one with `fnmesh worker --join`")
-    return room
-
-
 async def empty_scope(coordinator: Coordinator, scope: str) -> None:
     deletions = [
-        DeleteVariable(namespace=scope, arguments=[Handle(name)])
+        DeletePart(namespace=scope, arguments=[Handle(name)])
         for name in coordinator.catalog.view(scope).variables
     ]
     for call in deletions:

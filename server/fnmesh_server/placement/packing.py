@@ -1,4 +1,4 @@
-"""Chooses a device for each variable of a model or a checkpoint, before any is written."""
+"""Finds a worker with room for each of some variables, or says by how much they do not fit."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,12 +6,13 @@ from fnmesh_protos.errors import Error, exhausted
 
 
 def pack(what: str, items: Sequence[tuple[str, int]], room: Mapping[str, int]) -> list[str]:
-    """`items` are names and sizes, and `room` has the free bytes of one device on each worker.
+    """`items` are names and sizes, and `room` has the free bytes of each worker.
 
     Neighbours stay together, since what runs on one worker needs no transfers. Only if that leaves gaps
     that are too small do the largest go first.
     """
     sizes = [size for _, size in items]
+    check_total(what, sum(sizes), room)
     in_order = range(len(sizes))
     largest_first = sorted(in_order, key=lambda i: -sizes[i])
     for order, spread in ((in_order, False), (largest_first, False), (largest_first, True)):
@@ -33,18 +34,34 @@ def _assign(
     return homes, left
 
 
-def _no_room(what: str, items: Sequence[tuple[str, int]], room: Mapping[str, int], excess: int) -> Error:
-    total, free, most = sum(size for _, size in items), sum(room.values()), max(room.values())
-    name, largest = max(items, key=lambda item: item[1])
-    if total > free:
-        cause = (
-            f"it needs {total:,} bytes and the workers have {free:,} free, which is {total - free:,} too few"
+def check_total(what: str, total: int, room: Mapping[str, int]) -> None:
+    if total > (free := sum(room.values())):
+        raise _does_not_fit(
+            what,
+            f"it needs {total:,} bytes and the workers have {free:,} free, which is {total - free:,} too few",
         )
-    elif largest > most:
+
+
+def check_each(what: str, room: Mapping[str, int]) -> None:
+    """`room` is what would be left."""
+    for worker, free in room.items():
+        if free < 0:
+            raise _does_not_fit(
+                what, f"what must go to {worker} needs {-free:,} bytes more than is free there"
+            )
+
+
+def _no_room(what: str, items: Sequence[tuple[str, int]], room: Mapping[str, int], excess: int) -> Error:
+    most, (name, largest) = max(room.values()), max(items, key=lambda item: item[1])
+    if largest > most:
         cause = (
             f"its variable {name!r} needs {largest:,} bytes and no worker has more than {most:,} free, "
-            f"which is {largest - most:,} too few"
+            f"which is {largest - most:,} too few, unless it is sharded"
         )
     else:
         cause = f"its variables, each whole on one worker, need {excess:,} bytes more than the fullest has"
+    return _does_not_fit(what, cause)
+
+
+def _does_not_fit(what: str, cause: str) -> Error:
     return exhausted(f"{what} does not fit: {cause}; free some memory, add workers, or raise --memory")

@@ -1,0 +1,114 @@
+"""Records how calls spend their time, as a trace that Perfetto opens."""
+
+import json
+import os
+import queue
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from fnmesh.connection import MESH, Connection
+from fnmesh_protos import rpc
+from fnmesh_protos.errors import Error, unavailable
+from fnmesh_protos.v1.mesh_pb2 import ProfileEvents, ProfileRequest
+
+_Span = ProfileEvents.Span
+
+
+class Profile:
+    """Within its `with` block, it records every call in the mesh's namespace, whichever client makes it."""
+
+    def __init__(self, connection: Connection, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._connection = connection
+        self._spans: list[_Span] = []
+        self._dropped = 0
+        self._failure: Error | None = None
+
+    def __enter__(self) -> Self:
+        self._connection.check_open()
+        self.path.touch()  # a bad path should fail before the work, not after it
+        self._requests: queue.SimpleQueue[ProfileRequest | None] = queue.SimpleQueue()
+        self._requests.put(ProfileRequest(namespace=self._connection.namespace))
+        begun = threading.Event()
+        self._reader = threading.Thread(target=self._read, args=[begun], name="fnmesh-profile", daemon=True)
+        self._reader.start()
+        begun.wait()
+        if self._failure is not None:
+            raise self._failure
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._requests.put(None)
+        self._reader.join()
+        self.path.write_text(json.dumps({"traceEvents": list(_events(self._spans))}))
+        if self._failure is not None or self._dropped:
+            cause = self._failure or f"{self._dropped} spans came faster than they could be read"
+            warnings.warn(f"the profile in {self.path} is not complete: {cause}", stacklevel=2)
+
+    def _read(self, begun: threading.Event) -> None:
+        method = rpc.bind_method(self._connection.channel, MESH["Profile"])
+        try:
+            for events in method(iter(self._requests.get, None), metadata=self._connection.metadata):
+                begun.set()
+                self._spans += events.spans
+                self._dropped += events.dropped_spans
+        except grpc.RpcError as failure:
+            self._failure = self._connection.final_error(failure, True) or unavailable("the connection broke")
+        finally:
+            begun.set()
+
+
+def _events(spans: Sequence[_Span]) -> Iterator[dict[str, Any]]:
+    """The Trace Event format: a process for the coordinator and for each worker, and tracks within each."""
+    by_process: dict[str, list[_Span]] = defaultdict(list)
+    for span in sorted(spans, key=lambda span: (span.start_seconds, -span.seconds)):
+        by_process[span.process].append(span)
+    tid = len(by_process)
+    for pid, process in enumerate(sorted(by_process, key=lambda name: (len(name), name)), 1):
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": process or "coordinator"}}
+        for title, track in _tracks(by_process[process]):
+            tid += 1
+            yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": title}}
+            for span in track:
+                details = {"call": span.call_id, "function": span.function, "bytes": span.bytes}
+                start, stop = _nanoseconds(span)
+                yield {
+                    "ph": "X",
+                    "name": span.name,
+                    "cat": span.category,
+                    "pid": pid,
+                    "tid": tid,
+                    "ts": start / 1000,
+                    "dur": (stop - start) / 1000,
+                    "args": {key: value for key, value in details.items() if value},
+                }
+
+
+def _nanoseconds(span: _Span) -> tuple[int, int]:
+    return round(span.start_seconds * 1e9), round((span.start_seconds + span.seconds) * 1e9)
+
+
+def _tracks(spans: Sequence[_Span]) -> list[tuple[str, list[_Span]]]:
+    """The spans of a track must nest, so those that overlap otherwise get tracks of their own."""
+    tracks: dict[str, list[tuple[list[_Span], list[tuple[int, str]]]]] = defaultdict(list)
+    for span in spans:
+        kind = "calls" if not span.process else span.device.rpartition("/device:")[2] or "variables"
+        kind = "transfers" if span.category == "transfer" else kind
+        start, stop = _nanoseconds(span)
+        for track, open_spans in tracks[kind]:  # noqa: B007 (the one that fits is used below)
+            while open_spans and open_spans[-1][0] <= start:
+                open_spans.pop()
+            if not open_spans or (stop <= open_spans[-1][0] and span.call_id == open_spans[-1][1]):
+                break
+        else:
+            track, open_spans = [], []
+            tracks[kind].append((track, open_spans))
+        track.append(span)
+        open_spans.append((stop, span.call_id))
+    return [(kind, track) for kind in sorted(tracks) for track, _ in tracks[kind]]

@@ -1,0 +1,184 @@
+"""Writes the nodes that give each shard its part of a value."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fnmesh_graph import shard_ops, signatures
+from fnmesh_graph.graph import Graph, Node, Ref
+from fnmesh_graph.passes.constants import small_constant, without_unused
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import Error, invalid
+
+# Each element of the result depends only on that element of the operands.
+ELEMENTWISE = frozenset({
+    "Abs", "Add", "AddN", "AddV2", "Cast", "Ceil", "ClipByValue", "Div", "DivNoNan", "EnsureShape", "Equal",
+    "Exp", "Expm1", "Floor", "Greater", "GreaterEqual", "Identity", "IsFinite", "IsInf", "IsNan", "Less",
+    "LessEqual", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul",
+    "MulNoNan", "Neg", "NotEqual", "OnesLike", "Pow", "RealDiv", "Reciprocal", "Relu", "Round", "Rsqrt",
+    "SelectV2", "Sigmoid", "Sign", "Snapshot", "Sqrt", "Square", "SquaredDifference", "StopGradient", "Sub",
+    "Tanh", "ZerosLike",
+})  # fmt: skip
+_FRESH_RANDOM = frozenset({"RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt"})
+_KEYED_RANDOM = frozenset(
+    {"StatelessRandomUniformV2", "StatelessRandomNormalV2", "StatelessTruncatedNormalV2"}
+)
+_SCATTERS = frozenset({"ScatterNd", "UnsortedSegmentSum"})
+# Ops that make a tensor of any size from little, with the position of the input that gives the size.
+_MAKERS = (
+    {"Fill": 0, "BroadcastTo": 1}
+    | dict.fromkeys(_FRESH_RANDOM | _KEYED_RANDOM, 0)
+    | dict.fromkeys(_SCATTERS, 2)
+)
+# How far behind an operand to look for such an op.
+_MAX_DEPTH = 64
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]  # of the whole variable
+    bounds: tuple[int, ...]  # the first row of each shard, and then the number of rows
+    homes: tuple[str, ...]
+
+    def spans(self) -> Iterator[dict[str, int]]:
+        """The attributes that tell an op of each shard."""
+        for start, stop in itertools.pairwise(self.bounds):
+            yield {"start": start, "stop": stop, "rows": self.bounds[-1]}
+
+
+class Split(NamedTuple):
+    """A value as an edge for each shard."""
+
+    layout: Layout
+    refs: tuple[Ref, ...]
+    is_computed: bool = False  # then only its rank and its rows are known to be the variable's
+
+
+def assembled(what: str) -> Error:
+    return invalid(
+        f"{what} would assemble a sharded variable whole; look up its rows with a gather, update it "
+        "by rows or element by element, with slots that are sharded alike, or do not shard it"
+    )
+
+
+class Splitter:
+    """Collects the nodes of one graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.splits: dict[Ref, Split] = {}
+        self.dtypes = graph.dtypes()
+        self.nodes: dict[str, Node] = {}
+        self.optional: set[str] = set()  # nodes that are dropped unless something needs them
+        self._parts: dict[tuple[Ref, tuple[int, ...], int, bool], tuple[Ref, ...]] = {}
+        self._made: dict[tuple[Ref, int, int], bool] = {}
+        self._serials = itertools.count()
+
+    def add(self, node: Node) -> Node:
+        if node.name in self.nodes:
+            node = replace(node, name=f"{node.name}:{next(self._serials)}")
+        self.nodes[node.name] = node
+        self.dtypes.update(zip(node.outputs, node.dtypes))
+        return node
+
+    def add_beside(
+        self, node: Node, op: str, inputs: Sequence[Ref], dtypes: Sequence[DType], **attrs: Any
+    ) -> Node:
+        """A step on the way to or from the shards of `node`, which is blamed if it fails."""
+        name = f"{node.name}/{op.removeprefix('_')}"
+        return self.add(Node(name, op, tuple(inputs), tuple(dtypes), attrs, node.after, origin=node.origin))
+
+    def finish(self, results: Sequence[Ref]) -> tuple[Node, ...]:
+        kept = without_unused(list(self.nodes.values()), results, self.optional)
+        for node in kept:
+            if node.op in _FRESH_RANDOM and node.name in self.optional:
+                raise node.origin.blame(assembled("using these random numbers both whole and by shard"))
+        return kept
+
+    def on_shards(self, node: Node, layout: Layout, columns: Sequence[Sequence[Ref]]) -> list[Node]:
+        """A copy of the node for each shard. `columns` has each of its inputs for each shard."""
+        copies = []
+        for index, (home, span, *inputs) in enumerate(zip(layout.homes, layout.spans(), *columns)):
+            copy = replace(node, inputs=tuple(inputs), device=home, beside=(), must_compile=False)
+            if node.op == "EnsureShape" and (shape := node.attrs["shape"]) and shape[0] == span["rows"]:
+                copy = replace(
+                    copy, attrs={**node.attrs, "shape": (span["stop"] - span["start"], *shape[1:])}
+                )
+            elif node.op in _KEYED_RANDOM:
+                copy = replace(copy, op=shard_ops.RANDOM_ROWS, attrs={**node.attrs, **span, "op": node.op})
+            copies.append(self.add(replace(copy, name=f"{node.name}/shard:{index}")))
+        return copies
+
+    def parts(self, user: Node, ref: Ref, layout: Layout, broadcasts: bool = True) -> tuple[Ref, ...]:
+        """An operand's part for each shard. One that is made from little is never made whole."""
+        if (split := self.splits.get(ref)) is not None:
+            if split.layout.bounds != layout.bounds or len(split.layout.shape) != len(layout.shape):
+                raise assembled(f"{user.op} on variables that are sharded differently")
+            return split.refs
+        key = (ref, layout.bounds, len(layout.shape), broadcasts)
+        if key not in self._parts:
+            if self._is_made(ref, layout, _MAX_DEPTH):
+                self._parts[key] = self._make_parts(self.nodes[ref.name], layout)
+            elif broadcasts and (value := small_constant(ref, self.nodes)) is not None and not value.ndim:
+                self._parts[key] = (ref,) * len(layout.homes)
+            else:
+                self._parts[key] = self._narrow(user, shard_ops.ROWS_OF, ref, layout, broadcasts)
+        return self._parts[key]
+
+    def route(self, node: Node, layout: Layout) -> dict[int, tuple[Ref, ...]]:
+        """Each shard's own indices of an update and its own values, by their positions among the inputs."""
+        names = [arg.name for arg in signatures.signature(node.op).input_arg]
+        at_indices, at_values = (
+            next(position for position, name in enumerate(names) if name in wanted)
+            for wanted in (("indices", "segment_ids"), ("updates", "grad", "data"))
+        )
+        given = node.inputs[at_indices], node.inputs[at_values]
+        if any(ref in self.splits for ref in given):
+            raise assembled(node.op)
+        types = [self.dtypes[ref] for ref in given]
+        attrs: Mapping[str, Any] = {
+            "Tindices": types[0],
+            "T": types[1],
+            "nd": "ScatterNd" in node.op or node.op.startswith("TensorScatter"),
+            "drops_negative": node.op == "UnsortedSegmentSum",
+        }
+        routes = [
+            self.add_beside(node, shard_ops.OWN_ROWS, given, types, **attrs, **span).outputs
+            for span in layout.spans()
+        ]
+        return dict(zip((at_indices, at_values), zip(*routes)))
+
+    def _is_made(self, ref: Ref, layout: Layout, depth: int) -> bool:
+        """Whether a value with all the variable's rows comes, element by element, from one of `_MAKERS`."""
+        node, rank, rows = self.nodes.get(ref.name), len(layout.shape), layout.shape[0]
+        if node is None or not depth or node.attrs.get("bad_indices_policy") == "IGNORE":
+            return False
+        if node.op in _MAKERS:
+            size = small_constant(node.inputs[_MAKERS[node.op]], self.nodes)
+            return size is None or (size.shape in ((), (rank,)) and size.flat[0] == rows)
+        if (ref, rank, rows) not in self._made:
+            self._made[ref, rank, rows] = node.op in ELEMENTWISE and any(
+                self._is_made(source, layout, depth - 1) for source in node.inputs
+            )
+        return self._made[ref, rank, rows]
+
+    def _make_parts(self, node: Node, layout: Layout) -> tuple[Ref, ...]:
+        self.optional.add(node.name)
+        columns: dict[int, Sequence[Ref]] = {}
+        if node.op in ELEMENTWISE:
+            columns.update((i, self.parts(node, ref, layout)) for i, ref in enumerate(node.inputs))
+        elif node.op not in _KEYED_RANDOM:
+            at, is_even = _MAKERS[node.op], node.op in ("Fill", "BroadcastTo")
+            columns[at] = self._narrow(node, shard_ops.SHAPE_OF_ROWS, node.inputs[at], layout, is_even)
+        if node.op == "BroadcastTo":
+            columns[0] = self.parts(node, node.inputs[0], layout)
+        elif node.op in _SCATTERS:
+            columns.update(self.route(node, layout))
+        inputs = [columns.get(i, [ref] * len(layout.homes)) for i, ref in enumerate(node.inputs)]
+        return tuple(Ref(copy.name) for copy in self.on_shards(node, layout, inputs))
+
+    def _narrow(self, user: Node, op: str, ref: Ref, layout: Layout, broadcasts: bool) -> tuple[Ref, ...]:
+        dtype = self.dtypes[ref]
+        attrs: Mapping[str, Any] = {"T": dtype, "rank": len(layout.shape), "broadcasts": broadcasts}
+        return tuple(
+            Ref(self.add_beside(user, op, [ref], [dtype], **attrs, **span).name) for span in layout.spans()
+        )

@@ -1,0 +1,50 @@
+"""The ops with which a plan uses a variable whose rows are split among devices."""
+
+from fnmesh_graph.ops import internal
+
+_T = ' attr { name: "T" type: "type" }'
+_INDICES = 'input_arg { name: "indices" type_attr: "Tindices" } '
+_LOCAL = 'output_arg { name: "local" type_attr: "Tindices" } '
+# With `nd`, the last axis of the indices holds coordinates, of which the first is the row.
+_INDEXING = ' attr { name: "Tindices" type: "type" } attr { name: "nd" type: "bool" }'
+# A shard has the rows from `start` to `stop`, of `rows` in all.
+_SHARD = "".join(f' attr {{ name: "{name}" type: "int" }}' for name in ("start", "stop", "rows"))
+# With `broadcasts`, what has fewer axes than the variable, or a single row, is the same for every shard.
+_OPERAND = (
+    'input_arg { name: "x" type_attr: "T" } output_arg { name: "y" type_attr: "T" }'
+    ' attr { name: "rank" type: "int" } attr { name: "broadcasts" type: "bool" }' + _T + _SHARD
+)
+
+# Those of the indices that fall in a shard, counted from its first row.
+OWN_IDS = internal("_OwnIds", _INDICES + _LOCAL + _INDEXING + _SHARD)
+# The same, with their values. With `drops_negative`, a negative index is no error.
+OWN_ROWS = internal(
+    "_OwnRows",
+    _INDICES
+    + 'input_arg { name: "values" type_attr: "T" } '
+    + _LOCAL
+    + 'output_arg { name: "own" type_attr: "T" } attr { name: "drops_negative" type: "bool" }'
+    + _T
+    + _INDEXING
+    + _SHARD,
+)
+# What each shard found, in the order of the indices.
+STITCH = internal(
+    "_Stitch",
+    _INDICES
+    + 'input_arg { name: "found" type_attr: "T" number_attr: "N" } output_arg { name: "y" type_attr: "T" }'
+    + ' attr { name: "N" type: "int" } attr { name: "bounds" type: "list(int)" }'
+    + _T
+    + _INDEXING,
+)
+# A shard's part of a tensor; and of a shape, or a count of rows.
+ROWS_OF = internal("_RowsOf", _OPERAND)
+SHAPE_OF_ROWS = internal("_ShapeOfRows", _OPERAND)
+# A shard's part of what a stateless random op would give, without the rest.
+RANDOM_ROWS = internal(
+    "_RandomRows",
+    'input_arg { name: "shape" type_attr: "Tshape" } input_arg { name: "key" type: DT_UINT64 } '
+    'input_arg { name: "counter" type: DT_UINT64 } input_arg { name: "alg" type: DT_INT32 } '
+    'output_arg { name: "y" type_attr: "dtype" } attr { name: "dtype" type: "type" } '
+    'attr { name: "Tshape" type: "type" } attr { name: "op" type: "string" }' + _SHARD,
+)

@@ -1,0 +1,97 @@
+"""Describes a plan for its user, with the sizes that a worker finds for its tensors."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fnmesh_graph import portable
+from fnmesh_graph.graph import Graph
+from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.errors import Error
+from fnmesh_protos.v1 import mesh_pb2 as pb
+from fnmesh_protos.v1.link_pb2 import Measure
+from fnmesh_server import limits, sources
+from fnmesh_server.arguments import Handle
+from fnmesh_server.calls import Call
+from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.planner import Plan
+
+UNKNOWN = -1
+
+
+async def explain(coordinator: Coordinator, call: Call, name: str) -> pb.Plan:
+    plan = await coordinator.plan(call)
+    outlines = [outline_of(variable.info) for variable in call.parts]
+    return describe(plan, name, await measure(coordinator, plan.placed, call, outlines))
+
+
+def describe(plan: Plan, name: str, input_bytes: Sequence[Sequence[int]] | None = None) -> pb.Plan:
+    described = pb.Plan(function=name)
+    sizes: dict[str, int] = {}
+    for node, measured in zip(plan.placed.walk(), input_bytes or _unmeasured(plan.placed)):
+        sizes.update((f"{ref.name}:{ref.output}", size) for ref, size in zip(node.inputs, measured))
+        described.nodes.add(
+            name=node.name,
+            op=node.op,
+            device=node.device,
+            reason=node.reason,
+            inputs=[ref.name for ref in node.inputs],
+            input_outputs=[ref.output for ref in node.inputs],
+            input_bytes=measured,
+        )
+    for tensor, source, to in plan.transfers:
+        described.transfers.add(
+            tensor=tensor, source=source, destination=to, bytes=sizes.get(tensor, UNKNOWN)
+        )
+    return described
+
+
+def outline_of(info: pb.VariableInfo | None) -> pb.Outline | None:
+    return None if info is None else pb.Outline(dtype=info.dtype, shape=info.shape)
+
+
+async def measure(
+    coordinator: Coordinator,
+    graph: Graph,
+    call: Call,
+    states: Sequence[pb.Outline | None],
+    guess: bool = False,
+) -> list[list[int]]:
+    """The bytes of the inputs of each node that `walk` gives. With `guess`, a size that is left open is 1."""
+    args = [*_tensor_args(call, guess), *(pb.Value(outline=outline) for outline in states)]
+    encoded = await asyncio.to_thread(
+        lambda: Measure(graphs=portable.encode(graph), args=args).SerializeToString()
+    )
+    measuring = Call(
+        namespace=call.namespace,
+        function=sources.MEASURE,
+        arguments=[np.frombuffer(encoded, np.uint8)],
+        deadline=asyncio.get_running_loop().time() + limits.MEASURE_SECONDS,
+    )
+    try:
+        sizes = iter((await coordinator.run(measuring)).results[0].tolist())
+    except Error:  # a plan is worth having without its sizes
+        return list(_unmeasured(graph))
+    return [list(itertools.islice(sizes, len(node.inputs))) for node in graph.walk()]
+
+
+def _unmeasured(graph: Graph) -> Iterator[list[int]]:
+    return ([UNKNOWN] * len(node.inputs) for node in graph.walk())
+
+
+def _tensor_args(call: Call, guess: bool) -> Iterator[pb.Value]:
+    assert call.claimed is not None
+    given = iter(call.tensors)
+    for argument, arg in zip(call.arguments, call.claimed.args):
+        if isinstance(argument, Handle):
+            continue
+        array = None if argument is None else next(given)
+        shape = arg.shape if array is None else array.shape
+        if array is not None and array.size <= tensors.MAX_RANK and array.dtype.kind in "iu":
+            yield pb.Value(tensor=tensors.to_proto(array))  # it may decide a shape
+        elif shape is not None and (guess or UNKNOWN not in shape):
+            yield pb.Value(outline=pb.Outline(dtype=dtypes.to_enum(arg.dtype), shape=map(abs, shape)))
+        else:
+            yield pb.Value()

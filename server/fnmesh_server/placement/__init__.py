@@ -1,0 +1,1 @@
+"""Chooses the workers on which new variables live."""

@@ -1,0 +1,61 @@
+"""Answers the Place RPC."""
+
+from collections.abc import Mapping, Sequence
+
+from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.v1.mesh_pb2 import NewVariable, PlaceResponse, VariableInfo
+from fnmesh_server.calls import Call
+from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.placement import packing
+from fnmesh_server.placement.partitioning import Newcomers, spread
+
+# How many variables may each be beside the next.
+_MAX_CHAIN = 8
+
+
+async def place(
+    coordinator: Coordinator, namespace: str, variables: Sequence[NewVariable], call: Call | None
+) -> PlaceResponse:
+    """Those that say where they go take their room first, and the others are spread over the rest."""
+    what = f"the variable {variables[0].name!r}" if len(variables) == 1 else "the model"
+    named = {name for new in variables for name in (new.name, new.beside)}
+    infos = {name: info for name in named if (info := coordinator.catalog.describe(namespace, name))}
+    absent = {new.name: new for new in variables if new.name not in infos}
+    sizes = {
+        name: tensors.count_elements(new.outline.shape) * dtypes.from_enum(new.outline.dtype).itemsize
+        for name, new in absent.items()
+    }
+    room = coordinator.rooms.free()
+    packing.check_total(what, sum(sizes.values()), room)
+    chains = {name: _chain(new, absent) for name, new in absent.items()}
+    leaders = {}
+    for name in sorted(absent, key=lambda name: len(chains[name])):
+        new, first = absent[name], chains[name][-1]
+        if first.device or first.beside or first.shards > 1:
+            shards = coordinator.rooms.shards(
+                new, new.outline.shape, sizes[name], infos.get(new.beside), room
+            )
+            infos[name] = VariableInfo(device=shards[0].device, shape=new.outline.shape)
+            infos[name].shards.extend(shards if len(shards) > 1 else ())
+        else:
+            leaders[name] = first.name
+    packing.check_each(what, room)
+    outlines = {name: new.outline for name, new in absent.items()}
+    loose = Newcomers(what, {name: sizes[name] for name in absent if name in leaders}, outlines, leaders)
+    homes = await spread(coordinator, loose, room, call)
+    for name, info in infos.items():
+        homes[name] = ",".join(shard.device for shard in info.shards) or info.device
+    return PlaceResponse(devices=[homes[new.name] for new in variables])
+
+
+def _chain(new: NewVariable, absent: Mapping[str, NewVariable]) -> list[NewVariable]:
+    """The variable, the new one that it is beside, and so on."""
+    chain = [new]
+    while chain[-1].beside in absent:
+        chain.append(absent[chain[-1].beside])
+        if len(chain) > _MAX_CHAIN:
+            raise invalid(
+                f"{new.name!r} is beside a circle or a long chain of variables; name the first of them"
+            )
+    return chain

@@ -1,0 +1,334 @@
+"""A sharded variable must behave as a whole one does in TensorFlow."""
+
+import asyncio
+import json
+import uuid
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from grpc import StatusCode
+
+import fnmesh
+from fnmesh import placing
+from tests import traced
+from tests.large_models.conftest import MIB
+from tests.server.support import refused
+
+ROWS, WIDTH = 23, 5
+IDS = np.array([[22, 0, 7], [8, 7, 15]])
+
+
+def table_values(seed=0, shape=(ROWS, WIDTH)):
+    return np.random.default_rng(seed).uniform(0.5, 1.5, shape).astype(np.float32)
+
+
+def register(mesh, function, args, shards):
+    """The function with its captured variables on the mesh, those with the table's rows in shards."""
+    concrete = traced.trace(function, *map(tf.TensorSpec.from_tensor, map(tf.constant, args)))
+    by_handle = {id(variable.handle): variable for variable in concrete.variables}
+    local = [by_handle[id(tensor)] for tensor in concrete.captured_inputs]
+    remote = [
+        mesh.variable(uuid.uuid4().hex, v.numpy(), shards=shards if v.shape[:1] == [ROWS] else 1)
+        for v in local
+    ]
+    return mesh.register(traced.library_of(concrete)), local, remote
+
+
+def assert_as_in_tensorflow(mesh, function, *args, shards=3):
+    ours, local, remote = register(mesh, function, args, shards)
+    for _ in range(2):
+        wanted = [t for t in tf.nest.flatten(tf.function(function)(*map(tf.constant, args))) if t is not None]
+        for got, want in zip(ours(*args, *remote), wanted, strict=True):
+            traced.assert_close(got, want)
+    for theirs, mine in zip(local, remote):
+        traced.assert_close(mine.read(), theirs.numpy())
+
+
+def handle(variable):
+    variable.value()  # a raw op does not tell the trace which variable it uses
+    return variable.handle
+
+
+def rows_for(ids):
+    return tf.cast(ids[..., None], tf.float32) + tf.range(WIDTH, dtype=tf.float32)
+
+
+def in_loop(table, ids):
+    total = tf.zeros([3, WIDTH])
+    for step in tf.range(2):
+        total += tf.gather(table, ids[step])
+        table.scatter_add(tf.IndexedSlices(total, ids[step]))
+    return total
+
+
+def in_branch(table, ids):
+    if ids[0, 0] > 3:
+        table.scatter_sub(tf.IndexedSlices(rows_for(ids[0]), ids[0]))
+    return tf.gather(table, ids)
+
+
+def read_then_write(table, ids):
+    before = table.read_value()
+    table.scatter_update(tf.IndexedSlices(-rows_for(ids[0]), ids[0]))
+    return tf.gather(before, ids), tf.gather(table, ids)
+
+
+def dense(table, ids):
+    spread = tf.math.unsorted_segment_sum(rows_for(ids), ids - 1, ROWS)
+    table.assign(tf.sqrt(tf.abs(table * 0.5 + spread)) + tf.range(WIDTH, dtype=tf.float32), read_value=False)
+    table.assign_add(tf.scatter_nd(ids[0][:, None], rows_for(ids[0]), [ROWS, WIDTH]), read_value=False)
+    table.assign_sub(tf.ones([ROWS, WIDTH]) * tf.range(ROWS, dtype=tf.float32)[:, None], read_value=False)
+    return tf.gather(tf.square(table), ids)
+
+
+USES = {
+    "gather": lambda table, ids: tf.gather(table, ids),
+    "gather of a scalar": lambda table, ids: tf.gather(table, ids[0, 2]),
+    "gather of nothing": lambda table, ids: tf.gather(table, ids[:0]),
+    "narrow indices": lambda table, ids: tf.gather(table, tf.cast(ids, tf.int32)),
+    "read and gather": lambda table, ids: tf.gather(tf.convert_to_tensor(table), ids),
+    "embedding_lookup": lambda table, ids: tf.nn.embedding_lookup(table, ids, max_norm=1.0),
+    "gather_nd": lambda table, ids: table.gather_nd(tf.stack([ids, ids % WIDTH], -1)),
+    "shape": lambda table, ids: tf.raw_ops.VariableShape(input=handle(table)),
+    "scatter_add": lambda table, ids: [table.scatter_add(tf.IndexedSlices(rows_for(ids), ids)), ids][1],
+    "scatter a scalar": lambda table, ids: [
+        tf.raw_ops.ResourceScatterMul(resource=handle(table), indices=ids, updates=2.0),
+        ids,
+    ][1],
+    "scatter_nd": lambda table, ids: [table.scatter_nd_add(ids[..., None], rows_for(ids)), ids][1],
+    "loop": in_loop,
+    "branch": in_branch,
+    "read then write": read_then_write,
+    "dense": dense,
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_function_does_not_see_the_shards(mesh, use):
+    table = tf.Variable(table_values())
+    assert_as_in_tensorflow(mesh, lambda ids: use(table, ids), IDS)
+
+
+def test_optimizer_ops_update_each_shard_with_its_slots(mesh):
+    table, slot = tf.Variable(table_values()), tf.Variable(table_values(1))
+
+    def step(ids, gradient):
+        common = {"var": handle(table), "accum": handle(slot), "lr": 0.1}
+        tf.raw_ops.ResourceSparseApplyAdagrad(**common, grad=rows_for(ids), indices=ids)
+        tf.raw_ops.ResourceApplyAdagrad(**common, grad=gradient)
+        return tf.gather(slot, ids)
+
+    assert_as_in_tensorflow(mesh, step, IDS.ravel(), table_values(2), shards=4)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad", "RMSprop"])
+def test_keras_trains_a_sharded_embedding(mesh, name):
+    embedding, head = tf.keras.layers.Embedding(ROWS, WIDTH), tf.keras.layers.Dense(1)
+    head(embedding(IDS))
+    weights, optimizer = embedding.weights + head.weights, getattr(tf.keras.optimizers, name)(0.1)
+    optimizer.build(weights)
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(head(embedding(ids)) - 1))
+        optimizer.apply(tape.gradient(loss, weights), weights)
+        return loss
+
+    assert_as_in_tensorflow(mesh, step, IDS)
+
+
+def test_seeded_lookups_and_updates_match_numpy(mesh):
+    random = np.random.default_rng(7)
+    for shards in (2, 5, ROWS):
+        expected = table_values(shards)
+        table = mesh.variable(f"table{shards}", expected, shards=shards)
+        for _ in range(10):
+            ids = random.integers(0, ROWS, random.integers(0, 4, random.integers(0, 3)))
+            updates = random.normal(size=(*ids.shape, WIDTH)).astype(np.float32)
+            mesh.run_op("ResourceScatterAdd", table, ids, updates)
+            np.add.at(expected, ids, updates)
+            np.testing.assert_allclose(table.read_rows(ids), expected[ids], atol=1e-5)
+        np.testing.assert_allclose(table.read(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("use", "node"),
+    [
+        (lambda table: tf.matmul(tf.ones([1, ROWS]), table, name="scores"), "scores"),
+        (lambda table: tf.reduce_sum(table, name="total"), "total"),
+        (lambda table: tf.gather(table, [0], axis=1, name="column"), "column"),
+        (lambda table: tf.multiply(table, 2.0, name="doubled"), "doubled"),
+    ],
+)
+def test_assembling_a_table_is_refused_by_the_name_of_the_node(mesh, use, node):
+    table = tf.Variable(table_values())
+    function, _, remote = register(mesh, lambda: use(table), [], 3)
+    with pytest.raises(fnmesh.Error, match="assemble a sharded variable") as raised:
+        function(*remote)
+    assert (raised.value.code, raised.value.node) == (StatusCode.INVALID_ARGUMENT, node)
+
+
+def test_a_bad_index_fails_the_call_on_every_shard(mesh):
+    table = mesh.variable("table", table_values(), shards=3)
+    for bad in (ROWS, -1):
+        with refused("INVALID_ARGUMENT", rf"{bad} is not in \[0, {ROWS}\)"):
+            table.assign_rows([0, 10, bad], np.zeros((3, WIDTH), np.float32))
+    np.testing.assert_array_equal(table.read(), table_values())
+
+
+def test_it_is_one_variable_to_its_user(mesh):
+    values = table_values(shape=(100 * MIB // 4096, 1024))  # no two workers could hold it
+    table = mesh.variable("table", values, shards=3)
+    assert list(mesh.variables) == ["table"]
+    assert mesh.variables["table"].shape == table.shape == values.shape
+    assert len({shard.device for shard in table.shards}) == 3
+    assert [w.memory_used for w in mesh.workers()] == [shard.rows * 4096 for shard in table.shards]
+    table.assign(values[::-1])
+    table.assign_rows(slice(1, 3), 0.0)
+    np.testing.assert_array_equal(
+        table.read_rows([0, 1, len(values) - 1]), [values[-1], 0 * values[0], values[0]]
+    )
+    with refused("INVALID_ARGUMENT", "must have shape"):
+        table.assign(values[:5])
+    with refused("ALREADY_EXISTS"):
+        mesh.variable("table", values[:5], shards=2)
+    table.delete()
+    assert not mesh.variables
+
+
+def test_a_name_can_return_with_other_shards_and_be_found_by_name(mesh):
+    def look_up(ids):
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[ROWS, WIDTH], shared_name="table")
+        return tf.raw_ops.ResourceGather(resource=handle, indices=ids, dtype=tf.float32)
+
+    function = mesh.register(traced.library_of(traced.trace(look_up, tf.TensorSpec(None, tf.int64))))
+    for shards in (3, 1, 2):
+        table = mesh.variable("table", table_values(shards), shards=shards)
+        np.testing.assert_array_equal(function(IDS)[0], table_values(shards)[IDS])
+        table.delete()
+
+
+def test_slots_follow_their_table_and_strings_can_be_sharded(mesh):
+    table = mesh.variable("table", table_values(), ["/task:2", "/task:0"], shards=2)
+    assert [shard.device.split("/")[3] for shard in table.shards] == ["task:2", "task:0"]
+    assert mesh.variable("slot", np.zeros(ROWS), beside=table).shards == table.shards
+    assert mesh.variable("step", 0, beside="table").device == table.device
+    words = mesh.variable("words", ["a", "bb", "ccc"], shards=2)
+    assert words.read_rows([2, 0]).tolist() == [b"ccc", b"a"]
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "match"),
+    [
+        (1.0, {"shards": 2}, "is a scalar"),
+        ([1.0], {"shards": 2}, "has only 1 rows"),
+        ([1.0], {"shards": 0}, "at least one shard"),
+        ([1.0] * 4, {"shards": 3, "device": ["/task:0", "/task:1"]}, "one device for each shard"),
+    ],
+)
+def test_bad_shards_are_refused(mesh, value, options, match):
+    with refused("INVALID_ARGUMENT", match):
+        mesh.variable("table", value, **options)
+
+
+def test_a_table_that_does_not_fit_leaves_no_shard(mesh):
+    mesh.variable("ballast", np.zeros(40 * MIB, np.uint8), "/task:1")
+    with refused("RESOURCE_EXHAUSTED"):
+        mesh.variable("table", np.zeros((3, 10 * MIB), np.uint8), ["/task:0", "/task:1", "/task:2"], shards=3)
+    assert [worker.memory_used for worker in mesh.workers()] == [0, 40 * MIB, 0]
+
+
+INITIALIZERS = {
+    "uniform": lambda shape: tf.random.stateless_uniform(shape, [1, 2], -0.05, 0.05),
+    "normal": lambda shape: tf.random.stateless_normal(shape, [1, 2], 3.0),
+    "truncated": lambda shape: tf.random.stateless_truncated_normal(shape, [1, 2]),
+    "wide": lambda shape: tf.cast(
+        tf.random.stateless_truncated_normal(shape, [3, 4], dtype=tf.float64), tf.float32
+    ),
+    "constant": lambda shape: 0.1 * tf.ones(shape),
+    "identity": lambda shape: tf.eye(*shape),
+}
+
+
+def initialized(mesh, initializer, shape, shards):
+    library = traced.library_of(traced.trace(lambda: initializer(shape)))
+    library = fnmesh.definitions.read_library(library)
+    new = placing.NewVariable("table", np.dtype(np.float32), shape, shards=shards, initializer=library)
+    return placing.create(mesh, [new])[0]
+
+
+@pytest.mark.parametrize("initializer", INITIALIZERS.values(), ids=INITIALIZERS)
+def test_each_shard_initializes_its_own_rows(mesh, initializer):
+    table = initialized(mesh, initializer, (ROWS, WIDTH), 3)
+    traced.assert_close(table.read(), initializer((ROWS, WIDTH)), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "initializer", [INITIALIZERS["uniform"], INITIALIZERS["truncated"], tf.random.normal]
+)
+def test_an_initializer_needs_no_more_room_than_its_shards(mesh, initializer):
+    table = initialized(mesh, initializer, (120 * MIB // 256, 64), 3)
+    rows = table.read_rows([0, table.shards[0].rows])
+    assert rows.std() > 0.01 and not np.array_equal(*rows)
+
+
+def test_an_initializer_must_give_the_shape_that_it_declares(mesh):
+    for shards in (1, 3):
+        with refused("INVALID_ARGUMENT"):
+            initialized(mesh, lambda shape: tf.zeros([ROWS, WIDTH + 1]), (ROWS, WIDTH), shards)
+    assert not mesh.variables
+
+
+def test_only_the_rows_travel(mesh, tmp_path):
+    table = tf.Variable(table_values(shape=(ROWS, 50_000)))
+
+    def step(ids):
+        rows = tf.gather(tf.convert_to_tensor(table), ids)
+        table.scatter_add(tf.IndexedSlices(tf.tanh(rows), ids))
+
+    ids = np.array([0, 22])
+    function, _, remote = register(mesh, step, [ids], 3)
+    with mesh.profile(tmp_path / "trace.json"):
+        function(ids, *remote)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    moved = sum(event["args"].get("bytes", 0) for event in events if event.get("cat") == "transfer")
+    assert 0 < moved <= 2 * len(ids) * 200_100
+
+
+def test_checkpoints_and_snapshots_hold_the_whole_table(mesh, tmp_path):
+    table = mesh.variable("table", table_values(), shards=3)
+    assert mesh.save(tmp_path / "ckpt") == ["table"]
+    np.testing.assert_array_equal(tf.train.load_variable(str(tmp_path / "ckpt"), "table"), table_values())
+    table.assign(table_values(1))
+    assert mesh.restore(tmp_path / "ckpt") == ["table"]
+    assert mesh.variables["table"].shards == table.shards
+    blocks = list(mesh.snapshot([table]))
+    assert [(name, start) for name, start, _ in blocks] == [("table", 0), ("table", 8), ("table", 16)]
+    np.testing.assert_array_equal(np.concatenate([block for *_, block in blocks]), table_values())
+
+
+def test_an_abandoned_snapshot_lets_writers_go_on(mesh):
+    table = mesh.variable("table", np.zeros((60, MIB), np.uint8), shards=3)
+    blocks = mesh.snapshot([table])
+    next(blocks)
+    blocks.close()
+    table.assign_rows([0], 1, timeout=60)
+    assert table.read_rows([0]).all()
+
+
+def test_shards_outlive_a_restart_and_serve_asyncio(tmp_path):
+    expected = table_values(shape=(ROWS, 5000))
+    with fnmesh.local(state=tmp_path) as mesh:
+        table = mesh.variable("table", expected, shards=3)
+        table.assign_rows([0, 22], 9.0)
+        expected[[0, 22]] = 9
+
+    async def check(address):
+        async with fnmesh.aio.connect(address) as mesh:
+            again = (await mesh.variables)["table"]
+            assert again.shards == table.shards
+            np.testing.assert_array_equal(await again.read_rows(slice(None)), expected)
+
+    with fnmesh.local(state=tmp_path) as mesh:
+        asyncio.run(check(mesh.address))

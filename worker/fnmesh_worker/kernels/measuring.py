@@ -1,0 +1,100 @@
+"""Finds the sizes of a graph's tensors by tracing its kernels, without computing anything large."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnmesh_graph import ops, portable, shard_ops
+from fnmesh_graph.graph import Graph, Node, Ref
+from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1.link_pb2 import Measure
+from fnmesh_protos.v1.mesh_pb2 import Value
+from fnmesh_worker.execution import analysis
+from fnmesh_worker.kernels import checks
+from fnmesh_worker.kernels.registry import Backend, BoundKernel, host_kernel
+
+# Host ops whose result has the shape of one of their inputs, and the position of that input.
+_SHAPED_LIKE = {"LookupTableFindV2": 1} | dict.fromkeys(
+    ("Identity", "AsString", "StringToNumber", "StringToHashBucket", "StringToHashBucketFast"), 0
+)
+
+
+class _Strings(NamedTuple):
+    """JAX cannot trace strings, and their bytes depend on their values."""
+
+    shape: tuple[int, ...]
+
+
+@host_kernel(ops.MEASURE)
+def measure(request: Tensor) -> Tensor:
+    parsed = Measure.FromString(request.tobytes())
+    sizes: list[int] = []
+
+    def trace() -> None:
+        with checks.tracing(jnp.zeros(2, np.uint64)):
+            _follow(portable.decode(parsed.graphs), [_argument(value) for value in parsed.args], sizes)
+
+    jax.eval_shape(trace)
+    return np.array(sizes, np.int64)
+
+
+def _argument(value: Value) -> Any:
+    if value.HasField("outline"):
+        return _any_tensor(value.outline.shape, dtypes.from_enum(value.outline.dtype))
+    return tensors.from_proto(value.tensor) if value.HasField("tensor") else None
+
+
+def _any_tensor(shape: Sequence[int], dtype: DType) -> Any:
+    if dtypes.is_numeric(dtype):
+        return jnp.zeros(tuple(shape), dtype)
+    return _Strings(tuple(shape)) if dtype == dtypes.STRING else None
+
+
+def _follow(graph: Graph, args: Sequence[Any], sizes: list[int]) -> list[Any]:
+    """Notes the sizes in the order of `Graph.walk`. None stands for a value of which nothing is known."""
+    values = {Ref(arg.name): value for arg, value in zip(graph.args, args)}
+    deciders = analysis.shape_deciders(graph)
+    for node in graph.nodes:
+        inputs = [values.get(ref) for ref in node.inputs]
+        sizes += [
+            math.prod(value.shape) * value.dtype.itemsize if isinstance(value, jax.Array | np.ndarray) else -1
+            for value in inputs
+        ]
+        if node.bodies:
+            # A loop is measured at its first step, and a branch gives what its first body does.
+            outputs, *_ = [_follow(body, inputs[node.op == ops.CASE :], sizes) for body in node.bodies]
+        else:
+            try:
+                outputs = _outputs(node, inputs, node.name in deciders)
+            except Exception:  # whatever a kernel makes of a value that is not known
+                outputs = []
+        values.update(zip(node.outputs, outputs))
+    return [values.get(ref) for ref in graph.results]
+
+
+def _outputs(node: Node, inputs: list[Any], decides_shape: bool) -> list[Any]:
+    """Where indices decide a size, they are taken to be distinct and evenly spread."""
+    if node.op in (shard_ops.OWN_IDS, shard_ops.OWN_ROWS):
+        outer = inputs[0].shape[: inputs[0].ndim - node.attrs["nd"]]
+        count = math.prod(outer) * (node.attrs["stop"] - node.attrs["start"]) // node.attrs["rows"]
+        return [_any_tensor((count, *x.shape[len(outer) :]), x.dtype) if x.ndim else x for x in inputs]
+    if node.op == shard_ops.STITCH:
+        outer = inputs[0].shape[: inputs[0].ndim - node.attrs["nd"]]
+        return [_any_tensor(outer + inputs[1].shape[1:], node.dtypes[0])]
+    if node.op == "Unique":
+        return [_any_tensor(inputs[0].shape, dtype) for dtype in node.dtypes]
+    kernel = BoundKernel(node.op, node.attrs)
+    is_known = all(isinstance(value, np.ndarray) for value in inputs)
+    if node.op == "Const" or (decides_shape and is_known and kernel.backend is not Backend.XLA):
+        return kernel(np, inputs) if analysis.is_pure(node) else []
+    if node.op in _SHAPED_LIKE and (node.op != "Identity" or node.dtypes[0] == dtypes.STRING):
+        return [_any_tensor(inputs[_SHAPED_LIKE[node.op]].shape, node.dtypes[0])]
+    if kernel.backend is Backend.HOST or any(value is None for value in inputs):
+        return []
+    return kernel(jnp, inputs)
