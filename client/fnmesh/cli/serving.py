@@ -2,6 +2,7 @@
 
 import enum
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -72,6 +73,16 @@ def _parse_gpus(text: str) -> tuple[str, ...]:
     ):
         raise invalid(f"--gpus {text!r} is not a list of GPUs; name each once, by index or UUID, as in 0,1")
     return gpus
+
+
+def _check_ray(address: str, workers: int) -> None:
+    if not workers:
+        raise invalid("--ray has no workers to start; give --workers, or leave --ray out")
+    # Ray has other forms, which would start a new cluster, or leave the coordinator outside it.
+    if not re.fullmatch(r"auto|[^/]+:\d+", address):
+        raise invalid(
+            f"--ray takes the head's HOST:PORT or 'auto', not {address!r}; serve on one of Ray's nodes"
+        )
 
 
 @app.command()
@@ -152,7 +163,9 @@ def serve(
     link.split_address(listen)
     if http:
         link.split_address(http)
-    if cpus is not None and not ray:
+    if ray:
+        _check_ray(ray, workers)
+    elif cpus is not None:
         raise invalid("--cpus reserves CPUs through Ray; add --ray, or leave it out")
     settings = ServerSettings(
         workers=workers,

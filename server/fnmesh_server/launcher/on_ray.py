@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fnmesh_graph import devices
 from fnmesh_protos import link
-from fnmesh_protos.errors import exhausted, failed_precondition, invalid, unavailable
+from fnmesh_protos.errors import exhausted, failed_precondition, unavailable
 from fnmesh_protos.settings import ServerSettings, WorkerSettings
 from fnmesh_server.launcher.ray_actor import FnmeshWorker
 
@@ -99,8 +99,6 @@ class RayProcess:
 async def launchers(
     settings: ServerSettings, link_address: str, secret: bytes
 ) -> AsyncIterator[dict[str, Callable[[], RayProcess]]]:
-    if not settings.workers:
-        raise invalid("--ray has no workers to start; give --workers, or leave --ray out")
     await _ask(_connect, settings.ray)
     coordinator = await _ask(_address_for_nodes, link_address)
     paths = dataclasses.asdict(settings.tls) if settings.tls else {}
@@ -125,10 +123,6 @@ async def launchers(
 
 
 def _connect(address: str) -> None:
-    if "://" in address:
-        raise invalid(
-            f"--ray takes the head's HOST:PORT or 'auto', not {address!r}; serve on one of Ray's nodes"
-        )
     try:
         if address != "auto":  # Ray itself tries a wrong address for many minutes
             socket.create_connection(link.split_address(address), _ANSWER_SECONDS).close()
@@ -141,11 +135,11 @@ def _connect(address: str) -> None:
 
 
 def _live_nodes() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
 
 
 def _address_for_nodes(link_address: str) -> str:
-    here = ray.util.get_node_ip_address()
+    here = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     address = link.dialable(link_address, here)
     host = socket.getaddrinfo(*link.split_address(address))[0][4][0]
     others = sorted({node["NodeManagerAddress"] for node in _live_nodes()} - {here})
@@ -168,7 +162,7 @@ def _reserve(bundle: Resources, workers: int) -> PlacementGroup:
         )
     else:
         # Spread out, so that a node takes few workers with it.
-        group = ray.util.placement_group([dict(bundle)] * workers, strategy="SPREAD")
+        group: PlacementGroup = ray.util.placement_group([dict(bundle)] * workers, strategy="SPREAD")
         if group.wait(_RESERVE_SECONDS):
             return group
         ray.util.remove_placement_group(group)
