@@ -1,0 +1,55 @@
+"""The files in `deploy/` are valid. `inside/deployments.py` runs their commands."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.cluster import manifests
+from tests.server.support import ROOT, long_test
+
+KUBERNETES = "1.32"  # the first in which a pod's index label is stable
+
+
+@pytest.mark.parametrize("folder", ["kubernetes", "kuberay"])
+def test_the_manifests_follow_the_schemas_of_kubernetes(folder):
+    found = [item for (kind, _), item in manifests.objects(folder).items() if kind != "RayCluster"]
+    if folder == "kuberay":  # the validator has no schema for a RayCluster, but has one for its pods
+        pod = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "ray"}}
+        found += [pod | {"template": group["template"]} for group in manifests.ray_groups()]
+    assert len(found) == 4
+    for item in found:
+        kubernetes_validate.validate(item, KUBERNETES, strict=True)
+
+
+def test_the_compose_file_needs_a_token_and_publishes_on_loopback_only():
+    assert "set FNMESH_TOKEN" in manifests.compose_config(token="").stderr
+    checked = manifests.compose_config(token="secret")
+    assert checked.returncode == 0, checked.stderr
+    services = yaml.safe_load(checked.stdout)["services"].values()
+    ports = [port for service in services for port in service.get("ports", [])]
+    assert ports and all("127.0.0.1" in str(port) for port in ports)
+
+
+def test_the_image_runs_as_a_user_that_kubernetes_knows_is_not_root():
+    assert all(map(int, manifests.instructions("USER")[-1].split(":")))
+
+
+@long_test
+def test_the_package_installs_from_what_the_images_context_holds(tmp_path):
+    """Its dependencies are left out, but pip still fetches the build backend."""
+    context, prefix = tmp_path / "source", tmp_path / "installed"
+    context.mkdir()
+    for name in (line[1:] for line in (ROOT / ".dockerignore").read_text().split("\n") if line[:1] == "!"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, context / name)
+    install = manifests.instructions("RUN")[0].replace("/installed", str(prefix))
+    variables = os.environ | {"EXTRAS": "ray"}
+    subprocess.run(
+        f"{sys.executable} -m {install} --no-deps", shell=True, cwd=context, env=variables, check=True
+    )
+    assert (prefix / "bin" / "fnmesh").exists()
+    assert list(prefix.rglob("fnmesh_graph/signatures.txt"))
