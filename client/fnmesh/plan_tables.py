@@ -19,8 +19,10 @@ _MAX_TRANSFERS = 20
 def tables(plan: mesh_pb2.Plan) -> Group:
     # A constant is copied to each device that uses it.
     nodes = [node for node in plan.nodes if node.op != "Const"]
-    main = _nodes(plan.function, nodes) if len(nodes) <= _MAX_NODES else _groups(Overview(plan))
-    return Group(main, *_transfers(plan.transfers))
+    if len(nodes) <= _MAX_NODES:
+        return Group(_nodes(plan.function, nodes), *_transfers(plan.transfers, ""))
+    overview = Overview(plan)
+    return Group(_groups(overview), *_transfers(plan.transfers, overview.scope))
 
 
 def _nodes(function: str, nodes: Sequence[mesh_pb2.Plan.Node]) -> Table:
@@ -53,7 +55,7 @@ def _groups(overview: Overview) -> Table:
     return _table(title, ["scope", "nodes", "main ops", "device", "why there", "bytes in"], rows)
 
 
-def _transfers(transfers: Sequence[mesh_pb2.Plan.Transfer]) -> Iterator[Table]:
+def _transfers(transfers: Sequence[mesh_pb2.Plan.Transfer], scope: str) -> Iterator[Table]:
     title = "Transfers"
     if len(transfers) > _MAX_TRANSFERS:
         between = defaultdict(list)
@@ -66,7 +68,12 @@ def _transfers(transfers: Sequence[mesh_pb2.Plan.Transfer]) -> Iterator[Table]:
         transfers = sorted(transfers, key=lambda item: -item.bytes)[:_MAX_TRANSFERS]
     if transfers:
         rows = [
-            (item.tensor, short_device(item.source), short_device(item.destination), total_size([item.bytes]))
+            (
+                item.tensor.removeprefix(scope),
+                short_device(item.source),
+                short_device(item.destination),
+                total_size([item.bytes]),
+            )
             for item in transfers
         ]
         yield _table(title, ["tensor", "from", "to", "bytes"], rows)

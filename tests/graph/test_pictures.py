@@ -126,3 +126,12 @@ def test_unknown_bytes_are_none_and_never_pass_for_a_total():
     assert "8 B, ?" in str(read)
     totals = [labels.total_size(sizes) for sizes in ([-1], [1536, -1], [1000], [1 << 30, 1 << 29])]
     assert totals == ["", "≥ 1.5 KiB", "1000 B", "1.5 GiB"]
+
+
+def test_a_body_hangs_from_its_loop():
+    plan = mesh_pb2.Plan()
+    plan.nodes.add(name="while", op="_While")
+    add(plan, "while/body/Sin", "Sin", 0, "an argument of the body")
+    (edge,) = Overview(plan).edges
+    assert (edge.source.name, edge.target.name, edge.is_transfer) == ("while", "while/body/Sin", False)
+    assert "across devices" in texts(plan)

@@ -185,6 +185,11 @@ class _Gap:
         return self._top + _GAP + max(1, len(self._channels)) * _CHANNEL + 2
 
 
+def _order(route: Route) -> int:
+    """Of edges that go the same way, the one that starts furthest along takes the top channel: none cross."""
+    return route.start if route.end < route.start else -route.start
+
+
 def _place_down(
     boxes: Sequence[Box], routes: Sequence[Route], top: int, label_width: Callable[[Edge], int]
 ) -> int:
@@ -197,7 +202,7 @@ def _place_down(
                 route.points.append((route.end, top))
         gap = _Gap(top + BOX_HEIGHT)
         following = min((box.row for box in boxes if box.row > row), default=None)
-        for route in sorted(routes, key=lambda route: (route.target.row == following, -route.start)):
+        for route in sorted(routes, key=lambda route: (route.target.row == following, _order(route))):
             is_first, is_last = route.source.row == row, route.target.row == following
             if not is_first and not is_last:
                 continue

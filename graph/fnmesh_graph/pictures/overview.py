@@ -61,7 +61,7 @@ class Group:
 
     def main_reason(self) -> str:
         (reason, _), *others = Counter(node.reason for node in self.nodes).most_common()
-        return f"mostly {reason}" if others else reason
+        return f"mostly: {reason}" if others else reason
 
 
 @dataclass(eq=False)
@@ -113,8 +113,8 @@ def _read(plan: mesh_pb2.Plan) -> list[Node]:
         node = Node(given.name, given.op, given.device, given.reason, len(nodes), inputs, scope)
         nodes.append(node)
         by_name[node.name] = node
-    # TensorFlow gives each read a scope of its own, which says nothing.
-    for node in nodes:
+    # TensorFlow gives each read a scope of its own, which says less than that of its first user.
+    for node in reversed(nodes):
         for source, *_ in node.inputs:
             if source.op == "ReadVariableOp" and source.device == node.device:
                 source.scope = node.scope

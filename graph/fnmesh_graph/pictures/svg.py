@@ -69,6 +69,8 @@ def _notes(overview: Overview, layout: Layout) -> list[str]:
         notes.append(f"The last {counted(undrawn, 'node')} did not fit.")
     elif len(layout.routes) < len(overview.edges):
         notes.append("Within a device, edges that others imply are left out.")
+    if not all(route.edge.tensors for route in layout.routes):
+        notes.append("Dashed lines lead into a body, whose bytes are for one run.")
     if overview.scope:
         notes.append(f"Names are within {overview.scope}")
     return notes

@@ -24,6 +24,7 @@ class Monitor:
         self.tally = Tally()
         self.has_started = False
         self._intake = intake
+        self._version = version("fnmesh")
         self._started_at = time.monotonic()
         if counts_calls:
             coordinator.observers.append(self.tally.on_end)
@@ -40,7 +41,7 @@ class Monitor:
     def status(self, census: Census) -> Status:
         recorder = self.coordinator.recorder
         return Status(
-            version=version("fnmesh"),
+            version=self._version,
             uptime_seconds=time.monotonic() - self._started_at,
             ready=self.is_ready,
             durable=recorder is not None,

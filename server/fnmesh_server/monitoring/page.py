@@ -98,7 +98,8 @@ def _visible(value: object) -> object:
     """Users' text, kept short, and with nothing invisible that could disguise it or its neighbours."""
     if type(value) is not str:
         return value  # a number, or the template's own markup
-    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in value[:_MAX_TEXT])
+    if not (text := value[:_MAX_TEXT]).isprintable():
+        text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     return text + "…" * (len(value) > _MAX_TEXT)
 
 
