@@ -1,5 +1,7 @@
 """`mesh.function`, against the same functions run by TensorFlow."""
 
+import collections
+
 import keras
 import numpy as np
 import pytest
@@ -119,3 +121,44 @@ def test_an_unchanged_keras_train_step_gives_tensorflows_losses_and_weights(mesh
     step.pull()
     for got, want in zip(ours.get_weights(), theirs.get_weights(), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_a_large_captured_tensor_stays_on_the_mesh(mesh):
+    rows = tf.reshape(tf.range(40_000.0), [-1, 4])
+    first, whole = mesh.function(lambda i: tf.gather(rows, i)), mesh.function(lambda: rows)
+    assert first(np.int32(2)).numpy().tolist() == [8, 9, 10, 11]
+    np.testing.assert_array_equal(whole(), rows)
+    assert [variable.shape for variable in mesh.variables.values()] == [(10_000, 4)]
+
+
+def test_python_values_are_data_under_an_input_signature(mesh):
+    f = tf.function(lambda x: x["a"] * 2, input_signature=[{"a": tf.TensorSpec([None], tf.float64)}])
+    ours = mesh.function(f)
+    assert [ours({"a": [n, 1]}).numpy().tolist() for n in (2, 3)] == [[4, 2], [6, 2]]
+    assert len(mesh.functions) == 2
+
+
+def test_arguments_of_other_kinds(mesh):
+    Pair = collections.namedtuple("Pair", "b a")
+    weight, total = keras.Variable(2.0), tf.Variable(1.0)
+
+    def f(pair, sparse, weight, total, zero):
+        # The raw op leaves no note of its variable in the trace.
+        tf.raw_ops.AssignAddVariableOp(resource=total.handle, value=pair.b - pair.a["x"])
+        return Pair(sparse * (weight + 0), 1 / tf.constant(zero))
+
+    sparse, ours = tf.SparseTensor([[1]], [3.0], [2]), mesh.function(f)
+    for zero, inverse in ((0.0, np.inf), (-0.0, -np.inf)):
+        got = ours(
+            Pair(np.float32(5), collections.OrderedDict(x=tf.constant(1.0))), sparse, weight, total, zero
+        )
+        assert (tf.sparse.to_dense(got.b).numpy().tolist(), got.a) == ([0, 6], inverse)
+    ours.pull()
+    assert total.numpy() == 9
+
+
+def test_one_mesh_function_calls_another(mesh):
+    double = mesh.function(lambda x: x * 2)
+    assert mesh.function(lambda x: double(x) + 1)(np.int32(3)) == 7
+    with fails("FAILED_PRECONDITION", "outer function"):
+        tf.function(double, autograph=False)(3)

@@ -1,5 +1,8 @@
-"""Runs a `tf.function` on a mesh. This is the only part of fnmesh that imports TensorFlow."""
+"""TensorFlow and Keras on a mesh. This is the only part of fnmesh that imports them."""
 
+from fnmesh.tensorflow.exporting import export_checkpoint, export_saved_model
 from fnmesh.tensorflow.functions import MeshFunction
+from fnmesh.tensorflow.optimizers import RowwiseAdagrad
+from fnmesh.tensorflow.scopes import Scope
 
-__all__ = ["MeshFunction"]
+__all__ = ["MeshFunction", "RowwiseAdagrad", "Scope", "export_checkpoint", "export_saved_model"]

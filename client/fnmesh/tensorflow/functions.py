@@ -1,7 +1,6 @@
 """A `tf.function` whose calls run on a mesh."""
 
 import functools
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,17 +11,20 @@ from tensorflow.python.eager.context import context
 
 from fnmesh.functions import Function
 from fnmesh.plans import Plan
-from fnmesh.tensorflow import naming
-from fnmesh.tensorflow.mirrors import Mirror, TableMirror, VariableMirror, find_table
-from fnmesh_graph import definitions, devices
+from fnmesh.tensorflow import arguments, device_requests, mirrors, naming, paths
+from fnmesh.tensorflow.residents import Use, is_built_on_mesh, owner_of, residents_of
+from fnmesh.tensorflow.variables import to_array
+from fnmesh.variables import Variable
 from fnmesh_graph.building import node_frames, stacks
+from fnmesh_protos import literals
+from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary, GraphDebugInfo
 
 if TYPE_CHECKING:
     from fnmesh.mesh import Mesh
 
-# Two functions that are traced at once must not both copy a variable that they share.
-_TRACING = threading.RLock()
+# A captured tensor that is larger is kept on the mesh, and not sent with every call.
+_SENT_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class _Trace:
     function: Function
     captured: Sequence[Any]
     outputs: Any  # the structure of the results, with symbolic tensors in it
+    leaves: Sequence[tuple[Any, Any]]  # each of its leaves, and the dtype of those that are tensors
 
 
 class MeshFunction:
@@ -37,53 +40,69 @@ class MeshFunction:
 
     def __init__(self, mesh: "Mesh", function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._mesh = mesh
-        self._function = function if hasattr(function, "get_concrete_function") else tf.function(function)
+        self._residents = residents_of(mesh)
+        self._function: Any = (
+            function
+            if hasattr(function, "get_concrete_function") or hasattr(function, "captured_inputs")
+            else tf.function(function)
+        )
+        self._signature = getattr(self._function, "input_signature", None)
         self._traces: dict[Hashable, _Trace] = {}
-        self._mirrors: dict[Mirror, None] = {}
+        self._copies: dict[Variable, Any] = {}  # the client's own resources, by their copies
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly():
+            return self._add_to_trace(args, kwargs)
         trace, tensors = self._prepare(args, kwargs)
         results = iter(trace.function(*tensors, *trace.captured))
-        flat = tf.nest.flatten(trace.outputs, expand_composites=True)
-        values = [tf.constant(next(results), item.dtype) if tf.is_tensor(item) else item for item in flat]
+        values = [
+            leaf if dtype is None else tf.constant(next(results), dtype) for leaf, dtype in trace.leaves
+        ]
+        if isinstance(trace.outputs, tf.Tensor):
+            return values[0]
         return tf.nest.pack_sequence_as(trace.outputs, values, expand_composites=True)
 
     def explain(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for a call with these arguments. As a call does, it puts the variables on the mesh."""
         trace, tensors = self._prepare(args, kwargs)
         return trace.function.explain(*tensors, *trace.captured)
 
     def pull(self) -> None:
         """Copies the values of its variables and tables from the mesh to the client's own."""
-        for mirror in list(self._mirrors):
-            mirror.pull()
+        for remote, local in list(self._copies.items()):
+            mirrors.pull(local, remote)
 
     def push(self) -> None:
         """Copies the client's values to the mesh."""
-        for mirror in list(self._mirrors):
-            mirror.push()
+        for remote, local in list(self._copies.items()):
+            mirrors.push(local, remote)
+
+    def _add_to_trace(self, args: Any, kwargs: Any) -> Any:
+        if not device_requests.is_noting():
+            raise failed_precondition(
+                "a mesh.function cannot be called inside a tf.function that runs on the client; "
+                "wrap the outer function in mesh.function too, or give Keras run_eagerly=True"
+            )
+        return self._function(*args, **kwargs)
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[_Trace, list[Any]]:
-        structure = (args, kwargs)
-        leaves = tf.nest.flatten(structure)
-        key = (_outline(structure), *map(_leaf_key, leaves))
-        if key not in self._traces:
-            with _TRACING:
-                self._traces[key] = self._traces.get(key) or self._trace(structure, leaves)
-        return self._traces[key], [
-            part
-            for leaf in leaves
-            if _is_data(leaf)
-            for part in tf.nest.flatten(leaf, expand_composites=True)
-        ]
+        structure = (arguments.conform(args, self._signature) if self._signature else args, kwargs)
+        tensors: list[Any] = []
+        key = arguments.split(structure, tensors)
+        if (trace := self._traces.get(key)) is None:
+            with self._residents.lock:
+                trace = self._traces[key] = self._traces.get(key) or self._trace(structure, tensors)
+        return trace, tensors
 
-    def _trace(self, structure: Any, leaves: list[Any]) -> _Trace:
+    def _trace(self, structure: Any, tensors: list[Any]) -> _Trace:
+        # TensorFlow would take a Keras variable for an array.
+        leaves = [paths.unwrap(leaf) for leaf in tf.nest.flatten(structure)]
         outputs: list[Any] = []
 
         def call(*symbols: Any) -> Any:
             remaining = iter(symbols)
             args, kwargs = tf.nest.pack_sequence_as(
-                structure, [next(remaining) if _is_data(leaf) else leaf for leaf in leaves]
+                structure, [next(remaining) if arguments.is_data(leaf) else leaf for leaf in leaves]
             )
             outputs[:] = [self._function(*args, **kwargs)]
             return [
@@ -91,110 +110,48 @@ class MeshFunction:
             ]
 
         call.__name__ = getattr(self, "__name__", "function")
-        concrete = tf.function(call, autograph=False).get_concrete_function(
-            *(_spec(leaf) for leaf in leaves if _is_data(leaf))
-        )
-        library, names = naming.library_of(concrete)
-        function = self._mesh.register(library, debug_info=_debug_info(library, names))
-        return _Trace(function, self._capture(concrete, library), outputs[0])
+        with self._residents.tracing():
+            concrete = tf.function(call, autograph=False).get_concrete_function(
+                *(arguments.spec(leaf) for leaf in leaves if arguments.is_data(leaf))
+            )
+        function, captured = self._install(concrete, tensors)
+        flat = tf.nest.flatten(outputs[0], expand_composites=True)
+        typed = [(leaf, leaf.dtype if tf.is_tensor(leaf) else None) for leaf in flat]
+        return _Trace(function, captured, outputs[0], typed)
 
-    def _capture(self, concrete: Any, library: FunctionDefLibrary) -> list[Any]:
-        """Copies resources that are new to the mesh: each to where it is used, or else beside the others."""
-        mirrors, variables = (
-            self._mesh.mirrors,
-            {id(variable.handle): variable for variable in concrete.variables},
-        )
-        shared = next(
-            (
-                mirrors[id(tensor)].remote.device
-                for tensor in concrete.captured_inputs
-                if id(tensor) in mirrors
-            ),
-            None,
-        )
-        main = library.function[-1]
-        names = [arg.name for arg in main.signature.input_arg][-len(concrete.captured_inputs) :]
-        captured = []
-        for name, tensor in zip(names, concrete.captured_inputs):
-            if tensor.dtype != tf.resource:
-                captured.append(tensor)
-                continue
-            if id(tensor) not in mirrors:
-                requested = _requested_device(library, main.signature.name, name)
-                device = requested or shared
-                variable = variables.get(id(tensor))
-                mirrors[id(tensor)] = (
-                    TableMirror(self._mesh, find_table(tensor), device)
-                    if variable is None
-                    else VariableMirror(self._mesh, variable, device)
-                )
-                shared = shared or (None if requested else mirrors[id(tensor)].remote.device)
-            self._mirrors[mirrors[id(tensor)]] = None
-            captured.append(mirrors[id(tensor)].remote)
-        return captured
+    def _install(self, concrete: Any, tensors: list[Any]) -> tuple[Function, list[Any]]:
+        """Registers a trace and puts what it captures on the mesh, or does neither."""
+        residents = self._residents
+        captures = [self._capture(tensor) for tensor in concrete.captured_inputs]
+        kept = [
+            len(tensors) + position
+            for position, (tensor, capture) in enumerate(zip(concrete.captured_inputs, captures))
+            if tensor.dtype != tf.resource and not isinstance(capture, np.ndarray)
+        ]
+        library, names = naming.library_of(concrete, read_from_variables=kept)
+        main = library.function[-1].signature
+        resources = [capture for capture in captures if not isinstance(capture, np.ndarray)]
+        requests = {
+            id(capture): device_requests.first_use(library, main.name, arg.name)
+            for arg, capture in zip(main.input_arg[len(tensors) :], captures)
+            if not isinstance(capture, np.ndarray) and residents.remote(capture) is None
+        }
+        function = residents.mesh.register(library, debug_info=_debug_info(library, names))
+        try:
+            use = Use(function, [*map(literals.to_array, tensors), *captures], requests)
+            remotes = dict(zip(map(id, resources), residents.create(resources, use)))
+        except BaseException:
+            residents.unregister(library)
+            raise
+        self._copies |= {remotes[id(item)]: item for item in resources if not is_built_on_mesh(item)}
+        return function, [remotes.get(id(capture), capture) for capture in captures]
 
-
-def _is_data(leaf: Any) -> bool:
-    """Whether an argument is passed at each call. Any other is part of the trace, as in TensorFlow."""
-    return isinstance(leaf, np.ndarray | np.generic) or (
-        tf.is_tensor(leaf) and not isinstance(leaf, tf.Variable)
-    )
-
-
-def _spec(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return tf.TensorSpec(leaf.shape, tf.string if leaf.dtype.kind in "OSU" else leaf.dtype)
-    return tf.type_spec_from_value(leaf)
-
-
-def _leaf_key(leaf: Any) -> Hashable:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.shape, "string" if leaf.dtype.kind in "OSU" else leaf.dtype
-    if _is_data(leaf):
-        return (
-            (tuple(leaf.shape), np.dtype(leaf.dtype.as_numpy_dtype))
-            if isinstance(leaf, tf.Tensor)
-            else _spec(leaf)
-        )
-    return (
-        (type(leaf).__name__, leaf)
-        if isinstance(leaf, bool | int | float | str | bytes | None)
-        else _Identity(leaf)
-    )
-
-
-class _Identity:
-    def __init__(self, value: object) -> None:
-        self._value = value
-
-    def __hash__(self) -> int:
-        return id(self._value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other._value is self._value
-
-
-def _outline(structure: Any) -> str:
-    return repr(tf.nest.map_structure(lambda _: 0, structure))
-
-
-def _requested_device(library: FunctionDefLibrary, function: str, arg: str, outer: str = "") -> str:
-    """The first worker that is named for a node that uses a resource, in a function or in its callees."""
-    definition = next(item for item in library.function if item.signature.name == function)
-    for node in definition.node_def:
-        if arg not in node.input:
-            continue
-        device = devices.merge(outer, node.device)
-        callees = [item for item in library.function if item.signature.name in definitions.callees(node)]
-        for callee in callees:
-            # A branch takes all of its node's inputs but the first.
-            data = [text for text in node.input if not text.startswith("^")]
-            inner = callee.signature.input_arg[data.index(arg) - len(data)].name
-            if found := _requested_device(library, callee.signature.name, inner, device):
-                return found
-        if not callees and devices.parse(device).task is not None:
-            return device
-    return ""
+    def _capture(self, tensor: Any) -> Any:
+        """A variable or a table to put on the mesh, or an array to send with each call."""
+        if tensor.dtype == tf.resource:
+            return owner_of(tensor)
+        value = to_array(tensor)
+        return value if value.nbytes <= _SENT_BYTES else self._residents.holder_of(tensor)
 
 
 def _debug_info(library: FunctionDefLibrary, names: dict[str, str]) -> GraphDebugInfo:

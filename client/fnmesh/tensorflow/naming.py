@@ -2,21 +2,29 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fnmesh_graph import definitions
-from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, NameAttrList
+from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, NameAttrList, NodeDef
+from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 
 _SERIAL = re.compile(r"^__(?:inference|forward|backward)_+|_\d+(?=_|$)")
 # They name functions that only TensorFlow's own gradients use.
 _LINKS = ("backward_function_name", "forward_function_name")
 
 
-def library_of(concrete: Any) -> tuple[FunctionDefLibrary, dict[str, str]]:
-    """The functions that a concrete function needs, itself last, and the new name of each."""
+def library_of(
+    concrete: Any, read_from_variables: Sequence[int] = ()
+) -> tuple[FunctionDefLibrary, dict[str, str]]:
+    """The functions that a concrete function needs, itself last, and the new name of each.
+
+    The tensor arguments at the positions `read_from_variables` become resources.
+    """
     traced = (*concrete.graph.as_graph_def().library.function, concrete.function_def)
     known = {item.signature.name: FunctionDef.FromString(item.SerializeToString()) for item in traced}
+    for position in read_from_variables:
+        _read_from_variable(known[concrete.function_def.signature.name], position)
     names: dict[str, str] = {}
     renamed: dict[str, FunctionDef] = {}
 
@@ -40,6 +48,17 @@ def library_of(concrete: Any) -> tuple[FunctionDefLibrary, dict[str, str]]:
 
     visit(concrete.function_def.signature.name)
     return FunctionDefLibrary(function=renamed.values()), names
+
+
+def _read_from_variable(definition: FunctionDef, position: int) -> None:
+    arg = definition.signature.input_arg[position]
+    name = f"{arg.name}/captured"
+    for node in definition.node_def:
+        node.input[:] = [f"{name}:value:0" if text == arg.name else text for text in node.input]
+    read = NodeDef(name=name, op="ReadVariableOp", input=[arg.name], attr={"dtype": AttrValue(type=arg.type)})
+    definition.node_def.insert(0, read)
+    arg.type = DT_RESOURCE
+    definition.arg_attr.pop(position, None)
 
 
 def _callee_attrs(node: Any) -> Iterator[NameAttrList]:

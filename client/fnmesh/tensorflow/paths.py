@@ -1,0 +1,123 @@
+"""Names variables and tables by the attributes that lead to them.
+
+Keras's own names hold counters, so they depend on what else a process has built. TensorFlow's checkpoint
+paths are the shortest ones, so they change when an optimizer comes to refer to a weight.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import quote
+
+import keras
+import tensorflow as tf
+
+TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
+_OWNERS = (
+    tf.__internal__.tracking.Trackable,
+    keras.Metric,
+    keras.Loss,
+    keras.random.SeedGenerator,
+)
+_CONTAINERS = (Mapping, list, tuple)
+# Keras's lists of all that an object owns. They name only what no attribute does.
+_INVENTORIES = (
+    "_trainable_variables",
+    "_non_trainable_variables",
+    "_variables",
+    "_layers",
+    "_metrics",
+    "_seed_generators",
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    path: str
+    resource: Any  # a tf.Variable or a table
+    primary: Any = None  # for an optimizer's slot, the variable that it serves
+
+
+def walk(roots: Mapping[str, Any], prefix: str = "") -> dict[int, Found]:
+    """Every resource that the roots lead to, by its id."""
+    found: dict[int, Found] = {}
+    seen: dict[int, Any] = {}
+    optimizers: list[tuple[str, Any]] = []
+
+    def visit(path: str, item: Any) -> None:
+        item = unwrap(item)
+        if id(item) in seen:
+            return
+        seen[id(item)] = item
+        if isinstance(item, (tf.Variable, *TABLES)):
+            found[id(item)] = Found(path, item)
+        elif isinstance(item, keras.Optimizer):
+            optimizers.append((path, item))
+        else:
+            for name, child in _children(item):
+                visit(f"{path}/{name}", child)
+
+    for name, root in roots.items():
+        visit(name, root)
+    # Last, because a slot is named after its variable. A wrapper adds its inner optimizer to the list.
+    for path, optimizer in optimizers:
+        for name, slot, primary in _slots(optimizer):
+            if id(primary) in found:
+                seen[id(slot)] = slot
+                found[id(slot)] = Found(f"{path}/{found[id(primary)].path}/{name}", slot, primary)
+        for name, child in _children(optimizer, skip="_trainable_variables"):
+            visit(f"{path}/{name}", child)
+    return {key: replace(item, path=prefix + item.path) for key, item in found.items()}
+
+
+def unwrap(item: Any) -> Any:
+    """A Keras variable's own tf.Variable. Its `value` would be a cast, under mixed precision."""
+    return item._value if isinstance(item, keras.Variable) else item
+
+
+def slot_name(variable: Any, kind: str) -> str:
+    """What Keras calls an optimizer's slot for a variable. Nothing else ties the two together."""
+    name = variable.path if hasattr(variable, "path") else variable.name.replace(":", "_")
+    return f"{name.replace('/', '_')}_{kind}"
+
+
+def _children(item: Any, skip: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(item, Mapping):
+        pairs = sorted(((str(key), value) for key, value in item.items()), key=lambda pair: pair[0])
+    elif isinstance(item, list | tuple):
+        pairs = [(str(index), value) for index, value in enumerate(item)]
+    elif isinstance(item, _OWNERS) and not hasattr(item, "get_concrete_function"):
+        pairs = _attributes(item, skip)
+    else:
+        return
+    for name, child in pairs:
+        if isinstance(child, _OWNERS + _CONTAINERS):
+            yield quote(name, safe=""), child
+
+
+def _attributes(item: Any, skip: str) -> list[tuple[str, Any]]:
+    own = vars(item)
+    names = sorted(
+        (name for name in own if name != skip and not name.startswith("_self_")),
+        key=lambda name: (name in _INVENTORIES, name.startswith("_"), name),
+    )
+    pairs = [(name if name[1:] in own else name.removeprefix("_"), own[name]) for name in names]
+    is_graph = isinstance(item, keras.Model) and isinstance(item, keras.Sequential | keras.Function)
+    return [("layers", item.layers), *pairs] if is_graph else pairs
+
+
+def _slots(optimizer: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The kind of each slot, the slot, and its variable."""
+    by_prefix = defaultdict(list)
+    for variable in optimizer._trainable_variables:
+        if not getattr(variable, "overwrite_with_gradient", False):
+            by_prefix[slot_name(variable, "")].append(variable)
+    namesakes: Counter[str] = Counter()  # variables of one name get their slots in order
+    for slot in optimizer._variables:
+        prefixes = (slot.name[:end] for end in range(len(slot.name), 0, -1))
+        prefix = next((prefix for prefix in prefixes if prefix in by_prefix), None)
+        if prefix is not None and namesakes[slot.name] < len(by_prefix[prefix]):
+            primary = by_prefix[prefix][namesakes[slot.name]]
+            namesakes[slot.name] += 1
+            yield slot.name.removeprefix(prefix), unwrap(slot), unwrap(primary)

@@ -1,0 +1,244 @@
+"""Which of a process's TensorFlow variables and tables are on a mesh, and how they get there."""
+
+import contextlib
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from fnmesh import placing
+from fnmesh.functions import Function
+from fnmesh.tensorflow import device_requests, mirrors, naming, paths
+from fnmesh.tensorflow.variables import MeshVariable, to_array
+from fnmesh.variables import Variable
+from fnmesh_protos.errors import Error, failed_precondition, invalid, unimplemented
+from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+
+if TYPE_CHECKING:
+    from fnmesh.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Use:
+    """A function that is about to use some resources. It lets the coordinator cut where few bytes cross."""
+
+    function: Function
+    args: Sequence[Any]  # arrays, and the resources themselves
+    devices: Mapping[int, str] = field(default_factory=dict)  # what it asks for, by the id of a resource
+
+
+def residents_of(mesh: "Mesh") -> "Residents":
+    # Kept on the mesh so that they die with it. They refer to it, so a weak mapping would keep both.
+    residents: Residents = vars(mesh).setdefault("_tensorflow_residents", Residents(mesh))
+    return residents
+
+
+def owner_of(handle: Any) -> Any:
+    """The variable or table behind a handle that a trace has captured."""
+    owner = getattr(handle, "_parent_trackable", lambda: None)()
+    if not isinstance(owner, (tf.Variable, *paths.TABLES)):
+        raise unimplemented(
+            "the function captures a resource that is not a variable, a StaticHashTable or a "
+            "MutableHashTable, such as an iterator; pass its values as arguments"
+        )
+    return owner
+
+
+def is_built_on_mesh(resource: Any) -> bool:
+    return isinstance(resource, MeshVariable) and not resource.is_ordinary
+
+
+class Residents:
+    def __init__(self, mesh: "Mesh") -> None:
+        self.mesh = mesh
+        # Two functions that are traced at once must not both copy a variable that they share.
+        self.lock = threading.RLock()
+        self.scopes: list[Callable[[], dict[int, paths.Found]]] = []  # each gives what it tracks now
+        self.sharded: list[tuple[Any, int]] = []
+        self._copies: dict[int, tuple[Any, Variable]] = {}  # of the client's own resources, by their ids
+        self._holders: dict[int, tuple[Any, Any]] = {}  # a variable for each large tensor, by its id
+
+    def remote(self, resource: Any) -> Variable | None:
+        if not is_built_on_mesh(resource):
+            return self._copies.get(id(resource), (None, None))[1]
+        if resource._residents is not self:
+            raise invalid(
+                f"the variable {resource.name!r} was built in a scope of another Mesh object; "
+                "build the model again in a scope of this one"
+            )
+        remote: Variable | None = resource.remote
+        return remote
+
+    def holder_of(self, tensor: Any) -> Any:
+        """A variable that stands for a captured tensor."""
+        if id(tensor) not in self._holders:
+            # Not tf.Variable, which an open scope would take over.
+            self._holders[id(tensor)] = tensor, ResourceVariable(tensor, trainable=False, name="captured")
+        return self._holders[id(tensor)][1]
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[list[MeshVariable]]:
+        """Within it, new variables have no value on the client. It yields the list of them."""
+        made: list[MeshVariable] = []
+
+        def create(next_creator: Callable[..., Any], **options: Any) -> Any:
+            initial = options["initial_value"]
+            may_resize = (
+                options.get("shape") is not None and not tf.TensorShape(options["shape"]).is_fully_defined()
+            )
+            if tf.is_symbolic_tensor(initial) or may_resize:
+                return next_creator(**options)
+            try:
+                with tf.init_scope():
+                    made.append(MeshVariable(self, initial, options))
+            except Error:
+                raise
+            except Exception:
+                # Its value needs the trace around it. If the fault is another, TensorFlow says how.
+                return next_creator(**options)
+            return made[-1]
+
+        with device_requests.noting(), tf.variable_creator_scope(create):
+            yield made
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """What a tracked object gains within it, such as slots, is built as if in its scope."""
+        if not self.scopes:
+            with device_requests.noting():
+                yield
+            return
+        with self.building() as made:
+            try:
+                yield
+            finally:
+                named = self._walk() if made else {}
+                for variable in made:
+                    if id(variable) not in named and variable.remote is None:
+                        variable.become_ordinary()
+
+    def create_with(self, variable: MeshVariable) -> None:
+        """Makes a variable that eager code needs, with the rest of its scope, unless it has no name yet."""
+        with self.lock:
+            for tracked in self.scopes:
+                if id(variable) in (found := tracked()):
+                    self.create([item.resource for item in found.values() if is_built_on_mesh(item.resource)])
+                    return
+
+    def create(self, resources: Sequence[Any], use: Use | None = None) -> list[Variable]:
+        """The resources' counterparts on the mesh. Those that are missing are all made, or none is."""
+        with self.lock:
+            if missing := {id(item): item for item in resources if self.remote(item) is None}:
+                self._create(missing, use)
+            return [remote for item in resources if (remote := self.remote(item)) is not None]
+
+    def run_once(self, body: Callable[[], None]) -> None:
+        concrete = tf.function(body, autograph=False).get_concrete_function()
+        args = [
+            self.remote(owner_of(tensor)) if tensor.dtype == tf.resource else tensor
+            for tensor in concrete.captured_inputs
+        ]
+        library, _ = naming.library_of(concrete)
+        function = self.mesh.register(library)
+        try:
+            function(*args)
+        finally:
+            self.unregister(library)
+
+    def unregister(self, library: FunctionDefLibrary) -> None:
+        for definition in reversed(library.function):
+            Function(self.mesh, definition.signature).remove()
+
+    def _walk(self) -> dict[int, paths.Found]:
+        return {key: found for tracked in reversed(self.scopes) for key, found in tracked().items()}
+
+    def _create(self, missing: dict[int, Any], use: Use | None) -> None:
+        named = self._walk()
+        # A variable and its slots are placed together, so that there is room for all.
+        slots = [found for found in named.values() if found.primary is not None]
+        missing |= {id(slot.primary): slot.primary for slot in slots if id(slot.resource) in missing}
+        missing |= {id(slot.resource): slot.resource for slot in slots if id(slot.primary) in missing}
+        missing = {key: item for key, item in missing.items() if self.remote(item) is None}
+        # In the order of the model, which is the best guide to a cut if there is no function.
+        missing = {key: missing[key] for key in named if key in missing} | missing
+        names = {key: _name(item, named.get(key)) for key, item in missing.items()}
+        requests = use.devices if use else {}
+        shards = self._shards()
+
+        new = {}
+        for key, item in missing.items():
+            if isinstance(item, tf.Variable):
+                primary = named[key].primary if key in named else None
+                if primary is None:
+                    device = getattr(item, "requested_device", "") or requests.get(key, "")
+                    new[key] = _new_variable(names[key], item, device=device, shards=shards.get(key, 1))
+                else:
+                    beside = names.get(id(primary)) or self.create([primary])[0].name
+                    new[key] = _new_variable(names[key], item, beside=beside)
+
+        made: dict[int, Variable] = {}
+        with contextlib.ExitStack() as undo:
+            for key, item in missing.items():
+                if key not in new:
+                    if (table := self.mesh.variables.get(names[key])) is None:
+                        table = mirrors.create_table(self.mesh, names[key], item, requests.get(key, ""))
+                        undo.callback(table.delete)
+                    made[key] = table
+            if new:
+                planned: dict[int, Any] = {**new, **made}
+                args = [
+                    arg if isinstance(arg, np.ndarray) else planned.get(id(arg), self.remote(arg))
+                    for arg in (use.args if use else ())
+                ]
+                function = use.function if use else None
+                made |= zip(new, placing.create(self.mesh, list(new.values()), function, args, attach=True))
+            undo.pop_all()
+        for key, item in missing.items():
+            if is_built_on_mesh(item):
+                item.attach(made[key])
+            else:
+                self._copies[key] = item, made[key]
+
+    def _shards(self) -> dict[int, int]:
+        return {
+            key: shards
+            for table, shards in self.sharded
+            for key, found in paths.walk({"": table}).items()
+            if isinstance(found.resource, tf.Variable) and (not found.path or found.resource.shape.rank > 1)
+        }
+
+
+def _name(resource: Any, found: paths.Found | None) -> str:
+    if found is None:
+        if is_built_on_mesh(resource) and not _is_global_seed(resource):
+            raise failed_precondition(
+                f"the variable {resource.name!r} was built in a scope, but has no name because no tracked "
+                "object leads to it; pass what holds it to the scope, as in scope.track(model=model)"
+            )
+        # TensorFlow's names repeat, within a model and between clients.
+        return f"{(resource.name or 'table').removesuffix(':0')}#{uuid.uuid4().hex[:8]}"
+    if isinstance(resource, tf.Variable) or mirrors.is_mutable(resource):
+        return found.path
+    return f"{found.path}#{mirrors.digest(resource)}"  # a new vocabulary must not attach to the old one
+
+
+def _new_variable(name: str, variable: Any, **place: Any) -> placing.NewVariable:
+    dtype = np.dtype(variable.dtype.as_numpy_dtype)
+    if is_built_on_mesh(variable) and variable.first_value is None:
+        return placing.NewVariable(
+            name, dtype, tuple(variable.shape), initializer=variable.initializer_library, **place
+        )
+    value = to_array(variable.first_value if is_built_on_mesh(variable) else variable.read_value())
+    return placing.NewVariable(name, dtype, value.shape, value=value, **place)
+
+
+def _is_global_seed(variable: Any) -> bool:
+    """Keras makes this one when it is first needed, which may be in a scope. It belongs to no model."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return generator is not None and paths.unwrap(generator.state) is variable

@@ -1,0 +1,223 @@
+"""Models that are built straight onto a mesh, against the same models in TensorFlow."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fnmesh.tensorflow import RowwiseAdagrad
+from tests.functions import fails
+from tests.keras_front_end.support import another_client, assert_same_weights, batch, built_on, classifier
+
+TABLE = "net/model/layers/0/embeddings"
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "shards", "slot"),
+    [
+        (keras.optimizers.Adam, 1, "momentum"),
+        (keras.optimizers.Adam, 2, "velocity"),
+        (RowwiseAdagrad, 2, "accumulator"),
+    ],
+)
+def test_training_gives_tensorflows_losses_and_weights(mesh, optimizer, shards, slot):
+    ours, _ = built_on(mesh, lambda: classifier(optimizer(0.01)), shards)
+    theirs = classifier(optimizer(0.01))
+    assert not mesh.variables
+    step, reference = mesh.function(ours.train_step), tf.function(theirs.train_step)
+    for seed in range(3):
+        got, want = step(batch(seed)), reference(batch(seed))
+        assert tf.nest.map_structure(float, got) == pytest.approx(
+            tf.nest.map_structure(float, want), rel=1e-5
+        )
+    assert_same_weights(ours, theirs)
+    table, follower = (
+        mesh.variables[TABLE],
+        mesh.variables[f"net/model/optimizer/model/layers/0/embeddings/{slot}"],
+    )
+    assert (follower.device, follower.shards) == (table.device, table.shards)
+    assert len({device for _, device in table.shards} | {table.device}) == shards
+
+
+def test_a_model_far_larger_than_memory_is_built_and_summarized(mesh, capsys):
+    model, _ = built_on(mesh, lambda: classifier(rows=2**30))
+    model.summary()
+    assert "64.00 GB" in capsys.readouterr().out
+    assert not mesh.variables
+
+
+def test_devices_are_kept_and_slots_follow(mesh):
+    with mesh.scope() as scope:
+        x = inputs = keras.Input((4,))
+        for task in (1, 0):
+            with tf.device("/job:worker"), tf.device(f"/task:{task}"):
+                x = keras.layers.BatchNormalization()(keras.layers.Dense(300)(x))
+        model = keras.Model(inputs, x)
+        with tf.device("/job:worker/task:1"):
+            model.compile(keras.optimizers.SGD(momentum=0.9), "mse", jit_compile=False)
+        scope.track(model=model)
+    mesh.function(model.train_step)((np.ones((2, 4), np.float32), np.ones((2, 300), np.float32)))
+    for layer, task in ((1, 1), (2, 1), (3, 0), (4, 0)):
+        found = [v.device for name, v in mesh.variables.items() if f"layers/{layer}/" in name]
+        assert len(found) >= 4 and all(f"task:{task}" in device for device in found)
+    assert "task:1" in mesh.variables["model/optimizer/iterations"].device
+    with pytest.raises(tf.errors.InvalidArgumentError), tf.device("/job:worker/task:1"):
+        tf.constant(1) + 1
+
+
+def test_a_later_client_attaches_whatever_keras_calls_its_layers(mesh):
+    first, _ = built_on(mesh)
+    mesh.function(first.train_step)(batch())
+    names = set(mesh.variables)
+    with another_client(mesh) as other:
+        second, _ = built_on(other, lambda: classifier(seed=1))
+        assert second.weights[0].path != first.weights[0].path
+        assert_same_weights(second, first)
+        other.function(second.train_step)(batch())
+    assert set(mesh.variables) == names
+    assert first.optimizer.iterations.numpy() == 2
+
+
+def test_a_shape_that_disagrees_is_an_error_and_changes_nothing(mesh):
+    names = set(built_on(mesh)[1].variables())
+    with another_client(mesh) as other, fails("INVALID_ARGUMENT", f"{TABLE}.*300"):
+        other.function(built_on(other, lambda: classifier(rows=301))[0].train_step)(batch())
+    assert (set(mesh.variables), len(mesh.functions)) == (names, 0)
+
+
+def test_racing_clients_share_variables_and_tables(mesh):
+    together = threading.Barrier(3)
+
+    def run(_):
+        with another_client(mesh) as other:
+            with other.scope() as scope:
+                module = tf.Module()
+                module.total = tf.Variable(lambda: tf.zeros([2000]))
+                module.seen = tf.lookup.experimental.MutableHashTable(tf.int32, tf.int32, 0)
+                module.seen.insert(7, 10)
+                module.words = keras.layers.StringLookup(vocabulary=["a", "b", "c"])
+                scope.track(module=module)
+
+            @other.function
+            def count():
+                module.total.assign_add(tf.ones([2000]))
+                module.seen.insert(7, module.seen.lookup(7) + 1)
+                return module.total[0], module.seen.lookup(7), module.words(tf.constant("b"))
+
+            together.wait()
+            return tuple(map(int, count()))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(pool.map(run, range(3))) == [(1, 11, 2), (2, 12, 2), (3, 13, 2)]
+    assert len(mesh.variables) == 3
+
+
+class Lazy(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table = keras.layers.Embedding(300, 8)
+        self.heads = {"a/b": keras.layers.Dense(2)}
+
+    def call(self, ids):
+        return self.heads["a/b"](self.table(ids))
+
+
+def test_a_model_that_its_first_call_builds_is_built_on_the_mesh(mesh):
+    scope, model, other = mesh.scope(), Lazy(), tf.Module()
+    scope.track(model=model)
+    scope.shard(model.table, 2)
+
+    @mesh.function
+    def predict(ids):
+        if not hasattr(other, "scale"):
+            other.scale = tf.Variable(lambda: tf.fill([2000], 2.0))
+        return model(ids) * other.scale[0]
+
+    scores = predict(np.arange(3))
+    variables = scope.variables()
+    assert set(variables) == {"model/table/embeddings", "model/heads/a%2Fb/kernel", "model/heads/a%2Fb/bias"}
+    rows = variables["model/table/embeddings"].read_rows([0, 1, 2])
+    np.testing.assert_allclose(scores, rows @ model.heads["a/b"].kernel.numpy() * 2, atol=1e-6)
+    # What no scope tracks stays an ordinary variable.
+    other.scale.assign(tf.zeros([2000]))
+    np.testing.assert_array_equal(predict(np.arange(3)), scores)
+    predict.push()
+    assert not predict(np.arange(3)).numpy().any()
+
+
+def test_eager_code_reads_and_writes_the_mesh(mesh):
+    (ours, scope), theirs = built_on(mesh), classifier()
+    ids = batch()[0]
+    np.testing.assert_allclose(ours(ids), theirs(ids), atol=1e-6)
+    for model in (ours, theirs):
+        model.layers[2].set_weights([np.ones((48, 32)), np.zeros(32)])
+        table = model.weights[0].value
+        table.assign_add(tf.ones_like(table))
+        table.scatter_sub(tf.IndexedSlices(tf.ones([2, 16]), [4, 4]))
+        table[7, :2].assign([5.0, 6.0])
+        model.optimizer.learning_rate = 0.5
+    assert_same_weights(ours, theirs)
+    np.testing.assert_allclose(tf.gather(ours.weights[0].value, [[7]]), tf.gather(table, [[7]]), atol=1e-6)
+    assert scope.variables()["net/model/optimizer/learning_rate"].read() == 0.5
+
+
+def test_values_set_before_tracking_are_only_initial(mesh):
+    def build(value):
+        return keras.Sequential(
+            [keras.Input((1,)), keras.layers.Embedding(2, 1, weights=[np.full((2, 1), value)])]
+        )
+
+    assert built_on(mesh, lambda: build(1))[0].get_weights()[0].tolist() == [[1], [1]]
+    assert built_on(mesh, lambda: build(2))[0].get_weights()[0].tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    "initializer",
+    [
+        lambda shape, dtype: np.arange(np.prod(shape), dtype=dtype).reshape(shape),
+        lambda shape, dtype: tf.fill(shape, tf.constant(3.0).numpy()),
+        lambda shape, dtype: keras.random.normal(shape, seed=keras.random.SeedGenerator(1)),
+        keras.initializers.Orthogonal(seed=1),
+    ],
+)
+def test_any_initializer_gives_its_value(mesh, initializer):
+    def build():
+        return keras.Sequential([keras.Input((40,)), keras.layers.Dense(50, kernel_initializer=initializer)])
+
+    assert_same_weights(built_on(mesh, build)[0], build())
+
+
+def test_fit_runs_a_step_that_is_on_the_mesh(mesh):
+    (ours, _), theirs = built_on(mesh), classifier()
+    ours.train_step, ours.run_eagerly = mesh.function(ours.train_step), True
+    got, want = (
+        model.fit(*batch(), 4, epochs=2, shuffle=False, verbose=0).history for model in (ours, theirs)
+    )
+    assert got["loss"] == pytest.approx(want["loss"], rel=1e-5)
+
+
+def test_mistakes_say_what_to_do(mesh):
+    with mesh.scope():
+        stray, large = tf.Variable(1.0, name="stray"), tf.Variable(lambda: tf.zeros([2**23]))
+    with fails("FAILED_PRECONDITION", r"stray.*scope\.track"):
+        mesh.function(lambda: stray + 1)()
+    with fails("FAILED_PRECONDITION", "too large"):
+        large.numpy()
+    assert not mesh.functions
+
+    model, scope = built_on(mesh, shards=2)
+    with fails("FAILED_PRECONDITION", f"{TABLE}.*mesh.function"):
+        model(batch()[0])
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"mesh\.function"):
+        tf.function(model)(batch()[0])
+    with fails("FAILED_PRECONDITION", "before its first use"):
+        scope.shard(model.layers[2], 2)
+    with fails("INVALID_ARGUMENT", "positive"):
+        scope.shard(model, 0)
+    with fails("INVALID_ARGUMENT", "another object"):
+        scope.track(model=tf.Module())
+    with another_client(mesh) as other, fails("INVALID_ARGUMENT", "another Mesh"):
+        other.function(model)(batch()[0])
