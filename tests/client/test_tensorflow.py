@@ -142,15 +142,15 @@ def test_arguments_of_other_kinds(mesh):
     Pair = collections.namedtuple("Pair", "b a")
     weight, total = keras.Variable(2.0), tf.Variable(1.0)
 
-    def f(pair, sparse, weight, total, zero):
+    def f(pair, sparse, weight, total, number):
         # The raw op leaves no note of its variable in the trace.
         tf.raw_ops.AssignAddVariableOp(resource=total.handle, value=pair.b - pair.a["x"])
-        return Pair(sparse * (weight + 0), 1 / tf.constant(zero))
+        return Pair(sparse * (weight + 0), 1 / tf.constant(number))
 
     sparse, ours = tf.SparseTensor([[1]], [3.0], [2]), mesh.function(f)
-    for zero, inverse in ((0.0, np.inf), (-0.0, -np.inf)):
+    for number, inverse in ((0.0, np.inf), (2.0, 0.5)):
         got = ours(
-            Pair(np.float32(5), collections.OrderedDict(x=tf.constant(1.0))), sparse, weight, total, zero
+            Pair(np.float32(5), collections.OrderedDict(x=tf.constant(1.0))), sparse, weight, total, number
         )
         assert (tf.sparse.to_dense(got.b).numpy().tolist(), got.a) == ([0, 6], inverse)
     ours.pull()

@@ -204,12 +204,12 @@ def test_mistakes_say_what_to_do(mesh):
         stray, large = tf.Variable(1.0, name="stray"), tf.Variable(lambda: tf.zeros([2**23]))
     with fails("FAILED_PRECONDITION", r"stray.*scope\.track"):
         mesh.function(lambda: stray + 1)()
-    with fails("FAILED_PRECONDITION", "too large"):
+    with pytest.raises(tf.errors.FailedPreconditionError, match="too large"):
         large.numpy()
     assert not mesh.functions
 
     model, scope = built_on(mesh, shards=2)
-    with fails("FAILED_PRECONDITION", f"{TABLE}.*mesh.function"):
+    with pytest.raises(tf.errors.FailedPreconditionError, match=f"{TABLE}.*mesh.function"):
         model(batch()[0])
     with pytest.raises(tf.errors.FailedPreconditionError, match=r"mesh\.function"):
         tf.function(model)(batch()[0])

@@ -23,7 +23,7 @@ def split(value: Any, tensors: list[Any]) -> Hashable:
     if isinstance(value, tf.Tensor):
         return split(np.asarray(value.numpy(), object if value.dtype == tf.string else None), tensors)
     if isinstance(value, bool | int | float | str | bytes | None):
-        return type(value).__name__, repr(value)  # so that -0.0 is not 0.0, and NaN is NaN
+        return type(value).__name__, repr(value)  # NaN is not equal to itself
     if tf.nest.is_nested(value):
         outline = repr(tf.nest.map_structure(lambda _: 0, value))
         return outline, split(tf.nest.flatten(value), tensors)

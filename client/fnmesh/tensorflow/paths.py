@@ -4,6 +4,7 @@ Keras's own names hold counters, so they depend on what else a process has built
 paths are the shortest ones, so they change when an optimizer comes to refer to a weight.
 """
 
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -69,6 +70,13 @@ def walk(roots: Mapping[str, Any], prefix: str = "") -> dict[int, Found]:
         for name, child in _children(optimizer, skip="_trainable_variables"):
             visit(f"{path}/{name}", child)
     return {key: replace(item, path=prefix + item.path) for key, item in found.items()}
+
+
+def all_primaries() -> dict[int, Any]:
+    """The variable of each slot in the process, by the slot's id. A trace does not show its optimizers."""
+    optimizers = (item for item in gc.get_objects() if issubclass(type(item), keras.Optimizer))
+    built = [optimizer for optimizer in optimizers if getattr(optimizer, "built", False)]
+    return {id(slot): primary for optimizer in built for _, slot, primary in _slots(optimizer)}
 
 
 def unwrap(item: Any) -> Any:

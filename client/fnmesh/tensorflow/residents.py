@@ -160,27 +160,27 @@ class Residents:
 
     def _create(self, missing: dict[int, Any], use: Use | None) -> None:
         named = self._walk()
+        primaries = {key: found.primary for key, found in named.items() if found.primary is not None}
+        if any(key not in named and not getattr(item, "trainable", True) for key, item in missing.items()):
+            primaries |= paths.all_primaries()
         # A variable and its slots are placed together, so that there is room for all.
-        slots = [found for found in named.values() if found.primary is not None]
-        missing |= {id(slot.primary): slot.primary for slot in slots if id(slot.resource) in missing}
-        missing |= {id(slot.resource): slot.resource for slot in slots if id(slot.primary) in missing}
-        missing = {key: item for key, item in missing.items() if self.remote(item) is None}
+        missing |= {id(primaries[key]): primaries[key] for key in missing if key in primaries}
+        missing |= {key: found.resource for key, found in named.items() if id(found.primary) in missing}
         # In the order of the model, which is the best guide to a cut if there is no function.
-        missing = {key: missing[key] for key in named if key in missing} | missing
+        order = dict.fromkeys([*(key for key in named if key in missing), *missing])
+        missing = {key: missing[key] for key in order if self.remote(missing[key]) is None}
         names = {key: _name(item, named.get(key)) for key, item in missing.items()}
-        requests = use.devices if use else {}
-        shards = self._shards()
+        requests, shards = use.devices if use else {}, self._shards()
 
         new = {}
         for key, item in missing.items():
-            if isinstance(item, tf.Variable):
-                primary = named[key].primary if key in named else None
-                if primary is None:
-                    device = getattr(item, "requested_device", "") or requests.get(key, "")
-                    new[key] = _new_variable(names[key], item, device=device, shards=shards.get(key, 1))
-                else:
-                    beside = names.get(id(primary)) or self.create([primary])[0].name
-                    new[key] = _new_variable(names[key], item, beside=beside)
+            if key in primaries:
+                primary = self.remote(primaries[key])
+                beside = names[id(primaries[key])] if primary is None else primary.name
+                new[key] = _new_variable(names[key], item, beside=beside)
+            elif isinstance(item, tf.Variable):
+                device = getattr(item, "requested_device", "") or requests.get(key, "")
+                new[key] = _new_variable(names[key], item, device=device, shards=shards.get(key, 1))
 
         made: dict[int, Variable] = {}
         with contextlib.ExitStack() as undo:

@@ -13,7 +13,6 @@ from tensorflow.python.training.saving.saveable_object import SaveSpec
 
 from fnmesh.tensorflow import device_requests, naming
 from fnmesh.variables import Variable
-from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 
 if TYPE_CHECKING:
@@ -52,6 +51,11 @@ def _on_mesh(name: str) -> Callable[..., Any]:
         return self
 
     return method
+
+
+def _refusal(message: str) -> Any:
+    """TensorFlow's own kind of error, whose message Keras keeps when it passes one on from a layer."""
+    return tf.errors.FailedPreconditionError(None, None, message)
 
 
 def _discard(_: object) -> None:
@@ -157,7 +161,7 @@ class MeshVariable(resource_variable_ops.BaseResourceVariable):  # type: ignore[
             return super()._read_variable_op(no_copy)
         remote = self._locate()
         if remote is not None and remote.shards:
-            raise failed_precondition(
+            raise _refusal(
                 f"eager code would fetch all of the sharded variable {remote.name!r}; run it through "
                 "mesh.function, save with fnmesh.tensorflow's exports, or call .numpy() to fetch it anyway"
             )
@@ -196,7 +200,7 @@ class MeshVariable(resource_variable_ops.BaseResourceVariable):  # type: ignore[
     def _preview(self) -> Any:
         if self.first_value is None:
             if self.shape.num_elements() * self.dtype.size > _PREVIEW_BYTES:
-                raise failed_precondition(
+                raise _refusal(
                     f"the variable {self.name!r} is read before a scope tracks it, and is too large to "
                     "compute on the client; build the model with keras.Input or build(), and call track()"
                 )
