@@ -34,7 +34,7 @@ def _nodes(function: str, nodes: Sequence[mesh_pb2.Plan.Node]) -> Table:
 
 
 def _groups(overview: Overview) -> Table:
-    arriving = defaultdict(list)
+    arriving: dict[object, list[int]] = defaultdict(list)
     for edge in overview.edges:
         arriving[edge.target] += edge.sizes
     rows = [

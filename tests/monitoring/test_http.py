@@ -62,6 +62,11 @@ def test_an_open_port_needs_a_token():
     assert "anyone who can reach 0.0.0.0:0 could see what the mesh holds" in ended.stderr
 
 
+def test_mutual_tls_without_certificates_does_not_pass_for_protection():
+    ended = run_to_end("serve", "--workers=0", "--listen=127.0.0.1:0", "--mutual-tls")
+    assert "TLS needs --tls-cert" in ended.stderr
+
+
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

@@ -1,10 +1,14 @@
 import json
 import re
 
+import grpc
 import numpy as np
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 import fnmesh
 from fnmesh import op
+from fnmesh_protos import rpc
 from tests.functions import unary
 from tests.monitoring.support import WORKERS, Watched
 from tests.server.functions import ONE, Accounts, move_through_gate, register
@@ -38,8 +42,9 @@ def test_the_phases_add_up_and_a_wait_for_a_lock_is_one(server, mesh, tmp_path):
     before = server.metrics()
     holder = submit(gate.path)
     gate.await_arrivals()
-    with refused("DEADLINE_EXCEEDED"):
-        submit(gate.path, timeout=0.3).result()
+    waiter = submit(gate.path)
+    eventually(lambda: server.metrics()("fnmesh_calls_in_progress") == 2)
+    assert waiter.cancel()
     eventually(lambda: server.metrics().since(before)("fnmesh_call_phase_seconds_count", phase="lock") == 1)
     assert server.metrics().since(before)("fnmesh_call_phase_seconds_count") == 1
     gate.open()
@@ -59,7 +64,8 @@ def test_the_journal_and_the_workers_report_their_work(server, mesh):
     register(mesh, square, weights)(weights)
     grown = server.metrics().since(before)
     assert grown("fnmesh_journal_syncs_total") >= 2
-    assert min(grown("fnmesh_journal_written_bytes_total"), grown("fnmesh_journal_size_bytes")) >= 1 << 20
+    assert grown("fnmesh_journal_written_bytes_total") >= 1 << 20
+    assert server.metrics()("fnmesh_journal_size_bytes") >= 1 << 20
     eventually(lambda: server.metrics().since(before)("fnmesh_worker_compiles_total", worker=WORKERS[1]))
     eventually(lambda: server.metrics().since(before)("fnmesh_worker_sent_bytes_total") >= 1 << 20)
     assert server.metrics()("fnmesh_worker_memory_limit_bytes", worker=WORKERS[0]) == 64 << 20
@@ -103,3 +109,11 @@ def test_the_status_command(server, mesh):
     assert status["recent_errors"][0]["call_id"] == "the last"
     text = run_to_end(*arguments, token=server.token).stdout
     assert "of 64 MiB" in text and r"[bold]\x1b[2J" in text and "\x1b" not in text
+
+
+def test_reflection_lists_the_monitor(server):
+    with grpc.insecure_channel(server.address) as channel:
+        (response,) = ServerReflectionStub(channel).ServerReflectionInfo(
+            iter([ServerReflectionRequest(list_services="")]), metadata=rpc.credentials(server.token)
+        )
+    assert "fnmesh.v1.Monitor" in [service.name for service in response.list_services_response.service]

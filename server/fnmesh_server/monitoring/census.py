@@ -15,7 +15,7 @@ from fnmesh_server.models.model import Model
 T = TypeVar("T")
 
 _LISTED = 50
-_BATCH = 500  # entries between two turns of the event loop
+_BATCH = 200  # entries between two turns of the event loop
 
 
 class HeldModel(NamedTuple):

@@ -52,6 +52,7 @@ class Page:
             web.get("/", self._page),
             web.get("/status.css", self._css),
             web.get("/plan.svg", self._picture),
+            web.get("/favicon.ico", _no_icon),
         ]
 
     async def _page(self, request: web.Request) -> web.Response:
@@ -84,6 +85,10 @@ class Page:
 
     def _plan_of(self, entry: Entry) -> Plan | None:
         return self._planner.latest_plan(entry.identity)
+
+
+async def _no_icon(request: web.Request) -> web.Response:
+    return web.Response(status=204)
 
 
 def _draw(plan: Plan, name: str) -> str:

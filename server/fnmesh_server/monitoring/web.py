@@ -24,7 +24,7 @@ _PROBES = ("/healthz", "/readyz")
 _MAX_URL_BYTES = 1 << 16  # a picture's holds three names
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src 'self' data:; "
+        "default-src 'none'; style-src 'self'; img-src 'self'; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
