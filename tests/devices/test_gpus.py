@@ -1,0 +1,204 @@
+"""Each test runs on virtual GPUs, and on real ones if there are any. NumPy is the oracle."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from grpc import StatusCode
+
+import fnmesh
+from fnmesh import op
+from tests.devices.support import location, probe
+
+GPU = "/task:0/device:GPU:0"
+TABLE = (4096, 64)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def own_devices(mesh):
+    return [name.rpartition("/")[2] for name in mesh.workers()[0].devices]
+
+
+def test_gpus_are_listed_first_and_numbered_within_their_worker(mesh):
+    assert own_devices(mesh)[0] == "device:GPU:0"
+    assert own_devices(mesh)[-2:] == ["device:CPU:0", "device:CPU:1"]
+    assert [name.rpartition("/")[2] for name in mesh.workers()[-1].devices] == own_devices(mesh)
+
+
+def test_a_variable_is_kept_on_its_device(mesh):
+    for size, device in enumerate(own_devices(mesh), 1):
+        variable = mesh.variable(f"v{size}", normal(size), device=f"/task:0/{device}")
+        fnmesh.trace(lambda v: v.assign_add(v.read()))(variable)
+        assert location(mesh, (size,))["device"] == device
+        np.testing.assert_array_equal(variable.read(), 2 * normal(size))
+
+
+def test_training_leaves_the_weights_on_the_gpu_and_keeps_float32_whole(mesh):
+    weights, x = mesh.variable("weights", normal(256, 128), device=GPU), normal(8, 256)
+    count = mesh.variable("count", np.int64(0), device=GPU)
+
+    @fnmesh.trace
+    def step(x):
+        y = x @ op.Reshape(weights.read(), op.Shape(weights.read()))
+        weights.assign_sub(0.001 * op.MatMul(x, y, transpose_a=True))
+        count.assign_add(1)
+        return y
+
+    probe(mesh)
+    wanted = normal(256, 128).astype(np.float64)
+    for _ in range(3):
+        np.testing.assert_allclose(step.on(mesh)(x), x @ wanted, atol=2e-4)  # TF32 would be off by 1e-2
+        wanted -= 0.001 * x.T @ (x @ wanted)
+    report = probe(mesh)
+    assert report["arrays"]["(256, 128)"]["device"] == report["arrays"]["()"]["device"] == "device:GPU:0"
+    assert report["fetched"] == 8 * 128 * 4
+    assert report["precision"] == "highest"
+
+
+def test_a_loop_runs_on_the_gpu(mesh):
+    weights = mesh.variable("weights", 0.1 * normal(64, 64), device=GPU)
+
+    @fnmesh.trace
+    def iterate(x, weights):
+        held = weights.read()
+        return fnmesh.while_loop(lambda i, x: i < 20, lambda i, x: (i + 1, op.Tanh(x @ held + 0.1)), (0, x))[
+            1
+        ]
+
+    wanted = normal(2, 64)
+    for _ in range(20):
+        wanted = np.tanh(wanted @ (0.1 * normal(64, 64)) + 0.1)
+    probe(mesh)
+    np.testing.assert_allclose(iterate(normal(2, 64), weights), wanted, atol=1e-5)
+    assert probe(mesh)["fetched"] == wanted.size * 4
+
+
+@fnmesh.trace
+def update_rows(ids, step, divisor, table):
+    before = table.gather(ids)
+    table.scatter_add(ids, step)
+    return before, table.gather(ids), 1 // divisor
+
+
+def test_row_updates_neither_move_nor_copy_the_table(mesh):
+    table, wanted = mesh.variable("table", normal(*TABLE), device=GPU), normal(*TABLE)
+    addresses = set()
+    probe(mesh)
+    for ids in ([5, 4095, 5], [0], list(range(17)), []):
+        ids, step = np.array(ids, np.int32), normal(len(ids), 64)
+        before, after, _ = update_rows(ids, step, 1, table)
+        np.testing.assert_array_equal(before, wanted[ids])
+        np.add.at(wanted, ids, step)
+        np.testing.assert_array_equal(after, wanted[ids])
+        report = probe(mesh)
+        assert report["fetched"] <= 32 * 64 * 4
+        assert report["arrays"][str(TABLE)]["device"] == "device:GPU:0"
+        addresses.add(report["arrays"][str(TABLE)]["address"])
+    assert len(addresses) == 1
+    np.testing.assert_array_equal(table.read(), wanted)
+
+
+def test_a_failed_row_update_changes_nothing_and_a_read_stays_a_snapshot(mesh):
+    table, other = (mesh.variable(name, normal(*TABLE), device=GPU) for name in ("table", "other"))
+    ids, step = np.array([1, 2], np.int32), np.ones((2, 64), np.float32)
+    update_rows(ids, step, 1, table)
+    wanted = normal(*TABLE)
+    wanted[ids] += 1
+    fnmesh.trace(lambda source, target: target.assign(source.read()))(table, other)
+    update_rows(ids, step, 1, table)
+    with pytest.raises(fnmesh.Error, match="zero"):
+        update_rows(ids, step, 0, table)
+    np.testing.assert_array_equal(other.read(), wanted)
+    wanted[ids] += 1
+    np.testing.assert_array_equal(table.read(), wanted)
+
+
+def test_a_dense_read_sees_the_rows_written_before_it(mesh):
+    table = mesh.variable("table", np.zeros(TABLE, np.float32), device=GPU)
+
+    @fnmesh.trace
+    def write_and_sum(table):
+        table.scatter_update([7, 9], np.ones((2, 64), np.float32))
+        return op.Sum(table.read(), [0, 1]), op.ResourceGatherNd(table, [[7, 3], [8, 3]], dtype=np.float32)
+
+    probe(mesh)
+    total, picked = write_and_sum(table)
+    assert (total, picked.tolist()) == (128, [1, 0])
+    assert probe(mesh)["fetched"] <= 8
+
+
+def test_values_cross_between_all_devices(mesh):
+    route = [name for worker in mesh.workers() for name in worker.devices]
+    total = mesh.variable("total", np.zeros(1 << 19, np.float32), device="/task:0/device:CPU:1")
+
+    @fnmesh.trace
+    def tour(x):
+        for device in [*route, *reversed(route)]:
+            with fnmesh.device(device):
+                x = x + 1.0
+        total.assign(x)
+        return x
+
+    for _ in range(2):
+        np.testing.assert_array_equal(tour.on(mesh)(np.zeros(1 << 19, np.float32)), 2 * len(route))
+    assert location(mesh, (1 << 19,))["device"] == "device:CPU:1"
+
+
+def test_ops_with_no_gpu_kernel_run_on_the_host(mesh):
+    @fnmesh.trace
+    def mixed(x):
+        with fnmesh.device(GPU):
+            doubled = op.TestCpuOnly(x + 1.0)
+            return op.AsString(op.Unique(doubled)[0].astype(np.int32) + 1)
+
+    assert mixed.on(mesh)(np.float32([1, 2, 1])).tolist() == [b"5", b"7"]
+
+
+def test_a_convolution_takes_the_gpus_own_form(mesh):
+    @fnmesh.trace
+    def blur(x, filters):
+        with fnmesh.device(GPU):
+            return op.DepthwiseConv2dNative(x, filters, strides=[1, 1, 1, 1], padding="VALID")
+
+    x, filters = normal(2, 6, 6, 4), normal(3, 3, 4, 1)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))
+    wanted = np.einsum("nhwcij,ijc->nhwc", windows, filters[..., 0])
+    np.testing.assert_allclose(blur.on(mesh)(x, filters), wanted, atol=1e-5)
+
+
+def test_running_out_of_memory_fails_only_that_call(mesh):
+    variable, pid = mesh.variable("v", normal(3), device=GPU), mesh.workers()[0].pid
+
+    @fnmesh.trace
+    def refill(size, x, variable):
+        with fnmesh.device(GPU):
+            variable.assign(op.Fill([size], x))
+
+    with pytest.raises(fnmesh.Error) as raised:
+        refill(np.int64(1 << 48), 1.0, variable)
+    assert raised.value.code is StatusCode.RESOURCE_EXHAUSTED, raised.value
+    np.testing.assert_array_equal(variable.read(), normal(3))
+    refill(np.int64(3), 1.0, variable)
+    assert (variable.read().tolist(), mesh.workers()[0].pid) == ([1, 1, 1], pid)
+
+
+def test_restored_variables_return_to_their_devices(mesh, tmp_path):
+    table, wanted = mesh.variable("table", normal(*TABLE), device=GPU), normal(*TABLE)
+    small = mesh.variable("small", normal(5), device="/task:0/device:CPU:1")
+    ids, step = np.array([3], np.int32), normal(1, 64)
+    update_rows(ids, step, 1, table)
+    wanted[ids] += step
+    os.kill(mesh.workers()[0].pid, signal.SIGKILL)
+    np.testing.assert_array_equal(update_rows(ids, 0 * step, 1, table)[0], wanted[ids])
+    np.testing.assert_array_equal(small.read(), normal(5))
+    assert [location(mesh, shape)["device"] for shape in (TABLE, (5,))] == ["device:GPU:0", "device:CPU:1"]
+
+    mesh.save(str(tmp_path / "saved"))
+    table.assign(np.zeros(TABLE, np.float32))
+    mesh.restore(str(tmp_path / "saved"))
+    assert location(mesh, TABLE)["device"] == "device:GPU:0"
+    np.testing.assert_array_equal(table.read(), wanted)
