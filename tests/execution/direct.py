@@ -28,7 +28,7 @@ def _array(tensor):
 class Direct:
     """A function whose variables, if it has any, keep the values that they had when it was traced."""
 
-    def __init__(self, function, *specs):
+    def __init__(self, function, *specs, paced=False):
         self.concrete = tf.function(function).get_concrete_function(*specs)
         library = FunctionDefLibrary.FromString(library_of(self.concrete).SerializeToString())
         by_name = {definition.signature.name: definition for definition in library.function}
@@ -41,7 +41,7 @@ class Direct:
         self._captured += [
             _array(variables[id(captured[r.key.position - first])]) for r in resolved.resources
         ]
-        self._program = Program(resolved.graph)
+        self._program = Program(resolved.graph, paced=paced)
 
     def __call__(self, *args):
         CONTROL.set(Control())

@@ -77,6 +77,8 @@ MISSING = Missing()
 
 
 def to_portable(value: Any) -> Portable:
+    if type(value) is np.ndarray:
+        return value
     if isinstance(value, Opaque):
         return Composite(value.kind, tuple(map(to_portable, value.parts())))
     return np.asarray(value)

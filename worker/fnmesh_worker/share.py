@@ -12,11 +12,9 @@ from fnmesh_worker.component import Component
 
 
 class Share:
-    """It takes the call's tensors and then its resources, and gives results and then new states."""
-
     def __init__(self, install: Install) -> None:
         parts = install.components
-        self.written = list(install.written)  # positions among the resources
+        own = [devices.find(part.device) for part in parts]
         self._components = [
             (Component(portable.decode(part.graphs), part.device), list(part.args)) for part in parts
         ]
@@ -26,13 +24,18 @@ class Share:
             for output, position in enumerate(part.results)
         }
         self._sources = [sources[position] for position in sorted(sources)]
-        own = [devices.find(part.device) for part in parts]
+        self._result_count = len(sources) - len(install.written)
         self.uses_gpu = any(device.is_gpu for device in own)
-        # The devices of the written resources, and of the inputs if the worker has a choice.
-        self.targets = [own[component] for component, _ in self._sources[len(sources) - len(self.written) :]]
+        # For each new state, its position among the resources, and its device.
+        self.written = [
+            (position, own[component])
+            for position, (component, _) in zip(install.written, self._sources[self._result_count :])
+        ]
+        # The devices of the inputs, if the worker has more than one.
         self.homes = {i: device for part, device in zip(parts, own) if device.has_siblings for i in part.args}
 
-    async def __call__(self, inputs: Sequence[Any], attempt: Attempt) -> list[Any]:
+    async def __call__(self, inputs: Sequence[Any], attempt: Attempt) -> tuple[list[Any], list[Any]]:
+        """From the call's tensors followed by its resources, to the results and the new states."""
         outputs: Sequence[list[Any]]
         if len(self._components) == 1:
             component, args = self._components[0]
@@ -44,4 +47,5 @@ class Share:
                     for component, args in self._components
                 )
             )
-        return [outputs[component][output] for component, output in self._sources]
+        values = [outputs[component][output] for component, output in self._sources]
+        return values[: self._result_count], values[self._result_count :]

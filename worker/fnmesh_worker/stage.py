@@ -7,48 +7,69 @@ from typing import Any
 import numpy as np
 
 from fnmesh_graph.graph import Graph
+from fnmesh_worker import haste
 from fnmesh_worker.attempt import Attempt
-from fnmesh_worker.devices import DEVICE, Device
-from fnmesh_worker.execution.compiled import Variants
+from fnmesh_worker.devices import DEVICE, Device, on_gpu
+from fnmesh_worker.execution import pace
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.routine import CONTROL, Control
 from fnmesh_worker.profile import summary
 from fnmesh_worker.threads import on_thread
 
 # A stage that took no longer than this is not worth the trip to a thread and back.
-_QUICK_SECONDS = 0.001
+_QUICK_SECONDS = 0.002
+# How long it may then hold the event loop.
+_MOST_SECONDS = 2 * _QUICK_SECONDS
+_LONGEST_REST = 64
 
 
 class Stage:
     def __init__(self, graph: Graph, device: Device) -> None:
-        self._program = Program(graph)
+        # Any use of a GPU may wait behind the work of other calls.
+        self._can_hurry = pace.is_foreseeable(graph) and not device.is_gpu
+        self._program = Program(graph, paced=self._can_hurry)
         self._name = summary(graph)
         self._device = device
-        # Any use of a GPU may wait behind the work of other calls.
-        self._can_be_quick = self._program.is_steady and not device.is_gpu
-        self._quick: object = None
+        self._was_quick = False
+        # A try that is refused is wasted, so each refusal in a row doubles the calls until the next try.
+        self._rest = self._calls_to_rest = 0
 
     async def __call__(self, inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
-        shapes = [getattr(value, "shape", None) for value in inputs] if self._can_be_quick else None
-        # After an eviction, the stage might have to compile again.
-        case = (Variants.evictions, shapes)
-        if case == self._quick:
-            return self._run(inputs, attempt.control, case)
-        return await on_thread(self._run, inputs, attempt.control, case)
+        if self._calls_to_rest:
+            self._calls_to_rest -= 1
+        elif self._was_quick:
+            hurry = haste.DEADLINE.set(time.perf_counter() + _MOST_SECONDS)
+            try:
+                outputs = self._run(inputs, attempt.control)
+            except haste.NoTimeError:
+                self._calls_to_rest, self._rest = self._rest, min(2 * self._rest + 1, _LONGEST_REST)
+            else:
+                self._rest = 0
+                return outputs
+            finally:
+                haste.DEADLINE.reset(hurry)
+        return await on_thread(self._run, inputs, attempt.control)
 
-    def _run(self, inputs: list[Any], control: Control, case: object) -> list[Any]:
+    @np.errstate(all="ignore")
+    def _run(self, inputs: list[Any], control: Control) -> list[Any]:
         device = self._device
         CONTROL.set(control)
         DEVICE.set(device)
         began = time.perf_counter()
-        with np.errstate(all="ignore"):
-            if device.has_siblings:
-                with device.as_default():
-                    outputs = self._program([device.put(x) if device.is_foreign(x) else x for x in inputs])
-            else:
-                outputs = self._program(inputs)
+        if device.has_siblings:
+            with device.as_default():
+                outputs = self._program([self._fetch(value) for value in inputs])
+        else:
+            outputs = self._program(inputs)
+        self._was_quick = self._can_hurry and time.perf_counter() - began < _QUICK_SECONDS
         if control.profile:
             control.profile.add("run", self._name, began, device.name)
-        is_quick = self._can_be_quick and time.perf_counter() - began < _QUICK_SECONDS
-        self._quick = case if is_quick else None
         return outputs
+
+    def _fetch(self, value: Any) -> Any:
+        if not self._device.is_foreign(value):
+            return value
+        if not (self._device.is_gpu or on_gpu(value)):
+            return np.asarray(value)  # a view, as CPU devices share their memory
+        haste.need()
+        return self._device.put(value)

@@ -5,7 +5,7 @@ import functools
 import gc
 import os
 import time
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from fnmesh_protos import buffers, rpc
 from fnmesh_protos.errors import Error
@@ -29,10 +29,10 @@ _HEARTBEAT_SECONDS = 1
 _PEER_GRACE_SECONDS = 0.5
 
 
-class _Packed(NamedTuple):
-    results: list[Portable]
-    reports: list[tuple[Portable, bool]]  # for the journal, if it asked
-    states: dict[int, Any]
+# A resource, its new state and its device.
+_Write: TypeAlias = tuple[int, Any, Device]
+# The results, what the journal keeps of each write if it asked, and the states to commit.
+_Packed: TypeAlias = tuple[list[Portable], list[tuple[Portable, bool]], dict[int, Any]]
 
 
 class Worker:
@@ -134,42 +134,41 @@ class Worker:
     ) -> None:
         try:
             share = plan.result() if plan.done() else await asyncio.shield(plan)
-            resources = order.resources[:]
+            inputs = [*map(opaque.from_portable, tensors), *map(self._store.get, order.resources)]
             for position, device in share.homes.items():
-                if position >= len(tensors):
-                    await self._bring_home(resources[position - len(tensors)], device)
-            inputs = [*map(opaque.from_portable, tensors), *map(self._store.get, resources)]
-            results = await share(inputs, attempt)
-            count = len(results) - len(share.written)
-            writes = [
-                (resources[i], state, device)
-                for i, state, device in zip(share.written, results[count:], share.targets)
-                if state is not inputs[len(tensors) + i]
-            ]
+                if position >= len(tensors) and is_astray(inputs[position], device):
+                    inputs[position] = await self._bring_home(
+                        order.resources[position - len(tensors)], device
+                    )
+            results, new_states = await share(inputs, attempt)
+            writes: list[_Write] = []
+            is_slow = share.uses_gpu
+            for (position, device), state in zip(share.written, new_states):
+                if state is not inputs[len(tensors) + position]:
+                    writes.append((order.resources[position], state, device))
+                    is_slow = is_slow or is_slow_to_store(state)
             began = time.perf_counter()
-            if share.uses_gpu or any(is_slow_to_store(state) for _, state, _ in writes):
-                packed = await on_thread(self._pack, order, results[:count], writes)
+            if is_slow:
+                packed = await on_thread(self._pack, order, results, writes)
             else:
-                packed = self._pack(order, results[:count], writes)
+                packed = self._pack(order, results, writes)
             self._finish(attempt, packed, began)
         except Exception as exception:
             self._fail(attempt, as_error(exception))
 
-    async def _bring_home(self, resource: int, device: Device) -> None:
+    async def _bring_home(self, resource: int, device: Device) -> Any:
         state = self._store.get(resource)
-        if is_astray(state, device):
-            self._store.move(resource, state, await on_thread(device.put, variable_value(state)))
+        self._store.move(resource, state, await on_thread(device.put, variable_value(state)))
+        return self._store.get(resource)
 
-    def _pack(self, order: Run, results: list[Any], writes: list[tuple[int, Any, Device]]) -> _Packed:
+    def _pack(self, order: Run, results: list[Any], writes: list[_Write]) -> _Packed:
         """Makes every copy that the report and the commit need. Any thread may do it."""
-        values = [*map(opaque.to_portable, results)]
-        reports = (
-            [self._store.report(resource, state, order.report_whole) for resource, state, _ in writes]
-            if order.report
-            else []
-        )
-        states = {resource: storable(state, device) for resource, state, device in writes}
-        return _Packed(values, reports, states)
+        values, reports, states = [*map(opaque.to_portable, results)], [], {}
+        for resource, state, device in writes:
+            if order.report:
+                reports.append(self._store.report(resource, state, order.report_whole))
+            states[resource] = storable(state, device)
+        return values, reports, states
 
     def _finish(self, attempt: Attempt, packed: _Packed, began: float) -> None:
         values, reports, states = packed

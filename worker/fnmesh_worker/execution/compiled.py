@@ -12,7 +12,7 @@ import jax
 
 from fnmesh_graph.graph import Graph
 from fnmesh_protos.errors import Error, exhausted
-from fnmesh_worker import disk_cache
+from fnmesh_worker import disk_cache, haste
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import DEVICE, HOST
 from fnmesh_worker.execution.routine import CONTROL
@@ -30,7 +30,6 @@ class Variants:
     _lock = threading.RLock()
     # Every entry of the worker, least recently used first.
     _uses: ClassVar[OrderedDict[tuple[int, Hashable], "weakref.ref[Variants]"]] = OrderedDict()
-    evictions = 0
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Future[Any]] = OrderedDict()
@@ -43,6 +42,8 @@ class Variants:
         """Callers that want the same variant share one compilation."""
         with self._lock:
             entry = self._entries.get(key)
+            if entry is None or not entry.done():
+                haste.need()
             if mine := entry is None:
                 entry = self._add(key)
             else:
@@ -77,7 +78,6 @@ class Variants:
         with self._lock:
             self._entries.pop(key, None)
             self._uses.pop((id(self), key), None)
-            Variants.evictions += 1
 
     @classmethod
     def _forget(cls, owner: int, entries: OrderedDict[Hashable, Any]) -> None:

@@ -15,6 +15,7 @@ from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
+from fnmesh_worker import haste
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.carried_lists import ListLayout, describe_list, find_layouts
 from fnmesh_worker.execution.compiled import Variants, compile_function
@@ -38,8 +39,16 @@ class _Bursts:
     run: Callable[..., Any]
     steps: int = 1
     shortest: float = math.inf
+    step_seconds: float = math.inf
+
+    def budget(self) -> int:
+        """The steps that the next burst may take."""
+        haste.need(self.step_seconds)
+        left = haste.seconds_left()
+        return self.steps if left == math.inf else max(1, min(self.steps, int(left / self.step_seconds)))
 
     def learn(self, steps: int, seconds: float) -> None:
+        self.step_seconds = seconds / max(steps, 1)
         # Entering the loop copies its values, which may alone take longer than a burst should.
         self.shortest = min(self.shortest, seconds)
         target = max(_BURST_SECONDS, 2 * self.shortest)
@@ -68,7 +77,7 @@ class Loop:
             and max(math.prod(getattr(value, "shape", ())) for value in values) > self._limit
         )
         varying = self._varying
-        while values[0]:
+        while np.asarray(values[0]):
             control.check()
             if compiles:
                 try:
@@ -79,6 +88,7 @@ class Loop:
                 if not failed:
                     continue
             # The host runs the step whose check failed, to say why or to make a full list longer.
+            haste.need()
             before, values = values, list(self._on_host(varying)(values))
             varying = varying or any(
                 getattr(before[i], "shape", ()) != getattr(values[i], "shape", ()) for i in self._carried
@@ -102,15 +112,15 @@ class Loop:
             raise UntraceableError
         control = CONTROL.get()
         while True:
-            entropy, budget, began = checks.new_entropy(), bursts.steps, time.perf_counter()
+            entropy, budget, began = checks.new_entropy(), bursts.budget(), time.perf_counter()
             steps, passed, carry = bursts.run(state, np.int64(budget), entropy)
-            steps, failed = int(steps), not passed
+            steps, failed = int(np.asarray(steps)), not np.asarray(passed)
             bursts.learn(steps, time.perf_counter() - began)
             if failed:
                 _, _, carry = bursts.run(state, np.int64(steps - 1), entropy)
             for i, value in zip(self._carried, carry):
                 state[i] = value
-            if failed or steps < budget or not state[0]:
+            if failed or steps < budget or not np.asarray(state[0]):
                 break
             control.check()
         results = list(values)

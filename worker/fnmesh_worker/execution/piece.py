@@ -13,6 +13,7 @@ from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import Error
+from fnmesh_worker import haste
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import Variants, compile_function
@@ -130,7 +131,8 @@ class Piece:
         computed, passed = variant.function(
             dynamic, checks.new_entropy() if variant.is_random else _NO_ENTROPY
         )
-        if passed is not None and not passed:
+        if passed is not None and not np.asarray(passed):
+            haste.need()
             return self._host(given)
         values = [*inputs, *variant.known, *computed]
         return [values[source] for source in variant.sources]
@@ -146,8 +148,10 @@ class Piece:
                 return True
         if self._limit < self._least_size:
             return False
-        sizes = [math.prod(value.shape) for value in inputs if value is not MISSING]
-        return max([0, *sizes, *(_volume(inputs[i]) for i in self.static)]) <= self._limit
+        for value in inputs:
+            if value is not MISSING and math.prod(value.shape) > self._limit:
+                return False
+        return not self.static or all(_volume(inputs[i]) <= self._limit for i in self.static)
 
     @functools.cached_property
     def _traceable(self) -> Routine:

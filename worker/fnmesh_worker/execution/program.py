@@ -8,14 +8,14 @@ from typing import Any
 from fnmesh_graph import limits, ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos.errors import exhausted
-from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.must_compile import require_compilable
+from fnmesh_worker.execution.pace import Paced
 from fnmesh_worker.execution.piece import Piece
 from fnmesh_worker.execution.routine import Routine, Step, on_host
 from fnmesh_worker.execution.split import XLA_PIECE, split
 from fnmesh_worker.execution.tracing import select_branch
-from fnmesh_worker.kernels.registry import Backend
+from fnmesh_worker.kernels.registry import static_slots
 
 
 class _Recursion(threading.local):
@@ -27,21 +27,21 @@ _recursion = _Recursion()
 
 class Program:
     def __init__(
-        self, graph: Graph, varying: bool = False, enclosing: Mapping[str, Step] | None = None
+        self,
+        graph: Graph,
+        varying: bool = False,
+        enclosing: Mapping[str, Step] | None = None,
+        paced: bool = False,
     ) -> None:
-        """`varying` says that data decides the arguments' shapes. `enclosing` holds the calls around it."""
+        """`varying` says that data decides the arguments' shapes. `enclosing` holds the calls around it.
+
+        If it is `paced`, each step asks for its time, so that the program can run in haste.
+        """
         require_compilable(graph)
         self._graph = graph
         self._varying = varying
         self._enclosing = enclosing or {}
-        # Whether equal shapes mean equal work.
-        self.is_steady = all(
-            analysis.backend(node) is not Backend.HOST or node.name in self._folded for node in graph.nodes
-        ) and not analysis.static_args(graph)
-
-    @functools.cached_property
-    def _folded(self) -> set[str]:
-        return analysis.foldable(self._graph)
+        self._paced = paced
 
     @functools.cached_property
     def _routine(self) -> Routine:
@@ -53,8 +53,16 @@ class Program:
     def _bind_piece(self, piece: Node) -> Step:
         varying = self._varying or piece.attrs["varying"]
         if piece.op == XLA_PIECE:
-            return Piece(piece.bodies[0], varying)
-        return Routine(piece.bodies[0], lambda node: _bind_on_host(node, varying, self._enclosing))
+            step = Piece(piece.bodies[0], varying)
+            return Paced(step, step.static) if self._paced else step
+
+        def bind(node: Node) -> Step:
+            step = _bind_on_host(node, varying, self._enclosing)
+            if not self._paced:
+                return step
+            return Paced(step, () if node.bodies else static_slots(node.op, node.attrs))
+
+        return Routine(piece.bodies[0], bind)
 
 
 def _bind_on_host(node: Node, varying: bool, enclosing: Mapping[str, Step]) -> Step:

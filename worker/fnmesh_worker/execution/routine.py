@@ -1,5 +1,6 @@
 """Evaluates a graph node by node. Both the host and the tracer work this way."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.failures import as_error
+from fnmesh_worker.haste import NoTimeError
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.kernels.registry import BoundKernel
 from fnmesh_worker.profile import Profile
@@ -77,7 +79,7 @@ class Routine:
                 control.check()
             try:
                 values[outputs] = step([values[slot] for slot in inputs])
-            except UntraceableError:
+            except (UntraceableError, NoTimeError):
                 raise
             except Exception as exception:
                 raise node.origin.blame(as_error(exception, node.op)) from None
@@ -87,8 +89,7 @@ class Routine:
 
 
 def on_host(node: Node) -> Step:
-    kernel = BoundKernel(node.op, node.attrs)
-    return lambda inputs: kernel(np, inputs)
+    return functools.partial(BoundKernel(node.op, node.attrs), np)
 
 
 def _constant(node: Node) -> Any:

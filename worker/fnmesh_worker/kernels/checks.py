@@ -90,6 +90,8 @@ def require_in_range(indices: Any, size: int, name: str = "indices") -> None:
         at = np.argwhere((values < 0) | (values >= size))[0].tolist()
         return f"{name}{at or ''} = {values[tuple(at)]} is not in [0, {size})"
 
+    if type(indices) is np.ndarray and indices.size and indices.min() >= 0 and int(indices.max()) < size:
+        return
     require(
         (indices >= 0) & (indices <= min(size - 1, np.iinfo(indices.dtype).max))
         if size

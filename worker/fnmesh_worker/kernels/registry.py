@@ -80,6 +80,8 @@ BLIND_OPS = SHAPE_READERS | {
     "VarIsInitializedOp", "DisableCopyOnRead", "DestroyResourceOp",
 }  # fmt: skip
 
+_NOT_ARRAYS = (np.generic, bytes, bool, int, float, complex, list, tuple)
+
 KERNELS: dict[str, Kernel] = {}
 # For a kernel that wraps another: its static slots, given its attributes.
 STATIC_RULES: dict[str, Callable[[Attrs], list[int]]] = {}
@@ -187,10 +189,9 @@ class BoundKernel:
         if xp is not np:
             inputs = [_for_xla(value, slot in self.static) for slot, value in enumerate(inputs)]
         elif not self._is_blind:
-            inputs = [
-                value if type(value) is np.ndarray else _for_numpy(value, slot in self._states)
-                for slot, value in enumerate(inputs)
-            ]
+            for slot, value in enumerate(inputs):
+                if type(value) is not np.ndarray:
+                    inputs[slot] = _for_numpy(value, slot in self._states)
         args = [inputs[group] for group in self._groups] if self._grouped else inputs
         function = self._kernel.function
         result = (
@@ -228,7 +229,9 @@ def _for_xla(value: Any, static: bool) -> Any:
 
 
 def _typed(value: Any, dtype: DType) -> Any:
-    if isinstance(value, np.generic | bytes | bool | int | float | complex | list | tuple):
+    if type(value) is np.ndarray and value.dtype == dtype:
+        return value
+    if isinstance(value, _NOT_ARRAYS):
         return np.asarray(value) if dtype is RESOURCE else np.asarray(value, dtype)
     if isinstance(value, Opaque) or dtype is RESOURCE:
         return value

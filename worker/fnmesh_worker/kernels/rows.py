@@ -8,13 +8,14 @@ import numpy as np
 
 from fnmesh_protos import buffers, dtypes
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker import devices
+from fnmesh_worker import devices, haste
 from fnmesh_worker.kernels import gpu_rows
 from fnmesh_worker.kernels.registry import Array, State, Xp, variable_value
 from fnmesh_worker.opaque import Editable
 
 # Below this size, copying a variable is quicker than keeping its edits apart.
 _SMALL_BYTES = 1 << 16
+_COPIED_IN_A_SECOND = 1 << 30
 _NO_IDS = np.empty(0, np.int64)
 
 
@@ -74,6 +75,7 @@ class Rows(Editable, kind="rows"):
         if not len(self._ids):
             self._base.private = False
             return self._base.array
+        haste.need(self.nbytes / _COPIED_IN_A_SECOND)
         return self._base.copy().prepare_write(self._ids, self._values)()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tensor:
@@ -148,7 +150,8 @@ def gather(xp: Xp, state: State, ids: Array) -> Array:
 def assign(xp: Xp, state: State, ids: Array, values: Array) -> State:
     """The state with the rows at a vector of checked `ids` replaced. Of repeated ids, the last wins."""
     dtype = dtype_of(state)
-    values = xp.broadcast_to(values, (len(ids), *shape_of(state)[1:])).astype(dtype, copy=False)
+    shape = (len(ids), *shape_of(state)[1:])
+    values = (values if values.shape == shape else xp.broadcast_to(values, shape)).astype(dtype, copy=False)
     if xp is not np:
         positions = xp.arange(len(ids))
         order = xp.argsort(ids, stable=True)

@@ -126,7 +126,9 @@ def _row_updates(xp: Xp, state: State, indices: Array, updates: Array) -> tuple[
         ),
     )
     require_in_range(indices, shape[0])
-    return indices.ravel(), xp.broadcast_to(updates, wanted).reshape(indices.size, *shape[1:])
+    if updates.shape != wanted:
+        updates = xp.broadcast_to(updates, wanted)
+    return indices.ravel(), updates.reshape(indices.size, *shape[1:])
 
 
 @loop_kernel("ResourceScatterUpdate", writes=["resource"])
@@ -144,12 +146,18 @@ def _scatter(op: str, ufunc: np.ufunc, method: str) -> None:
 
 
 def _scatter_on_host(state: State, ids: Array, updates: Array, combine: Any) -> State:
-    unique, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-    values = combine(rows.gather(np, state, unique), updates.take(first, axis=0))
+    # Sorting numbers that hold both the id and its position is several times as fast as a stable sort.
+    bits = len(ids).bit_length()
+    keys = np.sort(ids.astype(np.int64) << bits | np.arange(len(ids)))
+    ids, order = keys >> bits, keys & ((1 << bits) - 1)
+    is_first = np.ones(len(ids), bool)
+    is_first[1:] = ids[1:] != ids[:-1]
+    unique = ids[is_first]
+    values = rows.gather(np, state, unique)
+    combine(values, updates.take(order[is_first], axis=0), out=values)
     if len(unique) < len(ids):
         # Only the repeats pay for `at`, which is slow on rows.
-        repeats = np.delete(np.arange(len(ids)), first)
-        combine.at(values, inverse[repeats], updates[repeats])
+        combine.at(values, np.searchsorted(unique, ids[~is_first]), updates[order[~is_first]])
     return rows.assign(np, state, unique, values)
 
 
