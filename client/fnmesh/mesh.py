@@ -62,7 +62,6 @@ class Mesh:
         self.caller = Caller(connection)
         self.address = connection.address
         self.namespace = connection.namespace
-        self.mirrors: dict[int, Any] = {}  # the copies of TensorFlow's resources, by the id of their handles
         self._on_close = on_close
 
     def __enter__(self) -> Self:
@@ -189,11 +188,11 @@ class Mesh:
 
         return MeshFunction(self, function)
 
-    def scope(self, name: str = "", **options: Any) -> "Scope":
+    def scope(self, name: str = "") -> "Scope":
         """A block in which TensorFlow and Keras build their variables on the mesh, not in this process."""
         from fnmesh.tensorflow import Scope
 
-        return Scope(self, name, **options)
+        return Scope(self, name)
 
     def profile(self, path: str | os.PathLike[str]) -> Profile:
         """A block whose calls are written to `path`, as a trace for Perfetto."""

@@ -133,3 +133,12 @@ CONTRACTIONS = frozenset({
     "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2DBackpropFilter",
     "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter",
 })  # fmt: skip
+# Each element of the result depends only on that element of the operands.
+ELEMENTWISE = frozenset({
+    "Abs", "Add", "AddN", "AddV2", "Cast", "Ceil", "ClipByValue", "Div", "DivNoNan", "EnsureShape", "Equal",
+    "Exp", "Expm1", "Floor", "Greater", "GreaterEqual", "Identity", "IsFinite", "IsInf", "IsNan", "Less",
+    "LessEqual", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul",
+    "MulNoNan", "Neg", "NotEqual", "OnesLike", "Pow", "RealDiv", "Reciprocal", "Relu", "Round", "Rsqrt",
+    "SelectV2", "Sigmoid", "Sign", "Snapshot", "Sqrt", "Square", "SquaredDifference", "StopGradient", "Sub",
+    "Tanh", "ZerosLike",
+})  # fmt: skip

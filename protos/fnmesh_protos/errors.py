@@ -1,5 +1,7 @@
 """The one exception that every failure becomes, and its trip between processes."""
 
+from typing import Any
+
 from grpc import StatusCode
 
 
@@ -14,7 +16,7 @@ class Error(Exception):
         node: str | None = None,
         worker: str | None = None,
     ) -> None:
-        super().__init__(code, message)
+        super().__init__(message)
         self.code = code
         self.message = message
         self.function = function
@@ -30,6 +32,9 @@ class Error(Exception):
         self.node = self.node or node
         self.worker = self.worker or worker
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, self.message), vars(self)
 
     def __str__(self) -> str:
         parts = {"node": self.node, "function": self.function, "worker": self.worker}

@@ -97,6 +97,7 @@ USES = {
         ids,
     ][1],
     "scatter_nd": lambda table, ids: [table.scatter_nd_add(ids[..., None], rows_for(ids)), ids][1],
+    "row norms": lambda table, ids: tf.reduce_sum(tf.square(table), -1),
     "loop": in_loop,
     "branch": in_branch,
     "read then write": read_then_write,

@@ -35,12 +35,13 @@ def test_draining_under_load_fails_no_call(tmp_path, durable):
         leaving, stop = psutil.Process(mesh.workers()[1].pid), threading.Event()
 
         def load(seed):
-            for count in range(1, 10**9):
+            count = 0
+            while not stop.is_set():
+                count += 1
                 add(1, total)
                 mesh.run_op("ResourceScatterAdd", table, [0, 1500, 2999], np.float32(1))
                 mesh.variable(f"new{seed}", 1.0, "/task:1").delete()
-                if stop.is_set():
-                    return count
+            return count
 
         with ThreadPoolExecutor(4) as threads:
             counts = [threads.submit(load, seed) for seed in range(4)]

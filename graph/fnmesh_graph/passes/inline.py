@@ -180,6 +180,14 @@ class _Builder:
             return self._branch(
                 node, [node.attrs["else_branch"], node.attrs["then_branch"]], scope, is_effect
             )
+        if node.op == "IdentityN":
+            # Keras passes all its gradients through one, which would bring them all to one device.
+            copies = [
+                replace(node, op="Identity", inputs=(ref,), dtypes=(dtype,), attrs={"T": dtype})
+                for ref, dtype in zip(node.inputs, node.dtypes)
+            ]
+            parts = [self._lower(copy, scope, is_effect) for copy in copies]
+            return _Lowered([part.outputs[0] for part in parts], parts[0].checks)
         if node.op == "Identity" and not node.after and not node.device:
             if is_effect:
                 self._effects[node.inputs[0].name] = None

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fnmesh_graph import devices
+from fnmesh_graph.graph import Graph
 from fnmesh_graph.passes import partition
 from fnmesh_protos.v1.mesh_pb2 import Outline
 from fnmesh_server import explaining
 from fnmesh_server.calls import Call
+from fnmesh_server.catalog import Variable
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.placement import packing
 
@@ -31,63 +33,53 @@ async def spread(
     coordinator: Coordinator, new: Newcomers, room: Mapping[str, int], call: Call | None
 ) -> dict[str, str]:
     """A worker for each variable. `call` is one that will use them; it is planned, and not run."""
-    names, total = list(new.sizes), sum(new.sizes.values())
+    total = sum(new.sizes.values())
     packing.check_total(new.what, total, room)
-    traffic = partition.Traffic([], [])
-    used: list[str] = []
-    fills: Sequence[float] = (1,)
+    program = None if call is None else await coordinator.resolve(call)
     held: Counter[str] = Counter()
-    if call is not None:
-        program = await coordinator.resolve(call)
-        used = [variable.name for variable in call.variables]
-        fills = _TRAINING_FILLS if program.writes else fills
-        for variable in call.variables:
-            if variable.info is not None and not variable.info.shards:
-                held[devices.worker_of(variable.device)] += variable.info.size
+    for variable in () if call is None else call.variables:
+        if variable.info is not None and not variable.info.shards:
+            held[devices.worker_of(variable.device)] += variable.info.size
     workers = sorted(room, key=lambda worker: (-held[worker], -room[worker]))
+    fills = _TRAINING_FILLS if program is not None and program.writes else (1,)
     if total <= room[workers[0]] * fills[0]:
-        return dict.fromkeys(names, workers[0])
-    if call is not None:
+        return dict.fromkeys(new.sizes, workers[0])
+    if call is None or program is None:
+        groups = _groups(new, [], [])
+        costs = [0] * len(groups)
+    else:
         outlines = [new.outlines.get(v.name) or explaining.outline_of(v.info) for v in call.variables]
-        sizes = [new.sizes.get(v.name) or (v.info.size if v.info else 0) for v in call.variables]
         measured = await explaining.measure(coordinator, program.graph, call, outlines, guess=True)
-        traffic = await asyncio.to_thread(partition.find_traffic, program.graph, sizes, measured)
-    groups = _groups(new, traffic, used)
-    positions = {name: position for position, name in enumerate(used)}
-    costs = partition.crossings(
-        traffic, [[positions[n] for n in group if n in positions] for group in groups]
-    )
+        groups, costs = await asyncio.to_thread(_groups_in_use, new, program.graph, call.variables, measured)
     weights = [sum(new.sizes[name] for name in group) for group in groups]
     for fill in fills:
         if chosen := partition.divide(weights, costs, [int(room[worker] * fill) for worker in workers]):
             return {name: workers[index] for group, index in zip(groups, chosen) for name in group}
-    # Whatever has to stay together is packed as one.
-    parties: Counter[str] = Counter()
-    for name in names:
-        parties[new.leaders.get(name, name)] += new.sizes[name]
-    packed = dict(zip(parties, packing.pack(new.what, list(parties.items()), room)))
-    return {name: packed[new.leaders.get(name, name)] for name in names}
+    # No runs fit, so the order is given up.
+    groups = _groups(new, [], [])
+    items = [(group[0], sum(new.sizes[name] for name in group)) for group in groups]
+    return {name: home for group, home in zip(groups, packing.pack(new.what, items, room)) for name in group}
 
 
-def _groups(new: Newcomers, traffic: partition.Traffic, used: Sequence[str]) -> list[list[str]]:
-    """The variables in the order of their first use, with those together that should not be parted."""
-    leaders = dict(new.leaders)
+def _groups_in_use(
+    new: Newcomers, graph: Graph, used: Sequence[Variable], input_bytes: Sequence[Sequence[int]]
+) -> tuple[list[list[str]], list[int]]:
+    """The groups, and the cost of a cut before each."""
+    sizes = [new.sizes.get(v.name) or (v.info.size if v.info else 0) for v in used]
+    order = [used[i].name for i in partition.in_order_of_use(graph, len(used))]
+    pairs = [(used[a].name, used[b].name) for a, b in partition.slots(graph, sizes, input_bytes)]
+    groups, positions = _groups(new, order, pairs), {variable.name: i for i, variable in enumerate(used)}
+    members = [[positions[name] for name in group if name in positions] for group in groups]
+    return groups, partition.crossings(graph, sizes, input_bytes, members)
 
-    def leader(name: str) -> str:
-        while leaders.get(name, name) != name:
-            name = leaders[name]
-        return name
 
-    for positions, size in traffic.tensors:
-        # An optimizer's slot exchanges a tensor of its own size with its variable at every step.
-        alike = [
-            leader(used[i])
-            for i in positions
-            if size > partition.HOP_BYTES and new.sizes.get(used[i]) == size
-        ]
-        leaders.update((name, alike[0]) for name in alike)
+def _groups(new: Newcomers, order: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[list[str]]:
+    """The new variables in order, with those together that should not be parted."""
+    parties = partition.Parties[str]()
+    for pair in (*new.leaders.items(), *pairs):
+        parties.join(*pair)
     groups: dict[str, list[str]] = {}
-    for name in dict.fromkeys([*(used[position] for position in traffic.order), *new.sizes]):
+    for name in dict.fromkeys([*order, *new.sizes]):
         if name in new.sizes:
-            groups.setdefault(leader(name), []).append(name)
+            groups.setdefault(parties.of(name), []).append(name)
     return list(groups.values())

@@ -4,16 +4,20 @@ Philox enciphers a 128-bit counter into a block of four 32-bit words, so any blo
 had without the ones before it.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from fnmesh_protos.dtypes import BFLOAT16, DType
 from fnmesh_protos.errors import invalid
-from fnmesh_worker.kernels.checks import fresh_seed, require
+from fnmesh_worker.kernels.checks import fresh_seed, is_traced, require
 from fnmesh_worker.kernels.registry import Array, Xp
+
+Dims: TypeAlias = tuple[int, ...]
 
 FLOAT64: DType = np.dtype(np.float64)
 
@@ -21,6 +25,7 @@ _WORD = 0xFFFFFFFF
 _SEED_KEY = 0x02461E29_3EC8F720
 # NumPy makes a hundred passes over the blocks, so it takes as many at a time as stay in the cache.
 _HOST_CHUNK = 8192
+_MAX_AT_ONCE = 1 << 18
 _MANTISSA_BITS: dict[DType, int] = {
     np.dtype(np.float16): 10,
     BFLOAT16: 7,
@@ -78,20 +83,42 @@ class Stream:
             halves[part, 0], halves[part, 1] = _encipher(int(self.key), *self.counter_after(offsets[part]))
         return halves.view(np.uint32)
 
-    def blocks_for(self, count: int, dtype: DType) -> Array:
-        """The first blocks, enough for `count` numbers."""
-        return self.blocks(self.xp.arange(-(-count // per_block(dtype)), dtype=np.uint64))
+    def uniform(self, shape: Dims, dtype: DType, first: int = 0) -> Array:
+        """`first` is how many of the stream's numbers to pass over."""
+        return self._numbers(lambda groups: to_uniform(self.blocks(groups), dtype), shape, dtype, first)
 
-    def uniform(self, count: int, dtype: DType) -> Array:
-        return to_uniform(self.blocks_for(count, dtype), dtype).ravel()[:count]
+    def normal(self, shape: Dims, dtype: DType, first: int = 0) -> Array:
+        return self._numbers(lambda at: to_normal(self.xp, self.blocks(at), dtype), shape, dtype, first)
 
-    def normal(self, count: int, dtype: DType) -> Array:
-        return to_normal(self.xp, self.blocks_for(count, dtype), dtype).ravel()[:count]
+    def truncated_normal(self, shape: Dims, dtype: DType, first: int = 0) -> Array:
+        return self._numbers(lambda groups: self._truncated(groups, dtype), shape, dtype, first)
 
-    def truncated_normal(self, count: int, dtype: DType) -> Array:
+    def _numbers(self, draw: Callable[[Array], Array], shape: Dims, dtype: DType, first: int) -> Array:
+        """`draw` gives a few numbers for each group, and takes several times their memory to do it."""
+        xp, size, width = self.xp, per_block(dtype), math.prod(shape[1:])
+
+        def run(start: Array, dims: Dims) -> Array:
+            count = math.prod(dims)
+            groups = xp.arange(-(-count // size) + 1, dtype=np.uint64) + xp.uint64(start // size)
+            drawn = draw(groups).ravel().astype(dtype)
+            if is_traced(start):
+                return jax.lax.dynamic_slice(drawn, [start % size], [count]).reshape(dims)
+            return drawn[start % size :][:count].reshape(dims)
+
+        if xp is np or math.prod(shape) <= _MAX_AT_ONCE:
+            return run(first, shape)
+        rows = max(1, _MAX_AT_ONCE // width)
+
+        def fill(step: Array, numbers: Array) -> Array:
+            row = xp.minimum(step * rows, shape[0] - rows)
+            block = run(first + row * width, (rows, *shape[1:]))
+            return jax.lax.dynamic_update_slice_in_dim(numbers, block, row, 0)
+
+        return jax.lax.fori_loop(0, -(-shape[0] // rows), fill, xp.zeros(shape, dtype))
+
+    def _truncated(self, groups: Array, dtype: DType) -> Array:
         """Each group of outputs is the first normals within two deviations in its own part of the stream."""
         xp, size = self.xp, per_block(dtype)
-        groups = -(-count // size)
         slots = np.arange(size, dtype=np.int8)
 
         def draw(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -102,8 +129,8 @@ class Stream:
                 filled = filled + accepted
             return offsets + 1, kept, filled
 
-        offsets = xp.arange(groups, dtype=np.uint64) * (64 * size)
-        kept, filled = xp.zeros((groups, size), _normal_dtype(dtype)), xp.zeros(groups, np.int8)
+        offsets = groups * (64 * size)
+        kept, filled = xp.zeros((len(groups), size), _normal_dtype(dtype)), xp.zeros(len(groups), np.int8)
         if xp is np:
             while len(short := np.flatnonzero(filled < size)):
                 offsets[short], kept[short], filled[short] = draw(
@@ -111,14 +138,15 @@ class Stream:
                 )
         else:
             _, kept, _ = jax.lax.while_loop(lambda s: (s[2] < size).any(), draw, (offsets, kept, filled))
-        return kept.ravel()[:count]
+        return kept
 
-    def bits(self, count: int, dtype: DType) -> Array:
+    def bits(self, shape: Dims, dtype: DType) -> Array:
         """Integers over the whole range of the dtype."""
         if dtype.kind not in "iu" or dtype.itemsize < 4:
             raise invalid(f"cannot draw random integers of dtype {dtype}; use one of 32 or 64 bits")
-        words = self.blocks_for(count, dtype).ravel()
-        return words.view(dtype)[:count]
+        count = math.prod(shape)
+        blocks = self.blocks(self.xp.arange(-(-count // per_block(dtype)), dtype=np.uint64))
+        return blocks.ravel().view(dtype)[:count].reshape(shape)
 
     def integers(self, count: int, minval: Array, maxval: Array) -> Array:
         if minval.ndim or maxval.ndim:
@@ -127,7 +155,7 @@ class Stream:
             require(minval < maxval, lambda: f"need minval < maxval, got {minval} >= {maxval}")
         unsigned = np.dtype(f"u{minval.dtype.itemsize}")
         low, high = minval.astype(unsigned), maxval.astype(unsigned)
-        return (low + self.bits(count, unsigned) % (high - low)).astype(minval.dtype)
+        return (low + self.bits((count,), unsigned) % (high - low)).astype(minval.dtype)
 
 
 def per_block(dtype: DType) -> int:

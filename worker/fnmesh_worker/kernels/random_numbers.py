@@ -15,7 +15,7 @@ from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels import rejection
 from fnmesh_worker.kernels.checks import is_traced, require
-from fnmesh_worker.kernels.philox import FLOAT64, Stream
+from fnmesh_worker.kernels.philox import FLOAT64, Dims, Stream
 from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, xla_kernel
 
 SEEDS = ("seed", "seed2")
@@ -92,12 +92,12 @@ def skip(xp: Xp, state: Array, alg: Array, delta: Array) -> Array:
 
 
 def _declare(
-    draw: Callable[[Stream, int, DType], Array], *, seeded: str, keyed: str, generated: str, fresh: str
+    draw: Callable[[Stream, Dims, DType], Array], *, seeded: str, keyed: str, generated: str, fresh: str
 ) -> None:
     """Declares the four ops of a distribution that has no parameters."""
 
     def fill(stream: Stream, shape: Tensor, dtype: DType) -> Array:
-        return draw(stream, _size(shape), dtype).reshape(_dims(shape))
+        return draw(stream, _dims(shape), dtype)
 
     @kernel(seeded)
     def from_seed(xp: Xp, shape: Static, seed: Array, *, dtype: DType) -> Array:
@@ -185,7 +185,7 @@ def _categorical(stream: Stream, logits: Array, num_samples: Tensor) -> Array:
     finite = xp.isfinite(logits)
     logits = xp.where(finite, logits.astype(np.float64), -np.inf)
     totals = xp.cumsum(xp.where(finite, xp.exp(logits - logits.max(1, keepdims=True)), 0), 1)
-    targets = stream.uniform(rows * samples, FLOAT64).reshape(rows, samples) * totals[:, -1:]
+    targets = stream.uniform((rows, samples), FLOAT64) * totals[:, -1:]
     # A binary search in all the rows at once, for the number of totals that do not exceed the target.
     found = xp.zeros((rows, samples), np.int64)
     for bit in reversed(range(classes.bit_length())):

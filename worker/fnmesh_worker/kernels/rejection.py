@@ -165,7 +165,7 @@ def truncated_normal(stream: Stream, shape: tuple[int, ...], *parameters: Tensor
 def _truncated_by_inversion(stream: Stream, low: Tensor, high: Tensor) -> Tensor:
     from scipy.special import log_ndtr, ndtri_exp
 
-    u = stream.uniform(len(low), FLOAT64)
+    u = stream.uniform((len(low),), FLOAT64)
     samples: Tensor = -ndtri_exp(np.logaddexp(log_ndtr(-low) + np.log1p(-u), log_ndtr(-high) + np.log(u)))
     return samples
 

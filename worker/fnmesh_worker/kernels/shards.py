@@ -8,7 +8,6 @@ from fnmesh_graph import ops, shard_ops
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
-from fnmesh_worker.kernels import philox
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.philox import Stream
 from fnmesh_worker.kernels.random_numbers import keyed_stream
@@ -113,13 +112,9 @@ def random_rows(
     rows: int,
 ) -> Array:
     _has_all_rows(tuple(shape.tolist()), len(shape), rows, broadcasts=False)
-    inner, group = shape[1:].tolist(), philox.per_block(dtype)
-    groups_before, skipped = divmod(start * math.prod(inner), group)
-    blocks_per_group = 64 * group if _DRAWS[op] is Stream.truncated_normal else 1
-    whole = keyed_stream(xp, key, counter, alg)
-    own = Stream(xp, whole.key, *whole.counter_after(xp.uint64(groups_before * blocks_per_group)))
-    drawn = _DRAWS[op](own, skipped + (stop - start) * math.prod(inner), dtype)
-    return drawn[skipped:].reshape(stop - start, *inner)
+    inner = shape[1:].tolist()
+    stream = keyed_stream(xp, key, counter, alg)
+    return _DRAWS[op](stream, (stop - start, *inner), dtype, start * math.prod(inner))
 
 
 @host_kernel(ops.ADOPT, writes=["resource"])

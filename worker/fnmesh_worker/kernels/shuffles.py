@@ -21,7 +21,7 @@ _SIMON_CONSTANTS = 0x7369F885192C0EF5
 def shuffle(xp: Xp, value: Array) -> Array:
     if not value.ndim:
         return value
-    return value[xp.argsort(Stream.fresh(xp).bits(len(value), np.dtype(np.uint64)))]
+    return value[xp.argsort(Stream.fresh(xp).bits((len(value),), np.dtype(np.uint64)))]
 
 
 @host_kernel("StatelessShuffle")
@@ -30,7 +30,7 @@ def stateless_shuffle(value: Tensor, key: Tensor, counter: Tensor, alg: Tensor) 
     if value.size <= 1:
         return value
     order = list(range(len(value)))
-    distances = stream.bits(len(value), np.dtype(np.uint32)) % np.arange(len(value), 0, -1)
+    distances = stream.bits((len(value),), np.dtype(np.uint32)) % np.arange(len(value), 0, -1)
     for i, distance in enumerate(distances.tolist()):
         order[i], order[i + distance] = order[i + distance], order[i]
     return value[order]

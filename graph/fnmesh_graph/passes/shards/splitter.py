@@ -5,21 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fnmesh_graph import shard_ops, signatures
+from fnmesh_graph import ops, shard_ops, signatures
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.constants import small_constant, without_unused
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, invalid
 
-# Each element of the result depends only on that element of the operands.
-ELEMENTWISE = frozenset({
-    "Abs", "Add", "AddN", "AddV2", "Cast", "Ceil", "ClipByValue", "Div", "DivNoNan", "EnsureShape", "Equal",
-    "Exp", "Expm1", "Floor", "Greater", "GreaterEqual", "Identity", "IsFinite", "IsInf", "IsNan", "Less",
-    "LessEqual", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul",
-    "MulNoNan", "Neg", "NotEqual", "OnesLike", "Pow", "RealDiv", "Reciprocal", "Relu", "Round", "Rsqrt",
-    "SelectV2", "Sigmoid", "Sign", "Snapshot", "Sqrt", "Square", "SquaredDifference", "StopGradient", "Sub",
-    "Tanh", "ZerosLike",
-})  # fmt: skip
 _FRESH_RANDOM = frozenset({"RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt"})
 _KEYED_RANDOM = frozenset(
     {"StatelessRandomUniformV2", "StatelessRandomNormalV2", "StatelessTruncatedNormalV2"}
@@ -156,7 +147,7 @@ class Splitter:
             size = small_constant(node.inputs[_MAKERS[node.op]], self.nodes)
             return size is None or (size.shape in ((), (rank,)) and size.flat[0] == rows)
         if (ref, rank, rows) not in self._made:
-            self._made[ref, rank, rows] = node.op in ELEMENTWISE and any(
+            self._made[ref, rank, rows] = node.op in ops.ELEMENTWISE and any(
                 self._is_made(source, layout, depth - 1) for source in node.inputs
             )
         return self._made[ref, rank, rows]
@@ -164,7 +155,7 @@ class Splitter:
     def _make_parts(self, node: Node, layout: Layout) -> tuple[Ref, ...]:
         self.optional.add(node.name)
         columns: dict[int, Sequence[Ref]] = {}
-        if node.op in ELEMENTWISE:
+        if node.op in ops.ELEMENTWISE:
             columns.update((i, self.parts(node, ref, layout)) for i, ref in enumerate(node.inputs))
         elif node.op not in _KEYED_RANDOM:
             at, is_even = _MAKERS[node.op], node.op in ("Fill", "BroadcastTo")
