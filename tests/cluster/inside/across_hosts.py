@@ -126,6 +126,7 @@ def test_a_worker_that_was_cut_off_and_replaced_never_owns_its_variables_again(d
     load.assert_each_acknowledged_call_counted_once()
 
 
+@long_test
 def test_without_state_a_worker_that_was_cut_off_returns_empty(site):
     with Load(site.mesh) as load:
         load.await_progress()

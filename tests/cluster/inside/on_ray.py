@@ -108,10 +108,12 @@ def test_a_coordinator_on_loopback_is_refused_when_other_nodes_could_not_reach_i
     assert f"node at {cluster.node.address} cannot reach it" in cluster.refusal("--listen", "127.0.0.1:0")
 
 
+@long_test
 def test_a_wrong_address_is_refused(cluster):
     assert "Connection refused" in cluster.refusal("--ray", f"{cluster.head.address}:1")
 
 
+@long_test
 def test_a_worker_that_cannot_start_says_why_in_the_coordinators_log(cluster, tmp_path):
     (tmp_path / "only_on_the_head.py").touch()
     plugin = ("--plugin", "only_on_the_head", "--log-format", "json")
@@ -135,8 +137,12 @@ def test_the_wrong_token_and_a_machine_outside_the_cluster_are_refused(cluster, 
         assert "one of its nodes" in cluster.refusal(host=outsider)
 
 
-def test_a_killed_coordinator_leaves_nothing_behind(cluster):
-    with cluster.mesh():
+def test_neither_a_drained_worker_nor_a_killed_coordinator_leaves_anything_behind(cluster):
+    with cluster.mesh() as mesh:
+        moved = mesh.variable("moved", np.int64(3), device="/task:1")
+        mesh.drain("/task:1")
+        assert moved.read() == 3
+        eventually(lambda: len(cluster.head.workers() + cluster.node.workers()) == 1)
         cluster.coordinator.kill()
         cluster.started.wait()
     cluster.assert_nothing_is_left()
