@@ -131,6 +131,20 @@ def test_a_dense_read_sees_the_rows_written_before_it(mesh):
     assert probe(mesh)["fetched"] <= 8
 
 
+def test_rows_written_after_a_dense_write_stay_on_the_gpu(mesh):
+    table = mesh.variable("table", np.ones(TABLE, np.float32), device=GPU)
+
+    @fnmesh.trace
+    def double_and_clear(table):
+        table.assign_add(table.read())
+        table.scatter_update([0], np.zeros((1, 64), np.float32))
+
+    for _ in range(2):
+        double_and_clear(table)
+        assert location(mesh, TABLE)["device"] == "device:GPU:0"
+    assert table.read()[:2, 0].tolist() == [0, 4]
+
+
 def test_values_cross_between_all_devices(mesh):
     route = [name for worker in mesh.workers() for name in worker.devices]
     total = mesh.variable("total", np.zeros(1 << 19, np.float32), device="/task:0/device:CPU:1")

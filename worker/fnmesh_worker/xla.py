@@ -7,3 +7,5 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 # Recent GPUs would otherwise multiply float32 matrices with a 10-bit mantissa.
 jax.config.update("jax_default_matmul_precision", "highest")
+# Errors name the graph's node. Python's frames would only slow the lowering.
+jax.config.update("jax_traceback_in_locations_limit", 0)

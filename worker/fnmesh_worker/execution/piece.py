@@ -90,7 +90,6 @@ class _Variant:
 class Piece:
     def __init__(self, graph: Graph, varying: bool) -> None:
         self._graph = graph
-        self._host = Routine(graph, on_host)
         self._limit = host_limit(graph, varying)
         self.static = analysis.static_args(graph)
         # A shape that is asked for says how large the piece's own tensors will be.
@@ -152,6 +151,11 @@ class Piece:
             if value is not MISSING and math.prod(value.shape) > self._limit:
                 return False
         return not self.static or all(_volume(inputs[i]) <= self._limit for i in self.static)
+
+    @functools.cached_property
+    def _host(self) -> Routine:
+        haste.need()
+        return Routine(self._graph, on_host)
 
     @functools.cached_property
     def _traceable(self) -> Routine:

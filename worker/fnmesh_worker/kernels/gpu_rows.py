@@ -19,11 +19,12 @@ def take(table: Any, ids: Tensor) -> Tensor:
     """A new array of the rows at a vector of checked ids."""
     if not len(ids):
         return np.empty((0, *table.shape[1:]), table.dtype)
-    return np.array(np.asarray(_take(table, _padded(ids.astype(np.int64))))[: len(ids)])
+    found = _take(_pinned(table), _padded(ids.astype(np.int64)))
+    return np.array(np.asarray(found)[: len(ids)])
 
 
 def copy(table: Any) -> Any:
-    return table.copy().block_until_ready()
+    return _pinned(table).copy().block_until_ready()
 
 
 def prepare_write(table: Any, ids: Tensor, values: Tensor) -> Callable[[], Any]:
@@ -37,6 +38,11 @@ def prepare_write(table: Any, ids: Tensor, values: Tensor) -> Callable[[], Any]:
     targets[len(ids) :] = len(table) + np.arange(len(targets) - len(ids))
     edits = jax.block_until_ready(jax.device_put((targets, _padded(values)), table.device))
     return functools.partial(_writer(table.shape, table.dtype, table.sharding, len(targets)), table, *edits)
+
+
+def _pinned(table: Any) -> Any:
+    """JAX would take what compiled code has just returned to the thread's default device."""
+    return table if table.committed else jax.device_put(table, table.device)
 
 
 def _padded(array: Tensor) -> Tensor:
