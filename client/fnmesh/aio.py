@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
 from fnmesh import definitions, functions, mesh, models, variables
-from fnmesh.calls import CallFuture
+from fnmesh.calls import CallFuture, Order
 from fnmesh.listings import Listing
 from fnmesh.plans import Plan
 from fnmesh.remote_tensors import RemoteTensor
@@ -41,22 +41,25 @@ def wrap(call: CallFuture[T]) -> "asyncio.Future[T]":
     return waiter
 
 
+def _run(blocking: mesh.Mesh, order: Order[T], timeout: float | None = None) -> "asyncio.Future[T]":
+    return wrap(blocking.caller.start(*order, timeout))
+
+
 class Variable(VariableHandle):
     async def read(self, *, timeout: float | None = None) -> Tensor:
-        return await wrap(self._read(timeout))
+        return await _run(self.mesh, self._read(), timeout)
 
     async def assign(self, value: Any, *, timeout: float | None = None) -> None:
-        await wrap(self._assign(value, timeout))
+        await _run(self.mesh, self._assign(value), timeout)
 
     async def delete(self, *, timeout: float | None = None) -> None:
-        await wrap(self._delete(timeout))
+        await _run(self.mesh, self._delete(), timeout)
 
     async def read_rows(self, rows: Any, *, timeout: float | None = None) -> Tensor:
-        found: Tensor = (await wrap(self._read_rows(rows, timeout)))[0]
-        return found
+        return await _run(self.mesh, self._read_rows(rows), timeout)
 
     async def assign_rows(self, rows: Any, values: Any, *, timeout: float | None = None) -> None:
-        await wrap(self._assign_rows(rows, values, timeout))
+        await _run(self.mesh, self._assign_rows(rows, values), timeout)
 
 
 class Function:
@@ -164,7 +167,7 @@ class Mesh:
         beside: Variable | str | None = None,
     ) -> Variable:
         new = variables.new_variable(name, device, shards, beside)
-        return Variable(self.blocking, await wrap(variables.start_creation(self.blocking, new, value)))
+        return Variable(self.blocking, await _run(self.blocking, variables.creation(new, value)))
 
     async def drain(self, worker: str | mesh.Worker) -> mesh.Drained:
         return await asyncio.to_thread(self.blocking.drain, worker)
@@ -200,7 +203,7 @@ class Mesh:
         keep: bool = False,
         **attrs: Any,
     ) -> list[Any]:
-        return await wrap(self.blocking.start_op(op, args, attrs, device, timeout, keep))
+        return await _run(self.blocking, self.blocking.op_call(op, args, attrs, device, keep), timeout)
 
     async def read(self, tensor: RemoteTensor, *, timeout: float | None = None) -> Tensor:
         return await wrap(tensor.start_read(timeout))

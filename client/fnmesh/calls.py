@@ -13,8 +13,6 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 import numpy as np
 
-from fnmesh import packing
-from fnmesh.arguments import to_value
 from fnmesh.connection import MESH, RECONNECT_SECONDS, RESEND_SECONDS, RETRY_PAUSE_SECONDS, Connection
 from fnmesh_protos import buffers, dtypes, rpc, shared_memory, tensors
 from fnmesh_protos.chunks import Assembler, Packer
@@ -32,6 +30,8 @@ from fnmesh_protos.v1.mesh_pb2 import (
 T = TypeVar("T")
 # Makes the future's result from the response and its tensors.
 Finisher: TypeAlias = Callable[[CallResponse, list[Tensor]], T]
+# A call that is ready to be run or started: its request, its arguments, and what makes its result.
+Order: TypeAlias = tuple[CallRequest, Sequence[Any], Finisher[T]]
 
 # The coordinator enforces deadlines. Only if it says nothing for this much longer does the client give up.
 _DEADLINE_GRACE_SECONDS = 2
@@ -137,9 +137,19 @@ class Lane:
             self._pending[tag] = call
             self._wake(tag)
 
-    def settle(self, call_id: str) -> None:
-        """Says, with the next call, that an id will not be sent again."""
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
+    def take_settled(self) -> Iterator[str]:
+        return _drain(self._settled)
+
+    def settle(self, call_id: str, at_once: bool = False) -> None:
+        """Says that an id will not be sent again: with the next call, unless its results are large."""
         self._settled.append(call_id)
+        if at_once:
+            with self._lock:
+                self._wake(0)
 
     def hold(self) -> None:
         """Keeps a stream open until a tensor is dropped: the coordinator frees all when it closes."""
@@ -169,7 +179,7 @@ class Lane:
                 stream = self._open(self._frames(outbox), metadata=self._connection.metadata)
                 worked = rpc.OPENED_HEADER in (stream.initial_metadata() or ())
                 for frame in stream:
-                    self._on_frame(frame, outbox)
+                    self._on_frame(frame)
             except grpc.RpcError as error:
                 failure = error
             except Exception as exception:
@@ -218,7 +228,7 @@ class Lane:
                 return
             yield ClientFrame(tag=tag, chunk=chunk)
 
-    def _on_frame(self, frame: ServerFrame, outbox: "queue.SimpleQueue[int | None]") -> None:
+    def _on_frame(self, frame: ServerFrame) -> None:
         tag, kind = frame.tag, frame.WhichOneof("content")
         if kind == "failure":
             if call := self._take(tag):
@@ -232,7 +242,7 @@ class Lane:
         if download.complete:
             del self._downloads[tag]
             if call := self._pending.get(tag):
-                result = call.finish(response, _results(response, download))
+                result = call.finish(response, results_of(response, download))
                 for segment in call.packer.segments if call.packer and call.sends == 1 else ():
                     shared_memory.POOL.give_back(segment)
                 self._take(tag)
@@ -240,9 +250,7 @@ class Lane:
                 call.settle(result, succeeded=True)
                 # A call that was sent twice may still be on its way, so its outcome must be kept.
                 if call.sends == 1 and not call.has_own_id:
-                    self.settle(call.call_id)
-                    if kind == "chunk":
-                        outbox.put(0)
+                    self.settle(call.call_id, at_once=kind == "chunk")
 
     def _fail_all(self, exception: Exception) -> None:
         """For a fault of the client's own, such as having no memory for a result."""
@@ -275,12 +283,14 @@ class Lane:
 
 
 def _drain(items: deque[T]) -> Iterator[T]:
-    with contextlib.suppress(IndexError):
-        while True:
+    while items:
+        try:
             yield items.popleft()
+        except IndexError:  # another thread took it
+            return
 
 
-def _results(response: CallResponse, download: Assembler) -> list[Tensor]:
+def results_of(response: CallResponse, download: Assembler) -> list[Tensor]:
     """Writable and aligned, so that other libraries can take them through DLPack without a copy."""
     chunked = download.tensors()
     return [
@@ -292,35 +302,3 @@ def _results(response: CallResponse, download: Assembler) -> list[Tensor]:
 
 def _own(array: Tensor) -> Tensor:
     return np.array(array) if array.dtype == dtypes.STRING else buffers.aligned_copy(array)
-
-
-class Caller:
-    """Starts calls. Large arguments have their own connection, so that small calls do not wait for them."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._small = Lane(connection, connection.channel)
-        self._bulk = Lane(connection, connection.open_channel())
-        self.settle, self.hold, self.drop = self._small.settle, self._small.hold, self._small.drop
-
-    def start(
-        self,
-        request: CallRequest,
-        args: Sequence[Any],
-        finish: Finisher[T],
-        timeout: float | None = None,
-        *,
-        copy: bool = False,
-    ) -> CallFuture[T]:
-        """With `copy`, the caller may change its arrays as soon as this returns."""
-        self._connection.check_open()
-        packer = Packer(shares_memory=self._connection.shares_memory)
-        request.namespace, request.raw_results = self._connection.namespace, True
-        args = packing.spread(request, args)
-        request.args.extend([to_value(arg, packer) for arg in args])
-        if copy:
-            packer.following = [memoryview(raw.tobytes()) for raw in packer.following]
-        call = CallFuture(self._connection, request, packer, finish, timeout)
-        call.args = args
-        (self._bulk if packer.following else self._small).send(call)
-        return call

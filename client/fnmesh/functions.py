@@ -94,7 +94,7 @@ class Function:
         request = pb.RemoveFunctionRequest(
             namespace=connection.namespace, call_id=connection.new_call_id(), name=self.name
         )
-        self.mesh.change(MESH["RemoveFunction"], request)
+        self.mesh.caller.change(MESH["RemoveFunction"], request)
 
     def _add_to_trace(self, args: Sequence[Any], options: dict[str, Any]) -> list[tracing.Symbol]:
         active, signature = scope.current(self.name), self.signature

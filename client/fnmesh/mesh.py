@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from google.protobuf.descriptor import MethodDescriptor
-
 from fnmesh import definitions, single_ops, uploads, variables
-from fnmesh.calls import Caller, CallFuture
+from fnmesh.caller import Caller
+from fnmesh.calls import CallFuture, Order
 from fnmesh.connection import MESH, Connection
 from fnmesh.functions import Function
 from fnmesh.listings import Listing
@@ -75,7 +74,7 @@ class Mesh:
 
     def close(self) -> None:
         """Cancels the calls in progress. A mesh from `fnmesh.local` ends too."""
-        self.connection.close()
+        self.caller.close()
         self._on_close()
 
     def workers(self) -> list[Worker]:
@@ -133,7 +132,7 @@ class Mesh:
         variable whose device it takes, and whose shards if the two have as many rows.
         """
         new = variables.new_variable(name, device, shards, beside)
-        return Variable(self, variables.start_creation(self, new, value).wait())
+        return Variable(self, self.caller.run(*variables.creation(new, value)))
 
     def snapshot(self, which: Iterable[Variable]) -> Iterator[tuple[str, int, Tensor]]:
         """The variables as they are at one moment: the name, the first row and the rows of each block.
@@ -152,7 +151,7 @@ class Mesh:
         )
         if debug_info is not None:
             request.debug_info.ParseFromString(debug_info.SerializeToString())
-        self.change(MESH["Register"], request)
+        self.caller.change(MESH["Register"], request)
         if not library.function:
             return self.functions[library.gradient[-1].function_name]
         return Function(self, copy.deepcopy(library.function[-1].signature))
@@ -245,7 +244,7 @@ class Mesh:
         stay on the workers, as `RemoteTensor`s. `attrs` gives the attributes of a polymorphic function.
         With `strict_placement`, a request for a device that is absent fails.
         """
-        return self.caller.start(self.call_request(name, **options), args, self._results, timeout).wait()
+        return self.caller.run(self.call_request(name, **options), args, self._results, timeout)
 
     def submit(
         self, name: str | Function, *args: Any, timeout: float | None = None, **options: Any
@@ -264,7 +263,7 @@ class Mesh:
         **attrs: Any,
     ) -> list[Any]:
         """Runs one op like a function. Its other keywords are attributes, and a list argument is a list."""
-        return self.start_op(op, args, attrs, device, timeout, keep).wait()
+        return self.caller.run(*self.op_call(op, args, attrs, device, keep), timeout)
 
     # For the handles and the asyncio client.
 
@@ -286,19 +285,13 @@ class Mesh:
             strict_placement=strict_placement,
         )
 
-    def start_op(
-        self,
-        op: str,
-        args: Sequence[Any],
-        attrs: Mapping[str, Any],
-        device: str = "",
-        timeout: float | None = None,
-        keep: bool = False,
-    ) -> CallFuture[list[Any]]:
+    def op_call(
+        self, op: str, args: Sequence[Any], attrs: Mapping[str, Any], device: str = "", keep: bool = False
+    ) -> Order[list[Any]]:
         definition, flat = single_ops.wrap(op, args, attrs, device)
         request = self.call_request("", keep=keep)
         request.definition.CopyFrom(definition)
-        return self.caller.start(request, flat, self._results, timeout)
+        return request, flat, self._results
 
     def differentiate(
         self, name: str, mode: "pb.DifferentiateRequest.Mode", wrt: Sequence[int] = ()
@@ -306,21 +299,13 @@ class Mesh:
         request = pb.DifferentiateRequest(
             namespace=self.namespace, call_id=self.connection.new_call_id(), function=name, mode=mode, wrt=wrt
         )
-        return Function(self, self.change(MESH["Differentiate"], request).signature)
-
-    def change(self, method: MethodDescriptor, request: Any) -> Any:
-        """A unary RPC with a call id. If one try was enough, the coordinator need not keep its outcome."""
-        breaks = self.connection.breaks
-        response = self.connection.request(method, request)
-        if breaks == self.connection.breaks:
-            self.caller.settle(request.call_id)
-        return response
+        return Function(self, self.caller.change(MESH["Differentiate"], request).signature)
 
     def _checkpoint(self, method: str, prefix: str | os.PathLike[str]) -> Any:
         request = pb.CheckpointRequest(
             namespace=self.namespace, call_id=self.connection.new_call_id(), prefix=uploads.locate(prefix)
         )
-        return self.change(MESH[method], request)
+        return self.caller.change(MESH[method], request)
 
     def _list(self, method: str, name: str) -> Any:
         return self.connection.request(MESH[method], pb.ListRequest(namespace=self.namespace, name=name))

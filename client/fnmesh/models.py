@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from grpc import StatusCode
 
-from fnmesh.calls import CallFuture
+from fnmesh.calls import CallFuture, Finisher
 from fnmesh.connection import MESH
 from fnmesh.functions import explain
 from fnmesh.plans import Plan
@@ -61,21 +61,21 @@ class Signature:
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Tensor]:
         """Runs the signature as one transaction. `timeout` and `call_id` are as for `Mesh.call`."""
-        return self._start(inputs, named, copy=False).wait()
+        return self.mesh.caller.run(*self._call(inputs, named))
 
     def submit(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> CallFuture[dict[str, Tensor]]:
-        return self._start(inputs, named, copy=True)
+        return self.mesh.caller.start(*self._call(inputs, named), copy=True)
 
     def explain(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Plan:
         """The plan for a call. Inputs may be left out, since they decide only the bytes on its edges."""
         given = {**dict.fromkeys(self.inputs), **(inputs or {}), **named}
         return explain(self.mesh, self._request(list(given)), list(given.values()))
 
-    def _start(
-        self, inputs: Mapping[str, Any] | None, named: dict[str, Any], copy: bool
-    ) -> CallFuture[dict[str, Tensor]]:
+    def _call(
+        self, inputs: Mapping[str, Any] | None, named: dict[str, Any]
+    ) -> tuple[pb.CallRequest, list[Any], Finisher[dict[str, Tensor]], float | None]:
         if inputs is not None and not isinstance(inputs, Mapping):
             example = ", ".join(f"{name}=..." for name in self.inputs) or "no arguments"
             raise invalid(f"the signature {self.key!r} takes its inputs by name; call it with {example}")
@@ -85,7 +85,7 @@ class Signature:
         )
         given = {**(inputs or {}), **named}
         request = self._request(list(given), call_id)
-        return self.mesh.caller.start(request, list(given.values()), _named, timeout, copy=copy)
+        return request, list(given.values()), _named, timeout
 
     def _request(self, names: list[str], call_id: str | None = None) -> pb.CallRequest:
         action = pb.SignatureCall(model=self.model, signature=self.key, inputs=names)
@@ -134,4 +134,4 @@ class Model:
         request = pb.UnloadRequest(
             namespace=connection.namespace, call_id=connection.new_call_id(), name=self.name
         )
-        self.mesh.change(MESH["Unload"], request)
+        self.mesh.caller.change(MESH["Unload"], request)

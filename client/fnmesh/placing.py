@@ -11,7 +11,7 @@ from grpc import StatusCode
 from fnmesh.arguments import Remote, to_outline
 from fnmesh.connection import MESH
 from fnmesh.functions import Function
-from fnmesh.variables import Variable, start_creation
+from fnmesh.variables import Variable, creation
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, invalid
@@ -89,7 +89,7 @@ def _create_one(mesh: "Mesh", new: NewVariable, home: str) -> Variable:
     request.device = home
     if new.initializer is not None:
         request.initializer.CopyFrom(new.initializer)
-    return Variable(mesh, start_creation(mesh, request, new.value).wait())
+    return Variable(mesh, mesh.caller.run(*creation(request, new.value)))
 
 
 def _delete(variable: Variable) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fnmesh import tracing
 from fnmesh.arguments import Remote
-from fnmesh.calls import CallFuture
+from fnmesh.calls import Order
 from fnmesh.connection import MESH
 from fnmesh_protos import dtypes, rpc, tensors
 from fnmesh_protos.dtypes import DType
@@ -60,23 +60,22 @@ class VariableHandle(Remote):
     def as_value(self) -> Value:
         return self._value
 
-    def _read(self, timeout: float | None) -> CallFuture[Tensor]:
-        return self.mesh.caller.start(
-            CallRequest(read_variable=self._ref), [], lambda _, results: results[0], timeout
-        )
+    def _read(self) -> Order[Tensor]:
+        return CallRequest(read_variable=self._ref), [], lambda _, results: results[0]
 
-    def _assign(self, value: Any, timeout: float | None) -> CallFuture[None]:
-        return self.mesh.caller.start(
-            CallRequest(assign_variable=self._ref), [value], lambda *_: None, timeout
-        )
+    def _assign(self, value: Any) -> Order[None]:
+        return CallRequest(assign_variable=self._ref), [value], lambda *_: None
 
-    def _read_rows(self, rows: Any, timeout: float | None) -> CallFuture[list[Any]]:
-        return self.mesh.start_op("ResourceGather", [self, self._row_ids(rows)], {}, timeout=timeout)
+    def _delete(self) -> Order[None]:
+        return CallRequest(delete_variable=self._ref), [], lambda *_: None
 
-    def _assign_rows(self, rows: Any, values: Any, timeout: float | None) -> CallFuture[list[Any]]:
-        return self.mesh.start_op(
-            "ResourceScatterUpdate", [self, self._row_ids(rows), values], {}, timeout=timeout
-        )
+    def _read_rows(self, rows: Any) -> Order[Tensor]:
+        request, args, _ = self.mesh.op_call("ResourceGather", [self, self._row_ids(rows)], {})
+        return request, args, lambda _, results: results[0]
+
+    def _assign_rows(self, rows: Any, values: Any) -> Order[None]:
+        request, args, _ = self.mesh.op_call("ResourceScatterUpdate", [self, self._row_ids(rows), values], {})
+        return request, args, lambda *_: None
 
     def _row_ids(self, rows: Any) -> Tensor:
         if isinstance(rows, slice):
@@ -86,33 +85,29 @@ class VariableHandle(Remote):
             raise invalid(f"the rows of {self.name!r} must be integers or a slice, not {ids.dtype}")
         return ids.astype(np.int64)
 
-    def _delete(self, timeout: float | None) -> CallFuture[None]:
-        return self.mesh.caller.start(CallRequest(delete_variable=self._ref), [], lambda *_: None, timeout)
-
 
 class Variable(tracing.VariableOps, VariableHandle):
     """A tensor that lives on a worker. Pass it to a function as a resource, or use it in a trace."""
 
     def read(self, *, timeout: float | None = None) -> Any:
-        return super().read() if tracing.is_tracing() else self._read(timeout).wait()
+        return super().read() if tracing.is_tracing() else self.mesh.caller.run(*self._read(), timeout)
 
     def assign(self, value: Any, *, timeout: float | None = None) -> None:
         """Replaces the value with one of the same dtype and shape."""
         if tracing.is_tracing():
             super().assign(value)
         else:
-            self._assign(value, timeout).wait()
+            self.mesh.caller.run(*self._assign(value), timeout)
 
     def delete(self, *, timeout: float | None = None) -> None:
-        self._delete(timeout).wait()
+        self.mesh.caller.run(*self._delete(), timeout)
 
     def read_rows(self, rows: Any, *, timeout: float | None = None) -> Tensor:
         """The rows at some indices, or in a slice. No others leave their workers."""
-        found: Tensor = self._read_rows(rows, timeout).wait()[0]
-        return found
+        return self.mesh.caller.run(*self._read_rows(rows), timeout)
 
     def assign_rows(self, rows: Any, values: Any, *, timeout: float | None = None) -> None:
-        self._assign_rows(rows, values, timeout).wait()
+        self.mesh.caller.run(*self._assign_rows(rows, values), timeout)
 
 
 def new_variable(name: str, device: str | Sequence[str] | None, shards: int, beside: Any) -> NewVariable:
@@ -126,9 +121,9 @@ def new_variable(name: str, device: str | Sequence[str] | None, shards: int, bes
     )
 
 
-def start_creation(mesh: "Mesh", new: NewVariable, value: Any) -> CallFuture[VariableInfo]:
+def creation(new: NewVariable, value: Any) -> Order[VariableInfo]:
     args = [] if new.HasField("initializer") else [value]
-    return mesh.caller.start(CallRequest(create_variable=new), args, lambda response, _: response.created)
+    return CallRequest(create_variable=new), args, lambda response, _: response.created
 
 
 def snapshot(mesh: "Mesh", variables: Sequence[VariableHandle]) -> Iterator[tuple[str, int, Tensor]]:

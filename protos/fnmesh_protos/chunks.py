@@ -52,11 +52,11 @@ class Assembler:
     def __init__(self, values: Sequence[Value], *, shares_memory: bool = False) -> None:
         self._chunked = {i: value.chunked for i, value in enumerate(values) if value.HasField("chunked")}
         self._buffers: dict[int, Tensor] = {}
-        self._unfilled: deque[memoryview] = deque()
+        self.unfilled: deque[memoryview] = deque()
         for i, chunked in self._chunked.items():
             if not chunked.shared_memory:
                 self._buffers[i] = buffers.allocate(chunked.size)
-                self._unfilled.extend([self._buffers[i].data] if chunked.size else [])
+                self.unfilled.extend([self._buffers[i].data] if chunked.size else [])
             elif shares_memory:
                 self._buffers[i] = shared_memory.attach(chunked.shared_memory, chunked.size)
             else:
@@ -64,15 +64,15 @@ class Assembler:
 
     @property
     def complete(self) -> bool:
-        return not self._unfilled
+        return not self.unfilled
 
     def add(self, chunk: bytes) -> None:
-        if self.complete or len(chunk) > len(self._unfilled[0]):
+        if self.complete or len(chunk) > len(self.unfilled[0]):
             raise invalid("a chunk runs past the end of its tensor")
-        rest = self._unfilled.popleft()
+        rest = self.unfilled.popleft()
         rest[: len(chunk)] = chunk
         if len(chunk) < len(rest):
-            self._unfilled.appendleft(rest[len(chunk) :])
+            self.unfilled.appendleft(rest[len(chunk) :])
 
     def tensors(self) -> dict[int, Tensor]:
         """The chunked tensors, by their positions among the values."""

@@ -10,11 +10,11 @@ import grpc
 from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, exhausted, invalid
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.v1.mesh_pb2 import CallRequest
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, Notice
 from fnmesh_server import arguments, limits, sources
 from fnmesh_server.arguments import Handle
 from fnmesh_server.calls import Call, KeepingCall, Reply
-from fnmesh_server.catalog import namespace_of, tensor_name
+from fnmesh_server.catalog import DEFAULT_NAMESPACE, namespace_of, tensor_name
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.leases import Leases
 from fnmesh_server.models.calls import call_signature
@@ -80,6 +80,11 @@ class Intake:
         return Ticket(
             self, request, size, self._loop.time() + seconds if 0 < seconds < _FOR_EVER_SECONDS else None
         )
+
+    def settle(self, notice: Notice) -> None:
+        """Forgets the outcomes of calls that will not be sent again."""
+        for call_id in notice.settled_call_ids:
+            self._coordinator.outcomes.drop((notice.namespace or DEFAULT_NAMESPACE, call_id))
 
     async def check_open(self, context: Any) -> None:
         """With no failure in its trailers, the refusal tells a client to try again."""

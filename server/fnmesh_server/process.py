@@ -33,6 +33,7 @@ from fnmesh_server.intake import Intake
 from fnmesh_server.models import prediction
 from fnmesh_server.monitoring.monitor import MONITOR, Monitor
 from fnmesh_server.service import MeshService
+from fnmesh_server.shortcut import Shortcuts
 from fnmesh_storage.files import Access, BlockCache
 from fnmesh_storage.journal import Journal
 
@@ -101,9 +102,10 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         server = grpc.aio.server(
             interceptors=[TokenCheck(token)] if token else [], options=[*rpc.SERVER_OPTIONS, *_BACKLOG]
         )
+        shortcuts = Shortcuts(intake)
         checks = _add_services(
             server,
-            MeshService(coordinator, intake, _access(settings), invitation),
+            MeshService(coordinator, intake, _access(settings), shortcuts.invitation, invitation),
             prediction.PredictionService(coordinator.catalog, intake),
             monitor,
         )
@@ -111,6 +113,8 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
 
         async def start() -> None:
             await coordinator.cluster.launch(launchers)
+            shortcuts.invitation.port = 0 if folder else link.split_address(address)[1]
+            await shortcuts.listen()
             await server.start()
             for name in (
                 "",
@@ -133,7 +137,9 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             await checks.enter_graceful_shutdown()
             intake.closing.set()
             # A private mesh has lost its only client, so there is nothing to wait for.
-            await server.stop(0 if settings.parent else limits.SHUTDOWN_SECONDS)
+            patience = 0 if settings.parent else limits.SHUTDOWN_SECONDS
+            finishing = asyncio.wait([asyncio.create_task(shortcuts.finish())], timeout=patience)
+            await asyncio.gather(server.stop(patience), finishing)
         keeping_time.cancel()
 
 

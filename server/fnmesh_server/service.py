@@ -28,7 +28,12 @@ from fnmesh_storage.files import Access
 
 class MeshService:
     def __init__(
-        self, coordinator: Coordinator, intake: Intake, access: Access, invitation: pb.JoinResponse | None
+        self,
+        coordinator: Coordinator,
+        intake: Intake,
+        access: Access,
+        shortcut: pb.Shortcut,
+        invitation: pb.JoinResponse | None,
     ) -> None:
         self._coordinator = coordinator
         self._intake = intake
@@ -37,6 +42,7 @@ class MeshService:
         self._models = Registry(coordinator)
         self._checkpoints = Checkpoints(coordinator, access)
         self._drainer = Drainer(coordinator)
+        self._shortcut = shortcut
         self._invitation = invitation
 
     async def Call(self, request: pb.CallRequest, context: Any) -> pb.CallResponse:
@@ -49,7 +55,10 @@ class MeshService:
         return response
 
     async def CallStream(self, context: Any) -> None:
-        await CallStream(self._intake, self._coordinator.outcomes, context).serve()
+        await CallStream(self._intake, context).serve()
+
+    async def OpenShortcut(self, request: pb.OpenShortcutRequest, context: Any) -> pb.Shortcut:
+        return self._shortcut
 
     async def Cancel(self, request: pb.CancelRequest, context: Any) -> pb.CancelResponse:
         if not request.call_id:

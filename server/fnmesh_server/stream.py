@@ -9,21 +9,19 @@ from typing import Any
 from fnmesh_protos import rpc
 from fnmesh_protos.chunks import Assembler, Packer
 from fnmesh_protos.errors import Error, invalid
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, ClientFrame, Notice, ServerFrame
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, Notice, ServerFrame
 from fnmesh_server.calls import Reply
 from fnmesh_server.catalog import DEFAULT_NAMESPACE
 from fnmesh_server.handlers import as_error, parse
 from fnmesh_server.intake import Intake, Ticket
-from fnmesh_server.outcomes import Outcomes
 
 # A client that sends and does not read is made to wait at this many unsent answers.
 _MAX_UNSENT = 1000
 
 
 class CallStream:
-    def __init__(self, intake: Intake, outcomes: Outcomes, context: Any) -> None:
+    def __init__(self, intake: Intake, context: Any) -> None:
         self._intake = intake
-        self._outcomes = outcomes
         self._context = context
         self._is_private = context.peer().startswith("unix:")
         self._tickets: dict[int, Ticket] = {}
@@ -94,8 +92,7 @@ class CallStream:
         if notice.client_id and self._client is None:
             self._client = notice.client_id
             leases.connect(self._client)
-        for call_id in notice.settled_call_ids:
-            self._outcomes.drop((namespace, call_id))
+        self._intake.settle(notice)
         for id in notice.dropped_tensors:
             leases.release(self._client or "", namespace, id)
 
@@ -118,11 +115,7 @@ class CallStream:
 
     def _frames(self, tag: int, answer: Reply | Error) -> Iterator[ServerFrame]:
         packer = Packer(listed=tag in self._tickets and not self._tickets[tag].request.raw_results)
-        if isinstance(answer, Error):
-            frame = ServerFrame(tag=tag, failure=rpc.to_failure(answer))
-        else:
-            frame = ServerFrame(tag=tag, response=CallResponse.FromString(answer.response))
-            frame.response.results.extend(map(packer.value, answer.results))
+        frame = answer_frame(tag, answer, packer)
         # The ticket is closed before the last frame leaves, since the client may then use its tag again.
         for chunk in packer.chunks():
             yield frame
@@ -130,3 +123,13 @@ class CallStream:
         if ticket := self._tickets.pop(tag, None):
             ticket.close()
         yield frame
+
+
+def answer_frame(tag: int, answer: Reply | Error, packer: Packer) -> ServerFrame:
+    if isinstance(answer, Error):
+        return ServerFrame(tag=tag, failure=rpc.to_failure(answer))
+    frame = ServerFrame(tag=tag)
+    frame.response.MergeFromString(answer.response)
+    frame.response.SetInParent()
+    frame.response.results.extend(map(packer.value, answer.results))
+    return frame

@@ -49,7 +49,7 @@ class Message(_message.Message):
     refusal: _mesh_pb2.Failure
     retire: bool
     transfer: Transfer
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retire: _Optional[bool] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retire: bool = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("secret",)
@@ -174,7 +174,7 @@ class Graph(_message.Message):
         function: str
         node: str
         must_compile: bool
-        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., after: _Optional[_Iterable[str]] = ..., bodies: _Optional[_Iterable[int]] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., must_compile: _Optional[bool] = ...) -> None: ...
+        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., after: _Optional[_Iterable[str]] = ..., bodies: _Optional[_Iterable[int]] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., must_compile: bool = ...) -> None: ...
     ARGS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
@@ -227,7 +227,7 @@ class Run(_message.Message):
     report: bool
     report_whole: _containers.RepeatedScalarFieldContainer[int]
     profile: bool
-    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., report: _Optional[bool] = ..., report_whole: _Optional[_Iterable[int]] = ..., profile: _Optional[bool] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., report: bool = ..., report_whole: _Optional[_Iterable[int]] = ..., profile: bool = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("attempt", "writes", "awaits_commit")
@@ -243,14 +243,14 @@ class Done(_message.Message):
         shape: _containers.RepeatedScalarFieldContainer[int]
         size: int
         edits: bool
-        def __init__(self, resource: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., edits: _Optional[bool] = ...) -> None: ...
+        def __init__(self, resource: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., edits: bool = ...) -> None: ...
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
     AWAITS_COMMIT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     writes: _containers.RepeatedCompositeFieldContainer[Done.Write]
     awaits_commit: bool
-    def __init__(self, attempt: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Done.Write, _Mapping]]] = ..., awaits_commit: _Optional[bool] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Done.Write, _Mapping]]] = ..., awaits_commit: bool = ...) -> None: ...
 
 class Failed(_message.Message):
     __slots__ = ("attempt", "failure", "retry")
@@ -260,7 +260,7 @@ class Failed(_message.Message):
     attempt: int
     failure: _mesh_pb2.Failure
     retry: bool
-    def __init__(self, attempt: _Optional[int] = ..., failure: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retry: _Optional[bool] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., failure: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retry: bool = ...) -> None: ...
 
 class Restore(_message.Message):
     __slots__ = ("resource", "edits")
@@ -268,7 +268,7 @@ class Restore(_message.Message):
     EDITS_FIELD_NUMBER: _ClassVar[int]
     resource: int
     edits: bool
-    def __init__(self, resource: _Optional[int] = ..., edits: _Optional[bool] = ...) -> None: ...
+    def __init__(self, resource: _Optional[int] = ..., edits: bool = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("attempt", "channel", "sequence")

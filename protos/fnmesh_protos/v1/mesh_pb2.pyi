@@ -26,7 +26,7 @@ class Value(_message.Message):
     remote: RemoteTensor
     outline: Outline
     convertible: bool
-    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., json: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., variable: _Optional[_Union[VariableRef, _Mapping]] = ..., chunked: _Optional[_Union[ChunkedTensor, _Mapping]] = ..., remote: _Optional[_Union[RemoteTensor, _Mapping]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., convertible: _Optional[bool] = ...) -> None: ...
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., json: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., variable: _Optional[_Union[VariableRef, _Mapping]] = ..., chunked: _Optional[_Union[ChunkedTensor, _Mapping]] = ..., remote: _Optional[_Union[RemoteTensor, _Mapping]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., convertible: bool = ...) -> None: ...
 
 class ChunkedTensor(_message.Message):
     __slots__ = ("dtype", "shape", "size", "shared_memory")
@@ -198,7 +198,7 @@ class CallRequest(_message.Message):
     strict_placement: bool
     keep_results: bool
     client_id: str
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., function: _Optional[str] = ..., create_variable: _Optional[_Union[NewVariable, _Mapping]] = ..., read_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., assign_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., delete_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ..., read_tensor: _Optional[int] = ..., signature: _Optional[_Union[SignatureCall, _Mapping]] = ..., args: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., raw_results: _Optional[bool] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., strict_placement: _Optional[bool] = ..., keep_results: _Optional[bool] = ..., client_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., function: _Optional[str] = ..., create_variable: _Optional[_Union[NewVariable, _Mapping]] = ..., read_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., assign_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., delete_variable: _Optional[_Union[VariableRef, _Mapping]] = ..., definition: _Optional[_Union[_graph_pb2.FunctionDef, _Mapping]] = ..., read_tensor: _Optional[int] = ..., signature: _Optional[_Union[SignatureCall, _Mapping]] = ..., args: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., raw_results: bool = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., strict_placement: bool = ..., keep_results: bool = ..., client_id: _Optional[str] = ...) -> None: ...
 
 class CallResponse(_message.Message):
     __slots__ = ("results", "created", "result_names")
@@ -262,6 +262,20 @@ class ServerFrame(_message.Message):
     failure: Failure
     def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
+class OpenShortcutRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Shortcut(_message.Message):
+    __slots__ = ("name", "secret", "port")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    secret: bytes
+    port: int
+    def __init__(self, name: _Optional[str] = ..., secret: _Optional[bytes] = ..., port: _Optional[int] = ...) -> None: ...
+
 class CancelRequest(_message.Message):
     __slots__ = ("namespace", "call_id")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -274,7 +288,7 @@ class CancelResponse(_message.Message):
     __slots__ = ("cancelled",)
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
     cancelled: bool
-    def __init__(self, cancelled: _Optional[bool] = ...) -> None: ...
+    def __init__(self, cancelled: bool = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("function", "nodes", "transfers")
@@ -366,7 +380,7 @@ class FunctionEvent(_message.Message):
     __slots__ = ("removed",)
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     removed: bool
-    def __init__(self, removed: _Optional[bool] = ...) -> None: ...
+    def __init__(self, removed: bool = ...) -> None: ...
 
 class DifferentiateRequest(_message.Message):
     __slots__ = ("namespace", "call_id", "function", "mode", "wrt")
@@ -437,7 +451,7 @@ class VariableInfo(_message.Message):
     size: int
     lost: bool
     shards: _containers.RepeatedCompositeFieldContainer[VariableInfo.Shard]
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., lost: _Optional[bool] = ..., shards: _Optional[_Iterable[_Union[VariableInfo.Shard, _Mapping]]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., lost: bool = ..., shards: _Optional[_Iterable[_Union[VariableInfo.Shard, _Mapping]]] = ...) -> None: ...
 
 class ListVariablesResponse(_message.Message):
     __slots__ = ("variables",)
@@ -465,7 +479,7 @@ class WorkerInfo(_message.Message):
     memory_used: int
     memory_limit: int
     draining: bool
-    def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., alive: _Optional[bool] = ..., devices: _Optional[_Iterable[str]] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., draining: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., alive: bool = ..., devices: _Optional[_Iterable[str]] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class ListWorkersResponse(_message.Message):
     __slots__ = ("workers",)
@@ -515,7 +529,7 @@ class SignatureCall(_message.Message):
     signature: str
     inputs: _containers.RepeatedScalarFieldContainer[str]
     any_shape: bool
-    def __init__(self, model: _Optional[str] = ..., signature: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., any_shape: _Optional[bool] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., signature: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., any_shape: bool = ...) -> None: ...
 
 class LoadFrame(_message.Message):
     __slots__ = ("request", "chunk")
@@ -562,7 +576,7 @@ class LoadRequest(_message.Message):
     files: _containers.ScalarMap[str, int]
     replace: bool
     warm_up: _containers.RepeatedCompositeFieldContainer[LoadRequest.WarmUp]
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: _Optional[bool] = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: bool = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ...) -> None: ...
 
 class LoadEvent(_message.Message):
     __slots__ = ("read", "progress", "loaded")
@@ -600,7 +614,7 @@ class TensorSpec(_message.Message):
     dtype: _tensor_pb2.DataType
     shape: _tensor_pb2.TensorShapeProto
     has_default: bool
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., has_default: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., has_default: bool = ...) -> None: ...
 
 class SignatureInfo(_message.Message):
     __slots__ = ("inputs", "outputs")
@@ -633,7 +647,7 @@ class ModelInfo(_message.Message):
     size: int
     devices: _containers.RepeatedScalarFieldContainer[str]
     lost: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., source: _Optional[str] = ..., signatures: _Optional[_Mapping[str, SignatureInfo]] = ..., size: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., lost: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., source: _Optional[str] = ..., signatures: _Optional[_Mapping[str, SignatureInfo]] = ..., size: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., lost: bool = ...) -> None: ...
 
 class ListModelsResponse(_message.Message):
     __slots__ = ("models",)
