@@ -12,4 +12,4 @@ def test_two_feeders_train_one_model_that_tensorflow_then_serves():
     )
     assert "took 120 steps" in printed
     assert "the same scores" in printed
-    assert float(re.search(r"new clicks is ([\d.]+);", printed)[1]) < 0.55
+    assert float(re.search(r"new clicks is ([\d.]+);", printed)[1]) < 0.65

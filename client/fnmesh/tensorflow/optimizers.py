@@ -51,10 +51,10 @@ class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
             accumulator.assign(total)
             variable.assign_sub(rate * gradient / tf.sqrt(total + self.epsilon))
             return
-        # A row that a batch has twice gets one update, from the sum. Each of its repeats carries that
-        # sum, so no shape depends on the data, and nothing needs compiling again.
+        # A row that a batch has twice gets one update, from the sum, which each of its repeats carries.
+        # With `tf.unique` the shapes would depend on the data, and the step would not be compiled.
         ids, count = gradient.indices, tf.size(gradient.indices)
-        groups = tf.unique(ids).idx
+        groups = tf.searchsorted(-tf.math.top_k(-ids, count).values, ids)
         summed = tf.gather(tf.math.unsorted_segment_sum(gradient.values, groups, count), groups)
         total = tf.gather(accumulator, ids) + squared(summed)
         accumulator.scatter_update(tf.IndexedSlices(total, ids))
