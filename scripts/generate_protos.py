@@ -1,19 +1,36 @@
-"""Regenerates the Python code for every .proto file. Usage: python scripts/generate_protos.py [OUT]"""
+"""Regenerates the Python code for every .proto file."""
 
+import argparse
+import subprocess
 import sys
-from importlib.resources import files
 from pathlib import Path
 
-from grpc_tools import protoc
+ROOT = Path(__file__).resolve().parents[1]
+PROTOS = ROOT / "protos"
+# Generated code refuses a runtime older than its compiler, so this release sets our lowest protobuf.
+COMPILER_VERSION = "1.76.0"
+# It cannot share an environment with a newer protobuf.
+COMPILER = ROOT / "build" / f"grpcio-tools-{COMPILER_VERSION}"
 
-ROOT = Path(__file__).resolve().parents[1] / "protos"
+
+def install_compiler() -> None:
+    if not (COMPILER / "grpc_tools").exists():
+        install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--target", COMPILER]
+        subprocess.run([*install, f"grpcio-tools=={COMPILER_VERSION}"], check=True)
 
 
-def main(out: str = str(ROOT)) -> int:
-    includes = [f"-I{ROOT}", f"-I{files('grpc_tools') / '_proto'}"]
-    sources = [str(path) for path in sorted(ROOT.rglob("*.proto"))]
-    return protoc.main(["protoc", *includes, f"--python_out={out}", f"--pyi_out={out}", *sources])
+def generate(out: Path) -> int:
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTOS}"]
+    sources = sorted(PROTOS.rglob("*.proto"))
+    outputs = [f"--python_out={out}", f"--pyi_out={out}"]
+    return subprocess.run([*protoc, *outputs, *sources], cwd=COMPILER, check=False).returncode
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", nargs="?", type=Path, default=PROTOS)
+    parser.add_argument("--install-only", action="store_true", help="fetch the compiler, and stop")
+    options = parser.parse_args()
+    install_compiler()
+    if not options.install_only:
+        sys.exit(generate(options.out.resolve()))

@@ -45,7 +45,7 @@ class Outcome(_message.Message):
     call_id: str
     response: bytes
     results_dropped: bool
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., response: _Optional[bytes] = ..., results_dropped: _Optional[bool] = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., response: _Optional[bytes] = ..., results_dropped: bool = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("namespace", "name", "scope", "version", "source", "library", "signatures")
