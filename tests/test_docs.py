@@ -16,6 +16,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     [
         ("README.md", "[array(9., dtype=float32)] 3.0"),
         ("docs/client.md", "its resource lives here"),
+        ("docs/keras.md", "[1. 5.]"),
+        ("docs/large-models.md", "[7. 2. 1.]"),
         ("docs/writing-functions.md", "111 41"),
     ],
 )

@@ -14,6 +14,8 @@ from fnmesh.variables import Variable
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tls import TLS
 
+__version__ = "0.1.0"
+
 __all__ = [
     "TLS",
     "CallFuture",

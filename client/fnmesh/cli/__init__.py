@@ -1,22 +1,38 @@
 """The `fnmesh` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+import fnmesh
 from fnmesh.cli import catalog, draining, models, running, serving, status, support
 from fnmesh.cli.common import errors
 from fnmesh.tables import plain
 from fnmesh_protos.errors import Error
 
 app = typer.Typer(
-    help="Runs TensorFlow functions across worker processes.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for group in (running, serving, status, draining, models, catalog, support):
     app.add_typer(group.app)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"fnmesh {fnmesh.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Runs TensorFlow functions across worker processes."""
 
 
 def main() -> None:
