@@ -1,11 +1,11 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-# Every test process would otherwise compile the project's source again.
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+# Every process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark generate
+.PHONY: demo test lint installs benchmark generate constraints
 
 demo: .venv/fnmesh
 	$(BIN)/fnmesh run examples/variable_add.pbtxt 1 2@/job:worker/task:1 --explain
@@ -19,16 +19,29 @@ lint: .venv/lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/test
+installs: .venv/uv
+	$(BIN)/python scripts/check_installs.py $(OPTIONS)
+
+benchmark: .venv/benchmark
 	$(BIN)/python benchmarks/runtimes.py
 
 generate: .venv/test
 	$(BIN)/python scripts/generate_protos.py
 	$(BIN)/python scripts/generate_signatures.py
 
-.venv/fnmesh: pyproject.toml constraints.txt
+# Pins are kept where they still fit; OPTIONS=--upgrade moves them.
+constraints: .venv/uv
+	$(BIN)/uv pip compile pyproject.toml --extra test --extra lint --extra benchmark --python $(BIN)/python \
+		--quiet --no-annotate --no-header --output-file constraints.txt $(OPTIONS)
+	echo tensorflow-serving-api==2.21.0 >> constraints.txt
+
+.venv/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fnmesh needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
+	@touch $@
+
+.venv/fnmesh: .venv/uv pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	@touch $@
 
@@ -36,8 +49,13 @@ generate: .venv/test
 .venv/test: .venv/fnmesh
 	$(INSTALL) --editable '.[test]'
 	$(INSTALL) --no-deps tensorflow-serving-api
+	$(BIN)/python scripts/generate_protos.py --install-only
 	@touch $@
 
 .venv/lint: .venv/test
 	$(INSTALL) --editable '.[lint]'
+	@touch $@
+
+.venv/benchmark: .venv/fnmesh
+	$(INSTALL) --editable '.[benchmark]'
 	@touch $@
