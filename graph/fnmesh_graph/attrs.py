@@ -5,13 +5,13 @@ size or None for an unknown rank, and a list is a tuple. A tensor stays a Tensor
 worker needs its elements.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import invalid
-from fnmesh_protos.tf.graph_pb2 import AttrValue
+from fnmesh_protos.tf.graph_pb2 import AttrValue, NameAttrList
 
 Attrs: TypeAlias = Mapping[str, Any]
 
@@ -34,6 +34,17 @@ class Callee:
 
     name: str
     attrs: Mapping[str, AttrValue] = field(default_factory=dict)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for equal callees. Messages cannot be hashed, and a map has no order."""
+        values = [(name, self.attrs[name].SerializeToString(deterministic=True)) for name in self.attrs]
+        return self.name, *sorted(values)
+
+
+def functions_in(value: AttrValue) -> Sequence[NameAttrList]:
+    """The functions that a value names: one, a list of them, or none."""
+    return [value.func] if value.HasField("func") else value.list.func
 
 
 def as_bytes(text: str) -> bytes:

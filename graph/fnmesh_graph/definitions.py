@@ -1,11 +1,10 @@
 """Reads a FunctionDef into a graph, checking it on the way."""
 
-import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
-from fnmesh_graph import devices, limits, ops, signatures
-from fnmesh_graph.attrs import Attrs, Callee
+from fnmesh_graph import devices, limits, ops, ordering, signatures
+from fnmesh_graph.attrs import Attrs, Callee, functions_in
 from fnmesh_graph.graph import Arg, Graph, Node, Origin, Ref
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
@@ -24,69 +23,48 @@ def source_name(text: str) -> str:
 
 def live_nodes(definition: FunctionDef) -> list[NodeDef]:
     """The nodes that the results and control results need, each after its inputs."""
-    function = definition.signature.name
+    try:
+        return _live_nodes(definition)
+    except Error as error:
+        raise error.at(function=definition.signature.name) from None
+
+
+def _live_nodes(definition: FunctionDef) -> list[NodeDef]:
+    if (count := len(definition.node_def)) > limits.MAX_NODES:
+        raise exhausted(f"the function has {count} nodes; the limit is {limits.MAX_NODES}")
     nodes = list(definition.node_def)
-    if len(nodes) > limits.MAX_NODES:
-        raise exhausted(f"the function has {len(nodes)} nodes; the limit is {limits.MAX_NODES}").at(
-            function=function
-        )
+    names = [node.name for node in nodes]
     args = [arg.name for arg in definition.signature.input_arg]
-    positions: dict[str, int] = {}
-    for position, name in enumerate([*args, *(node.name for node in nodes)], -len(args)):
+    positions: dict[str, int] = {}  # negative for the arguments
+    for position, name in enumerate([*args, *names], -len(args)):
         if positions.setdefault(name, position) != position:
-            raise invalid(f"the name {name!r} is used twice; give each node its own").at(function=function)
+            raise invalid(f"the name {name!r} is used twice; give each node its own")
 
     def locate(text: str, user: str | None) -> int:
         if (position := positions.get(source_name(text))) is None:
-            raise invalid(f"{text!r} names no node or argument of the function").at(
-                function=function, node=user
-            )
+            raise invalid(f"{text!r} names no node or argument of the function").at(node=user)
         return position
 
-    sources = [{p for text in node.input if (p := locate(text, node.name)) >= 0} for node in nodes]
-    order = _sort(nodes, sources, function)
+    sources = [
+        [position for text in node.input[:] if (position := locate(text, name)) >= 0]
+        for name, node in zip(names, nodes)
+    ]
+    try:
+        order = ordering.topological(sources)
+    except ordering.Cycle as cycle:
+        cause = f"the nodes form a cycle, {cycle.describe(names)}; write a loop with the While op"
+        raise invalid(cause).at(node=names[cycle.positions[0]]) from None
     live = {locate(text, None) for text in (*_result_texts(definition), *definition.control_ret.values())}
     for position in reversed(order):
         if position in live:
-            live |= sources[position]
+            live.update(sources[position])
     return [nodes[position] for position in order if position in live]
-
-
-def _sort(nodes: list[NodeDef], sources: list[set[int]], function: str) -> list[int]:
-    """A topological order that keeps the written one where it can."""
-    users: list[list[int]] = [[] for _ in nodes]
-    for position, needed in enumerate(sources):
-        for source in needed:
-            users[source].append(position)
-    waiting = [len(needed) for needed in sources]
-    ready = [position for position, count in enumerate(waiting) if not count]
-    order = []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for user in users[order[-1]]:
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, user)
-    if len(order) == len(nodes):
-        return order
-    path: dict[int, None] = {}
-    position = next(position for position, count in enumerate(waiting) if count)
-    while position not in path:
-        path[position] = None
-        position = next(source for source in sources[position] if waiting[source])
-    cycle = [nodes[step].name for step in list(path)[list(path).index(position) :]]
-    shown = " <- ".join([*cycle[:8], "..." if len(cycle) > 8 else cycle[0]])
-    raise invalid(f"the nodes form a cycle, {shown}; write a loop with the While op").at(
-        function=function, node=cycle[0]
-    )
 
 
 def _result_texts(definition: FunctionDef) -> Iterator[str]:
     for output in definition.signature.output_arg:
         if output.name not in definition.ret:
-            raise invalid(f"output {output.name!r} has no entry in `ret`").at(
-                function=definition.signature.name
-            )
+            raise invalid(f"output {output.name!r} has no entry in `ret`")
         yield definition.ret[output.name]
 
 
@@ -114,21 +92,34 @@ def read(definition: FunctionDef, given: Bindings, lookup: Lookup) -> Graph:
         raise error.at(function=definition.signature.name) from None
 
 
+class _Kind(NamedTuple):
+    """What follows from a node's op and attributes. A large function has many nodes of each kind."""
+
+    op: str
+    attrs: Attrs
+    input_dtypes: tuple[DType, ...]
+    output_dtypes: tuple[DType, ...]
+    outputs: Mapping[str, range]
+    beside: tuple[str, ...]
+
+
 class _Reader:
     def __init__(self, definition: FunctionDef, bindings: Bindings, lookup: Lookup) -> None:
         self._definition = definition
         self._bindings = bindings
         self._lookup = lookup
-        self._args: dict[str, tuple[Ref, ...]] = {}
-        self._outputs: dict[str, dict[str, range]] = {}
-        self._dtypes: dict[Ref, DType] = {}
+        self._function = definition.signature.name
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._args: dict[str, list[Ref]] = {}
+        self._outputs: dict[str, Mapping[str, range]] = {}
+        self._dtypes: dict[str, tuple[DType, ...]] = {}
 
     def read(self) -> Graph:
         signature = self._definition.signature
         attrs = signatures.resolve_attrs(signature, self._bindings)
         args = [arg for index in range(len(signature.input_arg)) for arg in self._read_arg(index, attrs)]
         nodes = []
-        for node_def in live_nodes(self._definition):
+        for node_def in _live_nodes(self._definition):
             try:
                 nodes.append(self._read_node(node_def))
             except Error as error:
@@ -149,52 +140,67 @@ class _Reader:
             args = [Arg(f"{arg.name}:{i}", dtype) for i, dtype in enumerate(types)]
         else:
             args = [Arg(arg.name, types[0], declared_shape(self._definition, index))]
-        self._args[arg.name] = tuple(Ref(item.name) for item in args)
-        self._dtypes.update(zip(self._args[arg.name], types))
+        self._args[arg.name] = [Ref(item.name) for item in args]
+        self._dtypes.update((item.name, (item.dtype,)) for item in args)
         return args
 
     def _read_node(self, node_def: NodeDef) -> Node:
+        name, device, kind = node_def.name, node_def.device, self._kind(node_def)
+        texts = node_def.input[:]
+        data = [text for text in texts if not text.startswith("^")]
+        if texts[: len(data)] != data:
+            raise invalid("control inputs must follow the data inputs")
+        inputs = [ref for text in data for ref in self._refs(text)]
+        self._check_dtypes("input", inputs, kind.input_dtypes)
+        devices.parse(device)
+        after = [source for text in texts[len(data) :] if (source := source_name(text)) in self._outputs]
+        self._outputs[name], self._dtypes[name] = kind.outputs, kind.output_dtypes
+        return Node(
+            name,
+            kind.op,
+            tuple(inputs),
+            kind.output_dtypes,
+            kind.attrs,
+            after=tuple(after),
+            origin=Origin(self._function, name),
+            device=device,
+            beside=kind.beside,
+        )
+
+    def _kind(self, node_def: NodeDef) -> _Kind:
+        if node_def.op == "Const":  # its key would be a copy of its tensor
+            return self._read_kind(node_def)
+        if (key := Callee(node_def.op, node_def.attr).key) not in self._kinds:
+            self._kinds[key] = self._read_kind(node_def)
+        return self._kinds[key]
+
+    def _read_kind(self, node_def: NodeDef) -> _Kind:
         op = node_def.op
         given = {name: self._substitute(value) for name, value in node_def.attr.items()}
         is_op = signatures.is_op(op) and op not in ops.INTERNAL
         signature = signatures.signature(op) if is_op else self._lookup(op).signature
         attrs = signatures.resolve_attrs(signature, given)
-        data = [text for text in node_def.input if not text.startswith("^")]
-        if node_def.input[: len(data)] != data:
-            raise invalid("control inputs must follow the data inputs")
-        inputs = tuple(ref for text in data for ref in self._refs(text))
-        self._check_dtypes("input", inputs, signatures.flat_dtypes(signature.input_arg, attrs))
-        devices.parse(node_def.device)
         groups = given["_class"].list.s if "_class" in given else ()
-        node = Node(
-            name=node_def.name,
+        return _Kind(
             op=op if is_op else "StatefulPartitionedCall",
-            inputs=inputs,
-            dtypes=signatures.flat_dtypes(signature.output_arg, attrs),
             attrs=attrs if is_op else {"f": Callee(op, given), "direct": True},
-            after=tuple(
-                name for text in node_def.input[len(data) :] if (name := source_name(text)) in self._outputs
-            ),
-            origin=Origin(self._definition.signature.name, node_def.name),
-            device=node_def.device,
+            input_dtypes=signatures.flat_dtypes(signature.input_arg, attrs),
+            output_dtypes=signatures.flat_dtypes(signature.output_arg, attrs),
+            outputs=signatures.arg_ranges(signature.output_arg, attrs),
             beside=tuple(group.removeprefix(b"loc:@").decode(errors="replace") for group in groups),
         )
-        self._outputs[node.name] = signatures.arg_ranges(signature.output_arg, attrs)
-        self._dtypes.update(zip(node.outputs, node.dtypes))
-        return node
 
     def _substitute(self, value: AttrValue) -> AttrValue:
         """Replaces placeholders, also in the attributes that are passed on to a callee."""
-        held = value.WhichOneof("value")
-        if held == "placeholder":
+        if value.HasField("placeholder"):
             if value.placeholder not in self._bindings:
                 raise invalid(f"${value.placeholder} has no value; pass that attribute with the call")
             return self._bindings[value.placeholder]
-        if held != "func" and not value.list.func:
+        if not functions_in(value):
             return value
         copy = AttrValue()
         copy.CopyFrom(value)
-        for callee in [copy.func] if held == "func" else copy.list.func:
+        for callee in functions_in(copy):
             for name in callee.attr:
                 callee.attr[name].CopyFrom(self._substitute(callee.attr[name]))
         return copy
@@ -215,10 +221,10 @@ class _Reader:
         if len(refs) != len(wanted):
             raise invalid(f"the signature has {len(wanted)} {role}s, but {len(refs)} are given")
         for index, (ref, dtype) in enumerate(zip(refs, wanted)):
-            if self._dtypes[ref] != dtype:
+            if (found := self._dtypes[ref.name][ref.output]) != dtype:
                 raise invalid(
                     f"{role} {index} must be {dtypes.name(dtype)}, but {ref.name!r} is "
-                    f"{dtypes.name(self._dtypes[ref])}; add a Cast"
+                    f"{dtypes.name(found)}; add a Cast"
                 )
 
 
@@ -249,9 +255,7 @@ def callees(node: NodeDef) -> Iterator[str]:
         yield node.op
     for name, value in node.attr.items():
         if not name.startswith("_"):
-            yield from (
-                callee.name for callee in ([value.func] if value.HasField("func") else value.list.func)
-            )
+            yield from (callee.name for callee in functions_in(value))
 
 
 def missing_function(name: str) -> Error:

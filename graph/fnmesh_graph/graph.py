@@ -53,13 +53,15 @@ class Node:
 
     @property
     def outputs(self) -> tuple[Ref, ...]:
+        # Every pass asks this of every node, and most nodes have one.
+        if len(self.dtypes) == 1:
+            return (Ref(self.name),)
         return tuple(Ref(self.name, index) for index in range(len(self.dtypes)))
 
     @property
-    def sources(self) -> Iterator[str]:
+    def sources(self) -> list[str]:
         """The names of the nodes and arguments that it waits for."""
-        yield from (ref.name for ref in self.inputs)
-        yield from self.after
+        return [*[ref.name for ref in self.inputs], *self.after]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

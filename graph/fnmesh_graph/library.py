@@ -103,21 +103,25 @@ def check_definitions(
     functions: Iterable[FunctionDef], lookup: Lookup, has_kernel: Callable[[str], bool]
 ) -> None:
     """Refuses a malformed function, and names every op that has no kernel in one error."""
+
+    def can_run(op: str) -> bool:
+        if signatures.is_op(op):
+            return op in ops.LOWERED or op in plugins.EXPANSIONS or has_kernel(op)
+        return _exists(op, lookup)
+
     unsupported: dict[str, str] = {}
     complete = []
     for definition in functions:
-        absent = False
-        for node in definitions.live_nodes(definition):
-            if signatures.is_op(node.op):
-                supported = node.op in ops.LOWERED or node.op in plugins.EXPANSIONS or has_kernel(node.op)
-            elif supported := _exists(node.op, lookup):
-                continue
-            else:
-                # A callee may be registered after its caller, but a name like an op's is taken for one.
-                absent, supported = True, not _LOOKS_LIKE_AN_OP.fullmatch(node.op)
-            if not supported:
+        is_generic = bool(definition.signature.attr)
+        lacking = {op for op in {node.op for node in definition.node_def} if not can_run(op)}
+        # This checks the edges too, as far as that can be done for a function that cannot be read yet.
+        live = definitions.live_nodes(definition) if lacking or is_generic else []
+        blocked = [node for node in live if node.op in lacking]
+        for node in blocked:
+            # A callee may be registered after its caller, but a name like an op's is taken for one.
+            if signatures.is_op(node.op) or _LOOKS_LIKE_AN_OP.fullmatch(node.op):
                 unsupported.setdefault(node.op, f"{node.name} in {definition.signature.name}")
-        if not absent and not definition.signature.attr:
+        if not blocked and not is_generic:
             complete.append(definition)
     if unsupported:
         raise no_kernels(unsupported)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from grpc import StatusCode
 
 from fnmesh_graph import library
+from fnmesh_graph.attrs import functions_in
 from fnmesh_graph.building.attributes import Placeholder
 from fnmesh_graph.building.names import UniqueNames, argument_name, hash_suffix
 from fnmesh_graph.building.slots import Slot, find_signature, slots
@@ -165,7 +166,7 @@ class _Converter:
                         "give the attribute a value"
                     )
                 yield value.placeholder, kinds[name]
-            for callee in [value.func] if value.HasField("func") else value.list.func:
+            for callee in functions_in(value):
                 yield from self._placeholders(callee.name, callee.attr)
 
     def _declare(self, name: str, kind: str) -> None:

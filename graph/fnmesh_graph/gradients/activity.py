@@ -11,7 +11,7 @@ from fnmesh_graph import ops
 from fnmesh_graph.attrs import Callee
 from fnmesh_graph.gradients import registry
 from fnmesh_graph.gradients.body import Body
-from fnmesh_graph.gradients.functions import BRANCHES, Functions, branches, key
+from fnmesh_graph.gradients.functions import BRANCHES, Functions, branches
 from fnmesh_graph.graph import Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, VARIANT, DType
@@ -62,14 +62,14 @@ def _loop_links(step: Sequence[int]) -> list[int]:
 
 
 def result_links(functions: Functions, callee: Callee) -> list[int]:
-    if key(callee) not in functions.links:
+    if callee.key not in functions.links:
         body, args, results = functions.open(callee)
         reached = {arg.ref: 1 << i for i, arg in enumerate(args) if _carries_gradient(arg.dtype)}
         for node in body.nodes:
             if any(inputs := [reached.get(ref, 0) for ref in node.inputs]):
                 reached.update(zip(node.outputs, (_through(link, inputs) for link in links(functions, node))))
-        functions.links[key(callee)] = [reached.get(result.ref, 0) for result in results]
-    return functions.links[key(callee)]
+        functions.links[callee.key] = [reached.get(result.ref, 0) for result in results]
+    return functions.links[callee.key]
 
 
 def live(

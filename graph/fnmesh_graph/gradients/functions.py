@@ -39,12 +39,6 @@ def callees(node: Node) -> list[Callee]:
     return [node.attrs["f"]] if node.op in ops.CALLS else []
 
 
-def key(callee: Callee) -> Hashable:
-    return callee.name, *sorted(
-        (name, value.SerializeToString(deterministic=True)) for name, value in callee.attrs.items()
-    )
-
-
 class Functions:
     def __init__(self, lookup: Lookup, gradient_of: Callable[[str], str]) -> None:
         """`gradient_of` gives the function that a GradientDef names, or else ""."""
@@ -66,7 +60,7 @@ class Functions:
         return Callee(definition.signature.name)
 
     def read(self, callee: Callee) -> Graph:
-        if key(callee) not in self._graphs:
+        if callee.key not in self._graphs:
             definition = self.find(callee.name)
             graph = definitions.read(definition, callee.attrs, self.find)
             # Every traced call has this note, and there it means the callee's own gradient.
@@ -78,8 +72,8 @@ class Functions:
             nodes = [
                 replace(n, attrs={**n.attrs, **notes[n.name]}) if n.name in notes else n for n in graph.nodes
             ]
-            self._graphs[key(callee)] = replace(graph, nodes=tuple(nodes))
-        return self._graphs[key(callee)]
+            self._graphs[callee.key] = replace(graph, nodes=tuple(nodes))
+        return self._graphs[callee.key]
 
     def open(self, callee: Callee) -> tuple[Body, list[Value], list[Value]]:
         """A new body that computes the function, with its arguments and its results."""
@@ -164,12 +158,12 @@ class Functions:
 
     def invariants(self, step: Callee) -> frozenset[int]:
         """The positions of the values that the body of a loop never changes."""
-        if key(step) not in self._invariants:
+        if step.key not in self._invariants:
             body, args, results = self.open(step)
-            self._invariants[key(step)] = frozenset(
+            self._invariants[step.key] = frozenset(
                 i for i, (arg, result) in enumerate(zip(args, results)) if body.source(result.ref) == arg.ref
             )
-        return self._invariants[key(step)]
+        return self._invariants[step.key]
 
     def is_recursive(self, name: str) -> bool:
         return name in self._reach(name)

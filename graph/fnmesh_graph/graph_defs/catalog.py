@@ -150,6 +150,6 @@ class Catalog:
 
 def _rename_callees(values: Iterable[AttrValue], prefix: str) -> None:
     for value in values:
-        for callee in [value.func] if value.HasField("func") else value.list.func:
+        for callee in attrs.functions_in(value):
             callee.name = prefix + callee.name
             _rename_callees(callee.attr.values(), prefix)

@@ -1,9 +1,9 @@
 """Finds the nodes that some results need, orders them, and checks their edges."""
 
-import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from fnmesh_graph import ordering
 from fnmesh_graph.graph_defs.catalog import Catalog
 from fnmesh_graph.graph_defs.nodes import BACK_EDGES, MERGES, Node, Ref
 from fnmesh_graph.library import no_kernels
@@ -42,24 +42,14 @@ def prune(cut: Cut) -> Cut:
 
 def in_order(nodes: Mapping[str, Node], positions: Mapping[str, int]) -> list[Node]:
     """Each node after its inputs, a loop's back edges aside, and otherwise as written."""
-    sources = {name: _forward_sources(node, nodes) for name, node in nodes.items()}
-    users: dict[str, list[str]] = {name: [] for name in nodes}
-    for name, needed in sources.items():
-        for source in needed:
-            users[source].append(name)
-    waiting = {name: len(needed) for name, needed in sources.items()}
-    ready = sorted((positions[name], name) for name, count in waiting.items() if not count)
-    ordered = []
-    while ready:
-        _, name = heapq.heappop(ready)
-        ordered.append(nodes[name])
-        for user in users[name]:
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, (positions[user], user))
-    if len(ordered) < len(nodes):
-        raise _cycle({name: needed for name, needed in sources.items() if waiting[name]})
-    return ordered
+    names = sorted(nodes, key=positions.__getitem__)
+    ranks = {name: rank for rank, name in enumerate(names)}
+    sources = [[ranks[source] for source in _forward_sources(nodes[name], nodes)] for name in names]
+    try:
+        return [nodes[names[rank]] for rank in ordering.topological(sources)]
+    except ordering.Cycle as cycle:
+        cause = f"the nodes form a cycle outside a loop, {cycle.describe(names)}; use tf.while_loop"
+        raise invalid(cause).at(node=names[cycle.positions[0]]) from None
 
 
 def _forward_sources(node: Node, nodes: Mapping[str, Node]) -> list[str]:
@@ -67,17 +57,6 @@ def _forward_sources(node: Node, nodes: Mapping[str, Node]) -> list[str]:
     if node.op in MERGES:
         return [name for name in names if nodes[name].op not in BACK_EDGES or name in node.after]
     return names
-
-
-def _cycle(stuck: Mapping[str, list[str]]) -> Error:
-    path: dict[str, None] = {}
-    name = next(iter(stuck))
-    while name not in path:
-        path[name] = None
-        name = next(source for source in stuck[name] if source in stuck)
-    cycle = list(path)[list(path).index(name) :]
-    shown = " <- ".join([*cycle[:8], "..." if len(cycle) > 8 else name])
-    return invalid(f"the nodes form a cycle outside a loop, {shown}; use tf.while_loop").at(node=name)
 
 
 def check(cut: Cut, catalog: Catalog) -> None:

@@ -4,12 +4,11 @@ All the members of a collective are in one graph, so a missing member or a circu
 before anything runs. The graph's resources must be resolved, so that only edges order its nodes.
 """
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fnmesh_graph import ops
+from fnmesh_graph import ops, ordering
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.collectives.algorithms import expand
 from fnmesh_graph.passes.collectives.fusing import fuse
@@ -85,24 +84,12 @@ def _meetings(graph: Graph) -> Iterator[list[Node]]:
 def _sorted(nodes: Sequence[Node]) -> tuple[Node, ...]:
     """Each node after its inputs, and otherwise in the order given."""
     positions = {node.name: position for position, node in enumerate(nodes)}
-    waiting = [{positions[name] for name in node.sources if name in positions} for node in nodes]
-    users: dict[int, list[int]] = defaultdict(list)
-    for position, sources in enumerate(waiting):
-        for source in sources:
-            users[source].append(position)
-    ready, order = [position for position, sources in enumerate(waiting) if not sources], []
-    while ready:
-        order.append(done := heapq.heappop(ready))
-        for user in users[done]:
-            waiting[user].remove(done)
-            if not waiting[user]:
-                heapq.heappush(ready, user)
-    if len(order) < len(nodes):
-        stuck = next(node for node, sources in zip(nodes, waiting) if sources)
-        raise stuck.origin.blame(
-            invalid(
-                "the members of a collective would wait for each other in a circle; run the collectives in "
-                "one order on every member, and write no shared variable in a loop or branch that holds one"
-            )
+    sources = [[positions[name] for name in node.sources if name in positions] for node in nodes]
+    try:
+        return tuple(nodes[position] for position in ordering.topological(sources))
+    except ordering.Cycle as cycle:
+        error = invalid(
+            "the members of a collective would wait for each other in a circle; run the collectives in "
+            "one order on every member, and write no shared variable in a loop or branch that holds one"
         )
-    return tuple(nodes[position] for position in order)
+        raise nodes[min(cycle.positions)].origin.blame(error) from None
