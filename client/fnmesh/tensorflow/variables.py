@@ -1,6 +1,7 @@
 """A `tf.Variable` with no value on the client. Traces capture it, and eager code reaches the mesh."""
 
 import contextlib
+import uuid
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
 from tensorflow.python.training.saving.saveable_object import SaveSpec
 
 from fnmesh.tensorflow import device_requests, naming
@@ -24,8 +25,6 @@ _FEW_ELEMENTS = 1024
 _INITIALIZER_BYTES = 1 << 20
 # The most that is computed here for a variable that is read before it has a name.
 _PREVIEW_BYTES = 16 << 20
-# TensorFlow's error shows this when a function that runs on the client meets the empty handle.
-_HINT = "{} (it lives on a mesh: wrap the function in mesh.function)"
 
 # While an export runs: the entries that TensorFlow's saver leaves for it to write.
 left_to_export: ContextVar[list[tuple[Any, "MeshVariable"]] | None] = ContextVar("left", default=None)
@@ -33,6 +32,18 @@ left_to_export: ContextVar[list[tuple[Any, "MeshVariable"]] | None] = ContextVar
 
 def to_array(tensor: Any) -> Any:
     return np.asarray(tensor.numpy(), object) if tensor.dtype == tf.string else np.asarray(tensor)
+
+
+def _empty_handle(name: str, spec: Any) -> Any:
+    """A handle of a variable that TensorFlow cannot find. An anonymous one would read as an empty tensor."""
+    unique = f"{name}_{uuid.uuid4().hex}"
+    # A function that runs on the client fails with this name in its error.
+    hint = f"{unique} (it lives on a mesh: wrap the function in mesh.function)"
+    handle = tf.raw_ops.VarHandleOp(dtype=spec.dtype, shape=spec.shape, shared_name=hint)
+    data = handle_data_util.create_handle_data(spec.shape, spec.dtype)
+    resource_variable_ops._set_handle_shapes_and_types(handle, data, graph_mode=False)
+    handle._name, handle._unique_id = f"{name}:0", unique
+    return handle
 
 
 def _on_mesh(name: str) -> Callable[..., Any]:
@@ -75,18 +86,8 @@ class MeshVariable(resource_variable_ops.BaseResourceVariable):  # type: ignore[
         self._compute: Any = None
         spec = self._take_initial(initial, options.get("shape"), options.get("dtype"))
         name = options.get("name") or "Variable"
-        handle = tf.raw_ops.VarHandleOp(
-            dtype=spec.dtype,
-            shape=spec.shape,
-            shared_name=resource_variable_ops.context.anonymous_name(),
-            debug_name=_HINT.format(name),
-        )
-        handle._handle_data = resource_variable_ops.handle_data_util.create_handle_data(
-            spec.shape, spec.dtype
-        )
-        resource_variable_ops._set_handle_shapes_and_types(handle, handle._handle_data, graph_mode=False)
+        handle = _empty_handle(name, spec)
         handle._parent_trackable = weakref.ref(self)
-        handle._name, handle._unique_id = f"{name}:0", f"{name}_{handle._id}"
         super().__init__(
             shape=spec.shape,
             dtype=spec.dtype,
@@ -111,6 +112,7 @@ class MeshVariable(resource_variable_ops.BaseResourceVariable):  # type: ignore[
     def become_ordinary(self) -> None:
         """Gives it its value on the client, after which it is like any tf.Variable."""
         self.is_ordinary = True
+        self._deleter = resource_variable_ops.EagerResourceDeleter(self.handle, self.device)
         self.assign(self._compute() if self.first_value is None else self.first_value)
         self.first_value = self.initializer_library = self._compute = None
 
