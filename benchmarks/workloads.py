@@ -186,3 +186,44 @@ def mobilenet(variable):
 def resnet(variable):
     """ResNet50 on one worker, batch 4"""
     return _application(variable, keras.applications.ResNet50)
+
+
+def _training(variable, build, tokens):
+    keras.utils.set_random_seed(0)
+    with variable.scope(0):
+        ids = keras.Input(tokens.shape[1:], dtype="int64")
+        model = keras.Model(ids, keras.layers.Dense(10)(build(ids)))
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model.optimizer.build(model.trainable_variables)
+
+    def f(x, labels):
+        with on(0):
+            return model.train_step((x, labels))["loss"]
+
+    return f, [tokens, integers(10, len(tokens))]
+
+
+@workload
+def lstm_train(variable):
+    """An Adam step of a Keras LSTM with 128 units on one worker, 32 x 64 tokens"""
+
+    def build(ids):
+        return keras.layers.LSTM(128)(keras.layers.Embedding(2000, 64)(ids))
+
+    return _training(variable, build, integers(2000, 32, 64))
+
+
+@workload
+def transformer_train(variable):
+    """An Adam step of two Keras encoder blocks of width 128 on one worker, 16 x 64 tokens"""
+    layers = keras.layers
+
+    def build(ids):
+        x = layers.Embedding(2000, 128)(ids)
+        for _ in range(2):
+            x = layers.LayerNormalization()(x + layers.Dropout(0.1)(layers.MultiHeadAttention(4, 32)(x, x)))
+            widened = layers.Dense(512, "gelu")(x)
+            x = layers.LayerNormalization()(x + layers.Dropout(0.1)(layers.Dense(128)(widened)))
+        return layers.GlobalAveragePooling1D()(x)
+
+    return _training(variable, build, integers(2000, 16, 64))

@@ -60,7 +60,7 @@ class Assembler:
             elif shares_memory:
                 self._buffers[i] = shared_memory.attach(chunked.shared_memory, chunked.size)
             else:
-                raise invalid("only a private mesh takes tensors in shared memory; send them in chunks")
+                raise invalid("this connection takes no tensors in shared memory; send them in chunks")
 
     @property
     def complete(self) -> bool:

@@ -3,7 +3,7 @@
 A frame is a header, a protobuf message, the description of its values, and their bytes. Large values
 follow in chunks instead, and other frames pass between the chunks, so a cancel or a heartbeat never
 waits for bulk bytes. Small messages keep their order; a large one arrives when it is complete.
-Between the processes of a private mesh, large values lie in shared memory that the receiver gives back.
+On one machine, and without TLS, large values lie in shared memory that the receiver gives back.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # The kind of frame, the id of a large message, and the sizes of the message, the description and the values.
 _HEADER = struct.Struct("<BIIIQ")
-_WHOLE, _OPEN, _CHUNK, _DROP, _LEND, _RETURN = range(6)
+_WHOLE, _OPEN, _CHUNK, _DROP, _LEND, _RETURN, _NEAR = range(7)
 _CHUNK_BYTES = 1 << 20
 _COPY_BYTES = 16 << 20  # between two turns of the event loop
 _STAGING_BYTES = 1 << 16
@@ -89,7 +89,7 @@ class Link(asyncio.BufferedProtocol):
             return None
         self._last_stream = self._last_stream % 0xFFFFFFFF + 1
         stream = self._last_stream
-        segment = shared_memory.POOL.take(size) if self._shares_memory else None
+        segment = shared_memory.POOL.take(size) if self.shares_memory else None
         head = (
             _HEADER.pack(_LEND if segment else _OPEN, stream, len(encoded), len(layout), size)
             + encoded
@@ -186,7 +186,7 @@ class Link(asyncio.BufferedProtocol):
                 frame.received += size
                 if frame.received == len(frame.payload):
                     self._deliver(incoming.pop(stream))
-            elif kind == _LEND and self._shares_memory:
+            elif kind == _LEND and self.shares_memory:
                 head = np.empty(message_size + layout_size + shared_memory.REFERENCE.size, np.uint8).data
                 yield head
                 end = message_size + layout_size
@@ -195,6 +195,8 @@ class Link(asyncio.BufferedProtocol):
                 )
             elif kind == _RETURN:
                 shared_memory.POOL.give_back(self._lent.pop(stream))
+            elif kind == _NEAR:
+                self.shares_memory = True
             elif kind == _DROP:
                 incoming.pop(stream, None)
             else:
@@ -207,13 +209,16 @@ class Link(asyncio.BufferedProtocol):
             if not hmac.compare_digest(message.hello.secret, self._expected_secret):
                 raise invalid("the connection has the wrong secret")
             self._expected_secret = None
+            if shared_memory.is_within_reach(message.hello.probe):
+                self.shares_memory = True
+                self._signal(_NEAR, 0)
             return
         layout = frame.head[frame.message_size :]
         self.listener.on_message(self, message, wire.unpack(layout, frame.payload) if layout else [])
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._shares_memory = transport.get_extra_info("socket").family == socket.AF_UNIX
+        self.shares_memory = transport.get_extra_info("socket").family == socket.AF_UNIX
         _tune(transport.get_extra_info("socket"), dialed=self._expected_secret is None)
         if self._expected_secret is not None:
             asyncio.get_running_loop().call_later(_HELLO_SECONDS, self._close_if_stranger)
@@ -314,5 +319,6 @@ async def dial(address: str, listener: Listener, security: Security) -> Link:
             await loop.create_unix_connection(lambda: link, address.removeprefix("unix:"))
         else:
             await loop.create_connection(lambda: link, *split_address(address), ssl=security.client_tls)
-    link.send(Message(hello=Hello(secret=security.secret)))
+    probe = shared_memory.probe() if security.client_tls is None else None
+    link.send(Message(hello=Hello(secret=security.secret, probe=probe.reference if probe else None)))
     return link

@@ -1,5 +1,6 @@
 """What both ends of the gRPC service agree on: channel options, the token, and failures."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from google.protobuf.descriptor import MethodDescriptor
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tls import TLS
 from fnmesh_protos.v1.mesh_pb2 import Failure
+
+# Or gRPC prints a line whenever a coordinator goes away. It reads this when first used.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 TOKEN_VARIABLE = "FNMESH_TOKEN"
 FAILURE_TRAILER = "fnmesh-error-bin"

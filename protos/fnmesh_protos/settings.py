@@ -1,12 +1,14 @@
 """What a coordinator or a worker is started with: a module's name, and these as JSON."""
 
 import dataclasses
+import importlib.util
 import json
 import os
 import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.tls import TLS
 
 # Secrets travel in the environment, since every user of a machine can read its command lines.
@@ -14,6 +16,17 @@ SECRET_VARIABLE = "FNMESH_LINK_SECRET"
 # A coordinator's first line of output starts with one of these.
 READY_PREFIX = "listening on "
 FAILURE_PREFIX = "failed with "
+
+
+def module_command(module: str, *args: str) -> list[str]:
+    """The command line that runs one of the servers' modules."""
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        raise failed_precondition(
+            "this needs fnmesh's servers, and only fnmesh-client is installed; uninstall that and install "
+            "the whole of fnmesh in its place, or connect to a mesh that runs elsewhere"
+        )
+    # -P, so that a file in the working directory cannot stand in for a library.
+    return [sys.executable, "-P", "-m", module, *args]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +45,7 @@ class _Settings:
     parent: int = 0  # if set, the process ends when this one does
 
     def command(self) -> list[str]:
-        # -P, so that a file in the working directory cannot stand in for a library.
-        return [
-            sys.executable,
-            "-P",
-            "-m",
-            self.module,
-            json.dumps(dataclasses.asdict(self), default=os.fspath),
-        ]
+        return module_command(self.module, json.dumps(dataclasses.asdict(self), default=os.fspath))
 
     @classmethod
     def from_json(cls, text: str) -> Self:

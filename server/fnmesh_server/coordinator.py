@@ -12,8 +12,8 @@ from grpc import StatusCode
 
 from fnmesh_graph.building import node_frames
 from fnmesh_graph.library import Library
-from fnmesh_protos import rpc
-from fnmesh_protos.errors import Error
+from fnmesh_protos import rpc, shared_memory
+from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.v1.link_pb2 import Message, Run
 from fnmesh_protos.values import Portable
 from fnmesh_server import records
@@ -105,7 +105,7 @@ class Coordinator:
             self.preparer.hold_arguments(call)
             # Until it is known what the call does, it may write all that it is given.
             claims: Claims = dict.fromkeys(call.held.values(), call.may_write) if call.takes_locks else {}
-            if call.function is not None:
+            if call.function is not None and self.cluster.kernels:
                 call.planning = self.preparer.program(call)
                 if call.planning.done() and not call.planning.exception():
                     claims = self.preparer.claim(call, call.planning.result())
@@ -141,6 +141,8 @@ class Coordinator:
             return await asyncio.shield(self.preparer.plan(call, await self._resolve(call)))
 
     async def _resolve(self, call: Call) -> Program:
+        if not self.cluster.kernels:
+            raise unavailable("no worker has joined yet; start one with `fnmesh worker --join`")
         program = await asyncio.shield(self.preparer.program(call))
         self.preparer.claim(call, program, explaining=True)
         return program
@@ -285,6 +287,8 @@ class Coordinator:
         try:
             if call.deadline is not None and self._loop.time() >= call.deadline:
                 return self._expire(call)
+            if not self.cluster.kernels:
+                return self._await_first_worker(call)
             call.check()
             if call.function is None or call.planning is None:
                 call.planning = self.preparer.program(call)
@@ -300,6 +304,11 @@ class Coordinator:
         if call.plan is not None:
             self._perform(self._scheduler.planned(call, call.plan.shares, call.is_lasting()))
         return None
+
+    def _await_first_worker(self, call: Call) -> None:
+        """Nothing can be planned until a worker has said which kernels there are."""
+        self.cluster.check_not_empty()
+        self._perform(self._scheduler.planned(call, list(self.cluster.workers), writes=False))
 
     def _when_ready(self, call: Call, future: "asyncio.Future[T]") -> T | None:
         """The result, or None: then the call is prepared again when there is one."""
@@ -338,7 +347,11 @@ class Coordinator:
                 run.report_whole.extend(
                     variable.resource for variable in variables if records.wants_whole(variable)
                 )
-            if upload := worker.send(Message(run=run), [call.tensors[i] for i in share.tensors]):
+            values: list[Portable] = [call.tensors[i] for i in share.tensors]
+            if not call.claimed.writes and worker.link is not None and worker.link.shares_memory:
+                # The client leaves its memory alone until it is answered, and a commit comes later.
+                values = [*map(shared_memory.by_reference, values)]
+            if upload := worker.send(Message(run=run), values):
                 call.uploads.append(upload)
 
     def _record(self, call: Call) -> None:

@@ -171,13 +171,7 @@ class Scheduler(Generic[Call]):
     def worker_up(self, worker: str) -> list[Action[Call]]:
         self._up.add(worker)
         self._seconds_down.pop(worker, None)
-        return self._prepare(
-            [
-                call
-                for call in self._in_phase(_Phase.WAITING)
-                if self._up.issuperset(self._calls[call].workers)
-            ]
-        )
+        return self._prepare(self._in_phase(_Phase.WAITING))
 
     def worker_down(self, worker: str, why: str) -> list[Action[Call]]:
         self._up.discard(worker)

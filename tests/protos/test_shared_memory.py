@@ -39,10 +39,20 @@ def test_a_reference_opens_nothing_but_a_segment():
                 shared_memory.attach(reference, 1)
 
 
-def test_only_a_private_mesh_takes_shared_tensors():
+def test_a_borrowed_tensor_can_be_passed_on_by_reference():
+    packer, array = Packer(shares_memory=True), np.arange(500_000).reshape(-1, 5)
+    borrowed = Assembler([packer.value(array)], shares_memory=True).tensors()[0]
+    np.testing.assert_array_equal(
+        shared_memory.from_reference(*shared_memory.by_reference(borrowed).parts), array
+    )
+    for other in (array, borrowed[1:], borrowed.T):
+        assert shared_memory.by_reference(other) is other
+
+
+def test_only_a_local_connection_takes_shared_tensors():
     packer, array = Packer(shares_memory=True), np.arange(500_000)
     values = [packer.value(array)]
     assert list(packer.chunks()) == []
     np.testing.assert_array_equal(Assembler(values, shares_memory=True).tensors()[0], array)
-    with fails("INVALID_ARGUMENT", "private mesh"):
+    with fails("INVALID_ARGUMENT", "no tensors in shared memory"):
         Assembler(values)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fnmesh_protos import dtypes
+from fnmesh_protos import dtypes, shared_memory
 from fnmesh_protos.values import Composite, Portable
 
 
@@ -86,6 +86,8 @@ def to_portable(value: Any) -> Portable:
 
 def from_portable(value: Portable) -> Any:
     if isinstance(value, Composite):
+        if value.kind == shared_memory.REFERENCE_KIND:
+            return shared_memory.from_reference(*map(from_portable, value.parts))
         return class_of(value.kind).from_parts(*map(from_portable, value.parts))
     return value
 

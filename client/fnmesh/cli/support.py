@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from collections import Counter
 from typing import Annotated, Any
 
@@ -19,6 +18,7 @@ from fnmesh_graph import graph_defs
 from fnmesh_graph.graph_defs.conversion import PLACEHOLDERS
 from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, unavailable
+from fnmesh_protos.settings import module_command
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from fnmesh_protos.v1.mesh_pb2 import Failure, ModelInfo
 
@@ -104,7 +104,7 @@ def _read_functions(file: str, inputs: list[str] | None, outputs: list[str] | No
 
 def _inspect(kind: str, subject: bytes, plugins: list[str] | None) -> Any:
     """Asks a worker's code, in a process of its own, since only that imports JAX and reads models."""
-    command = [sys.executable, "-P", "-m", "fnmesh_worker.inspection", kind, *(plugins or ())]
+    command = module_command("fnmesh_worker.inspection", kind, *(plugins or ()))
     done = subprocess.run(command, input=subject, stdout=subprocess.PIPE, check=False)
     if done.returncode:
         raise unavailable("could not load the kernels; the reason is above")

@@ -52,10 +52,12 @@ class Message(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retire: bool = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("secret",)
+    __slots__ = ("secret", "probe")
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     secret: bytes
-    def __init__(self, secret: _Optional[bytes] = ...) -> None: ...
+    probe: bytes
+    def __init__(self, secret: _Optional[bytes] = ..., probe: _Optional[bytes] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("version", "name", "pid", "address", "devices", "memory_limit", "kernels", "plugins")

@@ -61,10 +61,7 @@ def _uses_variable(graph: Graph, work: list[Node]) -> bool:
     """Whether NumPy would need a whole variable, which must not leave its GPU."""
     handles = {arg.name for arg in graph.args if arg.dtype == dtypes.RESOURCE}
     for node in graph.nodes:
-        if (
-            node.op in node.op in ("ReadVariableOp", "Identity", "StopGradient")
-            and node.inputs[0].name in handles
-        ):
+        if node.op in ("ReadVariableOp", "Identity", "StopGradient") and node.inputs[0].name in handles:
             handles.add(node.name)
     return any(
         ref.name in handles

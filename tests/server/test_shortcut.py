@@ -1,0 +1,79 @@
+"""Blocking calls from the coordinator's own machine skip gRPC, and keep every promise."""
+
+import socket
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import fnmesh
+from fnmesh.connection import MESH
+from fnmesh_protos import shortcut
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, OpenShortcutRequest, ServerFrame
+from tests.faults.proxy import Proxy
+from tests.server.functions import move, move_through_gate, register
+from tests.server.support import eventually, refused
+
+
+def has_shortcut(mesh):
+    mesh.run_op("Neg", 1.0)
+    return bool(mesh.caller._shortcuts._idle)
+
+
+@pytest.fixture
+def near(mesh):
+    eventually(lambda: has_shortcut(mesh))
+    return mesh
+
+
+@pytest.mark.parametrize("size", [0, 100, 70_000, 500_000, 3_000_000])
+def test_tensors_of_every_size_go_there_and_back(near, size):
+    value = np.random.default_rng(size).integers(0, 255, size, np.uint8)
+    words = np.array([value.tobytes(), b""], object)
+    for got, sent in zip(near.run_op("IdentityN", [value, words, value[::2]]), [value, words, value[::2]]):
+        np.testing.assert_array_equal(got, sent)
+    with refused("INVALID_ARGUMENT"):
+        near.run_op("Reshape", value, [7])
+    assert has_shortcut(near)
+
+
+def test_a_long_call_goes_on_by_a_stream_and_takes_effect_once(near, accounts, gate):
+    function = register(near, move_through_gate, accounts.a, accounts.b, gate.path)
+    opening = threading.Thread(target=lambda: (gate.await_arrivals(), time.sleep(2.5), gate.open()))
+    opening.start()
+    assert function(accounts.a, accounts.b, gate.path) == [1]
+    opening.join()
+    assert (accounts.read(), gate.arrivals) == ((99, 1), 1)
+
+
+def test_it_does_not_overtake_what_was_submitted(near, accounts):
+    submit = accounts.bind(move, np.int64(0))
+    for step in range(1, 50):
+        submit(1)
+        assert accounts.b.read() == step
+
+
+def test_a_client_behind_a_proxy_stays_behind_it(server):
+    with Proxy(server.port) as proxy, fnmesh.connect(proxy.address) as mesh:
+        eventually(lambda: has_shortcut(mesh) or not mesh.caller._shortcuts._is_possible)
+        assert not has_shortcut(mesh)
+
+
+def answer_to(name, *parts):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(shortcut.address_of(name))
+        connection.sendall(b"".join(parts))
+        try:
+            return connection.recv(1 << 16)
+        except ConnectionResetError:
+            return b""
+
+
+def test_it_needs_the_secret_and_survives_bad_frames(mesh):
+    invitation = mesh.connection.request(MESH["OpenShortcut"], OpenShortcutRequest())
+    frame = ClientFrame(call=CallRequest(function="absent")).SerializeToString()
+    assert answer_to(invitation.name, bytes(32), shortcut.LENGTH.pack(len(frame)), frame) == b""
+    for raw, problem in ((frame, "absent"), (b"\xff" * 9, "not a fnmesh.v1.ClientFrame")):
+        answer = answer_to(invitation.name, invitation.secret, shortcut.LENGTH.pack(len(raw)), raw)
+        assert problem in ServerFrame.FromString(answer[shortcut.LENGTH.size :]).failure.message
