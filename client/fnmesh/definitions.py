@@ -1,14 +1,13 @@
 """Reads function definitions and graphs from messages, bytes and files."""
 
-import io
 import os
 import re
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
+from fnmesh_protos import text_messages
 from fnmesh_protos.errors import Error, invalid, not_found
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDef
 
@@ -33,7 +32,7 @@ def read_library(source: Source) -> FunctionDefLibrary:
         return library
     if (function := _from_binary(FunctionDef, raw)) and function.signature.name:
         return FunctionDefLibrary(function=[function])
-    text = _as_text(raw)
+    text = text_messages.decode(raw)
     first = _first_field(text)
     if first in GraphDef.DESCRIPTOR.fields_by_name:
         raise _graph_given(origin)
@@ -51,7 +50,7 @@ def read_graph(source: Source) -> GraphDef:
     raw, origin = _read(source)
     if _is_graph(raw):
         return GraphDef.FromString(raw)
-    text = _as_text(raw)
+    text = text_messages.decode(raw)
     if _first_field(text):
         return _from_text(GraphDef(), text, origin)
     raise invalid(
@@ -90,10 +89,6 @@ def _read(source: Any) -> tuple[bytes, str]:
         ) from None
 
 
-def _as_text(raw: bytes) -> str:
-    return io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig", "replace").read()
-
-
 def _first_field(text: str) -> str:
     found = _FIRST_FIELD.match(text)
     return found[1] if found else ""
@@ -108,9 +103,7 @@ def _from_binary(kind: type[M], raw: bytes) -> M | None:
 
 def _from_text(message: M, text: str, origin: str) -> M:
     try:
-        return text_format.Parse(text, message)
-    except text_format.ParseError as error:
-        place = f"{origin}, line {error.GetLine()}" if error.GetLine() else origin
-        raise invalid(f"{place}: {str(error).partition(' : ')[2][:300] or error}") from None
-    except RecursionError:
-        raise invalid(f"{origin} is nested too deeply") from None
+        text_messages.parse(text, message)
+    except ValueError as error:
+        raise invalid(f"{origin}, {error}") from None
+    return message

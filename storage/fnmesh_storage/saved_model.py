@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from google.protobuf import empty_pb2, text_format
+from google.protobuf import empty_pb2
 from google.protobuf.message import DecodeError
 
-from fnmesh_protos import model_files
+from fnmesh_protos import model_files, text_messages
 from fnmesh_protos.errors import Error, data_loss, invalid, not_found, unimplemented
 from fnmesh_protos.tf import saved_model_pb2 as pb
 from fnmesh_protos.tf.graph_pb2 import GraphDef
@@ -121,14 +121,16 @@ def _parse(folder: Folder, name: str) -> pb.SavedModel:
             raise _corrupt(file.label, "it is larger than a graph can be")
         content = file.read()
     model_files.refuse_lfs_pointer(file.label, content)
+    model = pb.SavedModel()
     try:
         if name.endswith(".pb"):
-            return pb.SavedModel.FromString(content)
-        types: Any = _PackedTypes()
-        return text_format.Parse(content, pb.SavedModel(), allow_unknown_field=True, descriptor_pool=types)
-    except (DecodeError, text_format.ParseError, ValueError, RecursionError) as error:
-        # A parse error quotes its line, which may hold a whole tensor.
-        raise _corrupt(file.label, str(error)[:200]) from None
+            model.ParseFromString(content)
+        else:
+            text = text_messages.decode(content)
+            text_messages.parse(text, model, allow_unknown_field=True, descriptor_pool=_PackedTypes())
+    except (DecodeError, ValueError) as error:
+        raise _corrupt(file.label, str(error)) from None
+    return model
 
 
 class _PackedTypes:

@@ -199,6 +199,7 @@ def test_definitions_as_people_save_them(mesh, tmp_path, wrap):
             text.encode(),
             text.replace("\n", "\r\n").encode("utf-8-sig"),
             text.replace("\n", "\r").encode(),
+            text.encode("latin-1"),
         ]
     ):
         path = tmp_path / f"my file [{number}].def"
@@ -214,6 +215,9 @@ def test_definitions_as_people_save_them(mesh, tmp_path, wrap):
         (b"", "INVALID_ARGUMENT", "is not a FunctionDef"),
         (unary("f").SerializeToString()[:-3], "INVALID_ARGUMENT", "cut short"),
         (b'signature {\r\n  name: "f"\r\n  nmae: 3\r\n}', "INVALID_ARGUMENT", "line 3.*nmae"),
+        (b'signature { name: "' + b"f" * 400 + b'" is_stateful: 7 }', "INVALID_ARGUMENT", "line 1: Expected"),
+        (b'signature { name: "n\xe9gation" }', "INVALID_ARGUMENT", "line 1: 'utf-8'"),
+        (b"attr { value {" + b"func { attr { value {" * 40 + b"}" * 122, "INVALID_ARGUMENT", "too deep"),
         (GraphDef(node=[{"name": "x", "op": "Placeholder"}]), "INVALID_ARGUMENT", "register_graph"),
         (Path("absent.pbtxt"), "NOT_FOUND", "absent.pbtxt"),
         (3, "INVALID_ARGUMENT", "not a int"),

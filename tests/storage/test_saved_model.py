@@ -96,9 +96,10 @@ def test_a_web_server_need_not_list_folders(exported, web, ranges):
     check_exported(open_folder(f"{web.url}/ranker"), version=3)
 
 
-def test_text_with_an_object_graph_is_read(model):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_text_with_an_object_graph_is_read(model, encoding, newline):
     proto = their_saved_model.SavedModel.FromString((model / "saved_model.pb").read_bytes())
-    (model / "saved_model.pbtxt").write_text(text_format.MessageToString(proto))
+    (model / "saved_model.pbtxt").write_text(text_format.MessageToString(proto), encoding, newline=newline)
     (model / "saved_model.pb").unlink()
     check_exported(open_folder(model))
 
