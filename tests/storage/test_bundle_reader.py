@@ -7,6 +7,7 @@ import tensorflow as tf
 from fnmesh_protos import buffers, dtypes
 from fnmesh_protos.tensors import strings
 from fnmesh_storage.bundle import BundleReader
+from fnmesh_storage.bundle.slices import select
 from fnmesh_storage.files import open_folder
 from tests.storage.support import LFS_POINTER, assert_same, fails, save_with_tensorflow
 
@@ -58,18 +59,17 @@ def reader(tmp_path_factory):
 def test_tensors_are_read_whole_and_in_blocks(reader, key):
     expected = (TENSORS | PARTITIONED)[key]
     assert (reader.entries[key].dtype, reader.entries[key].shape) == (expected.dtype, expected.shape)
-    assert_same(reader.read(key, expected.dtype), expected)
+    assert_same(reader.read(key), expected)
     blocks = list(reader.blocks(key, max(expected.nbytes // 7, 1)))
     assert_same(np.concatenate(blocks) if expected.ndim else blocks[0], expected)
 
 
 @pytest.mark.parametrize("key", ["grid", "wörter", *PARTITIONED])
-@pytest.mark.parametrize("verify", [True, False])
-def test_any_range_of_rows_is_read(reader, key, verify):
+def test_any_range_of_rows_is_read(reader, key):
     expected = (TENSORS | PARTITIONED)[key]
     edges = sorted({min(edge, len(expected)) for edge in (0, 1, 4, 63, 64, 65, 8201, 9000)})
     for start, stop in [(start, stop) for start in edges for stop in edges if start <= stop]:
-        assert_same(reader.read_rows(key, start, stop, verify=verify), expected[start:stop])
+        assert_same(reader.read(key, start=start, stop=stop), expected[start:stop])
         assert_same(
             np.concatenate(list(reader.blocks(key, 9999, start=start, stop=stop))), expected[start:stop]
         )
@@ -80,11 +80,15 @@ def test_wrong_requests_are_explained(reader):
     with fails("NOT_FOUND", "no tensor 'absent'"):
         reader.read("absent")
     with fails("INVALID_ARGUMENT", "float32, not int32"):
-        reader.read("grid", np.dtype(np.int32))
+        select(reader, "grid", dtype=np.dtype(np.int32))
     with fails("INVALID_ARGUMENT", "has 9000 rows"):
-        reader.read_rows("grid", 0, 9001)
-    with fails("INVALID_ARGUMENT", "scalar"):
-        reader.read_rows("scalar", 0, 1)
+        reader.read("grid", start=0, stop=9001)
+
+
+def test_a_slice_is_read_whole_and_in_blocks(reader):
+    part = select(reader, "by boxes", "9000 3 2 60,8000:1,2:-")
+    assert_same(part.read(), GRID[60:8060, 1:])
+    assert_same(np.concatenate(list(part.blocks())), GRID[60:8060, 1:])
 
 
 def test_memory_is_aligned_and_bounded(tmp_path):
@@ -94,7 +98,7 @@ def test_memory_is_aligned_and_bounded(tmp_path):
         tracemalloc.start()
         try:
             sizes = [block.nbytes for block in reader.blocks("large", 1 << 20)]
-            rows = reader.read_rows("large", 30_000, 30_002)
+            rows = reader.read("large", start=30_000, stop=30_002)
             streaming_peak = tracemalloc.get_traced_memory()[1]
             whole = reader.read("large")
             whole_peak = tracemalloc.get_traced_memory()[1]
@@ -113,9 +117,8 @@ def test_damaged_data_files_have_tensorflows_codes(tmp_path):
     content = data.read_bytes()
     data.write_bytes(content[:-1] + b"?")
     with BundleReader(open_folder(tmp_path), "model") as reader:
-        assert_same(reader.read_rows("grid", 0, 2, verify=False), GRID[:2])
         with fails("DATA_LOSS", "checksum"):
-            reader.read_rows("grid", 0, 2)
+            reader.read("grid", start=0, stop=2)
         blocks = reader.blocks("grid", GRID.nbytes // 2)
         assert_same(next(blocks), GRID[:4500])
         with fails("DATA_LOSS", "checksum"):

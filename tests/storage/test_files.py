@@ -1,5 +1,6 @@
 import os
 
+import fsspec
 import pytest
 
 from fnmesh_storage.files import Access, BlockCache, open_folder
@@ -51,6 +52,16 @@ def test_odd_local_files_are_refused(tmp_path):
         folder.open("file/below")
     with fails("INVALID_ARGUMENT", "symbolic links"):
         folder.open("loop")
+
+
+def test_a_file_system_that_knows_no_sizes_is_refused():
+    class Sizeless(fsspec.AbstractFileSystem):
+        def info(self, path):
+            return {"name": path, "type": "file", "size": None}
+
+    fsspec.register_implementation("sizeless", Sizeless, clobber=True)
+    with fails("UNIMPLEMENTED", "cannot tell its size"):
+        open_folder("sizeless://store").read("file")
 
 
 def test_an_unknown_scheme_asks_for_a_plugin():

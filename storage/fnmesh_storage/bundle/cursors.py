@@ -15,40 +15,37 @@ _MAX_LENGTH_BYTES = 5
 
 
 class _Bytes:
-    """The bytes of a piece, in order. Without `verify`, those that are skipped are not even read."""
+    """The bytes of a piece, in order. Those that are skipped are read too, for the checksum."""
 
-    def __init__(self, file: File, piece: Piece, verify: bool) -> None:
+    def __init__(self, file: File, piece: Piece) -> None:
         self.position = piece.offset
         self.crc = 0
         self._file = file
         self._piece = piece
-        self._verify = verify
 
     def fill(self, buffer: Tensor) -> None:
         for start in range(0, len(buffer), self._file.chunk_bytes):
             chunk = buffer[start : start + self._file.chunk_bytes]
             self._file.read_into(self.position, chunk.data)
             self.position += len(chunk)
-            if self._verify:
-                self.crc = extend_crc(self.crc, chunk)
+            self.crc = extend_crc(self.crc, chunk)
 
     def skip(self, size: int) -> None:
         end = self.position + size
-        if self._verify and size:
+        if size:
             scratch = buffers.allocate(min(size, self._file.chunk_bytes))
             while self.position < end:
                 self.fill(scratch[: end - self.position])
-        self.position = end
 
     def finish(self) -> None:
         self.skip(self._piece.offset + self._piece.size - self.position)
-        if self._verify and mask(self.crc) != self._piece.checksum:
+        if mask(self.crc) != self._piece.checksum:
             raise Malformed("its bytes do not match their checksum")
 
 
 class NumberCursor:
-    def __init__(self, file: File, piece: Piece, item_size: int, verify: bool) -> None:
-        self._bytes = _Bytes(file, piece, verify)
+    def __init__(self, file: File, piece: Piece, item_size: int) -> None:
+        self._bytes = _Bytes(file, piece)
         self._item_size = item_size
 
     def fill(self, flat: Tensor) -> None:
@@ -67,7 +64,7 @@ class NumberCursor:
 class StringCursor:
     """Strings are stored as all their lengths, a checksum of those, and then all their bytes."""
 
-    def __init__(self, file: File, piece: Piece, verify: bool) -> None:
+    def __init__(self, file: File, piece: Piece) -> None:
         count = math.prod(piece.shape)
         head = file.read(piece.offset, min(piece.size, count * _MAX_LENGTH_BYTES + 4))
         self._lengths, end = _decode_lengths(head, count)
@@ -75,7 +72,7 @@ class StringCursor:
         checksum = head[end : end + 4]
         if checksum != mask(crc).to_bytes(4, "little") or end + 4 + _total(self._lengths) != piece.size:
             raise Malformed("the lengths of its strings do not match their checksum or its size")
-        self._bytes = _Bytes(file, piece, verify)
+        self._bytes = _Bytes(file, piece)
         self._bytes.position += end + 4
         self._bytes.crc = extend_crc(crc, checksum)
 

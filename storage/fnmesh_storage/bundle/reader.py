@@ -50,22 +50,14 @@ class BundleReader:
             for piece in entry.pieces:
                 self._file_of(piece)
 
-    def read(self, key: str, dtype: DType | None = None) -> Tensor:
-        """A whole tensor, in aligned memory of its own. It must have the `dtype`, if one is given."""
-        entry = self._readable(key, dtype)
-        rows = _row_count(entry)
-        return next(self._stream(entry, 0, rows, rows, verify=True))
+    def read(self, key: str, *, start: int = 0, stop: int | None = None) -> Tensor:
+        """A tensor or some of its rows, in aligned memory of its own.
 
-    def read_rows(self, key: str, start: int, stop: int, *, verify: bool = True) -> Tensor:
-        """Some rows of a tensor.
-
-        A checksum covers a whole tensor or slice, so to `verify` means passing over its other rows too.
+        A checksum covers a whole tensor or slice, so its other rows are passed over too.
         """
         entry = self._readable(key)
-        if not entry.shape:
-            raise invalid(f"tensor {key!r} of {self.label} is a scalar and has no rows; read it whole")
-        self._check_rows(entry, start, stop)
-        return next(self._stream(entry, start, stop, stop - start, verify))
+        rows = self._rows(entry, start, stop)
+        return next(self._stream(entry, rows, len(rows)))
 
     def blocks(
         self, key: str, max_bytes: int = BLOCK_BYTES, *, start: int = 0, stop: int | None = None
@@ -76,11 +68,13 @@ class BundleReader:
         Corruption may show as late as in place of the last block, so trust none before then.
         """
         entry = self._readable(key)
-        rows = _row_count(entry)
-        stop = rows if stop is None else stop
-        self._check_rows(entry, start, stop)
-        size = max(entry.stored_bytes, math.prod(entry.shape) * entry.dtype.itemsize)
-        return self._stream(entry, start, stop, max_bytes * rows // size if size else rows, verify=True)
+        count, size = (
+            _row_count(entry),
+            max(entry.stored_bytes, math.prod(entry.shape) * entry.dtype.itemsize),
+        )
+        return self._stream(
+            entry, self._rows(entry, start, stop), max_bytes * count // size if size else count
+        )
 
     def close(self) -> None:
         with self._opening:
@@ -93,15 +87,10 @@ class BundleReader:
     def __exit__(self, *failure: object) -> None:
         self.close()
 
-    def _readable(self, key: str, dtype: DType | None = None) -> Entry:
+    def _readable(self, key: str) -> Entry:
         """Holds the index's claims against the files, before any memory is spent on them."""
         entry = self.entry(key)
         what = f"tensor {key!r} of {self.label}"
-        if dtype is not None and dtype != entry.dtype:
-            raise invalid(
-                f"{what} is {dtypes.name(entry.dtype)}, not {dtypes.name(dtype)}; "
-                "restore it into a variable of its own dtype"
-            )
         if entry.dtype in (dtypes.VARIANT, dtypes.RESOURCE):
             raise unimplemented(
                 f"{what} is a {dtypes.name(entry.dtype)}, such as the state of a dataset iterator, which "
@@ -109,7 +98,10 @@ class BundleReader:
             )
         for piece in entry.pieces:
             count = math.prod(piece.shape)
-            if piece.size < count if entry.dtype == STRING else piece.size != count * entry.dtype.itemsize:
+            fits = (
+                piece.size >= count if entry.dtype == STRING else piece.size == count * entry.dtype.itemsize
+            )
+            if not fits:
                 raise corrupt(what, f"{piece.size} bytes cannot be its {count} elements")
         if not tiles_exactly(entry):
             raise corrupt(what, "its slices overlap or leave gaps")
@@ -118,12 +110,14 @@ class BundleReader:
             raise corrupt(what, "its slices share bytes")
         return entry
 
-    def _check_rows(self, entry: Entry, start: int, stop: int) -> None:
+    def _rows(self, entry: Entry, start: int, stop: int | None) -> range:
+        stop = _row_count(entry) if stop is None else stop
         if not 0 <= start <= stop <= _row_count(entry):
             raise invalid(
                 f"tensor {entry.key!r} of {self.label} has {_row_count(entry)} rows, so rows {start} to "
                 f"{stop} cannot be read; ask for a range within it"
             )
+        return range(start, stop)
 
     def _file_of(self, piece: Piece) -> File:
         with self._opening:
@@ -136,11 +130,11 @@ class BundleReader:
             file.require(piece.offset + piece.size)
         return file
 
-    def _stream(self, entry: Entry, start: int, stop: int, step: int, verify: bool) -> Iterator[Tensor]:
+    def _stream(self, entry: Entry, rows: range, step: int) -> Iterator[Tensor]:
         # A scalar is read as one row.
         pieces = entry.pieces if entry.shape else [replace(entry.pieces[0], corner=(0,), shape=(1,))]
         cursors: dict[Piece, NumberCursor | StringCursor] = {}
-        step = max(step, 1)
+        start, stop, step = rows.start, rows.stop, max(step, 1)
         for low in range(start, max(stop, start + 1), step):
             high = min(low + step, stop)
             block = self._allocate(entry, (high - low, *entry.shape[1:]))
@@ -152,7 +146,7 @@ class BundleReader:
                 columns = [slice(at, at + size) for at, size in zip(piece.corner[1:], piece.shape[1:])]
                 try:
                     if piece not in cursors:
-                        cursors[piece] = self._cursor(entry.dtype, piece, verify)
+                        cursors[piece] = self._cursor(entry.dtype, piece)
                         cursors[piece].skip((first - top) * math.prod(piece.shape[1:]))
                     self._fill(entry, cursors[piece], block[first - low : last - low, *columns])
                     if last == min(bottom, stop):
@@ -163,11 +157,11 @@ class BundleReader:
                     raise corrupt(f"tensor {entry.key!r} in {file.label}", cause) from None
             yield block if entry.shape or not len(block) else block.reshape(())
 
-    def _cursor(self, dtype: DType, piece: Piece, verify: bool) -> NumberCursor | StringCursor:
+    def _cursor(self, dtype: DType, piece: Piece) -> NumberCursor | StringCursor:
         file = self._file_of(piece)
         if dtype == STRING:
-            return StringCursor(file, piece, verify)
-        return NumberCursor(file, piece, dtype.itemsize, verify)
+            return StringCursor(file, piece)
+        return NumberCursor(file, piece, dtype.itemsize)
 
     def _fill(self, entry: Entry, cursor: NumberCursor | StringCursor, target: Tensor) -> None:
         if target.flags.c_contiguous:

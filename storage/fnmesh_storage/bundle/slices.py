@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
@@ -38,8 +36,10 @@ class TensorSlice:
         )
 
     def read(self) -> Tensor:
-        blocks = list(self.blocks())
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        if not self.box:
+            return self.reader.read(self.key)
+        rows, *columns = self.box
+        return self.reader.read(self.key, start=rows.start, stop=rows.stop)[:, *columns]
 
 
 def select(reader: BundleReader, key: str, spec: str = "", dtype: DType | None = None) -> TensorSlice:

@@ -27,6 +27,8 @@ class PluggedFileSystem:
         details = system.info(path)
         if details["type"] == "directory":
             raise IsADirectoryError(label)
+        if details["size"] is None:
+            raise unimplemented(f"the file system of {label} cannot tell its size; copy it to one that can")
         return _PluggedFile(system, path, label, details)
 
     def probe(self, location: Location, label: str) -> None:
