@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fnmesh_graph.attrs import Attrs
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import Error
+from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Shape
 
 
@@ -15,6 +15,14 @@ class Ref(NamedTuple):
 
     name: str
     output: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Ref":
+        """Reads a tensor's name as a GraphDef has it: `node` or `node:index`."""
+        name, colon, index = text.partition(":")
+        if colon and not (index.isascii() and index.isdecimal() and len(index) < 10):
+            raise invalid(f"{text!r} is not the name of a tensor; write it as 'node' or 'node:0'")
+        return cls(name, int(index or 0))
 
 
 class Origin(NamedTuple):

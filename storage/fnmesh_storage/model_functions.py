@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fnmesh_graph.graph_defs import Importer, RestoreStep
-from fnmesh_graph.graph_defs.catalog import RESOURCES
+from fnmesh_graph.graph_defs.catalog import RESOURCES, resource_name
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import Error, not_found
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
@@ -108,7 +108,5 @@ def _dense_parts(key: str, info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]
 
 
 def _resources(library: FunctionDefLibrary) -> set[str]:
-    """The names of the variables and tables, as a `RestoreStep` spells them."""
-    nodes = (node for function in library.function for node in function.node_def if node.op in RESOURCES)
-    parts = ([node.attr[key].s for key in ("container", "shared_name") if key in node.attr] for node in nodes)
-    return {b"/".join(filter(None, names)).decode(errors="surrogateescape") for names in parts}
+    nodes = (node for function in library.function for node in function.node_def)
+    return {resource_name(node.attr) for node in nodes if node.op in RESOURCES}

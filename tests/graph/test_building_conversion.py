@@ -157,7 +157,9 @@ def test_an_index_past_the_end_is_out_of_range(graph, role):
     both_refuse(graph, "'add:1' is past the end", StatusCode.OUT_OF_RANGE, **{role: ["add:1"]})
 
 
-@pytest.mark.parametrize(("text", "message"), [("absent", "no node named"), ("add:z:0", "not a tensor of")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("absent", "no node named"), ("add:z:0", "not the name of a tensor")]
+)
 def test_a_bad_tensor_name_is_invalid(graph, text, message):
     with refused(message):
         graph_to_function(graph.graph_def(), "f", outputs=[text])

@@ -10,6 +10,7 @@ from fnmesh_graph.attrs import functions_in
 from fnmesh_graph.building.attributes import Placeholder
 from fnmesh_graph.building.names import UniqueNames, argument_name, hash_suffix
 from fnmesh_graph.building.slots import Slot, find_signature, slots
+from fnmesh_graph.graph import Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef, OpDef
@@ -19,14 +20,6 @@ class Conversion(NamedTuple):
     definition: FunctionDef
     # The name in the function of each input node and body node of the graph.
     renamed: dict[str, str]
-
-
-class _Tensor(NamedTuple):
-    node: str
-    position: int
-
-    def __str__(self) -> str:
-        return f"{self.node}:{self.position}"
 
 
 def graph_to_function(
@@ -63,7 +56,7 @@ class _Converter:
         self._nodes = {node.name: node for node in graph.node}
         self._functions = {function.signature.name: function for function in graph.library.function}
         self._names = UniqueNames()
-        self._texts: dict[_Tensor, str] = {}
+        self._texts: dict[Ref, str] = {}
 
     def convert(
         self,
@@ -72,8 +65,8 @@ class _Converter:
         body: Sequence[str] | None,
         output_names: Sequence[str] | None,
     ) -> None:
-        inputs, outputs = list(map(_parse, input_texts)), list(map(_parse, output_texts))
-        _check_distinct("input", list(map(str, inputs)))
+        inputs, outputs = list(map(Ref.parse, input_texts)), list(map(Ref.parse, output_texts))
+        _check_distinct("input", list(map(_label, inputs)))
         self._add_outputs(outputs, output_names)
         for tensor in inputs:
             self._add_input(tensor)
@@ -83,7 +76,7 @@ class _Converter:
         for node in nodes:
             name = self.renamed[node.name] = self._names.claim(node.name)
             for position, slot in enumerate(self._outputs(node)):
-                self._texts.setdefault(_Tensor(node.name, position), f"{name}:{slot.arg}:{slot.position}")
+                self._texts.setdefault(Ref(node.name, position), f"{name}:{slot.arg}:{slot.position}")
         for node in nodes:
             try:
                 self._add_node(node)
@@ -99,18 +92,18 @@ class _Converter:
             self.definition.control_ret[name] = self._new_name(node, "the control output")
         self.definition.signature.control_output.extend(sorted(names))
 
-    def _add_outputs(self, outputs: list[_Tensor], names: Sequence[str] | None) -> None:
+    def _add_outputs(self, outputs: list[Ref], names: Sequence[str] | None) -> None:
         if names:
             _check_names("output", names, len(outputs))
-        for tensor, name in zip(outputs, names or [argument_name(tensor.node) for tensor in outputs]):
+        for tensor, name in zip(outputs, names or [argument_name(tensor.name) for tensor in outputs]):
             self.definition.signature.output_arg.append(self._argument("output", tensor, name))
 
-    def _add_input(self, tensor: _Tensor) -> None:
+    def _add_input(self, tensor: Ref) -> None:
         position = len(self.definition.signature.input_arg)
-        arg = self._argument("input", tensor, argument_name(tensor.node))
+        arg = self._argument("input", tensor, argument_name(tensor.name))
         self.definition.signature.input_arg.append(arg)
-        self.renamed[tensor.node] = self._texts[tensor] = arg.name
-        node = self._nodes[tensor.node]
+        self.renamed[tensor.name] = self._texts[tensor] = arg.name
+        node = self._nodes[tensor.name]
         kept = {name: value for name, value in node.attr.items() if name.startswith("_")}
         # A resource's `shape` is that of its contents, not that of the handle.
         if "shape" in node.attr and node.attr["shape"].HasField("shape") and not _is_resource(arg):
@@ -123,27 +116,27 @@ class _Converter:
         if "_resource_arg_unique_id" in kept and 0 <= kept["_resource_arg_unique_id"].i < 2**32:
             self.definition.resource_arg_unique_id[position] = kept["_resource_arg_unique_id"].i
 
-    def _argument(self, role: str, tensor: _Tensor, name: str) -> OpDef.ArgDef:
-        outputs = self._outputs(self._node(tensor.node))
-        if tensor.position >= len(outputs):
-            message = f"the {role} '{tensor}' is past the end: the node has {len(outputs)} outputs"
+    def _argument(self, role: str, tensor: Ref, name: str) -> OpDef.ArgDef:
+        outputs = self._outputs(self._node(tensor.name))
+        if tensor.output >= len(outputs):
+            message = f"the {role} {_label(tensor)!r} is past the end: the node has {len(outputs)} outputs"
             raise Error(StatusCode.OUT_OF_RANGE, message)
-        slot = outputs[tensor.position]
+        slot = outputs[tensor.output]
         if slot.is_ref:
-            raise invalid(f"the {role} '{tensor}' is a reference; pass it through an Identity")
+            raise invalid(f"the {role} {_label(tensor)!r} is a reference; pass it through an Identity")
         if isinstance(slot.dtype, Placeholder):
             self._declare(slot.dtype.name, "type")
             return OpDef.ArgDef(name=self._names.claim(name), type_attr=slot.dtype.name)
         return OpDef.ArgDef(name=self._names.claim(name), type=dtypes.to_enum(slot.dtype))
 
-    def _default_body(self, inputs: list[_Tensor]) -> list[str]:
+    def _default_body(self, inputs: list[Ref]) -> list[str]:
         for tensor in inputs:
-            if (count := len(self._outputs(self._nodes[tensor.node]))) != 1:
-                raise invalid(f"the input node {tensor.node!r} has {count} outputs, not one; list the body")
+            if (count := len(self._outputs(self._nodes[tensor.name]))) != 1:
+                raise invalid(f"the input node {tensor.name!r} has {count} outputs, not one; list the body")
         return [name for name in self._nodes if name not in self.renamed]
 
     def _add_node(self, node: NodeDef) -> None:
-        data = [self._text(_parse(text), "the input") for text in node.input if not text.startswith("^")]
+        data = [self._text(Ref.parse(text), "the input") for text in node.input if not text.startswith("^")]
         sources = sorted({text[1:] for text in node.input if text.startswith("^")})
         controls = ["^" + self._new_name(source, "the control input") for source in sources]
         copy = self.definition.node_def.add()
@@ -188,9 +181,11 @@ class _Converter:
         except Error as error:
             raise error.at(node=node.name) from None
 
-    def _text(self, tensor: _Tensor, role: str) -> str:
+    def _text(self, tensor: Ref, role: str) -> str:
         if tensor not in self._texts:
-            raise invalid(f"{role} '{tensor}' is outside the function; add it to the body or the inputs")
+            raise invalid(
+                f"{role} {_label(tensor)!r} is outside the function; add it to the body or the inputs"
+            )
         return self._texts[tensor]
 
     def _new_name(self, node: str, role: str) -> str:
@@ -199,11 +194,8 @@ class _Converter:
         return self.renamed[node]
 
 
-def _parse(text: str) -> _Tensor:
-    node, colon, index = text.partition(":")
-    if colon and not (index.isdecimal() and len(index) < 10):
-        raise invalid(f"{text!r} is not a tensor of a graph; write 'node' or 'node:index'")
-    return _Tensor(node, int(index or 0))
+def _label(tensor: Ref) -> str:
+    return f"{tensor.name}:{tensor.output}"
 
 
 def _is_resource(arg: OpDef.ArgDef) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from collections.abc import Iterable
 
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
 
@@ -10,8 +11,8 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDef
 class UniqueNames:
     """Hands out each name once. A clash gets `_0`, then `_1`."""
 
-    def __init__(self) -> None:
-        self._next_suffix: dict[str, int] = {}
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._next_suffix = dict.fromkeys(taken, 0)
 
     def __contains__(self, name: str) -> bool:
         return name in self._next_suffix

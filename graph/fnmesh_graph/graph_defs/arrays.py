@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import Catalog
-from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, JOIN, Node, Ref, typed
+from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, JOIN, Node, typed
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos import tensors
 from fnmesh_protos.errors import Error, unimplemented
@@ -143,7 +144,8 @@ class _Lowering:
             return False
         if (size := self._nodes.get(stop.name)) and size.op == _SIZE:
             return size.inputs[-1] == flow
-        same = stop == array.inputs[0] or self._number(stop) == self._number(array.inputs[0]) is not None
+        count = self._number(stop)
+        same = stop == array.inputs[0] or (count is not None and count == self._number(array.inputs[0]))
         return same and not array.flag("dynamic_size")
 
     def _number(self, ref: Ref) -> int | None:

@@ -3,7 +3,8 @@
 from collections.abc import Set
 from dataclasses import replace
 
-from fnmesh_graph.graph_defs.nodes import Node, Ref, origins
+from fnmesh_graph.graph import Ref
+from fnmesh_graph.graph_defs.nodes import Node, origins
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_graph.table_ops import INITIALIZE_FROM_TEXT
 from fnmesh_protos.errors import unimplemented

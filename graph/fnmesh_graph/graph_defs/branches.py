@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fnmesh_graph.graph_defs.nodes import JOIN, Guard, Node, Ref, type_list, typed, unique
+from fnmesh_graph.graph import Ref
+from fnmesh_graph.graph_defs.nodes import JOIN, Guard, Node, type_list, typed, unique
 from fnmesh_graph.graph_defs.regions import irregular
 from fnmesh_graph.graph_defs.schedule import fork_of, schedule
 from fnmesh_graph.graph_defs.writer import Writer, captures

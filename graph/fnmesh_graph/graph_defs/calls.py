@@ -4,9 +4,10 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from fnmesh_graph import definitions, limits, ops, signatures
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import selection
 from fnmesh_graph.graph_defs.catalog import Catalog
-from fnmesh_graph.graph_defs.nodes import ARG, Node, Ref, type_list, typed
+from fnmesh_graph.graph_defs.nodes import ARG, Node, type_list, typed
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos.errors import Error, exhausted, invalid
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
@@ -105,7 +106,7 @@ class _Inliner:
         passed = {arg.name: ref for arg, ref in zip(body.args, call.inputs)}
 
         def moved(ref: Ref) -> Ref:
-            return passed.get(ref.name) or Ref(f"{call.name}:{ref.name}", ref.slot)
+            return passed.get(ref.name) or Ref(f"{call.name}:{ref.name}", ref.output)
 
         start = Node(f"{call.name}::start", "NoOp", after=call.after)
         yield start

@@ -1,7 +1,6 @@
 """A graph's ops and functions, under the names and containers that they will have on the mesh."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from google.protobuf import text_format
@@ -37,17 +36,11 @@ class Slot(NamedTuple):
     dtype: int
 
 
-@dataclass(frozen=True)
-class Options:
-    container: str
-    prefix: str
-    clear_devices: bool
-
-
 class Catalog:
-    def __init__(self, library: FunctionDefLibrary, options: Options) -> None:
-        self._options = options
-        prefix = options.prefix
+    def __init__(self, library: FunctionDefLibrary, container: str, prefix: str, clear_devices: bool) -> None:
+        self._container = attrs.as_bytes(container)
+        self._prefix = prefix
+        self._clear_devices = clear_devices
         self._written = {prefix + function.signature.name: function for function in library.function}
         self._adapted: dict[str, FunctionDef] = {}
         self.gradients = {
@@ -70,7 +63,7 @@ class Catalog:
         return self._adapted[name]
 
     def adapted(self, node: NodeDef) -> NodeDef:
-        """A node of the main graph with the options applied."""
+        """A node of the main graph under its names on the mesh."""
         if node.op == "Const":
             # Its value may be large, and it names no function or resource.
             return node
@@ -81,18 +74,18 @@ class Catalog:
 
     def node(self, written: NodeDef) -> Node:
         """A node without its edges."""
-        dropped = ("_output_shapes", "_class") if self._options.clear_devices else ("_output_shapes",)
+        dropped = ("_output_shapes", "_class") if self._clear_devices else ("_output_shapes",)
         kept = {name: written.attr[name] for name in written.attr if name not in dropped}
-        device = "" if self._options.clear_devices else written.device
+        device = "" if self._clear_devices else written.device
         return Node(written.name, written.op, attrs=kept, device=device)
 
     def _adapt(self, node: NodeDef, function: str) -> None:
-        if self._options.clear_devices:
+        if self._clear_devices:
             node.device = ""
             node.attr.pop("_class", None)
         if node.op in RESOURCES:
             self._name_resource(node, function)
-        if prefix := self._options.prefix:
+        if prefix := self._prefix:
             if not signatures.is_op(node.op) and prefix + node.op in self._written:
                 node.op = prefix + node.op
             _rename_callees(node.attr.values(), prefix)
@@ -103,9 +96,9 @@ class Catalog:
             by_name = node.op in REF_VARIABLES or (sharing is not None and sharing.b)
             private = "/".join(filter(None, ["unnamed", function, node.name]))
             node.attr["shared_name"].s = (node.name if by_name else private).encode()
-        if container := attrs.as_bytes(self._options.container):
+        if self._container:
             own = node.attr["container"].s
-            node.attr["container"].s = container + b"/" + own if own else container
+            node.attr["container"].s = self._container + b"/" + own if own else self._container
 
     def knows(self, op: str) -> bool:
         return signatures.is_op(op) or op in _PRIVATE_OPS or op in self._written
@@ -146,6 +139,12 @@ class Catalog:
                 numbers = [self.attr(node, arg.type_attr).type if arg.type_attr else arg.type] * count
             slots += (Slot(arg, i, number % _REF_OFFSET) for i, number in enumerate(numbers))
         return slots
+
+
+def resource_name(given: Mapping[str, AttrValue]) -> str:
+    """The container and shared_name in the attributes of a variable or table, joined by a slash."""
+    parts = (given[name].s for name in ("container", "shared_name") if name in given)
+    return b"/".join(filter(None, parts)).decode(errors="surrogateescape")
 
 
 def _rename_callees(values: Iterable[AttrValue], prefix: str) -> None:

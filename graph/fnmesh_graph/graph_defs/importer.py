@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fnmesh_graph import definitions
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import conversion, restores, selection
-from fnmesh_graph.graph_defs.catalog import Catalog, Options
+from fnmesh_graph.graph_defs.catalog import Catalog
 from fnmesh_graph.graph_defs.conversion import PLACEHOLDERS
-from fnmesh_graph.graph_defs.nodes import ARG, Node, Ref, typed
+from fnmesh_graph.graph_defs.nodes import ARG, Node, typed
 from fnmesh_graph.graph_defs.restores import SavedTensor
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_graph.library import no_kernels
@@ -30,7 +31,7 @@ class RestoreStep:
     name: str
     library: FunctionDefLibrary
     tensors: tuple[SavedTensor, ...]
-    resource: str  # its container and shared_name, joined by a slash
+    resource: str  # as `resource_name` gives it
 
 
 def to_library(
@@ -51,7 +52,7 @@ def to_library(
 
 def sinks(graph_def: GraphDef) -> list[str]:
     """The nodes that no other waits for. Running them runs the whole graph."""
-    used = {text.removeprefix("^").partition(":")[0] for node in graph_def.node for text in node.input}
+    used = {definitions.source_name(text) for node in graph_def.node for text in node.input}
     return [node.name for node in graph_def.node if node.name not in used]
 
 
@@ -66,7 +67,7 @@ class Importer:
         self, graph_def: GraphDef, *, container: str = "", prefix: str = "", clear_devices: bool = False
     ) -> None:
         self._graph = graph_def
-        self._catalog = Catalog(graph_def.library, Options(container, prefix, clear_devices))
+        self._catalog = Catalog(graph_def.library, container, prefix, clear_devices)
         self._positions: dict[str, int] = {}
         for position, node in enumerate(graph_def.node):
             if self._positions.setdefault(node.name, position) != position:
@@ -142,28 +143,27 @@ class Importer:
         return self._nodes[name]
 
     def _known(self, text: str) -> Ref:
-        name, colon, index = text.partition(":")
-        if colon and not (index.isascii() and index.isdecimal() and len(index) < 10):
-            raise invalid(f"{text!r} is not the name of a tensor; write it as 'node' or 'node:0'")
-        if name not in self._positions:
-            raise not_found(f"the graph has no node named {name!r}; {_suggestion(name, self._positions)}")
-        return Ref(name, int(index or 0))
+        ref = Ref.parse(text)
+        if ref.name not in self._positions:
+            cure = _suggestion(ref.name, self._positions)
+            raise not_found(f"the graph has no node named {ref.name!r}; {cure}")
+        return ref
 
     def _tensor(self, text: str) -> Ref:
         ref = self._known(text)
-        if ref.slot >= (count := len(self._catalog.outputs(self._node(ref.name)))):
+        if ref.output >= (count := len(self._catalog.outputs(self._node(ref.name)))):
             raise selection.missing_output(ref, count)
         return ref
 
     def _argument(self, ref: Ref) -> Node:
         node = self._node(ref.name)
-        attrs = {"T": typed(self._catalog.outputs(node)[ref.slot].dtype)}
+        attrs = {"T": typed(self._catalog.outputs(node)[ref.output].dtype)}
         if node.op in _FEEDABLE and "shape" in node.attrs:
             shape = node.attrs["shape"].shape
             is_old = (self._graph.versions.producer or self._graph.version) <= _LAST_WITH_AMBIGUOUS_SCALARS
             if shape.dim or not (shape.unknown_rank or (is_old and node.op == "Placeholder")):
                 attrs["shape"] = node.attrs["shape"]
-        return Node(f"{ref.name}:{ref.slot}", ARG, attrs=attrs)
+        return Node(f"{ref.name}:{ref.output}", ARG, attrs=attrs)
 
     def _library(self, own: Sequence[FunctionDef]) -> FunctionDefLibrary:
         library = FunctionDefLibrary()

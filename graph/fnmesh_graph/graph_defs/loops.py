@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import selection
 from fnmesh_graph.graph_defs.branches import lower_branches
-from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, Guard, Node, Ref, type_list, unique
+from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, Guard, Node, type_list, unique
 from fnmesh_graph.graph_defs.regions import Region, irregular
 from fnmesh_graph.graph_defs.writer import Writer, captures
 from fnmesh_protos.tf.graph_pb2 import AttrValue

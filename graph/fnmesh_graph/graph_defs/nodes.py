@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fnmesh_graph.graph import Ref
 from fnmesh_protos import tensors
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import AttrValue
@@ -29,13 +30,6 @@ MERGES = frozenset({"Merge", "RefMerge"})
 
 # The shared_name that gives a new variable at every run.
 ANONYMOUS = AttrValue(s=b"cd2c89b7-88b7-44c8-ad83-06c2a9158347")
-
-
-class Ref(NamedTuple):
-    """A tensor: a node, and a position among all its outputs."""
-
-    name: str
-    slot: int = 0
 
 
 class Guard(NamedTuple):

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fnmesh_graph import signatures
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import REF_VARIABLES, Catalog
-from fnmesh_graph.graph_defs.nodes import ANONYMOUS, ENTERS, MERGES, SWITCHES, Node, Ref, branch_count, gate
+from fnmesh_graph.graph_defs.nodes import ANONYMOUS, ENTERS, MERGES, SWITCHES, Node, branch_count, gate
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos.errors import unimplemented
 from fnmesh_protos.tf.graph_pb2 import AttrValue
@@ -162,7 +163,7 @@ class _Lowering:
 
     def _shared_read(self, ref: Ref) -> Iterator[Node]:
         if ref not in self.shared_reads:
-            yield (read := self._read(f"{ref.name}:value_{ref.slot}", ref, ()))
+            yield (read := self._read(f"{ref.name}:value_{ref.output}", ref, ()))
             self.shared_reads[ref] = read.output
 
     def _read(self, name: str, ref: Ref, after: tuple[str, ...]) -> Node:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fnmesh_graph import limits
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import Catalog
 from fnmesh_graph.graph_defs.nodes import (
     CARRIED,
@@ -19,7 +20,6 @@ from fnmesh_graph.graph_defs.nodes import (
     SWITCHES,
     Guard,
     Node,
-    Ref,
     branch_count,
     int32,
     unique,

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import calls, selection
-from fnmesh_graph.graph_defs.catalog import RESOURCES, Catalog
-from fnmesh_graph.graph_defs.nodes import ARG, Node, Ref, origins, typed
+from fnmesh_graph.graph_defs.catalog import RESOURCES, Catalog, resource_name
+from fnmesh_graph.graph_defs.nodes import ARG, Node, origins, typed
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
@@ -69,11 +70,12 @@ def split(cut: Cut, catalog: Catalog) -> Iterator[Piece]:
         args = [
             Node(name, ARG, attrs={"T": typed(dtypes.to_enum(item.dtype))}) for name, item in taken.items()
         ]
-        yield Piece(Cut(args, members, [], targets), tuple(taken.values()), _name(nodes[handle], catalog))
+        name = resource_name(nodes[handle].attrs) if nodes[handle].op in RESOURCES else handle
+        yield Piece(Cut(args, members, [], targets), tuple(taken.values()), name)
 
 
 def _fed(ref: Ref, nodes: Mapping[str, Node]) -> Ref | None:
-    return Ref(f"{ref.name}:{ref.slot}") if nodes[ref.name].op == _RESTORE else None
+    return Ref(f"{ref.name}:{ref.output}") if nodes[ref.name].op == _RESTORE else None
 
 
 def _written(node: Node, catalog: Catalog) -> Ref | None:
@@ -82,13 +84,6 @@ def _written(node: Node, catalog: Catalog) -> Ref | None:
         return None
     slots = zip(node.inputs, catalog.inputs(node))
     return next((ref for ref, slot in slots if slot.arg.is_ref or slot.dtype == DT_RESOURCE), None)
-
-
-def _name(handle: Node, catalog: Catalog) -> str:
-    if handle.op not in RESOURCES:
-        return handle.name
-    parts = (catalog.attr(handle, attr).s for attr in ("container", "shared_name"))
-    return b"/".join(filter(None, parts)).decode(errors="surrogateescape")
 
 
 def _saved_tensors(

@@ -9,7 +9,8 @@ import heapq
 from collections import Counter
 from collections.abc import Sequence
 
-from fnmesh_graph.graph_defs.nodes import JOIN, Node, Ref
+from fnmesh_graph.graph import Ref
+from fnmesh_graph.graph_defs.nodes import JOIN, Node
 from fnmesh_protos.errors import invalid
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fnmesh_graph import ordering
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import Catalog
-from fnmesh_graph.graph_defs.nodes import BACK_EDGES, MERGES, Node, Ref
+from fnmesh_graph.graph_defs.nodes import BACK_EDGES, MERGES, Node
 from fnmesh_graph.library import no_kernels
 from fnmesh_protos.errors import Error, invalid
 
@@ -68,10 +69,10 @@ def check(cut: Cut, catalog: Catalog) -> None:
         if len(node.inputs) != (wanted := len(catalog.inputs(node))):
             raise invalid(f"{node.op} takes {wanted} inputs, but has {len(node.inputs)}").at(node=node.name)
         for ref in node.inputs:
-            if ref.slot >= counts[ref.name]:
+            if ref.output >= counts[ref.name]:
                 raise missing_output(ref, counts[ref.name]).at(node=node.name)
 
 
 def missing_output(ref: Ref, count: int) -> Error:
     cure = f"the index must be below {count}" if count else "it has no outputs, so it can only be a target"
-    return invalid(f"node {ref.name!r} has no output {ref.slot}; {cure}")
+    return invalid(f"node {ref.name!r} has no output {ref.output}; {cure}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import Catalog
 from fnmesh_graph.graph_defs.nodes import ANONYMOUS, Node, gate, int32, typed
 from fnmesh_graph.graph_defs.selection import Cut
@@ -39,7 +40,7 @@ def _pop(node: Node, catalog: Catalog) -> Iterator[Node]:
     dtype = node.attrs["elem_type"]
     yield (new := node.helper("pop", "TensorListPopBack", old.output, unknown.output, element_dtype=dtype))
     yield (store := node.helper("store", "AssignVariableOp", handle, new.output, dtype=_LIST))
-    yield node.passing(new.output._replace(slot=1), store)
+    yield node.passing(Ref(new.name, 1), store)
 
 
 def _close(node: Node, catalog: Catalog) -> Iterator[Node]:

@@ -4,8 +4,10 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
+from fnmesh_graph.building.names import UniqueNames, argument_name
+from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import Catalog
-from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, JOIN, Node, Ref, typed, unique
+from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, JOIN, Node, typed, unique
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, NameAttrList
 
 
@@ -14,24 +16,6 @@ def captures(nodes: Sequence[Node], results: Iterable[Ref]) -> list[Ref]:
     own = {node.name for node in nodes}
     used = dict.fromkeys([*(ref for node in nodes for ref in node.operands), *results])
     return [ref for ref in used if ref.name not in own]
-
-
-class _Names:
-    def __init__(self, taken: Iterable[str]) -> None:
-        self._taken = set(taken)
-        self._suffixes = itertools.count(1)
-
-    def fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            name = f"{wanted}_{next(self._suffixes)}"
-        self._taken.add(name)
-        return name
-
-    def argument(self, ref: Ref) -> str:
-        """TensorFlow allows fewer characters here than in the name of a node."""
-        text = re.sub(r"[^a-z0-9]", "_", ref.name.removesuffix(":0").lower())
-        return self.fresh(text.lstrip("_0123456789") or "value")
 
 
 class Writer:
@@ -55,9 +39,8 @@ class Writer:
         return node
 
     def identity(self, node: Node, value: Ref) -> Node:
-        return Node(
-            node.name, "Identity", (value,), (), {"T": typed(self.dtypes[value])}, "", node.frame, node.guards
-        )
+        attrs = {"T": typed(self.dtypes[value])}
+        return Node(node.name, "Identity", (value,), attrs=attrs, frame=node.frame, guards=node.guards)
 
     def body(
         self, role: str, args: Sequence[Ref], nodes: Sequence[Node], results: Sequence[Ref]
@@ -78,10 +61,10 @@ class Writer:
         function = FunctionDef()
         signature = function.signature
         signature.name = name
-        names = _Names(node.name for node in nodes)
+        names = UniqueNames(node.name for node in nodes)
         texts = {}
         for ref in args:
-            texts[ref] = names.argument(ref)
+            texts[ref] = names.claim(argument_name(ref.name.removesuffix(":0")))
             signature.input_arg.add(name=texts[ref], type=typed(self.dtypes[ref]).type)
         written: dict[str, str] = {}
         unused: dict[str, None] = {}
@@ -91,7 +74,7 @@ class Writer:
             if node.op == "NoOp" and not after:
                 continue
             own = written[node.name] = (
-                names.fresh(re.sub(":+", "/", node.name)) if ":" in node.name else node.name
+                names.claim(re.sub(":+", "/", node.name)) if ":" in node.name else node.name
             )
             inputs = [*(texts[ref] for ref in node.inputs), *(f"^{written[source]}" for source in after)]
             node_def = function.node_def.add(name=own, op=node.op, input=inputs, device=node.device)
@@ -106,7 +89,7 @@ class Writer:
             signature.is_stateful |= self.catalog.signature(node).is_stateful
         for position, ref in enumerate(results):
             output = signature.output_arg.add(
-                name=names.fresh(f"output_{position}"), type=typed(self.dtypes[ref]).type
+                name=names.claim(f"output_{position}"), type=typed(self.dtypes[ref]).type
             )
             function.ret[output.name] = texts[ref]
             unused.pop(ref.name, None)
