@@ -87,6 +87,10 @@ class Graph:
             types.update(zip(node.outputs, node.dtypes))
         return types
 
+    def result_dtypes(self) -> tuple[DType, ...]:
+        types = self.dtypes()
+        return tuple(types[ref] for ref in self.results)
+
     def walk(self) -> Iterator[Node]:
         """Every node, those in nested bodies included."""
         for node in self.nodes:

@@ -79,11 +79,10 @@ def on_worker(step: Callable[[], None]) -> Callable[[], None]:
 def make_node(name: str, op: str, *inputs: Ref, **attrs: Any) -> Node:
     """A node with its op's defaults for the attributes that are not given."""
     signature = signatures.signature(op)
-    given = {
-        attr.name: attr_values.encode(attrs[attr.name], attr.type)
-        for attr in signature.attr
-        if attr.name in attrs
-    }
+    kinds = {attr.name: attr.type for attr in signature.attr}
+    if unknown := attrs.keys() - kinds.keys():
+        raise TypeError(f"{op} has no attribute {min(unknown)!r}; it has {', '.join(kinds) or 'none'}")
+    given = {attr: attr_values.encode(value, kinds[attr]) for attr, value in attrs.items()}
     resolved = signatures.resolve_attrs(signature, given)
     return Node(name, op, inputs, signatures.flat_dtypes(signature.output_arg, resolved), resolved)
 
@@ -133,8 +132,7 @@ def _optimize(plugin: _Optimizer, graph: Graph) -> Graph:
     if not isinstance(optimized, Graph):
         raise TypeError("it must return a Graph")
     verify(optimized)
-    before, after = ([each.dtypes()[ref] for ref in each.results] for each in (graph, optimized))
-    if optimized.args != graph.args or before != after:
+    if optimized.args != graph.args or optimized.result_dtypes() != graph.result_dtypes():
         raise ValueError("it changed the function's arguments or results")
     return optimized
 
@@ -166,6 +164,8 @@ def _expand_node(node: Node, types: dict[Ref, DType]) -> list[Node]:
             name=names[part.name],
             origin=node.origin,
             device=node.device,
+            beside=node.beside,
+            must_compile=node.must_compile,
             after=(*node.after, *map(names.__getitem__, part.after)),
         )
         for part in parts
