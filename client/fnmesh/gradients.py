@@ -51,7 +51,10 @@ class ValueAndGradient:
 
     def _position(self, choice: Choice, args: Sequence[Any]) -> int:
         if isinstance(choice, int):
-            return choice + len(self._names) if -len(self._names) <= choice < 0 else abs(choice)
+            count = len(self._names)
+            if not -count <= choice < count:
+                raise invalid(f"`wrt` names argument {choice}, but {self._function.name!r} has only {count}")
+            return choice % count
         if isinstance(choice, str) and choice in self._names:
             return self._names.index(choice)
         found = [

@@ -19,6 +19,11 @@ from fnmesh_protos.errors import Error, invalid, not_found
 from fnmesh_protos.tf.graph_pb2 import AttrValue, OpDef
 
 MAX_LIST_LENGTH = 100_000
+# Their signatures call them stateful, but they leave their resource as it is.
+RESOURCE_READERS = frozenset({
+    "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp",
+    "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2",
+})  # fmt: skip
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from grpc import StatusCode
@@ -16,6 +16,7 @@ from fnmesh.parallel.values import PackedTensor, PackedValue, PackedVariable
 from fnmesh.plans import Plan
 from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.tracing import TracedFunction, structures
+from fnmesh.tracing.functions import prepare
 from fnmesh.variables import Variable
 from fnmesh_graph import attrs as attr_values
 from fnmesh_graph import devices, ops
@@ -71,16 +72,15 @@ class ParallelDevice:
         parts = [part for member, value in zip(self.members, values) for part in self._parts(member, value)]
         if any(isinstance(part, Variable) for part in parts):
             return self._pack_variables(parts)
-        # Python numbers take the dtype of the arrays among them.
-        dtype = _one_dtype(parts)
+        typed = {dtype: part for part in parts if (dtype := single_ops.own_dtype(part)) is not None}
+        _require_one(typed)
         if all(
             isinstance(part, RemoteTensor) and part.device == home for part, home in zip(parts, self.devices)
         ):
             return PackedTensor(self, parts)
         request = self.mesh.call_request("", keep=True)
-        model = (
-            parts[0] if dtype is None else next(part for part in parts if single_ops.own_dtype(part) == dtype)
-        )
+        # Python numbers take the dtype of the arrays among them.
+        model = next(iter(typed.values()), parts[0])
         request.definition.CopyFrom(single_ops.wrap("Identity", [model], {}, "")[0])
         self._mark(request, [0])
         return self.mesh.caller.start(request, parts, self._results).wait()[0]
@@ -120,13 +120,21 @@ class ParallelDevice:
 
     def call(self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any) -> Any:
         """Takes the options of `Mesh.call` but `keep`. A traced function's results stay nested."""
-        return self._start_call(function, args, timeout, options).wait()
+        return self.submit(function, *args, timeout=timeout, **options).wait()
 
     def submit(
         self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any
     ) -> CallFuture[Any]:
         """Like `call`, but returns a future at once. Its `cancel()` stops every component."""
-        return self._start_call(function, args, timeout, options)
+        name, values, arrange = self._prepare(function, args)
+        request = self.mesh.call_request(name, keep=True, **options)
+        return self.mesh.caller.start(
+            request,
+            self._spread(request, values),
+            lambda *answer: arrange(self._results(*answer)),
+            timeout,
+            copy=True,
+        )
 
     def run_op(
         self, op: str, /, *args: Any, timeout: float | None = None, **attrs: Any
@@ -151,21 +159,8 @@ class ParallelDevice:
         _refuse_plain_tensors(args)
         if not isinstance(function, TracedFunction):
             return function, args, list
-        name, values, outline = function.prepare(self.mesh, *args)
+        name, values, outline = prepare(function, self.mesh, args)
         return name, values, functools.partial(structures.refill, outline)
-
-    def _start_call(
-        self, function: AnyFunction, args: Sequence[Any], timeout: float | None, options: Mapping[str, Any]
-    ) -> CallFuture[Any]:
-        name, values, arrange = self._prepare(function, args)
-        request = self.mesh.call_request(name, keep=True, **options)
-        return self.mesh.caller.start(
-            request,
-            self._spread(request, values),
-            lambda *answer: arrange(self._results(*answer)),
-            timeout,
-            copy=True,
-        )
 
     def _start_op(
         self, op: str, args: Sequence[Any], attrs: Mapping[str, Any], timeout: float | None
@@ -190,10 +185,8 @@ class ParallelDevice:
         request.attrs[ops.PACKED_ARGS].CopyFrom(attr_values.encode(packed, "list(int)"))
 
     def _results(self, response: pb.CallResponse, _: list[Tensor]) -> list[PackedTensor]:
-        tensors, size = (
-            [RemoteTensor(self.mesh, value.remote) for value in response.results],
-            len(self.devices),
-        )
+        tensors = [RemoteTensor(self.mesh, value.remote) for value in response.results]
+        size = len(self.devices)
         return [PackedTensor(self, tensors[start : start + size]) for start in range(0, len(tensors), size)]
 
     def _own(self, packed: PackedValue) -> Any:
@@ -222,13 +215,7 @@ class ParallelDevice:
         return PackedVariable(self, parts)
 
 
-def _one_dtype(parts: Sequence[Any]) -> dtypes.DType | None:
-    found = {dtype for part in parts if (dtype := single_ops.own_dtype(part)) is not None}
-    _require_one(found)
-    return found.pop() if found else None
-
-
-def _require_one(found: set[dtypes.DType]) -> None:
+def _require_one(found: Collection[dtypes.DType]) -> None:
     if len(found) > 1:
         names = " and ".join(sorted(map(dtypes.name, found)))
         raise Error(StatusCode.INTERNAL, f"the components must have one dtype, but have {names}; cast them")

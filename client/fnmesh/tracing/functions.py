@@ -3,7 +3,7 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -80,11 +80,6 @@ class TracedFunction:
                 return self._call(argument.value.mesh, bound, arguments)
         raise invalid(f"no argument of {self._name} is a variable to tell its mesh; call `.on(mesh)(...)`")
 
-    def prepare(self, mesh: Any, *args: Any, **kwargs: Any) -> tuple[str, list[Any], Any]:
-        """Registers the function. Gives its name, the values to pass, and the outline of its results."""
-        bound = self._signature.bind(*args, **kwargs)
-        return self._prepare(mesh, bound, _arguments(bound))
-
     def _call(self, mesh: Any, bound: inspect.BoundArguments, arguments: list[_Argument]) -> Any:
         name, values, outline = self._prepare(mesh, bound, arguments)
         return structures.refill(outline, mesh.call(name, *values))
@@ -129,6 +124,12 @@ class TracedFunction:
 def trace(function: Callable[..., Any]) -> TracedFunction:
     """Decorates a function of tensors and variables, so that it runs on a mesh."""
     return TracedFunction(function)
+
+
+def prepare(function: TracedFunction, mesh: Any, args: Sequence[Any]) -> tuple[str, list[Any], Any]:
+    """Registers the function. Gives its name, the values to pass, and the outline of its results."""
+    bound = function._signature.bind(*args)
+    return function._prepare(mesh, bound, _arguments(bound))
 
 
 def _map_arguments(

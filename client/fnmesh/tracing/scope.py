@@ -16,11 +16,9 @@ from fnmesh_protos.errors import failed_precondition, invalid
 _current: ContextVar["Scope | None"] = ContextVar("fnmesh_trace", default=None)
 
 # Stateful ops that change nothing that another op could see.
-_READERS = frozenset({
-    "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp",
-    "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2",
+_READERS = signatures.RESOURCE_READERS | {
     "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle",
-})  # fmt: skip
+}  # fmt: skip
 
 
 class Access(enum.IntEnum):

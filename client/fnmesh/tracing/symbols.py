@@ -111,11 +111,11 @@ class Symbol(Operand):
     """A tensor whose dtype is known, and whose shape and value are not."""
 
     def __init__(self, output: Output) -> None:
-        self.output = output
+        self._output = output
         self.dtype = constants.as_dtype(output.dtype)
 
     def __repr__(self) -> str:
-        return f"<traced tensor {self.output.name}: {type_name(self.dtype)}>"
+        return f"<traced tensor {self._output.name}: {type_name(self.dtype)}>"
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("a traced tensor has no value yet, so NumPy cannot use it; use the ops in fnmesh.op")
@@ -190,10 +190,11 @@ def apply(name: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None = No
     active = scope.current(f"the op {name}")
     signature = find_signature(name, {})
     attrs = dict(attrs or {})
-    resources = [arg.type == dtypes.to_enum(dtypes.RESOURCE) for arg in signature.input_arg]
+    resource = dtypes.to_enum(dtypes.RESOURCE)
+    handles = {position for position, arg in enumerate(signature.input_arg) if arg.type == resource}
     lowered = []
     for position, value in enumerate(inputs):
-        if isinstance(value, VariableOps) and any(resources[position : position + 1]):
+        if isinstance(value, VariableOps) and position in handles:
             lowered.append(value.handle_in(active))
             for attr in signature.attr:
                 if attr.name in ("dtype", "T") and attr.type == "type":
@@ -220,7 +221,7 @@ def _lower(value: Any, active: Scope) -> Any:
     if isinstance(value, VariableOps):
         value = VariableOps.read(value)
     if isinstance(value, Symbol):
-        return active.localize(value.output)
+        return active.localize(value._output)
     return [_lower(item, active) for item in value] if isinstance(value, list | tuple) else value
 
 

@@ -9,6 +9,7 @@ from fnmesh_graph.definitions import Lookup
 from fnmesh_graph.gradients.body import Body, Value
 from fnmesh_graph.gradients.writing import OVERRIDE, write
 from fnmesh_graph.graph import Graph, Node, Ref
+from fnmesh_graph.signatures import RESOURCE_READERS
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import Error, exhausted, invalid
@@ -17,17 +18,12 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDef
 CALL = "StatefulPartitionedCall"
 BRANCHES = ops.IFS | ops.CASES
 NESTING = ops.CALLS | BRANCHES | ops.WHILES
-_READERS = frozenset(
-    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "LookupTableFindV2"}
-)
 
 
 def branches(node: Node) -> list[Callee]:
-    return (
-        list(node.attrs["branches"])
-        if node.op in ops.CASES
-        else [node.attrs["then_branch"], node.attrs["else_branch"]]
-    )
+    if node.op in ops.CASES:
+        return list(node.attrs["branches"])
+    return [node.attrs["then_branch"], node.attrs["else_branch"]]
 
 
 def callees(node: Node) -> list[Callee]:
@@ -91,8 +87,7 @@ class Functions:
         check_dtypes(f"the arguments of {callee.name!r}", wanted, given)
         if not self.gradient_of(callee.name) and not self.is_recursive(callee.name):
             return self._inline(body, graph, inputs, site)
-        types = graph.dtypes()
-        results = tuple(types[ref] for ref in graph.results)
+        results = graph.result_dtypes()
         attrs = {
             "f": callee,
             "Tin": tuple(given),
@@ -147,7 +142,7 @@ class Functions:
     def _add(self, body: Body, node: Node) -> list[Value]:
         """Adds a node. Where an output is only an input under another name, returns the input."""
         node = body.add(node)
-        if any(self._stateful_ops(callee) - _READERS for callee in callees(node)):
+        if any(self._stateful_ops(callee) - RESOURCE_READERS for callee in callees(node)):
             body.effects.append(node.name)  # it runs even if the derivative needs none of its results
         unchanged: frozenset[int] = frozenset()
         if node.op in ops.WHILES:
@@ -174,7 +169,7 @@ class Functions:
         return any(
             arg.type == resource
             for callee in callees(node)
-            for op in self._stateful_ops(callee) - _READERS
+            for op in self._stateful_ops(callee) - RESOURCE_READERS
             for arg in signatures.signature(op).input_arg
         )
 
@@ -187,11 +182,11 @@ class Functions:
         self._inline(body, graph, args, Node("", CALL))
         held: dict[Ref, DType] = {}
         for node in body.nodes:
-            operands = node.inputs[node.op in BRANCHES :]
+            operands = node.inputs[1:] if node.op in BRANCHES else node.inputs
             for inner in callees(node):
                 found = self.variable_dtypes(inner, seen | {callee.name})
                 held.update((operands[i], dtype) for i, dtype in found.items())
-            if "dtype" in node.attrs and operands and (node.op in _READERS or not node.dtypes):
+            if "dtype" in node.attrs and operands and (node.op in RESOURCE_READERS or not node.dtypes):
                 held[operands[0]] = node.attrs["dtype"]
         return {i: held[arg.ref] for i, arg in enumerate(args) if arg.dtype == RESOURCE and arg.ref in held}
 

@@ -45,10 +45,9 @@ def write(graph: Graph, stem: str, role: str, output_names: Sequence[str] = ()) 
             written.attr[OVERRIDE].s = attrs.as_bytes(node.attrs[OVERRIDE])
         for output, slots in signatures.arg_ranges(op.output_arg, node.attrs).items():
             texts.update((Ref(node.name, slot), f"{node.name}:{output}:{i}") for i, slot in enumerate(slots))
-    types = graph.dtypes()
-    for index, ref in enumerate(graph.results):
+    for index, (ref, dtype) in enumerate(zip(graph.results, graph.result_dtypes())):
         name = output_names[index] if output_names else f"output_{index}"
-        signature.output_arg.add(name=name, type=dtypes.to_enum(types[ref]))
+        signature.output_arg.add(name=name, type=dtypes.to_enum(dtype))
         definition.ret[name] = texts[ref]
     signature.control_output.extend(graph.effects)
     definition.control_ret.update({name: name for name in graph.effects})

@@ -10,12 +10,11 @@ from fnmesh_graph.graph_defs.branches import lower_branches
 from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, Guard, Node, type_list, unique
 from fnmesh_graph.graph_defs.regions import Region, irregular
 from fnmesh_graph.graph_defs.writer import Writer, captures
+from fnmesh_graph.signatures import RESOURCE_READERS
 from fnmesh_protos.tf.graph_pb2 import AttrValue
 
 # Stateful ops that may run once more than they were meant to.
-_REPEATABLE = frozenset(
-    {"ReadVariableOp", "ResourceGather", "VarIsInitializedOp", "VariableShape", "VarHandleOp"}
-)
+_REPEATABLE = RESOURCE_READERS | {"VarHandleOp"}
 
 
 class _Loop(NamedTuple):

@@ -20,16 +20,14 @@ def replicate(graph: Graph, components: Sequence[str], packed: Collection[int]) 
     check_positions(graph, packed)
     if not components:
         raise invalid("a parallel device needs at least one component")
-    if (sum(1 for _ in graph.walk()) + len(graph.args) + len(graph.results)) * len(
-        components
-    ) > limits.MAX_NODES:
+    size = sum(1 for _ in graph.walk()) + len(graph.args) + len(graph.results)
+    if size * len(components) > limits.MAX_NODES:
         raise exhausted(
             f"on {len(components)} components, the function passes the limit of {limits.MAX_NODES} nodes"
         )
-    copies = []
-    for index, device in enumerate(components):
-        names = {arg.name: arg.name for i, arg in enumerate(graph.args) if i not in packed}
-        copies.append(_copy(_with_own_results(graph, every=True), index, device, names))
+    shared = {arg.name: arg.name for i, arg in enumerate(graph.args) if i not in packed}
+    graph = _with_own_results(graph, every=True)
+    copies = [_copy(graph, index, device, shared) for index, device in enumerate(components)]
     args = [copy.args[i] for i in range(len(graph.args)) for copy in (copies if i in packed else copies[:1])]
     return Graph(
         tuple(args),

@@ -114,12 +114,18 @@ def multiply_no_nan(op: Site, g: Value) -> Gradients:
     return _each(op, g.apply("MulNoNan", y), x.apply("MulNoNan", g))
 
 
-@gradient("Xlogy", "Xlog1py", "Xdivy")
-def zero_where_x_is(op: Site, g: Value) -> Gradients:
+@gradient("Xlogy", "Xlog1py")
+def times_logarithm(op: Site, g: Value) -> Gradients:
     x, y = (value.conj() for value in op.inputs)
-    below = -y * y if op.node.op == "Xdivy" else y + 1 if op.node.op == "Xlog1py" else y
-    ones = x.apply("NotEqual", 0).cast(x.dtype) if op.node.op == "Xdivy" else x.apply("OnesLike")
-    return _each(op, g * ones.apply(op.node.op, y), g * x.apply("Xdivy", below))
+    argument = y + 1 if op.node.op == "Xlog1py" else y
+    return _each(op, g * x.apply("OnesLike").apply(op.node.op, y), g * x.apply("Xdivy", argument))
+
+
+@gradient("Xdivy")
+def divide_unless_zero(op: Site, g: Value) -> Gradients:
+    x, y = (value.conj() for value in op.inputs)
+    ones = x.apply("NotEqual", 0).cast(x.dtype)
+    return _each(op, g * ones.apply("Xdivy", y), g * x.apply("Xdivy", -y * y))
 
 
 @gradient("NextAfter")

@@ -132,10 +132,8 @@ class _Steps:
         self._add(rank, ops.AGREE, refs, (dtype,), T=dtype, N=len(refs), what=what)
 
     def _constant(self, rank: int, number: int, dtype: DType) -> Ref:
-        member, attrs = (
-            self._members[rank],
-            {"dtype": dtype, "value": tensors.to_proto(np.array(number, dtype))},
-        )
+        member = self._members[rank]
+        attrs = {"dtype": dtype, "value": tensors.to_proto(np.array(number, dtype))}
         self._nodes.append(
             Node(self._name(member, "Const"), "Const", (), (dtype,), attrs, device=member.device)
         )
