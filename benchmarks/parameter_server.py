@@ -27,7 +27,7 @@ from two_tower import BATCH, ITEMS, LEARNING_RATE, SHARDS, WIDTH
 
 import fnmesh
 
-CHECKED_STEPS, TIMED_STEPS, ROUNDS = 8, 200, 5
+CHECKED_STEPS, TIMED_STEPS, ROUNDS = 8, 200, 3
 TENSORFLOW_SERVER = """
 import json, sys, tensorflow as tf
 tf.distribute.Server(tf.train.ClusterSpec(json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[3])).join()
