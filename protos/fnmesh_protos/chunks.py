@@ -30,7 +30,9 @@ class Packer:
         segment = shared_memory.POOL.take(size) if self._shares_memory and size > _SHARED_BYTES else None
         if raw is None or (segment is None and size <= self._room):
             self._room -= size
-            return Value(tensor=tensors.to_proto(array, listed=self._listed), convertible=convertible)
+            value = Value(convertible=True) if convertible else Value()
+            tensors.fill_proto(value.tensor, array, self._listed)
+            return value
         chunked = ChunkedTensor(dtype=dtypes.to_enum(array.dtype), shape=array.shape, size=size)
         if segment is None:
             self.following.append(raw)

@@ -33,6 +33,7 @@ _WHOLE, _OPEN, _CHUNK, _DROP, _LEND, _RETURN, _NEAR = range(7)
 _CHUNK_BYTES = 1 << 20
 _COPY_BYTES = 16 << 20  # between two turns of the event loop
 _STAGING_BYTES = 1 << 16
+_SMALL_BYTES = 1 << 12  # too few to be worth aligning
 _HELLO_BYTES = 256
 _HELLO_SECONDS = 10
 _SILENCE_SECONDS = 10
@@ -69,6 +70,7 @@ class Link(asyncio.BufferedProtocol):
         self.heard = False  # set by any bytes that arrive, for whoever watches for silence
         self._expected_secret = expected_secret
         self._staging = memoryview(bytearray(_STAGING_BYTES))
+        self._header = memoryview(bytearray(_HEADER.size))
         self._reader = self._read_frames()
         self._target = next(self._reader)
         self._writable = asyncio.Event()
@@ -115,7 +117,7 @@ class Link(asyncio.BufferedProtocol):
     def local_host(self) -> str:
         return str(self._transport.get_extra_info("sockname")[0])
 
-    async def _send_chunks(self, stream: int, parts: list[memoryview]) -> None:
+    async def _send_chunks(self, stream: int, parts: Sequence[bytes | memoryview]) -> None:
         for part in parts:
             for start in range(0, len(part), _CHUNK_BYTES):
                 await self._writable.wait()
@@ -126,7 +128,7 @@ class Link(asyncio.BufferedProtocol):
                 await asyncio.sleep(0)
 
     async def _lend(
-        self, stream: int, head: bytes, parts: list[memoryview], segment: shared_memory.Segment
+        self, stream: int, head: bytes, parts: Sequence[bytes | memoryview], segment: shared_memory.Segment
     ) -> None:
         filled = 0
         for part in parts:
@@ -160,7 +162,7 @@ class Link(asyncio.BufferedProtocol):
 
     def _read_frames(self) -> Generator[memoryview, None, None]:
         """Yields the memory that the next bytes belong in."""
-        header = memoryview(bytearray(_HEADER.size))
+        header = self._header
         incoming: dict[int, _Incoming] = {}
         while True:
             yield header
@@ -239,6 +241,9 @@ class Link(asyncio.BufferedProtocol):
                 return
             data = self._staging[:nbytes]
             while data and not self._transport.is_closing():
+                if self._target is self._header and (count := self._take_small_frame(data)):
+                    data = data[count:]
+                    continue
                 count = min(len(data), len(self._target))
                 self._target[:count] = data[:count]
                 data = data[count:]
@@ -247,6 +252,22 @@ class Link(asyncio.BufferedProtocol):
             # Nothing after a damaged frame can be trusted. A stranger's noise is not worth a traceback.
             log.warning("closing a link after a bad message", exc_info=self._expected_secret is None)
             self.close()
+
+    def _take_small_frame(self, data: memoryview) -> int:
+        """Delivers a frame that has arrived in one piece, as most do. Returns its length, or else 0."""
+        if len(data) < _HEADER.size or self._expected_secret is not None:
+            return 0
+        kind, _, message_size, layout_size, size = _HEADER.unpack_from(data)
+        layout_at = _HEADER.size + message_size
+        payload_at = layout_at + layout_size
+        if kind != _WHOLE or size > _SMALL_BYTES or payload_at + size > len(data):
+            return 0
+        values = []
+        if layout_size:
+            payload = np.frombuffer(data[payload_at : payload_at + size].tobytes(), np.uint8)
+            values = wire.unpack(data[layout_at:payload_at], payload)
+        self.listener.on_message(self, Message.FromString(data[_HEADER.size : layout_at].tobytes()), values)
+        return int(payload_at + size)
 
     def _advance(self, count: int) -> None:
         self._target = self._target[count:]

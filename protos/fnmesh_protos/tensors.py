@@ -1,5 +1,6 @@
 """TensorProto and TensorShapeProto to and from NumPy, by TensorFlow's rules."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -34,7 +35,7 @@ _LISTS = {
 
 
 def shape_from_proto(proto: TensorShapeProto) -> Shape:
-    return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)
+    return None if proto.unknown_rank else tuple([dim.size for dim in proto.dim])
 
 
 def shape_to_proto(shape: Sequence[int] | None) -> TensorShapeProto:
@@ -74,13 +75,10 @@ def strings(items: Sequence[bytes], shape: Sequence[int] | None = None) -> Tenso
 
 def declared(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
     """The dtype and shape of a tensor, checked without making it."""
-    dtype = dtypes.from_enum(proto.dtype)
-    if dtype in (dtypes.RESOURCE, dtypes.VARIANT):
-        raise unimplemented(f"a constant of dtype {dtypes.name(dtype)} is not supported; make it with an op")
     shape = shape_from_proto(proto.tensor_shape)
-    count = count_elements(shape)
+    dtype, count = _checked(proto.dtype, shape)
     size = count * dtype.itemsize
-    if proto.string_val:
+    if dtype is STRING and proto.string_val:
         size += max(0, count - len(proto.string_val)) * len(proto.string_val[-1])
     # No listed value takes less than a byte of the message.
     if size > MAX_REPEATED_BYTES and size > proto.ByteSize() * dtype.itemsize:
@@ -92,11 +90,21 @@ def declared(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
     return dtype, shape
 
 
+@functools.lru_cache(1024)
+def _checked(number: int, shape: Shape) -> tuple[DType, int]:
+    dtype = dtypes.from_enum(number)
+    if dtype in (dtypes.RESOURCE, dtypes.VARIANT):
+        raise unimplemented(f"a constant of dtype {dtypes.name(dtype)} is not supported; make it with an op")
+    return dtype, count_elements(shape)
+
+
 def from_proto(proto: TensorProto) -> Tensor:
     """Decodes a tensor, perhaps as a read-only array. One repeated value takes no memory."""
     dtype, shape = declared(proto)
     count = math.prod(shape)
     if content := proto.tensor_content:
+        if dtype.kind not in "bO" and len(content) == count * dtype.itemsize:
+            return np.ndarray(shape, dtype, content)
         flat = _split_strings(content, count) if dtype == STRING else from_bytes(content, dtype, count)
         return flat.reshape(shape)
     listed = _listed_values(proto, dtype)[:count]
@@ -111,7 +119,12 @@ def from_proto(proto: TensorProto) -> Tensor:
 
 def to_proto(array: Tensor, *, listed: bool = False) -> TensorProto:
     """Encodes a tensor as raw bytes or, for readers of JSON, as a list of values."""
-    proto = TensorProto(dtype=dtypes.to_enum(array.dtype), tensor_shape=shape_to_proto(array.shape))
+    return fill_proto(TensorProto(), array, listed)
+
+
+def fill_proto(proto: TensorProto, array: Tensor, listed: bool = False) -> TensorProto:
+    """As `to_proto`, into a part of a larger message, which saves a copy."""
+    proto.MergeFromString(_header(array.dtype, array.shape))
     if array.dtype == STRING:
         proto.string_val.extend(array.flat)
     elif listed:
@@ -123,6 +136,11 @@ def to_proto(array: Tensor, *, listed: bool = False) -> TensorProto:
     else:
         proto.tensor_content = array.tobytes()
     return proto
+
+
+@functools.lru_cache(1024)
+def _header(dtype: DType, shape: tuple[int, ...]) -> bytes:
+    return TensorProto(dtype=dtypes.to_enum(dtype), tensor_shape=shape_to_proto(shape)).SerializeToString()
 
 
 def from_bytes(content: Any, dtype: DType, count: int) -> Tensor:

@@ -133,8 +133,9 @@ class Call:
     def conclude(self) -> Reply:
         """Gathers the workers' reports into the effects and the reply."""
         assert self.plan is not None and self.claimed is not None
-        homes = {variable.resource: (variable, home) for variable, home in zip(self.parts, self.plan.homes)}
-        results: list[Portable] = [np.empty(0)] * self.claimed.result_count
+        parts = zip(self.parts, self.plan.homes) if self.claimed.writes else ()
+        homes = {variable.resource: (variable, home) for variable, home in parts}
+        results: list[Portable | None] = [None] * self.claimed.result_count
         self.effects = []
         for worker, (done, values) in self.reports.items():
             positions = self.plan.shares[worker].results

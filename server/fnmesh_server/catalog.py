@@ -106,6 +106,7 @@ class Catalog:
     def __init__(self) -> None:
         self._namespaces: dict[str, Namespace] = {}
         self.bytes_held: Counter[str] = Counter()  # by worker
+        self.version = 0  # changes whenever any variable comes, goes, moves or changes its shape
 
     def view(self, namespace: str) -> Namespace:
         """For looking: an unknown namespace is empty, and stays unknown."""
@@ -160,11 +161,11 @@ class Catalog:
 
     def hold(self, namespace: str, name: str) -> Variable:
         """The entry for a name, which stays in the catalog until it is let go and has no value."""
-        variables = self.open(namespace).variables
-        if name not in variables:
-            variables[name] = Variable(namespace, name)
-        variables[name].users += 1
-        return variables[name]
+        variables = (self._namespaces.get(namespace) or self.open(namespace)).variables
+        if (variable := variables.get(name)) is None:
+            variable = variables[name] = Variable(namespace, name)
+        variable.users += 1
+        return variable
 
     def let_go(self, variable: Variable) -> None:
         variable.users -= 1
@@ -183,9 +184,11 @@ class Catalog:
             if held is not None and not held.lost:
                 self.bytes_held[devices.worker_of(held.device)] += sign * held.size
         variable.info = info
+        self.version += 1
 
     def trade(self, variable: Variable, other: Variable, id: int) -> None:
         """Swaps the values of two variables of one name, with nothing moving. Both get the same `id`."""
+        self.version += 1
         variable.resource, other.resource = other.resource, variable.resource
         variable.edit_bytes, other.edit_bytes = other.edit_bytes, variable.edit_bytes
         variable.info, other.info = other.info, variable.info

@@ -14,7 +14,7 @@ from fnmesh_graph.building import node_frames
 from fnmesh_graph.library import Library
 from fnmesh_protos import rpc, shared_memory
 from fnmesh_protos.errors import Error, unavailable
-from fnmesh_protos.v1.link_pb2 import Message, Run
+from fnmesh_protos.v1.link_pb2 import Message
 from fnmesh_protos.values import Portable
 from fnmesh_server import records
 from fnmesh_server.arguments import Handle
@@ -296,9 +296,7 @@ class Coordinator:
                 return None
             if program is not call.claimed:
                 return self._perform(self._scheduler.reclaim(call, self.preparer.claim(call, program)))
-            planning = self.preparer.plan(call, program)
-            call.check_not_lost()
-            call.plan = self._when_ready(call, planning)
+            call.plan = self._when_ready(call, self.preparer.plan(call, program))
         except Error as error:
             return self._perform(self._scheduler.fail(call, error))
         if call.plan is not None:
@@ -337,9 +335,10 @@ class Coordinator:
                 worker.plans.add(call.plan.id)
                 worker.send(share.install)
             variables = [call.parts[i] for i in share.resources]
-            run = Run(
-                attempt=attempt, plan=call.plan.id, resources=[variable.resource for variable in variables]
-            )
+            message = Message()
+            run = message.run
+            run.attempt, run.plan = attempt, call.plan.id
+            run.resources.extend([variable.resource for variable in variables])
             if profile:
                 run.profile = True
             if report:
@@ -351,7 +350,7 @@ class Coordinator:
             if not call.claimed.writes and worker.link is not None and worker.link.shares_memory:
                 # The client leaves its memory alone until it is answered, and a commit comes later.
                 values = [*map(shared_memory.by_reference, values)]
-            if upload := worker.send(Message(run=run), values):
+            if upload := worker.send(message, values):
                 call.uploads.append(upload)
 
     def _record(self, call: Call) -> None:

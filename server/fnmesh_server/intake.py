@@ -132,7 +132,7 @@ class Intake:
                 if action == "function"
                 else sources.definition(request.definition, request.attrs)
             )
-            remote = tuple(i for i, item in enumerate(given) if isinstance(item, Handle) and item.is_tensor)
+            remote = tuple([i for i, item in enumerate(given) if isinstance(item, Handle) and item.is_tensor])
             if remote or request.keep_results:
                 source = sources.with_remote_tensors(source, remote, request.keep_results)
             if not request.keep_results:

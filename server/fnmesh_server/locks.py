@@ -1,17 +1,10 @@
 """Locks on resources: all at once, first come first served, shared for reading and exclusive for writing."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
 Owner = TypeVar("Owner", bound=Hashable)
-
-
-@dataclass
-class _Lock(Generic[Owner]):
-    holders: dict[Owner, bool] = field(default_factory=dict)  # True for a writer
-    waiting: OrderedDict[Owner, bool] = field(default_factory=OrderedDict)
 
 
 class Locks(Generic[Owner]):
@@ -21,18 +14,25 @@ class Locks(Generic[Owner]):
     """
 
     def __init__(self) -> None:
-        self._locks: dict[Hashable, _Lock[Owner]] = {}
+        # By resource, and only where there are any. True stands for a writer.
+        self._holders: dict[Hashable, dict[Owner, bool]] = {}
+        self._waiting: dict[Hashable, OrderedDict[Owner, bool]] = {}
         self._claims: dict[Owner, Mapping[Hashable, bool]] = {}
         self._lacking: dict[Owner, int] = {}
 
     def acquire(self, owner: Owner, claims: Mapping[Hashable, bool]) -> list[Owner]:
         """`claims` says for each resource whether the owner will write it."""
-        self._claims[owner], self._lacking[owner] = claims, len(claims)
+        lacking = 0
         for resource, writes in claims.items():
-            if resource not in self._locks:
-                self._locks[resource] = _Lock()
-            self._locks[resource].waiting[owner] = writes
-        return self._grant(claims) if claims else [owner]
+            if resource not in self._holders:
+                self._holders[resource] = {owner: writes}
+            elif resource not in self._waiting and self._admits(resource, writes):
+                self._holders[resource][owner] = writes
+            else:
+                self._waiting.setdefault(resource, OrderedDict())[owner] = writes
+                lacking += 1
+        self._claims[owner], self._lacking[owner] = claims, lacking
+        return [] if lacking else [owner]
 
     def covers(self, owner: Owner, claims: Mapping[Hashable, bool]) -> bool:
         held = self._claims[owner]
@@ -41,37 +41,43 @@ class Locks(Generic[Owner]):
     def narrow(self, owner: Owner, claims: Mapping[Hashable, bool]) -> list[Owner]:
         """Keeps only `claims`, which what the owner holds must cover."""
         before, self._claims[owner] = self._claims[owner], claims
-        for resource in before:
-            if resource in claims:
-                self._locks[resource].holders[owner] = claims[resource]
-            else:
-                del self._locks[resource].holders[owner]
+        for resource, writes in claims.items():
+            self._holders[resource][owner] = writes
+        self._leave(owner, [resource for resource in before if resource not in claims])
         return self._grant(before)
 
     def release(self, owner: Owner) -> list[Owner]:
         """Gives up what the owner holds, and its places in the queues."""
         claims = self._claims.pop(owner)
         del self._lacking[owner]
-        for resource in claims:
-            self._locks[resource].holders.pop(owner, None)
-            self._locks[resource].waiting.pop(owner, None)
+        self._leave(owner, claims)
         return self._grant(claims)
 
     def is_idle(self) -> bool:
-        return not self._locks and not self._claims
+        return not self._holders and not self._waiting and not self._claims
 
-    def _grant(self, resources: Mapping[Hashable, bool]) -> list[Owner]:
-        granted = []
+    def _admits(self, resource: Hashable, writes: bool) -> bool:
+        holders = self._holders.get(resource)
+        return not holders or not (writes or next(iter(holders.values())))
+
+    def _leave(self, owner: Owner, resources: Iterable[Hashable]) -> None:
         for resource in resources:
-            lock = self._locks[resource]
-            while lock.waiting:
-                owner, writes = next(iter(lock.waiting.items()))
-                if lock.holders and (writes or next(iter(lock.holders.values()))):
-                    break
-                lock.holders[owner] = lock.waiting.pop(owner)
+            holders = self._holders[resource]
+            if holders.pop(owner, None) is None:
+                del self._waiting[resource][owner]
+            elif not holders:
+                del self._holders[resource]
+
+    def _grant(self, resources: Iterable[Hashable]) -> list[Owner]:
+        granted = []
+        for resource in [resource for resource in resources if resource in self._waiting]:
+            waiting = self._waiting[resource]
+            while waiting and self._admits(resource, next(iter(waiting.values()))):
+                owner, writes = waiting.popitem(last=False)
+                self._holders.setdefault(resource, {})[owner] = writes
                 self._lacking[owner] -= 1
                 if not self._lacking[owner]:
                     granted.append(owner)
-            if not lock.holders:
-                del self._locks[resource]
+            if not waiting:
+                del self._waiting[resource]
         return granted

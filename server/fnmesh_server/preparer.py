@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from weakref import WeakKeyDictionary
 
 from fnmesh_graph.passes.place import Home
 from fnmesh_graph.passes.remote import KEPT_RESULT
@@ -19,6 +20,9 @@ class Preparer:
         self._catalog = catalog
         self._cluster = cluster
         self._planner = planner
+        self._last_plans: WeakKeyDictionary[Program, tuple[object, asyncio.Future[Plan]]] = (
+            WeakKeyDictionary()
+        )
 
     def hold_arguments(self, call: Call) -> None:
         for handle in call.handles.values():
@@ -30,12 +34,11 @@ class Preparer:
         call.let_go()
 
     def program(self, call: Call) -> "asyncio.Future[Program]":
-        first: dict[str, int] = {}
-        for position, handle in call.handles.items():
-            first.setdefault(handle.name, position)
-        aliases = tuple(
-            (i, first[handle.name]) for i, handle in call.handles.items() if first[handle.name] != i
-        )
+        aliases: tuple[tuple[int, int], ...] = ()
+        names = {position: handle.name for position, handle in call.handles.items()}
+        if len(set(names.values())) < len(names):
+            first = {name: position for position, name in reversed(names.items())}
+            aliases = tuple((i, first[name]) for i, name in names.items() if first[name] != i)
         return self._planner.program(call.source(), aliases)
 
     def claim(self, call: Call, program: Program, explaining: bool = False) -> Claims:
@@ -52,6 +55,19 @@ class Preparer:
         return claims
 
     def plan(self, call: Call, program: Program) -> "asyncio.Future[Plan]":
+        """Calls repeat, so each program's last answer is kept for as long as nothing moves."""
+        situation = (self._catalog.version, self._cluster.topology, call.strict, call.variables)
+        if (last := self._last_plans.get(program)) is not None and last[0] == situation:
+            call.parts = call.variables
+            return last[1]
+        planning = self._plan(call, program)
+        is_settled = all(variable.info and not variable.info.lost for variable in call.variables)
+        if is_settled and call.parts == call.variables and planning.done() and not planning.exception():
+            self._last_plans[program] = situation, planning
+        call.check_not_lost()
+        return planning
+
+    def _plan(self, call: Call, program: Program) -> "asyncio.Future[Plan]":
         cluster = self._cluster
         cluster.check_not_empty()
         call.parts, homes, layouts = [], [], {}
@@ -69,9 +85,9 @@ class Preparer:
         return self._planner.plan(program, homes, layouts, cluster.topology, call.strict)
 
     def _hold(self, call: Call, name: str) -> Variable:
-        if name not in call.held:
-            call.held[name] = self._catalog.hold(call.scope or call.namespace, name)
-        return call.held[name]
+        if (variable := call.held.get(name)) is None:
+            variable = call.held[name] = self._catalog.hold(call.scope or call.namespace, name)
+        return variable
 
     def _home(self, call: Call, variable: Variable, resource: Resource) -> Home:
         if variable.info is not None and not variable.info.lost:

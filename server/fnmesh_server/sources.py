@@ -33,15 +33,13 @@ _PARALLEL_ATTRS = {
 
 
 def function(library: Library, name: str, given: Mapping[str, AttrValue]) -> Source:
-    attrs = {key: value for key, value in given.items() if key not in _PARALLEL_ATTRS}
+    attrs = {key: given[key] for key in given if key not in _PARALLEL_ATTRS} if given else {}
 
     def capture() -> Callable[[], Graph]:
         # A copy, so that a callee that is removed now does not fail the call.
         return functools.partial(_build, Library(dict(library.entries)), Callee(name, attrs))
 
-    variant = tuple(
-        sorted((key, value.SerializeToString(deterministic=True)) for key, value in attrs.items())
-    )
+    variant = tuple([(key, attrs[key].SerializeToString(deterministic=True)) for key in sorted(attrs)])
     source = Source(name, library.entry(name).identity, variant, capture)
     return source if len(attrs) == len(given) else _with_components(source, given)
 
