@@ -10,6 +10,7 @@ their batches already, and apply their updates without locks. fnmesh's are sent 
 import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -22,7 +23,6 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 import numpy as np
 import tensorflow as tf
 import two_tower
-from runtimes import free_address
 from two_tower import BATCH, ITEMS, LEARNING_RATE, SHARDS, WIDTH
 
 import fnmesh
@@ -122,6 +122,11 @@ class PlainTowers:
 
 def uniform_part(partition_shape, partition_offset):
     return tf.random.uniform(partition_shape, -0.05, 0.05)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def on_tensorflow(users):
