@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from fnmesh.variables import VariableHandle
 from fnmesh_graph.gradients import gradient_outputs
 from fnmesh_protos.errors import invalid
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from fnmesh.functions import Function
 
 # An argument's position or name, or a variable that the call passes, or that variable's name.
-Choice: TypeAlias = int | str | VariableHandle
+Choice: TypeAlias = int | np.integer[Any] | str | VariableHandle
 
 
 class Rows(NamedTuple):
@@ -30,7 +32,7 @@ class ValueAndGradient:
         self._function, self._wrt = function, wrt
         self._names = [arg.name for arg in function.signature.input_arg]
         self._derived: dict[tuple[int, ...], Function] = {}
-        if all(isinstance(choice, int) or choice in self._names for choice in wrt):
+        if all(isinstance(choice, int | np.integer) or choice in self._names for choice in wrt):
             self.derived()
 
     def __call__(self, *args: Any, **options: Any) -> tuple[list[Tensor], list[Tensor | Rows]]:
@@ -50,11 +52,11 @@ class ValueAndGradient:
         return self._derived[positions]
 
     def _position(self, choice: Choice, args: Sequence[Any]) -> int:
-        if isinstance(choice, int):
+        if isinstance(choice, int | np.integer):
             count = len(self._names)
             if not -count <= choice < count:
                 raise invalid(f"`wrt` names argument {choice}, but {self._function.name!r} has only {count}")
-            return choice % count
+            return int(choice) % count
         if isinstance(choice, str) and choice in self._names:
             return self._names.index(choice)
         found = [
@@ -72,7 +74,7 @@ class ValueAndGradient:
 
 def value_and_grad(function: "Function", wrt: Choice | Sequence[Choice] | None = None) -> ValueAndGradient:
     """Differentiates the first result's sum: by default in the float variables, or else the float tensors."""
-    choices = [wrt] if isinstance(wrt, int | str | VariableHandle) else wrt
+    choices = [wrt] if isinstance(wrt, int | np.integer | str | VariableHandle) else wrt
     if choices is not None and not choices:
         raise invalid("`wrt` is empty; name an argument, or leave it out for the default")
     return ValueAndGradient(function, list(choices or ()))

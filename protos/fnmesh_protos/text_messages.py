@@ -19,7 +19,7 @@ def decode(content: bytes) -> str:
 def parse(text: str, message: Message, **options: Any) -> None:
     """Fills the message, or raises a ValueError that gives the place and the cause in a few words."""
     try:
-        text_format.Parse(text, message, **options | {"max_recursion_depth": _MAX_DEPTH})
+        text_format.Parse(text, message, max_recursion_depth=_MAX_DEPTH, **options)
     except RecursionError:  # unknown fields are skipped without counting their depth
         raise ValueError("the messages are nested too deeply") from None
     except text_format.ParseError as error:

@@ -336,3 +336,10 @@ def test_tracing_imports_neither_jax_nor_tensorflow():
         "print({'jax', 'tensorflow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    "value", [[np.float64(0.1)], [np.array([0.1]), np.array([0.2])], [[np.int64(1)]], []]
+)
+def test_a_list_of_numpy_values_gets_tensorflows_dtype(mesh, value):
+    np.testing.assert_array_equal(trace(lambda x: x).on(mesh)(value), tf.constant(value).numpy(), strict=True)

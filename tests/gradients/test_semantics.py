@@ -26,7 +26,7 @@ def test_integer_string_and_unconnected_inputs_get_zeros(mesh):
     assert f.vjp().name == f.vjp().name
     with pytest.raises(fnmesh.Error, match="only floats and complex numbers"):
         f.value_and_grad("count")
-    assert f.value_and_grad(-4)(*args)[1] == [5]
+    assert f.value_and_grad(np.int64(-4))(*args)[1] == [5]
     with pytest.raises(fnmesh.Error, match=r"names argument -5, but .* has only 4"):
         f.value_and_grad(-5)
     with pytest.raises(fnmesh.Error, match="neither a variable"):

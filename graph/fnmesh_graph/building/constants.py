@@ -1,7 +1,7 @@
 """Python values as tensors. Numbers and lists take any dtype that they fit; NumPy values keep their own."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,14 +52,21 @@ def as_array(value: Any, dtype: DType | None = None) -> Tensor:
             return np.asarray(value)
         dtype = STRING
     elements = _elements(value)
-    if dtype is None and not elements.size:
-        dtype = np.dtype(np.float32)
-    for candidate in PREFERRED if dtype is None else [dtype]:
+    for candidate in _candidates(value, elements) if dtype is None else [dtype]:
         if (array := _fit(elements, candidate)) is not None:
             return array
     if dtype is None:
         raise _not_a_tensor(value)
     raise invalid(f"{reprlib.repr(value)} does not fit {dtypes.name(dtype)}; change it, or add a Cast")
+
+
+def _candidates(value: Any, elements: Tensor) -> Sequence[DType]:
+    """As in TensorFlow, NumPy's floats keep their precision in a list, and its integers count as Python's."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if (own := own_dtype(value)) is not None and own.kind not in "iu":
+        return (own, *PREFERRED)
+    return PREFERRED if elements.size else [np.dtype(np.float32)]
 
 
 def _not_a_tensor(value: Any) -> Error:
