@@ -1,4 +1,4 @@
-"""The workloads that `runtimes.py` compares. Both runtimes get the FunctionDefs that TensorFlow traces.
+"""The workloads that are compared. TensorFlow and fnmesh both get the FunctionDefs that TensorFlow traces.
 
 Each takes `variable(task, value)`, which makes a variable, and returns a function and its arguments.
 """
@@ -6,6 +6,8 @@ Each takes `variable(task, value)`, which makes a variable, and returns a functi
 import keras
 import numpy as np
 import tensorflow as tf
+
+from benchmarks.runtimes.data import integers, normal
 
 ALL = {}
 
@@ -19,12 +21,18 @@ def on(task):
     return tf.device(f"/job:worker/replica:0/task:{task}/device:CPU:0")
 
 
-def normal(*shape, scale=1.0):
-    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32) * np.float32(scale)
+class Variables:
+    """Makes the workloads' variables, and remembers which worker each is for."""
 
+    def __init__(self, scope):
+        self.scope = scope
+        self.tasks = {}
 
-def integers(high, *shape):
-    return np.random.default_rng(high).integers(0, high, shape)
+    def __call__(self, task, value):
+        with self.scope(task):
+            variable = tf.Variable(value)
+        self.tasks[id(variable)] = task
+        return variable
 
 
 @workload
