@@ -23,7 +23,7 @@ installs: .venv/uv
 	$(BIN)/python scripts/check_installs.py $(OPTIONS)
 
 benchmark: .venv/benchmark
-	$(BIN)/python benchmarks/runtimes.py
+	$(BIN)/python -m benchmarks.runtimes
 
 generate: .venv/test
 	$(BIN)/python scripts/generate_protos.py
