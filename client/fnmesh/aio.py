@@ -42,7 +42,7 @@ def wrap(call: CallFuture[T]) -> "asyncio.Future[T]":
 
 
 def _run(blocking: mesh.Mesh, order: Order[T], timeout: float | None = None) -> "asyncio.Future[T]":
-    return wrap(blocking.caller.start(*order, timeout))
+    return wrap(blocking._caller.start(*order, timeout))
 
 
 class Variable(VariableHandle):
@@ -64,7 +64,7 @@ class Variable(VariableHandle):
 
 class Function:
     def __init__(self, blocking: functions.Function) -> None:
-        self.blocking = blocking
+        self._blocking = blocking
         self.name = blocking.name
         self.signature = blocking.signature
 
@@ -72,27 +72,27 @@ class Function:
         return await self.submit(*args, **options)
 
     def submit(self, *args: Any, **options: Any) -> "asyncio.Future[list[Tensor]]":
-        return wrap(self.blocking.submit(*args, **options))
+        return wrap(self._blocking.submit(*args, **options))
 
     async def explain(self, *args: Any, **options: Any) -> Plan:
-        return await asyncio.to_thread(self.blocking.explain, *args, **options)
+        return await asyncio.to_thread(self._blocking.explain, *args, **options)
 
     async def definition(self) -> FunctionDef:
-        return await asyncio.to_thread(self.blocking.definition)
+        return await asyncio.to_thread(self._blocking.definition)
 
     async def vjp(self) -> "Function":
-        return Function(await asyncio.to_thread(self.blocking.vjp))
+        return Function(await asyncio.to_thread(self._blocking.vjp))
 
     async def jvp(self) -> "Function":
-        return Function(await asyncio.to_thread(self.blocking.jvp))
+        return Function(await asyncio.to_thread(self._blocking.jvp))
 
     async def remove(self) -> None:
-        await asyncio.to_thread(self.blocking.remove)
+        await asyncio.to_thread(self._blocking.remove)
 
 
 class Signature:
     def __init__(self, blocking: models.Signature) -> None:
-        self.blocking = blocking
+        self._blocking = blocking
         self.key = blocking.key
         self.inputs = blocking.inputs
         self.outputs = blocking.outputs
@@ -101,28 +101,28 @@ class Signature:
         return await self.submit(*inputs, **named)
 
     def submit(self, /, *inputs: Mapping[str, Any], **named: Any) -> "asyncio.Future[dict[str, Tensor]]":
-        return wrap(self.blocking.submit(*inputs, **named))
+        return wrap(self._blocking.submit(*inputs, **named))
 
     async def explain(self, /, *inputs: Mapping[str, Any], **named: Any) -> Plan:
-        return await asyncio.to_thread(lambda: self.blocking.explain(*inputs, **named))
+        return await asyncio.to_thread(lambda: self._blocking.explain(*inputs, **named))
 
 
 class Model:
     def __init__(self, blocking: models.Model) -> None:
-        self.blocking = blocking
+        self._blocking = blocking
         self.name = blocking.name
         self.version = blocking.version
         twins = {key: Signature(signature) for key, signature in blocking.signatures.items()}
         self.signatures: Mapping[str, Signature] = MappingProxyType(models.Signatures(self.name, twins))
 
     async def unload(self) -> None:
-        await asyncio.to_thread(self.blocking.unload)
+        await asyncio.to_thread(self._blocking.unload)
 
 
 class Mesh:
     """Await it, or enter it with `async with`, before using it."""
 
-    blocking: mesh.Mesh
+    _blocking: mesh.Mesh
 
     def __init__(self, address: str, connect: Callable[[], mesh.Mesh]) -> None:
         self.address = address
@@ -132,30 +132,30 @@ class Mesh:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        if not hasattr(self, "blocking"):
-            self.blocking = await asyncio.to_thread(self._connect)
+        if not hasattr(self, "_blocking"):
+            self._blocking = await asyncio.to_thread(self._connect)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self.blocking.close)
+        await asyncio.to_thread(self._blocking.close)
 
     async def workers(self) -> list[mesh.Worker]:
-        return await asyncio.to_thread(self.blocking.workers)
+        return await asyncio.to_thread(self._blocking.workers)
 
     @property
     def functions(self) -> Listing[Function]:
-        return self.blocking.functions.wrapped(Function)
+        return self._blocking.functions.wrapped(Function)
 
     @property
     def variables(self) -> Listing[Variable]:
-        return self.blocking.variables.wrapped(lambda variable: Variable(self.blocking, variable.info))
+        return self._blocking.variables.wrapped(lambda variable: Variable(self._blocking, variable.info))
 
     @property
     def models(self) -> Listing[Model]:
-        return self.blocking.models.wrapped(Model)
+        return self._blocking.models.wrapped(Model)
 
     async def variable(
         self,
@@ -167,31 +167,31 @@ class Mesh:
         beside: Variable | str | None = None,
     ) -> Variable:
         new = variables.new_variable(name, device, shards, beside)
-        return Variable(self.blocking, await _run(self.blocking, variables.creation(new, value)))
+        return Variable(self._blocking, await _run(self._blocking, variables.creation(new, value)))
 
     async def drain(self, worker: str | mesh.Worker) -> mesh.Drained:
-        return await asyncio.to_thread(self.blocking.drain, worker)
+        return await asyncio.to_thread(self._blocking.drain, worker)
 
     async def register(self, source: definitions.Source, **options: Any) -> Function:
-        return Function(await asyncio.to_thread(self.blocking.register, source, **options))
+        return Function(await asyncio.to_thread(self._blocking.register, source, **options))
 
     async def register_graph(self, source: definitions.Source, **options: Any) -> Function:
-        return Function(await asyncio.to_thread(self.blocking.register_graph, source, **options))
+        return Function(await asyncio.to_thread(self._blocking.register_graph, source, **options))
 
     async def load(self, path_or_url: str | os.PathLike[str], **options: Any) -> Model:
-        return Model(await asyncio.to_thread(self.blocking.load, path_or_url, **options))
+        return Model(await asyncio.to_thread(self._blocking.load, path_or_url, **options))
 
     async def save(self, prefix: str | os.PathLike[str]) -> list[str]:
-        return await asyncio.to_thread(self.blocking.save, prefix)
+        return await asyncio.to_thread(self._blocking.save, prefix)
 
     async def restore(self, prefix: str | os.PathLike[str]) -> list[str]:
-        return await asyncio.to_thread(self.blocking.restore, prefix)
+        return await asyncio.to_thread(self._blocking.restore, prefix)
 
     async def call(self, name: str | Function, *args: Any, **options: Any) -> list[Tensor]:
         return await self.submit(name, *args, **options)
 
     def submit(self, name: str | Function, *args: Any, **options: Any) -> "asyncio.Future[list[Tensor]]":
-        return wrap(self.blocking.submit(name if isinstance(name, str) else name.name, *args, **options))
+        return wrap(self._blocking.submit(name if isinstance(name, str) else name.name, *args, **options))
 
     async def run_op(
         self,
@@ -203,10 +203,10 @@ class Mesh:
         keep: bool = False,
         **attrs: Any,
     ) -> list[Any]:
-        return await _run(self.blocking, self.blocking.op_call(op, args, attrs, device, keep), timeout)
+        return await _run(self._blocking, self._blocking._op_call(op, args, attrs, device, keep), timeout)
 
     async def read(self, tensor: RemoteTensor, *, timeout: float | None = None) -> Tensor:
-        return await wrap(tensor.start_read(timeout))
+        return await wrap(tensor._start_read(timeout))
 
 
 def connect(address: str, **options: Any) -> Mesh:

@@ -14,14 +14,14 @@ from fnmesh_protos.v1.mesh_pb2 import Outline, Value
 class Remote:
     """Something that lives on the mesh, and is passed by reference."""
 
-    def as_value(self) -> Value:
+    def _as_value(self) -> Value:
         raise NotImplementedError
 
 
 def to_value(arg: Any, packer: Packer) -> Value:
     """Arrays keep their dtypes. Python numbers and lists take those that the function wants."""
     if isinstance(arg, Remote):
-        return arg.as_value()
+        return arg._as_value()
     array, is_array = _to_array(arg)
     return packer.value(array, convertible=not is_array)
 
@@ -29,7 +29,7 @@ def to_value(arg: Any, packer: Packer) -> Value:
 def to_outline(arg: Any) -> Value:
     """For a call that is only planned. None stands for any tensor, and a small one may decide a shape."""
     if arg is None or isinstance(arg, Remote):
-        return Value() if arg is None else arg.as_value()
+        return Value() if arg is None else arg._as_value()
     array, is_array = _to_array(arg)
     if is_array and array.size > tensors.MAX_RANK:
         return Value(outline=Outline(dtype=dtypes.to_enum(array.dtype), shape=array.shape))

@@ -71,7 +71,7 @@ class CallFuture(Future[T]):
             request = CancelRequest(namespace=self._connection.namespace, call_id=self.call_id)
             try:
                 if self._connection.request(MESH["Cancel"], request, _CANCEL_PATIENCE_SECONDS).cancelled:
-                    self.settle(None)
+                    self._settle(None)
             except Error:
                 return False
         return self.cancelled()
@@ -85,13 +85,13 @@ class CallFuture(Future[T]):
                 else min(self.deadline - time.monotonic() + _DEADLINE_GRACE_SECONDS, threading.TIMEOUT_MAX)
             )
         except TimeoutError:
-            self.settle(_unanswered())
+            self._settle(_unanswered())
         except BaseException:
             self.cancel()
             raise
         return self.result()
 
-    def settle(self, outcome: "T | Error | None", *, succeeded: bool = False) -> None:
+    def _settle(self, outcome: "T | Error | None", *, succeeded: bool = False) -> None:
         """Gives the future its result, its error, or None for a cancellation. The first outcome counts."""
         if not self._settling.acquire(blocking=False):
             with contextlib.suppress(CancelledError):
@@ -104,9 +104,9 @@ class CallFuture(Future[T]):
             super().cancel()
             self.set_running_or_notify_cancel()
 
-    def refuse(self, error: Error) -> None:
+    def _refuse(self, error: Error) -> None:
         """Settles with the coordinator's own word that the call failed."""
-        self.settle(None if self._cancelling and error.code is grpc.StatusCode.CANCELLED else error)
+        self._settle(None if self._cancelling and error.code is grpc.StatusCode.CANCELLED else error)
 
 
 def _unanswered() -> Error:
@@ -232,7 +232,7 @@ class Lane:
         tag, kind = frame.tag, frame.WhichOneof("content")
         if kind == "failure":
             if call := self._take(tag):
-                call.refuse(rpc.from_failure(frame.failure))
+                call._refuse(rpc.from_failure(frame.failure))
             return
         if kind == "response":
             self._downloads[tag] = frame.response, Assembler(frame.response.results)
@@ -247,7 +247,7 @@ class Lane:
                     shared_memory.POOL.give_back(segment)
                 self._take(tag)
                 # Before its outcome is given up, or a `cancel()` could be told that it had no effect.
-                call.settle(result, succeeded=True)
+                call._settle(result, succeeded=True)
                 # A call that was sent twice may still be on its way, so its outcome must be kept.
                 if call.sends == 1 and not call.has_own_id:
                     self.settle(call.call_id, at_once=kind == "chunk")
@@ -257,7 +257,7 @@ class Lane:
         for tag in list(self._pending):
             if call := self._take(tag):
                 message = f"cannot read an answer ({exception!r}); the call may or may not have taken effect"
-                call.settle(Error(grpc.StatusCode.INTERNAL, message))
+                call._settle(Error(grpc.StatusCode.INTERNAL, message))
 
     def _take(self, tag: int) -> CallFuture[Any] | None:
         with self._lock:
@@ -279,7 +279,7 @@ class Lane:
                 error = _unanswered()
             if error is not None or call.done():
                 self._take(tag)
-                call.settle(error)
+                call._settle(error)
 
 
 def _drain(items: deque[T]) -> Iterator[T]:

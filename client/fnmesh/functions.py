@@ -45,7 +45,7 @@ class Function:
 
     def explain(self, *args: Any, **options: Any) -> Plan:
         """The plan for a call with these arguments. Variables decide its devices, and tensors its bytes."""
-        request = self.mesh.call_request(self.name, **options)
+        request = self.mesh._call_request(self.name, **options)
         given = packing.spread(request, args) or [None] * len(self.signature.input_arg)
         return explain(self.mesh, request, given)
 
@@ -66,11 +66,11 @@ class Function:
 
     def vjp(self) -> "Function":
         """A function from the N inputs and M output gradients to the N input gradients."""
-        return self.mesh.differentiate(self.name, pb.DifferentiateRequest.VJP)
+        return self.mesh._differentiate(self.name, pb.DifferentiateRequest.VJP)
 
     def jvp(self) -> "Function":
         """A function from the N inputs and their N tangents to the M outputs and their M tangents."""
-        return self.mesh.differentiate(self.name, pb.DifferentiateRequest.JVP)
+        return self.mesh._differentiate(self.name, pb.DifferentiateRequest.JVP)
 
     def value_and_grad(self, *args: Any, **options: Any) -> Any:
         from fnmesh import gradients
@@ -86,15 +86,15 @@ class Function:
 
     def on_removed(self, callback: Callable[["Function"], object]) -> None:
         """Has `callback(function)` run, on another thread, once any client has removed the function."""
-        watching.watch(self.mesh.connection, self.name, lambda: callback(self))
+        watching.watch(self.mesh._connection, self.name, lambda: callback(self))
 
     def remove(self) -> None:
         """Undoes one registration. Calls that are running finish."""
-        connection = self.mesh.connection
+        connection = self.mesh._connection
         request = pb.RemoveFunctionRequest(
             namespace=connection.namespace, call_id=connection.new_call_id(), name=self.name
         )
-        self.mesh.caller.change(MESH["RemoveFunction"], request)
+        self.mesh._caller.change(MESH["RemoveFunction"], request)
 
     def _add_to_trace(self, args: Sequence[Any], options: dict[str, Any]) -> list[tracing.Symbol]:
         active, signature = scope.current(self.name), self.signature
@@ -105,7 +105,7 @@ class Function:
                 f"{self.name} takes {len(signature.input_arg)} arguments, but the call gives {len(args)}"
             )
         inputs = [
-            given.handle_in(active)
+            given._handle_in(active)
             if dtype == dtypes.RESOURCE and isinstance(given, tracing.VariableOps)
             else symbols.as_output(given, active, dtype)
             for given, dtype in zip(args, (dtypes.from_enum(arg.type) for arg in signature.input_arg))
@@ -118,11 +118,11 @@ class Function:
 
     def _fetch(self) -> pb.GetFunctionResponse:
         request = pb.GetFunctionRequest(namespace=self.mesh.namespace, name=self.name)
-        response: pb.GetFunctionResponse = self.mesh.connection.request(MESH["GetFunction"], request)
+        response: pb.GetFunctionResponse = self.mesh._connection.request(MESH["GetFunction"], request)
         return response
 
 
 def explain(mesh: "Mesh", request: pb.CallRequest, args: Sequence[Any]) -> Plan:
     request.namespace = mesh.namespace
     request.args.extend(map(to_outline, args))
-    return Plan.from_proto(mesh.connection.request(MESH["Explain"], request))
+    return Plan.from_proto(mesh._connection.request(MESH["Explain"], request))

@@ -46,7 +46,7 @@ class ValueAndGradient:
         """The registered function behind a call. The arguments matter only if `wrt` names variables."""
         positions = tuple(self._position(choice, args) for choice in self._wrt)
         if positions not in self._derived:
-            self._derived[positions] = self._function.mesh.differentiate(
+            self._derived[positions] = self._function.mesh._differentiate(
                 self._function.name, DifferentiateRequest.VALUE_AND_GRADIENT, positions
             )
         return self._derived[positions]

@@ -57,8 +57,8 @@ class Mesh:
     """A connection to a coordinator, within one namespace. Threads may share it."""
 
     def __init__(self, connection: Connection, on_close: Callable[[], object] = lambda: None) -> None:
-        self.connection = connection
-        self.caller = Caller(connection)
+        self._connection = connection
+        self._caller = Caller(connection)
         self.address = connection.address
         self.namespace = connection.namespace
         self._on_close = on_close
@@ -74,11 +74,11 @@ class Mesh:
 
     def close(self) -> None:
         """Cancels the calls in progress. A mesh from `fnmesh.local` ends too."""
-        self.caller.close()
+        self._caller.close()
         self._on_close()
 
     def workers(self) -> list[Worker]:
-        listed = self.connection.request(MESH["ListWorkers"], pb.ListWorkersRequest()).workers
+        listed = self._connection.request(MESH["ListWorkers"], pb.ListWorkersRequest()).workers
         return [
             Worker(
                 w.name, w.pid, w.alive, tuple(w.devices), w.memory_used, w.memory_limit or None, w.draining
@@ -89,8 +89,8 @@ class Mesh:
     def drain(self, worker: str | Worker) -> Drained:
         """Moves a worker's variables, of every namespace, to the others and retires it. Calls go on."""
         name = worker if isinstance(worker, str) else worker.name
-        request = pb.DrainRequest(call_id=self.connection.new_call_id(), worker=name)
-        done = self.connection.request(MESH["Drain"], request)
+        request = pb.DrainRequest(call_id=self._connection.new_call_id(), worker=name)
+        done = self._connection.request(MESH["Drain"], request)
         return Drained(done.worker, done.heir, done.variables, done.bytes)
 
     @property
@@ -132,7 +132,7 @@ class Mesh:
         variable whose device it takes, and whose shards if the two have as many rows.
         """
         new = variables.new_variable(name, device, shards, beside)
-        return Variable(self, self.caller.run(*variables.creation(new, value)))
+        return Variable(self, self._caller.run(*variables.creation(new, value)))
 
     def snapshot(self, which: Iterable[Variable]) -> Iterator[tuple[str, int, Tensor]]:
         """The variables as they are at one moment: the name, the first row and the rows of each block.
@@ -147,11 +147,11 @@ class Mesh:
         if not library.function and not library.gradient:
             raise invalid("the library holds no function")
         request = pb.RegisterRequest(
-            namespace=self.namespace, call_id=self.connection.new_call_id(), library=library
+            namespace=self.namespace, call_id=self._connection.new_call_id(), library=library
         )
         if debug_info is not None:
             request.debug_info.ParseFromString(debug_info.SerializeToString())
-        self.caller.change(MESH["Register"], request)
+        self._caller.change(MESH["Register"], request)
         if not library.function:
             return self.functions[library.gradient[-1].function_name]
         return Function(self, copy.deepcopy(library.function[-1].signature))
@@ -195,7 +195,7 @@ class Mesh:
 
     def profile(self, path: str | os.PathLike[str]) -> Profile:
         """A block whose calls are written to `path`, as a trace for Perfetto."""
-        return Profile(self.connection, path)
+        return Profile(self._connection, path)
 
     def parallel(self, devices: Sequence[str | ParallelDevice]) -> ParallelDevice:
         """Groups devices, on any workers, into one."""
@@ -216,9 +216,9 @@ class Mesh:
         `warmup` calls, `{signature: inputs}`, have succeeded. `progress(done, total)` is told of bytes.
         """
         request = uploads.load_request(path_or_url, warmup or {})
-        request.namespace, request.call_id = self.namespace, self.connection.new_call_id()
+        request.namespace, request.call_id = self.namespace, self._connection.new_call_id()
         request.name, request.replace = name or "", replace
-        return Model(self, uploads.load(self.connection, self.connection.bulk_channel, request, progress))
+        return Model(self, uploads.load(self._connection, self._connection.bulk_channel, request, progress))
 
     def save(self, prefix: str | os.PathLike[str]) -> list[str]:
         """Has the coordinator write the variables, as they are at one moment, and returns their names."""
@@ -244,13 +244,15 @@ class Mesh:
         stay on the workers, as `RemoteTensor`s. `attrs` gives the attributes of a polymorphic function.
         With `strict_placement`, a request for a device that is absent fails.
         """
-        return self.caller.run(self.call_request(name, **options), args, self._results, timeout)
+        return self._caller.run(self._call_request(name, **options), args, self._results, timeout)
 
     def submit(
         self, name: str | Function, *args: Any, timeout: float | None = None, **options: Any
     ) -> CallFuture[list[Any]]:
         """Like `call`, but returns a future at once. Its `cancel()` also stops a call that is running."""
-        return self.caller.start(self.call_request(name, **options), args, self._results, timeout, copy=True)
+        return self._caller.start(
+            self._call_request(name, **options), args, self._results, timeout, copy=True
+        )
 
     def run_op(
         self,
@@ -263,11 +265,11 @@ class Mesh:
         **attrs: Any,
     ) -> list[Any]:
         """Runs one op like a function. Its other keywords are attributes, and a list argument is a list."""
-        return self.caller.run(*self.op_call(op, args, attrs, device, keep), timeout)
+        return self._caller.run(*self._op_call(op, args, attrs, device, keep), timeout)
 
     # For the handles and the asyncio client.
 
-    def call_request(
+    def _call_request(
         self,
         name: str | Function,
         *,
@@ -280,35 +282,39 @@ class Mesh:
             function=name if isinstance(name, str) else name.name,
             call_id=call_id,
             keep_results=keep,
-            client_id=self.connection.client_id if keep else None,
+            client_id=self._connection.client_id if keep else None,
             attrs=attrs and {key: to_attr_value(value) for key, value in attrs.items()},
             strict_placement=strict_placement,
         )
 
-    def op_call(
+    def _op_call(
         self, op: str, args: Sequence[Any], attrs: Mapping[str, Any], device: str = "", keep: bool = False
     ) -> Order[list[Any]]:
         definition, flat = single_ops.wrap(op, args, attrs, device)
-        request = self.call_request("", keep=keep)
+        request = self._call_request("", keep=keep)
         request.definition.CopyFrom(definition)
         return request, flat, self._results
 
-    def differentiate(
+    def _differentiate(
         self, name: str, mode: "pb.DifferentiateRequest.Mode", wrt: Sequence[int] = ()
     ) -> Function:
         request = pb.DifferentiateRequest(
-            namespace=self.namespace, call_id=self.connection.new_call_id(), function=name, mode=mode, wrt=wrt
+            namespace=self.namespace,
+            call_id=self._connection.new_call_id(),
+            function=name,
+            mode=mode,
+            wrt=wrt,
         )
-        return Function(self, self.caller.change(MESH["Differentiate"], request).signature)
+        return Function(self, self._caller.change(MESH["Differentiate"], request).signature)
 
     def _checkpoint(self, method: str, prefix: str | os.PathLike[str]) -> Any:
         request = pb.CheckpointRequest(
-            namespace=self.namespace, call_id=self.connection.new_call_id(), prefix=uploads.locate(prefix)
+            namespace=self.namespace, call_id=self._connection.new_call_id(), prefix=uploads.locate(prefix)
         )
-        return self.caller.change(MESH[method], request)
+        return self._caller.change(MESH[method], request)
 
     def _list(self, method: str, name: str) -> Any:
-        return self.connection.request(MESH[method], pb.ListRequest(namespace=self.namespace, name=name))
+        return self._connection.request(MESH[method], pb.ListRequest(namespace=self.namespace, name=name))
 
     def _results(self, response: pb.CallResponse, arrays: list[Tensor]) -> list[Any]:
         return arrays or [RemoteTensor(self, value.remote) for value in response.results]

@@ -61,12 +61,12 @@ class Signature:
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Tensor]:
         """Runs the signature as one transaction. `timeout` and `call_id` are as for `Mesh.call`."""
-        return self.mesh.caller.run(*self._call(inputs, named))
+        return self.mesh._caller.run(*self._call(inputs, named))
 
     def submit(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> CallFuture[dict[str, Tensor]]:
-        return self.mesh.caller.start(*self._call(inputs, named), copy=True)
+        return self.mesh._caller.start(*self._call(inputs, named), copy=True)
 
     def explain(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Plan:
         """The plan for a call. Inputs may be left out, since they decide only the bytes on its edges."""
@@ -130,8 +130,8 @@ class Model:
 
     def unload(self) -> None:
         """Frees the model's memory: at once, or when the calls that are running have finished."""
-        connection = self.mesh.connection
+        connection = self.mesh._connection
         request = pb.UnloadRequest(
             namespace=connection.namespace, call_id=connection.new_call_id(), name=self.name
         )
-        self.mesh.caller.change(MESH["Unload"], request)
+        self.mesh._caller.change(MESH["Unload"], request)

@@ -36,7 +36,7 @@ class NewVariable(Remote):
     value: Any = None
     initializer: FunctionDefLibrary | None = None
 
-    def as_value(self) -> pb.Value:
+    def _as_value(self) -> pb.Value:
         return pb.Value(variable=pb.VariableRef(name=self.name))
 
     def to_proto(self) -> pb.NewVariable:
@@ -67,7 +67,7 @@ def create(
         if function is not None:
             request.function = function.name
             request.args.extend(map(to_outline, args))
-        homes = dict(zip(absent, mesh.connection.request(MESH["Place"], request).devices))
+        homes = dict(zip(absent, mesh._connection.request(MESH["Place"], request).devices))
         with contextlib.ExitStack() as undoing:
             while absent:
                 # Those that others are beside come first.
@@ -89,7 +89,7 @@ def _create_one(mesh: "Mesh", new: NewVariable, home: str) -> Variable:
     request.device = home
     if new.initializer is not None:
         request.initializer.CopyFrom(new.initializer)
-    return Variable(mesh, mesh.caller.run(*creation(request, new.value)))
+    return Variable(mesh, mesh._caller.run(*creation(request, new.value)))
 
 
 def _delete(variable: Variable) -> None:

@@ -7,6 +7,8 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, Self
 
@@ -80,7 +82,7 @@ def _events(spans: Sequence[_Span]) -> Iterator[dict[str, Any]]:
                 start, stop = _nanoseconds(span)
                 yield {
                     "ph": "X",
-                    "name": span.name,
+                    "name": span.name.replace("/job:worker/replica:0/", ""),
                     "cat": span.category,
                     "pid": pid,
                     "tid": tid,
@@ -94,21 +96,32 @@ def _nanoseconds(span: _Span) -> tuple[int, int]:
     return round(span.start_seconds * 1e9), round((span.start_seconds + span.seconds) * 1e9)
 
 
+@dataclass
+class _Track:
+    """Its spans must nest."""
+
+    spans: list[_Span] = field(default_factory=list)
+    unfinished: list[_Span] = field(default_factory=list)  # outermost first
+
+    def fit(self, span: _Span) -> int:
+        """2 if the span belongs inside one of its own call, 1 if the track is free, and 0 if it is not."""
+        start, stop = _nanoseconds(span)
+        while self.unfinished and _nanoseconds(self.unfinished[-1])[1] <= start:
+            self.unfinished.pop()
+        if not self.unfinished:
+            return 1
+        outer = self.unfinished[-1]
+        return 2 * (outer.call_id == span.call_id and stop <= _nanoseconds(outer)[1])
+
+
 def _tracks(spans: Sequence[_Span]) -> list[tuple[str, list[_Span]]]:
-    """The spans of a track must nest, so those that overlap otherwise get tracks of their own."""
-    tracks: dict[str, list[tuple[list[_Span], list[tuple[int, str]]]]] = defaultdict(list)
+    tracks: dict[str, list[_Track]] = defaultdict(list)
     for span in spans:
         kind = "calls" if not span.process else span.device.rpartition("/device:")[2] or "variables"
         kind = "transfers" if span.category == "transfer" else kind
-        start, stop = _nanoseconds(span)
-        for track, open_spans in tracks[kind]:  # noqa: B007 (the one that fits is used below)
-            while open_spans and open_spans[-1][0] <= start:
-                open_spans.pop()
-            if not open_spans or (stop <= open_spans[-1][0] and span.call_id == open_spans[-1][1]):
-                break
-        else:
-            track, open_spans = [], []
-            tracks[kind].append((track, open_spans))
-        track.append(span)
-        open_spans.append((stop, span.call_id))
-    return [(kind, track) for kind in sorted(tracks) for track, _ in tracks[kind]]
+        track = max(tracks[kind], key=methodcaller("fit", span), default=None)
+        if track is None or not track.fit(span):
+            tracks[kind].append(track := _Track())
+        track.spans.append(span)
+        track.unfinished.append(span)
+    return [(kind, track.spans) for kind in sorted(tracks) for track in tracks[kind]]

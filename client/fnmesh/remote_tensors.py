@@ -22,8 +22,8 @@ class RemoteTensor(Remote):
         self.shape = tuple(remote.shape)
         self.device: str = remote.device
         self._id = remote.id
-        mesh.caller.hold()
-        self.free = weakref.finalize(self, mesh.caller.drop, remote.id)
+        mesh._caller.hold()
+        self.free = weakref.finalize(self, mesh._caller.drop, remote.id)
 
     def __repr__(self) -> str:
         return f"<fnmesh.RemoteTensor {dtypes.name(self.dtype)}{describe_shape(self.shape)} on {self.device}>"
@@ -31,13 +31,13 @@ class RemoteTensor(Remote):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tensor:
         return self.read()
 
-    def as_value(self) -> pb.Value:
+    def _as_value(self) -> pb.Value:
         return pb.Value(remote=pb.RemoteTensor(id=self._id))
 
     def read(self, *, timeout: float | None = None) -> Tensor:
-        return self.start_read(timeout).wait()
+        return self._start_read(timeout).wait()
 
-    def start_read(self, timeout: float | None) -> CallFuture[Tensor]:
-        return self.mesh.caller.start(
+    def _start_read(self, timeout: float | None) -> CallFuture[Tensor]:
+        return self.mesh._caller.start(
             pb.CallRequest(read_tensor=self._id), [], lambda _, results: results[0], timeout
         )

@@ -57,7 +57,7 @@ class VariableHandle(Remote):
     def __hash__(self) -> int:
         return hash(self.info.id)
 
-    def as_value(self) -> Value:
+    def _as_value(self) -> Value:
         return self._value
 
     def _read(self) -> Order[Tensor]:
@@ -70,11 +70,13 @@ class VariableHandle(Remote):
         return CallRequest(delete_variable=self._ref), [], lambda *_: None
 
     def _read_rows(self, rows: Any) -> Order[Tensor]:
-        request, args, _ = self.mesh.op_call("ResourceGather", [self, self._row_ids(rows)], {})
+        request, args, _ = self.mesh._op_call("ResourceGather", [self, self._row_ids(rows)], {})
         return request, args, lambda _, results: results[0]
 
     def _assign_rows(self, rows: Any, values: Any) -> Order[None]:
-        request, args, _ = self.mesh.op_call("ResourceScatterUpdate", [self, self._row_ids(rows), values], {})
+        request, args, _ = self.mesh._op_call(
+            "ResourceScatterUpdate", [self, self._row_ids(rows), values], {}
+        )
         return request, args, lambda *_: None
 
     def _row_ids(self, rows: Any) -> Tensor:
@@ -90,24 +92,24 @@ class Variable(tracing.VariableOps, VariableHandle):
     """A tensor that lives on a worker. Pass it to a function as a resource, or use it in a trace."""
 
     def read(self, *, timeout: float | None = None) -> Any:
-        return super().read() if tracing.is_tracing() else self.mesh.caller.run(*self._read(), timeout)
+        return super().read() if tracing.is_tracing() else self.mesh._caller.run(*self._read(), timeout)
 
     def assign(self, value: Any, *, timeout: float | None = None) -> None:
         """Replaces the value with one of the same dtype and shape."""
         if tracing.is_tracing():
             super().assign(value)
         else:
-            self.mesh.caller.run(*self._assign(value), timeout)
+            self.mesh._caller.run(*self._assign(value), timeout)
 
     def delete(self, *, timeout: float | None = None) -> None:
-        self.mesh.caller.run(*self._delete(), timeout)
+        self.mesh._caller.run(*self._delete(), timeout)
 
     def read_rows(self, rows: Any, *, timeout: float | None = None) -> Tensor:
         """The rows at some indices, or in a slice. No others leave their workers."""
-        return self.mesh.caller.run(*self._read_rows(rows), timeout)
+        return self.mesh._caller.run(*self._read_rows(rows), timeout)
 
     def assign_rows(self, rows: Any, values: Any, *, timeout: float | None = None) -> None:
-        self.mesh.caller.run(*self._assign_rows(rows, values), timeout)
+        self.mesh._caller.run(*self._assign_rows(rows, values), timeout)
 
 
 def new_variable(name: str, device: str | Sequence[str] | None, shards: int, beside: Any) -> NewVariable:
@@ -127,7 +129,7 @@ def creation(new: NewVariable, value: Any) -> Order[VariableInfo]:
 
 
 def snapshot(mesh: "Mesh", variables: Sequence[VariableHandle]) -> Iterator[tuple[str, int, Tensor]]:
-    connection = mesh.connection
+    connection = mesh._connection
     connection.check_open()
     request = SnapshotRequest(namespace=mesh.namespace, variables=[variable._ref for variable in variables])
     blocks = rpc.bind_method(connection.bulk_channel, MESH["Snapshot"])(request, metadata=connection.metadata)

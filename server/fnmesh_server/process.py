@@ -40,6 +40,8 @@ from fnmesh_storage.journal import Journal
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+# With Python's 700, planning a large graph spends a sixth of its time on collections that find nothing.
+_NEW_OBJECTS_PER_COLLECTION = 20_000
 # A socket's path has about 100 bytes.
 _MAX_FOLDER_LENGTH = 60
 # By default, gRPC cancels requests at random once a thousand wait to be taken.
@@ -53,6 +55,7 @@ def main(settings: ServerSettings) -> NoReturn:
     logs.configure(settings, "coordinator")
     buffers.keep_freed_memory()
     gc.freeze()
+    gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
     # Whoever started the process reads its first line, so what a plugin prints goes to the log.
     announcements, sys.stdout = sys.stdout, sys.stderr
     status = 0

@@ -190,7 +190,7 @@ def test_running_out_of_memory_fails_only_that_call(mesh):
     @fnmesh.trace
     def refill(size, x, variable):
         with fnmesh.device(GPU):
-            variable.assign(op.Fill([size], x))
+            op.AssignVariableOp(variable, op.Fill([size], x))
 
     with pytest.raises(fnmesh.Error) as raised:
         refill(np.int64(1 << 48), 1.0, variable)

@@ -136,4 +136,4 @@ def test_wrong_signatures_and_inputs(mesh, doubler):
 
 def test_a_private_namespace_cannot_be_named(mesh):
     with fails("INVALID_ARGUMENT", "control characters"):
-        mesh.connection.request(MESH["ListVariables"], pb.ListRequest(namespace="\1abc"))
+        mesh._connection.request(MESH["ListVariables"], pb.ListRequest(namespace="\1abc"))

@@ -83,7 +83,7 @@ def requests(server, mesh):
 def send(mesh, method, raw):
     """Whether the request was accepted."""
     try:
-        mesh.connection.channel.unary_unary(f"/fnmesh.v1.Mesh/{method}")(raw, timeout=PATIENCE)
+        mesh._connection.channel.unary_unary(f"/fnmesh.v1.Mesh/{method}")(raw, timeout=PATIENCE)
     except grpc.RpcError as error:
         assert rpc.reported_error(error) and error.code() not in BROKEN, (method, error.details(), raw)
         return False
@@ -121,7 +121,7 @@ def test_mutated_streams(mesh, requests, rng):
         pb.ClientFrame(tag=2, call=call),
         pb.ClientFrame(tag=1, chunk=bytes(8)),
     ]
-    stream = mesh.connection.channel.stream_stream("/fnmesh.v1.Mesh/CallStream")
+    stream = mesh._connection.channel.stream_stream("/fnmesh.v1.Mesh/CallStream")
     answered = 0
     for _ in range(ROUNDS):
         frames = [mutate(rng, one) if rng.random() < 0.4 else one.SerializeToString() for one in good]
@@ -135,7 +135,7 @@ def test_mutated_streams(mesh, requests, rng):
 
 
 def test_mutated_links(mesh, rng):
-    invitation = mesh.connection.request(MESH["Join"], pb.JoinRequest())
+    invitation = mesh._connection.request(MESH["Join"], pb.JoinRequest())
     hello = frame(Message(hello=Hello(secret=invitation.secret)))
     messages = [Message(join={"version": "other", "name": "w"}), Message(done=Done(attempt=1))]
     for _ in range(ROUNDS):

@@ -67,7 +67,7 @@ def negations(count):
 def test_a_small_message_cannot_declare_an_enormous_tensor(mesh, value, code):
     request = pb.CallRequest(namespace=mesh.namespace, create_variable=pb.NewVariable(name="v"), args=[value])
     with refused(code):
-        mesh.connection.request(MESH["Call"], request)
+        mesh._connection.request(MESH["Call"], request)
     assert not mesh.variables
 
 
@@ -98,7 +98,7 @@ def test_a_full_queue_refuses_calls_until_it_drains(server, mesh, accounts, gate
 def test_memory_bounds_a_worker_and_deleting_gives_it_back(mesh, accounts):
     def grow(a, b, size):
         a.assign_sub(ONE)
-        b.assign(op.Fill(size, ONE))
+        op.AssignVariableOp(b, op.Fill(size, ONE))
 
     worker = mesh.workers()[1]
     large = mesh.variable("large", np.ones(200 * MIB, np.uint8), device=SECOND)

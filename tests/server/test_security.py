@@ -106,7 +106,7 @@ def test_mutual_tls_turns_away_clients_without_a_trusted_certificate(guarded, au
 
 def test_the_link_needs_the_secret_and_a_trusted_certificate(guarded, authority, member, tmp_path):
     with guarded.connect(tls=member) as mesh:
-        invitation = mesh.connection.request(MESH["Join"], pb.JoinRequest())
+        invitation = mesh._connection.request(MESH["Join"], pb.JoinRequest())
     address = f"127.0.0.1:{invitation.link_port}"
     foreign = Authority(tmp_path, "foreign").issue("outsider")
     assert is_heard(address, Security(invitation.secret, None, member.client_context()))
@@ -137,7 +137,7 @@ def test_a_worker_joins_with_the_token_and_exchanges_tensors_over_tls(guarded, m
 def test_plain_tls_asks_for_no_certificate(authority):
     with Server(*flags(authority.issue("plain")), workers=0) as server:
         with server.connect(tls=authority.path) as mesh:
-            invitation = mesh.connection.request(MESH["Join"], pb.JoinRequest())
+            invitation = mesh._connection.request(MESH["Join"], pb.JoinRequest())
         address = f"127.0.0.1:{invitation.link_port}"
         assert is_heard(
             address, Security(invitation.secret, None, fnmesh.TLS(authority.path).client_context())

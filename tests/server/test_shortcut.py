@@ -18,7 +18,7 @@ from tests.server.support import eventually, refused
 
 def has_shortcut(mesh):
     mesh.run_op("Neg", 1.0)
-    return bool(mesh.caller._shortcuts._idle)
+    return bool(mesh._caller._shortcuts._idle)
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_it_does_not_overtake_what_was_submitted(near, accounts):
 
 def test_a_client_behind_a_proxy_stays_behind_it(server):
     with Proxy(server.port) as proxy, fnmesh.connect(proxy.address) as mesh:
-        eventually(lambda: has_shortcut(mesh) or not mesh.caller._shortcuts._is_possible)
+        eventually(lambda: has_shortcut(mesh) or not mesh._caller._shortcuts._is_possible)
         assert not has_shortcut(mesh)
 
 
@@ -71,7 +71,7 @@ def answer_to(name, *parts):
 
 
 def test_it_needs_the_secret_and_survives_bad_frames(mesh):
-    invitation = mesh.connection.request(MESH["OpenShortcut"], OpenShortcutRequest())
+    invitation = mesh._connection.request(MESH["OpenShortcut"], OpenShortcutRequest())
     frame = ClientFrame(call=CallRequest(function="absent")).SerializeToString()
     assert answer_to(invitation.name, bytes(32), shortcut.LENGTH.pack(len(frame)), frame) == b""
     for raw, problem in ((frame, "absent"), (b"\xff" * 9, "not a fnmesh.v1.ClientFrame")):

@@ -41,7 +41,7 @@ def status(
 ) -> None:
     """Show a mesh's workers, memory, calls and recent errors."""
     with fnmesh.connect(address, tls=tls_of(tls_ca, tls_cert, tls_key)) as mesh:
-        found = mesh.connection.request(_GET_STATUS, status_pb2.GetStatusRequest())
+        found = mesh._connection.request(_GET_STATUS, status_pb2.GetStatusRequest())
     if as_json:
         print_json(_as_json(found))
     else:

@@ -78,12 +78,12 @@ class ParallelDevice:
             isinstance(part, RemoteTensor) and part.device == home for part, home in zip(parts, self.devices)
         ):
             return PackedTensor(self, parts)
-        request = self.mesh.call_request("", keep=True)
+        request = self.mesh._call_request("", keep=True)
         # Python numbers take the dtype of the arrays among them.
         model = next(iter(typed.values()), parts[0])
         request.definition.CopyFrom(single_ops.wrap("Identity", [model], {}, "")[0])
         self._mark(request, [0])
-        return self.mesh.caller.start(request, parts, self._results).wait()[0]
+        return self.mesh._caller.start(request, parts, self._results).wait()[0]
 
     def replicate(self, value: Any) -> PackedTensor:
         """A packed tensor whose components all have one value."""
@@ -127,8 +127,8 @@ class ParallelDevice:
     ) -> CallFuture[Any]:
         """Like `call`, but returns a future at once. Its `cancel()` stops every component."""
         name, values, arrange = self._prepare(function, args)
-        request = self.mesh.call_request(name, keep=True, **options)
-        return self.mesh.caller.start(
+        request = self.mesh._call_request(name, keep=True, **options)
+        return self.mesh._caller.start(
             request,
             self._spread(request, values),
             lambda *answer: arrange(self._results(*answer)),
@@ -150,7 +150,7 @@ class ParallelDevice:
     def explain(self, function: AnyFunction, *args: Any, **options: Any) -> Plan:
         """The plan that `call` would follow."""
         name, values, _ = self._prepare(function, args)
-        request = self.mesh.call_request(name, keep=False, **options)
+        request = self.mesh._call_request(name, keep=False, **options)
         return explain(self.mesh, request, self._spread(request, values))
 
     def _prepare(
@@ -166,9 +166,9 @@ class ParallelDevice:
         self, op: str, args: Sequence[Any], attrs: Mapping[str, Any], timeout: float | None
     ) -> CallFuture[list[PackedTensor]]:
         definition, values = single_ops.wrap(op, args, attrs, "")
-        request = self.mesh.call_request("", keep=True)
+        request = self.mesh._call_request("", keep=True)
         request.definition.CopyFrom(definition)
-        return self.mesh.caller.start(
+        return self.mesh._caller.start(
             request, self._spread(request, values), self._results, timeout, copy=True
         )
 

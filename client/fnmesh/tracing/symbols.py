@@ -126,7 +126,7 @@ class VariableOps(Operand):
 
     __slots__ = ()
 
-    def handle_in(self, active: Scope) -> Output:
+    def _handle_in(self, active: Scope) -> Output:
         return active.capture_variable(self)
 
     def read(self) -> Any:
@@ -136,7 +136,7 @@ class VariableOps(Operand):
         return _symbol("ResourceGather", self, indices)
 
     def assign(self, value: Any) -> None:
-        op.AssignVariableOp(self, value)
+        op.AssignVariableOp(self, value, validate_shape=True)
 
     def assign_add(self, value: Any) -> None:
         op.AssignAddVariableOp(self, value)
@@ -169,7 +169,7 @@ class VariableArgument(VariableOps):
     def __repr__(self) -> str:
         return f"<traced variable {self._handle.name}: {type_name(self.dtype)}>"
 
-    def handle_in(self, active: Scope) -> Output:
+    def _handle_in(self, active: Scope) -> Output:
         return active.localize(self._handle)
 
 
@@ -195,7 +195,7 @@ def apply(name: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None = No
     lowered = []
     for position, value in enumerate(inputs):
         if isinstance(value, VariableOps) and position in handles:
-            lowered.append(value.handle_in(active))
+            lowered.append(value._handle_in(active))
             for attr in signature.attr:
                 if attr.name in ("dtype", "T") and attr.type == "type":
                     attrs.setdefault(attr.name, value.dtype)
