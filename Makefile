@@ -56,6 +56,6 @@ constraints: .venv/uv
 	$(INSTALL) --editable '.[lint]'
 	@touch $@
 
-.venv/benchmark: .venv/fnmesh
+.venv/benchmark: .venv/test
 	$(INSTALL) --editable '.[benchmark]'
 	@touch $@
