@@ -36,6 +36,11 @@ CASES = [
     *with_gradients(CONV_2D, (2, 6, 7, 3), (1, 1, 3, 4), (2, 2), dtype=np.float16),
     *with_gradients(CONV_2D, (1, 4, 5, 32), (3, 3, 32, 4), (2, 1), **UNEVEN),
     *with_gradients(CONV_2D, (1, 9, 9, 1), (7, 7, 1, 2), (2, 2)),
+    *with_gradients(CONV_2D, (2, 6, 7, 4), (3, 3, 4, 20), (1, 2)),
+    case(
+        "Conv2D", np.where(normal(1, 6, 6, 2) > 1.5, np.nan, normal(1, 6, 6, 2)), normal(3, 2, 2, 3), **PLAIN
+    ),
+    case("Conv2D", normal(2, 7, 8, 2), normal(2, 3, 2, 3), **PLAIN, dilations=[1, 3, 2, 1]),
     case("Conv2D", normal(2, 5, 5, 6), normal(2, 2, 2, 9), **PLAIN),
     case("Conv2D", normal(2, 5, 5, 3), normal(2, 2, 1, 6), **PLAIN, dilations=[1, 2, 3, 1]),
     case("Conv2D", integers(9, 1, 4, 4, 2), integers(9, 2, 2, 2, 3), **PLAIN),

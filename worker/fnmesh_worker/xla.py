@@ -1,6 +1,13 @@
 """Sets JAX up as kernels expect it. Import this before computing anything."""
 
+import os
+
 import jax
+
+# YNNPACK shares out a convolution by blocks of 64 output channels, which leaves cores idle. Eigen does not.
+_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
+if _FLAG not in (_flags := os.environ.get("XLA_FLAGS", "")):
+    os.environ["XLA_FLAGS"] = f"{_FLAG}=-individual_convolution {_flags}"
 
 jax.config.update("jax_enable_x64", True)
 # Stages already run off the event loop, so a hand-off to another thread would only add delay.

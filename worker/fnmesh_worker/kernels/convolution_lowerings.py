@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from fnmesh_worker.devices import DEVICE
@@ -19,6 +20,8 @@ _FEWEST_CHANNELS_FOR_MATMUL = 32
 # These two bound the size of unrolled code.
 _MOST_TAPS_FOR_MATMUL = 27
 _WIDEST_ROW = 11
+# Up to this many values for each stop, copying them out is faster than Eigen's way of gathering them.
+_LARGEST_PATCH = 32
 
 
 def on_cpu() -> bool:
@@ -28,9 +31,9 @@ def on_cpu() -> bool:
 def convolve(x: Array, filters: Array, window: Window) -> Array:
     if on_cpu() and _is_depthwise(x.shape, filters.shape):
         return _depthwise(x, filters, window)
-    if on_cpu() and window.tap_count == 1 and x.shape[-1] == filters.shape[-2]:
-        seen = window.seen(window.padded(x), (0,) * len(window.sizes))
-        return (_rows(seen) @ _rows(filters)).reshape(*seen.shape[:-1], -1)
+    is_thin = window.tap_count == 1 or window.tap_count * x.shape[-1] <= _LARGEST_PATCH
+    if on_cpu() and is_thin and x.shape[-1] == filters.shape[-2]:
+        return _product_of_patches(x, filters, window)
     return _native(x, filters, window)
 
 
@@ -74,6 +77,12 @@ def _native(x: Array, filters: Array, window: Window) -> Array:
         dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=x.shape[-1] // filters.shape[-2],
     )
+
+
+def _product_of_patches(x: Array, filters: Array, window: Window) -> Array:
+    padded = window.padded(x)
+    patches = jnp.concatenate([window.seen(padded, tap) for tap in np.ndindex(window.sizes)], -1)
+    return (_rows(patches) @ _rows(filters)).reshape(*patches.shape[:-1], -1)
 
 
 def _spreading_pays(filters: Array, grad: Array, window: Window) -> bool:
