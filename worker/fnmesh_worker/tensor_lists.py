@@ -1,6 +1,7 @@
 """Tensor lists: as the host holds them, and as a compiled loop does. Both are immutable."""
 
 import itertools
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnmesh_protos import dtypes
+from fnmesh_protos import buffers, dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
@@ -25,6 +26,13 @@ class ListType(NamedTuple):
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> Tensor:
     return np.full(shape, b"", dtype) if dtype == dtypes.STRING else np.zeros(shape, dtype)
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """XLA reads these without a copy."""
+    array = buffers.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    array.fill(0)
+    return array
 
 
 def zeros_like(value: Any) -> Any:
@@ -52,6 +60,10 @@ class TensorList(Opaque, kind="list"):
     @classmethod
     def from_array(cls, type: ListType, array: Tensor) -> "TensorList":
         return cls(type, len(array), array)
+
+    @classmethod
+    def repeating(cls, type: ListType, item: Tensor, length: int) -> "TensorList":
+        return cls.from_array(type, np.broadcast_to(item, (length, *item.shape)))
 
     @classmethod
     def from_items(cls, type: ListType, items: list[Any]) -> "TensorList":
@@ -104,13 +116,18 @@ class TensorList(Opaque, kind="list"):
         """The items in one array, with zeros for those that are unset and after the last."""
         if self._is_array() and self.base is not None and capacity == self.length > 0:
             return self.base[:capacity]
-        array = zeros((capacity, *element), self.type.dtype)
+        make = _aligned_zeros if dtypes.is_numeric(self.type.dtype) else zeros
+        array = make((capacity, *element), self.type.dtype)
         if self.base is not None and self.length and self.base.shape[1:] == element:
             array[: min(self.length, len(self.base))] = self.base[: self.length]
         for index, (version, item) in list(self.writes.items.items()):
             if version <= self.version and index < self.length:
                 array[index, ...] = item
         return array
+
+    def repeats(self) -> bool:
+        """Whether one array in memory stands for all of its items."""
+        return self._is_array() and self.base is not None and self.length > 1 and self.base.strides[0] == 0
 
     def _is_array(self) -> bool:
         return not self.writes.items and (self.base is None or len(self.base) >= self.length)
@@ -165,6 +182,8 @@ class TracedList(Opaque):
     # The one write to a list without a buffer. The gradient of a read adds such a list to another at
     # every step, which must not cost the whole buffer.
     only: tuple[Any, Any] | None = None
+    # In place of a buffer, the value that every item has.
+    repeated: Any = None
 
     @classmethod
     def of(cls, items: "TensorList | TracedList") -> "TracedList":
@@ -181,6 +200,8 @@ class TracedList(Opaque):
         return frozenset([] if buffer is None else [buffer.shape[1:]])
 
     def dense(self) -> Any:
+        if self.repeated is not None:
+            return jnp.broadcast_to(self.repeated, (self.capacity, *self.repeated.shape))
         if self.only is None:
             return self.buffer
         index, item = self.only
@@ -191,7 +212,9 @@ class TracedList(Opaque):
             return None
         if self.constant is not None and None not in self.constant:
             return np.array(self.constant, buffer.dtype).reshape(buffer.shape[1:])
-        item = jax.lax.dynamic_index_in_dim(buffer, index, keepdims=False)
+        item = self.repeated
+        if item is None:
+            item = jax.lax.dynamic_index_in_dim(buffer, index, keepdims=False)
         if self.constant is not None:
             checks.note_elements(item, list(self.constant))
         return item
@@ -208,12 +231,15 @@ class TracedList(Opaque):
             raise UntraceableError(
                 f"a list holds items of shape {describe_shape(buffer.shape[1:])} and others"
             )
-        return replace(self, buffer=_store(buffer, index, item), constant=None, only=None)
+        return self._holding(_store(buffer, index, item))
+
+    def _holding(self, buffer: Any) -> "TracedList":
+        return TracedList(self.type, self.capacity, buffer, self.length)
 
     def _widened(self, capacity: int) -> "TracedList":
         if (buffer := self.dense()) is not None:
             buffer = jnp.pad(buffer, [(0, capacity - self.capacity), *[(0, 0)] * (buffer.ndim - 1)])
-        return replace(self, capacity=capacity, buffer=buffer, only=None)
+        return replace(self, capacity=capacity, buffer=buffer, only=None, repeated=None)
 
     def pop(self) -> tuple["TracedList", Any]:
         return replace(self, length=self.length - 1), self.get(self.length - 1)
@@ -233,8 +259,8 @@ class TracedList(Opaque):
         if theirs.only is not None:
             index, item = theirs.only
             return ours.set(index, ours.get(index) + item)
-        total = buffer if theirs.buffer is None else buffer + theirs.buffer
-        return replace(ours, buffer=total, constant=None, only=None)
+        addend = theirs.dense()
+        return ours._holding(buffer if addend is None else buffer + addend)
 
     def parts(self) -> tuple[Any, ...]:
         raise UntraceableError("a traced list cannot leave its loop")

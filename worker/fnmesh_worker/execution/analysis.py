@@ -1,6 +1,7 @@
 """Which values of a graph are known while it is traced, and which have to be."""
 
 import math
+from collections import Counter
 
 from fnmesh_graph import ops, signatures
 from fnmesh_graph.graph import Graph, Node, Ref
@@ -59,6 +60,29 @@ def _with_sources(graph: Graph, names: set[str]) -> set[str]:
 def static_args(graph: Graph) -> list[int]:
     deciders = shape_deciders(graph)
     return [position for position, arg in enumerate(graph.args) if arg.name in deciders]
+
+
+def invariant_pushes(body: Graph) -> dict[int, Ref]:
+    """The lists to which a loop only appends the same value at every step, by position, and that value.
+
+    For its gradient, TensorFlow has a loop record its weights in this way.
+    """
+    invariant = {
+        arg.name for i, arg in enumerate(body.args) if body.passes_through(i) and arg.dtype != dtypes.VARIANT
+    }
+    for node in body.nodes:
+        repeats = node.op == "ReadVariableOp" or is_pure(node)
+        if repeats and invariant.issuperset(node.sources) and all(map(dtypes.is_numeric, node.dtypes)):
+            invariant.add(node.name)
+    uses = Counter([*body.results, *(ref for node in body.nodes for ref in node.inputs)])
+    pushes = {Ref(node.name): node.inputs for node in body.nodes if node.op == "TensorListPushBack"}
+    found = {}
+    for position, (arg, result) in enumerate(zip(body.args, body.results)):
+        if result in pushes:
+            items, item = pushes[result]
+            if items == Ref(arg.name) and uses[items] == uses[result] == 1 and item.name in invariant:
+                found[position] = item
+    return found
 
 
 def foldable(graph: Graph) -> set[str]:

@@ -19,6 +19,7 @@ from fnmesh_worker.tensor_lists import ListType, TensorList, TracedList
 _GROWTH = 4
 _LEAST_CAPACITY = 64
 _MAX_RESERVED = 4096
+_MAX_LENGTH = 2**31 - 2
 
 
 @dataclass(frozen=True)
@@ -30,48 +31,66 @@ class ListLayout:
     pushes: int = 0  # in each step
     # What all items share, as in `TracedList`. The gradient of a loop reads shapes from such lists.
     constant: tuple[int | None, ...] | None = None
+    # Whether all items are equal. The buffer is then one item, or None while the loop fills the list.
+    repeats: bool = False
 
     def enter(self, items: TensorList) -> tuple[Any, Any]:
-        buffer = None if self.element is None else items.padded(self.element, self.capacity)
-        return buffer, np.int32(len(items))
+        length = np.int32(len(items))
+        if self.element is None:
+            return None, length
+        return items.get(0) if self.repeats else items.padded(self.element, self.capacity), length
 
     def leave(self, arrays: tuple[Any, Any], before: TensorList) -> TensorList:
         buffer, length = arrays
-        return (
-            before if buffer is None else TensorList.from_array(self.type, np.asarray(buffer)[: int(length)])
-        )
+        if buffer is None:
+            return before
+        if self.repeats:
+            return TensorList.repeating(self.type, np.asarray(buffer), int(length))
+        return TensorList.from_array(self.type, np.asarray(buffer)[: int(length)])
 
     def traced(self, arrays: tuple[Any, Any]) -> TracedList:
         buffer, length = arrays
-        return TracedList(
-            self.type,
-            self.capacity,
-            buffer,
-            length if self.length is None else np.int32(self.length),
-            self.constant,
-        )
+        length = length if self.length is None else np.int32(self.length)
+        if self.repeats:
+            return TracedList(self.type, self.capacity, None, length, self.constant, repeated=buffer)
+        return TracedList(self.type, self.capacity, buffer, length, self.constant)
 
     def arrays(self, items: TracedList) -> tuple[Any, Any]:
         if self.constant is not None and items.constant is None:
             raise UntraceableError("the loop writes to a list of shapes")
-        return items.dense(), jnp.asarray(items.length, np.int32)
+        if self.repeats and self.element is not None and items.repeated is None:
+            raise UntraceableError("the loop replaces a list of equal items")
+        return items.repeated if self.repeats else items.dense(), jnp.asarray(items.length, np.int32)
 
     def has_room(self, arrays: tuple[Any, Any]) -> Any:
         return arrays[1] + self.pushes <= self.capacity
 
 
-def describe_list(items: TensorList, decides_shape: bool) -> ListLayout:
+def changes(before: tuple[Any, Any], after: tuple[Any, Any]) -> tuple[Any, Any]:
+    """What compiled code returns of a list. It would copy a buffer that it has only read."""
+    buffer, length = after
+    return None if buffer is before[0] else buffer, length
+
+
+def updated(before: tuple[Any, Any], changed: tuple[Any, Any]) -> tuple[Any, Any]:
+    buffer, length = changed
+    return before[0] if buffer is None else buffer, length
+
+
+def describe_list(items: TensorList, decides_shape: bool, gets_invariant: bool) -> ListLayout:
     """The layout of a list as it enters a loop, before it is known what the loop does to it."""
     shapes = items.item_shapes()
     if len(shapes) > 1 or not dtypes.is_numeric(items.type.dtype):
         raise UntraceableError("the list is not one array of numbers")
+    if gets_invariant and not len(items):
+        return ListLayout(items.type, None, 0, 0, repeats=True)
     element, constant = next(iter(shapes), None), None
     if decides_shape and element is not None and _could_be_shape(items.type.dtype, element):
         rows = items.padded(element, len(items)).reshape(len(items), -1 if all(element) else 0)
         shared = (rows == rows[0]).all(axis=0)
         if shared.any() or not shared.size:
             constant = tuple(int(value) if same else None for value, same in zip(rows[0], shared))
-    return ListLayout(items.type, element, len(items), len(items), constant=constant)
+    return ListLayout(items.type, element, len(items), len(items), constant=constant, repeats=items.repeats())
 
 
 def _could_be_shape(dtype: DType, element: tuple[int, ...]) -> bool:
@@ -87,11 +106,8 @@ def find_layouts(
     def probe(arrays: list[Any], entropy: Any) -> None:
         args = [fixed.get(i, value) for i, value in enumerate(arrays)]
         for i, layout in lists.items():
-            buffer = (
-                None
-                if layout.element is None
-                else jnp.zeros((layout.capacity, *layout.element), layout.type.dtype)
-            )
+            rows = () if layout.repeats else (layout.capacity,)
+            buffer = None if layout.element is None else jnp.zeros(rows + layout.element, layout.type.dtype)
             args[i] = layout.traced((buffer, None))
         with checks.tracing(entropy):
             results = body(args)
@@ -104,11 +120,14 @@ def find_layouts(
 
 
 def _settle(before: ListLayout, after: TracedList) -> ListLayout:
+    if before.repeats and before.element is None:
+        return replace(before, capacity=_MAX_LENGTH, length=None)
     buffer = after.dense()
     layout = replace(
         before,
         element=before.element if buffer is None else buffer.shape[1:],
         constant=None if after.constant is None else before.constant,
+        repeats=before.repeats and after.repeated is not None,
     )
     change = None if checks.is_traced(after.length) else int(after.length) - before.capacity
     if change == 0:

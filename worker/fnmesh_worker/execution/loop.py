@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,11 +13,12 @@ from grpc import StatusCode
 
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph
+from fnmesh_graph.passes.prune import prune
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
 from fnmesh_worker import haste
 from fnmesh_worker.execution import analysis
-from fnmesh_worker.execution.carried_lists import ListLayout, describe_list, find_layouts
+from fnmesh_worker.execution.carried_lists import ListLayout, changes, describe_list, find_layouts, updated
 from fnmesh_worker.execution.compiled import Variants, compile_function
 from fnmesh_worker.execution.piece import host_limit
 from fnmesh_worker.execution.routine import CONTROL, Routine, Step
@@ -68,6 +69,7 @@ class Loop:
         self._limit = host_limit(body, varying) if varying and self._is_innermost else -1
         self._carried = [i for i in range(len(body.args)) if not body.passes_through(i)]
         self._static = set(analysis.static_args(body))
+        self._pushed = analysis.invariant_pushes(body)
         self._variants = Variants()
 
     def __call__(self, values: list[Any]) -> Sequence[Any]:
@@ -113,16 +115,18 @@ class Loop:
         control = CONTROL.get()
         while True:
             entropy, budget, began = checks.new_entropy(), bursts.budget(), time.perf_counter()
-            steps, passed, carry = bursts.run(state, np.int64(budget), entropy)
+            steps, passed, carry, pushed = bursts.run(state, np.int64(budget), entropy)
             steps, failed = int(np.asarray(steps)), not np.asarray(passed)
             bursts.learn(steps, time.perf_counter() - began)
             if failed:
-                _, _, carry = bursts.run(state, np.int64(steps - 1), entropy)
+                _, _, carry, _ = bursts.run(state, np.int64(steps - 1), entropy)
             for i, value in zip(self._carried, carry):
-                state[i] = value
+                state[i] = updated(state[i], value) if i in layouts else value
             if failed or steps < budget or not np.asarray(state[0]):
                 break
             control.check()
+        for i, item in pushed.items():
+            state[i] = item, state[i][1]
         results = list(values)
         for i in self._carried:
             results[i] = layouts[i].leave(state[i], values[i]) if i in layouts else state[i]
@@ -137,7 +141,7 @@ class Loop:
             ):
                 raise UntraceableError
         lists = {
-            i: describe_list(value, i in self._static)
+            i: describe_list(value, i in self._static, i in self._pushed)
             for i, value in enumerate(state)
             if isinstance(value, TensorList)
         }
@@ -158,6 +162,8 @@ class Loop:
 
     def _compile(self, example: list[Any], fixed: dict[int, Any], layouts: dict[int, ListLayout]) -> _Bursts:
         carried, routine = self._carried, self._traceable
+        pushed = {i: ref for i, ref in self._pushed.items() if layouts[i].element is None}
+        invariants = traceable(prune(replace(self._body, results=tuple(pushed.values()), effects=())))
 
         def burst(state: list[Any], budget: Any, entropy: Any) -> Any:
             def goes_on(progress: Any) -> Any:
@@ -180,7 +186,12 @@ class Loop:
                 ]
                 return steps + 1, trace.passed(), carry
 
-            return jax.lax.while_loop(goes_on, step, (np.int64(0), np.True_, [state[i] for i in carried]))
+            with checks.tracing(entropy):
+                items = invariants([fixed.get(i, value) for i, value in enumerate(state)])
+            start = (np.int64(0), np.True_, [state[i] for i in carried])
+            steps, passed, carry = jax.lax.while_loop(goes_on, step, start)
+            carry = [changes(state[i], value) if i in layouts else value for i, value in zip(carried, carry)]
+            return steps, passed, carry, dict(zip(pushed, items))
 
         return _Bursts(compile_function(self._body, burst, example, np.int64(0), checks.new_entropy()))
 
