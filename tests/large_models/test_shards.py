@@ -333,3 +333,16 @@ def test_shards_outlive_a_restart_and_serve_asyncio(tmp_path):
 
     with fnmesh.local(state=tmp_path) as mesh:
         asyncio.run(check(mesh.address))
+
+
+def test_a_keras_step_never_reads_a_whole_table_that_it_looks_up(mesh):
+    embedding = tf.keras.layers.Embedding(ROWS, WIDTH)
+    embedding(IDS)
+
+    def look_up(ids):
+        embedding.embeddings.value.read_value()
+        return embedding(ids), tf.raw_ops.Shape(input=embedding.embeddings.value.read_value())
+
+    function, _, remote = register(mesh, look_up, [IDS], 1)
+    assert "ReadVariableOp" not in {node.op for node in function.explain(IDS, *remote).nodes}
+    assert_as_in_tensorflow(mesh, look_up, IDS, shards=1)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -83,28 +83,41 @@ class Attempt:
         for future in self._pending:
             future.cancel()
 
-    async def send(self, channel: int, source: str, target: str, value: Any) -> None:
-        """Waits for nothing but a first connection, and a copy from a GPU."""
+    async def send(self, channels: Sequence[int], source: str, target: str, values: Sequence[Any]) -> None:
+        """Waits for nothing but a first connection, and copies from a GPU."""
         began = time.perf_counter()
-        sequence = self._sent.get(channel, 0)
-        self._sent[channel] = sequence + 1
+        sequences = [self._sent.get(channel, 0) for channel in channels]
+        self._sent.update(zip(channels, [sequence + 1 for sequence in sequences]))
         worker, streaming = worker_of(target), None
         if worker == self._worker:
-            self.deliver(channel, sequence, value)
+            for channel, sequence, value in zip(channels, sequences, values):
+                self.deliver(channel, sequence, value)
         else:
-            value = await on_thread(np.asarray, value) if devices.on_gpu(value) else opaque.to_portable(value)
-            try:
-                link = await self._peers.link_to(worker)
-            except OSError:
-                raise peer_lost(worker) from None
-            self.sent_to.add(worker)
-            TOTALS.sent_bytes += opaque.size_of(value)
-            transfer = {"attempt": self.number, "channel": channel, "sequence": sequence}
-            if streaming := link.send(Message(transfer=transfer), [value]):
-                self.own(streaming)
+            streaming = await self._send_away(worker, channels, sequences, values)
         if profile := self.control.profile:
-            span = ("transfer", f"send to {target}", began, source, opaque.size_of(value))
+            span = ("transfer", f"send to {target}", began, source, sum(map(opaque.size_of, values)))
             when_sent(streaming, lambda: profile.add(*span))
+
+    async def _send_away(
+        self, worker: str, channels: Sequence[int], sequences: Sequence[int], values: Sequence[Any]
+    ) -> "asyncio.Task[None] | None":
+        portable = []
+        for value in values:
+            portable.append(
+                await on_thread(np.asarray, value) if devices.on_gpu(value) else opaque.to_portable(value)
+            )
+        try:
+            link = await self._peers.link_to(worker)
+        except OSError:
+            raise peer_lost(worker) from None
+        self.sent_to.add(worker)
+        TOTALS.sent_bytes += sum(map(opaque.size_of, portable))
+        message = Message()
+        message.transfer.attempt = self.number
+        message.transfer.channels.extend(channels)
+        message.transfer.sequences.extend(sequences)
+        streaming = link.send(message, portable)
+        return streaming and self.own(streaming)
 
     def deliver(self, channel: int, sequence: int, value: Any) -> None:
         if waiting := self._awaited.pop((channel, sequence), None):

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,10 +32,11 @@ class Component:
         needed = set(self._results)
         # Each with the slots of its inputs and of the values that end with it. Outputs take new slots.
         self._steps: list[tuple[_Step, list[int], set[int]]] = []
-        for node in reversed(graph.nodes):
-            inputs = [slots[ref] for ref in node.inputs]
-            dead = {*inputs, *(slots[ref] for ref in node.outputs)} - needed
-            self._steps.append((_bind(node, device), inputs, dead))
+        for nodes in reversed(list(_with_sends_together(graph.nodes))):
+            inputs = [slots[ref] for node in nodes for ref in node.inputs]
+            dead = {*inputs, *(slots[ref] for ref in nodes[0].outputs)} - needed
+            step = _send(nodes, device) if nodes[0].op == ops.SEND else _bind(nodes[0], device)
+            self._steps.append((step, inputs, dead))
             needed.update(inputs)
         self._steps.reverse()
 
@@ -48,14 +49,29 @@ class Component:
         return [values[slot] for slot in self._results]
 
 
+def _with_sends_together(nodes: Sequence[Node]) -> Iterator[list[Node]]:
+    """Each node alone, except that the sends to one device that follow a stage make one message."""
+    for is_send, run in itertools.groupby(nodes, lambda node: node.op == ops.SEND):
+        groups: dict[str, list[Node]] = {}
+        for node in run:
+            groups.setdefault(node.attrs["peer"] if is_send else node.name, []).append(node)
+        yield from groups.values()
+
+
+def _send(nodes: Sequence[Node], device: str) -> _Step:
+    channels, peer = [node.attrs["channel"] for node in nodes], nodes[0].attrs["peer"]
+
+    async def send(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
+        await attempt.send(channels, device, peer, inputs)
+        return ()
+
+    return send
+
+
 def _bind(node: Node, device: str) -> _Step:
     if node.op == ops.STAGE:
         return Stage(node.bodies[0], devices.find(device))
     bodies = [Component(body, device) for body in node.bodies]
-
-    async def send(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
-        await attempt.send(node.attrs["channel"], device, node.attrs["peer"], inputs[0])
-        return ()
 
     async def receive(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
         return [await attempt.receive(node.attrs["channel"], node.attrs["peer"], device)]
@@ -73,7 +89,6 @@ def _bind(node: Node, device: str) -> _Step:
         return values
 
     steps: dict[str, _Step] = {
-        ops.SEND: send,
         ops.RECEIVE: receive,
         ops.SHARED_CASE: branch,
         ops.SHARED_WHILE: loop,
@@ -86,7 +101,7 @@ async def _keep_pace(loop: Node, device: str, attempt: Attempt, wait: bool) -> N
     me = members.index(device)
     others = [other for other in range(len(members)) if other != me]
     for other in others:
-        await attempt.send(first + me * len(members) + other, device, members[other], _TOKEN)
+        await attempt.send([first + me * len(members) + other], device, members[other], [_TOKEN])
     for other in others if wait else ():
         await attempt.receive(first + other * len(members) + me, members[other], device)
     await asyncio.sleep(0)

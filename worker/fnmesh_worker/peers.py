@@ -16,7 +16,7 @@ class Peers:
         self,
         security: Security,
         coordinator_host: str,
-        on_transfer: Callable[[Transfer, Portable], None],
+        on_transfer: Callable[[Transfer, list[Portable]], None],
         on_lost: Callable[[str], None],
     ) -> None:
         self._security = security
@@ -63,8 +63,7 @@ class Peers:
         return made
 
     def on_message(self, link: Link, message: Message, values: list[Portable]) -> None:
-        (value,) = values
-        self._on_transfer(message.transfer, value)
+        self._on_transfer(message.transfer, values)
 
     def on_close(self, link: Link) -> None:
         if (worker := self._names.pop(link, None)) is not None:

@@ -110,9 +110,10 @@ class Worker:
             self._attempts[number] = Attempt(number, self.name, self.peers, self._working_limit)
         return self._attempts[number]
 
-    def _on_transfer(self, transfer: Transfer, value: Portable) -> None:
+    def _on_transfer(self, transfer: Transfer, values: list[Portable]) -> None:
         if attempt := self._attempt(transfer.attempt):
-            attempt.deliver(transfer.channel, transfer.sequence, opaque.from_portable(value))
+            for channel, sequence, value in zip(transfer.channels, transfer.sequences, values):
+                attempt.deliver(channel, sequence, opaque.from_portable(value))
 
     def _on_peer_lost(self, worker: str) -> None:
         """Tensors that were on their way are gone, and whoever waits for them would wait for ever."""

@@ -1,7 +1,7 @@
 """Cuts a placed graph into one component function for each device.
 
 A node's *level* is the greatest number of device crossings on a path to it. A component takes its
-levels in order: it receives what the level needs, runs the level's nodes as one stage, sends what
+levels in order: it receives what the level needs, runs the level's nodes as a stage or two, sends what
 others need, and takes its part in the level's loops and branches that span devices. A value is only
 ever received at a later level than it was sent, so components cannot wait for each other in a circle.
 """
@@ -112,8 +112,11 @@ class _Cutter:
         for level in sorted({*self._stages[device], *self._shared[device], *self._receives[device]}):
             for ref, receive in self._receives[device][level]:
                 add(receive, [ref])
-            if nodes := self._stages[device][level]:
-                add(*self._stage(nodes, level, wanted))
+            urgent, rest = self._by_urgency(self._stages[device][level])
+            wanted.update(ref for node in rest for ref in node.inputs if ref.name in urgent)
+            for name, nodes in ((f"stage:{level}", list(urgent.values())), (f"rest:{level}", rest)):
+                if nodes:
+                    add(*self._stage(name, nodes, wanted))
             for part in self._shared[device][level]:
                 add(part, self._outputs[part.name, device])
         results = [i for i, homes in enumerate(self._result_homes) if device in homes]
@@ -123,7 +126,18 @@ class _Cutter:
         )
         return Component(graph, tuple(args), tuple(results))
 
-    def _stage(self, nodes: Sequence[Node], level: int, wanted: Collection[Ref]) -> tuple[Node, list[Ref]]:
+    def _by_urgency(self, nodes: Sequence[Node]) -> tuple[dict[str, Node], list[Node]]:
+        """Heavy work that no other device waits for, such as a weight's gradient, comes after the sends."""
+        awaited: set[str] = set()
+        for node in reversed(nodes):
+            if node.name in awaited or any(ref in self._sends for ref in node.outputs):
+                awaited.update((node.name, *node.sources))
+        rest = [node for node in nodes if node.name not in awaited]
+        if not awaited or not any(node.op in ops.CONTRACTIONS for node in rest):
+            return {node.name: node for node in nodes}, []
+        return {node.name: node for node in nodes if node.name in awaited}, rest
+
+    def _stage(self, name: str, nodes: Sequence[Node], wanted: Collection[Ref]) -> tuple[Node, list[Ref]]:
         """Each stage has its own copy of the constants that it uses, so that they can be folded."""
         own = {node.name for node in nodes}
         constants = {
@@ -132,9 +146,9 @@ class _Cutter:
             for ref in node.inputs
             if ref.name in self._constants
         }
-        copies = [node for name, node in constants.items() if name not in own]
+        copies = [node for node in constants.values() if node.name not in own]
         outputs = {ref for node in nodes for ref in node.outputs if ref in wanted}
-        return group(f"stage:{level}", ops.STAGE, [*copies, *nodes], outputs, self._dtypes)
+        return group(name, ops.STAGE, [*copies, *nodes], outputs, self._dtypes)
 
     def _expand(self, nodes: Sequence[Node]) -> Iterator[Node]:
         """Notes where values are made, splits shared nodes, and adds a token for each check that crosses."""
@@ -211,10 +225,14 @@ class _Cutter:
                 crosses = ref.name in self._parts or self._homes.get(ref, "") not in ("", device)
                 level = max(level, levels.get(ref.name, 0) + crosses)
             levels[node.name] = level
-        # A free node waits for its first consumer, so that a variable's read joins the stage that uses it.
+        # A free or constant node waits for its first consumer, so that it joins the stage that uses it.
+        constant = set(self._constants)
+        for node in self._nodes:
+            if node.inputs and not node.bodies and constant.issuperset(node.sources):
+                constant.add(node.name)
         latest: dict[str, int] = {}
         for node in reversed(self._nodes):
-            if node.op in ops.FREE and node.op not in ops.SHAPE_READERS:
+            if node.name in constant or (node.op in ops.FREE and node.op not in ops.SHAPE_READERS):
                 levels[node.name] = max(levels[node.name], latest.get(node.name, 0))
             for name in node.after:
                 latest[name] = 0

@@ -12,40 +12,46 @@ from fnmesh_graph.passes.constants import is_row_gather, producer, without_unuse
 def read_only_rows(graph: Graph) -> Graph:
     """A variable that is also used whole is read as before."""
     nodes = {node.name: node for node in graph.nodes}
-    reads = {node.name: read for node in graph.nodes if (read := _gathered_read(node, nodes))}
-    if reads:
-        whole = [
-            ref for node in graph.nodes if node.op != "Identity" for ref in node.inputs[node.name in reads :]
-        ]
-        used_whole = {producer(ref, nodes) for ref in (*whole, *graph.results)}
-        reads = {name: read for name, read in reads.items() if read not in used_whole}
-    if not reads and not any(node.bodies for node in graph.nodes):
+    reads = {node.name: read for node in graph.nodes if (read := _read_in_part(node, nodes))}
+    looked_up = {reads[name].inputs[0] for name in reads if nodes[name].op != "Shape"}
+    looked_up |= {node.inputs[0] for node in graph.nodes if node.op == "ResourceGather"}
+    if not looked_up and not any(node.bodies for node in graph.nodes):
         return graph
-    rewritten = [
-        _fused(node, reads[node.name]) if node.name in reads else _with_bodies(node) for node in graph.nodes
+    whole = [
+        ref for node in graph.nodes if node.op != "Identity" for ref in node.inputs[node.name in reads :]
     ]
-    optional = {read.name for read in reads.values()} | {
-        node.name for node in graph.nodes if reads and node.op in ("Identity", "Const")
+    used_whole = {producer(ref, nodes) for ref in (*whole, *graph.results)}
+    # A trace also keeps reads that nothing uses. They could fail only where the lookup does.
+    spared = {
+        node.name
+        for node in graph.nodes
+        if node.op == "ReadVariableOp" and node.inputs[0] in looked_up and node not in used_whole
     }
+    rewritten = [
+        _fused(node, reads[node.name])
+        if node.name in reads and reads[node.name].name in spared
+        else _with_bodies(node)
+        for node in graph.nodes
+    ]
+    optional = spared | {node.name for node in graph.nodes if spared and node.op in ("Identity", "Const")}
     return replace(graph, nodes=without_unused(rewritten, graph.results, optional))
 
 
-def _gathered_read(node: Node, nodes: dict[str, Node]) -> Node | None:
-    if node.op not in ("Gather", "GatherV2") or node.must_compile or not is_row_gather(node, nodes):
+def _read_in_part(node: Node, nodes: dict[str, Node]) -> Node | None:
+    """The read of which the node takes only some rows, or the shape."""
+    takes_rows = node.op in ("Gather", "GatherV2") and is_row_gather(node, nodes)
+    if node.must_compile or not (takes_rows or node.op == "Shape"):
         return None
     read = producer(node.inputs[0], nodes)
     return read if read is not None and read.op == "ReadVariableOp" else None
 
 
-def _fused(gather: Node, read: Node) -> Node:
-    attrs = {
-        "batch_dims": 0,
-        "validate_indices": True,
-        "dtype": read.attrs["dtype"],
-        "Tindices": gather.attrs["Tindices"],
-    }
-    inputs = (read.inputs[0], gather.inputs[1])
-    return replace(gather, op="ResourceGather", inputs=inputs, attrs=attrs, after=gather.after + read.after)
+def _fused(node: Node, read: Node) -> Node:
+    node = replace(node, inputs=(*read.inputs, *node.inputs[1:2]), after=node.after + read.after)
+    if node.op == "Shape":
+        return replace(node, op="VariableShape")
+    attrs = {"batch_dims": 0, "validate_indices": True, "dtype": read.attrs["dtype"]}
+    return replace(node, op="ResourceGather", attrs={**node.attrs, **attrs})
 
 
 def _with_bodies(node: Node) -> Node:

@@ -273,11 +273,11 @@ class Restore(_message.Message):
     def __init__(self, resource: _Optional[int] = ..., edits: bool = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("attempt", "channel", "sequence")
+    __slots__ = ("attempt", "channels", "sequences")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
-    CHANNEL_FIELD_NUMBER: _ClassVar[int]
-    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     attempt: int
-    channel: int
-    sequence: int
-    def __init__(self, attempt: _Optional[int] = ..., channel: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+    channels: _containers.RepeatedScalarFieldContainer[int]
+    sequences: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, attempt: _Optional[int] = ..., channels: _Optional[_Iterable[int]] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...

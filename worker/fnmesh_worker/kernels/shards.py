@@ -20,17 +20,21 @@ _DRAWS = {
 }
 
 
-def _row_ids(indices: Tensor, nd: bool) -> Tensor:
+def _row_ids(indices: Tensor, nd: bool, rows: int, drops_negative: bool = False) -> Tensor:
+    """Checked, and unsigned, so that one comparison tells whether each lies in a range."""
     if nd:
         require(
             indices.ndim > 0 and indices.shape[-1] > 0, "each index of a sharded variable must name a row"
         )
-    return (indices[..., 0] if nd else indices).astype(np.int64, copy=False)
+    ids = (indices[..., 0] if nd else indices).astype(np.int64, copy=False)
+    if ids.view(np.uint64).max(initial=0) >= rows:
+        require_in_range(np.maximum(ids, 0) if drops_negative else ids, rows)
+    return ids.view(np.uint64)
 
 
 def _own(indices: Tensor, ids: Tensor, nd: bool, start: int, stop: int) -> tuple[Tensor, Tensor]:
     """The shard's indices, and which of all the indices those are."""
-    is_own = (ids >= start) & (ids < stop)
+    is_own = ids - np.uint64(start) < stop - start
     local = indices[is_own]
     if len(local):
         (local[:, 0] if nd else local)[...] -= start
@@ -39,9 +43,7 @@ def _own(indices: Tensor, ids: Tensor, nd: bool, start: int, stop: int) -> tuple
 
 @host_kernel(shard_ops.OWN_IDS)
 def own_ids(indices: Tensor, *, nd: bool, start: int, stop: int, rows: int) -> Tensor:
-    ids = _row_ids(indices, nd)
-    require_in_range(ids, rows)
-    return _own(indices, ids, nd, start, stop)[0]
+    return _own(indices, _row_ids(indices, nd, rows), nd, start, stop)[0]
 
 
 @host_kernel(shard_ops.OWN_ROWS)
@@ -50,8 +52,7 @@ def own_rows(
 ) -> tuple[Tensor, Tensor]:
     if nd and indices.ndim == 1:
         indices = indices[:, None]
-    ids = _row_ids(indices, nd)
-    require_in_range(np.maximum(ids, 0) if drops_negative else ids, rows)
+    ids = _row_ids(indices, nd, rows, drops_negative)
     require(
         not values.ndim or values.shape[: ids.ndim] == ids.shape,
         lambda: (
@@ -67,8 +68,9 @@ def own_rows(
 @loop_kernel(shard_ops.STITCH)
 def stitch(xp: Xp, indices: Array, found: list[Array], *, nd: bool, bounds: tuple[int, ...]) -> Array:
     ids = indices[..., 0] if nd else indices
-    order = xp.argsort(xp.searchsorted(xp.asarray(bounds), ids.ravel(), side="right"), stable=True)
-    return xp.concatenate(found)[xp.argsort(order)].reshape(ids.shape + found[0].shape[1:])
+    owners = xp.searchsorted(xp.asarray(bounds), ids.ravel(), side="right").astype(np.int16)
+    places = xp.argsort(xp.argsort(owners, stable=True))
+    return xp.concatenate(found).take(places, axis=0).reshape(ids.shape + found[0].shape[1:])
 
 
 def _has_all_rows(shape: tuple[int, ...], rank: int, rows: int, broadcasts: bool) -> bool:

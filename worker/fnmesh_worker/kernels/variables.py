@@ -156,8 +156,10 @@ def _scatter_on_host(state: State, ids: Array, updates: Array, combine: Any) -> 
     values = rows.gather(np, state, unique)
     combine(values, updates.take(order[is_first], axis=0), out=values)
     if len(unique) < len(ids):
-        # Only the repeats pay for `at`, which is slow on rows.
-        combine.at(values, np.searchsorted(unique, ids[~is_first]), updates[order[~is_first]])
+        # Only the repeats pay for `at`, which is quick only on a vector.
+        width = values[0].size
+        places = np.searchsorted(unique, ids[~is_first])[:, None] * width + np.arange(width)
+        combine.at(values.reshape(-1), places.ravel(), updates.take(order[~is_first], axis=0).ravel())
     return rows.assign(np, state, unique, values)
 
 
