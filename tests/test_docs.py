@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("docs/client.md", "its resource lives here"),
         ("docs/keras.md", "[1. 5.]"),
         ("docs/large-models.md", "[7. 2. 1.]"),
+        ("docs/contributing.md", "(Ref(name='x', output=0),)"),
         ("docs/gradients.md", "86.0 [0 2] [6. 8.]"),
         ("docs/checkpoints.md", "['total'] 2.0"),
         ("docs/parallel.md", "[3. 6.]"),

@@ -67,6 +67,7 @@ class Link(asyncio.BufferedProtocol):
     def __init__(self, listener: Listener, expected_secret: bytes | None = None) -> None:
         self.listener = listener
         self.closed = False
+        self.shares_memory = False
         self.heard = False  # set by any bytes that arrive, for whoever watches for silence
         self._expected_secret = expected_secret
         self._staging = memoryview(bytearray(_STAGING_BYTES))

@@ -77,9 +77,9 @@ class Intake:
         self.calls += 1
         self.admitted += 1
         self._bytes += size
-        return Ticket(
-            self, request, size, self._loop.time() + seconds if 0 < seconds < _FOR_EVER_SECONDS else None
-        )
+        # The loop's clock counts in milliseconds, and a call that has no time left must not start.
+        deadline = self._loop.time() + seconds // 0.001 / 1000 if 0 < seconds < _FOR_EVER_SECONDS else None
+        return Ticket(self, request, size, deadline)
 
     def settle(self, notice: Notice) -> None:
         """Forgets the outcomes of calls that will not be sent again."""
