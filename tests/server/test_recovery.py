@@ -34,6 +34,16 @@ def test_a_killed_worker_fails_its_calls_at_once_and_its_variables_are_lost(serv
         accounts.b.read()
 
 
+def test_a_lost_shard_loses_its_variable(server, mesh):
+    table = mesh.variable("table", np.arange(4), [FIRST, SECOND], shards=2)
+    await_workers(mesh, 2, replacing=server.signal_worker(mesh, 1))
+    for use in (table.read, lambda: table.read_rows([0])):
+        with refused("DATA_LOSS", "'table' was lost"):
+            use()
+    table.delete()
+    assert mesh.variable("table", np.arange(4), shards=2).read_rows([3]) == [3]
+
+
 def test_a_frozen_worker_counts_as_dead_and_a_busy_one_does_not(server, mesh, accounts):
     def hog(seconds):
         with fnmesh.device(FIRST):

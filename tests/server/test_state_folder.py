@@ -64,9 +64,15 @@ def test_a_folder_in_format_1_opens(tmp_path):
     same = field(1, field(1, b"same") + field(2, x) + field(3, y)) + field(4, field(1, b"y") + field(2, b"x"))
     info = field(1, b"v") + field(2, 77) + field(3, device) + field(4, float32) + field(5, 3) + field(6, 12)
     edits = (0, 4, 2, *b"rows", int64, 8, 1, 1, float32, 4, 1, 1)
+    row = field(3, device) + field(4, float32) + field(5, 1) + field(6, 4)
+    first, second = field(1, b"s") + row + 2 * field(8, field(1, 1)), field(1, b"s\x021") + row
     write_format_1(
         tmp_path,
         [
+            ("variable/50", record(default + field(2, first) + field(3, 50))),
+            ("value/50", record(b"", (float32, 4, 1, 1), np.float32([5]))),
+            ("variable/51", record(default + field(2, second) + field(3, 51))),
+            ("value/51", record(b"", (float32, 4, 1, 1), np.float32([6]))),
             (f"function/{json.dumps(['default', 'same'])}", record(default + field(2, same) + field(3, 1))),
             ("variable/42", record(default + field(2, info) + field(3, 42) + field(4, 128))),
             ("value/42", record(b"", (float32, 12, 1, 3), np.float32([1, 2, 3]))),
@@ -79,6 +85,7 @@ def test_a_folder_in_format_1_opens(tmp_path):
     )
     with fnmesh.local(workers=1, state=tmp_path) as mesh:
         assert mesh.variables["v"].read().tolist() == [1, 20, 3]
+        assert (list(mesh.variables), mesh.variables["s"].read().tolist()) == (["s", "v"], [5, 6])
         assert mesh.call("same", 4.0) == [4]
         assert mesh.call("same", 4.0, call_id="paid") == [9]
         mesh.variables["v"].assign([4, 5, 6])
@@ -95,7 +102,7 @@ def fill_the_disk(folder):
 
     @fnmesh.trace
     def grow(variable, value):
-        variable.assign(value)
+        fnmesh.op.AssignVariableOp(variable, value)
 
     piece = np.ones(1 << 19, np.uint8)
     with fnmesh.local(workers=1, state=folder) as mesh:
