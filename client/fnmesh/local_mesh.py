@@ -40,8 +40,8 @@ def local(
     """
     if workers < 1:
         raise invalid(f"a mesh needs at least one worker, not {workers}")
-    if memory is not None and memory <= 0:
-        raise invalid(f"memory must be a positive number of bytes, not {memory}")
+    if memory is not None and (isinstance(memory, str) or memory <= 0):
+        raise invalid(f"memory must be a positive number of bytes, such as 8 << 30 for 8 GiB, not {memory!r}")
     if gpus < 0:
         raise invalid(f"gpus is the number for each worker, so it cannot be {gpus}")
     if cpu_devices < 1:

@@ -15,7 +15,7 @@ from fnmesh_protos.chunks import Assembler
 from fnmesh_protos.shortcut import LENGTH
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, OpenShortcutRequest, ServerFrame
 
-# A call that takes longer is awaited on a stream, which notices a coordinator that has stopped responding.
+# After so long a silence the call goes on by a stream, which knows when to give up on a coordinator.
 _PATIENCE = struct.pack("ll", 2, 0)
 _MAX_IDLE = 32
 
@@ -39,7 +39,9 @@ class Shortcut:
     def exchange(self, frame: ClientFrame) -> tuple[ServerFrame, Assembler]:
         raw = frame.SerializeToString()
         self._socket.sendall(LENGTH.pack(len(raw)) + raw, socket.MSG_NOSIGNAL)
-        answer = ServerFrame.FromString(self._read(LENGTH.unpack(self._read(LENGTH.size))[0]))
+        while not (size := LENGTH.unpack(self._read(LENGTH.size))[0]):
+            pass
+        answer = ServerFrame.FromString(self._read(size))
         download = Assembler(answer.response.results)
         for buffer in download.unfilled:
             self._fill(buffer)

@@ -17,13 +17,13 @@ _OPERAND = (
 
 # Those of the indices that fall in a shard, counted from its first row.
 OWN_IDS = internal("_OwnIds", _INDICES + _LOCAL + _INDEXING + _SHARD)
-# The same, with their values. With `drops_negative`, a negative index is no error.
+# The same, with their values. A segment sum, which drops negative indices, gives the rank that it must have.
 OWN_ROWS = internal(
     "_OwnRows",
     _INDICES
     + 'input_arg { name: "values" type_attr: "T" } '
     + _LOCAL
-    + 'output_arg { name: "own" type_attr: "T" } attr { name: "drops_negative" type: "bool" }'
+    + 'output_arg { name: "own" type_attr: "T" } attr { name: "sums_to_rank" type: "int" }'
     + _T
     + _INDEXING
     + _SHARD,

@@ -13,7 +13,7 @@ from fnmesh_protos.tls import TLS
 from fnmesh_protos.v1.mesh_pb2 import Failure
 
 # Or gRPC prints a line whenever a coordinator goes away. It reads this when first used.
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 TOKEN_VARIABLE = "FNMESH_TOKEN"
 FAILURE_TRAILER = "fnmesh-error-bin"

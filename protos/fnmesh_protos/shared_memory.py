@@ -50,6 +50,9 @@ class _Idleness:
 
     def __init__(self, on_idle: Callable[[], object]) -> None:
         self._on_idle = on_idle
+        self.reset()
+
+    def reset(self) -> None:
         self._lock = threading.Lock()
         self._is_fresh = self._is_watching = False
 
@@ -74,6 +77,9 @@ class Pool:
     """Segments are used again while they are in demand, since fresh pages cost more than the copy."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._lock = threading.Lock()
         self._free: list[Segment] = []
         self._lent: weakref.WeakSet[Segment] = weakref.WeakSet()
@@ -195,3 +201,15 @@ def is_within_reach(reference: bytes) -> bool:
     except Error:
         return False
     return True
+
+
+def _forget_the_parent() -> None:
+    """Or a forked child would write into the same segments as its parent and its siblings."""
+    POOL.reset()
+    _mappings.clear()
+    _mappings_idleness.reset()
+    probe.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parent)

@@ -2,6 +2,7 @@
 
 It carries one call at a time. The client first sends the secret that the OpenShortcut RPC gave it. Then each
 side sends frames of a CallStream, each after its length, and the bytes of large results follow theirs raw.
+While a call lasts, the coordinator sends a length of 0 every second.
 """
 
 import os

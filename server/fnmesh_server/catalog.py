@@ -106,6 +106,7 @@ class Catalog:
     def __init__(self) -> None:
         self._namespaces: dict[str, Namespace] = {}
         self.bytes_held: Counter[str] = Counter()  # by worker
+        self.staging: set[str] = set()  # the private namespaces that are still being filled
         self.version = 0  # changes whenever any variable comes, goes, moves or changes its shape
 
     def view(self, namespace: str) -> Namespace:

@@ -156,6 +156,7 @@ class Cluster:
             worker.link.send(Message(retire=True))
             worker.link.finish()
         self._events.on_worker_down(worker, "was drained")
+        log.info("%s has retired", worker.name)
         if worker.process is not None:
             worker.process.kill()
             while not worker.process.has_ended():
@@ -257,6 +258,7 @@ class Cluster:
             link.close()
             return
         worker.alive = True
+        log.info("%s is up", worker.name)
         self._update_devices()
         self._events.on_worker_up(worker)
 

@@ -73,6 +73,8 @@ class Drainer:
     async def _move(self, worker: Worker, variable: Variable, home: str, response: DrainResponse) -> None:
         if variable.info is None or devices.worker_of(variable.device) != worker.name:
             return
+        if variable.namespace in self._catalog.staging:
+            return  # a restore takes it without its lock, so it waits for a later round
         size, arrival = (
             variable.info.size,
             self._catalog.hold(variable.namespace, f"{TRANSIENT}arrival/{new_id()}"),

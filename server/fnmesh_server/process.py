@@ -133,7 +133,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         starting.add_done_callback(
             lambda _: stopping.set() if starting.cancelled() or starting.exception() else None
         )
-        keeping_time = asyncio.create_task(_keep_time(settings, coordinator, intake, stopping))
+        keeping_time = asyncio.create_task(_keep_time(settings, coordinator, shortcuts, stopping))
         await stopping.wait()
         if not starting.cancel():
             starting.result()
@@ -242,15 +242,16 @@ def _bind(server: grpc.aio.Server, settings: ServerSettings, folder: str) -> str
 
 
 async def _keep_time(
-    settings: ServerSettings, coordinator: Coordinator, intake: Intake, stopping: asyncio.Event
+    settings: ServerSettings, coordinator: Coordinator, shortcuts: Shortcuts, stopping: asyncio.Event
 ) -> None:
-    admitted = trimmed = 0
+    intake, admitted, trimmed = shortcuts.intake, 0, 0
     while True:
         for _ in range(round(1 / _POLL_SECONDS)):
             await asyncio.sleep(_POLL_SECONDS)
             if settings.parent and os.getppid() != settings.parent:
                 stopping.set()
         coordinator.tick()
+        shortcuts.tick()
         if admitted == intake.admitted != trimmed and not intake.calls:
             trimmed = admitted
             buffers.release_freed_memory()

@@ -30,6 +30,11 @@ class Shortcuts:
         address = shortcut.address_of(self.invitation.name)
         self._server = await asyncio.get_running_loop().create_unix_server(lambda: _Connection(self), address)
 
+    def tick(self) -> None:
+        """A second has passed."""
+        for connection in self.busy:
+            connection.reassure()
+
     async def finish(self) -> None:
         """Waits until the calls in progress have been answered."""
         while self.busy:
@@ -65,6 +70,10 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_call()
+
+    def reassure(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(LENGTH.pack(0))
 
     def _take_secret(self) -> bool:
         if len(self._unread) >= shortcut.SECRET_BYTES:

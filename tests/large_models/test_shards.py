@@ -170,6 +170,30 @@ def test_assembling_a_table_is_refused_by_the_name_of_the_node(mesh, use, node):
     assert (raised.value.code, raised.value.node) == (StatusCode.INVALID_ARGUMENT, node)
 
 
+def test_one_draw_of_random_numbers_is_the_same_for_all_who_use_it(mesh):
+    a, b = tf.Variable(table_values()), tf.Variable(table_values())
+
+    def shake():
+        noise = tf.random.uniform([ROWS, WIDTH])
+        a.assign_add(noise)
+        b.assign(b + noise)
+
+    function, _, remote = register(mesh, shake, [], 3)
+    function(*remote)
+    np.testing.assert_array_equal(remote[0].read(), remote[1].read())
+
+
+def test_a_sum_that_broadcasts_along_the_columns_is_not_cut_by_rows(mesh):
+    table = tf.Variable(table_values(shape=(ROWS, 1)))
+
+    def scale(ids):
+        return tf.reduce_sum(table * tf.math.unsorted_segment_sum(tf.ones([2, 3]), ids, ROWS), 1)
+
+    function, _, remote = register(mesh, scale, [IDS], 3)
+    with refused("INVALID_ARGUMENT", "give it the variable's shape"):
+        function(IDS, *remote)
+
+
 def test_a_bad_index_fails_the_call_on_every_shard(mesh):
     table = mesh.variable("table", table_values(), shards=3)
     for bad in (ROWS, -1):
@@ -186,7 +210,7 @@ def test_it_is_one_variable_to_its_user(mesh):
     assert len({shard.device for shard in table.shards}) == 3
     assert [w.memory_used for w in mesh.workers()] == [shard.rows * 4096 for shard in table.shards]
     table.assign(values[::-1])
-    table.assign_rows(slice(1, 3), 0.0)
+    table.assign_rows(1, 0.0)
     np.testing.assert_array_equal(
         table.read_rows([0, 1, len(values) - 1]), [values[-1], 0 * values[0], values[0]]
     )

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -30,6 +32,19 @@ def test_a_pool_lends_only_so_much():
     assert taken[-1] is None
     del taken
     assert pool.take(1) is not None
+
+
+def test_a_forked_child_has_segments_of_its_own():
+    program = """
+import os
+from fnmesh_protos.shared_memory import POOL
+POOL.give_back(segment := POOL.take(5000))
+if not os.fork():
+    print(POOL.take(5000).reference != segment.reference, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
 
 
 def test_a_reference_opens_nothing_but_a_segment():

@@ -101,3 +101,18 @@ def test_a_joined_worker_hands_over_its_tables_and_ends_and_another_takes_its_na
         with Command("worker", "--join", server.address, *PLUGIN):
             await_workers(mesh, 2)
             assert "task:1" in mesh.variable("again", 1, "/task:1").device
+
+
+def test_a_drain_during_a_restore_loses_nothing(tmp_path):
+    values = np.arange(24 << 20, dtype=np.int32).reshape(-1, 1024)
+    with fnmesh.local(workers=2) as mesh, ThreadPoolExecutor(1) as thread:
+        table = mesh.variable("table", values, shards=2)
+        mesh.save(tmp_path / "ckpt")
+        table.assign_rows([0, len(values) - 1], -1)
+        held = sum(worker.memory_used for worker in mesh.workers())
+        restoring = thread.submit(mesh.restore, tmp_path / "ckpt")
+        while not restoring.done() and sum(worker.memory_used for worker in mesh.workers()) == held:
+            pass
+        mesh.drain("/task:0")
+        assert restoring.result() == ["table"]
+        np.testing.assert_array_equal(table.read(), values)

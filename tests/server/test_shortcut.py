@@ -1,8 +1,9 @@
 """Blocking calls from the coordinator's own machine skip gRPC, and keep every promise."""
 
+import signal
 import socket
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from fnmesh.connection import MESH
 from fnmesh_protos import shortcut
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, OpenShortcutRequest, ServerFrame
 from tests.faults.proxy import Proxy
-from tests.server.functions import move, move_through_gate, register
-from tests.server.support import eventually, refused
+from tests.server.functions import Accounts, move, move_through_gate, register
+from tests.server.support import Server, eventually, refused
 
 
 def has_shortcut(mesh):
@@ -38,13 +39,33 @@ def test_tensors_of_every_size_go_there_and_back(near, size):
     assert has_shortcut(near)
 
 
-def test_a_long_call_goes_on_by_a_stream_and_takes_effect_once(near, accounts, gate):
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_long_call_takes_effect_once_even_if_the_coordinator_stalls(server, near, accounts, gate, stalls):
+    def hold_up():
+        gate.await_arrivals()
+        server.process.send_signal(signal.SIGSTOP if stalls else signal.SIGCONT)
+        time.sleep(2.5)
+        server.process.send_signal(signal.SIGCONT)
+        gate.open()
+
     function = register(near, move_through_gate, accounts.a, accounts.b, gate.path)
-    opening = threading.Thread(target=lambda: (gate.await_arrivals(), time.sleep(2.5), gate.open()))
-    opening.start()
-    assert function(accounts.a, accounts.b, gate.path) == [1]
-    opening.join()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(hold_up)
+        assert function(accounts.a, accounts.b, gate.path) == [1]
     assert (accounts.read(), gate.arrivals) == ((99, 1), 1)
+
+
+def test_a_long_call_is_answered_through_a_shutdown(gate):
+    with Server() as server, server.connect() as mesh, ThreadPoolExecutor(1) as thread:
+        accounts = Accounts(mesh)
+        eventually(lambda: has_shortcut(mesh))
+        function = register(mesh, move_through_gate, accounts.a, accounts.b, gate.path)
+        call = thread.submit(function, accounts.a, accounts.b, gate.path)
+        gate.await_arrivals()
+        server.process.terminate()
+        time.sleep(2.5)
+        gate.open()
+        assert call.result(30) == [1]
 
 
 def test_it_does_not_overtake_what_was_submitted(near, accounts):

@@ -48,7 +48,7 @@ class Registry:
                 raise Error(
                     StatusCode.ALREADY_EXISTS,
                     f"a model is already named {name!r}; "
-                    "pass replace=True, unload it, or choose another name",
+                    "pass replace=True (--replace in a shell), unload it, or choose another name",
                 )
             progress = loading.Progress(send)
             async with Staging(self._coordinator, progress.advance) as staging:

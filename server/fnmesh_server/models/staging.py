@@ -45,13 +45,17 @@ class Staging:
         self._flying: deque[tuple[Call, int]] = deque()
 
     async def __aenter__(self) -> Self:
+        self._coordinator.catalog.staging.add(self.scope)
         return self
 
     async def __aexit__(self, *failure: object) -> None:
         while self._flying:
             self._coordinator.abandon(self._flying.pop()[0])
-        if not self.kept:
-            await uninterrupted(empty_scope(self._coordinator, self.scope))
+        try:
+            if not self.kept:
+                await uninterrupted(empty_scope(self._coordinator, self.scope))
+        finally:
+            self._coordinator.catalog.staging.discard(self.scope)
 
     async def store(self, name: str, tensor: TensorSlice, device: str) -> None:
         """Starts to give a variable its value. A large one is never whole outside its worker."""

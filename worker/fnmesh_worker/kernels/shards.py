@@ -48,11 +48,13 @@ def own_ids(indices: Tensor, *, nd: bool, start: int, stop: int, rows: int) -> T
 
 @host_kernel(shard_ops.OWN_ROWS)
 def own_rows(
-    indices: Tensor, values: Tensor, *, nd: bool, drops_negative: bool, start: int, stop: int, rows: int
+    indices: Tensor, values: Tensor, *, nd: bool, sums_to_rank: int, start: int, stop: int, rows: int
 ) -> tuple[Tensor, Tensor]:
     if nd and indices.ndim == 1:
         indices = indices[:, None]
-    ids = _row_ids(indices, nd, rows, drops_negative)
+    ids = _row_ids(indices, nd, rows, drops_negative=sums_to_rank > 0)
+    if sums_to_rank:
+        _has_all_rows((rows, *values.shape[ids.ndim :]), sums_to_rank, rows, broadcasts=False)
     require(
         not values.ndim or values.shape[: ids.ndim] == ids.shape,
         lambda: (
@@ -61,7 +63,8 @@ def own_rows(
         ),
     )
     local, is_own = _own(indices, ids, nd, start, stop)
-    return local, values[is_own] if values.ndim or not ids.ndim else values
+    is_for_all = not values.ndim and (ids.ndim or not (nd or sums_to_rank))
+    return local, values if is_for_all else values[is_own]
 
 
 # No host kernel, since the shape of its result does not depend on the data, and what follows can be compiled.

@@ -105,9 +105,10 @@ class Splitter:
             if split.layout.bounds != layout.bounds or len(split.layout.shape) != len(layout.shape):
                 raise assembled(f"{user.op} on variables that are sharded differently")
             return split.refs
-        key = (ref, layout.bounds, len(layout.shape), broadcasts)
+        is_made = self._is_made(ref, layout, _MAX_DEPTH)
+        key = (ref, layout.bounds, len(layout.shape), broadcasts or is_made)
         if key not in self._parts:
-            if self._is_made(ref, layout, _MAX_DEPTH):
+            if is_made:
                 self._parts[key] = self._make_parts(self.nodes[ref.name], layout)
             elif broadcasts and (value := small_constant(ref, self.nodes)) is not None and not value.ndim:
                 self._parts[key] = (ref,) * len(layout.homes)
@@ -130,7 +131,7 @@ class Splitter:
             "Tindices": types[0],
             "T": types[1],
             "nd": "ScatterNd" in node.op or node.op.startswith("TensorScatter"),
-            "drops_negative": node.op == "UnsortedSegmentSum",
+            "sums_to_rank": len(layout.shape) if node.op == "UnsortedSegmentSum" else 0,
         }
         routes = [
             self.add_beside(node, shard_ops.OWN_ROWS, given, types, **attrs, **span).outputs
@@ -153,6 +154,8 @@ class Splitter:
         return self._made[ref, rank, rows]
 
     def _make_parts(self, node: Node, layout: Layout) -> tuple[Ref, ...]:
+        if node.op in _FRESH_RANDOM and node.name in self.optional:
+            raise assembled("using these random numbers with variables that are sharded differently")
         self.optional.add(node.name)
         columns: dict[int, Sequence[Ref]] = {}
         if node.op in ops.ELEMENTWISE:
