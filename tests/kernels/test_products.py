@@ -13,6 +13,9 @@ def einsum(equation, *shapes, dtype=np.float32):
 CASES = [
     case("MatMul", normal(2, 3), normal(3, 4)),
     case("MatMul", z[0], w[0], transpose_a=True, transpose_b=True),
+    case("MatMul", np.where(normal(5, 3) > 1, np.nan, normal(5, 3)), normal(5, 64), transpose_a=True),
+    case("MatMul", normal(0, 3), normal(0, 64), transpose_a=True),
+    case("BatchMatMulV2", z, normal(3, 64, dtype=np.complex64), adj_x=True),
     case("MatMul", integers(9, 2, 3), integers(9, 3, 2)),
     case("MatMul", normal(2, 0), normal(0, 3)),
     case("MatMul", normal(2, 3), normal(2, 3)),

@@ -35,6 +35,9 @@ CASES = [
     case("StatelessRandomUniform", [3, 3], SEED, tolerance=0),
     case("StatelessRandomUniformV2", [3, 3], *KEY, tolerance=0),
     case("StatelessRandomUniformV2", [40_000], *KEY[:2], 3, tolerance=0),
+    # These two are drawn in blocks.
+    case("StatelessRandomUniformV2", [4201, 1001], *KEY, tolerance=0),
+    case("StatelessRandomNormalV2", [301, 1001], *KEY),
     *(case("StatelessRandomUniformV2", [7], *KEY, dtype=dtype, tolerance=0) for dtype in FLOATS),
     *(case("StatelessRandomUniformV2", [2], *KEY[:2], alg) for alg in (2, 9)),
     case("StatelessRandomUniformV2", [0, 2], *KEY),

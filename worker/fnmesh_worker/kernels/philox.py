@@ -26,6 +26,8 @@ _SEED_KEY = 0x02461E29_3EC8F720
 # NumPy makes a hundred passes over the blocks, so it takes as many at a time as stay in the cache.
 _HOST_CHUNK = 8192
 _MAX_AT_ONCE = 1 << 18
+# Drawing in blocks takes three times as long. Dropout draws at every step, and needs little scratch memory.
+_MAX_UNIFORM_AT_ONCE = 1 << 22
 _MANTISSA_BITS: dict[DType, int] = {
     np.dtype(np.float16): 10,
     BFLOAT16: 7,
@@ -85,7 +87,9 @@ class Stream:
 
     def uniform(self, shape: Dims, dtype: DType, first: int = 0) -> Array:
         """`first` is how many of the stream's numbers to pass over."""
-        return self._numbers(lambda groups: to_uniform(self.blocks(groups), dtype), shape, dtype, first)
+        return self._numbers(
+            lambda groups: to_uniform(self.blocks(groups), dtype), shape, dtype, first, _MAX_UNIFORM_AT_ONCE
+        )
 
     def normal(self, shape: Dims, dtype: DType, first: int = 0) -> Array:
         return self._numbers(lambda at: to_normal(self.xp, self.blocks(at), dtype), shape, dtype, first)
@@ -93,7 +97,14 @@ class Stream:
     def truncated_normal(self, shape: Dims, dtype: DType, first: int = 0) -> Array:
         return self._numbers(lambda groups: self._truncated(groups, dtype), shape, dtype, first)
 
-    def _numbers(self, draw: Callable[[Array], Array], shape: Dims, dtype: DType, first: int) -> Array:
+    def _numbers(
+        self,
+        draw: Callable[[Array], Array],
+        shape: Dims,
+        dtype: DType,
+        first: int,
+        at_once: int = _MAX_AT_ONCE,
+    ) -> Array:
         """`draw` gives a few numbers for each group, and takes several times their memory to do it."""
         xp, size, width = self.xp, per_block(dtype), math.prod(shape[1:])
 
@@ -105,7 +116,7 @@ class Stream:
                 return jax.lax.dynamic_slice(drawn, [start % size], [count]).reshape(dims)
             return drawn[start % size :][:count].reshape(dims)
 
-        if xp is np or math.prod(shape) <= _MAX_AT_ONCE:
+        if xp is np or math.prod(shape) <= at_once:
             return run(first, shape)
         rows = max(1, _MAX_AT_ONCE // width)
 

@@ -5,14 +5,18 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from jax import lax
 
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import failed_precondition, invalid
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.kernels.numerics import conjugate, require_same_shape, widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel
 
 # Below this many multiplications, looking for a route through BLAS takes NumPy longer than the sum itself.
 _WORTH_PLANNING = 20_000
+# With this many columns on the right, a copy of the left matrix costs little beside the product.
+_WORTH_TRANSPOSING = 64
 
 
 def _operand(xp: Xp, x: Array) -> Array:
@@ -20,12 +24,15 @@ def _operand(xp: Xp, x: Array) -> Array:
     return widened(x) if xp is np else x
 
 
-def _matmul(xp: Xp, a: Array, b: Array) -> Array:
+def _matmul(xp: Xp, a: Array, b: Array, a_is_transposed: bool) -> Array:
     if a.shape[-1] != b.shape[-2]:
         raise invalid(
             f"Matrix size-incompatible: after any transposes the shapes are {list(a.shape)} and "
             f"{list(b.shape)}, and the first must have as many columns as the second has rows"
         )
+    if a_is_transposed and xp is not np and b.shape[-1] >= _WORTH_TRANSPOSING and not DEVICE.get().is_gpu:
+        # XLA would fold the transposition into the product, which its fastest CPU kernels then refuse.
+        a = lax.optimization_barrier(a)
     return _operand(xp, a) @ _operand(xp, b)
 
 
@@ -33,7 +40,7 @@ def _matmul(xp: Xp, a: Array, b: Array) -> Array:
 def matmul(xp: Xp, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
     if a.ndim != 2 or b.ndim != 2:
         raise invalid(f"a and b must be matrices, but have shapes {list(a.shape)} and {list(b.shape)}")
-    return _matmul(xp, a.mT if transpose_a else a, b.mT if transpose_b else b)
+    return _matmul(xp, a.mT if transpose_a else a, b.mT if transpose_b else b, transpose_a)
 
 
 @kernel("SparseMatMul", ignores=["a_is_sparse", "b_is_sparse"])
@@ -54,7 +61,7 @@ def batch_matmul(xp: Xp, x: Array, y: Array, *, adj_x: bool, adj_y: bool, Tout: 
         raise invalid(f"x and y must have rank 2 or more, but have shapes {x.shape} and {y.shape}")
     if Tout is not None and not x.dtype == y.dtype == Tout:
         x, y = x.astype(Tout), y.astype(Tout)
-    return _matmul(xp, conjugate(x.mT) if adj_x else x, conjugate(y.mT) if adj_y else y)
+    return _matmul(xp, conjugate(x.mT) if adj_x else x, conjugate(y.mT) if adj_y else y, adj_x)
 
 
 @dataclass(frozen=True)
