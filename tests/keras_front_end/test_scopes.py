@@ -190,13 +190,26 @@ def test_any_initializer_gives_its_value(mesh, initializer):
     assert_same_weights(built_on(mesh, build)[0], build())
 
 
-def test_fit_runs_a_step_that_is_on_the_mesh(mesh):
-    (ours, _), theirs = built_on(mesh), classifier()
-    ours.train_step, ours.run_eagerly = mesh.function(ours.train_step), True
+@pytest.mark.parametrize("steps_per_execution", [1, 3])
+def test_fit_evaluate_and_predict_run_on_the_mesh(mesh, steps_per_execution):
+    # Eager code may not fetch a sharded table, so none of this can have run on the client.
+    (ours, _), theirs = built_on(mesh, classifier, 2), classifier()
+    ours.steps_per_execution = steps_per_execution
     got, want = (
-        model.fit(*batch(), 4, epochs=2, shuffle=False, verbose=0).history for model in (ours, theirs)
+        model.fit(*batch(), 2, epochs=2, shuffle=False, validation_data=batch(1), verbose=0).history
+        for model in (ours, theirs)
     )
-    assert got["loss"] == pytest.approx(want["loss"], rel=1e-5)
+    assert got == {name: pytest.approx(values, rel=1e-5) for name, values in want.items()}
+    got, want = (model.predict(batch(2)[0], 2, verbose=0) for model in (ours, theirs))
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
+
+
+def test_metrics_and_the_learning_rate_do_not_place_the_weights(mesh):
+    model, _ = built_on(mesh)
+    model.reset_metrics()
+    model.optimizer.learning_rate = 0.5
+    assert mesh.variables["net/model/optimizer/learning_rate"].read() == 0.5
+    assert TABLE not in mesh.variables
 
 
 def test_mistakes_say_what_to_do(mesh):

@@ -81,7 +81,7 @@ class MeshFunction:
         if not device_requests.is_noting():
             raise failed_precondition(
                 "a mesh.function cannot be called inside a tf.function that runs on the client; "
-                "wrap the outer function in mesh.function too, or give Keras run_eagerly=True"
+                "wrap the outer function in mesh.function too, or track the Keras model in a scope"
             )
         return self._function(*args, **kwargs)
 

@@ -15,7 +15,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from fnmesh import placing
 from fnmesh.functions import Function
 from fnmesh.tensorflow import device_requests, mirrors, naming, paths
-from fnmesh.tensorflow.variables import MeshVariable, to_array
+from fnmesh.tensorflow.variables import FEW_ELEMENTS, MeshVariable, to_array
 from fnmesh.variables import Variable
 from fnmesh_protos.errors import Error, failed_precondition, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
@@ -128,7 +128,10 @@ class Residents:
         with self.lock:
             for tracked in self.scopes:
                 if id(variable) in (found := tracked()):
-                    self.create([item.resource for item in found.values() if is_built_on_mesh(item.resource)])
+                    # `fit` touches metrics and the learning rate before its first step can guide the cut.
+                    is_minor = not variable.trainable and variable.shape.num_elements() <= FEW_ELEMENTS
+                    wanted = [variable] if is_minor else [item.resource for item in found.values()]
+                    self.create(list(filter(is_built_on_mesh, wanted)))
                     return
 
     def create(self, resources: Sequence[Any], use: Use | None = None) -> list[Variable]:

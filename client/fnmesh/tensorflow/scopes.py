@@ -3,10 +3,11 @@
 import contextlib
 from typing import TYPE_CHECKING, Any, Self
 
+import keras
 import tensorflow as tf
 
-from fnmesh.tensorflow import paths
-from fnmesh.tensorflow.residents import residents_of
+from fnmesh.tensorflow import fitting, paths
+from fnmesh.tensorflow.residents import is_built_on_mesh, residents_of
 from fnmesh.variables import Variable
 from fnmesh_protos.errors import failed_precondition, invalid
 
@@ -36,12 +37,15 @@ class Scope:
         """Names the variables and tables of models, optimizers and modules: `scope/keyword/attribute/...`.
 
         Those that the objects gain later are named too. A name that the mesh has already is attached to.
+        From now on, a Keras model's `fit`, `evaluate` and `predict` run on the mesh.
         """
         for keyword, item in objects.items():
             if self._roots.setdefault(keyword, item) is not item:
                 raise invalid(
                     f"the scope already tracks another object as {keyword!r}; choose another keyword"
                 )
+            if isinstance(item, keras.Model) and not _lives_on_client(item):
+                fitting.run_steps_on(self._residents.mesh, item)
 
     def shard(self, table: Any, shards: int) -> None:
         """Splits a variable by rows, or each matrix of a layer, which need not be built yet."""
@@ -64,3 +68,8 @@ class Scope:
 
     def _walk(self) -> dict[int, paths.Found]:
         return paths.walk(self._roots, self._prefix)
+
+
+def _lives_on_client(model: keras.Model) -> bool:
+    """Whether it was built outside any scope. On the mesh, its `fit` would train only copies."""
+    return bool(model.weights) and not any(is_built_on_mesh(paths.unwrap(item)) for item in model.weights)

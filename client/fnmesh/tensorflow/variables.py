@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fnmesh.tensorflow.residents import Residents
 
 # Up to this many elements, computing a value here is quicker than tracing its initializer.
-_FEW_ELEMENTS = 1024
+FEW_ELEMENTS = 1024
 # An initializer that is larger holds its value as a constant.
 _INITIALIZER_BYTES = 1 << 20
 # The most that is computed here for a variable that is read before it has a name.
@@ -214,7 +214,7 @@ class MeshVariable(resource_variable_ops.BaseResourceVariable):  # type: ignore[
             return tf.convert_to_tensor(initial() if callable(initial) else initial, dtype)
 
         count = tf.TensorShape(shape).num_elements()
-        if callable(initial) and (count is None or count > _FEW_ELEMENTS):
+        if callable(initial) and (count is None or count > FEW_ELEMENTS):
             # Traced now, since a closure's values may change. One that cannot be is simply run.
             with contextlib.suppress(Exception):
                 concrete = tf.function(compute, autograph=False).get_concrete_function()
