@@ -204,6 +204,18 @@ def test_fit_evaluate_and_predict_run_on_the_mesh(mesh, steps_per_execution):
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
 
 
+def test_fit_follows_an_optimizer_and_metrics_that_were_made_outside_the_scope(mesh):
+    def history(model):
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        metric = keras.metrics.SparseTopKCategoricalAccuracy(2)
+        model.compile(keras.optimizers.SGD(1.0), loss, metrics=[metric], jit_compile=False)
+        slowing = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 4)
+        return model.fit(*batch(), 4, epochs=2, shuffle=False, callbacks=[slowing], verbose=0).history
+
+    got, want = history(built_on(mesh)[0]), history(classifier())
+    assert got == {name: pytest.approx(values, rel=1e-5) for name, values in want.items()}
+
+
 def test_metrics_and_the_learning_rate_do_not_place_the_weights(mesh):
     model, _ = built_on(mesh)
     model.reset_metrics()

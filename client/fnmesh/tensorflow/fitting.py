@@ -2,24 +2,24 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from fnmesh.tensorflow import paths
 from fnmesh.tensorflow.functions import MeshFunction
-
-if TYPE_CHECKING:
-    from fnmesh.mesh import Mesh
+from fnmesh.tensorflow.residents import Residents, is_built_on_mesh
 
 
-def run_steps_on(mesh: "Mesh", model: keras.Model) -> None:
+def run_steps_on(residents: Residents, model: keras.Model) -> None:
     """Replaces what makes the model's loops, and not the loops, since `compile` throws those away."""
 
     def maker(kind: str, run: Callable[[MeshFunction, Any], Any]) -> Callable[[bool], None]:
         def make(force: bool = False) -> None:
             if force or getattr(model, f"{kind}_function") is None:
-                step = MeshFunction(mesh, getattr(model, f"{kind}_step"))
+                _take_over_variables(residents, model)
+                step = MeshFunction(residents.mesh, getattr(model, f"{kind}_step"))
                 setattr(model, f"{kind}_function", lambda batches: run(step, batches))
 
         return make
@@ -33,6 +33,21 @@ def run_steps_on(mesh: "Mesh", model: keras.Model) -> None:
     model.make_train_function = maker("train", last_logs)
     model.make_test_function = maker("test", last_logs)
     model.make_predict_function = maker("predict", _predictions)
+
+
+def _take_over_variables(residents: Residents, model: keras.Model) -> None:
+    """Those made outside the scope would be copied, and Keras would go on using the client's stale ones."""
+    # Keras lists the metrics that `compile` was given only after the first step.
+    given = (
+        [getattr(model._compile_metrics, f"_user_{kind}", None) for kind in ("metrics", "weighted_metrics")]
+        if model.compiled
+        else []
+    )
+    owners = [model, getattr(model, "optimizer", None), *model.metrics, *tf.nest.flatten(given)]
+    with residents.building():
+        for variable in [item for owner in owners for item in getattr(owner, "variables", ())]:
+            if not is_built_on_mesh(own := paths.unwrap(variable)):
+                variable._value = tf.Variable(own.read_value(), trainable=own.trainable, name=variable.name)
 
 
 def _predictions(step: MeshFunction, batches: Sequence[Any]) -> Any:

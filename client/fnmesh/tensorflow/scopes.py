@@ -45,7 +45,7 @@ class Scope:
                     f"the scope already tracks another object as {keyword!r}; choose another keyword"
                 )
             if isinstance(item, keras.Model) and not _lives_on_client(item):
-                fitting.run_steps_on(self._residents.mesh, item)
+                fitting.run_steps_on(self._residents, item)
 
     def shard(self, table: Any, shards: int) -> None:
         """Splits a variable by rows, or each matrix of a layer, which need not be built yet."""
@@ -71,5 +71,5 @@ class Scope:
 
 
 def _lives_on_client(model: keras.Model) -> bool:
-    """Whether it was built outside any scope. On the mesh, its `fit` would train only copies."""
+    """Whether it was built outside any scope. Tracking such a model only names its copies."""
     return bool(model.weights) and not any(is_built_on_mesh(paths.unwrap(item)) for item in model.weights)
