@@ -1,5 +1,6 @@
 """Sends each call the quickest way: on a shortcut, on a stream, or on the stream for large arguments."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -52,7 +53,8 @@ class Caller:
         connection.check_open()
         if not self._small.is_idle or (shortcut := self._shortcuts.take()) is None:
             return self.start(request, args, finish, timeout).wait()
-        began, args, packer = time.monotonic(), self._spread(request, args), Packer(shares_memory=True)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        args, packer = self._spread(request, args), Packer(shares_memory=True)
         frame = ClientFrame(call=request)
         frame.call.args.extend([to_value(arg, packer) for arg in args])
         if packer.following:
@@ -64,10 +66,10 @@ class Caller:
         frame.notice.namespace = connection.namespace
         frame.notice.settled_call_ids.extend(self._small.take_settled())
         try:
-            answer, download = shortcut.exchange(frame)
+            answer, download = shortcut.exchange(frame, deadline)
         except BaseException as interruption:
             request.call_id = call_id
-            left = None if timeout is None else timeout - (time.monotonic() - began)
+            left = None if timeout is None else deadline - time.monotonic()
             try:
                 return self._go_on(self._future(request, args, finish, left), interruption)
             finally:

@@ -1,9 +1,11 @@
 """The client's end of the shortcut that `fnmesh_protos.shortcut` describes."""
 
 import contextlib
+import os
 import socket
 import struct
 import sys
+import time
 import weakref
 from typing import Any
 
@@ -26,6 +28,7 @@ class Shortcut:
     def __init__(self, name: str, secret: bytes) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self.close = weakref.finalize(self, self._socket.close)
+        _EVERY.add(self)
         # The kernel's own timeouts, since Python's cost a further system call each time.
         self._socket.setblocking(True)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
@@ -36,11 +39,12 @@ class Shortcut:
         self._socket.sendall(secret)
         self._unread = b""
 
-    def exchange(self, frame: ClientFrame) -> tuple[ServerFrame, Assembler]:
+    def exchange(self, frame: ClientFrame, deadline: float) -> tuple[ServerFrame, Assembler]:
         raw = frame.SerializeToString()
         self._socket.sendall(LENGTH.pack(len(raw)) + raw, socket.MSG_NOSIGNAL)
         while not (size := LENGTH.unpack(self._read(LENGTH.size))[0]):
-            pass
+            if time.monotonic() > deadline:
+                raise BlockingIOError
         answer = ServerFrame.FromString(self._read(size))
         download = Assembler(answer.response.results)
         for buffer in download.unfilled:
@@ -67,6 +71,17 @@ class Shortcut:
             if not (count := self._socket.recv_into(buffer[filled:])):
                 raise ConnectionResetError
             filled += count
+
+
+def _close_every() -> None:
+    """A forked child's copies would keep the coordinator from noticing that the parent has gone."""
+    for inherited in list(_EVERY):
+        inherited.close()
+
+
+_EVERY: "weakref.WeakSet[Shortcut]" = weakref.WeakSet()
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_close_every)
 
 
 class Shortcuts:

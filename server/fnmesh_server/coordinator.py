@@ -88,6 +88,9 @@ class Coordinator:
 
     # What clients ask for.
 
+    def knows(self, key: Key) -> bool:
+        return key in self._by_id or self.outcomes.find(key) is not None
+
     def find(self, key: Key) -> Call | Reply | Error | None:
         """The running call with an id, which the asker now waits for too, or else its outcome."""
         if (call := self._by_id.get(key)) is not None:

@@ -8,7 +8,7 @@ from fnmesh_server import limits
 from fnmesh_server.arguments import Handle
 from fnmesh_server.catalog import tensor_name
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.variable_calls import DeleteVariable
+from fnmesh_server.variables.calls import DeleteVariable
 
 
 class Leases:

@@ -13,16 +13,17 @@ from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server import explaining, gradients
 from fnmesh_server.catalog import Namespace, namespace_of
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.draining import Drainer
 from fnmesh_server.handlers import parse
-from fnmesh_server.intake import Intake, key_of
-from fnmesh_server.models.checkpoints import Checkpoints
+from fnmesh_server.intake import Intake
 from fnmesh_server.models.registry import Registry
-from fnmesh_server.models.snapshots import snapshot
 from fnmesh_server.models.upload import LoadStream
-from fnmesh_server.placement.requests import place
+from fnmesh_server.placement.proposals import place
 from fnmesh_server.registrar import Change, Registrar
+from fnmesh_server.requests import key_of
 from fnmesh_server.stream import CallStream
+from fnmesh_server.variables.checkpoints import Checkpoints
+from fnmesh_server.variables.draining import Drainer
+from fnmesh_server.variables.snapshots import snapshot
 from fnmesh_storage.files import Access
 
 
@@ -66,23 +67,15 @@ class MeshService:
         return pb.CancelResponse(cancelled=await self._coordinator.cancel(key_of(request)))
 
     async def Explain(self, request: pb.CallRequest, context: Any) -> pb.Plan:
-        ticket = self._intake.admit(request)
-        try:
-            call = self._intake.to_call(request, {}, explaining=True)
+        with self._intake.planning(request) as call:
             return await explaining.explain(
                 self._coordinator, call, request.function or request.signature.signature
             )
-        finally:
-            ticket.close()
 
     async def Place(self, request: pb.PlaceRequest, context: Any) -> pb.PlaceResponse:
         use = pb.CallRequest(namespace=request.namespace, function=request.function, args=request.args)
-        ticket = self._intake.admit(use)
-        try:
-            call = self._intake.to_call(use, {}, explaining=True) if request.function else None
+        with self._intake.planning(use) if request.function else contextlib.nullcontext() as call:
             return await place(self._coordinator, namespace_of(request.namespace), request.variables, call)
-        finally:
-            ticket.close()
 
     async def Snapshot(self, request: pb.SnapshotRequest, context: Any) -> AsyncIterator[pb.Block]:
         async with contextlib.aclosing(snapshot(self._coordinator, request)) as blocks:

@@ -24,7 +24,7 @@ class Shortcuts:
             name=f"fnmesh-{secrets.token_hex(16)}", secret=secrets.token_bytes(shortcut.SECRET_BYTES)
         )
         self.intake = intake
-        self.busy: set[_Connection] = set()
+        self.connections: set[_Connection] = set()
 
     async def listen(self) -> None:
         address = shortcut.address_of(self.invitation.name)
@@ -32,12 +32,12 @@ class Shortcuts:
 
     def tick(self) -> None:
         """A second has passed."""
-        for connection in self.busy:
+        for connection in self.connections:
             connection.reassure()
 
     async def finish(self) -> None:
         """Waits until the calls in progress have been answered."""
-        while self.busy:
+        while any(connection.is_busy for connection in self.connections):
             await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -53,6 +53,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._shortcuts.connections.add(self)
         if not shortcut.is_own_user(transport.get_extra_info("socket")):
             self._transport.abort()
 
@@ -69,10 +70,15 @@ class _Connection(asyncio.Protocol):
             self._on_frame(raw)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._shortcuts.connections.discard(self)
         self._end_call()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._ticket is not None or self._transport.get_write_buffer_size() > 0
+
     def reassure(self) -> None:
-        if not self._transport.is_closing():
+        if self._ticket is not None and not self._transport.is_closing():
             self._transport.write(LENGTH.pack(0))
 
     def _take_secret(self) -> bool:
@@ -93,8 +99,7 @@ class _Connection(asyncio.Protocol):
             except Error:  # the client's memory is out of reach, as it is from another container
                 return self._transport.close()
             self._ticket = self._intake.admit(frame.call)
-            self._shortcuts.busy.add(self)
-            self._ticket.start(upload.tensors(), self._answer)
+            self._intake.start(self._ticket, upload.tensors(), self._answer)
         except Exception as exception:
             self._answer(as_error(exception))
 
@@ -110,5 +115,4 @@ class _Connection(asyncio.Protocol):
     def _end_call(self) -> None:
         ticket, self._ticket = self._ticket, None
         if ticket is not None:
-            self._shortcuts.busy.discard(self)
-            ticket.close()
+            self._intake.close(ticket)

@@ -53,8 +53,8 @@ class CallStream:
         finally:
             reading.cancel()
             closing.cancel()
-            for ticket in self._tickets.values():
-                ticket.close()
+            while self._tickets:
+                self._intake.close(self._tickets.popitem()[1])
             if self._client is not None:
                 self._intake.leases.disconnect(self._client)
 
@@ -100,14 +100,15 @@ class CallStream:
         ticket = self._tickets[tag] = self._intake.admit(request)
         upload = Assembler(request.args, shares_memory=self._is_private)
         if upload.complete:
-            ticket.start(upload.tensors(), functools.partial(self._answer, tag))
+            self._intake.start(ticket, upload.tensors(), functools.partial(self._answer, tag))
         else:
             self._uploads[tag] = upload
 
     def _on_chunk(self, tag: int, chunk: bytes) -> None:
         self._uploads[tag].add(chunk)
         if self._uploads[tag].complete:
-            self._tickets[tag].start(self._uploads.pop(tag).tensors(), functools.partial(self._answer, tag))
+            tensors = self._uploads.pop(tag).tensors()
+            self._intake.start(self._tickets[tag], tensors, functools.partial(self._answer, tag))
 
     def _answer(self, tag: int, answer: Reply | Error) -> None:
         self._unsent.append(self._frames(tag, answer))
@@ -121,7 +122,7 @@ class CallStream:
             yield frame
             frame = ServerFrame(tag=tag, chunk=chunk)
         if ticket := self._tickets.pop(tag, None):
-            ticket.close()
+            self._intake.close(ticket)
         yield frame
 
 

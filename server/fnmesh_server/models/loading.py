@@ -15,9 +15,9 @@ from fnmesh_server import sources
 from fnmesh_server.calls import Call
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.models.model import DEFAULT_SIGNATURE
-from fnmesh_server.models.staging import Staging
-from fnmesh_server.models.tasks import on_thread
 from fnmesh_server.placement.partitioning import Newcomers, spread
+from fnmesh_server.tasks import on_thread
+from fnmesh_server.variables.staging import Staging
 from fnmesh_storage import model_functions
 from fnmesh_storage.bundle import BundleReader
 from fnmesh_storage.bundle.slices import TensorSlice, select

@@ -13,13 +13,13 @@ from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server import arguments, records
 from fnmesh_server.calls import Reply
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.intake import key_of
 from fnmesh_server.models import loading
 from fnmesh_server.models.calls import call_signature
 from fnmesh_server.models.model import Model
-from fnmesh_server.models.staging import Staging, empty_scope
-from fnmesh_server.models.tasks import Turns, on_thread, uninterrupted
 from fnmesh_server.outcomes import Key
+from fnmesh_server.requests import key_of
+from fnmesh_server.tasks import Turns, on_thread, uninterrupted
+from fnmesh_server.variables.staging import Staging, empty_scope
 from fnmesh_storage import model_functions
 from fnmesh_storage.files import Folder
 from fnmesh_storage.saved_model import open_saved_model

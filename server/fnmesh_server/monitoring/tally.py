@@ -13,8 +13,10 @@ from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_server.arguments import Handle
 from fnmesh_server.calls import Call, Reply, Reservation
 from fnmesh_server.catalog import DEFAULT_NAMESPACE, PRIVATE, TRANSIENT
-from fnmesh_server.models.calls import ReservedRead, SignatureCall
-from fnmesh_server.variable_calls import MoveVariable
+from fnmesh_server.models.calls import SignatureCall
+from fnmesh_server.models.model import DEFAULT_SIGNATURE
+from fnmesh_server.variables.blocks import ReservedRead
+from fnmesh_server.variables.calls import MoveVariable
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +135,8 @@ def _identify(call: Call) -> tuple[str, str]:
 def _identify_request(request: CallRequest) -> tuple[str, str]:
     match action := request.WhichOneof("action"):
         case "signature":
-            return "signature", f"{request.signature.model}/{request.signature.signature}"
+            key = request.signature.signature or DEFAULT_SIGNATURE
+            return "signature", f"{request.signature.model}/{key}"
         case str() if action.endswith("_variable"):
             return "variable", getattr(request, action).name
         case _:

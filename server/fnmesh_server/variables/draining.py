@@ -13,9 +13,9 @@ from fnmesh_server.calls import Reply
 from fnmesh_server.catalog import DEFAULT_NAMESPACE, TRANSIENT, Variable, new_id
 from fnmesh_server.cluster import Worker
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.models.tasks import uninterrupted
 from fnmesh_server.placement import packing
-from fnmesh_server.variable_calls import MoveVariable
+from fnmesh_server.tasks import uninterrupted
+from fnmesh_server.variables.calls import MoveVariable
 
 _POLL_SECONDS = 0.02
 

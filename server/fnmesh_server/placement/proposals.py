@@ -1,4 +1,4 @@
-"""Answers the Place RPC."""
+"""Proposes devices for the variables of a model that a client is about to make."""
 
 from collections.abc import Mapping, Sequence
 

@@ -18,12 +18,12 @@ from fnmesh_server import records
 from fnmesh_server.calls import Reply
 from fnmesh_server.catalog import Variable, new_id, shard_name
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.intake import key_of
-from fnmesh_server.models import snapshots
-from fnmesh_server.models.staging import Staging
-from fnmesh_server.models.tasks import Turns, on_thread, uninterrupted
 from fnmesh_server.outcomes import Key
 from fnmesh_server.placement import packing
+from fnmesh_server.requests import key_of
+from fnmesh_server.tasks import Turns, on_thread, uninterrupted
+from fnmesh_server.variables import snapshots
+from fnmesh_server.variables.staging import Staging
 from fnmesh_storage.bundle import BundleReader, write_bundle
 from fnmesh_storage.bundle.slices import TensorSlice, select
 from fnmesh_storage.files import Access, Folder

@@ -17,10 +17,10 @@ from fnmesh_server.arguments import Argument, Handle
 from fnmesh_server.calls import Call
 from fnmesh_server.catalog import new_scope
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.models import calls
-from fnmesh_server.models.tasks import on_thread, uninterrupted
 from fnmesh_server.planner import Source
-from fnmesh_server.variable_calls import DeletePart
+from fnmesh_server.tasks import on_thread, uninterrupted
+from fnmesh_server.variables.blocks import SetUpCall, fill_rows
+from fnmesh_server.variables.calls import DeletePart
 from fnmesh_storage.bundle.slices import TensorSlice
 
 log = logging.getLogger(__name__)
@@ -70,14 +70,12 @@ class Staging:
                 await self.start(sources.assign(tensor.dtype), [Handle(name), block], device, block.nbytes)
                 return
             place = np.array(tensor.shape, np.int64), np.array(start, np.int64)
-            await self.start(
-                calls.fill_rows(tensor.dtype), [Handle(name), *place, block], device, block.nbytes
-            )
+            await self.start(fill_rows(tensor.dtype), [Handle(name), *place, block], device, block.nbytes)
             if (start := start + len(block)) == tensor.shape[0]:
                 return
 
     async def start(self, source: Source, given: Sequence[Argument], device: str, size: int) -> None:
-        call = calls.SetUpCall(namespace=self.scope, function=source, arguments=list(given), device=device)
+        call = SetUpCall(namespace=self.scope, function=source, arguments=list(given), device=device)
         self._coordinator.submit(call)
         self._flying.append((call, size))
         while self._flying and (

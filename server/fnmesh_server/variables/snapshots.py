@@ -12,8 +12,8 @@ from fnmesh_server import sources
 from fnmesh_server.arguments import Argument, Handle
 from fnmesh_server.catalog import Variable, namespace_of
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.models import calls
 from fnmesh_server.planner import Source
+from fnmesh_server.variables.blocks import ReservedRead, read_rows
 from fnmesh_storage.bundle.reader import BLOCK_BYTES
 
 NOT_TENSORS = (dtypes.to_enum(dtypes.RESOURCE), dtypes.to_enum(dtypes.VARIANT))
@@ -40,7 +40,7 @@ async def blocks(coordinator: Coordinator, variable: Variable) -> AsyncIterator[
     for part in coordinator.catalog.parts(variable):
         assert part.info is not None
         for source, given in _reads(part.name, part.info):
-            call = calls.ReservedRead(namespace=variable.namespace, function=source, arguments=given)
+            call = ReservedRead(namespace=variable.namespace, function=source, arguments=given)
             yield (await coordinator.run(call)).results[0]
 
 
@@ -52,4 +52,4 @@ def _reads(name: str, info: VariableInfo) -> Iterator[tuple[Source, list[Argumen
     step = max(BLOCK_BYTES * info.shape[0] // info.size, 1)
     for start in range(0, info.shape[0], step):
         stop = min(start + step, info.shape[0])
-        yield calls.read_rows(dtype), [handle, np.array(start, np.int64), np.array(stop, np.int64)]
+        yield read_rows(dtype), [handle, np.array(start, np.int64), np.array(stop, np.int64)]
