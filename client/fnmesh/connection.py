@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -28,6 +29,12 @@ _TRANSIENT = (
     grpc.StatusCode.INTERNAL,
     grpc.StatusCode.UNKNOWN,
 )
+_CAUSES = {
+    "http1.x server": "that port speaks HTTP; give the address of --listen, not of --http",
+    "wrong_version_number": "it does not use TLS; leave out the TLS settings",
+    "hostname verification": "its certificate is for another host; dial a name that the certificate lists",
+    "certificate_verify_failed": "its certificate is not trusted; give its authority in the TLS settings",
+}
 
 
 class Connection:
@@ -101,8 +108,20 @@ class Connection:
         if self._has_ended():
             return unavailable("the mesh's coordinator has died; start another mesh")
         if out_of_patience:
-            return unavailable(
-                f"cannot reach a coordinator at {self.address}; check the address, the TLS settings, and "
-                f"that `fnmesh serve` is running ({failure.details()})"
-            )
+            advice = self._diagnose(failure.details() or "")
+            return unavailable(f"cannot reach a coordinator at {self.address}: {advice}")
         return None
+
+    def _diagnose(self, details: str) -> str:
+        """gRPC gives the cause only in words, so any that are not known here are passed on."""
+        if re.match(r"https?://", self.address):
+            return "an address is HOST:PORT, with no http://"
+        # For a host's name, gRPC reports one of its addresses, and another may have answered.
+        if "Connection refused" in details and f":{self.address}:" in details:
+            return "nothing listens there; start `fnmesh serve`, or give its address"
+        for sign, advice in _CAUSES.items():
+            if sign in details.lower():
+                return advice
+        if self._tls is None and re.search("Socket closed|reset by peer", details):
+            return "it hung up; if it uses TLS, check the TLS settings (--tls-ca, or tls= in Python)"
+        return f"check the address, the TLS settings, and that `fnmesh serve` is running ({details})"
