@@ -1,5 +1,6 @@
 """A plan as tables: a row for each node of a small one, and for each group of nodes of a large one."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -14,20 +15,34 @@ from fnmesh_protos.v1 import mesh_pb2
 _MAX_NODES = 80
 _MAX_GROUPS = 100
 _MAX_TRANSFERS = 20
+_CALL_SCOPES = re.compile(r"(?:(?:Stateful)?PartitionedCall(?:_\d+)?/)+")
 
 
 def tables(plan: mesh_pb2.Plan) -> Group:
     # A constant is copied to each device that uses it.
     nodes = [node for node in plan.nodes if node.op != "Const"]
     if len(nodes) <= _MAX_NODES:
-        return Group(_nodes(plan.function, nodes), *_transfers(plan.transfers, ""))
+        scope = _wrapping_calls(nodes)
+        return Group(_nodes(plan.function, nodes, scope), *_transfers(plan.transfers, scope))
     overview = Overview(plan)
     return Group(_groups(overview), *_transfers(plan.transfers, overview.scope))
 
 
-def _nodes(function: str, nodes: Sequence[mesh_pb2.Plan.Node]) -> Table:
+def _wrapping_calls(nodes: Sequence[mesh_pb2.Plan.Node]) -> str:
+    """The scope of the calls in which TensorFlow wraps a whole model. It would fill a terminal's row."""
+    scopes = {found[0] for node in nodes if (found := _CALL_SCOPES.match(node.name))}
+    return scopes.pop() if len(scopes) == 1 else ""
+
+
+def _nodes(function: str, nodes: Sequence[mesh_pb2.Plan.Node], scope: str) -> Table:
     rows = [
-        (node.name, node.op, short_device(node.device), node.reason, _each_size(node.input_bytes))
+        (
+            node.name.removeprefix(scope),
+            node.op,
+            short_device(node.device),
+            node.reason,
+            _each_size(node.input_bytes),
+        )
         for node in nodes
     ]
     return _table(f"Plan of {function}", ["node", "op", "device", "why there", "bytes in"], rows)

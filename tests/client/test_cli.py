@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,12 +14,12 @@ from tests.functions import function, node, unary
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/variable_add.pbtxt"
 
 
-def fnmesh(*args, status=0):
+def fnmesh(*args, status=0, **environment):
     done = subprocess.run(
         [sys.executable, "-m", "fnmesh", *map(str, args)],
         capture_output=True,
         text=True,
-        env={**os.environ, "COLUMNS": "200"},
+        env={**os.environ, "COLUMNS": "200", **environment},
     )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
@@ -38,7 +39,7 @@ def test_run_starts_its_own_mesh_and_shows_what_ran_where():
 
 
 def test_run_takes_literals_files_and_variables_and_leaves_the_mesh_as_it_was(mesh, there, tmp_path):
-    np.save(tmp_path / "x.npy", np.float32(4))
+    np.save(tmp_path / "x.npy", np.float64(4))
     total = mesh.variable("total", 1.0)
     for args, wanted in (([-1.5, "2@/task:0"], 1.5), ([tmp_path / "x.npy", "@total"], 15)):
         assert json.loads(fnmesh("run", EXAMPLE, *args, "--json", *there))["identity"]["value"] == wanted
@@ -63,6 +64,7 @@ def test_ls_show_and_rm(mesh, there):
     mesh.register(unary(name))
     mesh.variable("v", [1.0, 2.0])
     assert name in fnmesh("ls", *there)
+    assert "add --variable" in fnmesh("rm", "v", *there, status=1)
     listed = json.loads(fnmesh("ls", "--json", *there))
     assert (listed["functions"][0]["inputs"], listed["variables"][0]["shape"]) == (["x: float32"], [2])
     assert "Neg" in fnmesh("show", name, *there)
@@ -71,6 +73,28 @@ def test_ls_show_and_rm(mesh, there):
     assert json.loads(fnmesh("rm", name, "--json", *there)) == {"removed": [name]}
     fnmesh("rm", "--variable", "v", *there)
     assert (len(mesh.functions), len(mesh.variables)) == (0, 0)
+
+
+def test_ls_shows_shards(mesh, there):
+    assert "is empty" in fnmesh("ls", *there)
+    mesh.variable("table", np.zeros((5, 2), np.float32), ["/task:0", "/task:1"], shards=2)
+    assert "2 shards on task:0 CPU:0, task:1 CPU:0" in fnmesh("ls", *there)
+    (listed,) = json.loads(fnmesh("ls", "--json", *there))["variables"]
+    assert [shard["rows"] for shard in listed["shards"]] == [3, 2]
+
+
+def test_the_address_and_tls_come_from_the_environment(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert f"{address}: nothing listens there" in fnmesh("ls", status=1, FNMESH_ADDRESS=address)
+        (tmp_path / "ca.pem").write_text("not a certificate")
+        said = fnmesh("status", status=1, FNMESH_ADDRESS=address, FNMESH_TLS_CA=str(tmp_path / "ca.pem"))
+        assert "cannot use the TLS files" in said
+
+
+def test_a_missing_file_is_not_sought_on_a_mesh():
+    assert "no file or folder 'absent'" in fnmesh("run", "absent", status=1)
 
 
 def test_ops_and_check_need_no_server(tmp_path):

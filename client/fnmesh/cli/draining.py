@@ -3,34 +3,29 @@
 from typing import Annotated
 
 import typer
-from rich.filesize import decimal
 
-import fnmesh
-from fnmesh.cli import common
-from fnmesh.cli.common import DEFAULT_ADDRESS, errors, output
+from fnmesh.cli.common import errors, output
+from fnmesh.cli.options import WholeMesh, with_group
 from fnmesh.tables import plain
+from fnmesh_graph.pictures.labels import counted, short_size
 
 app = typer.Typer()
 
 
 @app.command()
+@with_group
 def drain(
     worker: Annotated[str, typer.Argument(help="Its name, or its task's number: /job:worker/task:1, or 1.")],
-    address: common.Address = DEFAULT_ADDRESS,
-    tls_ca: common.TlsCa = None,
-    tls_cert: common.TlsCert = None,
-    tls_key: common.TlsKey = None,
+    *,
+    served: WholeMesh,
 ) -> None:
     """Move a worker's variables to the others, and retire it. Calls go on meanwhile."""
-    with (
-        fnmesh.connect(address, tls=common.tls_of(tls_ca, tls_cert, tls_key)) as mesh,
-        errors.status("draining"),
-    ):
+    with served.connect() as mesh, errors.status("Draining"):
         drained = mesh.drain(f"/task:{worker}" if worker.isdecimal() else worker)
     output.print(
         plain(
             f"{drained.worker} has retired, and {drained.heir} stands in for it; "
-            f"{drained.variables} variables ({decimal(drained.bytes)}) were moved"
+            f"moved {counted(drained.variables, 'variable')} ({short_size(drained.bytes)})"
         ),
         soft_wrap=True,
     )

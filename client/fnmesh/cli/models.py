@@ -1,4 +1,4 @@
-"""Commands that load and unload models, and the parts of `run` and `show` that deal with them."""
+"""Commands that load and unload models, and the parts of other commands that deal with them."""
 
 import contextlib
 import os
@@ -12,21 +12,11 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 
 import fnmesh
 from fnmesh.cli import literals
-from fnmesh.cli.common import (
-    DEFAULT_ADDRESS,
-    Address,
-    AsJson,
-    Namespace,
-    TlsCa,
-    TlsCert,
-    TlsKey,
-    errors,
-    output,
-    print_json,
-    tls_of,
-)
+from fnmesh.cli.common import AsJson, errors, output, print_json
+from fnmesh.cli.options import AnyMesh, ServedMesh, with_group
 from fnmesh.models import read_specs
 from fnmesh.tables import plain, table
+from fnmesh_graph.pictures.labels import short_size
 from fnmesh_protos import dtypes, model_files
 from fnmesh_protos.errors import invalid, not_found
 from fnmesh_protos.v1.mesh_pb2 import ModelInfo
@@ -35,11 +25,13 @@ app = typer.Typer()
 
 _NAMED = re.compile(r"\w+=")
 _DEFAULT_SIGNATURE = "serving_default"
+_STEM_LENGTH = 64
 # Where there is no terminal for a bar, a line is logged whenever this much more has been loaded.
 _LOG_BYTES = 256 << 20
 
 
 @app.command()
+@with_group
 def load(
     source: Annotated[
         str, typer.Argument(help="A SavedModel's folder, to upload, or a URL, for the server.")
@@ -54,33 +46,28 @@ def load(
     ] = None,
     signature: Annotated[str, typer.Option(help="The signature to warm up.")] = _DEFAULT_SIGNATURE,
     as_json: AsJson = False,
-    address: Address = DEFAULT_ADDRESS,
-    namespace: Namespace = "default",
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
+    *,
+    served: ServedMesh,
 ) -> None:
     """Load a SavedModel onto a mesh. Of a folder of numbered versions, the newest is loaded."""
     warmup = (
         {signature: {key: literals.parse(text) for key, text in map(_split, warm_up)}} if warm_up else None
     )
-    with fnmesh.connect(address, namespace=namespace, tls=tls_of(tls_ca, tls_cert, tls_key)) as mesh:
+    with served.connect() as mesh:
         model = load_showing_progress(mesh, source, name=name, replace=replace, warmup=warmup)
     print_model(model.info, as_json)
 
 
 @app.command()
+@with_group
 def unload(
     name: Annotated[str, typer.Argument(help="A loaded model.")],
     as_json: AsJson = False,
-    address: Address = DEFAULT_ADDRESS,
-    namespace: Namespace = "default",
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
+    *,
+    served: ServedMesh,
 ) -> None:
     """Remove a model from a mesh. Calls that are running finish."""
-    with fnmesh.connect(address, namespace=namespace, tls=tls_of(tls_ca, tls_cert, tls_key)) as mesh:
+    with served.connect() as mesh:
         if (model := mesh.models.get(name)) is None:
             raise not_found(f"no model is named {name!r}; `fnmesh ls` lists them")
         model.unload()
@@ -112,25 +99,20 @@ def load_showing_progress(mesh: fnmesh.Mesh, source: str, **options: Any) -> fnm
 
 
 @contextlib.contextmanager
-def borrowed(mesh: fnmesh.Mesh, source: str) -> Iterator[fnmesh.Model]:
-    """The mesh's model of that name, or else the one at that place, loaded for the block."""
-    if not is_model_source(source):
-        if (loaded := mesh.models.get(source)) is None:
-            raise not_found(
-                f"there is no file or folder {source!r}, and no model of that name; see `fnmesh ls`"
-            )
-        yield loaded
-        return
-    model = load_showing_progress(mesh, source, name=f"run/{os.urandom(4).hex()}")
-    try:
-        yield model
-    finally:
-        model.unload()
-
-
-def choose_signature(model: fnmesh.Model, key: str | None) -> fnmesh.Signature:
-    only = next(iter(model.signatures)) if len(model.signatures) == 1 else _DEFAULT_SIGNATURE
-    return model.signatures[key or only]
+def borrowed_signature(options: AnyMesh, source: str, key: str | None) -> Iterator[fnmesh.Signature]:
+    """Of the mesh's model of that name, or else of the one at that place, which is loaded for the block."""
+    with contextlib.ExitStack() as stack:
+        mesh = stack.enter_context(options.open([source] if model_files.is_url(source) else []))
+        if (model := mesh.models.get(source)) is None:
+            if not is_model_source(source):
+                raise not_found(
+                    f"there is no file or folder {source!r}, and no model of that name; see `fnmesh ls`"
+                )
+            stem = re.sub(r"[^\w.-]", "_", Path(source).name)[:_STEM_LENGTH]
+            model = load_showing_progress(mesh, source, name=f"{stem}#{os.urandom(4).hex()}")
+            stack.callback(model.unload)
+        only = next(iter(model.signatures)) if len(model.signatures) == 1 else _DEFAULT_SIGNATURE
+        yield model.signatures[key or only]
 
 
 def parse_inputs(signature: fnmesh.Signature, texts: Sequence[str]) -> dict[str, Any]:
@@ -138,8 +120,8 @@ def parse_inputs(signature: fnmesh.Signature, texts: Sequence[str]) -> dict[str,
     names = list(signature.inputs)
     if len(names) == len(texts) == 1 and not (_NAMED.match(texts[0]) or texts[0].startswith(f"{names[0]}=")):
         texts = [f"{names[0]}={texts[0]}"]
-    strings = {name for name, spec in signature.inputs.items() if spec.dtype == dtypes.STRING}
-    return {name: literals.parse(text, is_string=name in strings) for name, text in map(_split, texts)}
+    wanted = {name: spec.dtype for name, spec in signature.inputs.items()}
+    return {name: literals.parse(text, wanted.get(name)) for name, text in map(_split, texts)}
 
 
 def model_json(info: ModelInfo) -> dict[str, Any]:
@@ -167,7 +149,7 @@ def print_model(info: ModelInfo, as_json: bool) -> None:
         print_json(model_json(info))
         return
     output.print(
-        plain(f"{info.name}, version {info.version}: {info.size:,} bytes of state\n"), soft_wrap=True
+        plain(f"{info.name}, version {info.version}: {short_size(info.size)} of state\n"), soft_wrap=True
     )
     for key, item in sorted(info.signatures.items()):
         rows = [

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,30 +13,21 @@ import typer
 import fnmesh
 from fnmesh import definitions
 from fnmesh.cli import literals, models
-from fnmesh.cli.common import (
-    AsJson,
-    Namespace,
-    OptionalAddress,
-    Plugins,
-    TlsCa,
-    TlsCert,
-    TlsKey,
-    errors,
-    output,
-    print_json,
-    tls_of,
-)
+from fnmesh.cli.common import AsJson, output, print_json
+from fnmesh.cli.options import AnyMesh, with_group
 from fnmesh.plans import short_device
 from fnmesh.tables import table
 from fnmesh_graph.definitions import source_name
-from fnmesh_protos import dtypes, model_files
+from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid, not_found
 from fnmesh_protos.literals import convert, to_array
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary
 
 app = typer.Typer()
 
-File = Annotated[Path, typer.Argument(help="A FunctionDef or a library of them, in binary or text.")]
+File = Annotated[
+    str, typer.Argument(help="A file of functions, a SavedModel, or the name of a model at --address.")
+]
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
@@ -47,51 +38,37 @@ Arguments = Annotated[
 FunctionName = Annotated[
     str | None, typer.Option("--function", help="Which one; by default, the last in the file.")
 ]
-Workers = Annotated[int, typer.Option(min=1, help="The size of the private mesh.")]
+SignatureKey = Annotated[
+    str | None, typer.Option(metavar="KEY", help="A model's; by default, serving_default.")
+]
 # So that a negative number is an argument.
 _ARGUMENTS_FIRST = {"ignore_unknown_options": True}
 
 
 @app.command(context_settings=_ARGUMENTS_FIRST)
+@with_group
 def run(
-    file: Annotated[
-        str, typer.Argument(help="A file of functions, a SavedModel, or the name of a model at --address.")
-    ],
+    file: File,
     args: Arguments = None,
     name: FunctionName = None,
-    signature: Annotated[str | None, typer.Option(help="A model's; by default, serving_default.")] = None,
+    signature: SignatureKey = None,
     with_plan: Annotated[bool, typer.Option("--explain", help="Also show what ran where.")] = False,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Give up, and undo, after this long.")
     ] = None,
     as_json: AsJson = False,
-    workers: Workers = 2,
-    plugins: Plugins = None,
-    address: OptionalAddress = None,
-    namespace: Namespace = "default",
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
+    *,
+    where: AnyMesh,
 ) -> None:
     """Run a function or a model's signature, and print its results."""
-    tls = tls_of(tls_ca, tls_cert, tls_key)
     variables = {}
-    if models.is_model_source(file) or (address is not None and not os.path.exists(file)):
-        urls = [file] if model_files.is_url(file) else []
-        with (
-            open_mesh(address, namespace, tls, workers, plugins, urls) as mesh,
-            models.borrowed(mesh, file) as model,
-        ):
-            chosen = models.choose_signature(model, signature)
-            plan = chosen.explain() if with_plan else None
-            results = chosen(models.parse_inputs(chosen, args or []), timeout=timeout)
+    if _is_model(file, where):
+        with models.borrowed_signature(where, file, signature) as chosen:
+            inputs = models.parse_inputs(chosen, args or [])
+            results = chosen(inputs, timeout=timeout)
+            plan = chosen.explain(inputs) if with_plan else None
     else:
-        library = definitions.read_library(file)
-        definition = _choose(library, name)
-        with (
-            open_mesh(address, namespace, tls, workers, plugins) as mesh,
-            _prepared(mesh, library, definition, args or []) as (function, values),
-        ):
+        with _prepared(where, file, name, args or []) as (function, values):
             plan = function.explain(*values) if with_plan else None
             names = [arg.name for arg in function.signature.output_arg]
             results = dict(zip(names, function(*values, timeout=timeout)))
@@ -120,44 +97,36 @@ def run(
 
 
 @app.command(context_settings=_ARGUMENTS_FIRST)
+@with_group
 def explain(
     file: File,
     args: Arguments = None,
     name: FunctionName = None,
+    signature: SignatureKey = None,
     picture: Annotated[Path | None, typer.Option("--svg", metavar="FILE", help="Also draw the plan.")] = None,
-    workers: Workers = 2,
-    plugins: Plugins = None,
-    address: OptionalAddress = None,
-    namespace: Namespace = "default",
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
+    *,
+    where: AnyMesh,
 ) -> None:
-    """Show where each node of a function would run, and why. The arguments are optional."""
-    library = definitions.read_library(file)
-    definition = _choose(library, name)
-    with (
-        open_mesh(address, namespace, tls_of(tls_ca, tls_cert, tls_key), workers, plugins) as mesh,
-        _prepared(mesh, library, definition, args) as (function, values),
-    ):
-        plan = function.explain(*values)
+    """Show where each node of a function or a signature would run, and why. The arguments are optional."""
+    if _is_model(file, where):
+        with models.borrowed_signature(where, file, signature) as chosen:
+            plan = chosen.explain(models.parse_inputs(chosen, args or []))
+    else:
+        with _prepared(where, file, name, args) as (function, values):
+            plan = function.explain(*values)
     output.print(plan)
     if picture is not None:
         plan.draw(picture)
 
 
-def open_mesh(
-    address: str | None,
-    namespace: str,
-    tls: fnmesh.TLS | None,
-    workers: int,
-    plugins: list[str] | None,
-    allow: Sequence[str] = (),
-) -> fnmesh.Mesh:
-    if address is not None:
-        return fnmesh.connect(address, namespace=namespace, tls=tls)
-    with errors.status(f"Starting {workers} workers"):
-        return fnmesh.local(workers, plugins=plugins or (), allow=allow)
+def _is_model(file: str, where: AnyMesh) -> bool:
+    if models.is_model_source(file):
+        return True
+    if os.path.exists(file):
+        return False
+    if where.address is None:
+        raise not_found(f"there is no file or folder {file!r}; for a model that is loaded, add --address")
+    return True
 
 
 def _choose(library: FunctionDefLibrary, name: str | None) -> FunctionDef:
@@ -169,9 +138,11 @@ def _choose(library: FunctionDefLibrary, name: str | None) -> FunctionDef:
 
 @contextlib.contextmanager
 def _prepared(
-    mesh: fnmesh.Mesh, library: FunctionDefLibrary, definition: FunctionDef, texts: list[str] | None
+    where: AnyMesh, file: str, name: str | None, texts: list[str] | None
 ) -> Iterator[tuple[fnmesh.Function, list[Any]]]:
     """Registers the function and makes its arguments, and afterwards leaves the mesh as it was."""
+    library = definitions.read_library(file)
+    definition = _choose(library, name)
     args = definition.signature.input_arg
     if texts is not None and len(texts) != len(args):
         wanted = ", ".join(
@@ -180,7 +151,7 @@ def _prepared(
         raise invalid(
             f"{definition.signature.name} takes {len(args)} arguments ({wanted}), but {len(texts)} are given"
         )
-    with contextlib.ExitStack() as stack:
+    with where.open() as mesh, contextlib.ExitStack() as stack:
         mesh.register(library)
         functions = {item.signature.name: fnmesh.Function(mesh, item.signature) for item in library.function}
         for function in functions.values():
@@ -192,9 +163,7 @@ def _prepared(
             if dtype == dtypes.RESOURCE:
                 values.append(_variable(mesh, stack, definition, arg.name, text))
             else:
-                values.append(
-                    None if text is None else literals.parse(text, is_string=dtype == dtypes.STRING)
-                )
+                values.append(None if text is None else literals.parse(text, dtype))
         yield functions[definition.signature.name], values
 
 
@@ -214,7 +183,7 @@ def _variable(
     dtype = dtypes.from_enum(users[0].attr["dtype"].type) if users else None
     written, at, device = (text or "").rpartition("@/")
     written, device = (written, f"/{device}") if at else (text or "", users[0].device if users else "")
-    value = 0.0 if text is None else literals.parse(written, is_string=dtype == dtypes.STRING)
+    value = 0.0 if text is None else literals.parse(written, dtype)
     if text is not None and dtype is not None and not isinstance(value, np.ndarray):
         try:
             value = convert(to_array(value), dtype)

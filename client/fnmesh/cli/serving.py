@@ -9,17 +9,8 @@ from typing import Annotated
 
 import typer
 
-from fnmesh.cli.common import (
-    DEFAULT_ADDRESS,
-    Memory,
-    MutualTls,
-    Plugins,
-    TlsCa,
-    TlsCert,
-    TlsKey,
-    parse_size,
-    tls_of,
-)
+from fnmesh.cli.common import Memory, Plugins, parse_size
+from fnmesh.cli.options import DEFAULT_ADDRESS, TLS_PANEL, TlsFiles, with_group
 from fnmesh_graph import devices
 from fnmesh_protos import link
 from fnmesh_protos.errors import invalid
@@ -44,7 +35,9 @@ class _Level(enum.StrEnum):
 
 CpuDevices = Annotated[
     int,
-    typer.Option(min=1, help="CPU devices on each worker; they share its cores.", rich_help_panel=_DEVICES),
+    typer.Option(
+        min=1, metavar="N", help="CPU devices on each worker; they share its cores.", rich_help_panel=_DEVICES
+    ),
 ]
 AllowTf32 = Annotated[
     bool,
@@ -57,6 +50,9 @@ CompileCache = Annotated[
     typer.Option(
         metavar="DIR", help="Where workers keep compiled code; '' for nowhere.", rich_help_panel=_DEVICES
     ),
+]
+MutualTls = Annotated[
+    bool, typer.Option("--mutual-tls", help="Require a certificate of every peer.", rich_help_panel=TLS_PANEL)
 ]
 LogFormat = Annotated[_Format, typer.Option(help="The form of the log's lines.", rich_help_panel=_MONITORING)]
 LogLevel = Annotated[_Level, typer.Option(help="The least that is logged.", rich_help_panel=_MONITORING)]
@@ -86,10 +82,13 @@ def _check_ray(address: str, workers: int) -> None:
 
 
 @app.command()
+@with_group
 def serve(
-    workers: Annotated[int, typer.Option(min=0, help="How many workers to start; others can join.")] = 2,
+    workers: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How many workers to start; others can join.")
+    ] = 2,
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")
+        str, typer.Option(metavar="HOST:PORT", help="Where clients connect; port 0 takes a free one.")
     ] = DEFAULT_ADDRESS,
     state: Annotated[
         Path | None,
@@ -124,7 +123,9 @@ def serve(
             min=0, metavar="SECONDS", help="How long a block is kept; 0 for no limit.", rich_help_panel=_FILES
         ),
     ] = None,
-    gpus: Annotated[int, typer.Option(min=0, help="GPUs for each worker.", rich_help_panel=_DEVICES)] = 0,
+    gpus: Annotated[
+        int, typer.Option(min=0, metavar="N", help="GPUs for each worker.", rich_help_panel=_DEVICES)
+    ] = 0,
     cpu_devices: CpuDevices = 1,
     allow_tf32: AllowTf32 = False,
     compile_cache: CompileCache = None,
@@ -135,7 +136,10 @@ def serve(
     cpus: Annotated[
         float | None,
         typer.Option(
-            min=0.01, help="CPUs that Ray reserves for each worker; 1 by default.", rich_help_panel=_RAY
+            min=0.01,
+            metavar="N",
+            help="CPUs that Ray reserves for each worker; 1 by default.",
+            rich_help_panel=_RAY,
         ),
     ] = None,
     http: Annotated[
@@ -149,15 +153,17 @@ def serve(
     log_format: LogFormat = _Format.TEXT,
     log_level: LogLevel = _Level.WARNING,
     link_port: Annotated[
-        int, typer.Option(min=0, max=0xFFFF, help="The port for workers' links; 0 takes a free one.")
+        int,
+        typer.Option(
+            min=0, max=0xFFFF, metavar="PORT", help="The port for workers' links; 0 takes a free one."
+        ),
     ] = 0,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no token.")
     ] = False,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
     mutual_tls: MutualTls = False,
+    *,
+    files: TlsFiles,
 ) -> None:
     """Run a coordinator and its workers, until SIGTERM or Ctrl-C."""
     link.split_address(listen)
@@ -188,17 +194,19 @@ def serve(
         log_level=log_level,
         link_port=link_port,
         allow_anonymous=allow_anonymous,
-        tls=tls_of(tls_ca, tls_cert, tls_key),
+        tls=files.tls,
         mutual_tls=mutual_tls,
     )
     os.execv(sys.executable, settings.command())
 
 
 @app.command()
+@with_group
 def worker(
     join: Annotated[str, typer.Option(metavar="HOST:PORT", help="The coordinator.")],
     task: Annotated[
-        int | None, typer.Option(min=0, help="Its number in the mesh; by default, the first free one.")
+        int | None,
+        typer.Option(min=0, metavar="N", help="Its number in the mesh; by default, the first free one."),
     ] = None,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to listen for other workers.")] = "",
     advertise: Annotated[
@@ -217,10 +225,9 @@ def worker(
     compile_cache: CompileCache = None,
     log_format: LogFormat = _Format.TEXT,
     log_level: LogLevel = _Level.WARNING,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
     mutual_tls: MutualTls = False,
+    *,
+    files: TlsFiles,
 ) -> None:
     """Add a worker to a running mesh. It joins again whenever it loses the coordinator."""
     for address in filter(None, (join, listen, advertise)):
@@ -238,7 +245,7 @@ def worker(
         compile_cache=compile_cache,
         log_format=log_format,
         log_level=log_level,
-        tls=tls_of(tls_ca, tls_cert, tls_key),
+        tls=files.tls,
         mutual_tls=mutual_tls,
     )
     os.execv(sys.executable, settings.command())

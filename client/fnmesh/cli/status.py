@@ -8,18 +8,8 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 from rich.console import RenderableType
 
-import fnmesh
-from fnmesh.cli.common import (
-    DEFAULT_ADDRESS,
-    Address,
-    AsJson,
-    TlsCa,
-    TlsCert,
-    TlsKey,
-    output,
-    print_json,
-    tls_of,
-)
+from fnmesh.cli.common import AsJson, output, print_json
+from fnmesh.cli.options import WholeMesh, with_group
 from fnmesh.tables import plain, table
 from fnmesh_graph.pictures.labels import counted, short_device, short_duration, short_size
 from fnmesh_protos.v1 import status_pb2
@@ -32,15 +22,10 @@ _ERRORS_SHOWN = 5
 
 
 @app.command()
-def status(
-    as_json: AsJson = False,
-    address: Address = DEFAULT_ADDRESS,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
-) -> None:
+@with_group
+def status(as_json: AsJson = False, *, served: WholeMesh) -> None:
     """Show a mesh's workers, memory, calls and recent errors."""
-    with fnmesh.connect(address, tls=tls_of(tls_ca, tls_cert, tls_key)) as mesh:
+    with served.connect() as mesh:
         found = mesh._connection.request(_GET_STATUS, status_pb2.GetStatusRequest())
     if as_json:
         print_json(_as_json(found))
