@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("docs/keras.md", "[1. 5.]"),
         ("docs/large-models.md", "[7. 2. 1.]"),
         ("docs/contributing.md", "(Ref(name='x', output=0),)"),
+        ("docs/models.md", "[[7.]]"),
         ("docs/gradients.md", "86.0 [0 2] [6. 8.]"),
         ("docs/checkpoints.md", "['total'] 2.0"),
         ("docs/parallel.md", "[3. 6.]"),

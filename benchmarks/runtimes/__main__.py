@@ -37,12 +37,14 @@ def main():
             flush=True,
         )
         os._exit(0)  # TensorFlow's client would wait for the workers that it has just lost
-    from benchmarks.runtimes import report, workloads
+    from benchmarks.runtimes import data, report, workloads
 
     if unknown := set(options.names) - workloads.ALL.keys():
         parser.error(f"no workload is named {unknown.pop()!r}; choose from {', '.join(workloads.ALL)}")
-    runtimes = ["TensorFlow", *(["Ray"] if isolation.is_possible() else []), "fnmesh"]
-    runs = {runtime: in_own_process(runtime, options.names or list(workloads.ALL)) for runtime in runtimes}
+    names = options.names or list(workloads.ALL)
+    suits_ray = isolation.is_possible() and set(names) & set(data.CALLS_AND_TRANSFERS)
+    runtimes = ["TensorFlow", *(["Ray"] if suits_ray else []), "fnmesh"]
+    runs = {runtime: in_own_process(runtime, names) for runtime in runtimes}
     report.check_results(runs)
     report.print_tables(runs)
     if options.chart:

@@ -4,6 +4,7 @@ import numpy as np
 
 # The workloads whose calls are also counted from several clients.
 SMALL = ("null_call", "remote_variable")
+CALLS_AND_TRANSFERS = (*SMALL, "transfer_64mb", "upload_64mb")
 
 
 def normal(*shape, scale=1.0):

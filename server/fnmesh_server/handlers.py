@@ -108,7 +108,9 @@ class TokenCheck(grpc.aio.ServerInterceptor):
             await _abort(
                 context,
                 Error(
-                    grpc.StatusCode.UNAUTHENTICATED, f"{problem}; pass token=, or set {rpc.TOKEN_VARIABLE}"
+                    grpc.StatusCode.UNAUTHENTICATED,
+                    f"{problem}; set {rpc.TOKEN_VARIABLE}, pass token= in Python, "
+                    "or send the header 'authorization: Bearer TOKEN'",
                 ),
             )
 

@@ -333,6 +333,21 @@ def test_checkpoints_and_snapshots_hold_the_whole_table(mesh, tmp_path):
     np.testing.assert_array_equal(np.concatenate([block for *_, block in blocks]), table_values())
 
 
+def test_a_model_that_fills_the_mesh_is_restored_where_it_was(mesh, tmp_path):
+    values = table_values(shape=(90 * MIB // 4096, 1024))
+    table = mesh.variable("table", values, ["/task:2", "/task:0", "/task:1"], shards=3)
+    bias = mesh.variable("bias", 1.0, "/task:2")
+    mesh.save(tmp_path / "ckpt")
+    table.delete()
+    bias.delete()
+    assert mesh.restore(tmp_path / "ckpt") == ["bias", "table"]
+    assert (mesh.variables["table"].shards, mesh.variables["bias"].device) == (table.shards, bias.device)
+    np.testing.assert_array_equal(mesh.variables["table"].read(), values)
+    with fnmesh.local(workers=1) as smaller:
+        smaller.restore(tmp_path / "ckpt")
+        np.testing.assert_array_equal(smaller.variables["table"].read_rows([0, 20_000]), values[[0, 20_000]])
+
+
 def test_an_abandoned_snapshot_lets_writers_go_on(mesh):
     table = mesh.variable("table", np.zeros((60, MIB), np.uint8), shards=3)
     blocks = mesh.snapshot([table])

@@ -38,7 +38,6 @@ _STACK_BYTES = 64 << 20
 
 def main(settings: WorkerSettings) -> NoReturn:
     logs.configure(settings, "worker")
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if settings.parent and (prctl := getattr(ctypes.CDLL(None), "prctl", None)):
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a frozen worker would not notice its link closing
         if os.getppid() != settings.parent:  # it died while this process was starting

@@ -26,7 +26,7 @@ from fnmesh_protos.tf import graph_pb2 as fnmesh__protos_dot_tf_dot_graph__pb2
 from fnmesh_protos.tf import tensor_pb2 as fnmesh__protos_dot_tf_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66nmesh_protos/tf/bundle.proto\x12\tfnmesh.tf\x1a\x1c\x66nmesh_protos/tf/graph.proto\x1a\x1d\x66nmesh_protos/tf/tensor.proto\"\xaf\x01\n\x11\x42undleHeaderProto\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12;\n\nendianness\x18\x02 \x01(\x0e\x32\'.fnmesh.tf.BundleHeaderProto.Endianness\x12&\n\x07version\x18\x03 \x01(\x0b\x32\x15.fnmesh.tf.VersionDef\"!\n\nEndianness\x12\n\n\x06LITTLE\x10\x00\x12\x07\n\x03\x42IG\x10\x01\"\x7f\n\x10TensorSliceProto\x12\x32\n\x06\x65xtent\x18\x01 \x03(\x0b\x32\".fnmesh.tf.TensorSliceProto.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x13\n\x06length\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\t\n\x07_length\"\xcf\x01\n\x10\x42undleEntryProto\x12\"\n\x05\x64type\x18\x01 \x01(\x0e\x32\x13.fnmesh.tf.DataType\x12*\n\x05shape\x18\x02 \x01(\x0b\x32\x1b.fnmesh.tf.TensorShapeProto\x12\x10\n\x08shard_id\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06\x63rc32c\x18\x06 \x01(\x07\x12+\n\x06slices\x18\x07 \x03(\x0b\x32\x1b.fnmesh.tf.TensorSliceProtob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66nmesh_protos/tf/bundle.proto\x12\tfnmesh.tf\x1a\x1c\x66nmesh_protos/tf/graph.proto\x1a\x1d\x66nmesh_protos/tf/tensor.proto\"\xaf\x01\n\x11\x42undleHeaderProto\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12;\n\nendianness\x18\x02 \x01(\x0e\x32\'.fnmesh.tf.BundleHeaderProto.Endianness\x12&\n\x07version\x18\x03 \x01(\x0b\x32\x15.fnmesh.tf.VersionDef\"!\n\nEndianness\x12\n\n\x06LITTLE\x10\x00\x12\x07\n\x03\x42IG\x10\x01\"\x7f\n\x10TensorSliceProto\x12\x32\n\x06\x65xtent\x18\x01 \x03(\x0b\x32\".fnmesh.tf.TensorSliceProto.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x13\n\x06length\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\t\n\x07_length\"\xa7\x02\n\x10\x42undleEntryProto\x12\"\n\x05\x64type\x18\x01 \x01(\x0e\x32\x13.fnmesh.tf.DataType\x12*\n\x05shape\x18\x02 \x01(\x0b\x32\x1b.fnmesh.tf.TensorShapeProto\x12\x10\n\x08shard_id\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06\x63rc32c\x18\x06 \x01(\x07\x12+\n\x06slices\x18\x07 \x03(\x0b\x32\x1b.fnmesh.tf.TensorSliceProto\x12\x30\n\x05homes\x18\xe8\x07 \x03(\x0b\x32 .fnmesh.tf.BundleEntryProto.Home\x1a$\n\x04Home\x12\x0c\n\x04rows\x18\x01 \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,5 +42,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENSORSLICEPROTO_EXTENT']._serialized_start=355
   _globals['_TENSORSLICEPROTO_EXTENT']._serialized_end=410
   _globals['_BUNDLEENTRYPROTO']._serialized_start=413
-  _globals['_BUNDLEENTRYPROTO']._serialized_end=620
+  _globals['_BUNDLEENTRYPROTO']._serialized_end=708
+  _globals['_BUNDLEENTRYPROTO_HOME']._serialized_start=672
+  _globals['_BUNDLEENTRYPROTO_HOME']._serialized_end=708
 # @@protoc_insertion_point(module_scope)

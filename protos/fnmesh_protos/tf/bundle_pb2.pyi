@@ -39,7 +39,14 @@ class TensorSliceProto(_message.Message):
     def __init__(self, extent: _Optional[_Iterable[_Union[TensorSliceProto.Extent, _Mapping]]] = ...) -> None: ...
 
 class BundleEntryProto(_message.Message):
-    __slots__ = ("dtype", "shape", "shard_id", "offset", "size", "crc32c", "slices")
+    __slots__ = ("dtype", "shape", "shard_id", "offset", "size", "crc32c", "slices", "homes")
+    class Home(_message.Message):
+        __slots__ = ("rows", "device")
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        rows: int
+        device: str
+        def __init__(self, rows: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SHARD_ID_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +54,7 @@ class BundleEntryProto(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CRC32C_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    HOMES_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.DataType
     shape: _tensor_pb2.TensorShapeProto
     shard_id: int
@@ -54,4 +62,5 @@ class BundleEntryProto(_message.Message):
     size: int
     crc32c: int
     slices: _containers.RepeatedCompositeFieldContainer[TensorSliceProto]
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., shard_id: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., crc32c: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[TensorSliceProto, _Mapping]]] = ...) -> None: ...
+    homes: _containers.RepeatedCompositeFieldContainer[BundleEntryProto.Home]
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., shard_id: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., crc32c: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[TensorSliceProto, _Mapping]]] = ..., homes: _Optional[_Iterable[_Union[BundleEntryProto.Home, _Mapping]]] = ...) -> None: ...

@@ -39,6 +39,7 @@ class Entry:
     data_type: int
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...] = field(repr=False)
+    homes: tuple[tuple[int, str], ...] = ()  # if fnmesh saved it, the rows and the device of each shard
 
     @property
     def dtype(self) -> DType:
@@ -108,7 +109,11 @@ def _entry(key: bytes, rows: Mapping[bytes, bytes], shard_count: int) -> Entry:
     proto = BundleEntryProto.FromString(rows[key])
     name, shape = key.decode(errors="backslashreplace"), _shape(proto)
     if not proto.slices:
-        return Entry(name, proto.dtype, shape, (_piece(proto, (0,) * len(shape), shard_count),))
+        homes = tuple((home.rows, home.device) for home in proto.homes)
+        rows_of_shards = [count for count, _ in homes]
+        if len(homes) > 1 and (min(rows_of_shards) < 1 or (sum(rows_of_shards),) != shape[:1]):
+            raise Malformed(f"the shards of {name!r} do not have its rows")
+        return Entry(name, proto.dtype, shape, (_piece(proto, (0,) * len(shape), shard_count),), homes)
     pieces = []
     for box in proto.slices:
         extents = _extents(box)

@@ -56,7 +56,14 @@ class BundleWriter:
     def add(self, key: str, tensor: Tensor) -> None:
         self.add_blocks(key, tensor.dtype, tensor.shape, [tensor])
 
-    def add_blocks(self, key: str, dtype: DType, shape: Sequence[int], blocks: Iterable[Tensor]) -> None:
+    def add_blocks(
+        self,
+        key: str,
+        dtype: DType,
+        shape: Sequence[int],
+        blocks: Iterable[Tensor],
+        homes: Sequence[tuple[int, str]] = (),
+    ) -> None:
         """Writes a tensor from successive blocks of its rows, holding one at a time."""
         self._require_finished()
         if not key or key.startswith("\0") or key.encode() in self._rows:
@@ -67,6 +74,7 @@ class BundleWriter:
         entry = BundleEntryProto(
             dtype=dtypes.to_enum(dtype), shape=tensors.shape_to_proto(shape), offset=self._output.size
         )
+        entry.homes.extend(BundleEntryProto.Home(rows=rows, device=device) for rows, device in homes)
         self._unfinished = key
         chunks = _flat_chunks(key, dtype, tuple(shape), blocks)
         crc = self._write_strings(key, chunks) if dtype == STRING else self._write_numbers(chunks)
