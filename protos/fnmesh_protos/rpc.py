@@ -22,8 +22,9 @@ OPENED_HEADER = ("fnmesh-stream", "open")
 # A tensor larger than this travels in chunks of this size.
 CHUNK_BYTES = 1 << 20
 MAX_MESSAGE_BYTES = (1 << 31) - 1
-# Trailers have a small limit of their own.
-_MAX_TRAILER_TEXT = 4000
+# Stock clients allow 8 KiB of trailers. The details are percent-encoded, which can triple them.
+_TRAILER_BYTES = {"message": 3000, "function": 200, "node": 200, "source": 600}
+_DETAILS_BYTES = 1200
 _KEEPALIVE_MS = 5000
 
 OPTIONS = [
@@ -45,6 +46,7 @@ _CLIENT_OPTIONS = [
     *OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),  # or http_proxy would apply even to loopback
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the time allowed for connecting
     ("grpc.max_reconnect_backoff_ms", 1000),
@@ -95,9 +97,14 @@ def from_failure(failure: Failure) -> Error:
 def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
     """The code, details and trailers with which to end an RPC."""
     failure = to_failure(error)
-    for name in ("message", "function", "node", "source"):
-        setattr(failure, name, getattr(failure, name)[:_MAX_TRAILER_TEXT])
-    return error.code, str(from_failure(failure)), ((FAILURE_TRAILER, failure.SerializeToString()),)
+    for name, size in _TRAILER_BYTES.items():
+        setattr(failure, name, _cut(getattr(failure, name), size))
+    details = _cut(str(from_failure(failure)), _DETAILS_BYTES)
+    return error.code, details, ((FAILURE_TRAILER, failure.SerializeToString()),)
+
+
+def _cut(text: str, size: int) -> str:
+    return text.encode()[:size].decode(errors="ignore")
 
 
 def reported_error(error: Any) -> Error | None:

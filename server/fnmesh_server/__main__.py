@@ -1,10 +1,8 @@
 """Starts a coordinator. The one argument is its `ServerSettings` as JSON."""
 
-import os
 import signal
 import sys
 
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # read on import
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports would print a traceback
 
 from fnmesh_protos.settings import ServerSettings

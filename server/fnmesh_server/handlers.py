@@ -1,5 +1,6 @@
 """Joins methods to gRPC: it checks the token, parses requests, and turns errors into statuses."""
 
+import asyncio
 import contextlib
 import hmac
 import inspect
@@ -11,9 +12,11 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
+from grpc_health.v1 import health
 
 from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_server.tasks import first_of
 
 log = logging.getLogger(__name__)
 
@@ -115,3 +118,14 @@ class TokenCheck(grpc.aio.ServerInterceptor):
             )
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+class HealthChecks(health.aio.HealthServicer):  # type: ignore[misc]
+    """The library's own watches never end, and would make every shutdown wait for them."""
+
+    def __init__(self, closing: asyncio.Event) -> None:
+        super().__init__()
+        self._closing = closing
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        await first_of(super().Watch(request, context), self._closing.wait())

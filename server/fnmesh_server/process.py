@@ -28,7 +28,7 @@ from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_server import launcher, limits
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.handlers import TokenCheck, service_handler
+from fnmesh_server.handlers import HealthChecks, TokenCheck, service_handler
 from fnmesh_server.intake import Intake
 from fnmesh_server.models import prediction
 from fnmesh_server.monitoring.monitor import MONITOR, Monitor
@@ -106,11 +106,13 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             interceptors=[TokenCheck(token)] if token else [], options=[*rpc.SERVER_OPTIONS, *_BACKLOG]
         )
         shortcuts = Shortcuts(intake)
-        checks = _add_services(
+        checks = HealthChecks(intake.closing)
+        _add_services(
             server,
             MeshService(coordinator, intake, _access(settings), shortcuts.invitation, invitation),
             prediction.PredictionService(coordinator.catalog, intake),
             monitor,
+            checks,
         )
         address = _bind(server, settings, folder)
 
@@ -206,8 +208,12 @@ def _access(settings: ServerSettings) -> Access:
 
 
 def _add_services(
-    server: grpc.aio.Server, mesh: MeshService, predictions: prediction.PredictionService, monitor: Monitor
-) -> health.aio.HealthServicer:
+    server: grpc.aio.Server,
+    mesh: MeshService,
+    predictions: prediction.PredictionService,
+    monitor: Monitor,
+    checks: HealthChecks,
+) -> None:
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"]
     serving = service_handler(prediction.DESCRIPTOR, predictions)
     server.add_generic_rpc_handlers(
@@ -218,11 +224,9 @@ def _add_services(
             service_handler(MONITOR, monitor),
         ]
     )
-    checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     ours = (service.full_name for service in (descriptor, prediction.DESCRIPTOR, MONITOR))
     reflection.enable_server_reflection([*ours, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    return checks
 
 
 def _bind(server: grpc.aio.Server, settings: ServerSettings, folder: str) -> str:

@@ -1,6 +1,5 @@
 """The RPCs of the Mesh service."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
@@ -21,6 +20,7 @@ from fnmesh_server.placement.proposals import place
 from fnmesh_server.registrar import Change, Registrar
 from fnmesh_server.requests import key_of
 from fnmesh_server.stream import CallStream
+from fnmesh_server.tasks import first_of
 from fnmesh_server.variables.checkpoints import Checkpoints
 from fnmesh_server.variables.draining import Drainer
 from fnmesh_server.variables.snapshots import snapshot
@@ -128,12 +128,7 @@ class MeshService:
     ) -> AsyncIterator[pb.FunctionEvent]:
         removal = self._registrar.removal(self._view(request).library.entry(request.name))
         yield pb.FunctionEvent()
-        waits = [asyncio.create_task(event.wait()) for event in (removal, self._intake.closing)]
-        try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
+        await first_of(removal.wait(), self._intake.closing.wait())
         if removal.is_set():
             yield pb.FunctionEvent(removed=True)
 

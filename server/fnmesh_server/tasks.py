@@ -28,6 +28,16 @@ async def uninterrupted(work: Awaitable[T]) -> T:
                 await asyncio.wait([task])
 
 
+async def first_of(*waits: Awaitable[object]) -> None:
+    """Returns when any has ended, and cancels the others."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 class Turns:
     """A lock for each key, which lasts for as long as anyone holds or awaits it."""
 

@@ -13,6 +13,7 @@ from fnmesh_worker.execution import compiled
 from fnmesh_worker.execution.compiled import Variants
 from tests.execution.direct import Direct, checked
 from tests.kernels.oracle import integers, normal, uniform
+from tests.traced import assert_matches_tensorflow
 
 VECTOR, MATRIX = tf.TensorSpec([None]), tf.TensorSpec([None, None])
 
@@ -209,3 +210,11 @@ def test_a_noinline_callee_stays_one_call():
     plain = tf.function(lambda x: -x)
     direct = checked(lambda x: plain(kept(x)), normal(3))
     assert [node.op for node in direct.inlined.nodes if node.op != "Identity"] == [ops.CALL, "Neg"]
+
+
+def test_compiled_code_rounds_bfloat16_after_each_op(mesh):
+    def f(a, b):
+        return tf.cast(a * a + b, tf.float32)
+
+    a, b = (tf.fill([1 << 22], tf.constant(value, tf.bfloat16)) for value in (1.301, 300))
+    assert_matches_tensorflow(mesh, f, (a, b), tolerance=0)

@@ -6,7 +6,9 @@ from google.protobuf import descriptor_pool, json_format, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from tests.functions import unary
+from tests.server.support import Server, free_port
 
 
 @pytest.fixture
@@ -41,3 +43,23 @@ def test_a_client_that_knows_only_what_reflection_tells_it(mesh, channel):
         call(function="negate", args=[{"json": "text"}])
     assert raised.value.code() is grpc.StatusCode.INVALID_ARGUMENT
     assert "must be float32" in raised.value.details()
+
+
+def test_a_long_error_fits_the_trailers_of_a_stock_client(mesh, channel):
+    call = channel.unary_unary("/fnmesh.v1.Mesh/Call", CallRequest.SerializeToString)
+    for _ in range(20):  # past its limit, gRPC refuses at random
+        with pytest.raises(grpc.RpcError) as raised:
+            call(CallRequest(read_variable={"name": "語" * 5000}))
+        assert raised.value.code() is grpc.StatusCode.NOT_FOUND
+
+
+def test_a_health_watch_ends_with_the_server_and_a_proxy_is_ignored(monkeypatch):
+    with Server(workers=0) as server, grpc.insecure_channel(server.address) as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+        monkeypatch.setenv("no_proxy", "")
+        with server.connect() as mesh:
+            assert mesh.workers() == []
+        server.process.terminate()
+        list(watch)  # a watch that the server had to cut off would raise

@@ -5,7 +5,7 @@ import signal
 import sys
 
 # These are read on import. NumPy gets only small products, and its idle threads would spin.
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # XLA raises the errors that matter. On Intel processors it logs a false one for all code read from disk.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports would print a traceback

@@ -4,10 +4,16 @@ import os
 
 import jax
 
-# YNNPACK shares out a convolution by blocks of 64 output channels, which leaves cores idle. Eigen does not.
-_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
-if _FLAG not in (_flags := os.environ.get("XLA_FLAGS", "")):
-    os.environ["XLA_FLAGS"] = f"{_FLAG}=-individual_convolution {_flags}"
+_FLAGS = {
+    # YNNPACK shares out a convolution by blocks of 64 output channels, and leaves cores idle. Eigen does not.
+    "--xla_cpu_experimental_ynn_fusion_type": "-individual_convolution",
+    # Or compiled code would skip the roundings of bfloat16 that TensorFlow and NumPy make.
+    "--xla_allow_excess_precision": "false",
+}
+_given = os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = " ".join(
+    [*(f"{flag}={value}" for flag, value in _FLAGS.items() if flag not in _given), _given]
+)
 
 jax.config.update("jax_enable_x64", True)
 # Stages already run off the event loop, so a hand-off to another thread would only add delay.

@@ -33,7 +33,7 @@ class FnmeshWorker:
         settings = dataclasses.replace(
             settings,
             tls=TLS(**{role: f"/proc/self/fd/{file}" for role, file in files.items()}) if files else None,
-            gpus=tuple(map(str, ray.get_gpu_ids())),
+            gpus=tuple(sorted(map(str, ray.get_gpu_ids()))),
             parent=os.getpid(),
         )
         self._output, output = os.pipe()
