@@ -37,7 +37,7 @@ class Packer:
         if segment is None:
             self.following.append(raw)
         else:
-            segment.bytes[:size] = raw
+            segment.fill([raw])
             chunked.shared_memory = segment.reference
             self.segments.append(segment)
         return Value(chunked=chunked, convertible=convertible)

@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 _HEADER = struct.Struct("<BIIIQ")
 _WHOLE, _OPEN, _CHUNK, _DROP, _LEND, _RETURN, _NEAR = range(7)
 _CHUNK_BYTES = 1 << 20
-_COPY_BYTES = 16 << 20  # between two turns of the event loop
 _STAGING_BYTES = 1 << 16
 _SMALL_BYTES = 1 << 12  # too few to be worth aligning
 _HELLO_BYTES = 256
@@ -131,14 +130,7 @@ class Link(asyncio.BufferedProtocol):
     async def _lend(
         self, stream: int, head: bytes, parts: Sequence[bytes | memoryview], segment: shared_memory.Segment
     ) -> None:
-        filled = 0
-        for part in parts:
-            for start in range(0, len(part), _COPY_BYTES):
-                if start:
-                    await asyncio.sleep(0)
-                piece = part[start : start + _COPY_BYTES]
-                segment.bytes.data[filled : filled + len(piece)] = piece
-                filled += len(piece)
+        await asyncio.to_thread(segment.fill, parts)
         if not self._transport.is_closing():
             self._lent[stream] = segment
             self._transport.write(head + segment.reference)

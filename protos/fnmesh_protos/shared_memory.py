@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -33,6 +33,8 @@ MAX_BYTES = 256 << 20
 _MAX_LENT = 16
 _MAX_FREE_BYTES = 256 << 20
 _IDLE_SECONDS = 2
+_BYTES_PER_THREAD = 4 << 20
+_MAX_THREADS = 4
 
 
 class Segment:
@@ -43,6 +45,27 @@ class Segment:
         os.ftruncate(descriptor, size)
         self.bytes = np.frombuffer(mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE), np.uint8)
         self.reference = REFERENCE.pack(os.getpid(), descriptor, key)
+
+    def fill(self, parts: Sequence[bytes | memoryview]) -> None:
+        """Copies them in, in order. A large one takes several cores, as one cannot keep memory busy."""
+        filled = 0
+        for part in parts:
+            if len(part) < 2 * _BYTES_PER_THREAD:
+                self.bytes.data[filled : filled + len(part)] = part
+            else:
+                _copy_on_threads(self.bytes[filled : filled + len(part)], np.frombuffer(part, np.uint8))
+            filled += len(part)
+
+
+def _copy_on_threads(target: Tensor, source: Tensor) -> None:
+    count = min(_MAX_THREADS, len(os.sched_getaffinity(0)), len(source) // _BYTES_PER_THREAD)
+    own, *others = zip(np.array_split(target, count), np.array_split(source, count))
+    threads = [threading.Thread(target=np.copyto, args=pair) for pair in others]
+    for thread in threads:
+        thread.start()
+    np.copyto(*own)
+    for thread in threads:
+        thread.join()
 
 
 class _Idleness:
