@@ -108,7 +108,7 @@ def assert_distributed_as(samples, distribution):
 )
 def test_fresh_streams_differ_and_have_the_right_distribution(draw, distribution):
     def twice(xp):
-        return [draw(Stream.fresh(xp), 5000, np.dtype(np.float32)) for _ in range(2)]
+        return [draw(Stream.fresh(xp), (5000,), np.dtype(np.float32)) for _ in range(2)]
 
     def traced(entropy):
         with checks.tracing(entropy):

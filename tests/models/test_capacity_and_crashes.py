@@ -45,18 +45,19 @@ def test_a_model_spreads_over_workers_and_losses_are_reported_and_mended(large, 
         assert (
             reports == sorted(reports) and reports[0][0] == 0 and reports[-1][0] == reports[-1][1] > 60 * MIB
         )
-        assert [worker.memory_used for worker in mesh.workers()] == [40 * MIB, 20 * MIB]
+        emptier, fuller = sorted(mesh.workers(), key=lambda worker: worker.memory_used)
+        assert (emptier.memory_used, fuller.memory_used) == (20 * MIB, 40 * MIB)
         check_large(model)
         with fails("RESOURCE_EXHAUSTED", f"{30 * MIB:,} too few"):
             mesh.load(large, name="second")
         assert (memory_used(mesh), list(mesh.models)) == (60 * MIB, ["large"])
 
-        variable = mesh.variable("v", np.arange(2 * MIB), "/job:worker/task:1")
+        variable = mesh.variable("v", np.arange(2 * MIB), emptier.name)
         mesh.save(tmp_path / "saved")
         with fails("RESOURCE_EXHAUSTED", f"do not fit beside those that they replace, by {7 * MIB:,}"):
             mesh.restore(tmp_path / "saved")
 
-        kill(mesh, mesh.workers()[1])
+        kill(mesh, emptier)
         with fails("DATA_LOSS", "load it again"):
             check_large(model)
         with fails("DATA_LOSS", "'v' was lost"):

@@ -118,7 +118,7 @@ def test_the_link_needs_the_secret_and_a_trusted_certificate(guarded, authority,
 
 def test_a_worker_joins_with_the_token_and_exchanges_tensors_over_tls(guarded, member):
     def copy(source, target):
-        target.assign(source.read())
+        fnmesh.op.AssignVariableOp(target, source.read())
 
     join = ("worker", "--join", guarded.address, *PLUGIN, *flags(member), "--mutual-tls")
     stranger = run_to_end(*join, token="wrong")
