@@ -48,10 +48,10 @@ class Caller:
     def run(
         self, request: CallRequest, args: Sequence[Any], finish: Finisher[T], timeout: float | None = None
     ) -> T:
-        """Blocks for the result. It never overtakes a small call that was started before it."""
+        """Blocks for the result. It takes a shortcut only if that cannot overtake a call on a stream."""
         connection = self.connection
         connection.check_open()
-        if not self._small.is_idle or (shortcut := self._shortcuts.take()) is None:
+        if not (self._small.is_idle and self._bulk.is_idle) or (shortcut := self._shortcuts.take()) is None:
             return self.start(request, args, finish, timeout).wait()
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         args, packer = self._spread(request, args), Packer(shares_memory=True)

@@ -62,9 +62,12 @@ def test_messages_have_tensorflows_names_and_numbers(module):
     assert pool is their_bundle.DESCRIPTOR.pool
     pending = list(module.DESCRIPTOR.message_types_by_name.values())
     for ours in pending:
-        pending += ours.nested_types
+        pending += [nested for nested in ours.nested_types if nested.name != "Home"]
         theirs = pool.FindMessageTypeByName(ours.full_name.replace("fnmesh.tf", "tensorflow"))
         for field in ours.fields:
+            if field.name == "homes":  # fnmesh's own
+                assert field.number not in theirs.fields_by_number
+                continue
             twin = theirs.fields_by_name[field.name]
             assert (field.number, field.type, field.is_repeated) == (twin.number, twin.type, twin.is_repeated)
         for enum in ours.enum_types:

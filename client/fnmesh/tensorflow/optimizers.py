@@ -52,9 +52,9 @@ class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
             variable.assign_sub(rate * gradient / tf.sqrt(total + self.epsilon))
             return
         # A row that a batch has twice gets one update, from the sum, which each of its repeats carries.
-        # With `tf.unique` the shapes would depend on the data, and the step would not be compiled.
+        # So no shape depends on the data, and the step is compiled.
         ids, count = gradient.indices, tf.size(gradient.indices)
-        groups = tf.searchsorted(-tf.math.top_k(-ids, count).values, ids)
+        groups = tf.unique(ids).idx
         summed = tf.gather(tf.math.unsorted_segment_sum(gradient.values, groups, count), groups)
         total = tf.gather(accumulator, ids) + squared(summed)
         accumulator.scatter_update(tf.IndexedSlices(total, ids))

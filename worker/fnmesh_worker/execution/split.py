@@ -25,7 +25,7 @@ def split(graph: Graph) -> Graph:
     results = {ref.name for ref in graph.results}
     levels: dict[str, int] = defaultdict(int)
     members: dict[int, list[Node]] = defaultdict(list)
-    varying: set[str] = set()
+    varying: set[Ref] = set()
     steps = [node for node in graph.nodes if analysis.is_large_constant(node)]
     constants = {node.name for node in steps}
 
@@ -44,8 +44,8 @@ def split(graph: Graph) -> Graph:
         if node.name in constants:
             continue
         level = max((levels[name] for name in node.sources), default=0)
-        if any(ref.name in varying for ref in node.inputs):
-            varying.add(node.name)
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
         if node.name in folded:
             if node.name in results or node.name not in consumed:
                 members[level].append(node)
@@ -57,7 +57,8 @@ def split(graph: Graph) -> Graph:
                 and not analysis.is_control_flow(node)
                 and node.name not in deciders
             ):
-                varying.add(node.name)
+                # Unique's second output has the shape of its input.
+                varying.update(node.outputs[:1] if node.op == "Unique" else node.outputs)
         else:
             keyed = [ref.name for ref in analysis.static_inputs(node) if ref.name not in folded]
             level = max([level, *(levels[name] + 1 for name in keyed)]) | 1
@@ -77,9 +78,7 @@ def split(graph: Graph) -> Graph:
     for level, nodes in pieces.items():
         own = {ref for node in members[level] for ref in node.outputs if ref in wanted}
         piece, outputs = group(f"piece:{level}", XLA_PIECE if level % 2 else HOST_PIECE, nodes, own, types)
-        tainted = any(ref.name in varying for ref in piece.inputs) or any(
-            node.name in varying for node in nodes
-        )
+        tainted = any(ref in varying for node in nodes for ref in (*node.inputs, *node.outputs))
         steps.append(replace(rewire(piece, moved), attrs={"varying": tainted}))
         moved.update(zip(outputs, piece.outputs))
     return Graph(graph.args, tuple(steps), tuple(moved.get(ref, ref) for ref in graph.results))
