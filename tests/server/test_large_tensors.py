@@ -17,7 +17,7 @@ PERIOD = 251
 def test_a_tensor_over_2_gib_travels_in_every_direction(tmp_path):
     def hand_over(source, target):
         with fnmesh.device(SECOND):
-            target.assign(source.read())
+            fnmesh.op.AssignVariableOp(target, source.read())
 
     pattern = np.arange(PERIOD, dtype=np.uint8)
     rows = SIZE // PERIOD
