@@ -162,7 +162,7 @@ class Catalog:
 
     def hold(self, namespace: str, name: str) -> Variable:
         """The entry for a name, which stays in the catalog until it is let go and has no value."""
-        variables = (self._namespaces.get(namespace) or self.open(namespace)).variables
+        variables = self.open(namespace).variables
         if (variable := variables.get(name)) is None:
             variable = variables[name] = Variable(namespace, name)
         variable.users += 1

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Protocol
@@ -119,11 +119,7 @@ class Cluster:
         for worker in self.workers.values():
             if worker.relaunching is not None:
                 worker.relaunching.cancel()
-        processes = [worker.process for worker in self.workers.values() if worker.process is not None]
-        for process in processes:
-            process.kill()
-        while not all(process.has_ended() for process in processes):
-            await asyncio.sleep(_POLL_SECONDS)
+        await _end_processes(self.workers.values())
 
     def check_not_empty(self) -> None:
         if not self.topology.devices:
@@ -157,10 +153,7 @@ class Cluster:
             worker.link.finish()
         self._events.on_worker_down(worker, "was drained")
         log.info("%s has retired", worker.name)
-        if worker.process is not None:
-            worker.process.kill()
-            while not worker.process.has_ended():
-                await asyncio.sleep(_POLL_SECONDS)
+        await _end_processes([worker])
 
     def forget_plan(self, plan: int) -> None:
         for worker in self.workers.values():
@@ -278,10 +271,7 @@ class Cluster:
     async def _relaunch(self, worker: Worker, launch: Callable[[], Process]) -> None:
         """The old process ends before the new one starts, so two never bear one name."""
         for pause in itertools.chain([0], itertools.repeat(_RELAUNCH_SECONDS)):
-            if worker.process is not None:
-                worker.process.kill()
-                while not worker.process.has_ended():
-                    await asyncio.sleep(_POLL_SECONDS)
+            await _end_processes([worker])
             await asyncio.sleep(pause)
             try:
                 process = worker.process = launch()
@@ -305,3 +295,11 @@ class Cluster:
         heirs = {task: heir for task, heir in self._heirs.items() if task not in present}
         if (current, heirs) != (self.topology.devices, self.topology.heirs):
             self.topology = Topology(current, heirs)
+
+
+async def _end_processes(workers: Iterable[Worker]) -> None:
+    processes = [worker.process for worker in workers if worker.process is not None]
+    for process in processes:
+        process.kill()
+    while not all(process.has_ended() for process in processes):
+        await asyncio.sleep(_POLL_SECONDS)
