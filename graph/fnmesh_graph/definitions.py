@@ -101,6 +101,7 @@ class _Kind(NamedTuple):
     output_dtypes: tuple[DType, ...]
     outputs: Mapping[str, range]
     beside: tuple[str, ...]
+    shapes: tuple[tensors.Shape, ...]
 
 
 class _Reader:
@@ -139,7 +140,9 @@ class _Reader:
         if signatures.is_list(arg):
             args = [Arg(f"{arg.name}:{i}", dtype) for i, dtype in enumerate(types)]
         else:
-            args = [Arg(arg.name, types[0], declared_shape(self._definition, index))]
+            held = [tensors.shape_from_proto(item.shape) for item in arg.handle_data]
+            resizes = types[0] == dtypes.RESOURCE and any(map(tensors.is_open, held))
+            args = [Arg(arg.name, types[0], declared_shape(self._definition, index), resizes=resizes)]
         self._args[arg.name] = [Ref(item.name) for item in args]
         self._dtypes.update((item.name, (item.dtype,)) for item in args)
         return args
@@ -165,6 +168,7 @@ class _Reader:
             origin=Origin(self._function, name),
             device=device,
             beside=kind.beside,
+            shapes=kind.shapes,
         )
 
     def _kind(self, node_def: NodeDef) -> _Kind:
@@ -181,6 +185,8 @@ class _Reader:
         signature = signatures.signature(op) if is_op else self._lookup(op).signature
         attrs = signatures.resolve_attrs(signature, given)
         groups = given["_class"].list.s if "_class" in given else ()
+        # A loop's own attribute also covers the shapes that its values have between steps.
+        hints = given.get("output_shapes" if op in ops.WHILES else "_output_shapes", AttrValue()).list.shape
         return _Kind(
             op=op if is_op else "StatefulPartitionedCall",
             attrs=attrs if is_op else {"f": Callee(op, given), "direct": True},
@@ -188,6 +194,7 @@ class _Reader:
             output_dtypes=signatures.flat_dtypes(signature.output_arg, attrs),
             outputs=signatures.arg_ranges(signature.output_arg, attrs),
             beside=tuple(group.removeprefix(b"loc:@").decode(errors="replace") for group in groups),
+            shapes=tuple(map(tensors.shape_from_proto, hints)),
         )
 
     def _substitute(self, value: AttrValue) -> AttrValue:

@@ -1,13 +1,14 @@
 """The frozen graph that every pass takes and returns."""
 
-from collections.abc import Iterator
+import enum
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fnmesh_graph.attrs import Attrs
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, invalid
-from fnmesh_protos.tensors import Shape
+from fnmesh_protos.tensors import Shape, shape_from_proto
 
 
 class Ref(NamedTuple):
@@ -35,12 +36,23 @@ class Origin(NamedTuple):
         return error.at(function=self.function, node=self.node)
 
 
+class Variation(enum.IntEnum):
+    """Why a node's shapes can differ from one call to the next."""
+
+    NONE = 0
+    ARGUMENTS = 1  # the function leaves the size of an argument open
+    MODEL = 2  # it belongs to a loaded model, which takes requests of any shape
+    DATA = 3  # they depend on the values of tensors
+
+
 @dataclass(frozen=True, slots=True)
 class Arg:
     name: str
     dtype: DType
     shape: Shape = None
     holds: DType | None = None  # for a tensor that is already on a worker, and so passed as a resource
+    resizes: bool = False  # for a resource, whether it is declared with a size that is open
+    is_constant: bool = False  # whether every call gets the same value
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,6 +70,8 @@ class Node:
     must_compile: bool = False
     reason: str = ""  # why it was placed there
     homes: tuple[str, ...] = ()  # if its bodies span devices, the device of each output
+    shapes: tuple[Shape, ...] = ()  # of the outputs, if the definition has them; only a hint
+    varying: Variation = Variation.NONE
 
     @property
     def outputs(self) -> tuple[Ref, ...]:
@@ -86,6 +100,18 @@ class Graph:
         for node in self.nodes:
             types.update(zip(node.outputs, node.dtypes))
         return types
+
+    def declarations(self) -> Mapping[Ref, Arg]:
+        """The arguments, and what is declared of each output that has a known rank."""
+        found = {Ref(arg.name): arg for arg in self.args}
+        for node in self.nodes:
+            if node.op == "Const":
+                shape = shape_from_proto(node.attrs["value"].tensor_shape)
+                found[Ref(node.name)] = Arg(node.name, node.dtypes[0], shape, is_constant=not node.after)
+            elif node.shapes:
+                for ref, dtype, shape in zip(node.outputs, node.dtypes, node.shapes):
+                    found[ref] = Arg(node.name, dtype, shape)
+        return found
 
     def result_dtypes(self) -> tuple[DType, ...]:
         types = self.dtypes()

@@ -51,6 +51,11 @@ def fits(shape: Sequence[int], pattern: Shape) -> bool:
     )
 
 
+def is_open(shape: Shape) -> bool:
+    """Whether a shape leaves its rank or a size unknown."""
+    return shape is None or any(size < 0 for size in shape)
+
+
 def describe_shape(shape: Sequence[int] | None) -> str:
     return "[...]" if shape is None else f"[{', '.join('?' if size < 0 else str(size) for size in shape)}]"
 

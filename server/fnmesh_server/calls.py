@@ -41,6 +41,7 @@ class Call:
     may_write: ClassVar[bool] = True
     takes_locks: ClassVar[bool] = True
     reports_values: ClassVar[bool] = True  # whether a journal needs the values that it writes
+    only_prepares: ClassVar[bool] = False  # whether its workers make the plan ready, and do not run it
 
     namespace: str
     scope: str = ""  # the namespace of its variables, if that is not the one of its id

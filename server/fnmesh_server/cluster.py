@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Protocol
 
 from fnmesh_graph import devices
+from fnmesh_graph.passes.varying import ShapeRule
 from fnmesh_protos import link as links
 from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, failed_precondition, unavailable
@@ -81,6 +82,7 @@ class Cluster:
     def __init__(self, events: Events, plugins: Sequence[str]) -> None:
         self.workers: dict[str, Worker] = {}
         self.kernels: dict[str, Sequence[str]] = {}  # the resource inputs that each op writes
+        self.shape_rules: dict[str, ShapeRule] = {}
         self.topology = Topology()
         self._heirs: dict[int, int] = {}
         self._events = events
@@ -210,6 +212,10 @@ class Cluster:
         )
         worker.devices, worker.silent_for = [f"{worker.name}/{device}" for device in join.devices], 0
         self.kernels.update((kernel.op, tuple(kernel.writes)) for kernel in join.kernels)
+        self.shape_rules.update(
+            (kernel.op, ShapeRule(tuple(kernel.static_inputs), kernel.follows_data))
+            for kernel in join.kernels
+        )
         link.send(Message(welcome=Welcome(name=worker.name)))
         link.send(
             Message(peers=Peers(addresses={other.name: other.address for other in self._by_link.values()}))

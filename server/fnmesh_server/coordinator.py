@@ -52,7 +52,7 @@ class Coordinator:
     def __init__(self, journal: Journal | None, plugins: Sequence[str]) -> None:
         self.catalog = Catalog()
         self.cluster = Cluster(self, plugins)
-        self.planner = Planner(self.cluster.kernels, self.cluster.forget_plan)
+        self.planner = Planner(self.cluster.kernels, self.cluster.shape_rules, self.cluster.forget_plan)
         self.preparer = Preparer(self.catalog, self.cluster, self.planner)
         self.rooms = Rooms(self.catalog, self.cluster)
         self.profiler = Profiler()
@@ -349,7 +349,9 @@ class Coordinator:
                 run.report_whole.extend(
                     variable.resource for variable in variables if records.wants_whole(variable)
                 )
-            values: list[Portable] = [call.tensors[i] for i in share.tensors]
+            if call.only_prepares:
+                run.only_prepare = True
+            values: list[Portable] = [] if call.only_prepares else [call.tensors[i] for i in share.tensors]
             if not call.claimed.writes and worker.link is not None and worker.link.shares_memory:
                 # The client leaves its memory alone until it is answered, and a commit comes later.
                 values = [*map(shared_memory.by_reference, values)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from fnmesh_graph import devices, library, ops, portable
-from fnmesh_graph.graph import Arg, Graph
+from fnmesh_graph.graph import Arg, Graph, Variation
 from fnmesh_graph.passes.collectives import lower_collectives
 from fnmesh_graph.passes.cut import Component, cut
 from fnmesh_graph.passes.lookups import read_only_rows
@@ -18,6 +18,7 @@ from fnmesh_graph.passes.place import Home, place
 from fnmesh_graph.passes.prune import prune
 from fnmesh_graph.passes.resources import Resource, Writes, resolve
 from fnmesh_graph.passes.shards import Layout, shard
+from fnmesh_graph.passes.varying import ShapeRule, has_open_shapes, mark_varying
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import unimplemented
 from fnmesh_protos.v1 import link_pb2
@@ -39,6 +40,8 @@ class Source(NamedTuple):
     # A change to the graph for one way of calling it, and a key for that change.
     adapt: Callable[[Graph], Graph] = lambda graph: graph
     adapter: Hashable = None
+    is_model: bool = False  # whether it is a signature of a loaded model
+    reads_constants: bool = False  # whether nothing can write to its resources
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +82,16 @@ class Program:
     resources: Sequence[Resource]
     result_count: int
     writes: bool
+    variation: Variation  # of its nodes, unless their shapes depend on data
     plans: OrderedDict[Hashable, "asyncio.Future[Plan]"] = field(default_factory=OrderedDict)
 
 
 class Planner:
-    def __init__(self, kernels: Writes, on_plan_dropped: Callable[[int], None]) -> None:
+    def __init__(
+        self, kernels: Writes, shape_rules: Mapping[str, ShapeRule], on_plan_dropped: Callable[[int], None]
+    ) -> None:
         self._kernels = kernels
+        self._shape_rules = shape_rules
         self._on_plan_dropped = on_plan_dropped
         self._programs: OrderedDict[tuple[Hashable, ...], asyncio.Future[Program]] = OrderedDict()
         self._graphs: OrderedDict[tuple[Hashable, ...], Future[Graph]] = OrderedDict()
@@ -103,9 +110,9 @@ class Planner:
                 source.capture,
                 self._builders.submit,
             )
-            return lambda: self._make_program(source.adapt(graph.result()), dict(aliases))
+            return lambda: self._make_program(source, graph.result(), dict(aliases))
 
-        key = (source.owner, source.variant, source.adapter, aliases)
+        key = (source.owner, source.variant, source.adapter, source.is_model, aliases)
         return self._cached(self._programs, limits.MAX_PROGRAMS, key, start, self._run)
 
     def plan(
@@ -155,8 +162,8 @@ class Planner:
         cache[key].add_done_callback(lambda made: made.exception())  # seen, even if no call waits any more
         return cache[key]
 
-    def _make_program(self, inlined: Graph, aliases: Mapping[int, int]) -> Program:
-        graph = prune(inlined)
+    def _make_program(self, source: Source, inlined: Graph, aliases: Mapping[int, int]) -> Program:
+        graph = prune(source.adapt(inlined))
         known = ops.INTERNAL | ops.LOWERED | self._kernels.keys()
         if absent := {
             node.op: " in ".join(reversed(node.origin)) for node in graph.walk() if node.op not in known
@@ -169,16 +176,23 @@ class Planner:
                 "a function that a client calls cannot take or return a variant; stack the tensor list"
             )
         resolved = resolve(graph, aliases, self._kernels)
+        lowered = read_only_rows(lower_collectives(resolved.graph))
+        variation = Variation.ARGUMENTS if has_open_shapes(lowered.args) else Variation.NONE
+        if source.reads_constants:
+            args = tuple(replace(arg, is_constant=arg.dtype == dtypes.RESOURCE) for arg in lowered.args)
+            lowered = replace(lowered, args=args)
         return Program(
             graph.args,
-            read_only_rows(lower_collectives(resolved.graph)),
+            lowered,
             resolved.resources,
             len(graph.results),
             any(resource.written for resource in resolved.resources),
+            Variation.MODEL if source.is_model else variation,
         )
 
     def _make_plan(self, program: Program, homes: Sequence[Home], topology: Topology, strict: bool) -> Plan:
         placed = place(program.graph, homes, topology.devices, strict=strict, heirs=topology.heirs)
+        placed = mark_varying(placed, self._shape_rules, program.variation)
         written = [i for i, resource in enumerate(program.resources) if resource.written]
         users = {ref.name: node.device for node in placed.nodes for ref in node.inputs}
         states = placed.args[len(placed.args) - len(homes) :]

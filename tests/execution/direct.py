@@ -5,20 +5,23 @@ import pytest
 import tensorflow as tf
 
 from fnmesh_graph.attrs import Callee
+from fnmesh_graph.graph import Variation
 from fnmesh_graph.passes.inline import inline
 from fnmesh_graph.passes.prune import prune
 from fnmesh_graph.passes.resources import resolve
+from fnmesh_graph.passes.varying import has_open_shapes, mark_varying
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from fnmesh_worker.execution.loop import Loop
-from fnmesh_worker.execution.piece import Piece
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.routine import CONTROL, Control, Routine
+from fnmesh_worker.execution.xla_piece import XlaPiece
 from fnmesh_worker.kernels import load_all
-from fnmesh_worker.kernels.registry import KERNELS
+from fnmesh_worker.kernels.registry import KERNELS, shape_rule
 from tests.traced import assert_close, library_of
 
 load_all()
+RULES = {op: shape_rule(op) for op in KERNELS}
 
 
 def _array(tensor):
@@ -41,7 +44,8 @@ class Direct:
         self._captured += [
             _array(variables[id(captured[r.key.position - first])]) for r in resolved.resources
         ]
-        self._program = Program(resolved.graph, paced=paced)
+        variation = Variation.ARGUMENTS if has_open_shapes(resolved.graph.args) else Variation.NONE
+        self._program = Program(mark_varying(resolved.graph, RULES, variation), paced=paced)
 
     def __call__(self, *args):
         CONTROL.set(Control())
@@ -72,7 +76,7 @@ class Direct:
 
     @property
     def pieces(self):
-        return list(self._steps(Piece))
+        return list(self._steps(XlaPiece))
 
     @property
     def loops(self):

@@ -4,10 +4,12 @@
     test_matches_tensorflow = against_tensorflow(CASES)
 
 TensorFlow runs each case eagerly. Each backend of the kernel must give the same values, dtypes and
-shapes, or the same error code. The first case of an op also runs with empty, scalar and invalid inputs.
+shapes, or the same error code. An ONNX form must give the same values, or leave the case to the kernel, and
+must never accept what TensorFlow refuses. The first case of an op also runs with empty, scalar and invalid inputs.
 """
 
 import dataclasses
+import functools
 import inspect
 import itertools
 import zlib
@@ -21,11 +23,16 @@ import tensorflow as tf
 
 from fnmesh_graph import attrs as attr_values
 from fnmesh_graph import signatures
+from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
+from fnmesh_worker.execution.lowering.boundary import TensorOutline
+from fnmesh_worker.execution.onnx_piece import BoundSession, Lowered
+from fnmesh_worker.execution.routine import CONTROL, Control
 from fnmesh_worker.failures import as_error
 from fnmesh_worker.kernels import checks, load_all
-from fnmesh_worker.kernels.registry import KERNELS, Backend, BoundKernel, variable_value
+from fnmesh_worker.kernels.registry import FORMS, KERNELS, Backend, BoundKernel, static_slots, variable_value
+from fnmesh_worker.onnx import runtime
 
 load_all()
 
@@ -195,10 +202,59 @@ def _run_compiled(kernel, inputs):
     pytest.fail("a check failed in compiled code and passed on the host")
 
 
+class NotCoveredError(Exception):
+    """The form leaves the case to the kernel."""
+
+
+def _run_form(node, inputs, open_sizes, known_statics):
+    """The sizes of the inputs may be open, and so may the values that decide shapes."""
+    static = static_slots(node.op, node.attrs)
+    args = [Arg(f"arg{i}", value.dtype) for i, value in enumerate(inputs)]
+    node = dataclasses.replace(node, inputs=tuple(Ref(arg.name) for arg in args))
+    outlines = [
+        TensorOutline(
+            x.dtype, (-1,) * x.ndim if open_sizes and i not in static and i not in _filter(node) else x.shape
+        )
+        if runtime.has_type(x.dtype)
+        else None
+        for i, x in enumerate(inputs)
+    ]
+    built_in = {i: x for i, x in enumerate(inputs) if x.dtype == object or (known_statics and i in static)}
+    CONTROL.set(Control())
+    with np.errstate(all="ignore"):
+        lowered = Lowered(Graph(tuple(args), (node,), node.outputs), outlines, built_in)
+    if lowered.refusals:
+        raise NotCoveredError
+    try:
+        session = BoundSession(lowered, {}, is_parallel=False)
+    except runtime.RunError as error:
+        raise ValueError(error) from None  # which is right only if TensorFlow refuses the case too
+    try:
+        return session(inputs)
+    except runtime.RunError:
+        raise NotCoveredError from None
+
+
+def _filter(node):
+    """A convolution's form needs the shape of its filter, which in a model is that of a variable."""
+    return [1] if "Conv" in node.op and "Filter" not in node.op else []
+
+
+def _forms(case):
+    def run(kernel, inputs, **options):
+        node = Node("node", case.op, dtypes=tuple(kernel.dtypes), attrs=_node_attrs(case))
+        return _run_form(node, inputs, **options)
+
+    settings = [(True, True), (False, True), (True, False)] if case.op in FORMS else []
+    return [functools.partial(run, open_sizes=a, known_statics=b) for a, b in settings]
+
+
 def _run_kernel(case, run):
     try:
         kernel = BoundKernel(case.op, _node_attrs(case))
         outputs = run(kernel, [_plain(value) for value in _flat(case.inputs)])
+    except NotCoveredError:
+        return None
     except Exception as exception:
         error = as_error(exception)
         error.__cause__ = None if error is exception else exception
@@ -242,13 +298,17 @@ def _backends(case):
 
 
 def check(case):
+    """Returns whether the op's ONNX form computed the case."""
     want = _run_tensorflow(case)
-    for run in _backends(case):
-        got = _run_kernel(case, run)
+    backends, answers = _backends(case), 0
+    for run in [*backends, *_forms(case)]:
+        if (got := _run_kernel(case, run)) is None:
+            continue
+        answers += not isinstance(got, Error)
         if isinstance(want, Exception):
-            assert isinstance(got, Error), f"{run.__name__} succeeded, but TensorFlow says: {want.message}"
+            assert isinstance(got, Error), f"{run} succeeded, but TensorFlow says: {want.message}"
             assert got.code.value[0] == want.error_code, (
-                f"{run.__name__}: {got!r}; TensorFlow: {want!r} {want.message}"
+                f"{run}: {got!r}; TensorFlow: {want!r} {want.message}"
             )
         elif isinstance(got, Error):
             raise got
@@ -256,6 +316,7 @@ def check(case):
             view = case.view or list
             for ours, theirs in zip(view(got), view(want), strict=True):
                 assert_same(ours, theirs, case.tolerance)
+    return answers > len(backends)
 
 
 def against_tensorflow(cases):
@@ -266,11 +327,13 @@ def against_tensorflow(cases):
 
     @pytest.mark.parametrize("op", by_op)
     def test(op):
+        form_has_run = False
         for number, case in enumerate([*by_op[op], *_variants(by_op[op][0])]):
             try:
-                check(case)
+                form_has_run |= check(case)
             except BaseException as failure:
                 failure.add_note(f"in {op} case {case.label or number}: {case.inputs} {case.attrs}")
                 raise
+        assert form_has_run or op not in FORMS, "no case of the op reaches its ONNX form"
 
     return test

@@ -25,6 +25,18 @@ CASES = [
     *(case(op, z, w, adj_x=True, adj_y=True) for op in ["BatchMatMul", "BatchMatMulV2"]),
     *(case(op, normal(2, 1, 3, 4), normal(5, 4, 2)) for op in ["BatchMatMul", "BatchMatMulV2"]),
     case("BatchMatMulV2", normal(2, 3, 4), normal(3, 4, 2)),
+    *(
+        case(
+            op,
+            normal(2, 3, 3),
+            normal(2, 3, 3, seed=1),
+            adj_x=adj_x,
+            adj_y=not adj_x,
+            **({"Tout": np.float32} if op[-1] == "3" else {}),
+        )
+        for op in ["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"]
+        for adj_x in [False, True]
+    ),
     case("BatchMatMulV3", np.full((2, 2, 3), 100, np.int8), np.full((3, 2), -99, np.int8), Tout=np.int32),
     einsum("ij,jk->ik", (2, 3), (3, 4)),
     einsum("ij,jk->ik", (2, 1), (3, 4)),

@@ -79,7 +79,7 @@ class Attempt:
         return task
 
     def stop(self) -> None:
-        self.control.stopped = True
+        self.control.stop()
         for future in self._pending:
             future.cancel()
 

@@ -11,6 +11,7 @@ from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_worker import devices
 from fnmesh_worker.attempt import Attempt
+from fnmesh_worker.execution.routine import Control
 from fnmesh_worker.execution.tracing import select_branch
 from fnmesh_worker.stage import Stage
 
@@ -39,6 +40,12 @@ class Component:
             self._steps.append((step, inputs, dead))
             needed.update(inputs)
         self._steps.reverse()
+
+    def prepare(self, args: Sequence[Any], control: Control) -> None:
+        """Makes the stages ready to run. None stands for an argument that only a call has."""
+        for step, inputs, _ in self._steps:
+            if isinstance(step, Stage):
+                step.prepare([args[slot] if slot < len(args) else None for slot in inputs], control)
 
     async def __call__(self, args: Sequence[Any], attempt: Attempt) -> list[Any]:
         values = list(args)

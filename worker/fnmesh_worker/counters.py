@@ -11,6 +11,7 @@ class _Totals:
     def __init__(self) -> None:
         self.sent_bytes = 0  # only the event loop adds to it
         self._compiles = self._compiles_from_disk = 0
+        self._sessions = self._recompiles = 0
         self._compile_seconds = 0.0
         self._lock = threading.Lock()
 
@@ -20,11 +21,21 @@ class _Totals:
             self._compiles_from_disk += from_disk
             self._compile_seconds += seconds
 
+    def count_session(self) -> None:
+        with self._lock:
+            self._sessions += 1
+
+    def count_recompile(self) -> None:
+        with self._lock:
+            self._recompiles += 1
+
     def read(self) -> Counters:
         return Counters(
             compiles=self._compiles,
             compile_seconds=self._compile_seconds,
             compiles_from_disk=self._compiles_from_disk,
+            sessions=self._sessions,
+            recompiles=self._recompiles,
             sent_bytes=self.sent_bytes,
             resident_bytes=_resident_bytes(),
             gpu_bytes=devices.gpu_bytes(),

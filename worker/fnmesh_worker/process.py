@@ -24,7 +24,7 @@ from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1.link_pb2 import Join, Kernel, Message
 from fnmesh_worker import devices, disk_cache, kernels
-from fnmesh_worker.kernels.registry import KERNELS
+from fnmesh_worker.kernels.registry import KERNELS, shape_rule
 from fnmesh_worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,9 @@ async def _serve(
         devices=device_names,
         memory_limit=settings.memory,
         plugins=settings.plugins,
-        kernels=[Kernel(op=op, writes=kernel.writes) for op, kernel in KERNELS.items()],
+        kernels=[
+            Kernel(op=op, writes=kernel.writes, **shape_rule(op)._asdict()) for op, kernel in KERNELS.items()
+        ],
     )
     uplink.send(Message(join=join))
     beating = asyncio.create_task(worker.beat(uplink))

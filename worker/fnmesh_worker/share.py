@@ -9,6 +9,7 @@ from fnmesh_protos.v1.link_pb2 import Install
 from fnmesh_worker import devices
 from fnmesh_worker.attempt import Attempt
 from fnmesh_worker.component import Component
+from fnmesh_worker.execution.routine import Control
 
 
 class Share:
@@ -33,6 +34,13 @@ class Share:
         ]
         # The devices of the inputs, if the worker has more than one.
         self.homes = {i: device for part, device in zip(parts, own) if device.has_siblings for i in part.args}
+
+    def prepare(self, states: Sequence[Any], control: Control) -> None:
+        """Makes the plan ready to run, given the states of its resources."""
+        count = 1 + max((i for _, args in self._components for i in args), default=-1)
+        inputs = [*[None] * (count - len(states)), *states]
+        for component, args in self._components:
+            component.prepare([inputs[i] for i in args], control)
 
     async def __call__(self, inputs: Sequence[Any], attempt: Attempt) -> tuple[list[Any], list[Any]]:
         """From the call's tensors followed by its resources, to the results and the new states."""

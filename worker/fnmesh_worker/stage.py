@@ -51,6 +51,13 @@ class Stage:
         return await on_thread(self._run, inputs, attempt.control)
 
     @np.errstate(all="ignore")
+    def prepare(self, inputs: Sequence[Any], control: Control) -> None:
+        CONTROL.set(control)
+        DEVICE.set(self._device)
+        with self._device.as_default():
+            self._program.prepare(inputs)
+
+    @np.errstate(all="ignore")
     def _run(self, inputs: list[Any], control: Control) -> list[Any]:
         device = self._device
         CONTROL.set(control)

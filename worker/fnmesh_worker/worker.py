@@ -135,6 +135,9 @@ class Worker:
     ) -> None:
         try:
             share = plan.result() if plan.done() else await asyncio.shield(plan)
+            if order.only_prepare:
+                await on_thread(share.prepare, [*map(self._store.get, order.resources)], attempt.control)
+                return self._finish(attempt, ([], [], {}), time.perf_counter())
             inputs = [*map(opaque.from_portable, tensors), *map(self._store.get, order.resources)]
             for position, device in share.homes.items():
                 if position >= len(tensors) and is_astray(inputs[position], device):

@@ -62,6 +62,7 @@ class _Cutter:
         self._result_homes = result_homes
         self._channels = channels
         self._dtypes = graph.dtypes()
+        self._declarations = graph.declarations()
         self._homes = {Ref(arg.name): home for arg, home in zip(graph.args, arg_homes)}
         self._constants: dict[str, Node] = {}
         self._parts: dict[str, dict[str, Node]] = {}  # of each shared node, by device
@@ -148,7 +149,7 @@ class _Cutter:
         }
         copies = [node for node in constants.values() if node.name not in own]
         outputs = {ref for node in nodes for ref in node.outputs if ref in wanted}
-        return group(name, ops.STAGE, [*copies, *nodes], outputs, self._dtypes)
+        return group(name, ops.STAGE, [*copies, *nodes], outputs, self._dtypes, self._declarations)
 
     def _expand(self, nodes: Sequence[Node]) -> Iterator[Node]:
         """Notes where values are made, splits shared nodes, and adds a token for each check that crosses."""

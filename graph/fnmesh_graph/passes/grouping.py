@@ -8,7 +8,12 @@ from fnmesh_protos.dtypes import DType
 
 
 def group(
-    name: str, op: str, nodes: Sequence[Node], wanted: Container[Ref], dtypes: Mapping[Ref, DType]
+    name: str,
+    op: str,
+    nodes: Sequence[Node],
+    wanted: Container[Ref],
+    dtypes: Mapping[Ref, DType],
+    declarations: Mapping[Ref, Arg],
 ) -> tuple[Node, list[Ref]]:
     """One node that does the work of `nodes`, and the `wanted` outputs of theirs that its outputs stand for.
 
@@ -19,7 +24,7 @@ def group(
     args = {ref: Ref(f"{ref.name}:{ref.output}") for ref in inputs}
     outputs = [ref for node in nodes for ref in node.outputs if ref in wanted]
     body = Graph(
-        tuple(Arg(args[ref].name, dtypes[ref]) for ref in inputs),
+        tuple(replace(declarations.get(ref) or Arg("", dtypes[ref]), name=args[ref].name) for ref in inputs),
         tuple(rewire(node, args) for node in nodes),
         tuple(outputs),
     )

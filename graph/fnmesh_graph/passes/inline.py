@@ -1,6 +1,7 @@
 """Inlines calls, and lowers If, Case and While to nodes that hold their own bodies."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_protos.tensors import Shape
 
 _BOOL = np.dtype(bool)
 _CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"})
@@ -183,7 +185,7 @@ class _Builder:
         if node.op == "IdentityN":
             # Keras passes all its gradients through one, which would bring them all to one device.
             copies = [
-                replace(node, op="Identity", inputs=(ref,), dtypes=(dtype,), attrs={"T": dtype})
+                replace(node, op="Identity", inputs=(ref,), dtypes=(dtype,), attrs={"T": dtype}, shapes=())
                 for ref, dtype in zip(node.inputs, node.dtypes)
             ]
             parts = [self._lower(copy, scope, is_effect) for copy in copies]
@@ -206,7 +208,8 @@ class _Builder:
     def _loop(self, node: Node, scope: _Scope, is_effect: bool) -> _Lowered:
         """The condition runs once before the loop and then at the end of its body, as the first value."""
         first = self._condition(node, scope)
-        inner, site = self._nested(node, (first, *node.inputs))
+        shapes = ((), *node.shapes) if len(node.shapes) == len(node.inputs) else ()
+        inner, site = self._nested(node, (first, *node.inputs), shapes)
         results = inner.call(node.attrs["body"], replace(site, inputs=site.inputs[1:]), scope).outputs
         _check_dtypes("the results of the loop's body", node.dtypes, inner._types(results))
         copies = {copy.outputs[0]: copy.inputs[0] for copy in inner._nodes if copy.op == "Identity"}
@@ -221,6 +224,7 @@ class _Builder:
             dtypes=(_BOOL, *node.dtypes),
             attrs={},
             bodies=(body,),
+            shapes=shapes,
         )
         outputs, checks = self._add(loop, is_effect)
         return _Lowered(
@@ -238,11 +242,12 @@ class _Builder:
         node = Node(f"{site.name}/truth", ops.TRUTH, tuple(refs), (_BOOL,), attrs, origin=site.origin)
         return self._add(node, is_effect=False).outputs[0]
 
-    def _nested(self, site: Node, inputs: Sequence[Ref]) -> tuple["_Builder", Node]:
+    def _nested(
+        self, site: Node, inputs: Sequence[Ref], shapes: Sequence[Shape] = ()
+    ) -> tuple["_Builder", Node]:
         """A builder for a body of `site`, and the site as seen from within it."""
-        inner = _Builder(
-            self._library, [Arg(f"arg:{i}", dtype) for i, dtype in enumerate(self._types(inputs))]
-        )
+        declared = itertools.zip_longest(self._types(inputs), shapes)
+        inner = _Builder(self._library, [Arg(f"arg:{i}", *item) for i, item in enumerate(declared)])
         return inner, replace(site, inputs=inner.inputs, after=())
 
     def _join(self, site: Node) -> tuple[str, ...]:

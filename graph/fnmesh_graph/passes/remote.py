@@ -10,6 +10,7 @@ from fnmesh_graph import ops
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_graph.passes.grouping import rewire
 from fnmesh_protos.dtypes import RESOURCE
+from fnmesh_protos.tensors import is_open
 
 # With the result's position, the name of the resource that keeps it. No variable's name can start so.
 KEPT_RESULT = "\0result/"
@@ -20,7 +21,7 @@ def read_args(graph: Graph, positions: Collection[int]) -> Graph:
     args, reads, moved = list(graph.args), [], {}
     for position, arg in enumerate(graph.args):
         if position in positions and arg.dtype != RESOURCE:
-            args[position] = Arg(arg.name, RESOURCE, arg.shape, holds=arg.dtype)
+            args[position] = Arg(arg.name, RESOURCE, arg.shape, holds=arg.dtype, resizes=is_open(arg.shape))
             reads.append(
                 Node(
                     f"{arg.name}:read", "ReadVariableOp", (Ref(arg.name),), (arg.dtype,), {"dtype": arg.dtype}

@@ -13,6 +13,7 @@ from fnmesh_graph import ops, signatures
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_protos.dtypes import RESOURCE
 from fnmesh_protos.errors import Error, unimplemented
+from fnmesh_protos.tensors import is_open
 
 # For each op, the names of the resource inputs that it writes.
 Writes: TypeAlias = Mapping[str, Sequence[str]]
@@ -67,7 +68,7 @@ def resolve(graph: Graph, aliases: Mapping[int, int], writes: Writes) -> Resolve
     handles: dict[int, _Key] = {
         i: Passed(aliases.get(i, i)) for i, arg in enumerate(graph.args) if arg.dtype == RESOURCE
     }
-    shared = _Shared(writes, {}, {})
+    shared = _Shared(writes, {}, {}, {key for i, key in handles.items() if graph.args[i].resizes})
     body = _Body(graph, handles, shared)
     if body.result_handles:
         raise unimplemented("a function cannot return a resource handle; return the value that it holds")
@@ -84,6 +85,7 @@ class _Shared:
     writes: Writes
     devices: dict[_Key, str]
     handles: dict[_Key, list[str]]
+    resizing: set[_Key]  # those that are declared with an open size
     anonymous: int = 0
 
 
@@ -121,7 +123,8 @@ class _Body:
             self.written.pop(key, None)
 
     def finish(self, taken: Sequence[_Key], returned: Sequence[_Key]) -> Graph:
-        args = [*self._args, *(Arg(_state_name(key), RESOURCE) for key in taken)]
+        states = [Arg(_state_name(key), RESOURCE, resizes=key in self._shared.resizing) for key in taken]
+        args = [*self._args, *states]
         return Graph(tuple(args), tuple(self._nodes), (*self._results, *map(self._state, returned)))
 
     def _state(self, key: _Key) -> Ref:
@@ -166,6 +169,8 @@ class _Body:
         self._handles[Ref(node.name)] = key
         if node.op == ops.VARIABLE_HANDLE:
             self._dropped[node.name] = node.after
+            if is_open(node.attrs.get("shape", ())):
+                self._shared.resizing.add(key)
         else:
             self._nodes.append(replace(node, inputs=(*self._tensors(node.inputs), self._state(key))))
             self.states[key] = Ref(node.name)
@@ -214,6 +219,7 @@ class _Body:
             node,
             inputs=(*self._tensors(node.inputs), *map(self._state, taken)),
             dtypes=tuple(dtype for dtype in node.dtypes if dtype != RESOURCE),
+            shapes=tuple(shape for shape, dtype in zip(node.shapes, node.dtypes) if dtype != RESOURCE),
             bodies=tuple(body.finish(taken, returned) for body in bodies),
         )
         self._add(resolved, returned, written)

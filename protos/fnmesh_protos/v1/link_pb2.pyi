@@ -80,28 +80,36 @@ class Join(_message.Message):
     def __init__(self, version: _Optional[str] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., plugins: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Kernel(_message.Message):
-    __slots__ = ("op", "writes")
+    __slots__ = ("op", "writes", "static_inputs", "follows_data")
     OP_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
+    STATIC_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_DATA_FIELD_NUMBER: _ClassVar[int]
     op: str
     writes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, op: _Optional[str] = ..., writes: _Optional[_Iterable[str]] = ...) -> None: ...
+    static_inputs: _containers.RepeatedScalarFieldContainer[str]
+    follows_data: bool
+    def __init__(self, op: _Optional[str] = ..., writes: _Optional[_Iterable[str]] = ..., static_inputs: _Optional[_Iterable[str]] = ..., follows_data: bool = ...) -> None: ...
 
 class Counters(_message.Message):
-    __slots__ = ("compiles", "compile_seconds", "compiles_from_disk", "sent_bytes", "resident_bytes", "gpu_bytes")
+    __slots__ = ("compiles", "compile_seconds", "compiles_from_disk", "sent_bytes", "resident_bytes", "gpu_bytes", "sessions", "recompiles")
     COMPILES_FIELD_NUMBER: _ClassVar[int]
     COMPILE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPILES_FROM_DISK_FIELD_NUMBER: _ClassVar[int]
     SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPILES_FIELD_NUMBER: _ClassVar[int]
     compiles: int
     compile_seconds: float
     compiles_from_disk: int
     sent_bytes: int
     resident_bytes: int
     gpu_bytes: int
-    def __init__(self, compiles: _Optional[int] = ..., compile_seconds: _Optional[float] = ..., compiles_from_disk: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
+    sessions: int
+    recompiles: int
+    def __init__(self, compiles: _Optional[int] = ..., compile_seconds: _Optional[float] = ..., compiles_from_disk: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., sessions: _Optional[int] = ..., recompiles: _Optional[int] = ...) -> None: ...
 
 class Spans(_message.Message):
     __slots__ = ("attempt", "spans")
@@ -148,7 +156,7 @@ class Peers(_message.Message):
 class Graph(_message.Message):
     __slots__ = ("args", "nodes", "results")
     class Node(_message.Message):
-        __slots__ = ("name", "op", "inputs", "dtypes", "attrs", "after", "bodies", "function", "node", "must_compile")
+        __slots__ = ("name", "op", "inputs", "dtypes", "attrs", "after", "bodies", "function", "node", "must_compile", "shapes", "varying")
         class AttrsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +174,8 @@ class Graph(_message.Message):
         FUNCTION_FIELD_NUMBER: _ClassVar[int]
         NODE_FIELD_NUMBER: _ClassVar[int]
         MUST_COMPILE_FIELD_NUMBER: _ClassVar[int]
+        SHAPES_FIELD_NUMBER: _ClassVar[int]
+        VARYING_FIELD_NUMBER: _ClassVar[int]
         name: str
         op: str
         inputs: _containers.RepeatedScalarFieldContainer[int]
@@ -176,14 +186,27 @@ class Graph(_message.Message):
         function: str
         node: str
         must_compile: bool
-        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., after: _Optional[_Iterable[str]] = ..., bodies: _Optional[_Iterable[int]] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., must_compile: bool = ...) -> None: ...
+        shapes: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorShapeProto]
+        varying: int
+        def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., after: _Optional[_Iterable[str]] = ..., bodies: _Optional[_Iterable[int]] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., must_compile: bool = ..., shapes: _Optional[_Iterable[_Union[_tensor_pb2.TensorShapeProto, _Mapping]]] = ..., varying: _Optional[int] = ...) -> None: ...
+    class Arg(_message.Message):
+        __slots__ = ("dtype", "shape", "resizes", "is_constant")
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        RESIZES_FIELD_NUMBER: _ClassVar[int]
+        IS_CONSTANT_FIELD_NUMBER: _ClassVar[int]
+        dtype: _tensor_pb2.DataType
+        shape: _tensor_pb2.TensorShapeProto
+        resizes: bool
+        is_constant: bool
+        def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., resizes: bool = ..., is_constant: bool = ...) -> None: ...
     ARGS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
-    args: _containers.RepeatedScalarFieldContainer[_tensor_pb2.DataType]
+    args: _containers.RepeatedCompositeFieldContainer[Graph.Arg]
     nodes: _containers.RepeatedCompositeFieldContainer[Graph.Node]
     results: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, args: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., nodes: _Optional[_Iterable[_Union[Graph.Node, _Mapping]]] = ..., results: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, args: _Optional[_Iterable[_Union[Graph.Arg, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Graph.Node, _Mapping]]] = ..., results: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Component(_message.Message):
     __slots__ = ("device", "graphs", "args", "results")
@@ -216,20 +239,22 @@ class Install(_message.Message):
     def __init__(self, plan: _Optional[int] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ..., written: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("attempt", "plan", "resources", "report", "report_whole", "profile")
+    __slots__ = ("attempt", "plan", "resources", "report", "report_whole", "profile", "only_prepare")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     REPORT_WHOLE_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    ONLY_PREPARE_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     plan: int
     resources: _containers.RepeatedScalarFieldContainer[int]
     report: bool
     report_whole: _containers.RepeatedScalarFieldContainer[int]
     profile: bool
-    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., report: bool = ..., report_whole: _Optional[_Iterable[int]] = ..., profile: bool = ...) -> None: ...
+    only_prepare: bool
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., report: bool = ..., report_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., only_prepare: bool = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("attempt", "writes", "awaits_commit")

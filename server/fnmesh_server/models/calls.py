@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from fnmesh_graph import devices
-from fnmesh_graph.graph import Graph
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import data_loss, invalid
+from fnmesh_protos.tensors import Tensor
 from fnmesh_server import arguments, sources
 from fnmesh_server.arguments import Argument, Handle
 from fnmesh_server.calls import Call, Reply
 from fnmesh_server.models.model import Model, Signature
+from fnmesh_server.planner import Program
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,8 +28,12 @@ class SignatureCall(Call):
         super().__post_init__()
         self.scope = self.model.scope
         source = sources.function(self.model.library, self.signature.function, {})
-        self.function = source._replace(adapter="any shape", adapt=_with_any_shapes)
+        self.function = source._replace(is_model=True, reads_constants=self.model.only_reads)
         self.model.hold()
+
+    def fit(self, program: Program, explaining: bool) -> list[Tensor]:
+        """`call_signature` has fitted the arguments, by the signature's own names and rules."""
+        return [argument for argument in self.arguments if isinstance(argument, np.ndarray)]
 
     def let_go(self) -> None:
         self.model.let_go()
@@ -41,6 +48,15 @@ class SignatureCall(Call):
 
     def conclude(self) -> Reply:
         return super().conclude()._replace(response=self.signature.response)
+
+
+class PreparingCall(SignatureCall):
+    """Has the workers build what a signature needs, so that its first request is an ordinary one."""
+
+    only_prepares = True
+
+    def is_lasting(self) -> bool:
+        return False
 
 
 def call_signature(
@@ -72,7 +88,3 @@ def call_signature(
     fitted = iter(arguments.fit(ordered, args, explaining=True))
     values: list[Argument] = [None if item is None else next(fitted) for item in ordered]
     return SignatureCall(model=model, signature=signature, arguments=values, **common)
-
-
-def _with_any_shapes(graph: Graph) -> Graph:
-    return replace(graph, args=tuple(replace(arg, shape=None) for arg in graph.args))

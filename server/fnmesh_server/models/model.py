@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fnmesh_graph import signatures
 from fnmesh_graph.graph import Arg
 from fnmesh_graph.library import Entry, Library
 from fnmesh_protos import dtypes, tensors
@@ -11,6 +12,7 @@ from fnmesh_protos.errors import not_found
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
 from fnmesh_protos.tf.saved_model_pb2 import SignatureDef
+from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 from fnmesh_protos.v1 import journal_pb2
 from fnmesh_protos.v1.mesh_pb2 import CallResponse
 from fnmesh_storage import model_functions
@@ -39,6 +41,9 @@ class Model:
             )
             for key in sorted(record.signatures)
         }
+        self.only_reads = not any(
+            _may_write(node.op) for item in record.library.function for node in item.node_def
+        )
         self.idle = asyncio.Event()  # set while no call uses it
         self.idle.set()
         self._calls = 0
@@ -59,6 +64,13 @@ class Model:
         self._calls -= 1
         if not self._calls:
             self.idle.set()
+
+
+def _may_write(op: str) -> bool:
+    """Whether an op takes a variable or a table, and does more than read it."""
+    if not signatures.is_op(op) or op in signatures.RESOURCE_READERS or op == "DisableCopyOnRead":
+        return False
+    return any(arg.type == DT_RESOURCE for arg in signatures.signature(op).input_arg)
 
 
 def _signature(key: str, described: SignatureDef, function: FunctionDef) -> Signature:

@@ -11,10 +11,11 @@ from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.v1 import journal_pb2
 from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server import arguments, records
+from fnmesh_server.arguments import Argument
 from fnmesh_server.calls import Reply
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.models import loading
-from fnmesh_server.models.calls import call_signature
+from fnmesh_server.models.calls import PreparingCall, call_signature
 from fnmesh_server.models.model import Model
 from fnmesh_server.outcomes import Key
 from fnmesh_server.requests import key_of
@@ -92,11 +93,12 @@ class Registry:
         )
 
     async def _rehearse(self, model: Model, request: pb.LoadRequest) -> None:
-        """Plans every signature and makes the warm-up calls, so that a bad model never takes a request."""
-        for key, signature in model.signatures.items():
-            names = list(signature.inputs)
-            call = call_signature(model, key, names, [None] * len(names), namespace=model.scope)
-            await self._coordinator.plan(call)
+        """Prepares every signature and makes the warm-up calls, so that a bad model never takes a request."""
+        for signature in model.signatures.values():
+            unknown: list[Argument] = [None] * len(signature.inputs)
+            await self._coordinator.run(
+                PreparingCall(model=model, signature=signature, arguments=unknown, namespace=model.scope)
+            )
         for warm_up in request.warm_up:
             names = list(warm_up.inputs)
             values = [warm_up.inputs[name] for name in names]

@@ -2,12 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
 
 from fnmesh_graph import ops, signatures
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_protos import dtypes, tensors
 from fnmesh_worker.execution.routine import LARGE_CONSTANT
 from fnmesh_worker.kernels.registry import KERNELS, Backend, static_slots
+from fnmesh_worker.opaque import MISSING
 
 # TensorFlow marks these so as not to fold them before it knows the device. Ours are the same on all.
 _STATEFUL_IN_NAME = frozenset({"DeviceIndex", "StatelessRandomGetAlg", "StatelessRandomGetKeyCounterAlg"})
@@ -85,10 +90,19 @@ def invariant_pushes(body: Graph) -> dict[int, Ref]:
     return found
 
 
-def foldable(graph: Graph) -> set[str]:
+def volume(shape: Any) -> float:
+    """The size of the tensor that a static input asks for, if it could be a shape."""
+    if shape is MISSING or shape.size > tensors.MAX_RANK or shape.dtype.kind not in "iu":
+        return 0
+    return abs(math.prod(size or 1 for size in np.ravel(shape).tolist()))
+
+
+def foldable(graph: Graph, excluded: Container[str] = ()) -> set[str]:
     """The nodes whose values follow from small constants and from shapes alone."""
     found: set[str] = set()
     for node in graph.nodes:
+        if node.name in excluded:
+            continue
         if node.op in ops.SHAPE_READERS:
             folds = dtypes.is_numeric(node.attrs["T"])
         else:

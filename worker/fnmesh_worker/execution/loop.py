@@ -12,17 +12,18 @@ import numpy as np
 from grpc import StatusCode
 
 from fnmesh_graph import ops
-from fnmesh_graph.graph import Graph
+from fnmesh_graph.graph import Graph, Node, Variation
 from fnmesh_graph.passes.prune import prune
+from fnmesh_graph.passes.varying import mark_all
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
 from fnmesh_worker import haste
-from fnmesh_worker.execution import analysis
+from fnmesh_worker.execution import analysis, engines
 from fnmesh_worker.execution.carried_lists import ListLayout, changes, describe_list, find_layouts, updated
 from fnmesh_worker.execution.compiled import Variants, compile_function
-from fnmesh_worker.execution.piece import host_limit
-from fnmesh_worker.execution.routine import CONTROL, Routine, Step
+from fnmesh_worker.execution.routine import CONTROL, Routine, Step, prepare
 from fnmesh_worker.execution.tracing import traceable
+from fnmesh_worker.execution.xla_piece import host_limit
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.kernels.rows import Rows
@@ -58,27 +59,36 @@ class _Bursts:
 
 
 class Loop:
-    def __init__(self, body: Graph, varying: bool, make_program: Callable[[bool], Step]) -> None:
-        self._body = body
-        self._varying = varying
-        self._on_host = functools.cache(make_program)
+    def __init__(self, loop: Node, make_program: Callable[[Graph], Step]) -> None:
+        self._body = body = loop.bodies[0]
+        # The steps that the host runs may turn out to change their shapes.
+        self._on_host = functools.cache(
+            lambda varying: make_program(mark_all(body, Variation.DATA) if varying else body)
+        )
+        self._is_for_xla = not engines.suits_onnx(loop)
         # An inner loop could keep the compiled code from ever coming back.
         self._is_innermost = all(
             node.op == ops.CASE or not analysis.is_control_flow(node) for node in body.walk()
         )
-        self._limit = host_limit(body, varying) if varying and self._is_innermost else -1
+        self._limit = host_limit(body) if loop.varying is Variation.DATA and self._is_innermost else -1
         self._carried = [i for i in range(len(body.args)) if not body.passes_through(i)]
         self._static = set(analysis.static_args(body))
         self._pushed = analysis.invariant_pushes(body)
         self._variants = Variants()
 
+    def prepare(self, values: Sequence[Any]) -> None:
+        if not self._is_for_xla:
+            invariants = [None if i in self._carried else value for i, value in enumerate(values)]
+            prepare(self._on_host(False), invariants)
+
     def __call__(self, values: list[Any]) -> Sequence[Any]:
         control = CONTROL.get()
         compiles = (
-            self._is_innermost
+            self._is_for_xla
+            and self._is_innermost
             and max(math.prod(getattr(value, "shape", ())) for value in values) > self._limit
         )
-        varying = self._varying
+        varying = False
         while np.asarray(values[0]):
             control.check()
             if compiles:
@@ -92,8 +102,11 @@ class Loop:
             # The host runs the step whose check failed, to say why or to make a full list longer.
             haste.need()
             before, values = values, list(self._on_host(varying)(values))
-            varying = varying or any(
-                getattr(before[i], "shape", ()) != getattr(values[i], "shape", ()) for i in self._carried
+            varying = varying or (
+                self._is_for_xla
+                and any(
+                    getattr(before[i], "shape", ()) != getattr(values[i], "shape", ()) for i in self._carried
+                )
             )
         return values
 

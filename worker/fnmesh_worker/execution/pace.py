@@ -12,7 +12,7 @@ from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos.tensors import MAX_RANK
 from fnmesh_worker import haste
 from fnmesh_worker.execution import analysis
-from fnmesh_worker.execution.routine import Step
+from fnmesh_worker.execution.routine import Step, prepare
 from fnmesh_worker.kernels.registry import Backend
 from fnmesh_worker.opaque import MISSING
 
@@ -32,7 +32,8 @@ def is_foreseeable(graph: Graph) -> bool:
 
     def is_steady(node: Node) -> bool:
         if node.op == ops.WHILE:
-            return not any(map(analysis.is_control_flow, node.bodies[0].walk()))
+            # Only XLA's loops come back in time to give up.
+            return not node.varying and not any(map(analysis.is_control_flow, node.bodies[0].walk()))
         if node.op in _POWERS and node.name in deciders:
             return False
         return (
@@ -50,6 +51,9 @@ class Paced:
         self._static = static
         # The shapes, the static values and the seconds of an earlier run.
         self._known: tuple[list[Any], list[Any], float] = ([None], [None], math.inf)
+
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        prepare(self.step, inputs)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         shapes = [() if value is MISSING else getattr(value, "shape", None) for value in inputs]

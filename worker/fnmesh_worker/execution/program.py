@@ -8,13 +8,16 @@ from typing import Any
 from fnmesh_graph import limits, ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos.errors import exhausted
+from fnmesh_worker import haste
+from fnmesh_worker.execution.engines import Engine
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.must_compile import require_compilable
+from fnmesh_worker.execution.onnx_piece import OnnxPiece, is_trivial
 from fnmesh_worker.execution.pace import Paced
-from fnmesh_worker.execution.piece import Piece
 from fnmesh_worker.execution.routine import Routine, Step, on_host
-from fnmesh_worker.execution.split import XLA_PIECE, split
+from fnmesh_worker.execution.split import split
 from fnmesh_worker.execution.tracing import select_branch
+from fnmesh_worker.execution.xla_piece import XlaPiece
 from fnmesh_worker.kernels.registry import static_slots
 
 
@@ -29,54 +32,85 @@ class Program:
     def __init__(
         self,
         graph: Graph,
-        varying: bool = False,
         enclosing: Mapping[str, Step] | None = None,
         paced: bool = False,
+        refusals: Mapping[str, str] | None = None,
     ) -> None:
-        """`varying` says that data decides the arguments' shapes. `enclosing` holds the calls around it.
+        """`enclosing` holds the calls around it, and `refusals` the nodes that ONNX Runtime cannot take.
 
         If it is `paced`, each step asks for its time, so that the program can run in haste.
         """
         require_compilable(graph)
         self._graph = graph
-        self._varying = varying
         self._enclosing = enclosing or {}
         self._paced = paced
+        self._refusals = refusals or {}
 
     @functools.cached_property
     def _routine(self) -> Routine:
-        return Routine(split(self._graph), self._bind_piece)
+        haste.need()
+        return Routine(split(self._graph, self._refusals), self._bind_piece)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         return self._routine(args)
 
+    def prepare(self, args: Sequence[Any]) -> None:
+        self._routine.prepare(args)
+
     def _bind_piece(self, piece: Node) -> Step:
-        varying = self._varying or piece.attrs["varying"]
-        if piece.op == XLA_PIECE:
-            step = Piece(piece.bodies[0], varying)
-            return Paced(step, step.static) if self._paced else step
+        engine, (graph,) = Engine(piece.op), piece.bodies
+        if engine is Engine.HOST or (engine is Engine.ONNX and is_trivial(graph)):
+            return Routine(graph, self._bind_on_host)
+        step = (
+            XlaPiece(graph)
+            if engine is Engine.XLA
+            else OnnxPiece(graph, functools.partial(self._without, graph))
+        )
+        return Paced(step, step.static) if self._paced else step
 
-        def bind(node: Node) -> Step:
-            step = _bind_on_host(node, varying, self._enclosing)
-            if not self._paced:
-                return step
-            return Paced(step, () if node.bodies else static_slots(node.op, node.attrs))
+    def _without(self, graph: Graph, refusals: Mapping[str, str]) -> Step:
+        """Runs a piece with some of its nodes between smaller pieces."""
+        if self._refusals:
+            # Lowering stops at a refused node, so finding a long chain of them one by one would be quadratic.
+            kinds = {
+                (node.op, node.dtypes): refusals[node.name] for node in graph.nodes if node.name in refusals
+            }
+            like = {
+                node.name: kinds[node.op, node.dtypes]
+                for node in graph.nodes
+                if (node.op, node.dtypes) in kinds and not node.bodies
+            }
+            refusals = {**like, **refusals}
+        return Program(graph, self._enclosing, self._paced, refusals)
 
-        return Routine(piece.bodies[0], bind)
+    def _bind_on_host(self, node: Node) -> Step:
+        step = _bind_on_host(node, self._enclosing)
+        if not self._paced:
+            return step
+        return Paced(step, () if node.bodies else static_slots(node.op, node.attrs))
 
 
-def _bind_on_host(node: Node, varying: bool, enclosing: Mapping[str, Step]) -> Step:
+class _Branches:
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self._programs = programs
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        return self._programs[select_branch(inputs[0], len(self._programs))](inputs[1:])
+
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        for program in self._programs:
+            program.prepare(inputs[1:])
+
+
+def _bind_on_host(node: Node, enclosing: Mapping[str, Step]) -> Step:
     match node.op:
         case ops.WHILE:
-            return Loop(
-                node.bodies[0], varying, functools.partial(Program, node.bodies[0], enclosing=enclosing)
-            )
+            return Loop(node, functools.partial(Program, enclosing=enclosing))
         case ops.CASE:
-            branches = [Program(body, varying, enclosing) for body in node.bodies]
-            return lambda inputs: branches[select_branch(inputs[0], len(branches))](inputs[1:])
+            return _Branches([Program(body, enclosing) for body in node.bodies])
         case ops.CALL:
             body: Step = Program(
-                node.bodies[0], varying, {**enclosing, node.attrs["function"]: lambda args: body(args)}
+                node.bodies[0], {**enclosing, node.attrs["function"]: lambda args: body(args)}
             )
             return body
         case ops.RECURSE:

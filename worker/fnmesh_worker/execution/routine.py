@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +32,12 @@ class Control:
     memory_limit: int = 0
     stopped: bool = False
     profile: Profile | None = None
+    on_stop: list[Callable[[], None]] = field(default_factory=list)
+
+    def stop(self) -> None:
+        self.stopped = True
+        for interrupt in self.on_stop.copy():
+            interrupt()
 
     def check(self) -> None:
         if self.stopped:
@@ -86,6 +92,19 @@ class Routine:
             for slot in dead:
                 values[slot] = None
         return [values[slot] for slot in self._results]
+
+    def prepare(self, args: Sequence[Any]) -> None:
+        """Builds ahead what the steps would build at their first run. None stands for any value."""
+        values = [*args, *self._initial[len(args) :]]
+        for _, step, inputs, _, _ in self._steps:
+            CONTROL.get().check()
+            prepare(step, [values[slot] for slot in inputs])
+
+
+def prepare(step: Step, inputs: Sequence[Any]) -> None:
+    """Prepares a step, if it is of a kind that builds something at its first run."""
+    if (method := getattr(step, "prepare", None)) is not None:
+        method(inputs)
 
 
 def on_host(node: Node) -> Step:

@@ -1,98 +1,85 @@
-"""Splits a stage into pieces that XLA can compile and the work that the host does between them.
+"""Splits a stage into pieces, each of which one engine runs.
 
-Even levels are the host's and odd ones are XLA's. A node takes the first level of its kind after its
-inputs; a value that decides a shape must come from an earlier piece, which makes it part of the key
-of this one. Foldable nodes belong to no level: every piece computes those that it needs.
+Levels go to the host, to XLA and to ONNX Runtime in turn. A node takes the first level of its engine after
+its inputs. For XLA, a value that decides a shape must come from an earlier piece, which makes it part of the
+key of this one. Shared nodes belong to no level: every piece computes those that it needs.
 """
 
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Mapping
 
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.grouping import group, rewire
-from fnmesh_protos.dtypes import STRING, VARIANT
-from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
-from fnmesh_worker.kernels.registry import Backend
+from fnmesh_worker.execution.engines import Chooser, Engine, suits_onnx
 
-HOST_PIECE, XLA_PIECE = "host piece", "XLA piece"
+_TURNS = list(Engine)
+# XLA's time to compile grows with the square of the longest chain of nodes, so longer ones are cut.
+_LONGEST_XLA_CHAIN = 1000
 
 
-def split(graph: Graph) -> Graph:
-    """A graph of pieces and large constants. A piece is `varying` if data decides its shapes."""
-    types, folded, deciders = graph.dtypes(), analysis.foldable(graph), analysis.shape_deciders(graph)
-    consumed = {ref.name for node in graph.nodes for ref in node.inputs}
-    results = {ref.name for ref in graph.results}
-    levels: dict[str, int] = defaultdict(int)
-    members: dict[int, list[Node]] = defaultdict(list)
-    varying: set[Ref] = set()
+def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
+    """A graph of large constants and of pieces, whose op is the value of their `Engine`."""
     steps = [node for node in graph.nodes if analysis.is_large_constant(node)]
-    constants = {node.name for node in steps}
-
-    def on_host(node: Node) -> bool:
-        used = [*node.dtypes, *(types[ref] for ref in node.inputs if ref.name not in folded)]
-        if analysis.backend(node) is Backend.HOST or STRING in used or VARIANT in used:
-            return True
-        if analysis.backend(node) is Backend.HOST_OUTSIDE_LOOPS and not _gathers_from_gpu(node):
-            # A stitch at known indices costs no further compilation, and must not cut a piece in two.
-            static = analysis.static_inputs(node)
-            if not static or any(ref.name not in folded for ref in static):
-                return True
-        return node.name in deciders and all(dtype.kind in "iub" for dtype in used)
-
-    for node in graph.nodes:
-        if node.name in constants:
-            continue
-        level = max((levels[name] for name in node.sources), default=0)
-        if not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-        if node.name in folded:
-            if node.name in results or node.name not in consumed:
-                members[level].append(node)
-        elif on_host(node):
-            level += level % 2
-            members[level].append(node)
-            if (
-                analysis.backend(node) is Backend.HOST
-                and not analysis.is_control_flow(node)
-                and node.name not in deciders
-            ):
-                # Unique's second output has the shape of its input.
-                varying.update(node.outputs[:1] if node.op == "Unique" else node.outputs)
-        else:
-            keyed = [ref.name for ref in analysis.static_inputs(node) if ref.name not in folded]
-            level = max([level, *(levels[name] + 1 for name in keyed)]) | 1
-            members[level].append(node)
-        levels[node.name] = level
-
-    pieces = _with_folded_inputs(graph, members, folded)
+    chooser = Chooser(graph, refusals)
+    levels, members = _find_levels(graph, chooser, {node.name for node in steps})
+    pieces = _with_shared_inputs(graph, members, chooser.shared)
     wanted = {
         ref
         for level, nodes in pieces.items()
         for node in nodes
         for ref in node.inputs
-        if ref.name not in folded and levels[ref.name] != level
+        if ref.name not in chooser.shared and levels[ref.name] != level
     }
     wanted.update(graph.results)
+    types, declarations = graph.dtypes(), graph.declarations()
     moved: dict[Ref, Ref] = {}
     for level, nodes in pieces.items():
         own = {ref for node in members[level] for ref in node.outputs if ref in wanted}
-        piece, outputs = group(f"piece:{level}", XLA_PIECE if level % 2 else HOST_PIECE, nodes, own, types)
-        tainted = any(ref in varying for node in nodes for ref in (*node.inputs, *node.outputs))
-        steps.append(replace(rewire(piece, moved), attrs={"varying": tainted}))
+        engine = _TURNS[level % len(_TURNS)]
+        piece, outputs = group(f"piece:{level}", engine.value, nodes, own, types, declarations)
+        steps.append(rewire(piece, moved))
         moved.update(zip(outputs, piece.outputs))
     return Graph(graph.args, tuple(steps), tuple(moved.get(ref, ref) for ref in graph.results))
 
 
-def _gathers_from_gpu(node: Node) -> bool:
-    """Whether it picks something other than rows, for which the host would need the whole variable."""
-    return DEVICE.get().is_gpu and (
-        node.op == "ResourceGatherNd" or (node.op == "ResourceGather" and node.attrs["batch_dims"] != 0)
-    )
+def _find_levels(
+    graph: Graph, chooser: Chooser, constants: set[str]
+) -> tuple[dict[str, int], dict[int, list[Node]]]:
+    """The level of each node, and the nodes that belong to each level."""
+    consumed = {ref.name for node in graph.nodes for ref in node.inputs}
+    results = {ref.name for ref in graph.results}
+    levels: dict[str, int] = defaultdict(int)
+    chains: dict[str, int] = defaultdict(int)  # the longest that ends at a node, within its level
+    members: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.name in constants:
+            continue
+        level = max((levels[name] for name in node.sources), default=0)
+        if node.name in chooser.shared:
+            if node.name in results or node.name not in consumed:
+                if _TURNS[level % len(_TURNS)] is Engine.XLA and suits_onnx(node):
+                    level = _next_turn(level, Engine.HOST)
+                members[level].append(node)
+        else:
+            engine = chooser.choose(node).engine
+            if engine is Engine.XLA:
+                keyed = [ref.name for ref in analysis.static_inputs(node) if ref.name not in chooser.shared]
+                level = _next_turn(max([level, *(levels[name] + 1 for name in keyed)]), engine)
+                chain = 1 + max((chains[name] for name in node.sources if levels[name] == level), default=0)
+                level, chains[node.name] = (level, chain) if chain <= _LONGEST_XLA_CHAIN else (level + 1, 1)
+            level = _next_turn(level, engine)
+            members[level].append(node)
+        levels[node.name] = level
+    return levels, members
 
 
-def _with_folded_inputs(
-    graph: Graph, members: dict[int, list[Node]], folded: set[str]
+def _next_turn(level: int, engine: Engine) -> int:
+    return level + (_TURNS.index(engine) - level) % len(_TURNS)
+
+
+def _with_shared_inputs(
+    graph: Graph, members: dict[int, list[Node]], shared: set[str]
 ) -> dict[int, list[Node]]:
     positions = {node.name: position for position, node in enumerate(graph.nodes)}
     pieces = {}
@@ -101,7 +88,7 @@ def _with_folded_inputs(
         included = {positions[node.name] for node in pending}
         while pending:
             for ref in pending.pop().inputs:
-                if ref.name in folded and positions[ref.name] not in included:
+                if ref.name in shared and positions[ref.name] not in included:
                     included.add(positions[ref.name])
                     pending.append(graph.nodes[positions[ref.name]])
         pieces[level] = [graph.nodes[position] for position in sorted(included)]

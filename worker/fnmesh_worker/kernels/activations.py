@@ -1,12 +1,18 @@
 """Activations and their gradients, biases, and the losses that TensorFlow computes in one op."""
 
+from collections.abc import Callable
+
 import jax
 import numpy as np
 
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require_in_range
-from fnmesh_worker.kernels.registry import Array, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.builder import BUILDER
+from fnmesh_worker.onnx.values import FLOAT32, INT64, Value, elementwise, emit
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_SCALE_ALPHA = 1.7580993408473768
@@ -111,6 +117,68 @@ def softsign_grad(xp: Xp, grad: Array, x: Array) -> Array:
     return grad / xp.square(abs(x) + 1)
 
 
+_ACTIVATION_FORMS: dict[str, Callable[[Value], Value]] = {
+    "Relu": lambda x: elementwise("Relu", x),
+    "Relu6": lambda x: elementwise("Clip", x, 0, 6),
+    "Elu": lambda x: elementwise("Elu", x),
+    "Selu": lambda x: elementwise("Selu", x),
+    "Softplus": lambda x: elementwise("Softplus", x),
+    "Softsign": lambda x: x / (abs(x) + 1),
+}
+for _op, _form in _ACTIVATION_FORMS.items():
+    onnx_form(_op)(_form)
+
+
+@onnx_form("LeakyRelu")
+def leaky_relu_form(x: Value, *, alpha: float) -> Value:
+    return elementwise("LeakyRelu", x, alpha=float(alpha))
+
+
+def _gradient_form(op: str, formula: Callable[[Value, Value, float], Value]) -> None:
+    @onnx_form(op)
+    def form(grad: Value, x: Value, *, alpha: float = 0) -> Value:
+        values.require_equal(grad.shape, x.shape)
+        return formula(grad, x, alpha)
+
+
+_gradient_form("ReluGrad", lambda grad, x, _: grad * ox.cast(x > 0, grad.dtype))
+_gradient_form("Relu6Grad", lambda grad, x, _: grad * ox.cast((x > 0) & (x < 6), grad.dtype))
+_gradient_form("LeakyReluGrad", lambda grad, x, alpha: ox.where(x > 0, grad, grad * alpha))
+_gradient_form("EluGrad", lambda grad, y, _: ox.where(y < 0, grad * (y + 1), grad))
+_gradient_form("SeluGrad", lambda grad, y, _: grad * ox.where(y >= 0, _SELU_SCALE, y + _SELU_SCALE_ALPHA))
+_gradient_form("SoftplusGrad", lambda grad, x, _: grad / (1 + elementwise("Exp", -x)))
+_gradient_form("SoftsignGrad", lambda grad, x, _: grad / ((abs(x) + 1) * (abs(x) + 1)))
+
+
+def gated_activation(factor: Value, gate: Value) -> Value | None:
+    """The product as SiLU or GELU, if it is one of them as TensorFlow writes it.
+
+    Their gates need only be right to within 1e-7, so ONNX Runtime's quick sigmoid and erf serve.
+    """
+    op, operands = gate.source
+    if factor.dtype != FLOAT32 or gate.scope is not BUILDER.get().scope:
+        return None
+    if op == "Sigmoid" and factor in (operands[0], _scaled_by(1, operands[0])):
+        return factor * elementwise("Sigmoid", factor)
+    negated = _scaled_by(0.5**0.5, operands[0]) if op == "Erfc" else None
+    x = _scaled_by(0.5, factor)
+    if x is None or negated is None or negated.source[0] != "Neg" or negated.source[1][0] is not x:
+        return None
+    # The gradient of GELU uses the gate again, and should get the quick one too.
+    gate.substitute = 1 - elementwise("Erf", operands[0])
+    return factor * gate.substitute
+
+
+def _scaled_by(scale: float, product: Value) -> Value | None:
+    """The other factor, if a value is the product of something and this number."""
+    op, operands = product.source
+    for number, other in (operands, operands[::-1]) if op == "Mul" else ():
+        if number.known is not None and number.ndim == 0 and abs(number.known - scale) < 1e-7:
+            found: Value = other
+            return found
+    return None
+
+
 def _below_peak(xp: Xp, logits: Array) -> Array:
     """Logits less the largest of their row, so that no exponential overflows."""
     if logits.ndim == 0:
@@ -130,6 +198,21 @@ def softmax(xp: Xp, logits: Array) -> Array:
 def log_softmax(xp: Xp, logits: Array) -> Array:
     shifted = _below_peak(xp, logits)
     return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
+
+
+@onnx_form("Softmax")
+def softmax_form(logits: Value) -> Value:
+    return _along_last_axis("Softmax", logits)
+
+
+@onnx_form("LogSoftmax")
+def log_softmax_form(logits: Value) -> Value:
+    return _along_last_axis("LogSoftmax", logits)
+
+
+def _along_last_axis(op: str, logits: Value) -> Value:
+    values.require(logits.ndim > 0)
+    return elementwise(op, logits, axis=-1)
 
 
 def _surprises_and_probabilities(xp: Xp, logits: Array) -> tuple[Array, Array]:
@@ -162,9 +245,34 @@ def sparse_cross_entropy(xp: Xp, logits: Array, labels: Array) -> tuple[Array, A
     return xp.where(chosen, surprises, 0).sum(-1), probabilities - chosen
 
 
+@onnx_form("SoftmaxCrossEntropyWithLogits")
+def cross_entropy_form(logits: Value, labels: Value) -> tuple[Value, Value]:
+    values.require(logits.ndim == 2)
+    values.require_equal(logits.shape, labels.shape)
+    return ox.total(labels * -log_softmax_form(logits), [1]), softmax_form(logits) - labels
+
+
+@onnx_form("SparseSoftmaxCrossEntropyWithLogits")
+def sparse_cross_entropy_form(logits: Value, labels: Value) -> tuple[Value, Value]:
+    batch, classes = logits.shape
+    values.require_equal(labels.shape, [batch])
+    values.require(classes >= 1)
+    values.require(labels >= 0)
+    column = ox.reshape(ox.cast(labels, INT64), [batch, 1])
+    chosen = emit("GatherElements", [log_softmax_form(logits), column], column.shape, axis=1)
+    values.require(column < values.as_vector(classes))
+    one_hot = ox.cast(ox.equal(column, ox.arange(classes)), logits.dtype)
+    return -ox.reshape(chosen, [batch]), softmax_form(logits) - one_hot
+
+
 @kernel("L2Loss")
 def l2_loss(xp: Xp, x: Array) -> Array:
     return xp.square(widened(x)).sum() / 2
+
+
+@onnx_form("L2Loss")
+def l2_loss_form(x: Value) -> Value:
+    return ox.total(x * x, range(x.ndim)) / 2
 
 
 def _channel_axis(x: Array, data_format: str) -> int:
@@ -185,3 +293,16 @@ def bias_add(xp: Xp, x: Array, bias: Array, *, data_format: str = "NHWC") -> Arr
 def bias_add_grad(xp: Xp, grad: Array, *, data_format: str) -> Array:
     channels = _channel_axis(grad, data_format)
     return widened(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != channels))
+
+
+@onnx_form("BiasAdd", "BiasAddV1")
+def bias_add_form(x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
+    axis = _channel_axis(x, data_format)
+    values.require_equal(bias.shape, [x.shape[axis]])
+    return x + ox.reshape(bias, bias.shape + (1,) * (x.ndim - 1 - axis))
+
+
+@onnx_form("BiasAddGrad")
+def bias_add_grad_form(grad: Value, *, data_format: str) -> Value:
+    channels = _channel_axis(grad, data_format)
+    return ox.total(grad, [axis for axis in range(grad.ndim) if axis != channels])

@@ -6,12 +6,14 @@ Where a function has a kink, the JAX path is spelled so that its derivative ther
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jax import lax
 
 from fnmesh_protos.dtypes import is_float
 from fnmesh_protos.errors import invalid
+from fnmesh_worker.kernels.activations import gated_activation
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.numerics import (
     conjugate,
@@ -21,7 +23,12 @@ from fnmesh_worker.kernels.numerics import (
     truncated_quotient,
     widened,
 )
-from fnmesh_worker.kernels.registry import Array, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.builder import NoFormError
+from fnmesh_worker.onnx.lists import SymbolicList
+from fnmesh_worker.onnx.values import Value, elementwise
 from fnmesh_worker.opaque import Opaque
 
 _BINARY: dict[str, Callable[[Xp, Array, Array], Array]] = {
@@ -51,6 +58,34 @@ def _zero_where(xp: Xp, mask: Array, function: Callable[[Array, Array], Array], 
 def _times_logarithm(xp: Xp, x: Array, y: Array, log: Callable[[Array], Array]) -> Array:
     # Where the logarithm is finite, it remains the derivative at x = 0.
     return _zero_where(xp, (x == 0) & ~xp.isfinite(log(y)), lambda x, y: x * log(y), x, y)
+
+
+def _zero_where_form(mask: Value, result: Value) -> Value:
+    return ox.where(mask, 0, result)
+
+
+_BINARY_FORMS: dict[str, Callable[[Value, Value], Value]] = {
+    "Add": operator.add,
+    "AddV2": operator.add,
+    "Sub": operator.sub,
+    "Maximum": functools.partial(elementwise, "Max"),
+    "Minimum": functools.partial(elementwise, "Min"),
+    "SquaredDifference": lambda x, y: (x - y) * (x - y),
+    "MulNoNan": lambda x, y: _zero_where_form(ox.equal(y, 0), x * y),
+    "DivNoNan": lambda x, y: _zero_where_form(ox.equal(y, 0), x / y),
+    "Xdivy": lambda x, y: _zero_where_form(ox.equal(x, 0), x / y),
+    "Xlogy": lambda x, y: _zero_where_form(ox.equal(x, 0), x * elementwise("Log", y)),
+}
+for _op, _form in _BINARY_FORMS.items():
+    onnx_form(_op)(_form)
+
+
+@onnx_form("Mul")
+def multiply_form(x: Value, y: Value) -> Value:
+    for a, b in ((x, y), (y, x)):
+        if (activation := gated_activation(a, b)) is not None:
+            return activation
+    return x * y
 
 
 @kernel("SquaredDifference")
@@ -94,6 +129,42 @@ def floor_mod(xp: Xp, x: Array, y: Array) -> Array:
     return x % y
 
 
+def _safe_divisor(y: Value) -> Value:
+    """Dividing by 0, or the lowest integer by -1, would stop the process."""
+    is_safe = ~ox.equal(y, 0) if y.dtype.kind == "u" else (y > 0) | (y < -1)
+    if y.known is not None:
+        values.require(bool(((y.known > 0) | (y.known < -1)).all()))
+        return y
+    values.require(is_safe)
+    return ox.where(is_safe, y, 1)
+
+
+@onnx_form("Div", "RealDiv")
+def divide_form(x: Value, y: Value) -> Value:
+    return x / (_safe_divisor(y) if is_integer(x) else y)
+
+
+@onnx_form("FloorDiv")
+def floor_divide_form(x: Value, y: Value) -> Value:
+    if not is_integer(x):
+        return elementwise("Floor", x / y)
+    quotient = divide_form(x, y)
+    return quotient - ox.cast(~ox.equal(x - quotient * y, floor_mod_form(x, y)), x.dtype)
+
+
+@onnx_form("Mod", "TruncateMod")
+def truncate_mod_form(x: Value, y: Value) -> Value:
+    return x - divide_form(x, y) * y if is_integer(x) else elementwise("Mod", x, y, fmod=1)
+
+
+@onnx_form("FloorMod")
+def floor_mod_form(x: Value, y: Value) -> Value:
+    if is_integer(x):
+        return elementwise("Mod", x, _safe_divisor(y))
+    rest = truncate_mod_form(x, y)
+    return ox.where(((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0)), rest + y, rest)
+
+
 @kernel("Pow")
 def power(xp: Xp, x: Array, y: Array) -> Array:
     if is_integer(y) and x.size:
@@ -101,6 +172,13 @@ def power(xp: Xp, x: Array, y: Array) -> Array:
     elif xp is not np and is_float(x.dtype):
         y = xp.where(x > 0, y, lax.stop_gradient(y))
     return xp.power(x, y)
+
+
+@onnx_form("Pow")
+def power_form(x: Value, y: Value) -> Value:
+    if is_integer(x):
+        raise NoFormError("ONNX Runtime rounds large integer powers")
+    return elementwise("Pow", x, y)
 
 
 @kernel("Maximum")
@@ -124,6 +202,14 @@ def clip_by_value(xp: Xp, x: Array, low: Array, high: Array) -> Array:
     return maximum(xp, minimum(xp, x, high), low)
 
 
+@onnx_form("ClipByValue")
+def clip_form(x: Value, low: Value, high: Value) -> Value:
+    for bound in (low, high):
+        if bound.ndim:
+            values.require_equal(bound.shape, x.shape)
+    return elementwise("Max", elementwise("Min", x, high), low)
+
+
 @kernel("AddN", "AccumulateNV2", ignores=["shape"])
 def add_n(xp: Xp, inputs: list[Array]) -> Array:
     if isinstance(inputs[0], Opaque):
@@ -131,3 +217,12 @@ def add_n(xp: Xp, inputs: list[Array]) -> Array:
     if any(x.shape != inputs[0].shape for x in inputs):
         raise invalid(f"inputs must have the same shape, but have {[list(x.shape) for x in inputs]}")
     return functools.reduce(operator.add, map(widened, inputs))
+
+
+@onnx_form("AddN", "AccumulateNV2")
+def add_n_form(inputs: list[Any]) -> Any:
+    if isinstance(inputs[0], SymbolicList):
+        return functools.reduce(SymbolicList.plus, inputs)
+    for x in inputs:
+        values.require_equal(x.shape, inputs[0].shape)
+    return functools.reduce(operator.add, inputs)

@@ -14,7 +14,11 @@ from fnmesh_protos.tensors import Shape, describe_shape
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.layout import blank
-from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel
+from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.lists import require_fit
+from fnmesh_worker.onnx.values import BOOL, Value
 from fnmesh_worker.opaque import MISSING, Opaque
 
 
@@ -34,10 +38,21 @@ def identity(xp: Xp, x: Array) -> Array:
     return x
 
 
+@onnx_form("Snapshot", "StopGradient", "GuaranteeConst", "DeepCopy", "DebugGradientIdentity")
+@onnx_form("PreventGradient", "PlaceholderWithDefault")
+def identity_form(x: Value) -> Value:
+    return x
+
+
 @kernel(ops.TRUTH, "ToBool")
 def truth(xp: Xp, x: Array) -> Array:
     """A scalar is true unless it is zero or empty; any other tensor is true if it has elements."""
     return x != (b"" if x.dtype == object else 0) if x.ndim == 0 else x.size > 0
+
+
+@onnx_form(ops.TRUTH, "ToBool")
+def truth_form(x: Value) -> Value:
+    return ox.cast(ox.from_elements(x.size) if x.ndim else x, BOOL)
 
 
 @host_kernel(ops.MISSING)
@@ -61,6 +76,11 @@ def device_index(xp: Xp, *, device_names: tuple[str, ...]) -> int:
 
 @kernel("NoOp", "ControlTrigger")
 def nothing(xp: Xp) -> None:
+    pass
+
+
+@onnx_form("NoOp", "ControlTrigger")
+def nothing_form() -> None:
     pass
 
 
@@ -89,12 +109,38 @@ def rank_of(xp: Xp, x: Array) -> int:
     return len(_shape(x))
 
 
+@onnx_form("Shape", "VariableShape")
+def shape_form(x: Value) -> Value:
+    return ox.shape_of(x)
+
+
+@onnx_form("ShapeN")
+def shapes_form(xs: list[Value]) -> list[Value]:
+    return [*map(ox.shape_of, xs)]
+
+
+@onnx_form("Size")
+def size_form(x: Value) -> Value:
+    return ox.from_elements(x.size)
+
+
+@onnx_form("Rank")
+def rank_form(x: Value) -> int:
+    return x.ndim
+
+
 @kernel("EnsureShape")
 def ensure_shape(xp: Xp, x: Array, *, shape: Shape) -> Array:
     if not tensors.fits(_shape(x), shape):
         raise invalid(
             f"a tensor of shape {describe_shape(_shape(x))} does not fit the shape {describe_shape(shape)}"
         )
+    return x
+
+
+@onnx_form("EnsureShape")
+def ensure_shape_form(x: Value, *, shape: Shape) -> Value:
+    require_fit(x.shape, shape)
     return x
 
 
@@ -111,6 +157,12 @@ def assert_true(xp: Xp, condition: Array, data: list[Array], *, summarize: int) 
         condition.ndim == 0, lambda: f"the condition must be a scalar, not {describe_shape(condition.shape)}"
     )
     require(condition, lambda: "assertion failed: " + " ".join(_summary(value, summarize) for value in data))
+
+
+@onnx_form("Assert")
+def assert_form(condition: Value, data: list[Value]) -> None:
+    values.require(condition.ndim == 0)
+    values.require(condition)
 
 
 @host_kernel("PrintV2")

@@ -7,8 +7,11 @@ import numpy as np
 from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.layout import as_ints, expect_min_rank, expect_rank
-from fnmesh_worker.kernels.padding import margins, pad
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.padding import margins, margins_form, pad
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Value
 
 
 def _block_sizes(x: Array, block_shape: Tensor) -> list[int]:
@@ -52,6 +55,36 @@ def batch_to_space(xp: Xp, x: Array, block_shape: Static, crops: Static) -> Arra
     split = x.reshape(*blocks, batch, *counts, math.prod(rest))
     interleaved = [axis for block in range(spatial) for axis in (spatial + 1 + block, block)]
     return split.transpose(spatial, *interleaved, split.ndim - 1).reshape(batch, *sizes, *rest)[:, *kept]
+
+
+@onnx_form("SpaceToBatchND")
+def space_to_batch_form(x: Value, block_shape: Value, paddings: Value) -> Value:
+    blocks = _block_sizes(x, ox.known(block_shape))
+    spatial = len(blocks)
+    x = ox.pad(x, [[0, 0], *margins_form(paddings, spatial), *[[0, 0]] * (x.ndim - spatial - 1)])
+    values.require_equal([size % block for size, block in zip(x.shape[1:], blocks)], [0] * spatial)
+    counts, rest = [size // block for size, block in zip(x.shape[1:], blocks)], x.shape[spatial + 1 :]
+    split = ox.reshape(
+        x, [x.shape[0], *(size for pair in zip(counts, blocks) for size in pair), math.prod(rest)]
+    )
+    moved = ox.transpose(split, [*range(2, split.ndim, 2), 0, *range(1, split.ndim, 2)])
+    return ox.reshape(moved, [x.shape[0] * math.prod(blocks), *counts, *rest])
+
+
+@onnx_form("BatchToSpaceND")
+def batch_to_space_form(x: Value, block_shape: Value, crops: Value) -> Value:
+    blocks = _block_sizes(x, ox.known(block_shape))
+    spatial = len(blocks)
+    values.require_equal([x.shape[0] % math.prod(blocks)], [0])
+    batch, counts, rest = x.shape[0] // math.prod(blocks), x.shape[1 : spatial + 1], x.shape[spatial + 1 :]
+    split = ox.reshape(x, [*blocks, batch, *counts, math.prod(rest)])
+    interleaved = [axis for block in range(spatial) for axis in (spatial + 1 + block, block)]
+    sizes = [count * block for count, block in zip(counts, blocks)]
+    x = ox.reshape(ox.transpose(split, [spatial, *interleaved, split.ndim - 1]), [batch, *sizes, *rest])
+    for axis, (size, (front, back)) in enumerate(zip(sizes, margins_form(crops, spatial)), 1):
+        values.require(front + back <= size)
+        x = ox.sliced(x, axis, front, size - back)
+    return x
 
 
 @kernel("SpaceToBatch")

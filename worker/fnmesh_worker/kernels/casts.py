@@ -9,7 +9,10 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_worker.kernels.numerics import limits, widened
-from fnmesh_worker.kernels.registry import Array, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import FLOAT32, Value
 
 
 @kernel("Cast")
@@ -30,6 +33,15 @@ def cast(xp: Xp, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array
     return x.astype(DstT)
 
 
+@onnx_form("Cast")
+def cast_form(x: Value, *, DstT: DType, Truncate: bool) -> Value:
+    values.require(not Truncate)
+    if dtypes.is_float(x.dtype) and DstT.kind in "iu":
+        values.require(DstT != np.uint64)
+        x = ox.cast(x if x.dtype.itemsize > 2 else ox.cast(x, FLOAT32), _register_type(DstT))
+    return ox.cast(x, DstT)
+
+
 def _truncated(xp: Xp, x: Array, mantissa_bits: int) -> Array:
     if x.dtype.kind == "c":
         return make_complex(xp, _truncated(xp, x.real, mantissa_bits), _truncated(xp, x.imag, mantissa_bits))
@@ -38,9 +50,13 @@ def _truncated(xp: Xp, x: Array, mantissa_bits: int) -> Array:
     return xp.where(xp.isnan(x), x, (bits >> dropped << dropped).view(x.dtype))
 
 
+def _register_type(dtype: DType) -> DType:
+    return np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
+
+
 def _wrapping_integer(xp: Xp, x: Array, dtype: DType) -> Array:
     """Floats as x86 converts them: to 32 or 64 bits, where what does not fit becomes the lowest value."""
-    register: DType = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
+    register = _register_type(dtype)
     if xp is np:
         return x if dtype == np.uint64 else x.astype(register)
     lowest = np.iinfo(register).min

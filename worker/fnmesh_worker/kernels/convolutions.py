@@ -1,6 +1,7 @@
 """Convolutions and their gradients: attributes, layouts and checks. The arithmetic is in the lowerings."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -8,10 +9,16 @@ import jax.numpy as jnp
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels import convolution_lowerings as lowerings
 from fnmesh_worker.kernels.activations import widened
-from fnmesh_worker.kernels.registry import Array, Static, xla_kernel
+from fnmesh_worker.kernels.registry import Array, Static, onnx_form, xla_kernel
+from fnmesh_worker.kernels.window_forms import OpenWindow, from_channels_first, to_channels_first
 from fnmesh_worker.kernels.windows import Layout, Shape, Window, as_shape, require_shape
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Dim, Value, emit
 
 _CUDNN = ("use_cudnn_on_gpu",)
+# The gradient of a filter takes a few ONNX nodes for each position in the window.
+_MOST_TAPS_IN_ONNX = 128
 
 
 @dataclass(frozen=True)
@@ -247,3 +254,114 @@ def conv_of_any_rank(
         x, filters
     )
     return y.reshape(*batch, *y.shape[1:])
+
+
+class _ConvolutionForm(_Convolution):
+    """The same three computations in ONNX, whose filters are [output channels, input channels, *window]."""
+
+    def forward(self, x: Value, filters: Value) -> Value:
+        x = to_channels_first(x, self.layout)
+        grouped, groups, window = self._open_plan(x.shape[1], x.shape[2:], filters.shape)
+        shape = [x.shape[0], grouped[-1], *window.outputs]
+        y = emit("Conv", [x, _onnx_filters(filters, grouped)], shape, group=groups, **window.attrs())
+        return from_channels_first(y, self.layout)
+
+    def input_gradient(self, shape: Sequence[Dim], filters: Value, grad: Value) -> Value:
+        batch, *lengths, channels = self.layout.ordered(shape, "the input")
+        grouped, groups, window = self._open_plan(channels, lengths, filters.shape)
+        grad = to_channels_first(grad, self.layout)
+        values.require_equal(grad.shape, [batch, grouped[-1], *window.outputs])
+        spread = emit(
+            "ConvTranspose",
+            [grad, _onnx_filters(filters, grouped)],
+            [batch, channels, *[None] * len(lengths)],
+            group=groups,
+            strides=window.strides,
+            dilations=window.dilations,
+        )
+        # This cuts off the padding, and adds zeros for what the last stop did not reach.
+        edges = [
+            (0 - before, n + before - full)
+            for n, (before, _), full in zip(lengths, window.pads, spread.shape[2:])
+        ]
+        return from_channels_first(
+            ox.pad(spread, [(0, 0), (0, 0), *edges], shape=[batch, channels, *lengths]), self.layout
+        )
+
+    def filter_gradient(self, x: Value, shape: Sequence[Dim], grad: Value) -> Value:
+        if self.layout.channels_first:
+            x, grad = (from_channels_first(value, Layout(self.layout.spatial_rank)) for value in (x, grad))
+        batch, *lengths, channels = x.shape
+        grouped, groups, window = self._open_plan(channels, lengths, shape)
+        values.require_equal(grad.shape, [batch, *window.outputs, grouped[-1]])
+        values.require(groups == 1 or grouped[-2:] == (1, groups))
+        values.require(math.prod(window.sizes) <= _MOST_TAPS_IN_ONNX)
+        stops = batch * math.prod(window.outputs)
+        rows = ox.reshape(grad, [stops, grouped[-1]])
+        seen = [ox.reshape(tap, [stops, groups * grouped[-2]]) for tap in window.taps(x)]
+        parts = [ox.matmul(tap, rows, True) if groups == 1 else ox.total(tap * rows, [0]) for tap in seen]
+        return ox.reshape(ox.concat(parts, 0), shape)
+
+    def _open_plan(
+        self, channels: Dim, lengths: Sequence[Dim], filter_shape: Sequence[Dim]
+    ) -> tuple[Shape, int, OpenWindow]:
+        """The shape of the filters as those of a grouped convolution, the number of groups, and the window."""
+        *sizes, reads, writes = map(ox.fixed, filter_shape)
+        values.require(len(sizes) == len(lengths) and min(reads, writes) > 0)
+        if self.depthwise:
+            groups, reads, writes = reads, 1, reads * writes
+        else:
+            groups = channels // reads if isinstance(channels, int) else 1
+        values.require_equal([channels, writes % groups], [groups * reads, 0])
+        window = OpenWindow.over(
+            lengths,
+            tuple(sizes),
+            self.layout.spatial(self.strides, "strides"),
+            self.layout.pads(self.padding, self.explicit_paddings),
+            self.layout.spatial(self.dilations, "dilations"),
+        )
+        return (*sizes, reads, writes), groups, window
+
+
+def _onnx_filters(filters: Value, grouped: Shape) -> Value:
+    rank = len(grouped)
+    return ox.transpose(ox.reshape(filters, grouped), [rank - 1, rank - 2, *range(rank - 2)])
+
+
+def _declare_forms(
+    forward: Sequence[str], by_input: Sequence[str], by_filter: Sequence[str], depthwise: bool
+) -> None:
+    def declare(ops: Sequence[str], compute: Callable[..., Value]) -> None:
+        @onnx_form(*ops)
+        def form(
+            *inputs: Value,
+            strides: Shape,
+            dilations: Shape,
+            padding: str,
+            explicit_paddings: Shape = (),
+            data_format: str,
+        ) -> Value:
+            layout = Layout.of(data_format)
+            return compute(
+                _ConvolutionForm(layout, strides, dilations, padding, explicit_paddings, depthwise), *inputs
+            )
+
+    declare(forward, _ConvolutionForm.forward)
+    declare(
+        by_input, lambda form, sizes, filters, grad: form.input_gradient(ox.integers(sizes), filters, grad)
+    )
+    declare(by_filter, lambda form, x, sizes, grad: form.filter_gradient(x, ox.integers(sizes), grad))
+
+
+_declare_forms(
+    ["Conv2D", "Conv3D"],
+    ["Conv2DBackpropInput", "Conv3DBackpropInputV2"],
+    ["Conv2DBackpropFilter", "Conv3DBackpropFilterV2"],
+    depthwise=False,
+)
+_declare_forms(
+    ["DepthwiseConv2dNative"],
+    ["DepthwiseConv2dNativeBackpropInput"],
+    ["DepthwiseConv2dNativeBackpropFilter"],
+    depthwise=True,
+)

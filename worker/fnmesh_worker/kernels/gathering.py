@@ -4,10 +4,14 @@ import math
 
 import numpy as np
 
+from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.layout import as_axis, as_int, blank, expect_min_rank, expect_rank
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, loop_kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, loop_kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Value, emit
 
 
 def _take(xp: Xp, params: Array, indices: Array, axis: int, batch_dims: int = 0) -> Array:
@@ -38,6 +42,29 @@ def gather(xp: Xp, params: Array, indices: Array, axis: Static, *, batch_dims: i
             f"{list(params.shape)}, shares with indices, of shape {list(indices.shape)}"
         )
     return _take(xp, params, indices, along, batch)
+
+
+@onnx_form("Gather", "ResourceGather")
+def gather_rows_form(
+    params: Value, indices: Value, *, batch_dims: int = 0, dtype: DType | None = None
+) -> Value:
+    values.require(dtype is None or dtype == params.dtype)
+    return gather_form(params, indices, values.constant(batch_dims), batch_dims=batch_dims)
+
+
+@onnx_form("GatherV2")
+def gather_form(params: Value, indices: Value, axis: Value, *, batch_dims: int) -> Value:
+    along = as_axis(as_int(ox.known(axis), "axis"), params.ndim)
+    batch = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
+    values.require(batch in (0, along) and batch <= indices.ndim)
+    values.require(indices >= 0)
+    if not batch:
+        return ox.take(params, indices, along)
+    values.require_equal(params.shape[:batch], indices.shape[:batch])
+    coordinates = ox.with_new_axes(ox.cast(indices, INT64), [indices.ndim])
+    return emit(
+        "GatherND", [params, coordinates], indices.shape + params.shape[batch + 1 :], batch_dims=batch
+    )
 
 
 def flat_positions(xp: Xp, indices: Array, shape: tuple[int, ...], policy: str = "") -> Array:
@@ -79,6 +106,15 @@ def gather_nd(xp: Xp, params: Array, indices: Array, *, bad_indices_policy: str 
     return rows.take(flat_positions(xp, indices, outer, bad_indices_policy), 0, mode="clip")
 
 
+@onnx_form("GatherNd")
+def gather_nd_form(params: Value, indices: Value, *, bad_indices_policy: str) -> Value:
+    depth = ox.fixed(indices.shape[-1])
+    values.require(0 < depth <= params.ndim and bad_indices_policy in ("", "DEFAULT", "ERROR"))
+    values.require(params.size >= 1)
+    values.require(indices >= 0)
+    return emit("GatherND", [params, ox.cast(indices, INT64)], indices.shape[:-1] + params.shape[depth:])
+
+
 @kernel("OneHot")
 def one_hot(xp: Xp, indices: Array, depth: Static, on: Array, off: Array, *, axis: int) -> Array:
     expect_rank(on, 0, "on_value")
@@ -91,3 +127,13 @@ def one_hot(xp: Xp, indices: Array, depth: Static, on: Array, off: Array, *, axi
     axis %= indices.ndim + 1
     labels = xp.arange(classes, dtype=np.int32).reshape(classes, *[1] * (indices.ndim - axis))
     return xp.where(indices.reshape(*indices.shape[:axis], 1, *indices.shape[axis:]) == labels, on, off)
+
+
+@onnx_form("OneHot")
+def one_hot_form(indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Value:
+    classes = ox.integer(depth)
+    values.require(on.ndim == off.ndim == 0 and -1 <= axis <= indices.ndim)
+    values.require(classes >= 0)
+    axis %= indices.ndim + 1
+    labels = ox.with_new_axes(ox.arange(classes), range(1, 1 + indices.ndim - axis))
+    return ox.where(ox.equal(ox.with_new_axes(ox.cast(indices, INT64), [axis]), labels), on, off)

@@ -7,7 +7,18 @@ import numpy as np
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
 from fnmesh_worker.kernels.layout import along, as_axis, as_int, as_ints, as_shape, expect_shape
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx.values import (
+    INT64,
+    Dim,
+    Value,
+    constant,
+    emit,
+    emit_many,
+    require,
+    require_equal,
+)
 
 
 @kernel("ConcatV2")
@@ -22,6 +33,15 @@ def concat_axis_first(xp: Xp, axis: Static, values: list[Array]) -> Array:
     return concat(xp, values, axis)
 
 
+@onnx_form("ConcatV2")
+def concat_form(parts: list[Value], axis: Value) -> Value:
+    along = as_axis(as_int(ox.known(axis), "axis"), parts[0].ndim)
+    for part in parts:  # ONNX Runtime does not look at the shape of an empty one
+        require_equal(*(x.shape[:along] + x.shape[along + 1 :] for x in (part, parts[0])))
+        require(part.ndim == parts[0].ndim)
+    return ox.concat(parts, along)
+
+
 @kernel("ConcatOffset")
 def concat_offset(xp: Xp, concat_dim: Static, shapes: list[Static]) -> list[Tensor]:
     sizes = np.array([as_ints(shape, "shape") for shape in shapes])
@@ -33,11 +53,28 @@ def concat_offset(xp: Xp, concat_dim: Static, shapes: list[Static]) -> list[Tens
     return list(offsets)
 
 
+@onnx_form("ConcatOffset")
+def concat_offset_form(concat_dim: Value, shapes: list[Value]) -> list[Value]:
+    sizes = [*map(ox.integers, shapes)]
+    rank = len(sizes[0])
+    axis = as_axis(as_int(ox.known(concat_dim), "concat_dim"), rank, "concat_dim")
+    for shape in sizes:
+        require_equal(*(dims[:axis] + dims[axis + 1 :] for dims in (shape, sizes[0])))
+    starts = itertools.accumulate((shape[axis] for shape in sizes[:-1]), initial=0)
+    return [ox.from_elements(ox.replaced([0] * rank, axis, start)) for start in starts]
+
+
 @kernel("Pack")
 def pack(xp: Xp, values: list[Array], *, axis: int) -> Array:
     if xp is np and axis == 0 and values[0].dtype != object:
         return np.array(values)  # Several times faster than `stack` for the scalars that make up a shape.
     return xp.stack(values, axis)
+
+
+@onnx_form("Pack")
+def pack_form(parts: list[Value], *, axis: int) -> Value:
+    axis = as_axis(axis, parts[0].ndim + 1)
+    return concat_form([ox.with_new_axes(part, [axis]) for part in parts], constant(axis))
 
 
 @kernel("ParallelConcat")
@@ -55,6 +92,13 @@ def unpack(xp: Xp, x: Array, *, num: int, axis: int) -> list[Array]:
     if x.shape[axis] != num:
         raise invalid(f"axis {axis} of shape {list(x.shape)} must have the size {num} to be unpacked")
     return [x[along(axis, position)] for position in range(num)]
+
+
+@onnx_form("Unpack")
+def unpack_form(x: Value, *, num: int, axis: int) -> list[Value]:
+    axis = as_axis(axis, x.ndim)
+    require_equal([x.shape[axis]], [num])
+    return [ox.take(x, constant(position, INT64), axis) for position in range(num)]
 
 
 def _cut(x: Array, sizes: list[int], axis: int) -> list[Array]:
@@ -87,7 +131,41 @@ def split_by_sizes(
     return _cut(x, sizes, axis)
 
 
+def _cut_form(x: Value, sizes: list[Dim], axis: int) -> list[Value]:
+    for size in sizes:
+        require(size >= 0)
+    require_equal([sum(sizes)], [x.shape[axis]])
+    results = [(x.dtype, ox.replaced(x.shape, axis, size)) for size in sizes]
+    return emit_many("Split", [x, ox.from_elements(sizes)], results, axis=axis)
+
+
+@onnx_form("Split")
+def split_form(split_dim: Value, x: Value, *, num_split: int) -> list[Value]:
+    axis = as_axis(as_int(ox.known(split_dim), "split_dim"), x.ndim, "split_dim")
+    return _cut_form(x, [x.shape[axis] // num_split] * num_split, axis)
+
+
+@onnx_form("SplitV")
+def split_by_sizes_form(x: Value, size_splits: Value, split_dim: Value, *, num_split: int) -> list[Value]:
+    axis, sizes = as_axis(ox.known(split_dim).item(), x.ndim, "split_dim"), ox.integers(size_splits)
+    require(len(sizes) == num_split)
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = x.shape[axis] - (sum(sizes) + 1)
+    return _cut_form(x, sizes, axis)
+
+
 @kernel("Tile")
 def tile(xp: Xp, x: Array, multiples: Static) -> Array:
     expect_shape(multiples, [x.ndim], "multiples")
     return xp.tile(x, as_shape(multiples, "multiples"))
+
+
+@onnx_form("Tile")
+def tile_form(x: Value, multiples: Value) -> Value:
+    counts = ox.integers(multiples)
+    shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
+    for count in counts:
+        require(count >= 0)
+    if all(1 in pair for pair in zip(x.shape, counts)):
+        return ox.broadcast_to(x, shape)
+    return emit("Tile", [x, ox.from_elements(counts)], shape)

@@ -11,7 +11,23 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
 from fnmesh_worker.kernels.checks import PartlyKnown, UntraceableError, is_traced, require, require_in_range
 from fnmesh_worker.kernels.ragged_variants import Variants
-from fnmesh_worker.kernels.registry import Array, Static, StaticUnlessLooping, Xp, host_kernel, loop_kernel
+from fnmesh_worker.kernels.registry import (
+    Array,
+    Static,
+    StaticUnlessLooping,
+    Xp,
+    host_kernel,
+    loop_kernel,
+    onnx_form,
+)
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.lists import SymbolicList, require_fit, require_index
+from fnmesh_worker.onnx.values import (
+    Dim,
+    Dims,
+    Value,
+)
 from fnmesh_worker.opaque import Opaque
 from fnmesh_worker.tensor_lists import ListType, TensorList, TracedList, zeros, zeros_like
 
@@ -174,6 +190,110 @@ def stack(
         return Variants(tuple(items.items()))
     element = _element(items, _shape(element_shape))
     return items.dense()[: int(length)] if isinstance(items, TracedList) else items.padded(element, length)
+
+
+def _shape_form(vector: Value) -> Dims | None:
+    if vector.ndim:
+        return tuple(ox.integers(vector))
+    values.require(ox.integer(vector) == -1)
+    return None
+
+
+def _checked_form(items: Any, dtype: DType) -> SymbolicList:
+    values.require(isinstance(items, SymbolicList) and items.dtype == dtype)
+    checked: SymbolicList = items
+    return checked
+
+
+def _unset_shape(items: SymbolicList, hint: Value) -> Dims:
+    """The shape of the zeros that stand for an item that was never set."""
+    shape, declared = _shape_form(hint), items.declared
+    if shape is None or declared is None:
+        shape = declared if shape is None else shape
+        values.require(shape is not None)
+    else:
+        shape = tuple(map(ox.maximum, shape, declared))
+        require_fit(shape, declared)
+    return shape or ()
+
+
+def _item_form(items: SymbolicList, index: Dim, hint: Value) -> Value:
+    require_index(index, items.length)
+    item = items.get(index)
+    return ox.full(_unset_shape(items, hint), 0, items.dtype) if item is None else item
+
+
+@onnx_form("EmptyTensorList")
+def empty_form(element_shape: Value, limit: Value, *, element_dtype: DType) -> SymbolicList:
+    return SymbolicList(element_dtype, 0, _shape_form(element_shape), ox.integer(limit))
+
+
+@onnx_form("TensorListReserve")
+def reserve_form(element_shape: Value, length: Value, *, element_dtype: DType) -> SymbolicList:
+    values.require(ox.integer(length) >= 0)
+    return SymbolicList(element_dtype, ox.integer(length), _shape_form(element_shape))
+
+
+@onnx_form("TensorListFromTensor")
+def from_tensor_form(tensor: Value, element_shape: Value) -> SymbolicList:
+    declared = _shape_form(element_shape)
+    require_fit(tensor.shape[1:], declared)
+    return SymbolicList(tensor.dtype, tensor.shape[0], declared, rows=tensor)
+
+
+@onnx_form("TensorListLength")
+def length_form(items: SymbolicList) -> Value:
+    return ox.from_elements(items.length)
+
+
+@onnx_form("TensorListElementShape")
+def element_shape_form(items: SymbolicList) -> Value:
+    return ox.from_elements(-1 if items.declared is None else list(items.declared))
+
+
+@onnx_form("TensorListGetItem")
+def get_item_form(items: Any, index: Value, element_shape: Value, *, element_dtype: DType) -> Value:
+    return _item_form(_checked_form(items, element_dtype), ox.integer(index), element_shape)
+
+
+@onnx_form("TensorListSetItem")
+def set_item_form(
+    items: Any, index: Value, item: Value, *, element_dtype: DType, resize_if_index_out_of_bounds: bool
+) -> SymbolicList:
+    checked, position = _checked_form(items, element_dtype), ox.integer(index)
+    length = checked.length
+    if resize_if_index_out_of_bounds:
+        # A gap before the new item must hold zeros.
+        values.require(checked.repeated is None and not checked.was_popped)
+        length = ox.maximum(length, position + 1)
+    require_index(position, length)
+    return checked.set(position, item, length)
+
+
+@onnx_form("TensorListPushBack")
+def push_form(items: Any, item: Value, *, element_dtype: DType) -> SymbolicList:
+    checked = _checked_form(items, element_dtype)
+    if checked.limit != -1:
+        limit = values.as_vector(checked.limit)
+        values.require((limit < 0) | (values.as_vector(checked.length) < limit))
+    return checked.set(checked.length, item, checked.length + 1)
+
+
+@onnx_form("TensorListPopBack")
+def pop_form(items: Any, element_shape: Value, *, element_dtype: DType) -> tuple[SymbolicList, Value]:
+    rest = _checked_form(items, element_dtype).settled()
+    item = _item_form(rest, rest.length - 1, element_shape)
+    return replace(rest, length=rest.length - 1, was_popped=True), item
+
+
+@onnx_form("TensorListStack")
+def stack_form(items: Any, element_shape: Value, *, element_dtype: DType, num_elements: int) -> Value:
+    checked = _checked_form(items, element_dtype)
+    if num_elements != -1:
+        values.require_equal([checked.length], [num_elements])
+    stacked = checked.stacked(_unset_shape(checked, element_shape) if checked.item_shape is None else None)
+    require_fit(stacked.shape[1:], _shape_form(element_shape))
+    return stacked
 
 
 @host_kernel("TensorListGather")

@@ -6,7 +6,10 @@ import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.numerics import require_same_shape
-from fnmesh_worker.kernels.registry import Array, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Value, elementwise
 
 _OPERATORS: dict[str, Callable[..., Array]] = {
     "Less": lambda xp, x, y: x < y,
@@ -63,3 +66,29 @@ def select(xp: Xp, condition: Array, x: Array, y: Array) -> Array:
             "give a scalar, one bool for each row, or one for each element"
         )
     return xp.where(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
+
+
+_OPERATOR_FORMS: dict[str, Callable[..., Value]] = {
+    "Less": lambda x, y: x < y,
+    "LessEqual": lambda x, y: x <= y,
+    "Greater": lambda x, y: x > y,
+    "GreaterEqual": lambda x, y: x >= y,
+    "Equal": lambda x, y: ox.equal(x, y),
+    "NotEqual": lambda x, y: ~ox.equal(x, y),
+    "LogicalAnd": lambda x, y: x & y,
+    "LogicalOr": lambda x, y: x | y,
+    "LogicalNot": lambda x: ~x,
+    "BitwiseAnd": lambda x, y: elementwise("BitwiseAnd", x, y),
+    "BitwiseOr": lambda x, y: elementwise("BitwiseOr", x, y),
+    "BitwiseXor": lambda x, y: elementwise("BitwiseXor", x, y),
+    "SelectV2": ox.where,
+}
+for _op, _form in _OPERATOR_FORMS.items():
+    onnx_form(_op)(_form)
+
+
+@onnx_form("Select")
+def select_form(condition: Value, x: Value, y: Value) -> Value:
+    values.require_equal(x.shape, y.shape)
+    values.require_equal(condition.shape, x.shape if condition.ndim > 1 else x.shape[: condition.ndim])
+    return ox.where(ox.reshape(condition, condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)

@@ -1,13 +1,18 @@
 """Batch normalization and local response normalization."""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.activations import widened
-from fnmesh_worker.kernels.registry import Array, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.kernels.windows import require_shape
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Value, elementwise
 
 
 class _Channels:
@@ -127,6 +132,65 @@ def batch_norm_grad(
         )
     unused = np.zeros(0, np.float32)
     return grad * channels.spread(scale * inverse_deviation), scale_grad, offset_grad, unused, unused
+
+
+class _SymbolicChannels(_Channels):
+    """The same for an ONNX form."""
+
+    def check(self, **vectors: Array) -> None:
+        for vector in vectors.values():
+            values.require_equal(vector.shape, self._shape[:1])
+
+    def spread(self, vector: Array) -> Array:
+        return ox.reshape(vector, [vector.shape[0], *self._shape[1:]])
+
+    def sum(self, x: Array) -> Array:
+        return ox.total(x, self._others)
+
+    def count(self, dtype: DType) -> Value:
+        return ox.cast(ox.from_elements(self.samples), dtype)
+
+
+def _batch_norm_form(op: str, scratch: tuple[float, ...]) -> None:
+    @onnx_form(op)
+    def form(
+        x: Value,
+        scale: Value,
+        offset: Value,
+        mean: Value,
+        variance: Value,
+        *,
+        epsilon: float,
+        exponential_avg_factor: float,
+        data_format: str,
+        is_training: bool,
+    ) -> tuple[Any, ...]:
+        channels = _SymbolicChannels(x, data_format)
+        channels.check(scale=scale, offset=offset)
+        if not is_training or exponential_avg_factor != 1:
+            channels.check(mean=mean, variance=variance)
+        values.require(mean.ndim == variance.ndim == 1)
+        if not is_training:
+            # As one product and one sum by constants, it merges into the convolution before it.
+            factor = scale / elementwise("Sqrt", variance + epsilon)
+            y = x * channels.spread(factor) + channels.spread(offset - mean * factor)
+            return y, mean, variance, mean, variance, *scratch
+        count = channels.count(x.dtype)
+        used_mean = channels.sum(x) / count
+        centred = x - channels.spread(used_mean)
+        used_variance = channels.sum(centred * centred) / count
+        y = centred * channels.spread(scale / elementwise("Sqrt", used_variance + epsilon)) + channels.spread(
+            offset
+        )
+        unbiased = used_variance * (count / elementwise("Max", count - 1, 1))
+        mean = _moving_average(mean, used_mean, exponential_avg_factor)
+        variance = _moving_average(variance, unbiased, exponential_avg_factor)
+        return y, mean, variance, used_mean, used_variance, *scratch
+
+
+_batch_norm_form("FusedBatchNorm", ())
+_batch_norm_form("FusedBatchNormV2", ())
+_batch_norm_form("FusedBatchNormV3", (0,))
 
 
 def _neighbourhood_sum(xp: Xp, x: Array, radius: int) -> Array:

@@ -11,12 +11,12 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.registry import Array, Xp
 
-_HALVES = frozenset({np.dtype(np.float16), BFLOAT16})
+HALVES = frozenset({np.dtype(np.float16), BFLOAT16})
 
 
 def widened(x: Array) -> Array:
     """16-bit floats as float32, so that a long sum or a formula of several steps rounds only once."""
-    return x.astype(np.float32) if x.dtype in _HALVES else x
+    return x.astype(np.float32) if x.dtype in HALVES else x
 
 
 def is_integer(x: Array) -> bool:

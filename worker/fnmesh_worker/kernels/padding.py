@@ -6,7 +6,10 @@ from jax import lax
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.layout import along, blank, expect_rank, expect_shape
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Dim, Value
 
 
 def margins(paddings: Tensor, rank: int, name: str = "paddings") -> list[list[int]]:
@@ -30,6 +33,21 @@ def pad(xp: Xp, x: Array, paddings: Static, value: Array = None) -> Array:
     inner = [slice(before, before + size) for size, (before, _) in zip(x.shape, widths)]
     padded[tuple(inner) or ...] = x
     return padded
+
+
+def margins_form(paddings: Value, rank: int) -> list[list[Dim]]:
+    values.require_equal(paddings.shape, [rank, 2])
+    widths: list[list[Dim]] = ox.elements_of(ox.reshape(paddings, [rank, 2])).tolist()
+    for before, after in widths:
+        values.require(before >= 0)
+        values.require(after >= 0)
+    return widths
+
+
+@onnx_form("Pad", "PadV2")
+def pad_form(x: Value, paddings: Value, value: Value | None = None) -> Value:
+    values.require(value is None or value.ndim == 0)
+    return ox.pad(x, margins_form(paddings, x.ndim), value)
 
 
 def _edge_left_out(shape: tuple[int, ...], widths: list[list[int]], mode: str) -> int:

@@ -12,9 +12,13 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_worker.kernels.activations import widened
 from fnmesh_worker.kernels.checks import require_in_range
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, xla_kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form, xla_kernel
 from fnmesh_worker.kernels.resampling import Resampling, take
+from fnmesh_worker.kernels.window_forms import OpenWindow, from_channels_first, to_channels_first
 from fnmesh_worker.kernels.windows import Layout, Shape, Tap, Window, as_shape, require_shape
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Value, elementwise, emit, emit_many
 
 _NHWC = Layout(2)
 
@@ -254,6 +258,61 @@ def avg_pool_grad(
     for axis, length in enumerate(window.inputs):
         grad = _averaging(window, axis).transposed(length).apply(grad, axis + 1)
     return layout.outward(grad)
+
+
+def _open_window(
+    x: Value, layout: Layout, ksize: Shape, strides: Shape, padding: str, explicit: Shape
+) -> OpenWindow:
+    sizes, steps = layout.spatial(ksize, "ksize"), layout.spatial(strides, "strides")
+    return OpenWindow.over(x.shape[2:], sizes, steps, layout.pads(padding, explicit))
+
+
+def _pool_form(onnx_op: str, *ops: str) -> None:
+    @onnx_form(*ops)
+    def form(
+        x: Value,
+        *,
+        ksize: Shape,
+        strides: Shape,
+        padding: str,
+        data_format: str,
+        explicit_paddings: Shape = (),
+    ) -> Value:
+        layout, is_rectified = Layout.of(data_format), x.source[0] in ("Relu", "Relu6")
+        x = to_channels_first(x, layout)
+        window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
+        y = emit(onnx_op, [x], [*x.shape[:2], *window.outputs], **window.attrs())
+        if onnx_op == "MaxPool" and dtypes.is_float(x.dtype) and not is_rectified:
+            y = elementwise("Max", y, _lowest(x))  # TensorFlow never gives -inf
+        return from_channels_first(y, layout)
+
+
+_pool_form("MaxPool", "MaxPool", "MaxPool3D")
+_pool_form("AveragePool", "AvgPool", "AvgPool3D")
+
+
+@onnx_form("MaxPoolGrad", "MaxPool3DGrad")
+def max_pool_grad_form(
+    x: Value,
+    y: Value,
+    grad: Value,
+    *,
+    ksize: Shape,
+    strides: Shape,
+    padding: str,
+    data_format: str,
+    explicit_paddings: Shape = (),
+) -> Value:
+    layout = Layout.of(data_format)
+    values.require_equal(y.shape, grad.shape)
+    x, grad = to_channels_first(x, layout), to_channels_first(grad, layout)
+    window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
+    values.require_equal(grad.shape, [*x.shape[:2], *window.outputs])
+    _, winners = emit_many("MaxPool", [x], [(x.dtype, grad.shape), (INT64, grad.shape)], **window.attrs())
+    values.require(winners >= 0)  # a window of only NaN or -inf has none
+    flat = [ox.reshape(value, [grad.size]) for value in (winners, grad)]
+    spread = ox.scatter_rows(ox.full([x.size], 0, grad.dtype), flat[0], flat[1], "add")
+    return from_channels_first(ox.reshape(spread, x.shape), layout)
 
 
 def _dilation(

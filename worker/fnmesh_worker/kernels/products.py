@@ -1,8 +1,11 @@
 """Matrix, tensor and cross products."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jax import lax
@@ -10,8 +13,11 @@ from jax import lax
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import failed_precondition, invalid
 from fnmesh_worker.devices import DEVICE
-from fnmesh_worker.kernels.numerics import conjugate, require_same_shape, widened
-from fnmesh_worker.kernels.registry import Array, Xp, kernel
+from fnmesh_worker.kernels.numerics import HALVES, conjugate, require_same_shape, widened
+from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Dim, Value
 
 # Below this many multiplications, looking for a route through BLAS takes NumPy longer than the sum itself.
 _WORTH_PLANNING = 20_000
@@ -62,6 +68,25 @@ def batch_matmul(xp: Xp, x: Array, y: Array, *, adj_x: bool, adj_y: bool, Tout: 
     if Tout is not None and not x.dtype == y.dtype == Tout:
         x, y = x.astype(Tout), y.astype(Tout)
     return _matmul(xp, conjugate(x.mT) if adj_x else x, conjugate(y.mT) if adj_y else y, adj_x)
+
+
+@onnx_form("MatMul")
+def matmul_form(a: Value, b: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
+    values.require(a.ndim == b.ndim == 2)
+    return ox.matmul(a, b, transpose_a, transpose_b)
+
+
+@onnx_form("BatchMatMul")
+def equal_batch_matmul_form(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value:
+    values.require_equal(x.shape[:-2], y.shape[:-2])
+    return batch_matmul_form(x, y, adj_x=adj_x, adj_y=adj_y)
+
+
+@onnx_form("BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul_form(x: Value, y: Value, *, adj_x: bool, adj_y: bool, Tout: DType | None = None) -> Value:
+    values.require(x.ndim >= 2 and y.ndim >= 2 and x.dtype == y.dtype)
+    values.require(Tout is None or Tout == x.dtype or Tout in HALVES)
+    return ox.matmul(x, y, adj_x, adj_y)
 
 
 @dataclass(frozen=True)
@@ -117,6 +142,68 @@ def einsum(xp: Xp, inputs: list[Array], *, equation: str) -> Array:
             shape = [size if other in (first, axis) else 1 for other in range(result.ndim)]
             result = xp.where(xp.eye(size, dtype=bool).reshape(shape), result, 0)
     return result
+
+
+class _Operand(NamedTuple):
+    """A tensor of an einsum, with a distinct label for each axis."""
+
+    value: Value
+    labels: list[str]
+
+    def size(self, label: str) -> Dim:
+        return self.value.shape[self.labels.index(label)]
+
+    def arranged(self, order: Sequence[str]) -> Value:
+        return ox.transpose(self.value, [self.labels.index(label) for label in order])
+
+    def summed_except(self, needed: Sequence[str]) -> "_Operand":
+        axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
+        return _Operand(ox.total(self.value, axes), [label for label in self.labels if label in needed])
+
+    def as_matrices(self, batch: list[str], rows: list[str], columns: list[str]) -> tuple[Value, bool]:
+        """A batch of matrices, and whether they are transposed, which saves a copy."""
+        is_transposed = self.labels == batch + columns + rows != batch + rows + columns
+        groups = (columns, rows) if is_transposed else (rows, columns)
+        shape = [*map(self.size, batch), *(math.prod(map(self.size, group)) for group in groups)]
+        return ox.reshape(self.arranged(batch + groups[0] + groups[1]), shape), is_transposed
+
+
+def _distinct_labels(term: str, rank: int) -> list[str]:
+    """The axes under an ellipsis are numbered from the last, since they broadcast."""
+    dots = itertools.count(len(term) - 3 - rank)
+    labels = [str(next(dots)) if label == "." else label for label in _labels(term, rank)]
+    values.require(len(set(labels)) == rank)
+    return labels
+
+
+@onnx_form("Einsum")
+def einsum_form(inputs: list[Value], *, equation: str) -> Value:
+    """Writes it as one product of matrices, which is several times as fast as ONNX Runtime's own Einsum."""
+    terms, output = equation.split("->")
+    operands = [
+        _Operand(x, _distinct_labels(term, x.ndim)) for x, term in zip(inputs, terms.split(","), strict=True)
+    ]
+    dots = {label for x in operands for label in x.labels if label.startswith("-")}
+    values.require(not dots or "..." in output)
+    wanted = _distinct_labels(output, len(output.replace("...", "")) + len(dots))
+    if len(operands) == 1:
+        return operands[0].summed_except(wanted).arranged(wanted)
+    a, b = operands
+    a, b = a.summed_except(wanted + b.labels), b.summed_except(wanted + a.labels)
+    shared = [label for label in a.labels if label in b.labels]
+    named = [label for label in shared if label not in dots]
+    values.require_equal([*map(a.size, named)], [*map(b.size, named)])
+    if next((label in b.labels for label in wanted if label not in shared), False):
+        a, b = b, a  # so that the product needs no transposing
+    batch, inner = (
+        [label for label in wanted if label in shared],
+        [label for label in shared if label not in wanted],
+    )
+    left, right = ([label for label in x.labels if label not in shared] for x in (a, b))
+    (x, transpose_a), (y, transpose_b) = a.as_matrices(batch, left, inner), b.as_matrices(batch, inner, right)
+    product = ox.matmul(x, y, transpose_a, transpose_b)
+    shape = [*product.shape[:-2], *map(a.size, left), *map(b.size, right)]
+    return _Operand(ox.reshape(product, shape), batch + left + right).arranged(wanted)
 
 
 @kernel("Cross")

@@ -7,7 +7,10 @@ import numpy as np
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.numerics import is_integer, scalar, widened
-from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Dim, Value, elementwise
 
 
 @kernel("Range")
@@ -22,6 +25,23 @@ def arange(xp: Xp, start: Static, limit: Static, delta: Static) -> Array:
     count = -((first - end) // step) if is_integer(start) else math.ceil(((limit - start) / delta).item())
     start, delta = widened(start), widened(delta)
     return start + xp.arange(count, dtype=start.dtype) * delta
+
+
+@onnx_form("Range")
+def arange_form(start: Value, limit: Value, delta: Value) -> Value:
+    values.require(start.ndim == limit.ndim == delta.ndim == 0)
+    step = ox.known(delta).item()
+    values.require(step != 0)
+    if start.dtype.kind != "i":
+        values.require(start <= limit if step > 0 else start >= limit)
+        count: Dim = ox.integer(ox.cast(elementwise("Ceil", (limit - start) / delta), INT64))
+    else:
+        distance = (
+            ox.integer(limit) - ox.integer(start) if step > 0 else ox.integer(start) - ox.integer(limit)
+        )
+        values.require(distance >= 0)
+        count = (distance + (abs(step) - 1)) // abs(step)
+    return start + ox.cast(ox.arange(count), start.dtype) * delta
 
 
 @kernel("LinSpace")

@@ -9,7 +9,10 @@ from jax import lax
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.numerics import is_integer, positive_axis, scalar, widened
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Value, emit_many
 
 
 def _in_reverse_order(x: Array) -> Array:
@@ -29,6 +32,17 @@ def top_k(xp: Xp, x: Array, count: Static) -> tuple[Array, Array]:
         # XLA would rank -0.0 below 0.0.
         indices = lax.top_k(xp.where(x == 0, 0, x), k)[1]
     return xp.take_along_axis(x, indices, -1), indices
+
+
+@onnx_form("TopKV2")
+def top_k_form(x: Value, count: Value) -> list[Value]:
+    k = ox.integer(count)
+    values.require(k >= 0)
+    values.require(k <= x.shape[-1])
+    if not is_integer(x):
+        values.require(~ox.is_nan(x))  # the kernel puts NaN last, and ONNX Runtime anywhere
+    shape = [*x.shape[:-1], k]
+    return emit_many("TopK", [x, values.as_vector(k)], [(x.dtype, shape), (INT64, shape)])
 
 
 # The exact answer meets any recall target.

@@ -17,7 +17,11 @@ from fnmesh_worker.kernels.numerics import (
     truncated_quotient,
     widened,
 )
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.kernels.reshaping import UNBROADCAST
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Size, Value, elementwise, emit
 
 
 def _axes(x: Array, given: Static) -> tuple[int, ...]:
@@ -81,6 +85,78 @@ def reduce_any(xp: Xp, x: Array, axes: Static, *, keep_dims: bool) -> Array:
     return x.any(_axes(x, axes), keepdims=keep_dims)
 
 
+@onnx_form("Sum")
+def sum_form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    if axes.known is not None:
+        return ox.total(x, _axes(x, axes.known), keep_dims)
+    count = None
+    # The gradient of a broadcast sums over the axes where the operand's size was 1.
+    if axes.source[0] == UNBROADCAST and keep_dims and len(axes.source[1][0]) == x.ndim:
+        operand, other = axes.source[1]
+        changed = [axis for axis, size in enumerate(operand) if size != x.shape[axis] and size == 1]
+        unsure = [a for a, size in enumerate(operand) if size != x.shape[a] and isinstance(size, Size)]
+        if not unsure:
+            for axis in changed:
+                values.require_equal([x.shape[axis]], [other[axis]])  # or equal shapes would name no axis
+            return ox.total(x, changed, keep_dims)
+        count = math.prod(x.shape[axis] for axis in changed + unsure)
+    values.require(axes.ndim == 1)
+    shape = [None] * x.ndim if keep_dims else None
+    given = ox.cast(axes, INT64)
+    if axes.source[0] != UNBROADCAST:
+        _require_distinct_axes(given, x.ndim)
+    return ox.accumulate(
+        x,
+        count,
+        lambda terms: emit(
+            "ReduceSum", [terms, given], shape, keepdims=int(keep_dims), noop_with_empty_axes=1
+        ),
+    )
+
+
+def _require_distinct_axes(axes: Value, rank: int) -> None:
+    values.require((axes >= -rank) & (axes < rank))
+    column = ox.reshape(elementwise("Mod", axes, max(rank, 1)), [axes.shape[0], 1])
+    values.require(ox.reduce("ReduceSum", ox.cast(ox.equal(column, ox.arange(rank)), INT64), [0]) <= 1)
+
+
+def _nonempty_axes(x: Value, axes: Value) -> tuple[int, ...]:
+    """The kernels give the value of a reduction over nothing, which differs from ONNX's."""
+    reduced = _axes(x, ox.known(axes))
+    for axis in reduced:
+        values.require(x.shape[axis] >= 1)
+    return reduced
+
+
+@onnx_form("Mean")
+def mean_form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    values.require(not is_integer(x))
+    reduced = _axes(x, ox.known(axes))
+    count = math.prod([x.shape[axis] for axis in reduced])
+    return ox.total(x, reduced, keep_dims) / ox.cast(ox.from_elements(count), x.dtype)
+
+
+@onnx_form("Prod")
+def prod_form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    reduced = _nonempty_axes(x, axes)
+    return ox.accumulate(x, 1, lambda factors: ox.reduce("ReduceProd", factors, reduced, keep_dims))
+
+
+def _extreme_form(op: str, onnx_op: str) -> None:
+    @onnx_form(op)
+    def form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+        reduced = _nonempty_axes(x, axes)
+        extreme = ox.reduce(onnx_op, x, reduced, keep_dims)
+        if not is_float(x.dtype):
+            return extreme
+        # ONNX Runtime may skip a NaN.
+        return ox.where(ox.reduce("ReduceMax", ox.is_nan(x), reduced, keep_dims), np.nan, extreme)
+
+
+for _op, _onnx_op in {"Max": "ReduceMax", "Min": "ReduceMin", "Any": "ReduceMax", "All": "ReduceMin"}.items():
+    _extreme_form(_op, _onnx_op)
+
+
 def _axis(x: Array, axis: Static) -> int:
     return positive_axis(scalar(axis, "the axis"), x.ndim)
 
@@ -94,6 +170,19 @@ def arg_max(xp: Xp, x: Array, axis: Static) -> Array:
 @kernel("ArgMin")
 def arg_min(xp: Xp, x: Array, axis: Static) -> Array:
     return (xp.fmin(x, np.inf) if is_float(x.dtype) else x).argmin(_axis(x, axis))
+
+
+def _arg_extreme_form(op: str, worst: float) -> None:
+    @onnx_form(op)
+    def form(x: Value, axis: Value) -> Value:
+        along = _axis(x, ox.known(axis))
+        values.require(x.shape[along] >= 1)
+        candidates = ox.where(ox.is_nan(x), worst, x) if is_float(x.dtype) else x
+        return emit(op, [candidates], ox.replaced(x.shape, along), INT64, axis=along, keepdims=0)
+
+
+_arg_extreme_form("ArgMax", -np.inf)
+_arg_extreme_form("ArgMin", np.inf)
 
 
 def _cumulative(op: str, ufunc: np.ufunc, compiled: Callable[[Array, int], Array], identity: float) -> None:
@@ -112,3 +201,9 @@ def _cumulative(op: str, ufunc: np.ufunc, compiled: Callable[[Array, int], Array
 _cumulative("Cumsum", np.add, lax.cumsum, 0)
 _cumulative("Cumprod", np.multiply, lax.cumprod, 1)
 _cumulative("CumulativeLogsumexp", np.logaddexp, lax.cumlogsumexp, -np.inf)
+
+
+@onnx_form("Cumsum")
+def cumsum_form(x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> Value:
+    along = values.constant(_axis(x, ox.known(axis)), INT64)
+    return emit("CumSum", [x, along], x.shape, exclusive=int(exclusive), reverse=int(reverse))

@@ -15,9 +15,18 @@ A `costly` kernel takes NumPy many passes over its data, so smaller tensors than
 A resource input arrives as the resource's value. A kernel that `writes` resources returns their new
 values after the op's own outputs. The kernel of an op that makes a handle gets the resource's state as
 an extra input, and returns the state to use.
+
+An op may also have an ONNX form, which runs it where shapes vary. It takes and returns symbolic tensors,
+in the same order and with no `xp`. It must `require` whatever the kernel checks and ONNX does not.
+
+    @onnx_form("Softmax")
+    def softmax_form(logits: Value) -> Value: ...
+
+A form that cannot serve some inputs raises `NoFormError`, and that node then runs between pieces.
 """
 
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,6 +40,7 @@ from fnmesh_graph import attrs as attr_values
 from fnmesh_graph import signatures
 from fnmesh_graph.attrs import Attrs
 from fnmesh_graph.ops import SHAPE_READERS
+from fnmesh_graph.passes.varying import ShapeRule
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import failed_precondition, unimplemented
@@ -83,6 +93,7 @@ BLIND_OPS = SHAPE_READERS | {
 _NOT_ARRAYS = (np.generic, bytes, bool, int, float, complex, list, tuple)
 
 KERNELS: dict[str, Kernel] = {}
+FORMS: dict[str, Callable[..., Any]] = {}
 # For a kernel that wraps another: its static slots, given its attributes.
 STATIC_RULES: dict[str, Callable[[Attrs], list[int]]] = {}
 
@@ -111,6 +122,16 @@ xla_kernel = _decorator(Backend.XLA)
 loop_kernel = _decorator(Backend.HOST_OUTSIDE_LOOPS)
 
 
+def onnx_form(*ops: str) -> Callable[[Function], Function]:
+    """Declares how ops are written in ONNX."""
+
+    def register(function: Function) -> Function:
+        FORMS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
 def _register(
     op: str,
     function: Callable[..., Any],
@@ -124,11 +145,18 @@ def _register(
     parameters = inspect.signature(function).parameters.values()
     takes_xp = backend in (Backend.EITHER, Backend.HOST_OUTSIDE_LOOPS)
     inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)[takes_xp:]
-    attrs = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+    attrs = _attr_names(function)
     static = tuple(
         i for i, p in enumerate(inputs) if p.annotation in (Static, list[Static], StaticUnlessLooping)
     )
     KERNELS[op] = Kernel(op, function, backend, takes_xp, inputs, static, attrs, ignores, writes, costly)
+
+
+def shape_rule(op: str) -> ShapeRule:
+    kernel, args = KERNELS[op], signatures.signature(op).input_arg
+    return ShapeRule(
+        [arg.name for i, arg in enumerate(args) if i in kernel.static], kernel.backend is Backend.HOST
+    )
 
 
 def static_slots(op: str, attrs: Attrs) -> list[int]:
@@ -151,6 +179,7 @@ class BoundKernel:
         _refuse_unhonoured(kernel, signature, attrs)
         self.backend = kernel.backend
         self._kernel = kernel
+        self._all_attrs = attrs
         # One function may serve versions of an op with different attributes, through its own defaults.
         self._attrs = {name: attrs[name] for name in kernel.attrs if name in attrs}
         self._groups: list[int | slice] = []
@@ -173,7 +202,7 @@ class BoundKernel:
             self._groups.append(-1)
         self._grouped = any(isinstance(group, slice) for group in self._groups)
         self._lists = [*map(signatures.is_list, signature.output_arg), *[False] * len(kernel.writes)]
-        self._dtypes = [
+        self.dtypes = [
             *signatures.flat_dtypes(signature.output_arg, attrs),
             *[RESOURCE] * len(kernel.writes),
         ]
@@ -192,20 +221,39 @@ class BoundKernel:
             for slot, value in enumerate(inputs):
                 if type(value) is not np.ndarray:
                     inputs[slot] = _for_numpy(value, slot in self._states)
+        outputs = self.untyped(xp, inputs)
+        if len(outputs) == len(self.dtypes) == 1:
+            return [_typed(outputs[0], self.dtypes[0])]
+        return [_typed(value, dtype) for value, dtype in zip(outputs, self.dtypes, strict=True)]
+
+    def untyped(self, xp: Xp, inputs: list[Any]) -> list[Any]:
+        """Calls the kernel with its inputs as they are, and leaves its outputs as they come."""
         args = [inputs[group] for group in self._groups] if self._grouped else inputs
         function = self._kernel.function
-        result = (
+        return self._flat(
             function(xp, *args, **self._attrs) if self._kernel.takes_xp else function(*args, **self._attrs)
         )
+
+    def form(self, inputs: list[Any]) -> list[Any]:
+        """Calls the op's ONNX form."""
+        form = FORMS[self._kernel.op]
+        attrs = {name: self._all_attrs[name] for name in _attr_names(form) if name in self._all_attrs}
+        return self._flat(form(*[inputs[group] for group in self._groups], **attrs))
+
+    def _flat(self, result: Any) -> list[Any]:
         if self._lists == [False]:
-            return [_typed(result, self._dtypes[0])]
+            return [result]
         results = [result] if len(self._lists) == 1 else result or ()
-        flat = [
+        return [
             item
             for value, many in zip(results, self._lists, strict=True)
             for item in (value if many else [value])
         ]
-        return [_typed(value, dtype) for value, dtype in zip(flat, self._dtypes, strict=True)]
+
+
+@functools.cache
+def _attr_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY)
 
 
 def variable_value(state: Any) -> Array:

@@ -5,7 +5,10 @@ import numpy as np
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.layout import as_axis, as_ints, expect_min_rank, expect_shape
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Value
 
 
 @kernel("ReverseV2")
@@ -14,6 +17,16 @@ def reverse(xp: Xp, x: Array, axes: Static) -> Array:
     if len(set(flipped)) < len(flipped):
         raise invalid(f"axis must name each axis only once, but is {axes.tolist()}")
     return xp.flip(x, flipped)
+
+
+@onnx_form("ReverseV2")
+def reverse_form(x: Value, axes: Value) -> Value:
+    flipped = [as_axis(axis, x.ndim) for axis in as_ints(ox.known(axes), "axis")]
+    values.require(len(set(flipped)) == len(flipped))
+    for axis in flipped:
+        size = x.shape[axis]
+        x = ox.take(x, values.as_vector(size - 1) - ox.arange(size), axis)
+    return x
 
 
 @kernel("Reverse")

@@ -9,7 +9,10 @@ from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.numerics import is_integer, limits, scalar, truncated_quotient, widened
-from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Value
 
 # For each reduction, NumPy's ufunc and the method of JAX's `array.at[ids]`.
 _COMBINERS: dict[str, tuple[np.ufunc, str]] = {
@@ -92,6 +95,20 @@ def _unsorted(reduction: str) -> None:
                 lambda: f"segment id {ids.max()} is out of range [0, {count}); raise num_segments",
             )
         return reduce_segments(xp, reduction, rows, ids.ravel(), count)
+
+
+@onnx_form("UnsortedSegmentSum")
+def unsorted_sum_form(data: Value, ids: Value, num_segments: Value) -> Value:
+    count, row = ox.integer(num_segments), data.shape[ids.ndim :]
+    values.require_equal(data.shape[: ids.ndim], ids.shape)
+    flat = ox.reshape(ox.cast(ids, INT64), [ids.size])
+    values.require(flat < values.as_vector(count))
+    rows = ox.reshape(data, [ids.size, *row])
+    # A negative id drops its row, so it is sent to one more segment.
+    places = ox.where(flat < 0, values.as_vector(count), flat)
+    totals = ox.scatter_rows(ox.full([count + 1, *row], 0, data.dtype), places, rows, "add")
+    values.require(count >= 0)
+    return ox.sliced(totals, 0, 0, count)
 
 
 def _sorted(reduction: str) -> None:

@@ -1,5 +1,6 @@
 """Error, gamma, Bessel and other special functions, from SciPy and from JAX's copy of its interface."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,10 @@ import scipy.special
 from jax import lax
 
 from fnmesh_worker.kernels.numerics import require_same_shape, widened
-from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel, xla_kernel
+from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel, onnx_form, xla_kernel
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import FLOAT32, Value, elementwise
 
 
 def _special(xp: Xp) -> Any:
@@ -104,3 +108,25 @@ def incomplete_gamma_gradient(a: Array, x: Array) -> Array:
 def incomplete_beta(xp: Xp, a: Array, b: Array, x: Array) -> Array:
     require_same_shape(**{name: value for name, value in zip("abx", (a, b, x)) if value.ndim})
     return _special(xp).betainc(a, b, x)
+
+
+onnx_form("Erf")(functools.partial(elementwise, "Erf"))
+
+
+@functools.cache
+def _erfc_correction() -> list[float]:
+    """A polynomial in t = 2 / (2 + x), highest power first, for which erfc(x) = t exp(polynomial - x * x)."""
+    t = np.linspace(0.14, 1, 200)  # below that, erfc is 0 in float32
+    coefficients: list[float] = np.polyfit(t, np.log(scipy.special.erfcx(2 / t - 2) / t), 9).tolist()
+    return coefficients
+
+
+@onnx_form("Erfc")
+def erfc_form(x: Value) -> Value:
+    """Keeps the digits of a small result, which 1 - erf(x) would lose."""
+    values.require(x.dtype == FLOAT32)
+    t = 2 / (2 + abs(x))
+    first, *rest = _erfc_correction()
+    polynomial = functools.reduce(lambda total, term: total * t + term, rest, values.constant(first, x.dtype))
+    upper_tail = t * elementwise("Exp", polynomial - x * x)
+    return ox.where(x < 0, 2 - upper_tail, upper_tail)

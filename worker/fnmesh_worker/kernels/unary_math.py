@@ -1,5 +1,6 @@
 """Elementwise functions of one operand, and the ops that give their gradients from their results."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -8,7 +9,10 @@ from jax import lax
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.numerics import conjugate, is_integer, widened
-from fnmesh_worker.kernels.registry import Array, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Value, elementwise
 
 _UNARY: dict[str, Callable[[Xp, Array], Array]] = {
     # JAX's own derivative at 0 is 1, and TensorFlow's is 0.
@@ -49,6 +53,43 @@ for _op, _function in _UNARY.items():
     kernel(_op)(_function)
 
 
+def _log1p_form(x: Value) -> Value:
+    """Scales the logarithm by the error with which 1 + x was rounded."""
+    rounded = 1 + x
+    logarithm, excess = elementwise("Log", rounded), rounded - 1
+    return ox.where(ox.equal(excess, 0) | ox.equal(x, np.inf), x, logarithm * (x / excess))
+
+
+def _expm1_form(x: Value) -> Value:
+    half = elementwise("Tanh", x * 0.5)
+    return ox.where(abs(x) < 0.5, (half + half) / (1 - half), elementwise("Exp", x) - 1)
+
+
+_UNARY_FORMS: dict[str, Callable[[Value], Value]] = {
+    **{
+        op: functools.partial(elementwise, op)
+        for op in (
+            "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp", "Floor",
+            "Log", "Neg", "Reciprocal", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh",
+        )
+    },
+    "Expm1": _expm1_form,
+    "Inv": lambda x: elementwise("Reciprocal", x),
+    "IsFinite": lambda x: abs(x) < np.inf,
+    "IsInf": lambda x: ox.equal(abs(x), np.inf),
+    "IsNan": ox.is_nan,
+    "Log1p": _log1p_form,
+    "Rint": lambda x: elementwise("Round", x),
+    "Round": lambda x: x if is_integer(x) else elementwise("Round", x),
+    "Rsqrt": lambda x: 1 / elementwise("Sqrt", x),
+    # ONNX Runtime's own is right only to within 1e-7, and so gives 0 for every small probability.
+    "Sigmoid": lambda x: 1 / (1 + elementwise("Exp", -x)),
+    "Square": lambda x: x * x,
+}  # fmt: skip
+for _op, _form in _UNARY_FORMS.items():
+    onnx_form(_op)(_form)
+
+
 def _gradient(*ops: str, formula: Callable[[Array, Array], Array], has_pole: bool = False) -> None:
     @kernel(*ops)
     def from_result(xp: Xp, y: Array, dy: Array) -> Array:
@@ -58,6 +99,12 @@ def _gradient(*ops: str, formula: Callable[[Array, Array], Array], has_pole: boo
         dx = formula(y, dy)
         # A zero gradient stays zero at the pole. Only NaN is replaced, to keep the second derivative.
         return xp.where((dy == 0) & xp.isnan(dx), 0, dx) if has_pole else dx
+
+    @onnx_form(*ops)
+    def from_result_form(y: Value, dy: Value) -> Value:
+        values.require_equal(y.shape, dy.shape)
+        dx = formula(y, dy)
+        return ox.where(ox.equal(dy, 0) & ox.is_nan(dx), 0, dx) if has_pole else dx
 
 
 _gradient("TanhGrad", formula=lambda y, dy: dy * (1 - y * y))
@@ -79,6 +126,12 @@ def check_numerics_with_signs(xp: Xp, x: Array, *, message: str) -> Array:
         xp.isfinite(x),
         lambda: _report(message, {"-Inf": x == -np.inf, "+Inf": x == np.inf, "NaN": np.isnan(x)}),
     )
+    return x
+
+
+@onnx_form("CheckNumerics", "CheckNumericsV2")
+def check_numerics_form(x: Value) -> Value:
+    values.require(abs(x) < np.inf)
     return x
 
 

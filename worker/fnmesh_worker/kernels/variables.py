@@ -1,5 +1,7 @@
 """Reading, assigning and scattering into variables."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,18 @@ from fnmesh_protos.errors import Error, invalid, not_found
 from fnmesh_protos.tensors import describe_shape
 from fnmesh_worker.kernels import rows
 from fnmesh_worker.kernels.checks import require, require_in_range
-from fnmesh_worker.kernels.registry import Array, State, Xp, host_kernel, kernel, loop_kernel, variable_value
+from fnmesh_worker.kernels.registry import (
+    Array,
+    State,
+    Xp,
+    host_kernel,
+    kernel,
+    loop_kernel,
+    onnx_form,
+    variable_value,
+)
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Value
 from fnmesh_worker.opaque import MISSING, Editable, Opaque
 
 
@@ -62,6 +75,32 @@ def assign_add(xp: Xp, state: State, value: Array) -> State:
 @kernel("AssignSubVariableOp", writes=["resource"])
 def assign_sub(xp: Xp, state: State, value: Array) -> State:
     return xp.subtract(_operand(state, value), value)
+
+
+@onnx_form("ReadVariableOp")
+def read_form(variable: Value, *, dtype: DType) -> Value:
+    values.require(variable.dtype == dtype)
+    return variable
+
+
+@onnx_form("AssignVariableOp")
+def assign_form(state: Value, value: Value, *, dtype: DType, validate_shape: bool) -> Value:
+    values.require(state.dtype == dtype)
+    if validate_shape:
+        values.require_equal(state.shape, value.shape)
+    return value
+
+
+def _update_form(op: str, combine: Callable[[Value, Value], Value]) -> None:
+    @onnx_form(op)
+    def form(state: Value, value: Value, *, dtype: DType) -> Value:
+        values.require(state.dtype == dtype)
+        values.require_equal(state.shape, value.shape)
+        return combine(state, value)
+
+
+_update_form("AssignAddVariableOp", operator.add)
+_update_form("AssignSubVariableOp", operator.sub)
 
 
 @kernel("VarIsInitializedOp")

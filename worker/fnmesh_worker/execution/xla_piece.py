@@ -10,7 +10,7 @@ import numpy as np
 from grpc import StatusCode
 
 from fnmesh_graph import ops
-from fnmesh_graph.graph import Graph, Node
+from fnmesh_graph.graph import Graph, Node, Variation
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import Error
 from fnmesh_worker import haste
@@ -34,7 +34,7 @@ _VARYING_ELEMENTS = 1 << 20
 _NO_ENTROPY = np.zeros(2, np.uint64)
 
 
-def host_limit(graph: Graph, varying: bool) -> float:
+def host_limit(graph: Graph) -> float:
     """The size of tensor up to which NumPy runs a graph. Only the graph and the device decide."""
     folded = analysis.foldable(graph)
     deciders = analysis.shape_deciders(graph)
@@ -54,7 +54,7 @@ def host_limit(graph: Graph, varying: bool) -> float:
     limit = -1
     if len(work) <= _FEW_NODES and not is_gpu:
         limit = _COSTLY_ELEMENTS if any(map(_is_costly, work)) else _ELEMENT_STEPS // len(work)
-    return max(limit, _VARYING_ELEMENTS) if varying else limit
+    return max(limit, _VARYING_ELEMENTS) if any(node.varying is Variation.DATA for node in work) else limit
 
 
 def _uses_variable(graph: Graph, work: list[Node]) -> bool:
@@ -84,10 +84,10 @@ class _Variant:
     is_random: bool
 
 
-class Piece:
-    def __init__(self, graph: Graph, varying: bool) -> None:
+class XlaPiece:
+    def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._limit = host_limit(graph, varying)
+        self._limit = host_limit(graph)
         self.static = analysis.static_args(graph)
         # A shape that is asked for says how large the piece's own tensors will be.
         asked = {ref.name for node in graph.nodes for ref in analysis.static_inputs(node)}
@@ -96,7 +96,7 @@ class Piece:
             for node in graph.nodes
             if node.op == "Const" and node.name in asked
         ]
-        self._least_size = max(map(_volume, shapes), default=0)
+        self._least_size = max(map(analysis.volume, shapes), default=0)
         self._resources = [i for i, arg in enumerate(graph.args) if arg.dtype == dtypes.RESOURCE]
         self._variants = Variants()
 
@@ -147,7 +147,7 @@ class Piece:
         for value in inputs:
             if value is not MISSING and math.prod(value.shape) > self._limit:
                 return False
-        return not self.static or all(_volume(inputs[i]) <= self._limit for i in self.static)
+        return not self.static or all(analysis.volume(inputs[i]) <= self._limit for i in self.static)
 
     @functools.cached_property
     def _host(self) -> Routine:
@@ -183,9 +183,3 @@ class Piece:
         # JAX keeps the function, and must not keep this call's tensors with it.
         inputs = []
         return _Variant(compiled, sources, known, is_random)
-
-
-def _volume(shape: Any) -> float:
-    if shape is MISSING or shape.size > tensors.MAX_RANK or shape.dtype.kind not in "iu":
-        return 0
-    return abs(math.prod(size or 1 for size in np.ravel(shape).tolist()))

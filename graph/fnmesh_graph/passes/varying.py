@@ -1,0 +1,114 @@
+"""Marks the nodes whose shapes can differ from one call to the next.
+
+A worker gives those to an engine that does not compile for each shape. Only the graph and its declared
+shapes decide, so equal calls to one function always take the same engines.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fnmesh_graph import ops, shard_ops, signatures
+from fnmesh_graph.graph import Arg, Graph, Node, Ref, Variation
+from fnmesh_protos.dtypes import RESOURCE, VARIANT
+from fnmesh_protos.tensors import is_open
+
+
+class ShapeRule(NamedTuple):
+    """How the shapes of an op's outputs depend on the values of its inputs."""
+
+    static_inputs: Sequence[str] = ()  # the inputs whose values decide a shape
+    follows_data: bool = False  # whether any value may
+
+
+_SHAPE_READERS = ops.SHAPE_READERS | {"VariableShape"}
+# The outputs whose shapes stay fixed as long as that of the op's first input does, by position.
+_SHAPED_BY_FIRST_INPUT = {"Unique": (1,), shard_ops.STITCH: (0,)}
+
+
+def has_open_shapes(args: Sequence[Arg]) -> bool:
+    return any(arg.resizes if arg.dtype == RESOURCE else is_open(arg.shape) for arg in args)
+
+
+def mark_varying(
+    graph: Graph, rules: Mapping[str, ShapeRule], throughout: Variation = Variation.NONE
+) -> Graph:
+    """Marks the nodes whose shapes depend on data, and gives all other nodes the variation `throughout`."""
+    return mark_all(_mark(graph, rules, {arg.name for arg in graph.args}), throughout)
+
+
+def mark_all(graph: Graph, variation: Variation) -> Graph:
+    """Marks each node that is not yet marked."""
+    if not variation:
+        return graph
+    return replace(graph, nodes=tuple(_marked(node, variation) for node in graph.nodes))
+
+
+def _marked(node: Node, variation: Variation) -> Node:
+    bodies = tuple(mark_all(body, variation) for body in node.bodies)
+    return replace(node, varying=node.varying or variation, bodies=bodies)
+
+
+def _mark(graph: Graph, rules: Mapping[str, ShapeRule], data_args: Collection[str]) -> Graph:
+    data = set(data_args)  # the nodes and arguments whose values differ between calls
+    varying: set[Ref] = set()  # the tensors whose shapes do
+    nodes = []
+    for node in graph.nodes:
+        takes_data = any(ref.name in data for ref in node.inputs)
+        takes_varying = not varying.isdisjoint(node.inputs)
+        if takes_varying or (takes_data and node.op not in _SHAPE_READERS) or _is_stateful_source(node):
+            data.add(node.name)
+        if takes_varying or (takes_data and _starts_variation(node, rules, data)):
+            varying.update(_varying_outputs(node, varying))
+            data.add(node.name)
+            node = _marked(node, Variation.DATA)
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _is_stateful_source(node: Node) -> bool:
+    return node.op.startswith("Random") or node.op in ("Multinomial", "TruncatedNormal", "Timestamp")
+
+
+def _starts_variation(node: Node, rules: Mapping[str, ShapeRule], data: Collection[str]) -> bool:
+    if node.bodies:
+        return _changes_shapes(node) or any(_body_varies(node, body, rules, data) for body in node.bodies)
+    if node.op == "TensorListStack":
+        return bool(node.attrs["num_elements"] < 0)
+    rule = rules.get(node.op, ShapeRule())
+    if rule.follows_data:
+        return (
+            any(dtype not in (RESOURCE, VARIANT) for dtype in node.dtypes) and node.op != "OptionalGetValue"
+        )
+    if not rule.static_inputs:
+        return False
+    ranges = signatures.arg_ranges(signatures.signature(node.op).input_arg, node.attrs)
+    return any(node.inputs[slot].name in data for name in rule.static_inputs for slot in ranges[name])
+
+
+def _changes_shapes(node: Node) -> bool:
+    """Whether a loop declares that the shape of a value that it changes is open."""
+    return node.op == ops.WHILE and any(
+        is_open(shape) and dtype not in (RESOURCE, VARIANT) and not node.bodies[0].passes_through(i)
+        for i, (shape, dtype) in enumerate(zip(node.shapes, node.dtypes))
+    )
+
+
+def _body_varies(node: Node, body: Graph, rules: Mapping[str, ShapeRule], data: Collection[str]) -> bool:
+    """Values that a loop carries do not count: XLA slices at a counter without compiling again."""
+    operands = node.inputs[node.op == ops.CASE :]
+    data_args = {
+        arg.name
+        for i, (arg, ref) in enumerate(zip(body.args, operands))
+        if ref.name in data and arg.dtype != VARIANT and (node.op != ops.WHILE or body.passes_through(i))
+    }
+    return any(inner.varying for inner in _mark(body, rules, data_args).nodes)
+
+
+def _varying_outputs(node: Node, varying: Collection[Ref]) -> list[Ref]:
+    fixed = _SHAPED_BY_FIRST_INPUT.get(node.op, ()) if node.inputs[0] not in varying else ()
+    return [
+        ref
+        for ref, dtype in zip(node.outputs, node.dtypes)
+        if ref.output not in fixed and (dtype != RESOURCE or node.op == "AssignVariableOp")
+    ]

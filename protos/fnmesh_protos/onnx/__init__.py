@@ -1,0 +1,1 @@
+"""The part of ONNX's file format that workers write."""

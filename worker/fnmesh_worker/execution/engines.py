@@ -1,0 +1,125 @@
+"""Chooses the engine for each node of a stage, from the graph and the device alone."""
+
+import enum
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fnmesh_graph import ops
+from fnmesh_graph.graph import Graph, Node, Variation
+from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import RESOURCE, STRING, VARIANT
+from fnmesh_worker.devices import DEVICE
+from fnmesh_worker.execution import analysis
+from fnmesh_worker.kernels.registry import FORMS, Backend
+from fnmesh_worker.onnx import runtime
+
+
+class Engine(enum.Enum):
+    HOST = "NumPy"
+    XLA = "XLA"
+    ONNX = "ONNX Runtime"
+
+
+class Choice(NamedTuple):
+    engine: Engine
+    reason: str
+
+
+_VARIATIONS = {
+    Variation.ARGUMENTS: "an argument's size is open",
+    Variation.MODEL: "a model takes any shape",
+    Variation.DATA: "its shapes depend on data",
+}
+_ROWS = Choice(Engine.HOST, "it uses only some rows of a variable")
+
+
+def suits_onnx(node: Node) -> bool:
+    """Whether the node should not be compiled for each shape, and need not be."""
+    return bool(node.varying) and not node.must_compile and not DEVICE.get().is_gpu
+
+
+class Chooser:
+    def __init__(self, graph: Graph, refusals: Mapping[str, str]) -> None:
+        """`refusals` says why some nodes could not be written in ONNX."""
+        self._refusals = refusals
+        self._types = graph.dtypes()
+        self._constants = {arg.name for arg in graph.args if arg.is_constant}
+        self._deciders = analysis.shape_deciders(graph)
+        self._folded = analysis.foldable(graph, refusals)
+        # The nodes that belong to no piece, since each piece computes those of them that it needs.
+        self.shared = self._folded | self._weights(graph)
+
+    def choose(self, node: Node) -> Choice:
+        if not suits_onnx(node):
+            return self._for_xla(node)
+        if (obstacle := self._obstacle_to_onnx(node)) is None:
+            return Choice(Engine.ONNX, _VARIATIONS[node.varying])
+        return Choice(Engine.XLA if analysis.backend(node) is Backend.XLA else Engine.HOST, obstacle)
+
+    def is_shape_arithmetic(self, node: Node) -> bool:
+        return node.name in self._deciders and all(dtype.kind in "iub" for dtype in self._used(node))
+
+    def _used(self, node: Node) -> list[dtypes.DType]:
+        return [*node.dtypes, *(self._types[ref] for ref in node.inputs if ref.name not in self._folded)]
+
+    def _obstacle_to_onnx(self, node: Node) -> str | None:
+        if node.name in self._refusals:
+            return self._refusals[node.name]
+        if node.op == ops.RECURSE:
+            return "ONNX has no recursion"
+        if node.bodies:
+            return None
+        if node.op not in FORMS and node.op not in ("Identity", "IdentityN", "Const", "DynamicStitch"):
+            return f"{node.op} has no ONNX form"
+        if node.op == "ResourceGather" and node.inputs[0].name not in self._constants:
+            return _ROWS.reason
+        for dtype in self._used(node):
+            if dtype not in (RESOURCE, VARIANT) and not runtime.has_type(dtype):
+                return f"ONNX Runtime has no {dtypes.name(dtype)} tensors"
+        return None
+
+    def _for_xla(self, node: Node) -> Choice:
+        used, backend = self._used(node), analysis.backend(node)
+        if analysis.is_control_flow(node):
+            return Choice(Engine.HOST, "the host starts each loop, branch and call")
+        if backend is Backend.HOST or STRING in used or VARIANT in used:
+            return Choice(Engine.HOST, "XLA has no kernel for it")
+        if backend is Backend.HOST_OUTSIDE_LOOPS and not _gathers_from_gpu(node):
+            # A stitch at known indices costs no further compilation, and must not cut a piece in two.
+            static = analysis.static_inputs(node)
+            if not static or any(ref.name not in self._folded for ref in static):
+                return _ROWS
+        if self.is_shape_arithmetic(node):
+            return Choice(Engine.HOST, "it works out a shape")
+        if node.must_compile:
+            return Choice(Engine.XLA, "the function asks to be compiled")
+        return Choice(Engine.XLA, "it is on a GPU" if DEVICE.get().is_gpu else "its shapes are fixed")
+
+    def _weights(self, graph: Graph) -> set[str]:
+        """The reads of variables. ONNX Runtime must see a weight's origin, to know its shape and fold it."""
+        constants = self._constants | {node.name for node in graph.nodes if node.op == "Const"}
+        states = {arg.name for arg in graph.args if arg.dtype == RESOURCE}
+        found: set[str] = set()
+        for node in graph.nodes:
+            if not node.inputs or not suits_onnx(node) or self._obstacle_to_onnx(node):
+                continue
+            if node.op == "ReadVariableOp":
+                is_weight = node.inputs[0].name in states
+            else:
+                is_view = node.op in ops.FREE and node.op != "AssignVariableOp"
+                first, *others = (ref.name for ref in node.inputs)
+                is_weight = (
+                    is_view
+                    and (first in found or first in constants)
+                    and all(name in self._folded for name in others)
+                )
+            if is_weight and node.name not in self._folded and not node.after:
+                found.add(node.name)
+        return found
+
+
+def _gathers_from_gpu(node: Node) -> bool:
+    """Whether it picks something other than rows, for which the host would need the whole variable."""
+    return DEVICE.get().is_gpu and (
+        node.op == "ResourceGatherNd" or (node.op == "ResourceGather" and node.attrs["batch_dims"] != 0)
+    )

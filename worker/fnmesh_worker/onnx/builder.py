@@ -1,0 +1,98 @@
+"""The ONNX graph under construction: its nodes, and the scopes that its loops and branches open."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class NoFormError(Exception):
+    """A node cannot be written in ONNX, and so runs between pieces. The message says why."""
+
+
+@dataclass(eq=False)
+class Scope:
+    """The main graph, the body of a loop, or a branch."""
+
+    parent: "Scope | None" = None
+    is_branch: bool = False
+    depth: int = 0
+    # What has been built here, so that asking for the same thing twice gives the same value.
+    built: dict[Hashable, Any] = field(default_factory=dict)
+    # The boolean values that must be true throughout, or else the run fails.
+    conditions: dict[Any, None] = field(default_factory=dict)
+
+    def outwards(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    inputs: Sequence[Any]  # values, and None for an optional input that is left out
+    attrs: Mapping[str, Any]
+    scope: Scope
+    serial: int
+    outputs: list[Any] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """The attribute that holds a loop's body or a branch."""
+
+    scope: Scope
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    # How many of the last outputs, here and on the node, may be dropped if nothing uses them.
+    optional: int = 0
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.root = self.scope = Scope()
+        self.serials = itertools.count()
+
+    @contextmanager
+    def nested(self, is_branch: bool) -> Iterator[Scope]:
+        outer = self.scope
+        self.scope = Scope(outer, is_branch, outer.depth + 1)
+        try:
+            yield self.scope
+        finally:
+            self.scope = outer
+
+    def home(self, least_depth: int) -> Scope:
+        """The outermost scope that can compute something whose deepest input is at `least_depth`.
+
+        Work that is the same at every step moves out of its loop. Work in a branch stays there, since
+        it may fail when the branch is not taken.
+        """
+        scope = self.scope
+        while scope.parent is not None and scope.depth > least_depth and not scope.is_branch:
+            scope = scope.parent
+        return scope
+
+    def find(self, key: Hashable) -> Any:
+        """What the current scope or one around it has built under a key, or None."""
+        for scope in self.scope.outwards():
+            if key in scope.built:
+                return scope.built[key]
+        return None
+
+
+BUILDER: ContextVar[Builder] = ContextVar("builder")
+
+
+@contextmanager
+def building() -> Iterator[Builder]:
+    """Within the block, operations on symbolic values add nodes to a new graph."""
+    token = BUILDER.set(Builder())
+    try:
+        yield BUILDER.get()
+    finally:
+        BUILDER.reset(token)

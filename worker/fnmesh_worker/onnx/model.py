@@ -1,0 +1,107 @@
+"""Writes out the part of a graph that some outputs need, as an ONNX model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from fnmesh_protos.onnx import model_pb2 as pb
+from fnmesh_worker.onnx import runtime
+from fnmesh_worker.onnx.builder import Node, Scope, Subgraph
+from fnmesh_worker.onnx.values import Value
+
+_IR_VERSION = 10
+
+
+def write(root: Scope, inputs: Sequence[Value], outputs: Sequence[Value]) -> pb.Model:
+    """The model takes only those of the inputs that it needs. Its outputs are in the order given."""
+    writer = _Writer(outputs)
+    model = pb.Model(ir_version=_IR_VERSION)
+    for domain, version in runtime.OPERATOR_SETS.items():
+        model.opset_import.add(domain=domain, version=version)
+    writer.fill(model.graph, root, [value for value in inputs if value in writer.live], outputs)
+    for value in writer.live:
+        if value.known is not None:
+            model.graph.initializer.add(
+                name=value.name,
+                dims=value.known.shape,
+                data_type=runtime.type_number(value.dtype),
+                raw_data=value.known.tobytes(),
+            )
+    return model
+
+
+class _Writer:
+    def __init__(self, outputs: Sequence[Value]) -> None:
+        self.live: dict[Value, None] = {}
+        self._nodes: dict[Scope, set[Node]] = defaultdict(set)
+        pending = list(outputs)
+        while pending:
+            if (value := pending.pop()) not in self.live:
+                self.live[value] = None
+                if value.node is not None:
+                    pending += self._needs(value.node, value)
+
+    def _needs(self, node: Node, output: Value) -> list[Value]:
+        needs = []
+        subgraphs = [attr for attr in node.attrs.values() if isinstance(attr, Subgraph)]
+        if node not in self._nodes[node.scope]:
+            self._nodes[node.scope].add(node)
+            needs += [value for value in node.inputs if value is not None]
+            needs += [value for graph in subgraphs for value in graph.outputs[: -graph.optional or None]]
+        # A subgraph's last outputs match the node's.
+        return needs + [graph.outputs[node.outputs.index(output) - len(node.outputs)] for graph in subgraphs]
+
+    def fill(self, graph: pb.Graph, scope: Scope, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        graph.name = "graph"
+        for value in inputs:
+            _declare(graph.input.add(), value.name, value)
+        for node in sorted(self._nodes[scope], key=lambda node: node.serial):
+            self._write_node(graph.node.add(), node)
+        returned = set()
+        for position, value in enumerate(outputs):
+            name = value.name
+            # Each output must be a tensor of its own, which a node of this very graph makes.
+            if value.node is None or value.scope is not scope or value in returned:
+                name = f"output{id(scope)}_{position}"
+                graph.node.add(op_type="Identity", input=[value.name], output=[name])
+            returned.add(value)
+            _declare(graph.output.add(), name, value)
+
+    def _write_node(self, message: pb.Node, node: Node) -> None:
+        message.domain, _, message.op_type = node.op.rpartition(".")
+        message.input.extend(["" if value is None else value.name for value in node.inputs])
+        unused: set[int] = set()  # positions from the end
+        for name, value in node.attrs.items():
+            attribute = message.attribute.add(name=name)
+            if isinstance(value, Subgraph):
+                unused = {at for at in range(-value.optional, 0) if node.outputs[at] not in self.live}
+                attribute.type = pb.Attribute.GRAPH
+                self.fill(attribute.g, value.scope, value.inputs, _without(value.outputs, unused))
+            else:
+                _set_attribute(attribute, value)
+        message.output.extend([value.name for value in _without(node.outputs, unused)])
+
+
+def _without(values: Sequence[Value], positions: set[int]) -> list[Value]:
+    return [value for at, value in enumerate(values, -len(values)) if at not in positions]
+
+
+def _set_attribute(attribute: pb.Attribute, value: Any) -> None:
+    if isinstance(value, tuple):
+        attribute.type = pb.Attribute.INTS
+        attribute.ints.extend(value)
+    elif isinstance(value, str):
+        attribute.type, attribute.s = pb.Attribute.STRING, value.encode()
+    elif isinstance(value, float):
+        attribute.type, attribute.f = pb.Attribute.FLOAT, value
+    else:
+        attribute.type, attribute.i = pb.Attribute.INT, value
+
+
+def _declare(info: pb.ValueInfo, name: str, value: Value) -> None:
+    info.name = name
+    info.type.tensor_type.elem_type = runtime.type_number(value.dtype)
+    if value.dims is not None:
+        info.type.tensor_type.shape.SetInParent()
+        for dim in value.dims:
+            info.type.tensor_type.shape.dim.add(dim_value=dim if isinstance(dim, int) else None)

@@ -1,0 +1,119 @@
+"""ONNX Runtime itself: what it can compute, and its sessions. No other module imports it."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.onnx import model_pb2 as pb
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.onnx.builder import NoFormError
+
+# Its builds send usage reports to their maker, unless this is set before the import.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+from onnxruntime.capi import _pybind_state
+
+OPERATOR_SETS = {"": 21, "com.microsoft": 1}
+
+# ONNX's number and ONNX Runtime's name for each dtype.
+_TYPES: dict[DType, tuple[int, str]] = {
+    np.dtype(np.float32): (1, "float"),
+    np.dtype(np.uint8): (2, "uint8"),
+    np.dtype(np.int8): (3, "int8"),
+    np.dtype(np.uint16): (4, "uint16"),
+    np.dtype(np.int16): (5, "int16"),
+    np.dtype(np.int32): (6, "int32"),
+    np.dtype(np.int64): (7, "int64"),
+    np.dtype(bool): (9, "bool"),
+    np.dtype(np.float16): (10, "float16"),
+    np.dtype(np.float64): (11, "double"),
+    np.dtype(np.uint32): (12, "uint32"),
+    np.dtype(np.uint64): (13, "uint64"),
+    dtypes.BFLOAT16: (16, "bfloat16"),
+}
+_FATAL = 4
+# Constants are folded while the graph is built. ONNX Runtime would also expand the large ones, and keep them.
+_DISABLED_REWRITES = ("ConstantFolding",)
+
+onnxruntime.set_default_logger_severity(_FATAL)
+
+RunOptions = onnxruntime.RunOptions
+
+
+class RunError(Exception):
+    """ONNX Runtime refused a model or its inputs."""
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return any(words in str(self) for words in ("bad_alloc", "Failed to allocate"))
+
+
+def has_type(dtype: DType) -> bool:
+    return dtype in _TYPES
+
+
+def type_number(dtype: DType) -> int:
+    if not has_type(dtype):
+        raise NoFormError(f"ONNX Runtime has no {dtypes.name(dtype)} tensors")
+    return _TYPES[dtype][0]
+
+
+def require_kernel(op: str, inputs: Sequence[DType]) -> None:
+    """Refuses an op that ONNX Runtime has no kernel for, in the dtype of its operands."""
+    dtype = inputs[-1 if op == "Where" else 0]
+    if op not in ("Loop", "If") and (
+        not has_type(dtype) or f"tensor({_TYPES[dtype][1]})" not in _kernels()[op]
+    ):
+        raise NoFormError(f"ONNX Runtime has no {op.rpartition('.')[2]} for {dtypes.name(dtype)}")
+
+
+@functools.cache
+def _kernels() -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for kernel in _pybind_state.get_all_opkernel_def():
+        first, last = kernel.version_range
+        if kernel.provider == "CPUExecutionProvider" and first <= OPERATOR_SETS.get(kernel.domain, 0) <= last:
+            types = kernel.type_constraints
+            op = f"{kernel.domain}.{kernel.op_name}".lstrip(".")
+            found.setdefault(op, set()).update(types.get("T") or types.get("T1") or types.get("V") or ())
+    return found
+
+
+class Session:
+    def __init__(self, model: pb.Model, is_parallel: bool) -> None:
+        """A parallel session has a thread for each core. Any other computes on its caller's thread."""
+        self._outputs = [output.name for output in model.graph.output]
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model.SerializeToString(),
+                _options(is_parallel),
+                providers=["CPUExecutionProvider"],
+                disabled_optimizers=_DISABLED_REWRITES,
+                enable_fallback=False,
+            )
+        except Exception as error:  # its exceptions have no base class of their own
+            raise RunError(str(error)) from None
+
+    def run(self, inputs: Mapping[str, Tensor], options: Any) -> list[Tensor]:
+        try:
+            outputs: list[Tensor] = self._session.run(self._outputs, inputs, options)
+        except Exception as error:
+            raise RunError(str(error)) from None
+        return outputs
+
+
+def _options(is_parallel: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL
+    # Both keep memory for every shape that they have seen. The C allocator reuses it as well.
+    options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+    # A pool that sessions share would spin for 55 ms after every run, and starve the other processes.
+    options.intra_op_num_threads = len(os.sched_getaffinity(0)) if is_parallel else 1
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
