@@ -53,6 +53,7 @@ class Arg:
     holds: DType | None = None  # for a tensor that is already on a worker, and so passed as a resource
     resizes: bool = False  # for a resource, whether it is declared with a size that is open
     is_constant: bool = False  # whether every call gets the same value
+    may_pack: bool = False  # whether an engine may keep a copy of that value, in the layout that suits it
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -107,7 +108,9 @@ class Graph:
         for node in self.nodes:
             if node.op == "Const":
                 shape = shape_from_proto(node.attrs["value"].tensor_shape)
-                found[Ref(node.name)] = Arg(node.name, node.dtypes[0], shape, is_constant=not node.after)
+                found[Ref(node.name)] = Arg(
+                    node.name, node.dtypes[0], shape, is_constant=not node.after, may_pack=not node.after
+                )
             elif node.shapes:
                 for ref, dtype, shape in zip(node.outputs, node.dtypes, node.shapes):
                     found[ref] = Arg(node.name, dtype, shape)

@@ -78,9 +78,17 @@ def _encode_arg(arg: Arg) -> link_pb2.Graph.Arg:
         shape=_encode_shape(arg.shape),
         resizes=arg.resizes,
         is_constant=arg.is_constant,
+        may_pack=arg.may_pack,
     )
 
 
 def _decode_arg(name: str, message: link_pb2.Graph.Arg) -> Arg:
     dtype, shape = dtypes.from_enum(message.dtype), tensors.shape_from_proto(message.shape)
-    return Arg(name, dtype, shape, resizes=message.resizes, is_constant=message.is_constant)
+    return Arg(
+        name,
+        dtype,
+        shape,
+        resizes=message.resizes,
+        is_constant=message.is_constant,
+        may_pack=message.may_pack,
+    )

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fnmesh_protos import dtypes
+from fnmesh_protos import dtypes, fields
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import exhausted, invalid, unimplemented
+from fnmesh_protos.fields import Buffer
 from fnmesh_protos.tf.tensor_pb2 import TensorProto, TensorShapeProto
 
 Tensor: TypeAlias = np.ndarray[Any, Any]
@@ -133,14 +134,31 @@ def fill_proto(proto: TensorProto, array: Tensor, listed: bool = False) -> Tenso
     if array.dtype == STRING:
         proto.string_val.extend(array.flat)
     elif listed:
-        field, carrier = _LISTS.get(array.dtype.name, ("int_val", np.int32))
-        flat = array.ravel()
-        if field == "half_val":
-            flat = flat.view(np.uint16)
-        getattr(proto, field).extend((flat.view(carrier) if flat.dtype.kind == "c" else flat).tolist())
+        proto.MergeFromString(b"".join(_packed_values(array)))
     else:
         proto.tensor_content = array.tobytes()
     return proto
+
+
+def serialize_listed(array: Tensor) -> list[Buffer]:
+    """The bytes of `to_proto(array, listed=True)`, in parts. Numbers are not copied into a message first."""
+    if array.dtype == STRING:
+        return [to_proto(array).SerializeToString()]
+    return [_header(array.dtype, array.shape), *_packed_values(array)]
+
+
+def _packed_values(array: Tensor) -> list[Buffer]:
+    """A tensor's numbers as the packed field that lists them."""
+    field, _ = _LISTS.get(array.dtype.name, ("int_val", np.int32))
+    flat = np.ascontiguousarray(array).reshape(-1)
+    if field == "half_val":
+        flat = flat.view(np.uint16)
+    content = fields.varints(flat) if flat.dtype.kind in "iu" else flat.view(np.uint8)
+    return (
+        fields.delimited(TensorProto.DESCRIPTOR.fields_by_name[field].number, [content.data])
+        if flat.size
+        else []
+    )
 
 
 @functools.lru_cache(1024)

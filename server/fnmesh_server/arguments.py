@@ -1,7 +1,7 @@
 """A call's arguments: decoded from a request, and then fitted to the function's signature."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from fnmesh_protos import dtypes, literals, tensors
 from fnmesh_protos.dtypes import RESOURCE, STRING, DType
 from fnmesh_protos.errors import Error, exhausted, invalid, not_found
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
+from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_protos.v1.mesh_pb2 import Value, VariableInfo, VariableRef
 from fnmesh_server import limits
 from fnmesh_server.catalog import is_shard_name, tensor_name
@@ -35,7 +36,7 @@ Argument: TypeAlias = Tensor | Literal | Handle | None
 
 def declared_bytes(values: Sequence[Value]) -> int:
     """The memory that the arguments will take, found and checked before any is allocated."""
-    total = repeated = 0
+    total = 0
     for value in values:
         kind = value.WhichOneof("kind")
         if kind == "chunked":
@@ -48,20 +49,32 @@ def declared_bytes(values: Sequence[Value]) -> int:
                 )
             total += chunked.size
         elif kind == "tensor":
-            dtype, shape = tensors.declared(value.tensor)
-            size, sent = math.prod(shape) * dtype.itemsize, value.ByteSize()
-            if listed := value.tensor.string_val:
-                size += max(0, math.prod(shape) - len(listed)) * len(listed[-1])
-            repeated += max(0, size - sent * dtype.itemsize)
-            total += max(size, sent)
+            total += max(_expanded_bytes(value.tensor), value.ByteSize())
         elif kind == "json":
             total += value.ByteSize()
+    check_repeats(value.tensor for value in values if value.HasField("tensor"))
+    return total
+
+
+def _expanded_bytes(tensor: TensorProto) -> int:
+    dtype, shape = tensors.declared(tensor)
+    size = math.prod(shape) * dtype.itemsize
+    if listed := tensor.string_val:
+        size += max(0, math.prod(shape) - len(listed)) * len(listed[-1])
+    return size
+
+
+def check_repeats(given: Iterable[TensorProto]) -> None:
+    """Refuses tensors that would grow too much by repeating their last values."""
+    sizes = [(_expanded_bytes(tensor), tensor) for tensor in given]
+    if sum(size for size, _ in sizes) <= limits.MAX_REPEATED_BYTES:
+        return
+    repeated = sum(max(0, size - x.ByteSize() * dtypes.from_enum(x.dtype).itemsize) for size, x in sizes)
     if repeated > limits.MAX_REPEATED_BYTES:
         raise exhausted(
             f"the arguments lack {repeated:,} bytes of their values, and the limit for repeating is "
             f"{limits.MAX_REPEATED_BYTES:,}; send every value"
         )
-    return total
 
 
 def decode(

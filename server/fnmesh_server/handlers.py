@@ -20,6 +20,7 @@ from fnmesh_server.tasks import first_of
 
 log = logging.getLogger(__name__)
 
+F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound=Message)
 
 
@@ -42,6 +43,12 @@ def as_error(exception: Exception) -> Error:
     return Error(grpc.StatusCode.INTERNAL, f"{type(exception).__name__}: {exception}")
 
 
+def takes_bytes(method: F) -> F:
+    """Marks a method that parses its request and serializes its response itself."""
+    vars(method)["takes_bytes"] = True
+    return method
+
+
 def service_handler(descriptor: ServiceDescriptor, service: object) -> grpc.GenericRpcHandler:
     """Serves each RPC that `service` has a method for.
 
@@ -58,9 +65,13 @@ def service_handler(descriptor: ServiceDescriptor, service: object) -> grpc.Gene
 
 def _handler(descriptor: MethodDescriptor, method: Callable[..., Any]) -> Any:
     request_kind = message_factory.GetMessageClass(descriptor.input_type)
+    is_raw = getattr(method, "takes_bytes", False)
 
     async def handle(raw: Any, context: Any) -> bytes | None:
         try:
+            if is_raw:
+                answer: bytes = await method(raw, context)
+                return answer
             if descriptor.client_streaming:
                 response = await method(context)
             elif inspect.isasyncgenfunction(method):

@@ -107,13 +107,15 @@ class Intake:
         if self.closing.is_set():
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is shutting down")
 
-    async def answer(self, request: CallRequest, context: Any) -> Reply:
-        """Runs a call whose arguments and results each take one message."""
+    async def answer(
+        self, request: CallRequest, context: Any, decoded: Mapping[int, Tensor] | None = None
+    ) -> Reply:
+        """Runs a call whose results take one message. `decoded` has the arguments that it only declares."""
         await self.check_open(context)
         answered: asyncio.Future[Reply | Error] = asyncio.Future()
         ticket = self.admit(request)
         try:
-            self.start(ticket, {}, answered.set_result)
+            self.start(ticket, decoded or {}, answered.set_result)
             answer = await asyncio.shield(answered)
         finally:
             self.close(ticket)

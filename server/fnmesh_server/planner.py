@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from fnmesh_graph.passes.cut import Component, cut
 from fnmesh_graph.passes.lookups import read_only_rows
 from fnmesh_graph.passes.place import Home, place
 from fnmesh_graph.passes.prune import prune
-from fnmesh_graph.passes.resources import Resource, Writes, resolve
+from fnmesh_graph.passes.resources import Named, Resource, Writes, resolve
 from fnmesh_graph.passes.shards import Layout, shard
 from fnmesh_graph.passes.varying import ShapeRule, has_open_shapes, mark_varying
 from fnmesh_protos import dtypes
@@ -42,6 +42,7 @@ class Source(NamedTuple):
     adapter: Hashable = None
     is_model: bool = False  # whether it is a signature of a loaded model
     reads_constants: bool = False  # whether nothing can write to its resources
+    packs: Container[str] = ()  # the names of those that its engine may keep a copy of
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,8 +180,7 @@ class Planner:
         lowered = read_only_rows(lower_collectives(resolved.graph))
         variation = Variation.ARGUMENTS if has_open_shapes(lowered.args) else Variation.NONE
         if source.reads_constants:
-            args = tuple(replace(arg, is_constant=arg.dtype == dtypes.RESOURCE) for arg in lowered.args)
-            lowered = replace(lowered, args=args)
+            lowered = _with_constant_states(lowered, resolved.resources, source.packs)
         return Program(
             graph.args,
             lowered,
@@ -217,6 +217,17 @@ class Planner:
         )
         weakref.finalize(plan, self._loop.call_soon_threadsafe, self._on_plan_dropped, number).atexit = False
         return plan
+
+
+def _with_constant_states(graph: Graph, resources: Sequence[Resource], packs: Container[str]) -> Graph:
+    first = len(graph.args) - len(resources)
+    states = [
+        replace(
+            arg, is_constant=True, may_pack=isinstance(resource.key, Named) and resource.key.name in packs
+        )
+        for arg, resource in zip(graph.args[first:], resources)
+    ]
+    return replace(graph, args=(*graph.args[:first], *states))
 
 
 def _with_shards(program: Program, layouts: Mapping[int, Layout]) -> Program:

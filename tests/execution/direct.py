@@ -13,6 +13,7 @@ from fnmesh_graph.passes.varying import has_open_shapes, mark_varying
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from fnmesh_worker.execution.loop import Loop
+from fnmesh_worker.execution.onnx_piece import OnnxPiece
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.routine import CONTROL, Control, Routine
 from fnmesh_worker.execution.xla_piece import XlaPiece
@@ -31,7 +32,8 @@ def _array(tensor):
 class Direct:
     """A function whose variables, if it has any, keep the values that they had when it was traced."""
 
-    def __init__(self, function, *specs, paced=False):
+    def __init__(self, function, *specs, paced=False, engine=None):
+        """`engine` may be "xla", which takes the declared shapes for fixed ones, or "onnx"."""
         self.concrete = tf.function(function).get_concrete_function(*specs)
         library = FunctionDefLibrary.FromString(library_of(self.concrete).SerializeToString())
         by_name = {definition.signature.name: definition for definition in library.function}
@@ -45,6 +47,7 @@ class Direct:
             _array(variables[id(captured[r.key.position - first])]) for r in resolved.resources
         ]
         variation = Variation.ARGUMENTS if has_open_shapes(resolved.graph.args) else Variation.NONE
+        variation = {None: variation, "xla": Variation.NONE, "onnx": Variation.ARGUMENTS}[engine]
         self._program = Program(mark_varying(resolved.graph, RULES, variation), paced=paced)
 
     def __call__(self, *args):
@@ -77,6 +80,10 @@ class Direct:
     @property
     def pieces(self):
         return list(self._steps(XlaPiece))
+
+    @property
+    def onnx_pieces(self):
+        return list(self._steps(OnnxPiece))
 
     @property
     def loops(self):

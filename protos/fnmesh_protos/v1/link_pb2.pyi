@@ -190,16 +190,18 @@ class Graph(_message.Message):
         varying: int
         def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., attrs: _Optional[_Mapping[str, _graph_pb2.AttrValue]] = ..., after: _Optional[_Iterable[str]] = ..., bodies: _Optional[_Iterable[int]] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., must_compile: bool = ..., shapes: _Optional[_Iterable[_Union[_tensor_pb2.TensorShapeProto, _Mapping]]] = ..., varying: _Optional[int] = ...) -> None: ...
     class Arg(_message.Message):
-        __slots__ = ("dtype", "shape", "resizes", "is_constant")
+        __slots__ = ("dtype", "shape", "resizes", "is_constant", "may_pack")
         DTYPE_FIELD_NUMBER: _ClassVar[int]
         SHAPE_FIELD_NUMBER: _ClassVar[int]
         RESIZES_FIELD_NUMBER: _ClassVar[int]
         IS_CONSTANT_FIELD_NUMBER: _ClassVar[int]
+        MAY_PACK_FIELD_NUMBER: _ClassVar[int]
         dtype: _tensor_pb2.DataType
         shape: _tensor_pb2.TensorShapeProto
         resizes: bool
         is_constant: bool
-        def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., resizes: bool = ..., is_constant: bool = ...) -> None: ...
+        may_pack: bool
+        def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., resizes: bool = ..., is_constant: bool = ..., may_pack: bool = ...) -> None: ...
     ARGS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]

@@ -28,7 +28,9 @@ class SignatureCall(Call):
         super().__post_init__()
         self.scope = self.model.scope
         source = sources.function(self.model.library, self.signature.function, {})
-        self.function = source._replace(is_model=True, reads_constants=self.model.only_reads)
+        self.function = source._replace(
+            is_model=True, reads_constants=self.model.only_reads, packs=self.signature.packs
+        )
         self.model.hold()
 
     def fit(self, program: Program, explaining: bool) -> list[Tensor]:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fnmesh_graph import signatures
 from fnmesh_graph.graph import Arg
 from fnmesh_graph.library import Entry, Library
 from fnmesh_protos import dtypes, tensors
@@ -12,9 +11,9 @@ from fnmesh_protos.errors import not_found
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
 from fnmesh_protos.tf.saved_model_pb2 import SignatureDef
-from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 from fnmesh_protos.v1 import journal_pb2
 from fnmesh_protos.v1.mesh_pb2 import CallResponse
+from fnmesh_server.models import weights
 from fnmesh_storage import model_functions
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -27,6 +26,8 @@ class Signature:
     inputs: Mapping[str, Arg]  # in the order of the function's arguments
     defaults: Mapping[str, Tensor]
     response: bytes  # a CallResponse that names the results
+    outputs: tuple[str, ...]
+    packs: frozenset[str]  # the variables that its engine may keep a packed copy of
 
 
 class Model:
@@ -35,15 +36,16 @@ class Model:
         self.name: str = record.name
         self.scope: str = record.scope
         self.library = Library({item.signature.name: Entry(item) for item in record.library.function})
-        self.signatures = {
-            key: _signature(
-                key, record.signatures[key], self.library.find(model_functions.function_name(key))
+        self.only_reads = weights.only_reads(record.library.function)
+        by_rank = sorted(record.signatures, key=lambda key: (key != DEFAULT_SIGNATURE, key))
+        runs = weights.first_equals(self.library, map(model_functions.function_name, by_rank))
+        packs = weights.packed_variables(map(self.library.find, dict.fromkeys(runs.values())))
+        self.signatures = {}
+        for key in sorted(record.signatures):
+            function = runs[model_functions.function_name(key)]
+            self.signatures[key] = _signature(
+                key, record.signatures[key], self.library.find(function), packs[function]
             )
-            for key in sorted(record.signatures)
-        }
-        self.only_reads = not any(
-            _may_write(node.op) for item in record.library.function for node in item.node_def
-        )
         self.idle = asyncio.Event()  # set while no call uses it
         self.idle.set()
         self._calls = 0
@@ -66,14 +68,7 @@ class Model:
             self.idle.set()
 
 
-def _may_write(op: str) -> bool:
-    """Whether an op takes a variable or a table, and does more than read it."""
-    if not signatures.is_op(op) or op in signatures.RESOURCE_READERS or op == "DisableCopyOnRead":
-        return False
-    return any(arg.type == DT_RESOURCE for arg in signatures.signature(op).input_arg)
-
-
-def _signature(key: str, described: SignatureDef, function: FunctionDef) -> Signature:
+def _signature(key: str, described: SignatureDef, function: FunctionDef, packs: frozenset[str]) -> Signature:
     inputs = {}
     names = model_functions.flatten(described.inputs)
     for position, (name, arg) in enumerate(zip(names, function.signature.input_arg)):
@@ -82,10 +77,13 @@ def _signature(key: str, described: SignatureDef, function: FunctionDef) -> Sign
         shapes = attrs["_output_shapes"].list.shape if "_output_shapes" in attrs else []
         shape = tensors.shape_from_proto(shapes[0]) if shapes else None
         inputs[name] = Arg(name, dtypes.from_enum(arg.type), shape)
+    outputs = tuple(model_functions.flatten(described.outputs))
     return Signature(
         key,
         function.signature.name,
         inputs,
         {name: tensors.from_proto(value) for name, value in described.defaults.items() if name in inputs},
-        CallResponse(result_names=list(model_functions.flatten(described.outputs))).SerializeToString(),
+        CallResponse(result_names=outputs).SerializeToString(),
+        outputs,
+        packs,
     )

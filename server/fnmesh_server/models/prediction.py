@@ -1,23 +1,33 @@
 """TensorFlow Serving's Predict and GetModelMetadata, so that its clients work unchanged."""
 
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
-from fnmesh_protos import tensors
+from fnmesh_protos import dtypes, fields, tensors
 from fnmesh_protos.errors import invalid, not_found
+from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1 import serving_pb2 as pb
+from fnmesh_server import arguments
 from fnmesh_server.catalog import Catalog, namespace_of
+from fnmesh_server.handlers import parse, takes_bytes
 from fnmesh_server.intake import Intake
 from fnmesh_server.models.model import Model
+from fnmesh_server.outcomes import result_bytes
+from fnmesh_server.tasks import on_thread
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["PredictionService"]
 
 _ORIGINAL_PACKAGE = "tensorflow.serving"
 _NAMESPACE_HEADER = "fnmesh-namespace"
 _SIGNATURES = "signature_def"
+# Packing this much takes about as long as the trip to a thread and back.
+_LARGE_BYTES = 1 << 20
+
+T = TypeVar("T")
 
 
 class PredictionService:
@@ -25,31 +35,31 @@ class PredictionService:
         self._catalog = catalog
         self._intake = intake
 
-    async def Predict(self, request: pb.PredictRequest, context: Any) -> pb.PredictResponse:
+    @takes_bytes
+    async def Predict(self, raw: bytes, context: Any) -> bytes:
+        request, inputs = await _off_the_loop_if_large(len(raw), _unpack, raw)
         # Nothing is awaited until the call holds the model, so the version in the answer is the one that ran.
         model = self._find(request.model_spec, context)
         signature = model.signature(request.model_spec.signature_name)
-        outputs = list(mesh_pb2.CallResponse.FromString(signature.response).result_names)
-        if unknown := [name for name in request.output_filter if name not in outputs]:
+        if unknown := [name for name in request.output_filter if name not in signature.outputs]:
             raise invalid(
                 f"the signature {signature.key!r} of {model.name!r} has no output {unknown[0]!r}; "
-                f"choose among {', '.join(map(repr, outputs))}"
+                f"choose among {', '.join(map(repr, signature.outputs))}"
             )
-        names = list(request.inputs)
-        call = mesh_pb2.CallRequest(
-            namespace=model.record.namespace,
-            # TensorFlow Serving checks no shapes, and its clients send batches to inputs of a fixed size.
-            signature=mesh_pb2.SignatureCall(
-                model=model.name, signature=signature.key, inputs=names, any_shape=True
-            ),
-            args=[mesh_pb2.Value(tensor=request.inputs[name]) for name in names],
-        )
-        reply = await self._intake.answer(call, context)
-        response = pb.PredictResponse(model_spec=_spec(model, signature.key))
-        for name, result in zip(outputs, reply.results):
-            if name in (request.output_filter or outputs):
-                response.outputs[name].CopyFrom(tensors.to_proto(result, listed=True))
-        return response
+        call = mesh_pb2.CallRequest(namespace=model.record.namespace)
+        call.signature.model, call.signature.signature = model.name, signature.key
+        # TensorFlow Serving checks no shapes, and its clients send batches to inputs of a fixed size.
+        call.signature.any_shape = True
+        call.signature.inputs.extend(inputs)
+        for array in inputs.values():
+            declared = call.args.add().chunked
+            declared.dtype, declared.size = dtypes.to_enum(array.dtype), result_bytes([array])
+            declared.shape.extend(array.shape)
+        reply = await self._intake.answer(call, context, dict(enumerate(inputs.values())))
+        wanted = request.output_filter or signature.outputs
+        outputs = {name: result for name, result in zip(signature.outputs, reply.results) if name in wanted}
+        size = sum(result.nbytes for result in outputs.values())
+        return await _off_the_loop_if_large(size, _pack, _spec(model, signature.key), outputs)
 
     async def GetModelMetadata(
         self, request: pb.GetModelMetadataRequest, context: Any
@@ -96,3 +106,25 @@ def _spec(model: Model, signature: str = "") -> pb.ModelSpec:
     spec = pb.ModelSpec(name=model.name, signature_name=signature)
     spec.version.value = model.record.version
     return spec
+
+
+async def _off_the_loop_if_large(size: int, work: Callable[..., T], *args: object) -> T:
+    return await on_thread(work, *args) if size > _LARGE_BYTES else work(*args)
+
+
+def _unpack(raw: bytes) -> tuple[pb.PredictRequest, dict[str, Tensor]]:
+    request = parse(pb.PredictRequest, raw)
+    arguments.check_repeats(request.inputs.values())
+    return request, {name: tensors.from_proto(tensor) for name, tensor in request.inputs.items()}
+
+
+def _pack(spec: pb.ModelSpec, outputs: Mapping[str, Tensor]) -> bytes:
+    """A PredictResponse whose tensors list their values, as TensorFlow Serving's do."""
+    parts: list[fields.Buffer] = [pb.PredictResponse(model_spec=spec).SerializeToString()]
+    for name, tensor in outputs.items():
+        entry = [
+            *fields.delimited(1, [name.encode()]),
+            *fields.delimited(2, tensors.serialize_listed(tensor)),
+        ]
+        parts += fields.delimited(pb.PredictResponse.OUTPUTS_FIELD_NUMBER, entry)
+    return b"".join(parts)

@@ -65,7 +65,7 @@ class Registry:
                     library=functions.serving,
                     signatures=saved.signatures,
                 )
-                model = Model(record)
+                model = await on_thread(Model, record)
                 try:
                     await self._rehearse(model, request)
                     staging.check_whole()
@@ -94,7 +94,7 @@ class Registry:
 
     async def _rehearse(self, model: Model, request: pb.LoadRequest) -> None:
         """Prepares every signature and makes the warm-up calls, so that a bad model never takes a request."""
-        for signature in model.signatures.values():
+        for signature in {item.function: item for item in model.signatures.values()}.values():
             unknown: list[Argument] = [None] * len(signature.inputs)
             await self._coordinator.run(
                 PreparingCall(model=model, signature=signature, arguments=unknown, namespace=model.scope)

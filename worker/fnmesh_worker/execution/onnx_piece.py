@@ -34,14 +34,13 @@ log = logging.getLogger(__name__)
 
 # NumPy runs this many simple nodes in the time that it takes to enter a session.
 _FEW_NODES = 3
-# A vector that decides shapes and is no longer than this is taken for a shape, so its length is a rank.
-_LONGEST_SHAPE = 8
 # Constant weights of up to this size are copied into the session, where they can be folded.
 _SMALL_WEIGHT = 1 << 13
 # An input of this fixed size makes threads worth having.
 _LARGE_INPUT = 1 << 17
-_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
-_UNUSABLE = object()
+# ONNX Runtime rearranges the weights of these for speed, if they are constants.
+_WEIGHTED = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", "Einsum"})
+_REARRANGING = (ops.FREE - ops.SHAPE_READERS) | {"Cast", "Transpose", "Split", "StridedSlice"}
 
 
 def is_trivial(graph: Graph) -> bool:
@@ -67,10 +66,12 @@ class Lowered:
             self._root = builder.root
             args: list[Any] = []
             for position, outline in enumerate(outlines):
-                value = constant(built_in[position]) if position in built_in else _UNUSABLE
-                if outline is not None and position not in built_in:
+                value: Any = object()  # which can only pass through
+                if position in built_in:
+                    value = constant(built_in[position])
+                elif outline is not None:
                     value, self.fed[position] = boundary.enter(outline)
-                args.append(object() if value is _UNUSABLE else value)
+                args.append(value)
             results = lower(graph, args, self.refusals)
             if not self.refusals:
                 self._leave(args, results)
@@ -84,7 +85,7 @@ class Lowered:
         if (passed := arrays.all_passed()).known is None:
             self._outputs.append(passed)
 
-    def model(self) -> model.pb.Model:
+    def model(self) -> runtime.Model:
         return model.write(self._root, [value for fed in self.fed.values() for value in fed], self._outputs)
 
 
@@ -93,8 +94,9 @@ class BoundSession:
 
     def __init__(self, lowered: Lowered, constants: Mapping[int, Any], is_parallel: bool) -> None:
         written = lowered.model()
-        taken = {value.name for value in written.graph.input}
-        self._session = runtime.Session(written, is_parallel) if written.graph.output else None
+        taken = {value.name for value in written.message.graph.input}
+        self._has_loop = written.has_loop
+        self._session = runtime.Session(written, is_parallel) if written.message.graph.output else None
         self._readers = lowered.readers
         self._constants = constants  # kept, since their ids are part of the key
         # The names under which each input is fed. An empty one is not needed.
@@ -104,6 +106,8 @@ class BoundSession:
         self._varying = [(i, own) for i, own in needed.items() if i not in constants]
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if self._has_loop:
+            haste.need()
         outputs = iter(())
         if self._session is not None:
             control, options = CONTROL.get(), runtime.RunOptions()
@@ -164,12 +168,19 @@ class OnnxPiece:
             outline_of(value, arg, i in self.static) for i, (value, arg) in enumerate(zip(inputs, graph.args))
         ]
         constants = {i: inputs[i] for i in self._constants}
-        filters = _filter_sources(graph)
+        # A call that departs from the declared shapes gets a second session, but no second copy of the weights.
+        is_as_declared = all(
+            arg.shape is None
+            or not isinstance(outline, TensorOutline)
+            or tensors.fits(outline.shape, arg.shape)
+            for arg, outline in zip(graph.args, outlines)
+        )
+        packed = {arg.name for arg in graph.args if arg.may_pack and is_as_declared} & _weight_sources(graph)
         built_in = {
             i: np.asarray(value)
             for i, value in constants.items()
             if isinstance(outlines[i], TensorOutline)
-            and (graph.args[i].name in filters or np.prod(value.shape) <= _SMALL_WEIGHT)
+            and (graph.args[i].name in packed or np.prod(value.shape) <= _SMALL_WEIGHT)
         }
         is_parallel = any(map(_is_heavy, graph.walk())) or any(
             isinstance(outline, TensorOutline) and np.prod(outline.shape) >= _LARGE_INPUT
@@ -200,23 +211,26 @@ def outline_of(value: Any, arg: Arg, decides_shape: bool) -> Outline:
         return None
     if arg.dtype is dtypes.RESOURCE:
         return TensorOutline(dtype, (-1,) * len(shape) if arg.resizes else shape)
-    if (
-        decides_shape
-        and dtype.kind == "i"
-        and len(shape) == 1
-        and shape[0] <= _LONGEST_SHAPE
-        and arg.shape != (-1,)
-    ):
+    if decides_shape and boundary.could_be_shape(dtype, shape) and arg.shape != (-1,):
         return TensorOutline(dtype, shape)
     if arg.shape is not None and tensors.fits(shape, arg.shape):
         return TensorOutline(dtype, arg.shape)
     return TensorOutline(dtype, (-1,) * len(shape))
 
 
-def _filter_sources(graph: Graph) -> set[str]:
-    """What the filters of convolutions are made from. ONNX Runtime rearranges those that are constants."""
-    names = {node.inputs[1].name for node in graph.nodes if node.op in _CONVOLUTIONS}
+def _weight_sources(graph: Graph) -> set[str]:
+    """The nodes and arguments that only have to be read and reshaped to give the weights of a product."""
+    names: set[str] = set()
     for node in reversed(graph.nodes):
-        if node.name in names and node.op not in ops.SHAPE_READERS and not _is_heavy(node):
+        if node.op in _WEIGHTED:
             names.update(ref.name for ref in node.inputs)
+        elif node.name in names and node.op in _REARRANGING:
+            names.update(ref.name for ref in node.inputs)
+        for body in node.bodies:
+            inner = _weight_sources(body)
+            names.update(
+                ref.name
+                for arg, ref in zip(body.args, node.inputs[node.op == ops.CASE :])
+                if arg.name in inner
+            )
     return names

@@ -32,8 +32,7 @@ def is_foreseeable(graph: Graph) -> bool:
 
     def is_steady(node: Node) -> bool:
         if node.op == ops.WHILE:
-            # Only XLA's loops come back in time to give up.
-            return not node.varying and not any(map(analysis.is_control_flow, node.bodies[0].walk()))
+            return not any(map(analysis.is_control_flow, node.bodies[0].walk()))
         if node.op in _POWERS and node.name in deciders:
             return False
         return (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
@@ -260,6 +260,13 @@ class _ConvolutionForm(_Convolution):
     """The same three computations in ONNX, whose filters are [output channels, input channels, *window]."""
 
     def forward(self, x: Value, filters: Value) -> Value:
+        op, operands = x.source
+        if op == "Pad" and self.padding == "VALID" and (widths := operands[1].known) is not None:
+            batch, *_, channels = self.layout.ordered(widths.tolist(), "the input")
+            if not any(batch + channels) and operands[0].dtype == x.dtype:
+                # The convolution pads as it goes, which saves a copy.
+                padded = replace(self, padding="EXPLICIT", explicit_paddings=tuple(widths.ravel().tolist()))
+                return padded.forward(operands[0], filters)
         x = to_channels_first(x, self.layout)
         grouped, groups, window = self._open_plan(x.shape[1], x.shape[2:], filters.shape)
         shape = [x.shape[0], grouped[-1], *window.outputs]

@@ -228,8 +228,7 @@ class BoundKernel:
 
     def untyped(self, xp: Xp, inputs: list[Any]) -> list[Any]:
         """Calls the kernel with its inputs as they are, and leaves its outputs as they come."""
-        args = [inputs[group] for group in self._groups] if self._grouped else inputs
-        function = self._kernel.function
+        args, function = self._arguments(inputs), self._kernel.function
         return self._flat(
             function(xp, *args, **self._attrs) if self._kernel.takes_xp else function(*args, **self._attrs)
         )
@@ -238,7 +237,10 @@ class BoundKernel:
         """Calls the op's ONNX form."""
         form = FORMS[self._kernel.op]
         attrs = {name: self._all_attrs[name] for name in _attr_names(form) if name in self._all_attrs}
-        return self._flat(form(*[inputs[group] for group in self._groups], **attrs))
+        return self._flat(form(*self._arguments(inputs), **attrs))
+
+    def _arguments(self, inputs: list[Any]) -> list[Any]:
+        return [inputs[group] for group in self._groups] if self._grouped else inputs
 
     def _flat(self, result: Any) -> list[Any]:
         if self._lists == [False]:

@@ -1,6 +1,8 @@
 """The operations on symbolic tensors that the ops' ONNX forms are written with."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -109,7 +111,14 @@ def cast(x: Value, dtype: DType) -> Value:
         return x
     if x.known is not None:
         return constant(x.known.astype(dtype))
-    return emit("Cast", [x], x.dims, dtype, to=runtime.type_number(dtype))
+    result = emit("Cast", [x], x.dims, dtype, to=runtime.type_number(dtype))
+    if x.elements is not None and dtype in (np.int32, INT64) and all(map(_fits_int32, x.elements.flat)):
+        result.elements = x.elements
+    return result
+
+
+def _fits_int32(dim: Dim) -> bool:
+    return abs(dim) < 1 << 31 if isinstance(dim, int) else dim.is_natural
 
 
 def equal(x: Any, y: Any) -> Value:
@@ -149,6 +158,8 @@ def with_new_axes(x: Value, axes: Sequence[int]) -> Value:
     """Inserts axes of size 1, at these positions of the result."""
     sizes = iter(x.shape)
     shape = [1 if axis in axes else next(sizes) for axis in range(x.ndim + len(axes))]
+    if x.known is not None:
+        return reshape(x, shape)
     return emit("Unsqueeze", [x, constant(list(axes), INT64)], shape) if axes else x
 
 
@@ -196,6 +207,8 @@ def replaced(shape: Sequence[Dim], axis: int, *dims: Dim | None) -> list[Dim | N
 def concat(values: Sequence[Value], axis: int) -> Value:
     if len(values) == 1:
         return values[0]
+    if all(value.known is not None for value in values):
+        return constant(np.concatenate([*map(known, values)], axis))
     total = sum(value.shape[axis] for value in values)
     return emit("Concat", values, replaced(values[0].shape, axis, total), axis=axis)
 
@@ -204,6 +217,8 @@ def sliced(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1, length: Di
     """A part of one axis. Unless its `length` is given, it must lie within the axis and have a step of 1."""
     if start == 0 and stop == x.shape[axis] and step == 1:
         return x
+    if x.known is not None and isinstance(start, int) and isinstance(stop, int) and step > 0:
+        return constant(x.known[(*[slice(None)] * axis, slice(start, stop, step))])
     bounds = [as_vector(dim) for dim in (start, stop, axis, step)]
     return emit("Slice", [x, *bounds], replaced(x.shape, axis, stop - start if length is None else length))
 
@@ -275,14 +290,20 @@ def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = Fa
     return emit("MatMul", [a, b], shape)
 
 
+def all_hold() -> Value:
+    """A scalar that says whether the scope's conditions so far all hold."""
+    flags = [
+        x if x.size == 1 else reduce("ReduceMin", x, range(x.ndim)) for x in BUILDER.get().scope.conditions
+    ]
+    return reshape(functools.reduce(operator.and_, flags), [])
+
+
 def all_passed() -> Value:
     """A scalar that is true, and whose computation fails unless the scope's conditions so far all hold."""
     scope = BUILDER.get().scope
     if not scope.conditions:
         return constant(True)
-    flags = [x if x.size == 1 else reduce("ReduceMin", x, range(x.ndim)) for x in scope.conditions]
-    failed = ~reduce("ReduceMin", concat([reshape(flag, [1]) for flag in flags], 0), [0])
-    passed = take(constant([True]), failed)  # index 1 is out of range
+    passed = take(constant([True]), ~all_hold())  # index 1 is out of range
     scope.conditions = {passed: None}
     return passed
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,10 +57,12 @@ class Builder:
         self.root = self.scope = Scope()
         self.serials = itertools.count()
 
+    def nested(self, is_branch: bool) -> AbstractContextManager[Scope]:
+        return self.within(Scope(self.scope, is_branch, self.scope.depth + 1))
+
     @contextmanager
-    def nested(self, is_branch: bool) -> Iterator[Scope]:
-        outer = self.scope
-        self.scope = Scope(outer, is_branch, outer.depth + 1)
+    def within(self, scope: Scope) -> Iterator[Scope]:
+        outer, self.scope = self.scope, scope
         try:
             yield self.scope
         finally:

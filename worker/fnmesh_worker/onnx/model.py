@@ -4,36 +4,44 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from fnmesh_protos.dtypes import BFLOAT16
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import Node, Scope, Subgraph
 from fnmesh_worker.onnx.values import Value
 
 _IR_VERSION = 10
+# A constant of this size goes beside the model, which saves copies and keeps clear of the 2 GiB of a message.
+_LARGE_BYTES = 1 << 16
 
 
-def write(root: Scope, inputs: Sequence[Value], outputs: Sequence[Value]) -> pb.Model:
+def write(root: Scope, inputs: Sequence[Value], outputs: Sequence[Value]) -> runtime.Model:
     """The model takes only those of the inputs that it needs. Its outputs are in the order given."""
     writer = _Writer(outputs)
     model = pb.Model(ir_version=_IR_VERSION)
     for domain, version in runtime.OPERATOR_SETS.items():
         model.opset_import.add(domain=domain, version=version)
     writer.fill(model.graph, root, [value for value in inputs if value in writer.live], outputs)
+    weights = {}
     for value in writer.live:
-        if value.known is not None:
-            model.graph.initializer.add(
-                name=value.name,
-                dims=value.known.shape,
-                data_type=runtime.type_number(value.dtype),
-                raw_data=value.known.tobytes(),
+        if (array := value.known) is not None:
+            tensor = model.graph.initializer.add(
+                name=value.name, dims=array.shape, data_type=runtime.type_number(value.dtype)
             )
-    return model
+            if array.nbytes < _LARGE_BYTES or array.dtype == BFLOAT16:
+                tensor.raw_data = array.tobytes()
+            else:
+                tensor.data_location = pb.Tensor.EXTERNAL
+                tensor.external_data.add(key="location", value=value.name)
+                weights[value.name] = array
+    return runtime.Model(model, weights, writer.has_loop)
 
 
 class _Writer:
     def __init__(self, outputs: Sequence[Value]) -> None:
         self.live: dict[Value, None] = {}
         self._nodes: dict[Scope, set[Node]] = defaultdict(set)
+        self.has_loop = False
         pending = list(outputs)
         while pending:
             if (value := pending.pop()) not in self.live:
@@ -46,6 +54,7 @@ class _Writer:
         subgraphs = [attr for attr in node.attrs.values() if isinstance(attr, Subgraph)]
         if node not in self._nodes[node.scope]:
             self._nodes[node.scope].add(node)
+            self.has_loop |= node.op == "Loop"
             needs += [value for value in node.inputs if value is not None]
             needs += [value for graph in subgraphs for value in graph.outputs[: -graph.optional or None]]
         # A subgraph's last outputs match the node's.

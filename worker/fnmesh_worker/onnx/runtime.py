@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,8 +38,8 @@ _TYPES: dict[DType, tuple[int, str]] = {
     dtypes.BFLOAT16: (16, "bfloat16"),
 }
 _FATAL = 4
-# Constants are folded while the graph is built. ONNX Runtime would also expand the large ones, and keep them.
-_DISABLED_REWRITES = ("ConstantFolding",)
+# Folding would otherwise expand a tensor of zeros, however large, and keep it as long as the session.
+_LARGEST_FOLDED_BYTES = 1 << 16
 
 onnxruntime.set_default_logger_severity(_FATAL)
 
@@ -85,16 +85,28 @@ def _kernels() -> dict[str, set[str]]:
     return found
 
 
+class Model(NamedTuple):
+    message: pb.Model
+    weights: Mapping[str, Tensor]  # the values of the constants that the message only names
+    has_loop: bool
+
+
 class Session:
-    def __init__(self, model: pb.Model, is_parallel: bool) -> None:
+    def __init__(self, model: Model, is_parallel: bool) -> None:
         """A parallel session has a thread for each core. Any other computes on its caller's thread."""
-        self._outputs = [output.name for output in model.graph.output]
+        self._outputs = [output.name for output in model.message.graph.output]
+        options = _options(is_parallel)
+        # The session copies these while it is made.
+        weights = [
+            onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(x)) for x in model.weights.values()
+        ]
+        if weights:
+            options.add_external_initializers(list(model.weights), weights)
         try:
             self._session = onnxruntime.InferenceSession(
-                model.SerializeToString(),
-                _options(is_parallel),
+                model.message.SerializeToString(),
+                options,
                 providers=["CPUExecutionProvider"],
-                disabled_optimizers=_DISABLED_REWRITES,
                 enable_fallback=False,
             )
         except Exception as error:  # its exceptions have no base class of their own
@@ -116,4 +128,7 @@ def _options(is_parallel: bool) -> Any:
     # A pool that sessions share would spin for 55 ms after every run, and starve the other processes.
     options.intra_op_num_threads = len(os.sched_getaffinity(0)) if is_parallel else 1
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry(
+        "optimization.constant_folding_max_output_size_in_bytes", str(_LARGEST_FOLDED_BYTES)
+    )
     return options

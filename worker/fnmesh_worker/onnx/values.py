@@ -17,6 +17,7 @@ from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import BUILDER, Node, NoFormError, Scope
 
 BOOL: DType = np.dtype(bool)
+INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 

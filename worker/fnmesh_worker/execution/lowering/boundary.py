@@ -14,6 +14,8 @@ from fnmesh_worker.onnx.lists import SymbolicList
 from fnmesh_worker.onnx.values import FLOAT32, INT64, Size, Value, placeholder
 from fnmesh_worker.tensor_lists import ListType, TensorList
 
+_LONGEST_SHAPE = 8
+
 
 class TensorOutline(NamedTuple):
     """What a session assumes of a tensor that it is given."""
@@ -25,7 +27,7 @@ class TensorOutline(NamedTuple):
 class ListOutline(NamedTuple):
     dtype: DType
     declared: tuple[int, ...] | None
-    item_rank: int | None  # None if it has no items
+    item: tuple[int, ...] | None  # the shape of its items as in a `TensorOutline`, or None if it has none
     repeats: bool
 
 
@@ -35,12 +37,20 @@ Outline: TypeAlias = TensorOutline | ListOutline | None
 Reader: TypeAlias = Callable[[Iterator[Tensor]], Any]
 
 
+def could_be_shape(dtype: DType, shape: tuple[int, ...]) -> bool:
+    """Whether a tensor is a vector whose length may be a rank, which a session must know."""
+    return dtype.kind == "i" and len(shape) == 1 and shape[0] <= _LONGEST_SHAPE
+
+
 def outline_list(items: TensorList) -> ListOutline | None:
     shapes = items.item_shapes()
     if len(shapes) > 1 or not runtime.has_type(items.type.dtype):
         return None
     declared = items.type.element and (-1,) * len(items.type.element)
-    return ListOutline(items.type.dtype, declared, next(map(len, shapes), None), items.repeats())
+    item = next(iter(shapes), None)
+    if item is not None and not could_be_shape(items.type.dtype, item):
+        item = (-1,) * len(item)
+    return ListOutline(items.type.dtype, declared, item, items.repeats())
 
 
 def enter(outline: TensorOutline | ListOutline) -> tuple[Any, list[Value]]:
@@ -57,9 +67,8 @@ def enter(outline: TensorOutline | ListOutline) -> tuple[Any, list[Value]]:
     assert isinstance(length, Size)
     length.is_natural = True
     tensor, fed_items = None, []
-    if outline.item_rank is not None:
-        rank = outline.item_rank + (not outline.repeats)
-        tensor, fed_items = enter(TensorOutline(outline.dtype, (-1,) * rank))
+    if outline.item is not None:
+        tensor, fed_items = enter(TensorOutline(outline.dtype, (-1,) * (not outline.repeats) + outline.item))
     rows, repeated = (None, tensor) if outline.repeats else (tensor, None)
     shape = None if outline.declared is None else tuple(declared)
     return SymbolicList(outline.dtype, length, shape, limit, rows, repeated), [header, *fed_items]

@@ -77,7 +77,7 @@ def _lower_op(node: Node, inputs: list[Any]) -> list[Any]:
     wanted = [inputs[0].dtype if dtype == dtypes.RESOURCE and widens else dtype for dtype in kernel.dtypes]
     results = [_typed(value, dtype) for value, dtype in zip(outputs, wanted, strict=True)]
     for value in results:
-        if isinstance(value, Value) and not value.source[0]:
+        if isinstance(value, Value) and not value.source[0] and value not in inputs:
             value.source = node.op, inputs
     return results
 
