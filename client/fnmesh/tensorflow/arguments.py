@@ -10,26 +10,31 @@ import tensorflow as tf
 _NUMPY = (np.ndarray, np.generic)
 
 
-def split(value: Any, tensors: list[Any]) -> Hashable:
-    """Appends the data to `tensors`, in the order of `tf.nest.flatten`. Returns the key of the trace."""
+def split(value: Any, tensors: list[Any], shapes: list[Any]) -> Hashable:
+    """Appends the data to `tensors`, in the order of `tf.nest.flatten`. Returns all else, as a key.
+
+    `shapes` gets the shape of each dense tensor, and the spec of each sparse or ragged one.
+    """
     # It runs for every call, and `tf.nest` would take several passes.
     if isinstance(value, _NUMPY):
         tensors.append(value)
-        return value.shape, "string" if value.dtype.kind in "OSUT" else value.dtype
+        shapes.append(value.shape)
+        return value.ndim, "string" if value.dtype.kind in "OSUT" else value.dtype
     if type(value) in (tuple, list):
-        return type(value), *[split(item, tensors) for item in value]
+        return type(value), *[split(item, tensors, shapes) for item in value]
     if type(value) is dict:
-        return dict, *[(key, split(value[key], tensors)) for key in sorted(value)]
+        return dict, *[(key, split(value[key], tensors, shapes)) for key in sorted(value)]
     if isinstance(value, tf.Tensor):
-        return split(np.asarray(value.numpy(), object if value.dtype == tf.string else None), tensors)
+        return split(np.asarray(value.numpy(), object if value.dtype == tf.string else None), tensors, shapes)
     if isinstance(value, bool | int | float | str | bytes | None):
         return type(value).__name__, repr(value)  # NaN is not equal to itself
     if tf.nest.is_nested(value):
         outline = repr(tf.nest.map_structure(lambda _: 0, value))
-        return outline, split(tf.nest.flatten(value), tensors)
+        return outline, split(tf.nest.flatten(value), tensors, shapes)
     if is_data(value):
         tensors.extend(tf.nest.flatten(value, expand_composites=True))
-        return tf.type_spec_from_value(value)  # type: ignore[no-any-return]
+        shapes.append(tf.type_spec_from_value(value))
+        return type(value)
     return _Identity(value)
 
 
@@ -39,10 +44,12 @@ def is_data(leaf: Any) -> bool:
     )
 
 
-def spec(leaf: Any) -> Any:
-    if isinstance(leaf, _NUMPY):
-        return tf.TensorSpec(leaf.shape, tf.string if leaf.dtype.kind in "OSUT" else leaf.dtype)
-    return tf.type_spec_from_value(leaf)
+def spec(leaf: Any, shape: Any) -> Any:
+    """The spec to trace a leaf with, given what `split` made of its shape."""
+    if isinstance(shape, tf.TypeSpec):
+        return shape
+    is_text = isinstance(leaf, _NUMPY) and leaf.dtype.kind in "OSUT"
+    return tf.TensorSpec(shape, tf.string if is_text else leaf.dtype)
 
 
 def conform(args: tuple[Any, ...], signature: Any) -> tuple[Any, ...]:

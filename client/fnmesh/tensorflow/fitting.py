@@ -19,12 +19,13 @@ def run_steps_on(residents: Residents, model: keras.Model) -> None:
         def make(force: bool = False) -> None:
             if force or getattr(model, f"{kind}_function") is None:
                 _take_over_variables(residents, model)
-                step = MeshFunction(residents.mesh, getattr(model, f"{kind}_step"))
+                step = MeshFunction(residents.mesh, getattr(model, f"{kind}_step"), relaxes=True)
                 setattr(model, f"{kind}_function", lambda batches: run(step, batches))
 
         return make
 
     def last_logs(step: MeshFunction, batches: Iterator[Any]) -> Any:
+        step.declared = _open_specs(batches)
         logs = [step(_with_nones(batch)) for batch in itertools.islice(batches, model.steps_per_execution)]
         if not logs:
             raise StopIteration  # which is how Keras learns that an epoch is over
@@ -48,6 +49,16 @@ def _take_over_variables(residents: Residents, model: keras.Model) -> None:
         for variable in [item for owner in owners for item in getattr(owner, "variables", ())]:
             if not is_built_on_mesh(own := paths.unwrap(variable)):
                 variable._value = tf.Variable(own.read_value(), trainable=own.trainable, name=variable.name)
+
+
+def _open_specs(batches: Any) -> Any:
+    """The specs of a dataset whose batches differ in more than their number of rows, or else None.
+
+    Otherwise the full batches get code that is compiled for their shape, which runs faster.
+    """
+    specs = getattr(batches, "element_spec", None)
+    dense = [spec for spec in tf.nest.flatten(specs) if isinstance(spec, tf.TensorSpec)]
+    return specs if any(not spec.shape[1:].is_fully_defined() for spec in dense if spec.shape.rank) else None
 
 
 def _predictions(step: MeshFunction, batches: Sequence[Any]) -> Any:

@@ -1,6 +1,8 @@
 """A `tf.function` whose calls run on a mesh."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,7 +13,7 @@ from tensorflow.python.eager.context import context
 
 from fnmesh.functions import Function
 from fnmesh.plans import Plan
-from fnmesh.tensorflow import arguments, device_requests, mirrors, naming, paths
+from fnmesh.tensorflow import arguments, device_requests, mirrors, naming, paths, relaxing
 from fnmesh.tensorflow.residents import Use, is_built_on_mesh, owner_of, residents_of
 from fnmesh.tensorflow.variables import to_array
 from fnmesh.variables import Variable
@@ -29,6 +31,7 @@ _SENT_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class _Trace:
+    shapes: Sequence[Any]  # of its data, as `relaxing` has them
     function: Function
     captured: Sequence[Any]
     outputs: Any  # the structure of the results, with symbolic tensors in it
@@ -38,7 +41,8 @@ class _Trace:
 class MeshFunction:
     """Takes and returns what the function does. From its first call, its variables live on the mesh."""
 
-    def __init__(self, mesh: "Mesh", function: Callable[..., Any]) -> None:
+    def __init__(self, mesh: "Mesh", function: Callable[..., Any], relaxes: bool = False) -> None:
+        """`relaxes` says that the function is written to be traced with open sizes, as Keras's steps are."""
         functools.update_wrapper(self, function, updated=())
         self._residents = residents_of(mesh)
         self._function: Any = (
@@ -47,7 +51,14 @@ class MeshFunction:
             else tf.function(function)
         )
         self._signature = getattr(self._function, "input_signature", None)
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces: dict[Hashable, list[_Trace]] = {}
+        self._needs_sizes = False
+        # The specs of the first arguments, whose open sizes are open from the first trace.
+        self.declared: Any = self._signature
+        # TensorFlow would itself trace these with open sizes, so its results are those of such a trace.
+        self._relaxes_freely = bool(
+            relaxes or self._signature or getattr(function, "_reduce_retracing", False)
+        )
         self._copies: dict[Variable, Any] = {}  # the client's own resources, by their copies
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -88,13 +99,50 @@ class MeshFunction:
     def _prepare(self, args: Any, kwargs: Any) -> tuple[_Trace, list[Any]]:
         structure = (arguments.conform(args, self._signature) if self._signature else args, kwargs)
         tensors: list[Any] = []
-        key = arguments.split(structure, tensors)
-        if (trace := self._traces.get(key)) is None:
+        shapes: list[Any] = []
+        key = arguments.split(structure, tensors, shapes)
+        if (trace := self._find(key, shapes)) is None:
             with self._residents.lock:
-                trace = self._traces[key] = self._traces.get(key) or self._trace(structure, tensors)
+                if (trace := self._find(key, shapes)) is None:
+                    earlier = self._traces.get(key, [])
+                    trace = self._trace_openly(structure, tensors, shapes, earlier)
+                    self._traces[key] = [*earlier, trace]
         return trace, tensors
 
-    def _trace(self, structure: Any, tensors: list[Any]) -> _Trace:
+    def _find(self, key: Hashable, shapes: list[Any]) -> _Trace | None:
+        """The oldest trace that fits, so that equal calls always run the same function."""
+        return next(
+            (trace for trace in self._traces.get(key, ()) if relaxing.covers(trace.shapes, shapes)), None
+        )
+
+    def _trace_openly(
+        self, structure: Any, tensors: list[Any], shapes: list[Any], earlier: list[_Trace]
+    ) -> _Trace:
+        """Leaves open the sizes that have varied or are declared open, unless the function needs them."""
+        wide = relaxing.as_declared(self.declared, shapes)
+        wide = relaxing.relaxed(earlier[-1].shapes, wide) if earlier else wide
+        obstacle = None
+        if wide != shapes and not self._needs_sizes:
+            try:
+                with contextlib.nullcontext() if self._relaxes_freely else relaxing.refusing_open_sizes():
+                    traced = self._trace(structure, wide)
+            except Exception as error:  # whatever the user's code makes of a size that is None
+                obstacle = str(error).strip().rpartition("\n")[2].strip() or type(error).__name__
+            else:
+                return self._install(*traced, tensors, wide)
+        trace = self._install(*self._trace(structure, shapes), tensors, shapes)
+        if obstacle is not None:
+            self._needs_sizes = True
+            warnings.warn(
+                f"{getattr(self, '__name__', 'the function')} will be traced and compiled for each shape, "
+                f"because it cannot be traced with a size left open ({obstacle}); "
+                "use tf.shape(x) in place of x.shape",
+                stacklevel=4,
+            )
+        return trace
+
+    def _trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, Any]:
+        """The concrete function, and the structure of its results."""
         # TensorFlow would take a Keras variable for an array.
         leaves = [paths.unwrap(leaf) for leaf in tf.nest.flatten(structure)]
         outputs: list[Any] = []
@@ -112,14 +160,11 @@ class MeshFunction:
         call.__name__ = getattr(self, "__name__", "function")
         with self._residents.tracing():
             concrete = tf.function(call, autograph=False).get_concrete_function(
-                *(arguments.spec(leaf) for leaf in leaves if arguments.is_data(leaf))
+                *map(arguments.spec, filter(arguments.is_data, leaves), shapes)
             )
-        function, captured = self._install(concrete, tensors)
-        flat = tf.nest.flatten(outputs[0], expand_composites=True)
-        typed = [(leaf, leaf.dtype if tf.is_tensor(leaf) else None) for leaf in flat]
-        return _Trace(function, captured, outputs[0], typed)
+        return concrete, outputs[0]
 
-    def _install(self, concrete: Any, tensors: list[Any]) -> tuple[Function, list[Any]]:
+    def _install(self, concrete: Any, outputs: Any, tensors: list[Any], shapes: list[Any]) -> _Trace:
         """Registers a trace and puts what it captures on the mesh, or does neither."""
         residents = self._residents
         captures = [self._capture(tensor) for tensor in concrete.captured_inputs]
@@ -144,7 +189,11 @@ class MeshFunction:
             residents.unregister(library)
             raise
         self._copies |= {remotes[id(item)]: item for item in resources if not is_built_on_mesh(item)}
-        return function, [remotes.get(id(capture), capture) for capture in captures]
+        flat = tf.nest.flatten(outputs, expand_composites=True)
+        typed = [(leaf, leaf.dtype if tf.is_tensor(leaf) else None) for leaf in flat]
+        return _Trace(
+            shapes, function, [remotes.get(id(capture), capture) for capture in captures], outputs, typed
+        )
 
     def _capture(self, tensor: Any) -> Any:
         """A variable or a table to put on the mesh, or an array to send with each call."""

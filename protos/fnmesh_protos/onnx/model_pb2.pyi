@@ -116,10 +116,12 @@ class Tensor(_message.Message):
 class ValueInfo(_message.Message):
     __slots__ = ("name", "type")
     class Dimension(_message.Message):
-        __slots__ = ("dim_value",)
+        __slots__ = ("dim_value", "dim_param")
         DIM_VALUE_FIELD_NUMBER: _ClassVar[int]
+        DIM_PARAM_FIELD_NUMBER: _ClassVar[int]
         dim_value: int
-        def __init__(self, dim_value: _Optional[int] = ...) -> None: ...
+        dim_param: str
+        def __init__(self, dim_value: _Optional[int] = ..., dim_param: _Optional[str] = ...) -> None: ...
     class Shape(_message.Message):
         __slots__ = ("dim",)
         DIM_FIELD_NUMBER: _ClassVar[int]

@@ -61,6 +61,11 @@ class PreparingCall(SignatureCall):
         return False
 
 
+def preparing_call(model: Model, signature: Signature) -> PreparingCall:
+    unknown: list[Argument] = [None] * len(signature.inputs)
+    return PreparingCall(model=model, signature=signature, arguments=unknown, namespace=model.scope)
+
+
 def call_signature(
     model: Model,
     key: str,

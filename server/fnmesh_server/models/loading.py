@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fnmesh_graph.graph_defs import RestoreStep
 from fnmesh_graph.library import Library
@@ -12,9 +12,9 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
 from fnmesh_protos.v1.mesh_pb2 import LoadEvent, Outline
 from fnmesh_server import sources
-from fnmesh_server.calls import Call
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.models.model import DEFAULT_SIGNATURE
+from fnmesh_server.models.calls import preparing_call
+from fnmesh_server.models.model import DEFAULT_SIGNATURE, Model
 from fnmesh_server.placement.partitioning import Newcomers, spread
 from fnmesh_server.tasks import on_thread
 from fnmesh_server.variables.staging import Staging
@@ -55,17 +55,21 @@ class _Restore:
 
 
 async def set_up(
-    coordinator: Coordinator, saved: SavedModel, staging: Staging, progress: Progress
-) -> ModelFunctions:
+    coordinator: Coordinator,
+    saved: SavedModel,
+    functions: ModelFunctions,
+    model: Model,
+    staging: Staging,
+    progress: Progress,
+) -> None:
     """Checks the model's ops, restores its variables, and runs its init op."""
-    functions = await on_thread(model_functions.cut_model, saved)
-    library = Library(
-        await on_thread(lambda: Library().adding(functions.everything(), coordinator.has_kernel))
-    )
     restores, unused = await on_thread(_plan_restores, functions, saved.variables)
+    # A restore that only assigns a tensor is done without its function.
+    needed = replace(functions, restores=[restore.step for restore in restores if not restore.is_assignment])
+    library = Library(await on_thread(lambda: Library().adding(needed.everything(), coordinator.has_kernel)))
     progress.total = sum(restore.size for restore in restores) + sum(tensor.size for tensor in unused)
     try:
-        homes = await _homes(coordinator, saved, library, restores, staging.scope)
+        homes = await _homes(coordinator, saved, model, restores)
         await progress.advance(0)
         for restore, home in zip(restores, homes):
             if restore.is_assignment:
@@ -90,11 +94,10 @@ async def set_up(
             await staging.finish()
     finally:
         forget_plans(coordinator, library)
-    return functions
 
 
 async def _homes(
-    coordinator: Coordinator, saved: SavedModel, library: Library, restores: Sequence[_Restore], scope: str
+    coordinator: Coordinator, saved: SavedModel, model: Model, restores: Sequence[_Restore]
 ) -> list[str]:
     """The cuts suit the default signature, or else the first."""
     sizes: Counter[str] = Counter()
@@ -104,11 +107,10 @@ async def _homes(
         for tensor in restore.tensors[: restore.is_assignment]:
             outlines[restore.step.resource] = Outline(dtype=dtypes.to_enum(tensor.dtype), shape=tensor.shape)
     key = DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in saved.signatures else min(saved.signatures)
-    source = sources.function(library, model_functions.function_name(key), {})
-    inputs = model_functions.flatten(saved.signatures[key].inputs)
-    call = Call(namespace=scope, function=source, arguments=[None] * len(inputs))
     new = Newcomers(f"the model in {saved.folder.label}", sizes, outlines)
-    homes = await spread(coordinator, new, coordinator.rooms.free(), call)
+    homes = await spread(
+        coordinator, new, coordinator.rooms.free(), preparing_call(model, model.signatures[key])
+    )
     return [homes[restore.step.resource] for restore in restores]
 
 

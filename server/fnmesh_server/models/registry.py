@@ -11,11 +11,10 @@ from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.v1 import journal_pb2
 from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server import arguments, records
-from fnmesh_server.arguments import Argument
 from fnmesh_server.calls import Reply
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.models import loading
-from fnmesh_server.models.calls import PreparingCall, call_signature
+from fnmesh_server.models.calls import call_signature, preparing_call
 from fnmesh_server.models.model import Model
 from fnmesh_server.outcomes import Key
 from fnmesh_server.requests import key_of
@@ -54,25 +53,26 @@ class Registry:
             progress = loading.Progress(send)
             async with Staging(self._coordinator, progress.advance) as staging:
                 with await on_thread(open_saved_model, folder) as saved:
-                    functions = await loading.set_up(self._coordinator, saved, staging, progress)
-                versions = (saved.version, numbered, 1 if old is None else old.record.version + 1)
-                record = journal_pb2.Model(
-                    namespace=namespace,
-                    name=name,
-                    scope=staging.scope,
-                    version=next(version for version in versions if version is not None),
-                    source=request.source,
-                    library=functions.serving,
-                    signatures=saved.signatures,
-                )
-                model = await on_thread(Model, record)
-                try:
-                    await self._rehearse(model, request)
-                    staging.check_whole()
-                    return await uninterrupted(self._publish(key, model, staging))
-                finally:
-                    if not staging.kept:
-                        loading.forget_plans(self._coordinator, model.library)
+                    functions = await on_thread(model_functions.cut_model, saved)
+                    versions = (saved.version, numbered, 1 if old is None else old.record.version + 1)
+                    record = journal_pb2.Model(
+                        namespace=namespace,
+                        name=name,
+                        scope=staging.scope,
+                        version=next(version for version in versions if version is not None),
+                        source=request.source,
+                        library=functions.serving,
+                        signatures=saved.signatures,
+                    )
+                    model = await on_thread(Model, record)
+                    try:
+                        await loading.set_up(self._coordinator, saved, functions, model, staging, progress)
+                        await self._rehearse(model, request)
+                        staging.check_whole()
+                        return await uninterrupted(self._publish(key, model, staging))
+                    finally:
+                        if not staging.kept:
+                            loading.forget_plans(self._coordinator, model.library)
 
     async def unload(self, request: pb.UnloadRequest) -> None:
         key = key_of(request)
@@ -95,10 +95,7 @@ class Registry:
     async def _rehearse(self, model: Model, request: pb.LoadRequest) -> None:
         """Prepares every signature and makes the warm-up calls, so that a bad model never takes a request."""
         for signature in {item.function: item for item in model.signatures.values()}.values():
-            unknown: list[Argument] = [None] * len(signature.inputs)
-            await self._coordinator.run(
-                PreparingCall(model=model, signature=signature, arguments=unknown, namespace=model.scope)
-            )
+            await self._coordinator.run(preparing_call(model, signature))
         for warm_up in request.warm_up:
             names = list(warm_up.inputs)
             values = [warm_up.inputs[name] for name in names]

@@ -12,6 +12,9 @@ from fnmesh_server.handlers import parse
 from fnmesh_storage.files import File, Folder
 from fnmesh_storage.files.locations import OFFERED, Location
 
+# Most of a model's variables are small and lie side by side, and each would cost a round trip.
+_READ_AHEAD_BYTES = 1 << 17
+
 
 class LoadStream:
     def __init__(self, context: Any) -> None:
@@ -74,9 +77,18 @@ class _OfferedFile(File):
         super().__init__(label, size)
         self._stream = stream
         self._name = name
+        self._ahead = (0, memoryview(b""))  # an offset, and the bytes from there
 
     def fetch(self, offset: int, buffer: memoryview) -> int:
-        self._stream.fetch(self._name, offset, buffer)
+        if len(buffer) >= _READ_AHEAD_BYTES:
+            self._stream.fetch(self._name, offset, buffer)
+            return len(buffer)
+        start, content = self._ahead
+        if not start <= offset <= start + len(content) - len(buffer):
+            start, content = offset, memoryview(bytearray(min(_READ_AHEAD_BYTES, self.size - offset)))
+            self._stream.fetch(self._name, start, content)
+            self._ahead = start, content
+        buffer[:] = content[offset - start :][: len(buffer)]
         return len(buffer)
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -32,6 +32,11 @@ _MAX_CALLS_IN_FLIGHT = 64
 
 async def _ignore(size: int) -> None:
     """Nobody watches the progress."""
+
+
+def _lazy_blocks(tensor: TensorSlice) -> Iterator[Tensor]:
+    """Even opening the tensor may read a file, so it waits for the thread that takes the first block."""
+    yield from tensor.blocks()
 
 
 class Staging:
@@ -63,7 +68,7 @@ class Staging:
             value = await on_thread(tensor.read)
             await self.start(sources.assign(tensor.dtype), [Handle(name), value], device, tensor.size)
             return
-        blocks, start = await on_thread(tensor.blocks), 0
+        blocks, start = _lazy_blocks(tensor), 0
         while True:
             block: Tensor = await on_thread(next, blocks)
             if block.shape == tensor.shape:

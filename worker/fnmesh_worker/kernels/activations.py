@@ -11,8 +11,7 @@ from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
-from fnmesh_worker.onnx.builder import BUILDER
-from fnmesh_worker.onnx.values import FLOAT32, INT64, Value, elementwise, emit
+from fnmesh_worker.onnx.values import INT64, Value, elementwise, emit
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_SCALE_ALPHA = 1.7580993408473768
@@ -148,35 +147,6 @@ _gradient_form("EluGrad", lambda grad, y, _: ox.where(y < 0, grad * (y + 1), gra
 _gradient_form("SeluGrad", lambda grad, y, _: grad * ox.where(y >= 0, _SELU_SCALE, y + _SELU_SCALE_ALPHA))
 _gradient_form("SoftplusGrad", lambda grad, x, _: grad / (1 + elementwise("Exp", -x)))
 _gradient_form("SoftsignGrad", lambda grad, x, _: grad / ((abs(x) + 1) * (abs(x) + 1)))
-
-
-def gated_activation(factor: Value, gate: Value) -> Value | None:
-    """The product as SiLU or GELU, if it is one of them as TensorFlow writes it.
-
-    Their gates need only be right to within 1e-7, so ONNX Runtime's quick sigmoid and erf serve.
-    """
-    op, operands = gate.source
-    if factor.dtype != FLOAT32 or gate.scope is not BUILDER.get().scope:
-        return None
-    if op == "Sigmoid" and factor in (operands[0], _scaled_by(1, operands[0])):
-        return factor * elementwise("Sigmoid", factor)
-    negated = _scaled_by(0.5**0.5, operands[0]) if op == "Erfc" else None
-    x = _scaled_by(0.5, factor)
-    if x is None or negated is None or negated.source[0] != "Neg" or negated.source[1][0] is not x:
-        return None
-    # The gradient of GELU uses the gate again, and should get the quick one too.
-    gate.substitute = 1 - elementwise("Erf", operands[0])
-    return factor * gate.substitute
-
-
-def _scaled_by(scale: float, product: Value) -> Value | None:
-    """The other factor, if a value is the product of something and this number."""
-    op, operands = product.source
-    for number, other in (operands, operands[::-1]) if op == "Mul" else ():
-        if number.known is not None and number.ndim == 0 and abs(number.known - scale) < 1e-7:
-            found: Value = other
-            return found
-    return None
 
 
 def _below_peak(xp: Xp, logits: Array) -> Array:

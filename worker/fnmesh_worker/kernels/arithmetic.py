@@ -13,7 +13,6 @@ from jax import lax
 
 from fnmesh_protos.dtypes import is_float
 from fnmesh_protos.errors import invalid
-from fnmesh_worker.kernels.activations import gated_activation
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.numerics import (
     conjugate,
@@ -68,6 +67,7 @@ _BINARY_FORMS: dict[str, Callable[[Value, Value], Value]] = {
     "Add": operator.add,
     "AddV2": operator.add,
     "Sub": operator.sub,
+    "Mul": operator.mul,
     "Maximum": functools.partial(elementwise, "Max"),
     "Minimum": functools.partial(elementwise, "Min"),
     "SquaredDifference": lambda x, y: (x - y) * (x - y),
@@ -78,14 +78,6 @@ _BINARY_FORMS: dict[str, Callable[[Value, Value], Value]] = {
 }
 for _op, _form in _BINARY_FORMS.items():
     onnx_form(_op)(_form)
-
-
-@onnx_form("Mul")
-def multiply_form(x: Value, y: Value) -> Value:
-    for a, b in ((x, y), (y, x)):
-        if (activation := gated_activation(a, b)) is not None:
-            return activation
-    return x * y
 
 
 @kernel("SquaredDifference")

@@ -10,7 +10,12 @@ from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels import convolution_lowerings as lowerings
 from fnmesh_worker.kernels.activations import widened
 from fnmesh_worker.kernels.registry import Array, Static, onnx_form, xla_kernel
-from fnmesh_worker.kernels.window_forms import OpenWindow, from_channels_first, to_channels_first
+from fnmesh_worker.kernels.window_forms import (
+    OpenWindow,
+    from_channels_first,
+    to_channels_first,
+    without_padding,
+)
 from fnmesh_worker.kernels.windows import Layout, Shape, Window, as_shape, require_shape
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
@@ -260,15 +265,10 @@ class _ConvolutionForm(_Convolution):
     """The same three computations in ONNX, whose filters are [output channels, input channels, *window]."""
 
     def forward(self, x: Value, filters: Value) -> Value:
-        op, operands = x.source
-        if op == "Pad" and self.padding == "VALID" and (widths := operands[1].known) is not None:
-            batch, *_, channels = self.layout.ordered(widths.tolist(), "the input")
-            if not any(batch + channels) and operands[0].dtype == x.dtype:
-                # The convolution pads as it goes, which saves a copy.
-                padded = replace(self, padding="EXPLICIT", explicit_paddings=tuple(widths.ravel().tolist()))
-                return padded.forward(operands[0], filters)
+        x, padding, explicit = without_padding(x, self.layout, self.padding, self.explicit_paddings)
         x = to_channels_first(x, self.layout)
-        grouped, groups, window = self._open_plan(x.shape[1], x.shape[2:], filters.shape)
+        padded = replace(self, padding=padding, explicit_paddings=explicit)
+        grouped, groups, window = padded._open_plan(x.shape[1], x.shape[2:], filters.shape)
         shape = [x.shape[0], grouped[-1], *window.outputs]
         y = emit("Conv", [x, _onnx_filters(filters, grouped)], shape, group=groups, **window.attrs())
         return from_channels_first(y, self.layout)

@@ -14,7 +14,12 @@ from fnmesh_worker.kernels.activations import widened
 from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form, xla_kernel
 from fnmesh_worker.kernels.resampling import Resampling, take
-from fnmesh_worker.kernels.window_forms import OpenWindow, from_channels_first, to_channels_first
+from fnmesh_worker.kernels.window_forms import (
+    OpenWindow,
+    from_channels_first,
+    to_channels_first,
+    without_padding,
+)
 from fnmesh_worker.kernels.windows import Layout, Shape, Tap, Window, as_shape, require_shape
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
@@ -278,7 +283,12 @@ def _pool_form(onnx_op: str, *ops: str) -> None:
         data_format: str,
         explicit_paddings: Shape = (),
     ) -> Value:
-        layout, is_rectified = Layout.of(data_format), x.source[0] in ("Relu", "Relu6")
+        layout = Layout.of(data_format)
+        bare, kind, widths = without_padding(x, layout, padding, explicit_paddings)
+        # Zeros around values that are not negative change no maximum, if every window holds some value.
+        is_rectified = onnx_op == "MaxPool" and bare.source[0] in ("Relu", "Relu6")
+        if is_rectified and max(widths, default=0) < min(layout.spatial(ksize, "ksize")):
+            x, padding, explicit_paddings = bare, kind, widths
         x = to_channels_first(x, layout)
         window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
         y = emit(onnx_op, [x], [*x.shape[:2], *window.outputs], **window.attrs())

@@ -20,6 +20,16 @@ def from_channels_first(y: Value, layout: Layout) -> Value:
     return y if layout.channels_first else ox.transpose(y, [0, *range(2, y.ndim), 1])
 
 
+def without_padding(x: Value, layout: Layout, padding: str, explicit: Shape) -> tuple[Value, str, Shape]:
+    """An input before the zeros that a Pad put around it, and the padding that then does the same."""
+    op, operands = x.source
+    if op == "Pad" and padding == "VALID" and operands[1].known is not None and operands[0].dtype == x.dtype:
+        batch, *_, channels = layout.ordered(operands[1].known.tolist(), "the input")
+        if not any(batch + channels):
+            return operands[0], "EXPLICIT", tuple(operands[1].known.ravel().tolist())
+    return x, padding, explicit
+
+
 @dataclass(frozen=True)
 class OpenWindow:
     sizes: Shape

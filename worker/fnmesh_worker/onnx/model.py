@@ -63,7 +63,7 @@ class _Writer:
     def fill(self, graph: pb.Graph, scope: Scope, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         graph.name = "graph"
         for value in inputs:
-            _declare(graph.input.add(), value.name, value)
+            _declare(graph.input.add(), value.name, value, names_sizes=scope.parent is None)
         for node in sorted(self._nodes[scope], key=lambda node: node.serial):
             self._write_node(graph.node.add(), node)
         returned = set()
@@ -107,10 +107,14 @@ def _set_attribute(attribute: pb.Attribute, value: Any) -> None:
         attribute.type, attribute.i = pb.Attribute.INT, value
 
 
-def _declare(info: pb.ValueInfo, name: str, value: Value) -> None:
+def _declare(info: pb.ValueInfo, name: str, value: Value, names_sizes: bool = False) -> None:
+    """A size with a name lets ONNX Runtime see that two tensors have one shape, and so merge their ops."""
     info.name = name
     info.type.tensor_type.elem_type = runtime.type_number(value.dtype)
     if value.dims is not None:
         info.type.tensor_type.shape.SetInParent()
         for dim in value.dims:
-            info.type.tensor_type.shape.dim.add(dim_value=dim if isinstance(dim, int) else None)
+            if isinstance(dim, int):
+                info.type.tensor_type.shape.dim.add(dim_value=dim)
+            else:
+                info.type.tensor_type.shape.dim.add(dim_param=dim.value.name if names_sizes else None)

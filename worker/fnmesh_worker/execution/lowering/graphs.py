@@ -10,7 +10,7 @@ from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
-from fnmesh_worker.execution.lowering import folding
+from fnmesh_worker.execution.lowering import folding, fusions
 from fnmesh_worker.execution.lowering.loops import lower_loop
 from fnmesh_worker.kernels.numerics import HALVES
 from fnmesh_worker.kernels.registry import BLIND_OPS, FORMS, BoundKernel
@@ -72,7 +72,8 @@ def _lower_op(node: Node, inputs: list[Any]) -> list[Any]:
     if node.op not in FORMS:
         raise NoFormError(f"{node.op} has no ONNX form")
     widens = node.op not in _KEEP_HALVES and dtypes.VARIANT not in kernel.dtypes
-    outputs = kernel.form([*map(_widened, inputs)] if widens else inputs)
+    fused = fusions.fuse(node.op, inputs)
+    outputs = [fused] if fused is not None else kernel.form([*map(_widened, inputs)] if widens else inputs)
     # The new state of a variable keeps the dtype of the old one, which is the op's first input.
     wanted = [inputs[0].dtype if dtype == dtypes.RESOURCE and widens else dtype for dtype in kernel.dtypes]
     results = [_typed(value, dtype) for value, dtype in zip(outputs, wanted, strict=True)]

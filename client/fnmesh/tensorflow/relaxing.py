@@ -1,0 +1,86 @@
+"""Leaves a size open once it has varied, so that a function is not traced and compiled for every shape.
+
+A shape here is a tuple, in which None stands for an open size, or the spec of a sparse or ragged tensor.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_READERS = ("__getitem__", "__iter__", "__eq__", "__ne__", "as_list", "num_elements", "is_fully_defined")
+_patching = threading.RLock()
+
+
+def covers(traced: Sequence[Any], given: Sequence[Any]) -> bool:
+    return traced == given or all(map(_covers, traced, given))
+
+
+def _covers(traced: Any, given: Any) -> bool:
+    if isinstance(traced, tuple):
+        return all(size in (None, other) for size, other in zip(traced, given))
+    return bool(given.is_subtype_of(traced))
+
+
+def relaxed(traced: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    """The most specific shapes that cover both."""
+    return [
+        tuple(size if size == other else None for size, other in zip(old, new))
+        if isinstance(old, tuple)
+        else old.most_specific_common_supertype([new]) or new
+        for old, new in zip(traced, given)
+    ]
+
+
+def as_declared(specs: Any, given: Sequence[Any]) -> list[Any]:
+    """The shapes of the first tensors with those sizes open that a structure of specs leaves open."""
+    declared = [spec for spec in tf.nest.flatten(specs) if not isinstance(spec, tf.OptionalSpec | None)]
+    shapes = list(given)
+    for position, (spec, shape) in enumerate(zip(declared, given)):
+        if isinstance(spec, tf.TensorSpec) and isinstance(shape, tuple) and spec.shape.rank == len(shape):
+            (shapes[position],) = relaxed([tuple(spec.shape)], [shape])
+    return shapes
+
+
+class OpenSizeError(Exception):
+    """The user's code has looked at a size that is open, and might do something else for a fixed one."""
+
+
+@contextlib.contextmanager
+def refusing_open_sizes() -> Iterator[None]:
+    """Raises `OpenSizeError` at its end if, within it, code outside the installed libraries saw an open size.
+
+    A test such as `if x.shape[0] == 1` would silently be false in a trace that leaves the size open.
+    """
+    places: list[str] = []
+    thread = threading.get_ident()
+
+    def watched(read: Callable[..., Any]) -> Callable[..., Any]:
+        def method(shape: Any, *args: Any) -> Any:
+            result, caller = read(shape, *args), sys._getframe(1)
+            if threading.get_ident() == thread and _is_users(caller.f_code.co_filename):
+                is_item = read.__name__ == "__getitem__"
+                if result is None if is_item else shape.rank is None or None in originals["as_list"](shape):
+                    places.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
+            return result
+
+        return method
+
+    with _patching:
+        originals = {name: getattr(tf.TensorShape, name) for name in _READERS}
+        try:
+            for name, original in originals.items():
+                setattr(tf.TensorShape, name, watched(original))
+            yield
+        finally:
+            for name, original in originals.items():
+                setattr(tf.TensorShape, name, original)
+    if places:
+        raise OpenSizeError(f"{places[0]} reads a size in Python")
+
+
+def _is_users(file: str) -> bool:
+    return "-packages/" not in file and "/fnmesh/tensorflow/" not in file
