@@ -27,7 +27,7 @@ from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
 from fnmesh_worker.execution.lowering.boundary import TensorOutline
-from fnmesh_worker.execution.onnx_piece import BoundSession, Lowered
+from fnmesh_worker.execution.lowering.sessions import BoundSession, Lowered
 from fnmesh_worker.execution.routine import CONTROL, Control
 from fnmesh_worker.failures import as_error
 from fnmesh_worker.kernels import checks, load_all

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fnmesh_graph import ops
-from fnmesh_graph.graph import Graph, Node, Variation
+from fnmesh_graph.graph import Graph, Node, Ref, Variation
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, STRING, VARIANT
 from fnmesh_worker.devices import DEVICE
@@ -44,6 +44,9 @@ class Chooser:
         self._refusals = refusals
         self._types = graph.dtypes()
         self._constants = {arg.name for arg in graph.args if arg.is_constant}
+        # A gather from these is no reason to leave a piece, since it sees them whole anyway.
+        self._rewritten = _rewritten_states(graph)
+        self._whole = {Ref(name) for name in self._constants} | self._rewritten
         self._deciders = analysis.shape_deciders(graph)
         self._folded = analysis.foldable(graph, refusals)
         # The nodes that belong to no piece, since each piece computes those of them that it needs.
@@ -71,7 +74,7 @@ class Chooser:
             return None
         if node.op not in FORMS and node.op not in ("Identity", "IdentityN", "Const", "DynamicStitch"):
             return f"{node.op} has no ONNX form"
-        if node.op == "ResourceGather" and node.inputs[0].name not in self._constants:
+        if node.op == "ResourceGather" and node.inputs[0] not in self._whole:
             return _ROWS.reason
         for dtype in self._used(node):
             if dtype not in (RESOURCE, VARIANT) and not runtime.has_type(dtype):
@@ -84,7 +87,8 @@ class Chooser:
             return Choice(Engine.HOST, "the host starts each loop, branch and call")
         if backend is Backend.HOST or STRING in used or VARIANT in used:
             return Choice(Engine.HOST, "XLA has no kernel for it")
-        if backend is Backend.HOST_OUTSIDE_LOOPS and not _gathers_from_gpu(node):
+        is_plain_read = node.op == "ResourceGather" and node.inputs[0] in self._rewritten
+        if backend is Backend.HOST_OUTSIDE_LOOPS and not is_plain_read and not _gathers_from_gpu(node):
             # A stitch at known indices costs no further compilation, and must not cut a piece in two.
             static = analysis.static_inputs(node)
             if not static or any(ref.name not in self._folded for ref in static):
@@ -116,6 +120,13 @@ class Chooser:
             if is_weight and node.name not in self._folded and not node.after:
                 found.add(node.name)
         return found
+
+
+def _rewritten_states(graph: Graph) -> set[Ref]:
+    """The variables of which every element is updated, as a dense optimizer does."""
+    return {
+        node.inputs[0] for node in graph.nodes if node.op in ("AssignAddVariableOp", "AssignSubVariableOp")
+    }
 
 
 def _gathers_from_gpu(node: Node) -> bool:

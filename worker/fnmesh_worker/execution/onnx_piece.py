@@ -19,13 +19,12 @@ from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import Variants
 from fnmesh_worker.execution.lowering import boundary
 from fnmesh_worker.execution.lowering.boundary import Outline, TensorOutline
-from fnmesh_worker.execution.lowering.graphs import lower
+from fnmesh_worker.execution.lowering.sessions import BoundSession, Lowered
 from fnmesh_worker.execution.routine import CONTROL, Step, prepare
 from fnmesh_worker.kernels.registry import Backend
 from fnmesh_worker.kernels.rows import Rows
-from fnmesh_worker.onnx import arrays, model, runtime
-from fnmesh_worker.onnx.builder import NoFormError, building
-from fnmesh_worker.onnx.values import Value, constant
+from fnmesh_worker.onnx import runtime
+from fnmesh_worker.onnx.builder import NoFormError
 from fnmesh_worker.opaque import Opaque
 from fnmesh_worker.profile import summary
 from fnmesh_worker.tensor_lists import TensorList
@@ -51,78 +50,6 @@ def is_trivial(graph: Graph) -> bool:
 
 def _is_heavy(node: Node) -> bool:
     return node.op in ops.CONTRACTIONS or analysis.backend(node) is Backend.XLA
-
-
-class Lowered:
-    """A piece as an ONNX graph, for inputs of given outlines. Nodes that ONNX refused leave it incomplete."""
-
-    def __init__(self, graph: Graph, outlines: Sequence[Outline], built_in: Mapping[int, Any]) -> None:
-        """`built_in` has the values of the inputs that become constants, by position."""
-        self.refusals: dict[str, str] = {}
-        self.fed: dict[int, list[Value]] = {}  # the graph's inputs that carry each of the piece's
-        self.readers: list[int | boundary.Reader] = []  # a position stands for an input that passes through
-        self._outputs: list[Value] = []
-        with building() as builder:
-            self._root = builder.root
-            args: list[Any] = []
-            for position, outline in enumerate(outlines):
-                value: Any = object()  # which can only pass through
-                if position in built_in:
-                    value = constant(built_in[position])
-                elif outline is not None:
-                    value, self.fed[position] = boundary.enter(outline)
-                args.append(value)
-            results = lower(graph, args, self.refusals)
-            if not self.refusals:
-                self._leave(args, results)
-
-    def _leave(self, args: list[Any], results: list[Any]) -> None:
-        positions = {id(value): position for position, value in enumerate(args)}
-        for value in results:
-            self.readers.append(
-                positions[id(value)] if id(value) in positions else boundary.leave(value, self._outputs)
-            )
-        if (passed := arrays.all_passed()).known is None:
-            self._outputs.append(passed)
-
-    def model(self) -> runtime.Model:
-        return model.write(self._root, [value for fed in self.fed.values() for value in fed], self._outputs)
-
-
-class BoundSession:
-    """Runs a lowered piece. Its constant inputs are bound once."""
-
-    def __init__(self, lowered: Lowered, constants: Mapping[int, Any], is_parallel: bool) -> None:
-        written = lowered.model()
-        taken = {value.name for value in written.message.graph.input}
-        self._has_loop = written.has_loop
-        self._session = runtime.Session(written, is_parallel) if written.message.graph.output else None
-        self._readers = lowered.readers
-        self._constants = constants  # kept, since their ids are part of the key
-        # The names under which each input is fed. An empty one is not needed.
-        names = {i: [v.name * (v.name in taken) for v in fed] for i, fed in lowered.fed.items()}
-        needed = {i: own for i, own in names.items() if any(own)}
-        self._bound = _feeds([(i, own) for i, own in needed.items() if i in constants], constants)
-        self._varying = [(i, own) for i, own in needed.items() if i not in constants]
-
-    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if self._has_loop:
-            haste.need()
-        outputs = iter(())
-        if self._session is not None:
-            control, options = CONTROL.get(), runtime.RunOptions()
-            interrupt = functools.partial(setattr, options, "terminate", True)
-            control.on_stop.append(interrupt)
-            try:
-                control.check()
-                outputs = iter(self._session.run(self._bound | _feeds(self._varying, inputs), options))
-            finally:
-                control.on_stop.remove(interrupt)
-        return [inputs[read] if isinstance(read, int) else read(outputs) for read in self._readers]
-
-
-def _feeds(names: Sequence[tuple[int, list[str]]], inputs: Any) -> dict[str, tensors.Tensor]:
-    return {name: array for i, own in names for name, array in zip(own, boundary.to_feeds(inputs[i])) if name}
 
 
 class OnnxPiece:

@@ -4,6 +4,7 @@ Philox enciphers a 128-bit counter into a block of four 32-bit words, so any blo
 had without the ones before it.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ import numpy as np
 
 from fnmesh_protos.dtypes import BFLOAT16, DType
 from fnmesh_protos.errors import invalid
+from fnmesh_worker import haste
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.kernels.checks import fresh_seed, is_traced, require
 from fnmesh_worker.kernels.registry import Array, Xp
 
@@ -45,6 +48,13 @@ def _encipher(key: Any, low: Any, high: Any) -> tuple[Any, Any]:
         a, b, c, d = (second >> 32) ^ b ^ key0, second & _WORD, (first >> 32) ^ d ^ key1, first & _WORD
         key0, key1 = (key0 + 0x9E3779B9) & _WORD, (key1 + 0xBB67AE85) & _WORD
     return a | (b << 32), c | (d << 32)
+
+
+@functools.cache
+def _compiled_chunk() -> Callable[..., Array]:
+    """XLA enciphers a chunk in one pass. Every full chunk has the same shape, so this is compiled once."""
+    haste.need()
+    return jax.jit(lambda key, low, high: jax.numpy.stack(_encipher(key, low, high), -1))
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,11 @@ class Stream:
         halves = np.empty((len(offsets), 2), np.uint64)
         for start in range(0, len(offsets), _HOST_CHUNK):
             part = slice(start, start + _HOST_CHUNK)
-            halves[part, 0], halves[part, 1] = _encipher(int(self.key), *self.counter_after(offsets[part]))
+            low, high = self.counter_after(offsets[part])
+            if len(low) == _HOST_CHUNK and not DEVICE.get().is_gpu:
+                halves[part] = _compiled_chunk()(np.uint64(self.key), low, high)
+            else:
+                halves[part, 0], halves[part, 1] = _encipher(int(self.key), low, high)
         return halves.view(np.uint32)
 
     def uniform(self, shape: Dims, dtype: DType, first: int = 0) -> Array:

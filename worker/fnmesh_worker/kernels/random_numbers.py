@@ -16,7 +16,10 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels import rejection
 from fnmesh_worker.kernels.checks import is_traced, require
 from fnmesh_worker.kernels.philox import FLOAT64, Dims, Stream
-from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, xla_kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, onnx_form, xla_kernel
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx.host_calls import call_on_host
+from fnmesh_worker.onnx.values import Value
 
 SEEDS = ("seed", "seed2")
 
@@ -73,6 +76,12 @@ def get_key_counter(xp: Xp, seed: Array) -> tuple[Array, Array]:
     return stream.key[None], xp.stack([stream.low, stream.high])
 
 
+@onnx_form("StatelessRandomGetKeyCounter")
+def get_key_counter_form(seed: Value) -> list[Value]:
+    word = np.dtype(np.uint64)
+    return call_on_host(lambda given: get_key_counter(np, given), [seed], [(word, [1]), (word, [2])])
+
+
 @kernel("StatelessRandomGetKeyCounterAlg")
 def get_key_counter_alg(xp: Xp, seed: Array) -> tuple[Array, Array, int]:
     return *get_key_counter(xp, seed), _PHILOX
@@ -115,6 +124,21 @@ def _declare(
     @kernel(fresh, ignores=SEEDS)
     def from_entropy(xp: Xp, shape: Static, *, dtype: DType) -> Array:
         return fill(Stream.fresh(xp), shape, dtype)
+
+    for op, function in ((seeded, from_seed), (keyed, from_key), (fresh, from_entropy)):
+        onnx_form(op)(_drawn_on_host(function))
+
+
+def _drawn_on_host(function: Callable[..., Array]) -> Callable[..., Value]:
+    """ONNX has no Philox, so the form has the kernel draw the numbers."""
+
+    def form(shape: Value, *stream: Value, dtype: DType) -> Value:
+        def draw(*inputs: Tensor) -> list[Tensor]:
+            return [function(np, *inputs, dtype=dtype)]
+
+        return call_on_host(draw, [shape, *stream], [(dtype, ox.integers(shape))])[0]
+
+    return form
 
 
 _declare(

@@ -56,6 +56,7 @@ class Builder:
     def __init__(self) -> None:
         self.root = self.scope = Scope()
         self.serials = itertools.count()
+        self.host_calls: list[Any] = []
 
     def nested(self, is_branch: bool) -> AbstractContextManager[Scope]:
         return self.within(Scope(self.scope, is_branch, self.scope.depth + 1))

@@ -90,6 +90,8 @@ def leave(result: Any, outputs: list[Value]) -> Reader:
         return _leave_list(result, outputs)
     if not isinstance(result, Value):
         raise NoFormError("a result is neither a tensor nor a list")
+    if result.substitute is not None:
+        return leave(result.substitute, outputs)
     if (known := result.known) is not None:
         return lambda _: known
     if result.dtype != BFLOAT16:
