@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 # Every process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint installs benchmark generate constraints
+.PHONY: demo test lint installs benchmark traffic generate constraints
 
 demo: .venv/fnmesh
 	$(BIN)/fnmesh run examples/variable_add.pbtxt 1 2@/job:worker/task:1 --explain
@@ -24,6 +24,15 @@ installs: .venv/uv
 
 benchmark: .venv/benchmark
 	$(BIN)/python -m benchmarks.runtimes
+
+traffic: .venv/test build/pretrained/exported
+	$(BIN)/python -m benchmarks.traffic
+
+build/pretrained/exported: benchmarks/traffic/export_pretrained.py benchmarks/traffic/requirements.txt | .venv/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/exporter
+	$(BIN)/uv pip install --quiet --python build/exporter --requirements benchmarks/traffic/requirements.txt
+	build/exporter/bin/python $< build/pretrained
+	@touch $@
 
 generate: .venv/test
 	$(BIN)/python scripts/generate_protos.py

@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import json
+import tempfile
 import uuid
 
 import numpy as np
@@ -84,3 +86,14 @@ def assert_matches_tensorflow(mesh, function, *calls, tolerance=1e-4):
             assert_close(got, want, tolerance)
     for remote, local in pairs:
         assert_close(remote.read(), local.read_value(), tolerance)
+
+
+@contextlib.contextmanager
+def building_nothing(mesh):
+    """The calls within the block must run with no compilation and no new session."""
+    with tempfile.NamedTemporaryFile() as file:
+        with mesh.profile(file.name):
+            yield
+        events = json.load(file)["traceEvents"]
+    assert any(event.get("cat") == "run" for event in events)
+    assert [event["name"] for event in events if event.get("cat") == "compile"] == []

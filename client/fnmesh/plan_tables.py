@@ -1,7 +1,7 @@
 """A plan as tables: a row for each node of a small one, and for each group of nodes of a large one."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich.console import Group
@@ -15,6 +15,8 @@ from fnmesh_protos.v1 import mesh_pb2
 _MAX_NODES = 80
 _MAX_GROUPS = 100
 _MAX_TRANSFERS = 20
+_MAX_PIECES = 30
+_NAMED_OPS = 3
 _CALL_SCOPES = re.compile(r"(?:(?:Stateful)?PartitionedCall(?:_\d+)?/)+")
 
 
@@ -23,9 +25,9 @@ def tables(plan: mesh_pb2.Plan) -> Group:
     nodes = [node for node in plan.nodes if node.op != "Const"]
     if len(nodes) <= _MAX_NODES:
         scope = _wrapping_calls(nodes)
-        return Group(_nodes(plan.function, nodes, scope), *_transfers(plan.transfers, scope))
+        return Group(_nodes(plan.function, nodes, scope), *_transfers(plan.transfers, scope), *_pieces(plan))
     overview = Overview(plan)
-    return Group(_groups(overview), *_transfers(plan.transfers, overview.scope))
+    return Group(_groups(overview), *_transfers(plan.transfers, overview.scope), *_pieces(plan))
 
 
 def _wrapping_calls(nodes: Sequence[mesh_pb2.Plan.Node]) -> str:
@@ -92,6 +94,28 @@ def _transfers(transfers: Sequence[mesh_pb2.Plan.Transfer], scope: str) -> Itera
             for item in transfers
         ]
         yield _table(title, ["tensor", "from", "to", "bytes"], rows)
+
+
+def _pieces(plan: mesh_pb2.Plan) -> Iterator[Table]:
+    """A row for each piece, or if there are many, for all those of a device that share a reason."""
+    ops = {node.name: node.op.lstrip("_") for node in plan.nodes}
+    groups: dict[tuple[str, str, str, int], Counter[str]] = defaultdict(Counter)
+    for position, piece in enumerate(plan.pieces):
+        key = piece.device, piece.engine, piece.reason, position if len(plan.pieces) <= _MAX_PIECES else 0
+        groups[key].update(ops.get(name, name) for name in piece.nodes)
+    rows = [
+        (
+            short_device(device),
+            engine,
+            reason,
+            ", ".join(f"{count} {op}" for op, count in counts.most_common(_NAMED_OPS))
+            + ", ..." * (len(counts) > _NAMED_OPS),
+        )
+        for (device, engine, reason, _), counts in groups.items()
+    ]
+    if rows:
+        title = "Pieces" if len(plan.pieces) <= _MAX_PIECES else f"{len(plan.pieces):,} pieces, by reason"
+        yield table(title, ["device", "engine", "why that engine", "ops"], rows)
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

@@ -1,4 +1,4 @@
-"""Where a function's nodes run, and what travels between them."""
+"""Where a function's nodes run, what travels between them, and which engines run them."""
 
 import io
 import os
@@ -31,6 +31,15 @@ class Transfer(NamedTuple):
     bytes: int | None = None
 
 
+class Piece(NamedTuple):
+    """Nodes of one device that one engine runs together."""
+
+    device: str
+    engine: str  # "NumPy", "XLA" or "ONNX Runtime"
+    reason: str
+    nodes: tuple[str, ...]  # a loop or a branch stands for all that it holds
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """Prints as a table, and shows as a picture in a notebook. Both group a large plan's nodes by scope."""
@@ -38,6 +47,7 @@ class Plan:
     function: str
     nodes: tuple[PlannedNode, ...]
     transfers: tuple[Transfer, ...]
+    pieces: tuple[Piece, ...] = ()
 
     @classmethod
     def from_proto(cls, plan: mesh_pb2.Plan) -> "Plan":
@@ -57,7 +67,8 @@ class Plan:
             Transfer(item.tensor, item.source, item.destination, _from_wire(item.bytes))
             for item in plan.transfers
         )
-        return cls(plan.function, tuple(nodes), tuple(transfers))
+        pieces = (Piece(item.device, item.engine, item.reason, tuple(item.nodes)) for item in plan.pieces)
+        return cls(plan.function, tuple(nodes), tuple(transfers), tuple(pieces))
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> str:
         """The plan as an SVG picture, which is also written to `path` if there is one."""
@@ -89,6 +100,8 @@ class Plan:
             plan.nodes.add(**{**node._asdict(), "input_bytes": map(_to_wire, node.input_bytes)})
         for transfer in self.transfers:
             plan.transfers.add(**{**transfer._asdict(), "bytes": _to_wire(transfer.bytes)})
+        for piece in self.pieces:
+            plan.pieces.add(**piece._asdict())
         return plan
 
 

@@ -10,6 +10,7 @@ from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, exhausted, invalid, not_found
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, NodeDef, OpDef
+from fnmesh_protos.tf.tensor_pb2 import TensorShapeProto
 
 # Finds a function by name, or raises NOT_FOUND.
 Lookup: TypeAlias = Callable[[str], FunctionDef]
@@ -245,9 +246,11 @@ def _select(slots: range, index: str, text: str) -> range:
 
 def declared_shape(definition: FunctionDef, index: int) -> tensors.Shape:
     """The shape with which an argument was traced, as far as it is known."""
-    if index not in definition.arg_attr or "_output_shapes" not in definition.arg_attr[index].attr:
-        return None
-    shapes = definition.arg_attr[index].attr["_output_shapes"].list.shape
+    shapes: Sequence[TensorShapeProto] = ()
+    if index in definition.arg_attr and "_output_shapes" in definition.arg_attr[index].attr:
+        shapes = definition.arg_attr[index].attr["_output_shapes"].list.shape
+    elif "_input_shapes" in definition.attr:
+        shapes = definition.attr["_input_shapes"].list.shape[index : index + 1]
     return tensors.shape_from_proto(shapes[0]) if shapes else None
 
 

@@ -43,9 +43,9 @@ SHARED_WHILE = internal("_SharedWhile", _CHANNEL + ' attr { name: "members" type
 SHARED_CASE = internal("_SharedCase")
 SHARED_CALL = internal("_SharedCall")
 
-# Gives the bytes of every input of every node, from a serialized `link_pb2.Measure`.
+# Answers a serialized `link_pb2.Measure` with a serialized `link_pb2.Measurement`.
 MEASURE = internal(
-    "_Measure", 'input_arg { name: "request" type: DT_UINT8 } output_arg { name: "sizes" type: DT_INT64 }'
+    "_Measure", 'input_arg { name: "request" type: DT_UINT8 } output_arg { name: "answer" type: DT_UINT8 }'
 )
 # Gives a resource the state of another, whatever kind it is.
 ADOPT = internal(

@@ -1,8 +1,9 @@
-"""Describes a plan for its user, with the sizes that a worker finds for its tensors."""
+"""Describes a plan for its user, with the sizes and the engines that a worker finds for it."""
 
 import asyncio
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fnmesh_graph.graph import Graph
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1 import mesh_pb2 as pb
-from fnmesh_protos.v1.link_pb2 import Measure
+from fnmesh_protos.v1.link_pb2 import Component, Measure, Measurement
 from fnmesh_server import limits, sources
 from fnmesh_server.arguments import Handle
 from fnmesh_server.calls import Call
@@ -21,10 +22,19 @@ from fnmesh_server.planner import Plan
 UNKNOWN = -1
 
 
+class Measured(NamedTuple):
+    input_bytes: list[list[int]]  # of each node that `Graph.walk` gives
+    pieces: Sequence[pb.Plan.Piece] = ()
+
+
 async def explain(coordinator: Coordinator, call: Call, name: str) -> pb.Plan:
     plan = await coordinator.plan(call)
     outlines = [outline_of(variable.info) for variable in call.parts]
-    return describe(plan, name, await measure(coordinator, plan.placed, call, outlines))
+    components = [part for share in plan.shares.values() for part in share.install.install.components]
+    measured = await measure(coordinator, plan.placed, call, outlines, components=components)
+    described = describe(plan, name, measured.input_bytes)
+    described.pieces.extend(measured.pieces)
+    return described
 
 
 def describe(plan: Plan, name: str, input_bytes: Sequence[Sequence[int]] | None = None) -> pb.Plan:
@@ -58,11 +68,12 @@ async def measure(
     call: Call,
     states: Sequence[pb.Outline | None],
     guess: bool = False,
-) -> list[list[int]]:
-    """The bytes of the inputs of each node that `walk` gives. With `guess`, a size that is left open is 1."""
+    components: Sequence[Component] = (),
+) -> Measured:
+    """Measures a graph, and lists the pieces of its components. With `guess`, an open size counts as 1."""
     args = [*_tensor_args(call, guess), *(pb.Value(outline=outline) for outline in states)]
     encoded = await asyncio.to_thread(
-        lambda: Measure(graphs=portable.encode(graph), args=args).SerializeToString()
+        lambda: Measure(graphs=portable.encode(graph), args=args, components=components).SerializeToString()
     )
     measuring = Call(
         namespace=call.namespace,
@@ -71,10 +82,11 @@ async def measure(
         deadline=asyncio.get_running_loop().time() + limits.MEASURE_SECONDS,
     )
     try:
-        sizes = iter((await coordinator.run(measuring)).results[0].tolist())
+        answer = Measurement.FromString((await coordinator.run(measuring)).results[0].tobytes())
     except Error:  # a plan is worth having without its sizes
-        return list(_unmeasured(graph))
-    return [list(itertools.islice(sizes, len(node.inputs))) for node in graph.walk()]
+        return Measured(list(_unmeasured(graph)))
+    sizes = iter(answer.input_bytes)
+    return Measured([list(itertools.islice(sizes, len(node.inputs))) for node in graph.walk()], answer.pieces)
 
 
 def _unmeasured(graph: Graph) -> Iterator[list[int]]:

@@ -186,7 +186,7 @@ def _move() -> Source:
 
 
 def _measure() -> Source:
-    node = Node("measure", ops.MEASURE, (Ref("request"),), (np.dtype(np.int64),))
+    node = Node("measure", ops.MEASURE, (Ref("request"),), (np.dtype(np.uint8),))
     return _fixed(ops.MEASURE, None, Graph((Arg("request", np.dtype(np.uint8)),), (node,), node.outputs))
 
 

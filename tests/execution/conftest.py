@@ -2,6 +2,7 @@ import collections
 
 import pytest
 
+from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.execution import compiled
 from fnmesh_worker.execution.onnx_piece import OnnxPiece
 from fnmesh_worker.onnx import runtime
@@ -11,8 +12,8 @@ class Engines:
     """What the engines of this process have done during a test."""
 
     def __init__(self):
-        self.models = []  # one for each session
-        self.compiles = self.failed_runs = 0
+        self.models = []  # each that ONNX Runtime was given, also those that only work out sizes
+        self.sessions = self.compiles = self.loop_compiles = self.failed_runs = 0
         self.refusals = {}
 
     @property
@@ -27,7 +28,7 @@ class Engines:
 
     def assert_one_session(self):
         """The whole function became one session, and nothing fell back to the kernels or to XLA."""
-        assert (self.refusals, len(self.models), self.failed_runs, self.compiles) == ({}, 1, 0, 0)
+        assert (self.refusals, self.sessions, self.failed_runs, self.compiles) == ({}, 1, 0, 0)
 
 
 @pytest.fixture
@@ -56,10 +57,12 @@ def engines(monkeypatch):
 
     def compiling(*args):
         seen.compiles += 1
+        seen.loop_compiles += args[0].__name__ == "burst"
         return compile(*args)
 
     monkeypatch.setattr(runtime.Session, "__init__", making)
     monkeypatch.setattr(runtime.Session, "run", running)
     monkeypatch.setattr(OnnxPiece, "__init__", building)
+    monkeypatch.setattr(TOTALS, "count_session", lambda: setattr(seen, "sessions", seen.sessions + 1))
     monkeypatch.setattr(compiled, "_compile", compiling)
     return seen

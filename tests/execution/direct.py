@@ -12,8 +12,10 @@ from fnmesh_graph.passes.resources import resolve
 from fnmesh_graph.passes.varying import has_open_shapes, mark_varying
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+from fnmesh_worker.devices import DEVICE, Device
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.onnx_piece import OnnxPiece
+from fnmesh_worker.execution.padding import with_padding
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.routine import CONTROL, Control, Routine
 from fnmesh_worker.execution.xla_piece import XlaPiece
@@ -32,8 +34,11 @@ def _array(tensor):
 class Direct:
     """A function whose variables, if it has any, keep the values that they had when it was traced."""
 
-    def __init__(self, function, *specs, paced=False, engine=None):
-        """`engine` may be "xla", which takes the declared shapes for fixed ones, or "onnx"."""
+    def __init__(self, function, *specs, paced=False, engine=None, on_gpu=False):
+        """`engine` may be "xla", which takes all shapes for fixed ones, or "onnx".
+
+        With `on_gpu`, the engines are chosen and batches padded as for a GPU, although the CPU computes.
+        """
         self.concrete = tf.function(function).get_concrete_function(*specs)
         library = FunctionDefLibrary.FromString(library_of(self.concrete).SerializeToString())
         by_name = {definition.signature.name: definition for definition in library.function}
@@ -47,13 +52,20 @@ class Direct:
             _array(variables[id(captured[r.key.position - first])]) for r in resolved.resources
         ]
         variation = Variation.ARGUMENTS if has_open_shapes(resolved.graph.args) else Variation.NONE
-        variation = {None: variation, "xla": Variation.NONE, "onnx": Variation.ARGUMENTS}[engine]
-        self._program = Program(mark_varying(resolved.graph, RULES, variation), paced=paced)
+        variation = Variation.ARGUMENTS if engine == "onnx" else variation
+        graph = resolved.graph if engine == "xla" else mark_varying(resolved.graph, RULES, variation)
+        self._device = Device(is_gpu=on_gpu)
+        self._program = Program(graph, paced=paced)
+        self._run = with_padding(graph, self._device, self._program) if on_gpu else self._program
 
-    def __call__(self, *args):
-        CONTROL.set(Control())
-        with np.errstate(all="ignore"):
-            results = self._program([*(_array(tf.constant(arg)) for arg in args), *self._captured])
+    def __call__(self, *args, control=None):
+        CONTROL.set(control or Control())
+        token = DEVICE.set(self._device)
+        try:
+            with np.errstate(all="ignore"):
+                results = self._run([*(_array(tf.constant(arg)) for arg in args), *self._captured])
+        finally:
+            DEVICE.reset(token)
         return [np.asarray(result) for result in results[: len(self.inlined.results)]]
 
     def check(self, *args):

@@ -40,7 +40,7 @@ def test_both_loops_of_a_recurrent_training_step_compile_whole(layer, masked, ba
             loss = tf.reduce_sum(model(ids, training=True) ** 2)
         return loss, [tf.convert_to_tensor(g) for g in tape.gradient(loss, model.trainable_variables)]
 
-    direct = Direct(step, tf.TensorSpec([batch, 7 if batch else None], tf.int32))
+    direct = Direct(step, tf.TensorSpec([batch, 7 if batch else None], tf.int32), engine="xla")
     direct.check(integers(9, 4, 7))
     assert direct.loops == [True, True]
 
@@ -55,20 +55,21 @@ def test_a_loop_that_indexes_by_its_counter_compiles_whole_with_its_gradient(spe
                 y = tf.tanh(y + x[t]) * tf.reduce_sum(x[t, 1:])
         return y, tape.gradient(y, x)
 
-    direct = Direct(total, spec, tf.TensorSpec([], tf.int32))
+    direct = Direct(total, spec, tf.TensorSpec([], tf.int32), engine="xla")
     direct.check(normal(6, 3), 6)
     assert direct.loops == [True, True]
     direct.check(normal(6, 3), 7)
 
 
-def test_a_loop_whose_shapes_grow_runs_on_the_host():
+def test_a_loop_whose_shapes_grow_is_not_compiled(engines):
     def grow(x):
         shapes = [tf.TensorShape([None])]
         return tf.while_loop(
             lambda x: tf.size(x) < 50, lambda x: [tf.concat([x, x[-1:] * 2], 0)], [x], shapes
         )
 
-    assert checked(grow, normal(1)).loops == [False]
+    checked(grow, normal(1))
+    engines.assert_one_session()
 
 
 def test_the_gradient_of_a_mean_over_unknown_shapes_is_one_piece():
@@ -78,7 +79,7 @@ def test_the_gradient_of_a_mean_over_unknown_shapes_is_one_piece():
             y = tf.reduce_mean(long_chain(x), 1)
         return long_chain(tape.gradient(y, x))
 
-    direct = Direct(slope, MATRIX)
+    direct = Direct(slope, MATRIX, engine="xla")
     direct.check(normal(3, 4))
     assert "DynamicStitch" in {node.op for node in direct.inlined.nodes}
     assert len(direct.pieces) == 1
@@ -117,14 +118,14 @@ def test_a_random_op_without_seed_attributes_draws_anew_in_compiled_code():
     def draw(x):
         return long_chain(x), tf.raw_ops.NonDeterministicInts(shape=[2])
 
-    direct = Direct(draw, VECTOR)
+    direct = Direct(draw, VECTOR, engine="xla")
     assert not np.array_equal(direct(normal(2))[1], direct(normal(2))[1])
     assert [len(piece._variants) for piece in direct.pieces] == [1]
 
 
 @pytest.mark.parametrize("op", [lambda x: tf.image.resize(x, [9, 9]), lambda x: tf.image.adjust_hue(x, 0.1)])
 def test_only_large_images_go_to_xla(op):
-    direct = Direct(op, tf.TensorSpec([1, None, None, 3]))
+    direct = Direct(op, tf.TensorSpec([1, None, None, 3]), engine="xla")
     for side, count in [(8, 0), (200, 1)]:
         direct.check(uniform(1, side, side, 3))
         assert sum(len(piece._variants) for piece in direct.pieces) == count
@@ -139,7 +140,7 @@ def test_small_work_on_shapes_that_follow_the_data_is_not_compiled():
 
 def test_the_variants_of_a_piece_are_bounded_and_the_least_recent_goes(monkeypatch):
     monkeypatch.setattr(compiled, "MAX_VARIANTS", 3)
-    direct = Direct(long_chain, VECTOR)
+    direct = Direct(long_chain, VECTOR, engine="xla")
     for length in [1, 2, 3, 1, 4, 5]:
         direct.check(normal(length))
     (piece,) = direct.pieces
@@ -190,14 +191,12 @@ def test_a_callee_that_must_compile_names_the_op_in_the_way(op, function):
     assert raised.value.code.name == "INVALID_ARGUMENT"
 
 
-def test_a_function_that_must_compile_is_compiled_however_small():
+def test_a_function_that_must_compile_is_compiled_however_small(engines):
     for must_compile in (False, True):
-        gc.collect()
-        before = len(Variants._uses)
         callee = tf.function(lambda x: x * 2, jit_compile=must_compile)
         direct = Direct(lambda x, callee=callee: callee(x), VECTOR)
         direct.check([1.0])
-        assert len(Variants._uses) == before + must_compile
+        assert engines.compiles == must_compile
 
 
 def test_the_caller_of_a_function_that_must_compile_may_use_strings():

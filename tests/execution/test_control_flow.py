@@ -173,7 +173,7 @@ def test_stateful_random_numbers_differ_between_steps_nodes_and_calls(in_branch)
             items = items.write(i, tf.stack([*pair(), *inner]))
         return items.stack()
 
-    direct = Direct(draw, STEPS)
+    direct = Direct(draw, STEPS, engine="xla")
     numbers = np.concatenate([*direct(100), *direct(100)])
     assert direct.loops == [True]
     assert len(np.unique(numbers)) == 800

@@ -53,7 +53,7 @@ def test_a_new_value_for_a_shape_is_refused():
 
 
 def test_nothing_is_compiled_in_haste():
-    direct = Direct(lambda x: x @ tf.transpose(x), tf.TensorSpec([None, 200]), paced=True)
+    direct = Direct(lambda x: x @ tf.transpose(x), tf.TensorSpec([None, 200]), paced=True, engine="xla")
     direct(np.ones((200, 200), np.float32))
     assert in_haste(direct, np.ones((200, 200), np.float32)) is not None
     assert in_haste(direct, np.ones((199, 200), np.float32)) is None

@@ -180,7 +180,7 @@ def test_a_loop_that_reads_what_it_wrote_is_driven_by_the_host_and_compiles_noth
     sessions = []
     for rows, columns in SIZES:
         direct.check(normal(rows, columns), columns)
-        sessions.append(len(engines.models))
+        sessions.append(engines.sessions)
     assert list(engines.refusals.values()) == ["the loop reads a list that it writes"]
     assert (len(set(sessions)), engines.compiles) == (1, 0)
 

@@ -147,3 +147,16 @@ def test_python_values_take_a_dtype_that_they_fit(value, dtype, wanted):
 def test_python_values_that_do_not_fit_are_refused(value, dtype):
     with fails("INVALID_ARGUMENT"):
         literals.convert(literals.to_array(value), np.dtype(dtype))
+
+
+@quick
+@given(arrays())
+def test_listed_values_written_as_bytes_are_what_tensorflow_reads(array):
+    proto = TensorProto.FromString(b"".join(tensors.serialize_listed(array)))
+    assert not proto.tensor_content
+    assert_equal(parsed_by_tensorflow(proto), array)
+
+
+def test_long_lists_of_integers_keep_their_extremes():
+    array = np.resize(np.array([0, 127, 128, -1, 2**63 - 1, -(2**63)]), 200_001)
+    assert list(TensorProto.FromString(b"".join(tensors.serialize_listed(array))).int64_val) == array.tolist()

@@ -11,7 +11,8 @@ class _Totals:
     def __init__(self) -> None:
         self.sent_bytes = 0  # only the event loop adds to it
         self._compiles = self._compiles_from_disk = 0
-        self._sessions = self._recompiles = 0
+        self._sessions = 0
+        self._recompiles: dict[str, int] = {}
         self._compile_seconds = 0.0
         self._lock = threading.Lock()
 
@@ -25,9 +26,9 @@ class _Totals:
         with self._lock:
             self._sessions += 1
 
-    def count_recompile(self) -> None:
+    def count_recompile(self, dimension: str) -> None:
         with self._lock:
-            self._recompiles += 1
+            self._recompiles = {**self._recompiles, dimension: self._recompiles.get(dimension, 0) + 1}
 
     def read(self) -> Counters:
         return Counters(

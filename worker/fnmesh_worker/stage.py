@@ -11,8 +11,9 @@ from fnmesh_worker import haste
 from fnmesh_worker.attempt import Attempt
 from fnmesh_worker.devices import DEVICE, Device, on_gpu
 from fnmesh_worker.execution import pace
+from fnmesh_worker.execution.padding import with_padding
 from fnmesh_worker.execution.program import Program
-from fnmesh_worker.execution.routine import CONTROL, Control
+from fnmesh_worker.execution.routine import CONTROL, Control, prepare
 from fnmesh_worker.profile import summary
 from fnmesh_worker.threads import on_thread
 
@@ -27,7 +28,7 @@ class Stage:
     def __init__(self, graph: Graph, device: Device) -> None:
         # Any use of a GPU may wait behind the work of other calls.
         self._can_hurry = pace.is_foreseeable(graph) and not device.is_gpu
-        self._program = Program(graph, paced=self._can_hurry)
+        self._program = with_padding(graph, device, Program(graph, paced=self._can_hurry))
         self._name = summary(graph)
         self._device = device
         self._was_quick = False
@@ -55,10 +56,10 @@ class Stage:
         CONTROL.set(control)
         DEVICE.set(self._device)
         with self._device.as_default():
-            self._program.prepare(inputs)
+            prepare(self._program, inputs)
 
     @np.errstate(all="ignore")
-    def _run(self, inputs: list[Any], control: Control) -> list[Any]:
+    def _run(self, inputs: list[Any], control: Control) -> Sequence[Any]:
         device = self._device
         CONTROL.set(control)
         DEVICE.set(device)

@@ -8,8 +8,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import tensorflow as tf
+from tensorflow.core.function.polymorphism.function_cache import FunctionCache
 
 _READERS = ("__getitem__", "__iter__", "__eq__", "__ne__", "as_list", "num_elements", "is_fully_defined")
 _patching = threading.RLock()
@@ -69,17 +71,32 @@ def refusing_open_sizes() -> Iterator[None]:
 
         return method
 
-    with _patching:
+    with _patching, _forgetting_traces_on_error():
         originals = {name: getattr(tf.TensorShape, name) for name in _READERS}
-        try:
-            for name, original in originals.items():
-                setattr(tf.TensorShape, name, watched(original))
+        with mock.patch.multiple(tf.TensorShape, **{name: watched(read) for name, read in originals.items()}):
             yield
-        finally:
-            for name, original in originals.items():
-                setattr(tf.TensorShape, name, original)
-    if places:
-        raise OpenSizeError(f"{places[0]} reads a size in Python")
+        if places:
+            raise OpenSizeError(f"{places[0]} reads a size in Python")
+
+
+@contextlib.contextmanager
+def _forgetting_traces_on_error() -> Iterator[None]:
+    """A `tf.function` would otherwise answer every later shape with the trace that was refused."""
+    added: list[tuple[Any, Any, Any]] = []
+    thread, add = threading.get_ident(), FunctionCache.add
+
+    def noting(cache: Any, function: Any, context: Any = None) -> None:
+        add(cache, function, context)
+        if threading.get_ident() == thread:
+            added.append((cache, function.function_type, context))
+
+    try:
+        with mock.patch.object(FunctionCache, "add", noting):
+            yield
+    except BaseException:
+        for cache, function_type, context in added:
+            cache.delete(function_type, context)
+        raise
 
 
 def _is_users(file: str) -> bool:

@@ -5,7 +5,7 @@ shapes decide, so equal calls to one function always take the same engines.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fnmesh_graph import ops, shard_ops, signatures
@@ -34,7 +34,8 @@ def mark_varying(
     graph: Graph, rules: Mapping[str, ShapeRule], throughout: Variation = Variation.NONE
 ) -> Graph:
     """Marks the nodes whose shapes depend on data, and gives all other nodes the variation `throughout`."""
-    return mark_all(_mark(graph, rules, {arg.name for arg in graph.args}), throughout)
+    marked = _Marker(rules, has_fixed_args=not throughout).mark(graph, {arg.name for arg in graph.args})
+    return mark_all(marked, throughout)
 
 
 def mark_all(graph: Graph, variation: Variation) -> Graph:
@@ -49,60 +50,69 @@ def _marked(node: Node, variation: Variation) -> Node:
     return replace(node, varying=node.varying or variation, bodies=bodies)
 
 
-def _mark(graph: Graph, rules: Mapping[str, ShapeRule], data_args: Collection[str]) -> Graph:
-    data = set(data_args)  # the nodes and arguments whose values differ between calls
-    varying: set[Ref] = set()  # the tensors whose shapes do
-    nodes = []
-    for node in graph.nodes:
-        takes_data = any(ref.name in data for ref in node.inputs)
-        takes_varying = not varying.isdisjoint(node.inputs)
-        if takes_varying or (takes_data and node.op not in _SHAPE_READERS) or _is_stateful_source(node):
-            data.add(node.name)
-        if takes_varying or (takes_data and _starts_variation(node, rules, data)):
-            varying.update(_varying_outputs(node, varying))
-            data.add(node.name)
-            node = _marked(node, Variation.DATA)
-        nodes.append(node)
-    return replace(graph, nodes=tuple(nodes))
+@dataclass(frozen=True)
+class _Marker:
+    rules: Mapping[str, ShapeRule]
+    has_fixed_args: bool
+
+    def mark(self, graph: Graph, data_args: Collection[str]) -> Graph:
+        data = set(data_args)  # the nodes and arguments whose values differ between calls
+        varying: set[Ref] = set()  # the tensors whose shapes do
+        nodes = []
+        for node in graph.nodes:
+            takes_data = any(ref.name in data for ref in node.inputs)
+            takes_varying = not varying.isdisjoint(node.inputs)
+            if takes_varying or (takes_data and node.op not in _SHAPE_READERS) or _is_stateful_source(node):
+                data.add(node.name)
+            if takes_varying or (takes_data and self._starts_variation(node, data)):
+                varying.update(_varying_outputs(node, varying))
+                data.add(node.name)
+                node = _marked(node, Variation.DATA)
+            nodes.append(node)
+        return replace(graph, nodes=tuple(nodes))
+
+    def _starts_variation(self, node: Node, data: Collection[str]) -> bool:
+        if node.bodies:
+            # Where the arguments' sizes are open, so are a loop's, whether or not it changes them.
+            grows = self.has_fixed_args and _changes_shapes(node)
+            return grows or any(self._body_varies(node, body, data) for body in node.bodies)
+        if node.op == "TensorListStack":
+            return bool(node.attrs["num_elements"] < 0)
+        rule = self.rules.get(node.op, ShapeRule())
+        if rule.follows_data:
+            return (
+                any(dtype not in (RESOURCE, VARIANT) for dtype in node.dtypes)
+                and node.op != "OptionalGetValue"
+            )
+        if not rule.static_inputs:
+            return False
+        ranges = signatures.arg_ranges(signatures.signature(node.op).input_arg, node.attrs)
+        return any(node.inputs[slot].name in data for name in rule.static_inputs for slot in ranges[name])
+
+    def _body_varies(self, node: Node, body: Graph, data: Collection[str]) -> bool:
+        """Values that a loop carries do not count: XLA slices at a counter without compiling again."""
+        operands = node.inputs[node.op == ops.CASE :]
+        data_args = {
+            arg.name
+            for i, (arg, ref) in enumerate(zip(body.args, operands))
+            if ref.name in data and arg.dtype != VARIANT and (node.op != ops.WHILE or body.passes_through(i))
+        }
+        return any(inner.varying for inner in self.mark(body, data_args).nodes)
 
 
 def _is_stateful_source(node: Node) -> bool:
     return node.op.startswith("Random") or node.op in ("Multinomial", "TruncatedNormal", "Timestamp")
 
 
-def _starts_variation(node: Node, rules: Mapping[str, ShapeRule], data: Collection[str]) -> bool:
-    if node.bodies:
-        return _changes_shapes(node) or any(_body_varies(node, body, rules, data) for body in node.bodies)
-    if node.op == "TensorListStack":
-        return bool(node.attrs["num_elements"] < 0)
-    rule = rules.get(node.op, ShapeRule())
-    if rule.follows_data:
-        return (
-            any(dtype not in (RESOURCE, VARIANT) for dtype in node.dtypes) and node.op != "OptionalGetValue"
-        )
-    if not rule.static_inputs:
-        return False
-    ranges = signatures.arg_ranges(signatures.signature(node.op).input_arg, node.attrs)
-    return any(node.inputs[slot].name in data for name in rule.static_inputs for slot in ranges[name])
-
-
 def _changes_shapes(node: Node) -> bool:
-    """Whether a loop declares that the shape of a value that it changes is open."""
+    """Whether a loop declares that a size of a value that it changes is open."""
     return node.op == ops.WHILE and any(
-        is_open(shape) and dtype not in (RESOURCE, VARIANT) and not node.bodies[0].passes_through(i)
+        shape is not None
+        and is_open(shape)
+        and dtype not in (RESOURCE, VARIANT)
+        and not node.bodies[0].passes_through(i)
         for i, (shape, dtype) in enumerate(zip(node.shapes, node.dtypes))
     )
-
-
-def _body_varies(node: Node, body: Graph, rules: Mapping[str, ShapeRule], data: Collection[str]) -> bool:
-    """Values that a loop carries do not count: XLA slices at a counter without compiling again."""
-    operands = node.inputs[node.op == ops.CASE :]
-    data_args = {
-        arg.name
-        for i, (arg, ref) in enumerate(zip(body.args, operands))
-        if ref.name in data and arg.dtype != VARIANT and (node.op != ops.WHILE or body.passes_through(i))
-    }
-    return any(inner.varying for inner in _mark(body, rules, data_args).nodes)
 
 
 def _varying_outputs(node: Node, varying: Collection[Ref]) -> list[Ref]:

@@ -93,6 +93,13 @@ class Kernel(_message.Message):
 
 class Counters(_message.Message):
     __slots__ = ("compiles", "compile_seconds", "compiles_from_disk", "sent_bytes", "resident_bytes", "gpu_bytes", "sessions", "recompiles")
+    class RecompilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     COMPILES_FIELD_NUMBER: _ClassVar[int]
     COMPILE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPILES_FROM_DISK_FIELD_NUMBER: _ClassVar[int]
@@ -108,8 +115,8 @@ class Counters(_message.Message):
     resident_bytes: int
     gpu_bytes: int
     sessions: int
-    recompiles: int
-    def __init__(self, compiles: _Optional[int] = ..., compile_seconds: _Optional[float] = ..., compiles_from_disk: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., sessions: _Optional[int] = ..., recompiles: _Optional[int] = ...) -> None: ...
+    recompiles: _containers.ScalarMap[str, int]
+    def __init__(self, compiles: _Optional[int] = ..., compile_seconds: _Optional[float] = ..., compiles_from_disk: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., sessions: _Optional[int] = ..., recompiles: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Spans(_message.Message):
     __slots__ = ("attempt", "spans")
@@ -223,12 +230,22 @@ class Component(_message.Message):
     def __init__(self, device: _Optional[str] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., args: _Optional[_Iterable[int]] = ..., results: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Measure(_message.Message):
-    __slots__ = ("graphs", "args")
+    __slots__ = ("graphs", "args", "components")
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
+    COMPONENTS_FIELD_NUMBER: _ClassVar[int]
     graphs: _containers.RepeatedCompositeFieldContainer[Graph]
     args: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Value]
-    def __init__(self, graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., args: _Optional[_Iterable[_Union[_mesh_pb2.Value, _Mapping]]] = ...) -> None: ...
+    components: _containers.RepeatedCompositeFieldContainer[Component]
+    def __init__(self, graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., args: _Optional[_Iterable[_Union[_mesh_pb2.Value, _Mapping]]] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ...) -> None: ...
+
+class Measurement(_message.Message):
+    __slots__ = ("input_bytes", "pieces")
+    INPUT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    input_bytes: _containers.RepeatedScalarFieldContainer[int]
+    pieces: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Plan.Piece]
+    def __init__(self, input_bytes: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[_Union[_mesh_pb2.Plan.Piece, _Mapping]]] = ...) -> None: ...
 
 class Install(_message.Message):
     __slots__ = ("plan", "components", "written")

@@ -291,7 +291,7 @@ class CancelResponse(_message.Message):
     def __init__(self, cancelled: bool = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("function", "nodes", "transfers")
+    __slots__ = ("function", "nodes", "transfers", "pieces")
     class Node(_message.Message):
         __slots__ = ("name", "op", "device", "reason", "inputs", "input_bytes", "input_outputs")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -320,13 +320,26 @@ class Plan(_message.Message):
         destination: str
         bytes: int
         def __init__(self, tensor: _Optional[str] = ..., source: _Optional[str] = ..., destination: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
+    class Piece(_message.Message):
+        __slots__ = ("device", "engine", "reason", "nodes")
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        ENGINE_FIELD_NUMBER: _ClassVar[int]
+        REASON_FIELD_NUMBER: _ClassVar[int]
+        NODES_FIELD_NUMBER: _ClassVar[int]
+        device: str
+        engine: str
+        reason: str
+        nodes: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, device: _Optional[str] = ..., engine: _Optional[str] = ..., reason: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ...) -> None: ...
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
     function: str
     nodes: _containers.RepeatedCompositeFieldContainer[Plan.Node]
     transfers: _containers.RepeatedCompositeFieldContainer[Plan.Transfer]
-    def __init__(self, function: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[Plan.Node, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Plan.Transfer, _Mapping]]] = ...) -> None: ...
+    pieces: _containers.RepeatedCompositeFieldContainer[Plan.Piece]
+    def __init__(self, function: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[Plan.Node, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Plan.Transfer, _Mapping]]] = ..., pieces: _Optional[_Iterable[_Union[Plan.Piece, _Mapping]]] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
     __slots__ = ("namespace", "call_id", "library", "debug_info")

@@ -68,10 +68,20 @@ def _workers(monitor: Monitor, status: Status) -> Iterator[Metric]:
         ("compiles_total", reported, "compiles", "Compilations by XLA."),
         ("cached_compiles_total", reported, "compiles_from_disk", "Those that the cache on disk answered."),
         ("compile_seconds_total", reported, "compile_seconds", "Time spent compiling."),
+        ("sessions_total", reported, "sessions", "Sessions that ONNX Runtime has built."),
         ("sent_bytes_total", reported, "sent_bytes", "Tensors that it sent to other workers."),
     ):
         values = {worker: getattr(message, field) for worker, message in source.items()}
         yield _labelled(f"fnmesh_worker_{name}", meaning, "worker", values)
+    recompiles = CounterMetricFamily(
+        "fnmesh_worker_recompiles_total",
+        "Compilations of pieces that keep compiling, by what varies.",
+        labels=["worker", "dimension"],
+    )
+    for worker, counters in reported.items():
+        for dimension, count in counters.recompiles.items():
+            recompiles.add_metric([worker, dimension], count)
+    yield recompiles
 
 
 def _journal(totals: Totals, status: Status) -> Iterator[Metric]:

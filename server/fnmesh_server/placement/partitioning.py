@@ -49,7 +49,7 @@ async def spread(
         costs = [0] * len(groups)
     else:
         outlines = [new.outlines.get(v.name) or explaining.outline_of(v.info) for v in call.variables]
-        measured = await explaining.measure(coordinator, program.graph, call, outlines, guess=True)
+        measured, _ = await explaining.measure(coordinator, program.graph, call, outlines, guess=True)
         groups, costs = await asyncio.to_thread(_groups_in_use, new, program.graph, call.variables, measured)
     weights = [sum(new.sizes[name] for name in group) for group in groups]
     for fill in fills:

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from fnmesh_graph import ops, signatures
-from fnmesh_graph.graph import Graph, Node, Ref
+from fnmesh_graph.graph import Graph, Node, Ref, Variation
 from fnmesh_protos import dtypes, tensors
 from fnmesh_worker.execution.routine import LARGE_CONSTANT
 from fnmesh_worker.kernels.registry import KERNELS, Backend, static_slots
@@ -24,6 +24,16 @@ def is_control_flow(node: Node) -> bool:
 
 def backend(node: Node) -> Backend:
     return Backend.HOST if is_control_flow(node) else KERNELS[node.op].backend
+
+
+def needs_numpy(node: Node) -> bool:
+    return not node.bodies and backend(node) is Backend.HOST
+
+
+def is_scalar_loop(node: Node, values: Sequence[Any]) -> bool:
+    """Whether a node is a loop that has no size to vary. XLA takes its steps a thousand times as fast."""
+    is_steady = node.op == ops.WHILE and node.varying is not Variation.DATA
+    return is_steady and all(getattr(value, "shape", None) == () for value in values)
 
 
 def is_pure(node: Node) -> bool:
@@ -51,7 +61,7 @@ def shape_deciders(graph: Graph) -> set[str]:
 
 def needed_in_advance(graph: Graph) -> set[str]:
     """The nodes and arguments whose values lead to a static input, or to an op that only NumPy has."""
-    hosted = {node.name for node in graph.nodes if not node.bodies and backend(node) is Backend.HOST}
+    hosted = {node.name for node in graph.nodes if needs_numpy(node)}
     return shape_deciders(graph) | _with_sources(graph, hosted)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.tensors import MAX_RANK, Shape
+from fnmesh_worker.execution.padding import padded_size
 from fnmesh_worker.execution.routine import Routine
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.kernels.checks import UntraceableError
@@ -33,6 +34,16 @@ class ListLayout:
     constant: tuple[int | None, ...] | None = None
     # Whether all items are equal. The buffer is then one item, or None while the loop fills the list.
     repeats: bool = False
+    is_padded: bool = False  # whether the layout stands for every length up to its capacity
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.capacity, *(self.element or ())
+
+    def padded(self) -> "ListLayout":
+        """The layout that lists of about this length share, so that they share the compiled loop."""
+        capacity = padded_size(self.capacity)
+        return replace(self, capacity=capacity, length=capacity, is_padded=capacity > 0)
 
     def enter(self, items: TensorList) -> tuple[Any, Any]:
         length = np.int32(len(items))
@@ -130,9 +141,9 @@ def _settle(before: ListLayout, after: TracedList) -> ListLayout:
         repeats=before.repeats and after.repeated is not None,
     )
     change = None if checks.is_traced(after.length) else int(after.length) - before.capacity
-    if change == 0:
+    if change == 0 and not before.is_padded:
         return layout
-    if change is not None and change < 0:
+    if change is not None and change <= 0:
         return replace(layout, length=None)
     capacity = _LEAST_CAPACITY
     while capacity < before.capacity + (change or 1):

@@ -35,7 +35,21 @@ _ROWS = Choice(Engine.HOST, "it uses only some rows of a variable")
 
 def suits_onnx(node: Node) -> bool:
     """Whether the node should not be compiled for each shape, and need not be."""
-    return bool(node.varying) and not node.must_compile and not DEVICE.get().is_gpu
+    return bool(node.varying) and not DEVICE.get().is_gpu and not _must_compile(node)
+
+
+def _must_compile(node: Node) -> bool:
+    return node.must_compile or any(inner.must_compile for body in node.bodies for inner in body.walk())
+
+
+def with_similar(graph: Graph, refusals: Mapping[str, str]) -> dict[str, str]:
+    """Refuses also the nodes that have the op and the dtypes of a refused one.
+
+    Lowering stops at a refused node, so finding a long chain of them one by one would take quadratic time.
+    """
+    kinds = {(node.op, node.dtypes): refusals[node.name] for node in graph.nodes if node.name in refusals}
+    similar = (node for node in graph.nodes if (node.op, node.dtypes) in kinds and not node.bodies)
+    return {**{node.name: kinds[node.op, node.dtypes] for node in similar}, **refusals}
 
 
 class Chooser:

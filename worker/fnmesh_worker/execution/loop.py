@@ -21,6 +21,7 @@ from fnmesh_worker import haste
 from fnmesh_worker.execution import analysis, engines
 from fnmesh_worker.execution.carried_lists import ListLayout, changes, describe_list, find_layouts, updated
 from fnmesh_worker.execution.compiled import Variants, compile_function
+from fnmesh_worker.execution.recompiles import Recompiles
 from fnmesh_worker.execution.routine import CONTROL, Routine, Step, prepare
 from fnmesh_worker.execution.tracing import traceable
 from fnmesh_worker.execution.xla_piece import host_limit
@@ -66,28 +67,35 @@ class Loop:
             lambda varying: make_program(mark_all(body, Variation.DATA) if varying else body)
         )
         self._is_for_xla = not engines.suits_onnx(loop)
+        self._node = loop
         # An inner loop could keep the compiled code from ever coming back.
         self._is_innermost = all(
             node.op == ops.CASE or not analysis.is_control_flow(node) for node in body.walk()
         )
         self._limit = host_limit(body) if loop.varying is Variation.DATA and self._is_innermost else -1
+        self._pads_lists = bool(loop.varying)
         self._carried = [i for i in range(len(body.args)) if not body.passes_through(i)]
         self._static = set(analysis.static_args(body))
         self._pushed = analysis.invariant_pushes(body)
         self._variants = Variants()
+        self._recompiles = Recompiles(body)
 
     def prepare(self, values: Sequence[Any]) -> None:
         if not self._is_for_xla:
             invariants = [None if i in self._carried else value for i, value in enumerate(values)]
             prepare(self._on_host(False), invariants)
 
+    def suits_xla(self, values: Sequence[Any]) -> bool:
+        """Whether XLA is given the loop, for these values. It may still turn out that it cannot be traced."""
+        return (
+            (self._is_for_xla or analysis.is_scalar_loop(self._node, values))
+            and self._is_innermost
+            and max((math.prod(getattr(value, "shape", ())) for value in values), default=0) > self._limit
+        )
+
     def __call__(self, values: list[Any]) -> Sequence[Any]:
         control = CONTROL.get()
-        compiles = (
-            self._is_for_xla
-            and self._is_innermost
-            and max(math.prod(getattr(value, "shape", ())) for value in values) > self._limit
-        )
+        compiles = self.suits_xla(values)
         varying = False
         while np.asarray(values[0]):
             control.check()
@@ -160,6 +168,8 @@ class Loop:
         }
         if not lists:
             return state, {}
+        if self._pads_lists:
+            lists = {i: layout.padded() for i, layout in lists.items()}
         fixed = {i: np.asarray(state[i]) for i in self._static if i not in lists and i not in self._carried}
         key = tuple(lists[i] if i in lists else self._describe(value, i) for i, value in enumerate(state))
         layouts = self._variants.get(
@@ -206,7 +216,10 @@ class Loop:
             carry = [changes(state[i], value) if i in layouts else value for i, value in zip(carried, carry)]
             return steps, passed, carry, dict(zip(pushed, items))
 
-        return _Bursts(compile_function(self._body, burst, example, np.int64(0), checks.new_entropy()))
+        compiled = compile_function(self._body, burst, example, np.int64(0), checks.new_entropy())
+        shapes = {i: layouts[i].shape if i in layouts else x.shape for i, x in enumerate(example)}
+        self._recompiles.note(shapes, fixed)
+        return _Bursts(compiled)
 
 
 def _attempt(trace: Callable[[], Any]) -> Any:

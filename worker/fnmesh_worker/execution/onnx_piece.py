@@ -75,8 +75,7 @@ class OnnxPiece:
         return self._node_by_node(inputs)
 
     def prepare(self, inputs: Sequence[Any]) -> None:
-        is_declared = [arg.shape is not None and runtime.has_type(arg.dtype) for arg in self._graph.args]
-        if all(value is not None or declared for value, declared in zip(inputs, is_declared)):
+        if _are_outlined(self._graph, inputs):
             prepare(self._variant(inputs), inputs)
 
     @functools.cached_property
@@ -85,15 +84,13 @@ class OnnxPiece:
         return self._without({node.name: "ONNX Runtime failed" for node in self._graph.nodes})
 
     def _variant(self, inputs: Sequence[Any]) -> Step:
-        outlines = [outline_of(inputs[i], arg, is_static) for i, arg, is_static in self._others]
+        outlines = [_outline(inputs[i], arg, is_static) for i, arg, is_static in self._others]
         key: Hashable = (*outlines, *[id(inputs[i]) for i in self._constants])
         return self._variants.get(key, lambda: self._build(inputs))
 
     def _build(self, inputs: Sequence[Any]) -> Step:
         graph, began = self._graph, time.perf_counter()
-        outlines = [
-            outline_of(value, arg, i in self.static) for i, (value, arg) in enumerate(zip(inputs, graph.args))
-        ]
+        outlines = _outlines(graph, inputs)
         constants = {i: inputs[i] for i in self._constants}
         # A call that departs from the declared shapes gets a second session, but no second copy of the weights.
         is_as_declared = all(
@@ -127,7 +124,30 @@ class OnnxPiece:
         return session
 
 
-def outline_of(value: Any, arg: Arg, decides_shape: bool) -> Outline:
+def foreseen_refusals(graph: Graph, examples: Sequence[Any]) -> Mapping[str, str]:
+    """The nodes of a piece that ONNX will refuse for inputs like these, as far as that can be told."""
+    if not _are_outlined(graph, examples):
+        return {}
+    try:
+        return Lowered(graph, _outlines(graph, examples), {}).refusals
+    except NoFormError as error:
+        return dict.fromkeys((node.name for node in graph.nodes), str(error))
+
+
+def _are_outlined(graph: Graph, inputs: Sequence[Any]) -> bool:
+    """Whether each input is given, or else declared well enough to build a session."""
+    return all(
+        value is not None or (arg.shape is not None and runtime.has_type(arg.dtype))
+        for value, arg in zip(inputs, graph.args)
+    )
+
+
+def _outlines(graph: Graph, inputs: Sequence[Any]) -> list[Outline]:
+    static = analysis.static_args(graph)
+    return [_outline(value, arg, i in static) for i, (value, arg) in enumerate(zip(inputs, graph.args))]
+
+
+def _outline(value: Any, arg: Arg, decides_shape: bool) -> Outline:
     """What a session may assume of an input. None stands for any value of the declared shape."""
     if value is None:
         return None if arg.shape is None else TensorOutline(arg.dtype, arg.shape)

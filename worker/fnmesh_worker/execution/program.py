@@ -9,7 +9,7 @@ from fnmesh_graph import limits, ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos.errors import exhausted
 from fnmesh_worker import haste
-from fnmesh_worker.execution.engines import Engine
+from fnmesh_worker.execution.engines import Engine, with_similar
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.must_compile import require_compilable
 from fnmesh_worker.execution.onnx_piece import OnnxPiece, is_trivial
@@ -70,17 +70,7 @@ class Program:
 
     def _without(self, graph: Graph, refusals: Mapping[str, str]) -> Step:
         """Runs a piece with some of its nodes between smaller pieces."""
-        if self._refusals:
-            # Lowering stops at a refused node, so finding a long chain of them one by one would be quadratic.
-            kinds = {
-                (node.op, node.dtypes): refusals[node.name] for node in graph.nodes if node.name in refusals
-            }
-            like = {
-                node.name: kinds[node.op, node.dtypes]
-                for node in graph.nodes
-                if (node.op, node.dtypes) in kinds and not node.bodies
-            }
-            refusals = {**like, **refusals}
+        refusals = with_similar(graph, refusals) if self._refusals else refusals
         return Program(graph, self._enclosing, self._paced, refusals)
 
     def _bind_on_host(self, node: Node) -> Step:

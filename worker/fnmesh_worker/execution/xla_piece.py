@@ -17,6 +17,7 @@ from fnmesh_worker import haste
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import Variants, compile_function
+from fnmesh_worker.execution.recompiles import Recompiles
 from fnmesh_worker.execution.routine import Routine, on_host
 from fnmesh_worker.execution.tracing import traceable
 from fnmesh_worker.kernels import checks
@@ -99,9 +100,10 @@ class XlaPiece:
         self._least_size = max(map(analysis.volume, shapes), default=0)
         self._resources = [i for i, arg in enumerate(graph.args) if arg.dtype == dtypes.RESOURCE]
         self._variants = Variants()
+        self._recompiles = Recompiles(graph)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if self._suits_host(inputs):
+        if self.suits_host(inputs):
             return self._host(inputs)
         given = list(inputs)
         for i in self._resources:
@@ -133,7 +135,7 @@ class XlaPiece:
         values = [*inputs, *variant.known, *computed]
         return [values[source] for source in variant.sources]
 
-    def _suits_host(self, inputs: list[Any]) -> bool:
+    def suits_host(self, inputs: list[Any]) -> bool:
         for i in self._resources:
             state = inputs[i]
             if (
@@ -180,6 +182,11 @@ class XlaPiece:
             return computed, trace.passed() if trace.conditions else None
 
         compiled = compile_function(self._graph, function, dynamic, _NO_ENTROPY)
+        present = {i: value for i, value in enumerate(inputs) if value is not MISSING}
+        self._recompiles.note(
+            {i: value.shape for i, value in present.items()},
+            {i: present[i] for i in self.static if i in present},
+        )
         # JAX keeps the function, and must not keep this call's tensors with it.
         inputs = []
         return _Variant(compiled, sources, known, is_random)

@@ -8,7 +8,10 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.layout import as_int, blank, expect_min_rank, expect_rank, expect_shape
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Value
 
 # What the versions of these ops without the corresponding input or attribute do.
 _MAIN = np.array(0)
@@ -148,3 +151,13 @@ def matrix_band_part(xp: Xp, x: Array, lower: Array, upper: Array) -> Array:
     diagonal = xp.arange(columns, dtype=np.int32) - xp.arange(rows, dtype=np.int32)[:, None]
     inside = ((lower < 0) | (-diagonal <= lower)) & ((upper < 0) | (diagonal <= upper))
     return xp.where(inside, x, blank(xp, (), x.dtype))
+
+
+@onnx_form("MatrixBandPart")
+def matrix_band_part_form(x: Value, lower: Value, upper: Value) -> Value:
+    values.require(x.ndim >= 2 and lower.ndim == upper.ndim == 0)
+    rows, columns = x.shape[-2:]
+    lower, upper = ox.cast(lower, INT64), ox.cast(upper, INT64)
+    values.require((lower <= values.as_vector(rows)) & (upper <= values.as_vector(columns)))
+    diagonal = ox.arange(columns) - ox.with_new_axes(ox.arange(rows), [1])
+    return ox.where(((lower < 0) | (-diagonal <= lower)) & ((upper < 0) | (diagonal <= upper)), x, 0)

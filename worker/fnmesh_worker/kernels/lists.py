@@ -292,7 +292,12 @@ def stack_form(items: Any, element_shape: Value, *, element_dtype: DType, num_el
     if num_elements != -1:
         values.require_equal([checked.length], [num_elements])
     stacked = checked.stacked(_unset_shape(checked, element_shape) if checked.item_shape is None else None)
-    require_fit(stacked.shape[1:], _shape_form(element_shape))
+    given = _shape_form(element_shape)
+    require_fit(stacked.shape[1:], given)
+    if not any(
+        shape is not None and all(map(values.is_natural, shape)) for shape in (given, checked.declared)
+    ):
+        values.require(checked.length >= 1)  # TensorFlow takes the sizes that are open from the items
     return stacked
 
 

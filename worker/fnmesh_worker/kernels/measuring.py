@@ -13,9 +13,10 @@ from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.v1.link_pb2 import Measure
+from fnmesh_protos.v1.link_pb2 import Measure, Measurement
 from fnmesh_protos.v1.mesh_pb2 import Value
-from fnmesh_worker.execution import analysis
+from fnmesh_worker.devices import DEVICE, Device
+from fnmesh_worker.execution import analysis, explaining
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.kernels.registry import Backend, BoundKernel, host_kernel
 
@@ -34,14 +35,29 @@ class _Strings(NamedTuple):
 @host_kernel(ops.MEASURE)
 def measure(request: Tensor) -> Tensor:
     parsed = Measure.FromString(request.tobytes())
-    sizes: list[int] = []
+    seen: list[tuple[Node, list[Any]]] = []
 
     def trace() -> None:
         with checks.tracing(jnp.zeros(2, np.uint64)):
-            _follow(portable.decode(parsed.graphs), [_argument(value) for value in parsed.args], sizes)
+            _follow(portable.decode(parsed.graphs), [_argument(value) for value in parsed.args], seen)
 
     jax.eval_shape(trace)
-    return np.array(sizes, np.int64)
+    answer = Measurement(input_bytes=[-1 if x is None else x.nbytes for _, inputs in seen for x in inputs])
+    examples, own = {node.name: inputs for node, inputs in seen}, DEVICE.get()
+    try:
+        for component in parsed.components:
+            DEVICE.set(Device(component.device, is_gpu="/device:GPU:" in component.device))
+            answer.pieces.extend(explaining.pieces(portable.decode(component.graphs), examples))
+    finally:
+        DEVICE.set(own)
+    return np.frombuffer(answer.SerializeToString(), np.uint8)
+
+
+def _example(value: Any) -> Tensor | None:
+    """An array like a traced value, which takes no memory."""
+    if isinstance(value, jax.Array):
+        return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+    return value if isinstance(value, np.ndarray) else None
 
 
 def _argument(value: Value) -> Any:
@@ -56,19 +72,16 @@ def _any_tensor(shape: Sequence[int], dtype: DType) -> Any:
     return _Strings(tuple(shape)) if dtype == dtypes.STRING else None
 
 
-def _follow(graph: Graph, args: Sequence[Any], sizes: list[int]) -> list[Any]:
-    """Notes the sizes in the order of `Graph.walk`. None stands for a value of which nothing is known."""
+def _follow(graph: Graph, args: Sequence[Any], seen: list[tuple[Node, list[Any]]]) -> list[Any]:
+    """Notes each node's inputs, in the order of `Graph.walk`. None stands for a value that is not known."""
     values = {Ref(arg.name): value for arg, value in zip(graph.args, args)}
     deciders = analysis.shape_deciders(graph)
     for node in graph.nodes:
         inputs = [values.get(ref) for ref in node.inputs]
-        sizes += [
-            math.prod(value.shape) * value.dtype.itemsize if isinstance(value, jax.Array | np.ndarray) else -1
-            for value in inputs
-        ]
+        seen.append((node, [*map(_example, inputs)]))
         if node.bodies:
             # A loop is measured at its first step, and a branch gives what its first body does.
-            outputs, *_ = [_follow(body, inputs[node.op == ops.CASE :], sizes) for body in node.bodies]
+            outputs, *_ = [_follow(body, inputs[node.op == ops.CASE :], seen) for body in node.bodies]
         else:
             try:
                 outputs = _outputs(node, inputs, node.name in deciders)

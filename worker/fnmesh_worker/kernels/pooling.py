@@ -292,9 +292,19 @@ def _pool_form(onnx_op: str, *ops: str) -> None:
         x = to_channels_first(x, layout)
         window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
         y = emit(onnx_op, [x], [*x.shape[:2], *window.outputs], **window.attrs())
-        if onnx_op == "MaxPool" and dtypes.is_float(x.dtype) and not is_rectified:
-            y = elementwise("Max", y, _lowest(x))  # TensorFlow never gives -inf
+        if onnx_op == "MaxPool" and dtypes.is_float(x.dtype):
+            _require_no_nan(x)
+            if not is_rectified:
+                y = elementwise("Max", y, _lowest(x))  # TensorFlow never gives -inf
         return from_channels_first(y, layout)
+
+
+def _require_no_nan(x: Value) -> None:
+    """TensorFlow skips a NaN, and what ONNX Runtime does depends on the processor.
+
+    Unlike a sum, a mean over the image leaves `x` in the layout that a convolution gave it.
+    """
+    values.require(~ox.is_nan(emit("GlobalAveragePool", [x], [*x.shape[:2], *[1] * (x.ndim - 2)])))
 
 
 _pool_form("MaxPool", "MaxPool", "MaxPool3D")
@@ -319,7 +329,8 @@ def max_pool_grad_form(
     window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
     values.require_equal(grad.shape, [*x.shape[:2], *window.outputs])
     _, winners = emit_many("MaxPool", [x], [(x.dtype, grad.shape), (INT64, grad.shape)], **window.attrs())
-    values.require(winners >= 0)  # a window of only NaN or -inf has none
+    _require_no_nan(x)
+    values.require(winners >= 0)  # a window of only -inf has none
     flat = [ox.reshape(value, [grad.size]) for value in (winners, grad)]
     spread = ox.scatter_rows(ox.full([x.size], 0, grad.dtype), flat[0], flat[1], "add")
     return from_channels_first(ox.reshape(spread, x.shape), layout)

@@ -40,6 +40,7 @@ def reshape_form(x: Value, shape: Value) -> Value:
     sizes = ox.integers(shape) if shape.ndim else [ox.integer(shape)]
     if all(map(values.is_natural, sizes)):
         return ox.reshape(x, sizes)
+    values.require(0 not in sizes)  # beside a -1, only the kernel knows TensorFlow's rule
     stated = [size if values.is_natural(size) else None for size in sizes]
     if -1 in sizes and stated.count(None) == 1 and x.dims is not None:
         given = math.prod(size for size in sizes if size != -1)

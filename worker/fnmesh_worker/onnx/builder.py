@@ -53,7 +53,8 @@ class Subgraph:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, fuses_loops: bool) -> None:
+        self.fuses_loops = fuses_loops  # whether a loop may become one of ONNX's recurrent layers
         self.root = self.scope = Scope()
         self.serials = itertools.count()
         self.host_calls: list[Any] = []
@@ -92,9 +93,9 @@ BUILDER: ContextVar[Builder] = ContextVar("builder")
 
 
 @contextmanager
-def building() -> Iterator[Builder]:
+def building(fuses_loops: bool = True) -> Iterator[Builder]:
     """Within the block, operations on symbolic values add nodes to a new graph."""
-    token = BUILDER.set(Builder())
+    token = BUILDER.set(Builder(fuses_loops))
     try:
         yield BUILDER.get()
     finally:

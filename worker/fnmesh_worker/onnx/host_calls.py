@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fnmesh_protos.dtypes import BFLOAT16, DType
-from fnmesh_worker.onnx.arrays import MOST_ELEMENTS
+from fnmesh_worker.onnx.arrays import MOST_ELEMENTS, fixed
 from fnmesh_worker.onnx.builder import BUILDER, NoFormError
 from fnmesh_worker.onnx.values import Stated, Value, placeholder
 
@@ -23,21 +23,37 @@ def call_on_host(
 ) -> list[Value]:
     """Each input must be the output of another such call, or follow from shapes and small inputs alone."""
     builder = BUILDER.get()
-    from_host = {value for call in builder.host_calls for value in call.outputs}
+    from_host = _from_host()
     if builder.scope is not builder.root or any(dtype == BFLOAT16 for dtype, _ in results):
         raise NoFormError("it draws random numbers in a loop or a branch, or in bfloat16")
-    pending = [value for value in inputs if value not in from_host]
-    seen = set(pending)
-    while pending:
-        value = pending.pop()
-        is_small = value.dims is not None and isinstance(value.size, int) and value.size <= MOST_ELEMENTS
-        if value in from_host or not is_small or (value.node is not None and value.node.op in ("Loop", "If")):
-            raise NoFormError("its seed or its shape depends on a large tensor")
-        for source in value.node.inputs if value.node is not None else ():
-            is_measured = value.node is not None and value.node.op == "Shape" and source.node is None
-            if source is not None and source not in seen and not (is_measured and source not in from_host):
-                seen.add(source)
-                pending.append(source)
+    if not all(value in from_host or is_known_early(value) for value in inputs):
+        raise NoFormError("its seed or its shape depends on a large tensor")
     outputs = [placeholder(dtype, shape) for dtype, shape in results]
     builder.host_calls.append(HostCall(function, inputs, outputs))
     return outputs
+
+
+def is_known_early(value: Value) -> bool:
+    """Whether a value follows from the shapes of the inputs, and from small inputs, alone."""
+    from_host, pending, seen = _from_host(), [value], {value}
+    while pending:
+        value = pending.pop()
+        is_small = value.dims is not None and all(isinstance(dim, int) for dim in value.dims)
+        if value in from_host or not is_small or fixed(value.size) > MOST_ELEMENTS:
+            return False
+        if (node := value.node) is None:
+            continue
+        if node.op in ("Loop", "If"):
+            return False
+        for source in node.inputs:
+            if source is None or source in seen:
+                continue
+            # These take no longer on a large input than on a small one.
+            if node.op not in ("Shape", "Slice", "Gather") or source.node is not None or source in from_host:
+                seen.add(source)
+                pending.append(source)
+    return True
+
+
+def _from_host() -> set[Value]:
+    return {value for call in BUILDER.get().host_calls for value in call.outputs}

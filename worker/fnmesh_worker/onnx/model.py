@@ -1,7 +1,7 @@
 """Writes out the part of a graph that some outputs need, as an ONNX model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fnmesh_protos.dtypes import BFLOAT16
@@ -35,6 +35,11 @@ def write(root: Scope, inputs: Sequence[Value], outputs: Sequence[Value]) -> run
                 tensor.external_data.add(key="location", value=value.name)
                 weights[value.name] = array
     return runtime.Model(model, weights, writer.has_loop)
+
+
+def needed_for(outputs: Sequence[Value]) -> Iterable[Value]:
+    """The outputs and all that they follow from."""
+    return _Writer(outputs).live
 
 
 class _Writer:

@@ -70,17 +70,19 @@ class Value:
         """Sets the shape of a new value. Each unknown size is read from the tensor when it is needed."""
         if shape is not None:
             self.dims = tuple(
-                dim if isinstance(dim, int) or (dim and dim.is_natural) else self._read_size(axis)
+                dim if isinstance(dim, int) or (dim and dim.is_natural) else self._read_size(axis, dim)
                 for axis, dim in enumerate(shape)
             )
         return self
 
-    def _read_size(self, axis: int) -> Size:
+    def _read_size(self, axis: int, stated: Size | None) -> Size:
         node = Node(
             "Shape", [self], {"start": axis, "end": axis + 1}, self.scope, next(BUILDER.get().serials)
         )
         node.outputs.append(Value(INT64, self.scope, node).with_shape([1]))
-        return Size.of(node.outputs[0], is_natural=True)
+        size = Size.of(node.outputs[0], is_natural=True)
+        size.stated = stated
+        return size
 
     __add__, __radd__ = _binary("Add"), _binary("Add", swapped=True)
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", swapped=True)
@@ -113,6 +115,7 @@ class Size:
     product: tuple[int, tuple[Size, ...]] | None = None  # a coefficient, and the sizes that it multiplies
     shifted: tuple[Size, int] | None = None  # another size, and the constant that was added to it
     broadcasts: frozenset[Size] | None = None  # the sizes that were broadcast together to give it
+    stated: Size | None = None  # for one that is read from a tensor, what was asked for, if anything
 
     @staticmethod
     def of(value: Value, is_natural: bool = False) -> Size:

@@ -10,12 +10,13 @@ from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
+from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.lowering import folding, fusions
 from fnmesh_worker.execution.lowering.loops import lower_loop
 from fnmesh_worker.kernels.numerics import HALVES
 from fnmesh_worker.kernels.registry import BLIND_OPS, FORMS, BoundKernel
 from fnmesh_worker.onnx import arrays
-from fnmesh_worker.onnx.builder import NoFormError
+from fnmesh_worker.onnx.builder import BUILDER, NoFormError
 from fnmesh_worker.onnx.lists import SymbolicList
 from fnmesh_worker.onnx.values import BOOL, FLOAT32, Value, constant, require
 
@@ -45,6 +46,8 @@ def lower(graph: Graph, args: Sequence[Any], refusals: dict[str, str] | None = N
 def lower_node(node: Node, inputs: list[Any]) -> list[Any]:
     try:
         if node.op == ops.WHILE:
+            if BUILDER.get().scope.parent is None and analysis.is_scalar_loop(node, inputs):
+                raise NoFormError("the loop has only scalars, which XLA compiles once")
             return lower_loop(node.bodies[0], inputs, lower)
         if node.op == ops.CASE:
             return _lower_branches(node.bodies, inputs[0], inputs[1:])

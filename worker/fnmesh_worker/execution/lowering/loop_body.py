@@ -15,7 +15,6 @@ from fnmesh_worker.onnx.values import (
     Size,
     Value,
     as_vector,
-    emit,
     placeholder,
     require,
     require_equal,
@@ -188,8 +187,9 @@ class _CarriedList:
                 body.collected[first.item] = None
         elif is_alone and body.is_invariant(as_vector(first.index)):
             # Every step overwrites the one before.
-            self._last = placeholder(first.item.dtype, [None] * first.item.ndim)
-            nothing = arrays.full([0] * first.item.ndim, 0, first.item.dtype)
+            shape = body.outer_shape(first.item)
+            self._last = placeholder(first.item.dtype, shape)
+            nothing = arrays.full([dim or 0 for dim in shape], 0, first.item.dtype)
             body.slots.append(Slot(nothing, self._last, first.item))
         elif not others and first.index is body.step:
             self._is_in_order = True
@@ -214,7 +214,6 @@ class _CarriedList:
         first = result.writes[0]
         if self._last is not None:
             last = body.finals[self._last]
-            last = emit("Identity", [last], body.outer_shape(first.item))
             return items.with_rows(as_vector(first.index), arrays.reshape(last, [1, *last.shape]), adds=False)
         if self._is_in_order:
             rows = body.stacks[self._items]

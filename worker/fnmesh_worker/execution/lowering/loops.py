@@ -51,7 +51,7 @@ def lower_loop(
     # The checks that are the same at every step move out of the loop.
     body.outer.conditions.update({check: None for check in scope.conditions if body.is_invariant(check)})
     scope.conditions = {check: None for check in scope.conditions if not body.is_invariant(check)}
-    if not recurrent_layers.fuse(body, inputs[0], results[0]):
+    if not (builder.fuses_loops and recurrent_layers.fuse(body, inputs[0], results[0])):
         _build(body, inputs[0], results[0])
     return [
         constant(False),

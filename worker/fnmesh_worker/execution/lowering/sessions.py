@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from grpc import StatusCode
 
 from fnmesh_graph.graph import Graph
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker import haste
-from fnmesh_worker.execution.lowering import boundary
+from fnmesh_worker.execution.lowering import boundary, memory
 from fnmesh_worker.execution.lowering.graphs import lower
 from fnmesh_worker.execution.routine import CONTROL
 from fnmesh_worker.onnx import arrays, model, runtime
@@ -51,6 +52,7 @@ class Lowered:
             )
         if (passed := arrays.all_passed()).known is None:
             self.outputs.append(passed)
+        memory.guard(self.outputs)
 
 
 class _Computation:
@@ -108,6 +110,8 @@ class BoundSession:
             try:
                 tensors.update(zip(gives, map(np.asarray, function(*[tensors[name] for name in takes]))))
             except Error as error:
+                if error.code is StatusCode.RESOURCE_EXHAUSTED:
+                    raise
                 raise runtime.RunError(error.message) from None
         outputs = iter(self._main(tensors))
         return [inputs[read] if isinstance(read, int) else read(outputs) for read in self._readers]

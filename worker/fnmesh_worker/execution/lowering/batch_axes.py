@@ -1,0 +1,172 @@
+"""Proves that a graph treats each row of a batch apart from the others, so that rows may be added to it.
+
+The proof runs on the graph's ONNX form, in which the number of rows is a symbol. Whatever is not known
+to keep the rows apart is taken to mix them.
+"""
+
+import math
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from fnmesh_graph.graph import Graph
+from fnmesh_worker.execution.lowering.boundary import TensorOutline
+from fnmesh_worker.execution.lowering.graphs import lower
+from fnmesh_worker.onnx.builder import Node, NoFormError, Subgraph, building
+from fnmesh_worker.onnx.values import INT64, Size, Value, factors_of, placeholder
+
+_BROADCASTING = frozenset({
+    "Abs", "Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu",
+    "Equal", "Erf", "Exp", "Expand", "Floor", "Greater", "GreaterOrEqual", "Identity", "IsInf", "IsNaN",
+    "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow",
+    "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh",
+    "Where", "com.microsoft.Gelu",
+})  # fmt: skip
+# Their other input only says what the shape of their output does.
+_SHAPING = frozenset({"Reshape", "Expand", "Tile"})
+# A copy of a row changes nothing in these.
+_IDEMPOTENT = frozenset({"ReduceMin", "ReduceMax"})
+
+
+class _MixesRowsError(Exception):
+    """Rows that are added might change the results for the others."""
+
+
+def batched_results(
+    graph: Graph, outlines: Sequence[TensorOutline], batched: Container[int]
+) -> list[bool] | None:
+    """Whether each result has a row for each row of the `batched` inputs, or None if the rows may mix."""
+    try:
+        with building(fuses_loops=False) as builder:
+            rows = Size.of(placeholder(INT64, [1]), is_natural=True)
+            args = [
+                placeholder(dtype, (rows, *shape[1:]) if i in batched else shape)
+                for i, (dtype, shape) in enumerate(outlines)
+            ]
+            results = [_tensor(result) for result in lower(graph, args)]
+            _require(not builder.host_calls)
+            proof = _Proof(rows)
+            proof.check([*results, *builder.root.conditions])
+            _require(all(proof.axis(x) is None or x.shape[0] is rows for x in results))
+            return [proof.axis(x) is not None for x in results]
+    except (NoFormError, _MixesRowsError):
+        return None
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _MixesRowsError
+
+
+def _tensor(result: Any) -> Value:
+    if not isinstance(result, Value):
+        raise _MixesRowsError
+    return result if result.substitute is None else result.substitute
+
+
+class _Proof:
+    """Along a tensor's batch axis, each block of equal size follows from one row of the inputs."""
+
+    def __init__(self, rows: Size) -> None:
+        self._rows = rows
+
+    def axis(self, value: Value) -> int | None:
+        axes = [axis for axis, dim in enumerate(value.shape) if self._counts_rows(dim)]
+        _require(len(axes) < 2)
+        return axes[0] if axes else None
+
+    def _counts_rows(self, dim: int | Size) -> bool:
+        return factors_of(dim)[1] == (self._rows,)
+
+    def check(self, values: Sequence[Value]) -> None:
+        """Checks all that the values follow from."""
+        pending, seen = list(values), set()
+        while pending:
+            if (value := pending.pop()) in seen:
+                continue
+            seen.add(value)
+            _require(value is not self._rows.value)
+            pending += [d.value for d in value.shape if isinstance(d, Size) and not self._counts_rows(d)]
+            if (node := value.node) is not None:
+                is_control_flow = node.op in ("Loop", "If")
+                pending += self._check_bodies(node, value) if is_control_flow else self._check_op(node, value)
+
+    def _check_bodies(self, node: Node, output: Value) -> Iterator[Value]:
+        """The condition must be the same for all rows, and each value must keep its batch axis."""
+        position = node.outputs.index(output) - len(node.outputs)
+        bodies = [attr for attr in node.attrs.values() if isinstance(attr, Subgraph)]
+        if node.op == "If":
+            conditions, links = node.inputs, [[output, *(body.outputs[position] for body in bodies)]]
+        else:
+            (body,) = bodies
+            conditions = [node.inputs[1], body.outputs[0]]
+            links = [*map(list, zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs))]
+            links.append([output, body.outputs[position]])
+        _require(all(self.axis(condition) is None for condition in conditions))
+        yield from conditions
+        for linked in links:
+            # From the end, since what a loop collects gains an axis in front.
+            _require(len({None if (axis := self.axis(x)) is None else axis - x.ndim for x in linked}) == 1)
+            yield from linked
+
+    def _check_op(self, node: Node, output: Value) -> list[Value]:
+        inputs = [x for x in node.inputs[: 1 if node.op in _SHAPING else None] if x is not None]
+        axes, wanted = [self.axis(x) for x in inputs], self.axis(output)
+        if node.op == "Tile":
+            _require(wanted is None or inputs[0].shape[wanted] in (1, output.shape[wanted]))
+        if all(axis is None for axis in axes):
+            _require(wanted is None or node.op in ("Expand", "Tile"))
+        elif wanted is not None or node.op not in _IDEMPOTENT:
+            _require(wanted is not None and not (node.op in ("Concat", "GatherElements") and None in axes))
+            for position, axis in enumerate(axes):
+                _require(axis is None or _destination(node, position, axis, wanted) == wanted)
+        return inputs
+
+
+def _destination(node: Node, position: int, axis: int, expected: int | None) -> int | None:
+    """The axis of the output that an axis of an input becomes, or None if the op works along it."""
+    x, y, attrs = node.inputs[position], node.outputs[0], node.attrs
+    aligned: int = axis + y.ndim - x.ndim
+    match node.op:
+        case op if op in _BROADCASTING:
+            return aligned
+        case "Transpose":
+            return list(attrs["perm"]).index(axis)
+        case "Reshape" | "Squeeze" | "Unsqueeze":
+            return expected if math.prod(x.shape[:axis]) == math.prod(y.shape[:expected]) else None
+        case "MatMul" | "com.microsoft.FusedMatMul":
+            is_transposed = attrs.get("transB" if position else "transA", 0)
+            inner = x.ndim - 1 - (position != is_transposed)
+            return None if axis == inner else aligned if axis < x.ndim - 2 else y.ndim - 2 + position
+        case "Gather":
+            along: int = attrs["axis"]
+            return along + axis if position else None if axis == along else axis if axis < along else aligned
+        case "GatherND":
+            return axis if axis < (x.ndim - 1 if position else attrs.get("batch_dims", 0)) else None
+        case "Conv" | "ConvTranspose" | "AveragePool" | "GlobalAveragePool" | "MaxPool":
+            return 0 if position == axis == 0 and len(node.outputs) == 1 else None
+    worked = _worked_axes(node)
+    if worked is None or axis in (worked := [own % x.ndim for own in worked]):
+        return None
+    return axis if y.ndim == x.ndim else axis - sum(own < axis for own in worked)
+
+
+def _worked_axes(node: Node) -> Sequence[int] | None:
+    """The axes along which an op combines or moves elements, or None if they are not known."""
+    match node.op:
+        case "Softmax" | "LogSoftmax" | "LayerNormalization" | "TopK":
+            return [node.attrs.get("axis", -1)]
+        case "Concat" | "Split" | "ArgMax" | "ArgMin" | "GatherElements":
+            return [node.attrs["axis"]]
+        case "ReduceSum" | "ReduceMean" | "ReduceProd" | "ReduceMin" | "ReduceMax" | "CumSum":
+            return _integers(node.inputs[1])
+        case "Slice":
+            return _integers(node.inputs[3])
+        case "Tile":
+            return []
+        case "Pad" if (widths := _integers(node.inputs[1])) is not None:
+            return [at for at, width in enumerate(widths) if width]
+    return None
+
+
+def _integers(value: Value) -> list[int] | None:
+    return None if value.known is None else [int(item) for item in value.known.flat]
