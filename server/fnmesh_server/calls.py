@@ -40,6 +40,7 @@ class Effect(NamedTuple):
 class Call:
     may_write: ClassVar[bool] = True
     takes_locks: ClassVar[bool] = True
+    moves_variables: ClassVar[bool] = False
     reports_values: ClassVar[bool] = True  # whether a journal needs the values that it writes
     only_prepares: ClassVar[bool] = False  # whether its workers make the plan ready, and do not run it
 

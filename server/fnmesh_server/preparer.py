@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 from fnmesh_graph.passes.place import Home
@@ -23,6 +24,8 @@ class Preparer:
         self._last_plans: WeakKeyDictionary[Program, tuple[object, asyncio.Future[Plan]]] = (
             WeakKeyDictionary()
         )
+        # The variables of a model that only reads. They stay in the catalog until its last call has ended.
+        self._constants: WeakKeyDictionary[Program, list[Variable]] = WeakKeyDictionary()
 
     def hold_arguments(self, call: Call) -> None:
         for handle in call.handles.values():
@@ -45,10 +48,19 @@ class Preparer:
         """Fits the call to its program, and says which variables it will read and write."""
         call.tensors = call.fit(program, explaining)
         call.claimed = program
-        call.variables = [self._hold(call, call.name_of(resource.key)) for resource in program.resources]
+        call.variables = self._constants.get(program) or [
+            self._hold(call, call.name_of(resource.key)) for resource in program.resources
+        ]
         if not call.takes_locks:
             return {}
-        claims = {call.held[handle.name]: False for handle in call.handles.values()}
+        if call.function is not None and call.function.reads_constants:
+            # Nothing writes them, so one lock for all serves, which only keeps them from being moved.
+            if call.held and all(variable.info for variable in call.variables):
+                self._constants[program] = call.variables
+            return {call.scope: False}
+        claims: dict[Hashable, bool] = {call.held[handle.name]: False for handle in call.handles.values()}
+        if call.moves_variables:
+            claims[call.namespace] = True
         for variable, resource in zip(call.variables, program.resources):
             locked = variable if variable in claims else call.held.get(variable.locked_name, variable)
             claims[locked] = claims.get(locked) or resource.written

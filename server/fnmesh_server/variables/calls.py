@@ -168,6 +168,7 @@ class MoveVariable(Call):
     """Takes a variable, or one shard, to another device. Its one argument is the name that calls lock."""
 
     reports_values = False
+    moves_variables = True
 
     moving: Variable
     origin: str

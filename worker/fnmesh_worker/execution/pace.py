@@ -45,9 +45,11 @@ def is_foreseeable(graph: Graph) -> bool:
 class Paced:
     """A step that asks for its time before it runs. `static` are the inputs whose values decide shapes."""
 
-    def __init__(self, step: Step, static: Sequence[int]) -> None:
+    def __init__(self, step: Step, static: Sequence[int], changing: Sequence[int]) -> None:
+        """`changing` are the inputs that can differ from one call to the next."""
         self.step = step
         self._static = static
+        self._changing = changing
         # The shapes, the static values and the seconds of an earlier run.
         self._known: tuple[list[Any], list[Any], float] = ([None], [None], math.inf)
 
@@ -55,7 +57,7 @@ class Paced:
         prepare(self.step, inputs)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        shapes = [() if value is MISSING else getattr(value, "shape", None) for value in inputs]
+        shapes = [() if inputs[i] is MISSING else getattr(inputs[i], "shape", None) for i in self._changing]
         static = [_fingerprint(inputs[i]) for i in self._static] if self._static else []
         known_shapes, known_static, seconds = self._known
         growth = _growth(known_shapes, shapes) if static == known_static else math.inf

@@ -66,7 +66,8 @@ class Program:
             if engine is Engine.XLA
             else OnnxPiece(graph, functools.partial(self._without, graph))
         )
-        return Paced(step, step.static) if self._paced else step
+        changing = [position for position, arg in enumerate(graph.args) if not arg.is_constant]
+        return Paced(step, step.static, changing) if self._paced else step
 
     def _without(self, graph: Graph, refusals: Mapping[str, str]) -> Step:
         """Runs a piece with some of its nodes between smaller pieces."""
@@ -77,7 +78,7 @@ class Program:
         step = _bind_on_host(node, self._enclosing)
         if not self._paced:
             return step
-        return Paced(step, () if node.bodies else static_slots(node.op, node.attrs))
+        return Paced(step, () if node.bodies else static_slots(node.op, node.attrs), range(len(node.inputs)))
 
 
 class _Branches:

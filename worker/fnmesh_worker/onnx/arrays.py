@@ -195,6 +195,16 @@ def is_zeros(x: Value) -> bool:
     return x.known is not None and not any(x.known.tobytes())
 
 
+def is_non_negative(x: Value) -> bool:
+    """Whether integers are known in advance not to be negative, as ids that were hashed into buckets are."""
+    while x.node is not None and x.node.op in ("Reshape", "Squeeze", "Unsqueeze"):
+        x = x.node.inputs[0]
+    if x.node is None or x.node.op != "Mod" or x.node.attrs:
+        return False
+    divisor = x.node.inputs[1].known
+    return divisor is not None and bool((divisor > 0).all())
+
+
 def arange(count: Dim) -> Value:
     return emit("Range", [constant(0, INT64), from_elements(count), constant(1, INT64)], [count])
 

@@ -22,7 +22,7 @@ _COMMUTATIVE = ("AddV2", "Mul", "Maximum")
 def fuse(op: str, inputs: Sequence[Any]) -> Value | None:
     """The output of a node as one ONNX op, if the node ends a known pattern."""
     for pattern, build in _FUSIONS:
-        if pattern[0] == op and inputs[0].dtype == FLOAT32:
+        if pattern[0] == op and (inputs[0].dtype == FLOAT32 or op == "SelectV2"):
             for names in _match_inputs(pattern, inputs, {}):
                 if (fused := build(**names)) is not None:
                     return fused
@@ -66,6 +66,11 @@ def _gelu(x: Value, gate: Value) -> Value | None:
     return elementwise("com.microsoft.Gelu", x)
 
 
+def _wrapped_index(x: Value, from_end: Value) -> Value | None:
+    """Keras counts a negative index from the end."""
+    return x if arrays.is_non_negative(x) and x.dims is not None and x.dims == from_end.dims else None
+
+
 _CENTRED = ("Sub", "x", "mean")
 _VARIANCES = [
     ("Mean", ("SquaredDifference", "x", "mean"), "axes"),
@@ -107,6 +112,7 @@ _FUSIONS: list[tuple[tuple[Any, ...], Callable[..., Value | None]]] = [
     (("Mul", "x", ("Sigmoid", "x")), _silu),
     (("Mul", "x", ("Sigmoid", ("Mul", 1.0, "x"))), _silu),
     (("Mul", ("Mul", 0.5, "x"), "gate"), _gelu),
+    (("SelectV2", ("Less", "x", 0.0), "from_end", "x"), _wrapped_index),
     (("AddV2", ("Mul", _CENTRED, "factor"), "offset"), _layer_norm),
     (("AddV2", ("Mul", "x", "factor"), ("Sub", "offset", ("Mul", "mean", "factor"))), _layer_norm),
     (("AddV2", ("Mul", "x", "factor"), ("AddV2", "offset", ("Mul", ("Neg", "mean"), "factor"))), _layer_norm),

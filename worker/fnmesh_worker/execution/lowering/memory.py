@@ -28,7 +28,7 @@ def guard(outputs: Sequence[Value]) -> None:
         for dim in value.dims or ():
             coefficient, factors = factors_of(dim)
             unit *= abs(coefficient)
-            stated = (factor.stated or factor for factor in factors)
+            stated = map(_simplest, factors)
             positions += [sizes.setdefault(size, len(sizes)) for size in stated if is_early(size)]
         if positions or unit > _NEGLIGIBLE_BYTES:
             key = tuple(sorted(positions))
@@ -36,6 +36,13 @@ def guard(outputs: Sequence[Value]) -> None:
     if terms:
         check = HostCall(functools.partial(_check, terms), [size.value for size in sizes], [])
         BUILDER.get().host_calls.insert(0, check)
+
+
+def _simplest(size: Size) -> Size:
+    """A size that is cheaper to know in advance, and as a rule equal."""
+    return (
+        min(size.broadcasts, key=lambda member: member.value.name) if size.broadcasts else size.stated or size
+    )
 
 
 def _check(terms: Mapping[tuple[int, ...], int], *sizes: Tensor) -> Sequence[Tensor]:
