@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from fnmesh.connection import MESH, RECONNECT_SECONDS, RETRY_PAUSE_SECONDS, Connection
-from fnmesh_protos import literals, model_files, rpc, tensors
+from fnmesh_protos import literals, model_files, rpc, shared_memory, tensors
 from fnmesh_protos.errors import Error, failed_precondition, invalid
 from fnmesh_protos.v1.mesh_pb2 import LoadEvent, LoadFrame, LoadRequest, ModelInfo, Value
 
@@ -18,6 +18,8 @@ from fnmesh_protos.v1.mesh_pb2 import LoadEvent, LoadFrame, LoadRequest, ModelIn
 Progress: TypeAlias = Callable[[int, int], object]
 # The inputs of one call for each signature.
 WarmUp: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+_LEAST_SEGMENT_BYTES = 16 << 20
 
 
 def locate(path_or_url: str | os.PathLike[str]) -> str:
@@ -34,6 +36,8 @@ def load_request(path_or_url: str | os.PathLike[str], warmup: WarmUp) -> LoadReq
         path = Path(request.source)
         # A link such as `models/current` keeps its own name, which is the model's by default.
         request.source = str(path.resolve() if ".." in path.parts else path)
+        if (probe := shared_memory.probe()) is not None:
+            request.probe = probe.reference
         for name in model_files.files_to_upload(request.source):
             # No graph can name a file whose name is not text.
             if name.isprintable():
@@ -75,6 +79,7 @@ class _Upload:
         self.failure: Error | None = None  # to read a file
         self._request = request
         self._wanted: queue.SimpleQueue[LoadEvent.Read | None] = queue.SimpleQueue()
+        self._segment: shared_memory.Segment | None = None
 
     def run(self, connection: Connection, channel: grpc.Channel, progress: Progress | None) -> ModelInfo:
         events = rpc.bind_method(channel, MESH["Load"])(self._frames(), metadata=connection.metadata)
@@ -109,6 +114,11 @@ class _Upload:
         try:
             with path.open("rb", buffering=0) as file:
                 file.seek(read.offset)
+                if read.may_share and (segment := self._segment_for(left)) is not None:
+                    if file.readinto(segment.bytes[:left].data) == left:
+                        yield LoadFrame(shared_chunk=segment.reference)
+                        return
+                    file.seek(read.offset)
                 while left and (chunk := file.read(min(left, rpc.CHUNK_BYTES))):
                     left -= len(chunk)
                     yield LoadFrame(chunk=chunk)
@@ -118,3 +128,9 @@ class _Upload:
             ) from None
         if left:
             raise failed_precondition(f"{path} shrank during the load; load it once it is complete")
+
+    def _segment_for(self, size: int) -> shared_memory.Segment | None:
+        """One segment serves read after read, since fresh pages cost more than the copy."""
+        if self._segment is None or len(self._segment.bytes) < size:
+            self._segment = shared_memory.POOL.take(max(size, _LEAST_SEGMENT_BYTES))
+        return self._segment

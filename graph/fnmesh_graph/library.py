@@ -102,7 +102,15 @@ def check_name(kind: str, name: str) -> None:
 def check_definitions(
     functions: Iterable[FunctionDef], lookup: Lookup, has_kernel: Callable[[str], bool]
 ) -> None:
-    """Refuses a malformed function, and names every op that has no kernel in one error."""
+    """Refuses a function that is malformed, or that has an op with no kernel."""
+    for definition in check_ops(functions, lookup, has_kernel):
+        definitions.read(definition, {}, lookup)
+
+
+def check_ops(
+    functions: Iterable[FunctionDef], lookup: Lookup, has_kernel: Callable[[str], bool]
+) -> list[FunctionDef]:
+    """Names every op that has no kernel in one error. Gives the functions that can be read already."""
 
     def can_run(op: str) -> bool:
         if signatures.is_op(op):
@@ -125,8 +133,7 @@ def check_definitions(
             complete.append(definition)
     if unsupported:
         raise no_kernels(unsupported)
-    for definition in complete:
-        definitions.read(definition, {}, lookup)
+    return complete
 
 
 def no_kernels(places: Mapping[str, str]) -> Error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import ipaddress
 import logging
 import os
@@ -25,6 +24,7 @@ from fnmesh_protos import buffers, link, logs, rpc
 from fnmesh_protos.errors import Error, failed_precondition, invalid
 from fnmesh_protos.link import Security
 from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
+from fnmesh_protos.tuning import tune_process
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_server import launcher, limits
 from fnmesh_server.coordinator import Coordinator
@@ -40,8 +40,6 @@ from fnmesh_storage.journal import Journal
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-# With Python's 700, planning a large graph spends a sixth of its time on collections that find nothing.
-_NEW_OBJECTS_PER_COLLECTION = 20_000
 # A socket's path has about 100 bytes.
 _MAX_FOLDER_LENGTH = 60
 # By default, gRPC cancels requests at random once a thousand wait to be taken.
@@ -53,9 +51,7 @@ _BACKLOG = [
 
 def main(settings: ServerSettings) -> NoReturn:
     logs.configure(settings, "coordinator")
-    buffers.keep_freed_memory()
-    gc.freeze()
-    gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
+    tune_process()
     # Whoever started the process reads its first line, so what a plugin prints goes to the log.
     announcements, sys.stdout = sys.stdout, sys.stderr
     status = 0

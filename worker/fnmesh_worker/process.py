@@ -3,7 +3,6 @@
 import asyncio
 import ctypes
 import dataclasses
-import gc
 import logging
 import os
 import signal
@@ -17,10 +16,11 @@ import grpc
 import uvloop
 
 from fnmesh_graph import limits, plugins
-from fnmesh_protos import buffers, link, logs, rpc
+from fnmesh_protos import link, logs, rpc
 from fnmesh_protos.errors import Error, failed_precondition, unavailable
 from fnmesh_protos.link import Security
 from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
+from fnmesh_protos.tuning import tune_process
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1.link_pb2 import Join, Kernel, Message
 from fnmesh_worker import devices, disk_cache, kernels
@@ -42,11 +42,10 @@ def main(settings: WorkerSettings) -> NoReturn:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a frozen worker would not notice its link closing
         if os.getppid() != settings.parent:  # it died while this process was starting
             os._exit(1)
-    buffers.keep_freed_memory()
     sys.setrecursionlimit(_FRAMES_PER_CALL * limits.MAX_RECURSION)
     kernels.load_all()
     threading.stack_size(_STACK_BYTES)
-    gc.freeze()
+    tune_process()
     try:
         device_names = devices.claim(settings)
         disk_cache.enable(settings.compile_cache)

@@ -545,15 +545,17 @@ class SignatureCall(_message.Message):
     def __init__(self, model: _Optional[str] = ..., signature: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., any_shape: bool = ...) -> None: ...
 
 class LoadFrame(_message.Message):
-    __slots__ = ("request", "chunk")
+    __slots__ = ("request", "chunk", "shared_chunk")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    SHARED_CHUNK_FIELD_NUMBER: _ClassVar[int]
     request: LoadRequest
     chunk: bytes
-    def __init__(self, request: _Optional[_Union[LoadRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    shared_chunk: bytes
+    def __init__(self, request: _Optional[_Union[LoadRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., shared_chunk: _Optional[bytes] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("namespace", "call_id", "name", "source", "files", "replace", "warm_up")
+    __slots__ = ("namespace", "call_id", "name", "source", "files", "replace", "warm_up", "probe")
     class WarmUp(_message.Message):
         __slots__ = ("signature", "inputs")
         class InputsEntry(_message.Message):
@@ -582,6 +584,7 @@ class LoadRequest(_message.Message):
     FILES_FIELD_NUMBER: _ClassVar[int]
     REPLACE_FIELD_NUMBER: _ClassVar[int]
     WARM_UP_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     call_id: str
     name: str
@@ -589,19 +592,22 @@ class LoadRequest(_message.Message):
     files: _containers.ScalarMap[str, int]
     replace: bool
     warm_up: _containers.RepeatedCompositeFieldContainer[LoadRequest.WarmUp]
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: bool = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ...) -> None: ...
+    probe: bytes
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: bool = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ..., probe: _Optional[bytes] = ...) -> None: ...
 
 class LoadEvent(_message.Message):
     __slots__ = ("read", "progress", "loaded")
     class Read(_message.Message):
-        __slots__ = ("file", "offset", "size")
+        __slots__ = ("file", "offset", "size", "may_share")
         FILE_FIELD_NUMBER: _ClassVar[int]
         OFFSET_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
+        MAY_SHARE_FIELD_NUMBER: _ClassVar[int]
         file: str
         offset: int
         size: int
-        def __init__(self, file: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+        may_share: bool
+        def __init__(self, file: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., may_share: bool = ...) -> None: ...
     class Progress(_message.Message):
         __slots__ = ("done_bytes", "total_bytes")
         DONE_BYTES_FIELD_NUMBER: _ClassVar[int]

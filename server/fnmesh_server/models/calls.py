@@ -13,6 +13,7 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_server import arguments, sources
 from fnmesh_server.arguments import Argument, Handle
 from fnmesh_server.calls import Call, Reply
+from fnmesh_server.catalog import Variable
 from fnmesh_server.models.model import Model, Signature
 from fnmesh_server.planner import Program
 
@@ -52,18 +53,26 @@ class SignatureCall(Call):
         return super().conclude()._replace(response=self.signature.response)
 
 
+@dataclass(eq=False, kw_only=True)
 class PreparingCall(SignatureCall):
     """Has the workers build what a signature needs, so that its first request is an ordinary one."""
 
     only_prepares = True
 
+    home: str = ""  # of the variables that do not exist yet
+
+    def new_home(self, variable: Variable, request: str) -> str:
+        return self.home or request
+
     def is_lasting(self) -> bool:
         return False
 
 
-def preparing_call(model: Model, signature: Signature) -> PreparingCall:
+def preparing_call(model: Model, signature: Signature, home: str = "") -> PreparingCall:
     unknown: list[Argument] = [None] * len(signature.inputs)
-    return PreparingCall(model=model, signature=signature, arguments=unknown, namespace=model.scope)
+    return PreparingCall(
+        model=model, signature=signature, arguments=unknown, namespace=model.scope, home=home
+    )
 
 
 def call_signature(

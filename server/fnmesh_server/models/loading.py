@@ -1,20 +1,22 @@
 """Turns the files of a SavedModel into a model that is ready to be called, but not yet published."""
 
+import asyncio
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fnmesh_graph.graph_defs import RestoreStep
-from fnmesh_graph.library import Library
+from fnmesh_graph.library import Entry, Library, check_ops
 from fnmesh_protos import dtypes, tensors
-from fnmesh_protos.errors import invalid
+from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
 from fnmesh_protos.v1.mesh_pb2 import LoadEvent, Outline
 from fnmesh_server import sources
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.models.calls import preparing_call
-from fnmesh_server.models.model import DEFAULT_SIGNATURE, Model
+from fnmesh_server.models.model import Model
 from fnmesh_server.placement.partitioning import Newcomers, spread
 from fnmesh_server.tasks import on_thread
 from fnmesh_server.variables.staging import Staging
@@ -66,22 +68,17 @@ async def set_up(
     restores, unused = await on_thread(_plan_restores, functions, saved.variables)
     # A restore that only assigns a tensor is done without its function.
     needed = replace(functions, restores=[restore.step for restore in restores if not restore.is_assignment])
-    library = Library(await on_thread(lambda: Library().adding(needed.everything(), coordinator.has_kernel)))
+    library = await on_thread(_checked_library, needed, coordinator.has_kernel)
     progress.total = sum(restore.size for restore in restores) + sum(tensor.size for tensor in unused)
     try:
         homes = await _homes(coordinator, saved, model, restores)
         await progress.advance(0)
-        for restore, home in zip(restores, homes):
-            if restore.is_assignment:
-                await staging.store(restore.step.resource, restore.tensors[0], home)
-            else:
-                values = [await on_thread(tensor.read) for tensor in restore.tensors]
-                await staging.start(
-                    sources.function(library, restore.step.name, {}), values, home, restore.size
-                )
-        for tensor in unused:
-            await _verify(tensor, progress)
-        await staging.finish()
+        async with _planning_meanwhile(coordinator, model, homes):
+            for restore, home in zip(restores, homes):
+                await _restore(restore, library, staging, home)
+            for tensor in unused:
+                await _verify(tensor, progress)
+            await staging.finish()
         if functions.init is not None:
             contents = [tensors.strings([await on_thread(asset.read)], ()) for asset in functions.assets]
             size = sum(len(content.item()) for content in contents)
@@ -96,20 +93,56 @@ async def set_up(
         forget_plans(coordinator, library)
 
 
+def _checked_library(functions: ModelFunctions, has_kernel: Callable[[str], bool]) -> Library:
+    """Only the ops are checked here. Planning reads each function, and finds whatever else is wrong."""
+    everything = functions.everything().function
+    library = Library({definition.signature.name: Entry(definition) for definition in everything})
+    check_ops(everything, library.find, has_kernel)
+    return library
+
+
+async def _restore(restore: _Restore, library: Library, staging: Staging, home: str) -> None:
+    if restore.is_assignment:
+        await staging.store(restore.step.resource, restore.tensors[0], home)
+    else:
+        values = [await on_thread(tensor.read) for tensor in restore.tensors]
+        await staging.start(sources.function(library, restore.step.name, {}), values, home, restore.size)
+
+
+@contextlib.asynccontextmanager
+async def _planning_meanwhile(
+    coordinator: Coordinator, model: Model, homes: Sequence[str]
+) -> AsyncIterator[None]:
+    """With all variables on one worker, their sizes do not matter to a plan, so it need not wait for them."""
+
+    async def plan() -> None:
+        with contextlib.suppress(Error):  # it is raised again when the signature is prepared
+            await coordinator.plan(preparing_call(model, model.main_signature, homes[0]))
+
+    tasks = [asyncio.create_task(plan())] if len(set(homes)) == 1 else []
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def _homes(
     coordinator: Coordinator, saved: SavedModel, model: Model, restores: Sequence[_Restore]
 ) -> list[str]:
-    """The cuts suit the default signature, or else the first."""
+    """If the model must be spread, the cuts suit its main signature."""
     sizes: Counter[str] = Counter()
     outlines = {}
     for restore in restores:
         sizes[restore.step.resource] += restore.size
         for tensor in restore.tensors[: restore.is_assignment]:
             outlines[restore.step.resource] = Outline(dtype=dtypes.to_enum(tensor.dtype), shape=tensor.shape)
-    key = DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in saved.signatures else min(saved.signatures)
     new = Newcomers(f"the model in {saved.folder.label}", sizes, outlines)
+    room = coordinator.rooms.free()
+    fits_one = model.only_reads and sizes.total() <= max(room.values(), default=-1)
     homes = await spread(
-        coordinator, new, coordinator.rooms.free(), preparing_call(model, model.signatures[key])
+        coordinator, new, room, None if fits_one else preparing_call(model, model.main_signature)
     )
     return [homes[restore.step.resource] for restore in restores]
 

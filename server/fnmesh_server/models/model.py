@@ -46,6 +46,7 @@ class Model:
             self.signatures[key] = _signature(
                 key, record.signatures[key], self.library.find(function), packs[function]
             )
+        self.main_signature = self.signatures[by_rank[0]]
         self.idle = asyncio.Event()  # set while no call uses it
         self.idle.set()
         self._calls = 0

@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import numpy as np
 from grpc import StatusCode
 
+from fnmesh_protos import shared_memory
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.v1.mesh_pb2 import LoadEvent, LoadFrame, LoadRequest
 from fnmesh_server.handlers import parse
+from fnmesh_server.tasks import on_thread
 from fnmesh_storage.files import File, Folder
 from fnmesh_storage.files.locations import OFFERED, Location
 
@@ -22,12 +25,13 @@ class LoadStream:
         self._loop = asyncio.get_running_loop()
         self._writing, self._reading = asyncio.Lock(), asyncio.Lock()
         self._pulls: set[asyncio.Task[Any]] = set()
-        self._closed = False
+        self._closed = self._shares_memory = False
 
     async def request(self) -> LoadRequest:
         frame = await self._receive()
         if not frame.HasField("request"):
             raise invalid("the first frame of a load must be its request")
+        self._shares_memory = shared_memory.is_within_reach(frame.request.probe)
         return frame.request
 
     async def send(self, event: LoadEvent) -> None:
@@ -56,9 +60,13 @@ class LoadStream:
         self._pulls.add(task)
         task.add_done_callback(self._pulls.discard)
         async with self._reading:
-            await self.send(LoadEvent(read=LoadEvent.Read(file=name, offset=offset, size=len(buffer))))
+            read = LoadEvent.Read(file=name, offset=offset, size=len(buffer), may_share=self._shares_memory)
+            await self.send(LoadEvent(read=read))
             while buffer:
-                chunk = (await self._receive()).chunk
+                frame = await self._receive()
+                if self._shares_memory and frame.HasField("shared_chunk"):
+                    return await on_thread(_copy_shared, frame.shared_chunk, buffer)
+                chunk = frame.chunk
                 if not 0 < len(chunk) <= len(buffer):
                     raise invalid(
                         f"the client did not send what was asked of {name!r}; send just those bytes"
@@ -70,6 +78,10 @@ class LoadStream:
         if not isinstance(raw := await self._context.read(), bytes):
             raise invalid("the client ended its stream early; keep it open until the model has loaded")
         return parse(LoadFrame, raw)
+
+
+def _copy_shared(reference: bytes, buffer: memoryview) -> None:
+    np.copyto(np.asarray(buffer), shared_memory.attach(reference, len(buffer)))
 
 
 class _OfferedFile(File):

@@ -38,6 +38,7 @@ _TYPES: dict[DType, tuple[int, str]] = {
     dtypes.BFLOAT16: (16, "bfloat16"),
 }
 _FATAL = 4
+_SLAB = 32
 # Folding would otherwise expand a tensor of zeros, however large, and keep it as long as the session.
 _LARGEST_FOLDED_BYTES = 1 << 16
 
@@ -96,12 +97,21 @@ class Session:
         """A parallel session has a thread for each core. Any other computes on its caller's thread."""
         self._outputs = [output.name for output in model.message.graph.output]
         options = _options(is_parallel)
-        # The session copies these while it is made.
-        weights = [
-            onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(x)) for x in model.weights.values()
-        ]
-        if weights:
-            options.add_external_initializers(list(model.weights), weights)
+        # The session reads these where they lie, for as long as it lives.
+        self._shared = {name: x for name, x in model.weights.items() if x.flags.c_contiguous}
+        if self._shared:
+            contents = [x.reshape(-1).view(np.uint8) for x in self._shared.values()]
+            options.add_external_initializers_from_files_in_memory(
+                [*self._shared], contents, [*map(len, contents)]
+            )
+        # It copies these while it is made, so their rearranged values need not be kept.
+        copied = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(_contiguous(x))
+            for name, x in model.weights.items()
+            if name not in self._shared
+        }
+        if copied:
+            options.add_external_initializers([*copied], [*copied.values()])
         try:
             self._session = onnxruntime.InferenceSession(
                 model.message.SerializeToString(),
@@ -120,6 +130,16 @@ class Session:
         return outputs
 
 
+def _contiguous(array: Tensor) -> Tensor:
+    """Copies a transposed array in slabs that fit the processor's cache, which takes half the time."""
+    if array.ndim < 2:
+        return array.copy()
+    copy = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], _SLAB):
+        copy[:, start : start + _SLAB] = array[:, start : start + _SLAB]
+    return copy
+
+
 def _options(is_parallel: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
@@ -128,6 +148,8 @@ def _options(is_parallel: bool) -> Any:
     # A pool that sessions share would spin for 55 ms after every run, and starve the other processes.
     options.intra_op_num_threads = len(os.sched_getaffinity(0)) if is_parallel else 1
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    options.add_session_config_entry("session.prepack.enable_parallel", "1")
     options.add_session_config_entry(
         "optimization.constant_folding_max_output_size_in_bytes", str(_LARGEST_FOLDED_BYTES)
     )
