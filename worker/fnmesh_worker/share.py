@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fnmesh_graph import portable
+from fnmesh_graph.graph import Variation
 from fnmesh_protos.v1.link_pb2 import Install
 from fnmesh_worker import devices
 from fnmesh_worker.attempt import Attempt
@@ -16,8 +17,9 @@ class Share:
     def __init__(self, install: Install) -> None:
         parts = install.components
         own = [devices.find(part.device) for part in parts]
+        graphs = [portable.decode(part.graphs) for part in parts]
         self._components = [
-            (Component(portable.decode(part.graphs), part.device), list(part.args)) for part in parts
+            (Component(graph, part.device), list(part.args)) for graph, part in zip(graphs, parts)
         ]
         sources = {
             position: (component, output)
@@ -27,6 +29,10 @@ class Share:
         self._sources = [sources[position] for position in sorted(sources)]
         self._result_count = len(sources) - len(install.written)
         self.uses_gpu = any(device.is_gpu for device in own)
+        # What it writes is most likely read by its own next call, and so by the same engine.
+        self.is_for_xla = self.uses_gpu or not any(
+            node.varying is Variation.ARGUMENTS for graph in graphs for node in graph.walk()
+        )
         # For each new state, its position among the resources, and its device.
         self.written = [
             (position, own[component])

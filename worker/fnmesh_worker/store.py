@@ -8,6 +8,7 @@ import numpy as np
 
 from fnmesh_protos import buffers, dtypes, shared_memory
 from fnmesh_protos.errors import exhausted
+from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.link_pb2 import Done
 from fnmesh_protos.values import Composite, Portable
 from fnmesh_worker import opaque
@@ -104,7 +105,7 @@ def describe(write: Done.Write, state: Any, size: int) -> None:
         write.dtype = dtypes.to_enum(dtypes.RESOURCE if isinstance(state, Editable) else dtypes.VARIANT)
 
 
-def storable(state: Any, device: Device) -> Any:
+def storable(state: Any, device: Device, is_for_xla: bool = True) -> Any:
     """A new state as it is kept on its device, with all of the commit that could fail behind it."""
     if isinstance(state, Editable):
         state = state.prepare()
@@ -114,17 +115,23 @@ def storable(state: Any, device: Device) -> Any:
         return device.put(state) if device.has_siblings else state
     if state.dtype == dtypes.STRING or not (state.ndim or device.is_gpu):
         return state.copy()
-    # A small view must not keep a large buffer alive, nor any view another process's.
-    is_small_view = getattr(state.base, "nbytes", 0) > 2 * state.nbytes + 2 * buffers.ALIGNMENT
-    if is_small_view or shared_memory.is_borrowed(state):
+    if _needs_own_memory(state):
         state = buffers.aligned_copy(state)
     # Even on the CPU, compiled code takes JAX's own arrays sooner than NumPy's.
-    return device.put(state)
+    return device.put(state) if is_for_xla else state
 
 
-def is_slow_to_store(state: Any) -> bool:
+def _needs_own_memory(array: Tensor) -> bool:
+    """A small view must not keep a large buffer alive, nor any view another process's."""
+    is_small_view = getattr(array.base, "nbytes", 0) > 2 * array.nbytes + 2 * buffers.ALIGNMENT
+    return is_small_view or shared_memory.is_borrowed(array)
+
+
+def is_slow_to_store(state: Any, is_for_xla: bool) -> bool:
     if isinstance(state, Rows):
         return not state.commits_in_place
+    if isinstance(state, np.ndarray) and not (is_for_xla or state.dtype == dtypes.STRING):
+        return state.nbytes > _QUICK_COPY_BYTES and _needs_own_memory(state)
     return isinstance(state, np.ndarray | Filling) and state.nbytes > _QUICK_COPY_BYTES
 
 

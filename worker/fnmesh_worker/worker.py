@@ -150,12 +150,12 @@ class Worker:
             for (position, device), state in zip(share.written, new_states):
                 if state is not inputs[len(tensors) + position]:
                     writes.append((order.resources[position], state, device))
-                    is_slow = is_slow or is_slow_to_store(state)
+                    is_slow = is_slow or is_slow_to_store(state, share.is_for_xla)
             began = time.perf_counter()
             if is_slow:
-                packed = await on_thread(self._pack, order, results, writes)
+                packed = await on_thread(self._pack, order, results, writes, share.is_for_xla)
             else:
-                packed = self._pack(order, results, writes)
+                packed = self._pack(order, results, writes, share.is_for_xla)
             self._finish(attempt, packed, began)
         except Exception as exception:
             self._fail(attempt, as_error(exception))
@@ -165,13 +165,13 @@ class Worker:
         self._store.move(resource, state, await on_thread(device.put, variable_value(state)))
         return self._store.get(resource)
 
-    def _pack(self, order: Run, results: list[Any], writes: list[_Write]) -> _Packed:
+    def _pack(self, order: Run, results: list[Any], writes: list[_Write], is_for_xla: bool) -> _Packed:
         """Makes every copy that the report and the commit need. Any thread may do it."""
         values, reports, states = [*map(opaque.to_portable, results)], [], {}
         for resource, state, device in writes:
             if order.report:
                 reports.append(self._store.report(resource, state, order.report_whole))
-            states[resource] = storable(state, device)
+            states[resource] = storable(state, device, is_for_xla)
         return values, reports, states
 
     def _finish(self, attempt: Attempt, packed: _Packed, began: float) -> None:

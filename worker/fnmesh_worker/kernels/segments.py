@@ -21,6 +21,7 @@ _COMBINERS: dict[str, tuple[np.ufunc, str]] = {
     "Max": (np.maximum, "max"),
     "Min": (np.minimum, "min"),
 }
+_MOSTLY_EMPTY = 4
 
 
 def _identity(reduction: str, dtype: DType) -> Any:
@@ -34,6 +35,14 @@ def reduce_segments(xp: Xp, reduction: str, rows: Array, ids: Array, count: int)
     ufunc, method = _COMBINERS[reduction]
     identity = _identity(reduction, rows.dtype)
     rows = widened(rows)
+    if xp is not np and count > _MOSTLY_EMPTY * (len(ids) + 1) and rows.ndim > 1:
+        # Each segment is reduced in the place of its first row. XLA fuses the gather into what follows, such
+        # as an optimizer's update of an embedding, and so never writes the whole result.
+        firsts = reduce_segments(xp, "Min", xp.arange(len(ids), dtype=np.int32), ids, count).clip(
+            max=len(ids)
+        )
+        places = xp.where(ids < 0, -1, firsts.take(ids, mode="clip"))
+        return reduce_segments(xp, reduction, rows, places, len(ids) + 1).take(firsts, axis=0, mode="clip")
     result = xp.full((count, *rows.shape[1:]), identity, rows.dtype)
     if xp is not np:
         return getattr(result.at[ids], method)(rows, mode="drop", wrap_negative_indices=False)
@@ -104,11 +113,16 @@ def unsorted_sum_form(data: Value, ids: Value, num_segments: Value) -> Value:
     flat = ox.reshape(ox.cast(ids, INT64), [ids.size])
     values.require(flat < values.as_vector(count))
     rows = ox.reshape(data, [ids.size, *row])
+    values.require(count >= 0)
     # A negative id drops its row, so it is sent to one more segment.
     places = ox.where(flat < 0, values.as_vector(count), flat)
-    totals = ox.scatter_rows(ox.full([count + 1, *row], 0, data.dtype), places, rows, "add")
-    values.require(count >= 0)
-    return ox.sliced(totals, 0, 0, count)
+    # Most segments of an embedding's gradient are empty, and a scatter is slow in so large a tensor. So each
+    # sum is made in the place of its first row, and the empty segments share a last row of zeros.
+    firsts = ox.scatter_rows(
+        ox.broadcast_to(values.as_vector(ids.size), [count + 1]), places, ox.arange(ids.size), "min"
+    )
+    sums = ox.scatter_rows(ox.full([ids.size + 1, *row], 0, data.dtype), ox.take(firsts, places), rows, "add")
+    return ox.take(sums, ox.sliced(firsts, 0, 0, count))
 
 
 def _sorted(reduction: str) -> None:
