@@ -1,37 +1,31 @@
-"""Calls a masked sum with 2,000 different input lengths, and prints the time and the workers' growth.
+"""Sends a transformer 2,000 requests of distinct shapes, and prints the worker's memory along the way.
 
-Usage: python benchmarks/varying_shapes.py
+Usage: python -m benchmarks.varying_shapes
 """
 
-import time
+import itertools
+import tempfile
 
 import numpy as np
 import psutil
-import tensorflow as tf
 
 import fnmesh
+from benchmarks.traffic import synthetic
 
-LENGTHS = range(1, 2001)
-
-
-@tf.function(input_signature=[tf.TensorSpec([None])])
-def masked_sum(x: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.boolean_mask(x, x > 0))
+SHAPES = list(itertools.product(range(1, 17), range(4, 129)))
+REPORT_EVERY = 250
 
 
-def resident_bytes(mesh: fnmesh.Mesh) -> int:
-    return sum(psutil.Process(worker.pid).memory_info().rss for worker in mesh.workers())
-
-
-def main() -> None:
-    values = np.random.default_rng(0).standard_normal(max(LENGTHS), np.float32)
-    with fnmesh.local(workers=2) as mesh:
-        function = mesh.register(masked_sum.get_concrete_function().function_def)
-        before, began = resident_bytes(mesh), time.perf_counter()
-        sums = [function(values[:length])[0] for length in LENGTHS]
-        seconds, growth = time.perf_counter() - began, resident_bytes(mesh) - before
-    np.testing.assert_allclose(sums, np.cumsum(values.clip(0), dtype=np.float64), rtol=1e-5)
-    print(f"{len(LENGTHS)} lengths in {seconds:.1f} s; the workers grew by {growth / 1e6:.1f} MB")
+def main():
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder, fnmesh.local(workers=1) as mesh:
+        synthetic.export("encoder", folder, 0)
+        serve = mesh.load(folder, name="encoder").signatures["serving_default"]
+        worker = psutil.Process(mesh.workers()[0].pid)
+        for count, shape in enumerate(rng.permutation(SHAPES), 1):
+            serve(ids=rng.integers(1, synthetic.WORDS, shape, np.int32))
+            if count % REPORT_EVERY == 0:
+                print(f"{count:5} shapes: {worker.memory_info().rss / 1e6:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("docs/large-models.md", "[7. 2. 1.]"),
         ("docs/contributing.md", "(Ref(name='x', output=0),)"),
         ("docs/models.md", "[[7.]]"),
+        ("docs/engines.md", "NumPy: Digamma has no ONNX form"),
         ("docs/gradients.md", "86.0 [0 2] [6. 8.]"),
         ("docs/checkpoints.md", "['total'] 2.0"),
         ("docs/parallel.md", "[3. 6.]"),

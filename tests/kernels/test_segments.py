@@ -19,6 +19,8 @@ CASES = [
     *(case(op, ROWS, [2, -1, 0, 2, 0], 4) for op in UNSORTED),
     *(case(op, normal(2, 2, 3, dtype=BFLOAT16), [[0, 2], [2, 2]], 3) for op in UNSORTED),
     case("UnsortedSegmentMin", integers(9, 3), 1, 2),
+    *[case(op, normal(5, 2), [30, -1, 3, 30, 0], 40) for op in UNSORTED],
+    case("UnsortedSegmentSum", normal(0, 2), integers(1, 0), 40),
     case("UnsortedSegmentSum", normal(2), [0, 2], 2),
     case("UnsortedSegmentSum", normal(2), [0, 0], -1),
     case("UnsortedSegmentSum", normal(2), [-1, -1], 0),
