@@ -79,6 +79,13 @@ def test_an_error_has_tensorflows_code_and_names_the_node(bad, words):
     direct.check([1, 2, 3])
 
 
+def test_a_lookup_of_no_ids_stays_in_its_session(engines):
+    direct = Direct(lambda i: tf.tanh(tf.gather(WEIGHTS, i)) * 2 + 1, tf.TensorSpec([None, None], tf.int32))
+    for shape in ((0, 3), (3, 0), (2, 2)):
+        direct.check(np.ones(shape, np.int32))
+    engines.assert_one_session()
+
+
 def test_an_endless_loop_can_be_stopped(engines):
     def endless(x):
         return tf.while_loop(lambda x: tf.reduce_max(x) < 2, lambda x: [dense(x)], [x])

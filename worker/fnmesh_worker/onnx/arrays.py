@@ -37,6 +37,7 @@ _LONGEST_FLOAT32_SUM = 1 << 14
 # It adds and multiplies integers as float64.
 _EXACT_IN_FLOAT64 = 2.0**53
 _FLOAT64: DType = np.dtype(np.float64)
+_UINT8: DType = np.dtype(np.uint8)
 
 
 def known(x: Value) -> Tensor:
@@ -302,8 +303,10 @@ def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = Fa
 
 def all_hold() -> Value:
     """A scalar that says whether the scope's conditions so far all hold."""
+    # ONNX Runtime refuses the least of no booleans, and gives 255 as that of no bytes.
     flags = [
-        x if x.size == 1 else reduce("ReduceMin", x, range(x.ndim)) for x in BUILDER.get().scope.conditions
+        x if x.size == 1 else cast(reduce("ReduceMin", cast(x, _UINT8), range(x.ndim)), BOOL)
+        for x in BUILDER.get().scope.conditions
     ]
     return reshape(functools.reduce(operator.and_, flags), [])
 
