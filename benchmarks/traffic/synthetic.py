@@ -1,4 +1,4 @@
-"""Five kinds of model that people serve, with random weights, and requests whose shapes vary as real ones do."""
+"""Five kinds of model that people serve, with random weights, and requests whose shapes vary."""
 
 import keras
 import numpy as np

@@ -1,4 +1,4 @@
-"""Writes protobuf fields around buffers. A message would copy them twice, and hold Python's lock meanwhile."""
+"""Writes protobuf fields around buffers. A message would copy them twice while it holds the GIL."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -27,7 +27,7 @@ def varints(integers: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     blocks = []
     for start in range(0, len(integers), _BLOCK):
         values = integers[start : start + _BLOCK].astype(np.uint64)
-        shifted = values[:, None] >> np.arange(0, int(values.max()).bit_length() or 1, 7, np.uint64)
+        shifted = values[:, None] >> np.arange(0, int(values.max()).bit_length() or 1, 7, dtype=np.uint64)
         is_used = shifted != 0
         is_used[:, 0] = True
         blocks.append((shifted.astype(np.uint8) & 0x7F | (shifted > 0x7F).view(np.uint8) << 7)[is_used])

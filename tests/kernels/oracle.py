@@ -5,7 +5,8 @@
 
 TensorFlow runs each case eagerly. Each backend of the kernel must give the same values, dtypes and
 shapes, or the same error code. An ONNX form must give the same values, or leave the case to the kernel, and
-must never accept what TensorFlow refuses. The first case of an op also runs with empty, scalar and invalid inputs.
+must never accept what TensorFlow refuses. The first case of an op also runs with empty, scalar and invalid
+inputs.
 """
 
 import dataclasses

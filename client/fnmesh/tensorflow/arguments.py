@@ -1,7 +1,7 @@
 """Tells a call's data from the arguments that are part of its trace, as TensorFlow does."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -34,7 +34,7 @@ def split(value: Any, tensors: list[Any], shapes: list[Any]) -> Hashable:
     if is_data(value):
         tensors.extend(tf.nest.flatten(value, expand_composites=True))
         shapes.append(tf.type_spec_from_value(value))
-        return type(value)
+        return cast(Hashable, type(value))
     return _Identity(value)
 
 

@@ -73,7 +73,8 @@ def refusing_open_sizes() -> Iterator[None]:
 
     with _patching, _forgetting_traces_on_error():
         originals = {name: getattr(tf.TensorShape, name) for name in _READERS}
-        with mock.patch.multiple(tf.TensorShape, **{name: watched(read) for name, read in originals.items()}):
+        patches: dict[str, Any] = {name: watched(read) for name, read in originals.items()}
+        with mock.patch.multiple(tf.TensorShape, **patches):
             yield
         if places:
             raise OpenSizeError(f"{places[0]} reads a size in Python")

@@ -65,7 +65,8 @@ class LoadStream:
             while buffer:
                 frame = await self._receive()
                 if self._shares_memory and frame.HasField("shared_chunk"):
-                    return await on_thread(_copy_shared, frame.shared_chunk, buffer)
+                    await on_thread(_copy_shared, frame.shared_chunk, buffer)
+                    return
                 chunk = frame.chunk
                 if not 0 < len(chunk) <= len(buffer):
                     raise invalid(

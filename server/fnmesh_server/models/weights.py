@@ -29,7 +29,7 @@ def _may_write(op: str) -> bool:
 
 
 def packed_variables(functions: Iterable[FunctionDef]) -> dict[str, frozenset[str]]:
-    """For each function, the variables that it may keep a packed copy of: those that it is the first to use."""
+    """Returns the variables that each function may keep a packed copy of: those that it uses first."""
     seen: set[str] = set()
     room, found = MAX_PACKED_BYTES, {}
     for function in functions:
@@ -97,7 +97,8 @@ def first_equals(library: Library, names: Iterable[str]) -> Mapping[str, str]:
         return hashlib.sha256(value.SerializeToString(deterministic=True)).digest()
 
     entered: set[str] = set()
-    listed, firsts = list(names), {}
+    listed = list(names)
+    firsts: dict[bytes, str] = {}
     if len(listed) < 2:
         return dict(zip(listed, listed))
     return {name: firsts.setdefault(digest(name), name) for name in listed}

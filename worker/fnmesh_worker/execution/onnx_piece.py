@@ -92,7 +92,7 @@ class OnnxPiece:
         graph, began = self._graph, time.perf_counter()
         outlines = _outlines(graph, inputs)
         constants = {i: inputs[i] for i in self._constants}
-        # A call that departs from the declared shapes gets a second session, but no second copy of the weights.
+        # A call that departs from the declared shapes gets a second session, which shares the weights.
         is_as_declared = all(
             arg.shape is None
             or not isinstance(outline, TensorOutline)
@@ -169,9 +169,7 @@ def _weight_sources(graph: Graph) -> set[str]:
     """The nodes and arguments that only have to be read and reshaped to give the weights of a product."""
     names: set[str] = set()
     for node in reversed(graph.nodes):
-        if node.op in _WEIGHTED:
-            names.update(ref.name for ref in node.inputs)
-        elif node.name in names and node.op in _REARRANGING:
+        if node.op in _WEIGHTED or (node.name in names and node.op in _REARRANGING):
             names.update(ref.name for ref in node.inputs)
         for body in node.bodies:
             inner = _weight_sources(body)

@@ -27,7 +27,7 @@ def padded_size(size: int) -> int:
 
 
 def with_padding(graph: Graph, device: Device, program: Step) -> Step:
-    """A step that runs the graph's program, on a padded batch if XLA would compile for each number of rows."""
+    """Wraps a program so that it runs on a padded batch, if XLA would compile for each number of rows."""
     batched = [
         position
         for position, arg in enumerate(graph.args)

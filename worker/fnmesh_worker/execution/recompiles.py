@@ -23,7 +23,7 @@ class Recompiles:
         self._values: Mapping[int, Any] = {}
 
     def note(self, shapes: Mapping[int, tuple[int, ...]], values: Mapping[int, Any]) -> None:
-        """Notes a compilation, for these shapes of the inputs and these values of those that decide shapes."""
+        """Records a compilation, given the inputs' shapes and the values of those that decide shapes."""
         change = self._change(shapes, values)
         self._shapes, self._values = shapes, {i: np.asarray(x).tobytes() for i, x in values.items()}
         self._count += 1
@@ -37,8 +37,8 @@ class Recompiles:
             users = (node for node in self._graph.nodes if any(ref.name == name for ref in node.inputs))
             function, node = next(users, self._graph.nodes[0]).origin
             log.warning(
-                "the function %r keeps compiling (%d times so far), because an input of its node %r varies in "
-                "%s; pad it to a few sizes, or see in `explain` why XLA runs that node",
+                "the function %r keeps compiling (%d times so far), because an input of its node %r varies "
+                "in %s; pad it to a few sizes, or see in `explain` why XLA runs that node",
                 *(function, self._count, node, what),
             )
 

@@ -312,7 +312,7 @@ class _ConvolutionForm(_Convolution):
     def _open_plan(
         self, channels: Dim, lengths: Sequence[Dim], filter_shape: Sequence[Dim]
     ) -> tuple[Shape, int, OpenWindow]:
-        """The shape of the filters as those of a grouped convolution, the number of groups, and the window."""
+        """Returns the filters' shape as a grouped convolution's, the number of groups, and the window."""
         *sizes, reads, writes = map(ox.fixed, filter_shape)
         values.require(len(sizes) == len(lengths) and min(reads, writes) > 0)
         if self.depthwise:

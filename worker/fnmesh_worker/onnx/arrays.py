@@ -133,7 +133,8 @@ def is_nan(x: Value) -> Value:
 def where(condition: Value, x: Any, y: Any) -> Value:
     """One of `x` and `y` must be a tensor."""
     if (x if isinstance(x, Value) else y).dtype == BOOL:
-        return (condition & x) | (~condition & y)
+        chosen: Value = (condition & x) | (~condition & y)
+        return chosen
     return elementwise("Where", condition, x, y)
 
 
@@ -150,7 +151,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         require(dim >= 0)  # or -1 would ask ONNX Runtime to infer it
     # A constant target costs no nodes, and lets ONNX Runtime see through the reshape.
     sizes = [dim for dim in shape if isinstance(dim, Size)]
-    is_inferred = len(sizes) == 1 and 0 not in shape and x.dims is not None and x.size == math.prod(shape)  # type: ignore[arg-type]
+    is_inferred = len(sizes) == 1 and 0 not in shape and x.dims is not None and x.size == math.prod(shape)
     target = [-1 if is_inferred and isinstance(dim, Size) else dim for dim in shape]
     return emit("Reshape", [x, from_elements(target)], shape, allowzero=1)
 
@@ -281,7 +282,7 @@ def accumulate(x: Value, count: Dim | None, reduction: Callable[[Value], Value])
 def total(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:
     if not axes:
         return x
-    count: Dim = math.prod(x.shape[axis] for axis in axes)  # type: ignore[misc]
+    count: Dim = math.prod(x.shape[axis] for axis in axes)
     return accumulate(x, count, lambda terms: reduce("ReduceSum", terms, axes, keep_dims))
 
 

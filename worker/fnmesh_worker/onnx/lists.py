@@ -26,7 +26,7 @@ from fnmesh_worker.onnx.values import (
 
 
 class Write(NamedTuple):
-    index: Dim
+    position: Dim
     item: Value
     adds: bool = False  # whether it adds to the item that is there, as the gradient of a read does
 
@@ -112,7 +112,7 @@ class SymbolicList:
         items = replace(self, writes=()) if self.writes else self
         for write in self.writes:
             row = arrays.reshape(write.item, [1, *write.item.shape])
-            items = items.with_rows(as_vector(write.index), row, write.adds)
+            items = items.with_rows(as_vector(write.position), row, write.adds)
         return items
 
     def stacked(self, item_shape: Sequence[Dim] | None = None) -> Value:

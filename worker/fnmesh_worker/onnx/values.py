@@ -64,7 +64,7 @@ class Value:
 
     @property
     def size(self) -> Dim:
-        return math.prod(self.shape)  # type: ignore[arg-type]
+        return math.prod(self.shape)
 
     def with_shape(self, shape: Stated) -> Value:
         """Sets the shape of a new value. Each unknown size is read from the tensor when it is needed."""
@@ -197,7 +197,7 @@ def product_of(coefficient: int, factors: Iterable[Size]) -> Dim:
     terms = [size.value for size in ordered] + [as_vector(coefficient)] * (coefficient != 1)
     if len(terms) == 1:
         return ordered[0]
-    size = Size.of(functools.reduce(Value.__mul__, terms), all(map(is_natural, [coefficient, *ordered])))
+    size = Size.of(functools.reduce(Value.__mul__, terms), coefficient >= 0 and all(map(is_natural, ordered)))
     size.product = coefficient, tuple(ordered)
     return size
 

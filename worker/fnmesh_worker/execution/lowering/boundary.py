@@ -66,7 +66,8 @@ def enter(outline: TensorOutline | ListOutline) -> tuple[Any, list[Value]]:
     length, limit, *declared = arrays.integers(header)
     assert isinstance(length, Size)
     length.is_natural = True
-    tensor, fed_items = None, []
+    tensor = None
+    fed_items: list[Value] = []
     if outline.item is not None:
         tensor, fed_items = enter(TensorOutline(outline.dtype, (-1,) * (not outline.repeats) + outline.item))
     rows, repeated = (None, tensor) if outline.repeats else (tensor, None)

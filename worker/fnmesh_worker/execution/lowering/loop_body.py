@@ -181,21 +181,21 @@ class _CarriedList:
         self._is_in_order = False
         self._items = first.item
         is_alone = not others and not first.adds
-        if is_alone and self._initial.length == 0 and self._growth == 1 and first.index is body.step:
+        if is_alone and self._initial.length == 0 and self._growth == 1 and first.position is body.step:
             # These are the values that a gradient needs, and many are the same at every step.
             if not body.is_invariant(first.item):
                 body.collected[first.item] = None
-        elif is_alone and body.is_invariant(as_vector(first.index)):
+        elif is_alone and body.is_invariant(as_vector(first.position)):
             # Every step overwrites the one before.
             shape = body.outer_shape(first.item)
             self._last = placeholder(first.item.dtype, shape)
             nothing = arrays.full([dim or 0 for dim in shape], 0, first.item.dtype)
             body.slots.append(Slot(nothing, self._last, first.item))
-        elif not others and first.index is body.step:
+        elif not others and first.position is body.step:
             self._is_in_order = True
             body.collected[first.item] = None
         else:
-            self._indices = arrays.concat([as_vector(write.index) for write in writes], 0)
+            self._indices = arrays.concat([as_vector(write.position) for write in writes], 0)
             if others:
                 self._items = arrays.concat([arrays.reshape(w.item, [1, *w.item.shape]) for w in writes], 0)
             body.collected.update(dict.fromkeys([self._indices, self._items]))
@@ -214,7 +214,9 @@ class _CarriedList:
         first = result.writes[0]
         if self._last is not None:
             last = body.finals[self._last]
-            return items.with_rows(as_vector(first.index), arrays.reshape(last, [1, *last.shape]), adds=False)
+            return items.with_rows(
+                as_vector(first.position), arrays.reshape(last, [1, *last.shape]), adds=False
+            )
         if self._is_in_order:
             rows = body.stacks[self._items]
             if items.item_shape is None and body.steps == length:

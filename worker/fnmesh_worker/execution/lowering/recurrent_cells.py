@@ -19,7 +19,7 @@ class Cell(NamedTuple):
 
 
 class _Affine(NamedTuple):
-    """A sum of products of a step's values with matrices, and a bias. The last two are the same at every step."""
+    """A sum of a bias and of a step's values times matrices. The bias and the matrices never change."""
 
     matrices: dict[Value, Value]
     bias: Value | None = None
