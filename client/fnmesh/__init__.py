@@ -12,7 +12,7 @@ from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.tracing import cond, device, op, trace, while_loop
 from fnmesh.variables import Variable
 from fnmesh_protos.errors import Error
-from fnmesh_protos.tls import TLS
+from fnmesh_protos.transport.tls import TLS
 
 __version__ = "0.1.0"
 

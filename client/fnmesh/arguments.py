@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from fnmesh_protos import dtypes, literals, tensors
-from fnmesh_protos.chunks import Packer
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport.chunks import Packer
 from fnmesh_protos.v1.mesh_pb2 import Outline, Value
 
 

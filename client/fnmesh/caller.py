@@ -12,8 +12,8 @@ from fnmesh.arguments import to_value
 from fnmesh.calls import CallFuture, Finisher, Lane, results_of
 from fnmesh.connection import Connection
 from fnmesh.shortcut import Shortcuts
-from fnmesh_protos import rpc, shared_memory
-from fnmesh_protos.chunks import Packer
+from fnmesh_protos.transport import rpc, shared_memory
+from fnmesh_protos.transport.chunks import Packer
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame
 
 T = TypeVar("T")

@@ -14,10 +14,11 @@ import grpc
 import numpy as np
 
 from fnmesh.connection import MESH, RECONNECT_SECONDS, RESEND_SECONDS, RETRY_PAUSE_SECONDS, Connection
-from fnmesh_protos import buffers, dtypes, rpc, shared_memory, tensors
-from fnmesh_protos.chunks import Assembler, Packer
+from fnmesh_protos import buffers, dtypes, tensors
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport import rpc, shared_memory
+from fnmesh_protos.transport.chunks import Assembler, Packer
 from fnmesh_protos.v1.mesh_pb2 import (
     CallRequest,
     CallResponse,

@@ -12,9 +12,9 @@ from typing import Any
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
 
-from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, failed_precondition, unavailable
-from fnmesh_protos.tls import TLS
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.transport.tls import TLS
 from fnmesh_protos.v1 import mesh_pb2
 
 MESH = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"].methods_by_name

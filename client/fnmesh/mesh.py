@@ -20,11 +20,11 @@ from fnmesh.remote_tensors import RemoteTensor
 from fnmesh.variables import Variable
 from fnmesh_graph import graph_defs
 from fnmesh_graph.building.attributes import to_attr_value
-from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import GraphDebugInfo
-from fnmesh_protos.tls import TLS
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.transport.tls import TLS
 from fnmesh_protos.v1 import mesh_pb2 as pb
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from typing import Any, Self
 import grpc
 
 from fnmesh.connection import MESH, Connection
-from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, unavailable
+from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import ProfileEvents, ProfileRequest
 
 _Span = ProfileEvents.Span

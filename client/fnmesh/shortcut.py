@@ -1,4 +1,4 @@
-"""The client's end of the shortcut that `fnmesh_protos.shortcut` describes."""
+"""The client's end of the shortcut that `fnmesh_protos.transport.local_socket` describes."""
 
 import contextlib
 import os
@@ -12,9 +12,9 @@ from typing import Any
 import grpc
 
 from fnmesh.connection import MESH, Connection
-from fnmesh_protos import rpc, shortcut
-from fnmesh_protos.chunks import Assembler
-from fnmesh_protos.shortcut import LENGTH
+from fnmesh_protos.transport import local_socket, rpc
+from fnmesh_protos.transport.chunks import Assembler
+from fnmesh_protos.transport.local_socket import LENGTH
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, OpenShortcutRequest, ServerFrame
 
 # After so long a silence the call goes on by a stream, which knows when to give up on a coordinator.
@@ -33,8 +33,8 @@ class Shortcut:
         self._socket.setblocking(True)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._socket.setsockopt(socket.SOL_SOCKET, option, _PATIENCE)
-        self._socket.connect(shortcut.address_of(name))
-        if not shortcut.is_own_user(self._socket):
+        self._socket.connect(local_socket.address_of(name))
+        if not local_socket.is_own_user(self._socket):
             raise PermissionError(name)
         self._socket.sendall(secret)
         self._unread = b""

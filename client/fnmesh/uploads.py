@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import grpc
 
 from fnmesh.connection import MESH, RECONNECT_SECONDS, RETRY_PAUSE_SECONDS, Connection
-from fnmesh_protos import literals, model_files, rpc, shared_memory, tensors
+from fnmesh_protos import literals, model_files, tensors
 from fnmesh_protos.errors import Error, failed_precondition, invalid
+from fnmesh_protos.transport import rpc, shared_memory
 from fnmesh_protos.v1.mesh_pb2 import LoadEvent, LoadFrame, LoadRequest, ModelInfo, Value
 
 # Takes the bytes done and the bytes in all.

@@ -10,10 +10,11 @@ from fnmesh import tracing
 from fnmesh.arguments import Remote
 from fnmesh.calls import Order
 from fnmesh.connection import MESH
-from fnmesh_protos import dtypes, rpc, tensors
+from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid, unavailable
 from fnmesh_protos.tensors import Tensor, describe_shape
+from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import (
     CallRequest,
     NewVariable,

@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 
 from fnmesh.connection import MESH, Connection
-from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error
+from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import GetFunctionRequest
 
 _PAUSE_SECONDS = 0.25

@@ -78,15 +78,19 @@ def merge(outer: str, inner: str) -> str:
 
 
 def matching(
-    request: str, devices: Sequence[str], *, strict: bool = False, heirs: Mapping[int, int] | None = None
+    request: str,
+    devices: Sequence[str],
+    *,
+    strict: bool = False,
+    replacements: Mapping[int, int] | None = None,
 ) -> list[str]:
     """The devices that meet a request. Unless strict, a type or index that is absent is let go.
 
-    `heirs` gives the task that stands in for each that was drained.
+    `replacements` maps each task that was drained to the task that took its place.
     """
     spec = parse(request)
-    if heirs and spec.task is not None and spec.task in heirs:
-        spec, strict = spec._replace(task=heirs[spec.task]), False
+    if replacements and spec.task is not None and spec.task in replacements:
+        spec, strict = spec._replace(task=replacements[spec.task]), False
     softer = () if strict else (spec._replace(number=None), spec._replace(kind=None, number=None))
     for attempt in (spec, *softer):
         if found := [device for device in devices if attempt.allows(parse(device))]:

@@ -1,33 +1,65 @@
 """The function library, with TensorFlow's rules for adding and removing."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnmesh_graph import definitions, limits, ops, plugins, signatures, table_ops  # noqa: F401 (declares an op)
+from fnmesh_graph.attrs import Attrs
 from fnmesh_graph.definitions import Lookup
+from fnmesh_graph.graph import Origin
 from fnmesh_protos.errors import Error, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, GraphDebugInfo
 
 _LOOKS_LIKE_AN_OP = re.compile(r"[A-Z][A-Za-z0-9>_]*")
+_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's name for a resource that has none
+
+
+class Mentions(NamedTuple):
+    """The names that a function's nodes mention. None stands for a name that an attribute of the call gives."""
+
+    callees: set[str]
+    resources: set[str | None]
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """A registered function."""
+
     definition: FunctionDef
     count: int = 1  # how many removals it takes
     gradient: str = ""
     debug_info: GraphDebugInfo = field(default_factory=GraphDebugInfo)
     identity: object = field(default_factory=object)  # the same until the function is removed
 
+    @functools.cached_property
+    def mentions(self) -> Mentions:
+        found = Mentions(set(), set())
+        for node in self.definition.node_def:
+            if node.op != ops.VARIABLE_HANDLE and node.op not in ops.TABLE_HANDLES:
+                found.callees.update(definitions.callees(node))
+            elif any(value.placeholder for value in node.attr.values()):
+                found.resources.add(None)
+            else:
+                attrs: dict[str, Any] = {
+                    key: node.attr.get(key, AttrValue()).s.decode(errors="replace")
+                    for key in ("container", "shared_name")
+                }
+                attrs["use_node_name_sharing"] = node.attr.get("use_node_name_sharing", AttrValue()).b
+                name = shared_name(node.op, attrs, Origin(self.definition.signature.name, node.name))
+                found.resources.update(() if name is None else [name])
+        return found
 
-@dataclass(frozen=True)
+
+@dataclass
 class Library:
     """Functions by name. A change is first worked out, so that it can be stored before it is applied."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
+    version: int = 0  # counts the changes
 
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
@@ -36,6 +68,16 @@ class Library:
 
     def find(self, name: str) -> FunctionDef:
         return self.entry(name).definition
+
+    def named_resources(self, name: str) -> set[str | None]:
+        """Returns the names of the variables and tables that a function or its callees may open."""
+        pending, seen, found = [name], {name}, set[str | None]()
+        while pending:
+            if (entry := self.entries.get(pending.pop())) is not None:
+                found |= entry.mentions.resources
+                pending += entry.mentions.callees - seen
+                seen |= entry.mentions.callees
+        return found
 
     def adding(
         self,
@@ -81,11 +123,23 @@ class Library:
         return {name: replace(self.entries[name], count=self.entries[name].count - 1)}
 
     def apply(self, changed: Mapping[str, Entry]) -> None:
+        self.version += 1
         for name, entry in changed.items():
             if entry.count:
                 self.entries[name] = entry
             else:
                 del self.entries[name]
+
+
+def shared_name(op: str, attrs: Attrs, origin: Origin) -> str | None:
+    """Returns the name of the variable or table that a node opens, or None if each call makes its own."""
+    name, container = attrs.get("shared_name", _ANONYMOUS), attrs.get("container", "")
+    if name == _ANONYMOUS:
+        return None
+    if not name and op != ops.VARIABLE_HANDLE:
+        # A table without a name belongs to its node.
+        name = origin.node if attrs["use_node_name_sharing"] else "/".join(origin)
+    return f"{container}/{name}" if container else str(name)
 
 
 def check_name(kind: str, name: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from fnmesh_protos.errors import failed_precondition
-from fnmesh_protos.tls import TLS
+from fnmesh_protos.transport.tls import TLS
 
 # Secrets travel in the environment, since every user of a machine can read its command lines.
 SECRET_VARIABLE = "FNMESH_LINK_SECRET"

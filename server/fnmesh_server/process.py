@@ -1,7 +1,8 @@
-"""The life of the coordinator's process: it starts workers, serves, and shuts down in good order."""
+"""The coordinator's process: it puts the parts together, starts workers, serves, and shuts down in order."""
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import logging
 import os
@@ -11,6 +12,8 @@ import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -20,20 +23,33 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from fnmesh_graph import plugins
-from fnmesh_protos import buffers, link, logs, rpc
+from fnmesh_protos import buffers, logs
 from fnmesh_protos.errors import Error, failed_precondition, invalid
-from fnmesh_protos.link import Security
 from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
+from fnmesh_protos.transport import link, rpc
+from fnmesh_protos.transport.link import Security
 from fnmesh_protos.tuning import tune_process
 from fnmesh_protos.v1 import mesh_pb2
-from fnmesh_server import launcher, limits
-from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.handlers import HealthChecks, TokenCheck, service_handler
-from fnmesh_server.intake import Intake
-from fnmesh_server.models import prediction
+from fnmesh_server import limits
+from fnmesh_server.api import prediction
+from fnmesh_server.api.admission import Admission
+from fnmesh_server.api.handlers import HealthChecks, TokenCheck, service_handler
+from fnmesh_server.api.leases import Leases
+from fnmesh_server.api.local_socket import LocalSocketServer
+from fnmesh_server.api.service import MeshService
+from fnmesh_server.api.session import Session
+from fnmesh_server.cluster.links import WorkerLinks
+from fnmesh_server.cluster.supervisor import Supervisor, launchers
+from fnmesh_server.coordinator import Coordinator, clock
+from fnmesh_server.journal.recovery import recover
+from fnmesh_server.journal.writer import JournalWriter
+from fnmesh_server.monitoring.call_stats import CallStats
 from fnmesh_server.monitoring.monitor import MONITOR, Monitor
-from fnmesh_server.service import MeshService
-from fnmesh_server.shortcut import Shortcuts
+from fnmesh_server.monitoring.profiling import Profiler
+from fnmesh_server.planning.cache import PlanCache
+from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.membership import Membership
+from fnmesh_server.transactions.core import Core
 from fnmesh_storage.files import Access, BlockCache
 from fnmesh_storage.journal import Journal
 
@@ -78,44 +94,61 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         loaded = plugins.load(settings.plugins)
         stack.callback(plugins.stop_coordinator)
         plugins.start_coordinator()
-        coordinator = Coordinator(Journal(Path(settings.state)) if settings.state else None, loaded)
-        if coordinator.recorder is not None:
-            stack.push_async_callback(coordinator.recorder.close)
-        intake = Intake(coordinator)
+        catalog, membership = Catalog(), Membership(version("fnmesh"), loaded)
+        journal = _open_journal(Path(settings.state), catalog) if settings.state else None
+        if journal is not None:
+            stack.push_async_callback(journal.close)
+        plans, profiler, stats = PlanCache(membership), Profiler(), CallStats()
+        core = Core(catalog, membership, plans, is_durable=journal is not None, clock=clock)
+        links, supervisor = WorkerLinks(core, journal, profiler.on_spans), Supervisor(membership)
         # Nobody watches a private mesh, so its calls do not pay for being counted.
-        monitor = Monitor(coordinator, intake, counts_calls=bool(settings.listen))
+        coordinator = Coordinator(
+            core, links, supervisor, journal, [profiler, stats] if settings.listen else [profiler]
+        )
+        admission = Admission(coordinator, catalog, stats.on_refusal if settings.listen else lambda *_: None)
+        monitor = Monitor(catalog, membership, journal, stats, admission.closing, lambda: admission.calls)
         page_line = ""
         if settings.http:
             from fnmesh_server.monitoring import web
 
-            url = await stack.enter_async_context(web.serving(settings, token, monitor))
+            url = await stack.enter_async_context(web.serving(settings, token, monitor, plans))
             page_line = f"status page at {url}\n"
-        link_address, secret = await _open_link(settings, folder, coordinator)
-        invitation = (
+        link_address, secret = await _listen_for_workers(settings, folder, links)
+        joining = (
             None
             if folder
             else mesh_pb2.JoinResponse(link_port=link.split_address(link_address)[1], secret=secret)
         )
-        launchers = await stack.enter_async_context(launcher.for_workers(settings, link_address, secret))
-        stack.push_async_callback(coordinator.cluster.stop)
+        own_workers = await stack.enter_async_context(launchers(settings, link_address, secret))
+        stack.push_async_callback(supervisor.stop)
+        stack.callback(links.stop)
+        leases = Leases(coordinator, catalog)
+        open_session = functools.partial(Session, coordinator, admission, leases)
+        local_socket = LocalSocketServer(open_session, admission.closing)
+        checks = HealthChecks(admission.closing)
         server = grpc.aio.server(
             interceptors=[TokenCheck(token)] if token else [], options=[*rpc.SERVER_OPTIONS, *_BACKLOG]
         )
-        shortcuts = Shortcuts(intake)
-        checks = HealthChecks(intake.closing)
+        mesh = MeshService(
+            coordinator,
+            catalog,
+            membership,
+            admission,
+            open_session,
+            profiler,
+            _access(settings),
+            local_socket.endpoint,
+            joining,
+        )
         _add_services(
-            server,
-            MeshService(coordinator, intake, _access(settings), shortcuts.invitation, invitation),
-            prediction.PredictionService(coordinator.catalog, intake),
-            monitor,
-            checks,
+            server, mesh, prediction.PredictionService(coordinator, catalog, admission), monitor, checks
         )
         address = _bind(server, settings, folder)
 
         async def start() -> None:
-            await coordinator.cluster.launch(launchers)
-            shortcuts.invitation.port = 0 if folder else link.split_address(address)[1]
-            await shortcuts.listen()
+            await supervisor.start(own_workers)
+            local_socket.endpoint.port = 0 if folder else link.split_address(address)[1]
+            await local_socket.listen()
             await server.start()
             for name in (
                 "",
@@ -131,15 +164,16 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         starting.add_done_callback(
             lambda _: stopping.set() if starting.cancelled() or starting.exception() else None
         )
-        keeping_time = asyncio.create_task(_keep_time(settings, coordinator, shortcuts, stopping))
+        ticks = [coordinator.tick, leases.tick, local_socket.tick, _memory_trimmer(admission)]
+        keeping_time = asyncio.create_task(keep_time(ticks, settings.parent, stopping))
         await stopping.wait()
         if not starting.cancel():
             starting.result()
             await checks.enter_graceful_shutdown()
-            intake.closing.set()
+            admission.closing.set()
             # A private mesh has lost its only client, so there is nothing to wait for.
             patience = 0 if settings.parent else limits.SHUTDOWN_SECONDS
-            finishing = asyncio.wait([asyncio.create_task(shortcuts.finish())], timeout=patience)
+            finishing = asyncio.wait([asyncio.create_task(local_socket.finish())], timeout=patience)
             await asyncio.gather(server.stop(patience), finishing)
         keeping_time.cancel()
 
@@ -174,7 +208,13 @@ def _private_folder() -> "tempfile.TemporaryDirectory[str]":
     )
 
 
-async def _open_link(settings: ServerSettings, folder: str, coordinator: Coordinator) -> tuple[str, bytes]:
+def _open_journal(folder: Path, catalog: Catalog) -> JournalWriter:
+    journal = Journal(folder)
+    recover(journal, catalog)
+    return JournalWriter(journal)
+
+
+async def _listen_for_workers(settings: ServerSettings, folder: str, links: WorkerLinks) -> tuple[str, bytes]:
     """Listens for workers, and returns the address and the secret that they need."""
     contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
     security = Security(secrets.token_bytes(32), *contexts)
@@ -184,7 +224,7 @@ async def _open_link(settings: ServerSettings, folder: str, coordinator: Coordin
         else link.join_address(link.split_address(settings.listen)[0], settings.link_port)
     )
     try:
-        address = await coordinator.cluster.listen(wanted, security)
+        address = await links.listen(wanted, security)
     except OSError as error:
         raise failed_precondition(
             f"cannot listen on {wanted}: {error.strerror}; choose another address"
@@ -241,18 +281,29 @@ def _bind(server: grpc.aio.Server, settings: ServerSettings, folder: str) -> str
     return address if folder else link.join_address(link.split_address(address)[0], port)
 
 
-async def _keep_time(
-    settings: ServerSettings, coordinator: Coordinator, shortcuts: Shortcuts, stopping: asyncio.Event
-) -> None:
-    intake, admitted, trimmed = shortcuts.intake, 0, 0
+def _memory_trimmer(admission: Admission) -> Callable[[], None]:
+    """Returns a tick that gives freed memory back to the system after a second without calls."""
+    admitted = trimmed = 0
+
+    def tick() -> None:
+        nonlocal admitted, trimmed
+        if admitted == admission.admitted != trimmed and not admission.calls:
+            trimmed = admitted
+            buffers.release_freed_memory()
+        admitted = admission.admitted
+
+    return tick
+
+
+async def keep_time(ticks: Sequence[Callable[[], None]], parent: int, stopping: asyncio.Event) -> None:
+    """Calls each of `ticks` once a second, and sets `stopping` if the process `parent` ends."""
     while True:
         for _ in range(round(1 / _POLL_SECONDS)):
             await asyncio.sleep(_POLL_SECONDS)
-            if settings.parent and os.getppid() != settings.parent:
+            if parent and os.getppid() != parent:
                 stopping.set()
-        coordinator.tick()
-        shortcuts.tick()
-        if admitted == intake.admitted != trimmed and not intake.calls:
-            trimmed = admitted
-            buffers.release_freed_memory()
-        admitted = intake.admitted
+        for tick in ticks:
+            try:
+                tick()
+            except Exception:  # or dead workers would go unnoticed from then on
+                log.exception("a periodic check failed")

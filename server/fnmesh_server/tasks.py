@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-import weakref
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -18,7 +17,7 @@ def on_thread(work: Callable[..., T], *args: object) -> "asyncio.Future[T]":
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
-    """Puts off a cancellation until the work is over."""
+    """Awaits the work, and puts off any cancellation until it is over."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
@@ -36,13 +35,3 @@ async def first_of(*waits: Awaitable[object]) -> None:
     finally:
         for task in tasks:
             task.cancel()
-
-
-class Turns:
-    """A lock for each key, which lasts for as long as anyone holds or awaits it."""
-
-    def __init__(self) -> None:
-        self._locks: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
-
-    def of(self, key: Hashable) -> asyncio.Lock:
-        return self._locks.setdefault(key, asyncio.Lock())

@@ -10,8 +10,8 @@ import numpy as np
 from fnmesh_graph import ops, portable
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_graph.plugins import make_node
-from fnmesh_protos import link
 from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
+from fnmesh_protos.transport import link
 from fnmesh_protos.v1.link_pb2 import Message
 
 NAME = "/job:worker/replica:0/task:0"

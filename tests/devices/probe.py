@@ -21,8 +21,8 @@ def define_kernels():
 
     from fnmesh_worker import devices
     from fnmesh_worker.kernels.registry import host_kernel, xla_kernel
-    from fnmesh_worker.kernels.rows import Rows
     from fnmesh_worker.store import Store
+    from fnmesh_worker.values.rows import EditedRows
 
     fetched = [0]
 
@@ -55,7 +55,9 @@ def define_kernels():
     def probe():
         """Variables are known by their shapes. `fetched` is the largest array to leave a GPU lately."""
         (store,) = (item for item in gc.get_objects() if type(item) is Store)
-        arrays = [state._base.array if isinstance(state, Rows) else state for state in store._states.values()]
+        arrays = [
+            state._base.array if isinstance(state, EditedRows) else state for state in store._states.values()
+        ]
         report = {
             "arrays": {str(array.shape): locate(array) for array in arrays},
             "fetched": max(fetched),

@@ -15,10 +15,10 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from fnmesh_worker.devices import DEVICE, Device
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.onnx_piece import OnnxPiece
-from fnmesh_worker.execution.padding import with_padding
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.routine import CONTROL, Control, Routine
-from fnmesh_worker.execution.xla_piece import XlaPiece
+from fnmesh_worker.execution.xla.padding import with_padding
+from fnmesh_worker.execution.xla.piece import XlaPiece
 from fnmesh_worker.kernels import load_all
 from fnmesh_worker.kernels.registry import KERNELS, shape_rule
 from tests.traced import assert_close, library_of
@@ -34,7 +34,7 @@ def _array(tensor):
 class Direct:
     """A function whose variables, if it has any, keep the values that they had when it was traced."""
 
-    def __init__(self, function, *specs, paced=False, engine=None, on_gpu=False):
+    def __init__(self, function, *specs, budgeted=False, engine=None, on_gpu=False):
         """`engine` may be "xla", which takes all shapes for fixed ones, or "onnx".
 
         With `on_gpu`, the engines are chosen and batches padded as for a GPU, although the CPU computes.
@@ -55,7 +55,7 @@ class Direct:
         variation = Variation.ARGUMENTS if engine == "onnx" else variation
         graph = resolved.graph if engine == "xla" else mark_varying(resolved.graph, RULES, variation)
         self._device = Device(is_gpu=on_gpu)
-        self._program = Program(graph, paced=paced)
+        self._program = Program(graph, budgeted=budgeted)
         self._run = with_padding(graph, self._device, self._program) if on_gpu else self._program
 
     def __call__(self, *args, control=None):
@@ -101,7 +101,8 @@ class Direct:
     def loops(self):
         """For each outermost loop: whether compiled code took all of its steps so far."""
         return [
-            len(loop._variants) > 0 and loop._on_host.cache_info().currsize == 0 for loop in self._steps(Loop)
+            len(loop._compiled_for) > 0 and loop._on_host.cache_info().currsize == 0
+            for loop in self._steps(Loop)
         ]
 
 

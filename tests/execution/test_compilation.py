@@ -10,7 +10,7 @@ import tensorflow as tf
 from fnmesh_graph import ops
 from fnmesh_protos.errors import Error
 from fnmesh_worker.execution import compiled
-from fnmesh_worker.execution.compiled import Variants
+from fnmesh_worker.execution.compiled import CompileCache
 from tests.execution.direct import Direct, checked
 from tests.kernels.oracle import integers, normal, uniform
 from tests.traced import assert_matches_tensorflow
@@ -111,7 +111,7 @@ def test_a_host_op_on_known_floats_is_folded_into_compiled_code():
         return long_chain(x) * tf.reduce_sum(tf.unique(tf.floor(tf.range(200.0) / 50)).y)
 
     for function in (pick, scale):
-        assert [len(piece._variants) for piece in checked(function, normal(100)).pieces] == [1]
+        assert [len(piece._compiled_for) for piece in checked(function, normal(100)).pieces] == [1]
 
 
 def test_a_random_op_without_seed_attributes_draws_anew_in_compiled_code():
@@ -120,7 +120,7 @@ def test_a_random_op_without_seed_attributes_draws_anew_in_compiled_code():
 
     direct = Direct(draw, VECTOR, engine="xla")
     assert not np.array_equal(direct(normal(2))[1], direct(normal(2))[1])
-    assert [len(piece._variants) for piece in direct.pieces] == [1]
+    assert [len(piece._compiled_for) for piece in direct.pieces] == [1]
 
 
 @pytest.mark.parametrize("op", [lambda x: tf.image.resize(x, [9, 9]), lambda x: tf.image.adjust_hue(x, 0.1)])
@@ -128,14 +128,14 @@ def test_only_large_images_go_to_xla(op):
     direct = Direct(op, tf.TensorSpec([1, None, None, 3]), engine="xla")
     for side, count in [(8, 0), (200, 1)]:
         direct.check(uniform(1, side, side, 3))
-        assert sum(len(piece._variants) for piece in direct.pieces) == count
+        assert sum(len(piece._compiled_for) for piece in direct.pieces) == count
 
 
 def test_small_work_on_shapes_that_follow_the_data_is_not_compiled():
     direct = Direct(lambda x: long_chain(tf.boolean_mask(x, x > 0)), VECTOR)
     for length in range(5):
         direct.check(normal(length))
-    assert sum(len(piece._variants) for piece in direct.pieces) == 0
+    assert sum(len(piece._compiled_for) for piece in direct.pieces) == 0
 
 
 def test_the_variants_of_a_piece_are_bounded_and_the_least_recent_goes(monkeypatch):
@@ -144,19 +144,19 @@ def test_the_variants_of_a_piece_are_bounded_and_the_least_recent_goes(monkeypat
     for length in [1, 2, 3, 1, 4, 5]:
         direct.check(normal(length))
     (piece,) = direct.pieces
-    assert list(piece._variants._entries) == [((1,),), ((4,),), ((5,),)]
+    assert list(piece._compiled_for._entries) == [((1,),), ((4,),), ((5,),)]
 
 
 def test_the_variants_of_a_worker_are_bounded_and_go_with_their_owner(monkeypatch):
     gc.collect()
-    monkeypatch.setattr(Variants, "_uses", type(Variants._uses)())
+    monkeypatch.setattr(CompileCache, "_uses", type(CompileCache._uses)())
     monkeypatch.setattr(compiled, "MAX_COMPILED", 3)
-    first, second = Variants(), Variants()
+    first, second = CompileCache(), CompileCache()
     for variants, key in [(first, "a"), (first, "b"), (second, "a"), (second, "b")]:
         assert variants.get(key, key.upper) == key.upper()
     assert (list(first._entries), len(second)) == (["b"], 2)
     del variants, second
-    assert len(Variants._uses) == 1
+    assert len(CompileCache._uses) == 1
 
 
 def test_a_function_that_must_compile_runs_with_its_loops_branches_and_gradients():

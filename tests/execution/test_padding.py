@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from fnmesh_protos.errors import Error
 from fnmesh_worker.counters import TOTALS
-from fnmesh_worker.execution.padding import padded_size
+from fnmesh_worker.execution.xla.padding import padded_size
 from tests.execution.direct import Direct
 
 ROWS = tf.TensorSpec([None, 6])

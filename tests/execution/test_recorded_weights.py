@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from fnmesh_worker.tensor_lists import TensorList
+from fnmesh_worker.values.tensor_lists import TensorList
 from tests.execution.direct import Direct, checked
 from tests.kernels.oracle import normal
 

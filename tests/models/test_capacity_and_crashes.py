@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import fnmesh
-from fnmesh_server.placement.packing import pack
+from fnmesh_server.planning.bin_packing import pack
 from tests.models.support import memory_used, scale_of, wait_until
 from tests.storage.support import fails
 

@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 import fnmesh
 from fnmesh import op
-from fnmesh_protos import rpc
+from fnmesh_protos.transport import rpc
 from tests.functions import unary
 from tests.monitoring.support import WORKERS, Watched
 from tests.server.functions import ONE, Accounts, move_through_gate, register

@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
-from fnmesh_server.catalog import Catalog
-from fnmesh_server.monitoring.census import take_census
+from fnmesh_server.monitoring.inventory import take_census
+from fnmesh_server.state.catalog import Catalog
 from tests.functions import function, node, unary
 from tests.models.conftest import doubler  # noqa: F401
 from tests.monitoring.support import WORKERS, program

@@ -2,7 +2,7 @@
 
 import struct
 
-from fnmesh_protos import wire
+from fnmesh_protos.transport import wire
 
 WHOLE, OPEN, CHUNK, DROP = range(4)
 

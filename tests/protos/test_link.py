@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import uvloop
 
-from fnmesh_protos import link, tensors, wire
+from fnmesh_protos import tensors
 from fnmesh_protos.errors import Error
-from fnmesh_protos.link import Security
+from fnmesh_protos.transport import link, wire
+from fnmesh_protos.transport.link import Security
 from fnmesh_protos.v1.link_pb2 import Hello, Message
 from fnmesh_protos.values import Composite
 from tests.mutation import mutate_bytes

@@ -5,8 +5,8 @@ import threading
 
 import numpy as np
 
-from fnmesh_protos import shared_memory
-from fnmesh_protos.chunks import Assembler, Packer
+from fnmesh_protos.transport import shared_memory
+from fnmesh_protos.transport.chunks import Assembler, Packer
 from tests.functions import fails
 
 
@@ -37,7 +37,7 @@ def test_a_pool_lends_only_so_much():
 def test_a_forked_child_has_segments_of_its_own():
     program = """
 import os
-from fnmesh_protos.shared_memory import POOL
+from fnmesh_protos.transport.shared_memory import POOL
 POOL.give_back(segment := POOL.take(5000))
 if not os.fork():
     print(POOL.take(5000).reference != segment.reference, flush=True)

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from fnmesh_protos import dtypes, literals, tensors, wire
-from fnmesh_protos.chunks import Assembler, Packer
+from fnmesh_protos import dtypes, literals, tensors
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
+from fnmesh_protos.transport import wire
+from fnmesh_protos.transport.chunks import Assembler, Packer
 from fnmesh_protos.values import Composite
 from tests.functions import fails
 

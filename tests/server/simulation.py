@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from fnmesh_protos.errors import exhausted, invalid, unavailable
 from fnmesh_server import limits
-from fnmesh_server.scheduler import Abort, Commit, Dispatch, Prepare, Record, Refuse, Scheduler
+from fnmesh_server.transactions.core import Abort, Commit, Dispatch, Prepare, Record, Refuse, Scheduler
 
 WORKERS = ("w0", "w1", "w2")
 VARIABLES = [(worker, index) for worker in WORKERS for index in range(2)]

@@ -12,7 +12,8 @@ import pytest
 import fnmesh
 from fnmesh import op
 from fnmesh.connection import MESH
-from fnmesh_protos import rpc, tensors
+from fnmesh_protos import tensors
+from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_protos.v1.link_pb2 import Done, Hello, Message
 from tests.mutation import mutate_bytes, mutate_fields

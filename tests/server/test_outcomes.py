@@ -1,8 +1,8 @@
 import numpy as np
 
 from fnmesh_server import limits
-from fnmesh_server.calls import Reply
-from fnmesh_server.outcomes import Outcomes
+from fnmesh_server.state.outcomes import Outcomes
+from fnmesh_server.transactions.operations import Reply
 
 
 def test_past_the_limit_an_outcome_keeps_only_the_fact_that_it_took_effect():

@@ -4,8 +4,8 @@ import pytest
 
 from fnmesh_protos.errors import invalid
 from fnmesh_server import limits
-from fnmesh_server.locks import Locks
-from fnmesh_server.scheduler import Prepare, Refuse, Scheduler
+from fnmesh_server.transactions.core import Prepare, Refuse, Scheduler
+from fnmesh_server.transactions.locks import Locks
 from tests.server.simulation import Simulation
 
 SEEDS, STEPS = 100, 1000

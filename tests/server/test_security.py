@@ -12,8 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import fnmesh
 from fnmesh import op
 from fnmesh.connection import MESH
-from fnmesh_protos import link, rpc
-from fnmesh_protos.link import Security
+from fnmesh_protos.transport import link, rpc
+from fnmesh_protos.transport.link import Security
 from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_protos.v1.link_pb2 import Join, Message
 from tests.server.certificates import Authority, flags

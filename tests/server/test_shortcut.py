@@ -10,7 +10,7 @@ import pytest
 
 import fnmesh
 from fnmesh.connection import MESH
-from fnmesh_protos import shortcut
+from fnmesh_protos.transport import local_socket
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, OpenShortcutRequest, ServerFrame
 from tests.faults.proxy import Proxy
 from tests.server.functions import Accounts, move, move_through_gate, register
@@ -83,7 +83,7 @@ def test_a_client_behind_a_proxy_stays_behind_it(server):
 
 def answer_to(name, *parts):
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(shortcut.address_of(name))
+        connection.connect(local_socket.address_of(name))
         connection.sendall(b"".join(parts))
         try:
             return connection.recv(1 << 16)
@@ -94,7 +94,7 @@ def answer_to(name, *parts):
 def test_it_needs_the_secret_and_survives_bad_frames(mesh):
     invitation = mesh._connection.request(MESH["OpenShortcut"], OpenShortcutRequest())
     frame = ClientFrame(call=CallRequest(function="absent")).SerializeToString()
-    assert answer_to(invitation.name, bytes(32), shortcut.LENGTH.pack(len(frame)), frame) == b""
+    assert answer_to(invitation.name, bytes(32), local_socket.LENGTH.pack(len(frame)), frame) == b""
     for raw, problem in ((frame, "absent"), (b"\xff" * 9, "not a fnmesh.v1.ClientFrame")):
-        answer = answer_to(invitation.name, invitation.secret, shortcut.LENGTH.pack(len(raw)), raw)
-        assert problem in ServerFrame.FromString(answer[shortcut.LENGTH.size :]).failure.message
+        answer = answer_to(invitation.name, invitation.secret, local_socket.LENGTH.pack(len(raw)), raw)
+        assert problem in ServerFrame.FromString(answer[local_socket.LENGTH.size :]).failure.message

@@ -13,9 +13,10 @@ from typing import Any
 from google.protobuf import json_format
 
 from fnmesh_graph import definitions, ops, plugins, signatures
-from fnmesh_protos import model_files, rpc
+from fnmesh_protos import model_files
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary, NodeDef
+from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import ModelInfo
 from fnmesh_storage import model_functions
 from fnmesh_storage.files import Access

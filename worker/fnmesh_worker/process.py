@@ -16,10 +16,11 @@ import grpc
 import uvloop
 
 from fnmesh_graph import limits, plugins
-from fnmesh_protos import link, logs, rpc
+from fnmesh_protos import logs
 from fnmesh_protos.errors import Error, failed_precondition, unavailable
-from fnmesh_protos.link import Security
 from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
+from fnmesh_protos.transport import link, rpc
+from fnmesh_protos.transport.link import Security
 from fnmesh_protos.tuning import tune_process
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1.link_pb2 import Join, Kernel, Message
@@ -124,7 +125,7 @@ async def _serve(
         ],
     )
     uplink.send(Message(join=join))
-    beating = asyncio.create_task(worker.beat(uplink))
+    beating = asyncio.create_task(worker.send_heartbeats(uplink))
     refusal = await worker.ended
     beating.cancel()
     # Threads may be deep in compiled code, so the process is replaced or ended, not unwound.

@@ -22,7 +22,7 @@ class Profile:
         self._lock = threading.Lock()
         self._spans: list[Spans.Span] = []
         self._counts: Counter[str] = Counter()
-        self._rest: dict[tuple[str, str], tuple[int, Spans.Span]] = {}
+        self._backoff: dict[tuple[str, str], tuple[int, Spans.Span]] = {}
 
     def add(self, category: str, name: str, began: float, device: str = "", size: int = 0) -> None:
         """Records a span that ends now. `began` is from `time.perf_counter`."""
@@ -39,17 +39,17 @@ class Profile:
             if self._counts[category] <= MAX_SPANS:
                 self._spans.append(span)
                 return
-            count, total = self._rest.get((category, device), (0, span))
+            count, total = self._backoff.get((category, device), (0, span))
             if count:
                 total.seconds += span.seconds
                 total.bytes += span.bytes
             total.name = f"{count + 1:,} more, added up"
-            self._rest[category, device] = count + 1, total
+            self._backoff[category, device] = count + 1, total
 
     def spans(self) -> Spans:
         with self._lock:
             return Spans(
-                attempt=self._attempt, spans=[*self._spans, *(total for _, total in self._rest.values())]
+                attempt=self._attempt, spans=[*self._spans, *(total for _, total in self._backoff.values())]
             )
 
 

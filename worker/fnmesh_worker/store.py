@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from fnmesh_protos import buffers, dtypes, shared_memory
+from fnmesh_protos import buffers, dtypes
 from fnmesh_protos.errors import exhausted
 from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport import shared_memory
 from fnmesh_protos.v1.link_pb2 import Done
 from fnmesh_protos.values import Composite, Portable
-from fnmesh_worker import opaque
 from fnmesh_worker.devices import HOST, Device
-from fnmesh_worker.kernels.filling import Filling
-from fnmesh_worker.kernels.rows import Rows
-from fnmesh_worker.opaque import MISSING, Editable, Opaque
+from fnmesh_worker.values import opaque
+from fnmesh_worker.values.filling import Filling
+from fnmesh_worker.values.opaque import MISSING, Editable, Opaque
+from fnmesh_worker.values.rows import EditedRows
 
 _QUICK_COPY_BYTES = 1 << 20
 
@@ -128,16 +129,16 @@ def _needs_own_memory(array: Tensor) -> bool:
 
 
 def is_slow_to_store(state: Any, is_for_xla: bool) -> bool:
-    if isinstance(state, Rows):
+    if isinstance(state, EditedRows):
         return not state.commits_in_place
     if isinstance(state, np.ndarray) and not (is_for_xla or state.dtype == dtypes.STRING):
         return state.nbytes > _QUICK_COPY_BYTES and _needs_own_memory(state)
     return isinstance(state, np.ndarray | Filling) and state.nbytes > _QUICK_COPY_BYTES
 
 
-def is_astray(state: Any, device: Device) -> bool:
+def is_on_wrong_device(state: Any, device: Device) -> bool:
     """Whether a state is not yet on its device, as after a restore."""
-    if isinstance(state, Rows):
+    if isinstance(state, EditedRows):
         return device.is_gpu and not state.on_gpu
     if isinstance(state, np.ndarray):
         return device.is_gpu and state.dtype != dtypes.STRING

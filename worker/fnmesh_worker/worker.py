@@ -7,22 +7,23 @@ import os
 import time
 from typing import Any, TypeAlias
 
-from fnmesh_protos import buffers, rpc
+from fnmesh_protos import buffers
 from fnmesh_protos.errors import Error
-from fnmesh_protos.link import Link, Security
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.transport.link import Link, Security
 from fnmesh_protos.v1.link_pb2 import Failed, Message, Run, Spans, Transfer
 from fnmesh_protos.values import Portable
-from fnmesh_worker import opaque
-from fnmesh_worker.attempt import Attempt, PeerLostError, peer_lost, when_sent
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import Device
 from fnmesh_worker.failures import as_error
-from fnmesh_worker.kernels.registry import variable_value
-from fnmesh_worker.peers import Peers
+from fnmesh_worker.plans.attempt import Attempt, PeerLostError, peer_lost, when_sent
+from fnmesh_worker.plans.peers import Peers
+from fnmesh_worker.plans.worker_plan import WorkerPlan
 from fnmesh_worker.profile import Profile
-from fnmesh_worker.share import Share
-from fnmesh_worker.store import Store, describe, is_astray, is_slow_to_store, storable
+from fnmesh_worker.store import Store, describe, is_on_wrong_device, is_slow_to_store, storable
 from fnmesh_worker.threads import on_thread
+from fnmesh_worker.values import opaque
+from fnmesh_worker.values.opaque import variable_value
 
 _HEARTBEAT_SECONDS = 1
 # If a peer has died, the coordinator should learn it first hand, and so give the better error.
@@ -39,12 +40,14 @@ class Worker:
     def __init__(self, security: Security, coordinator_host: str, memory_limit: int) -> None:
         self.name = ""
         self.is_retired = False
-        self.peers = Peers(security, coordinator_host, self._on_transfer, self._on_peer_lost)
+        self.peers = Peers(
+            security, coordinator_host, self._on_transfer, self.on_values_lost, self._on_peer_lost
+        )
         # Ends with None when the link closes, or with the coordinator's refusal.
         self.ended: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
         self._store = Store(memory_limit)
         self._working_limit = memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        self._plans: dict[int, asyncio.Future[Share]] = {}
+        self._plans: dict[int, asyncio.Future[WorkerPlan]] = {}
         self._attempts: dict[int, Attempt] = {}
         # Messages may overtake each other, so some arrive for attempts that are over.
         self._over: set[int] = set()
@@ -52,7 +55,7 @@ class Worker:
         self._was_busy = self._holds_garbage = False
         self._link: Link
 
-    async def beat(self, link: Link) -> None:
+    async def send_heartbeats(self, link: Link) -> None:
         """Tells the coordinator that the worker is alive, and gives memory back in a quiet second."""
         idle_for = 0
         while not link.closed:
@@ -79,7 +82,7 @@ class Worker:
             case "abort":
                 self._abort(message.abort)
             case "install":
-                self._plans[message.install.plan] = on_thread(Share, message.install)
+                self._plans[message.install.plan] = on_thread(WorkerPlan, message.install)
             case "forget":
                 self._plans.pop(message.forget, None)
                 self._was_busy = self._holds_garbage = True
@@ -98,6 +101,12 @@ class Worker:
                 link.finish()
             case "refusal":
                 self.ended.set_result(rpc.from_failure(message.refusal))
+
+    def on_values_lost(self, link: Link, message: Message, error: Error) -> None:
+        if message.HasField("restore"):
+            link.close()  # it must not come up without one of its variables
+        elif attempt := self._attempt(message.run.attempt or message.transfer.attempt):
+            self._fail(attempt, error)
 
     def on_close(self, link: Link) -> None:
         if not self.ended.done():
@@ -131,36 +140,38 @@ class Worker:
             self._link.send(Message(spans=Spans(attempt=order.attempt)))
 
     async def _run(
-        self, attempt: Attempt, order: Run, plan: "asyncio.Future[Share]", tensors: list[Portable]
+        self, attempt: Attempt, order: Run, plan: "asyncio.Future[WorkerPlan]", tensors: list[Portable]
     ) -> None:
         try:
-            share = plan.result() if plan.done() else await asyncio.shield(plan)
+            worker_plan = plan.result() if plan.done() else await asyncio.shield(plan)
             if order.only_prepare:
-                await on_thread(share.prepare, [*map(self._store.get, order.resources)], attempt.control)
+                await on_thread(
+                    worker_plan.prepare, [*map(self._store.get, order.resources)], attempt.control
+                )
                 return self._finish(attempt, ([], [], {}), time.perf_counter())
             inputs = [*map(opaque.from_portable, tensors), *map(self._store.get, order.resources)]
-            for position, device in share.homes.items():
-                if position >= len(tensors) and is_astray(inputs[position], device):
-                    inputs[position] = await self._bring_home(
+            for position, device in worker_plan.homes.items():
+                if position >= len(tensors) and is_on_wrong_device(inputs[position], device):
+                    inputs[position] = await self._move_to_device(
                         order.resources[position - len(tensors)], device
                     )
-            results, new_states = await share(inputs, attempt)
+            results, new_states = await worker_plan(inputs, attempt)
             writes: list[_Write] = []
-            is_slow = share.uses_gpu
-            for (position, device), state in zip(share.written, new_states):
+            is_slow = worker_plan.uses_gpu
+            for (position, device), state in zip(worker_plan.written, new_states):
                 if state is not inputs[len(tensors) + position]:
                     writes.append((order.resources[position], state, device))
-                    is_slow = is_slow or is_slow_to_store(state, share.is_for_xla)
+                    is_slow = is_slow or is_slow_to_store(state, worker_plan.is_for_xla)
             began = time.perf_counter()
             if is_slow:
-                packed = await on_thread(self._pack, order, results, writes, share.is_for_xla)
+                packed = await on_thread(self._pack, order, results, writes, worker_plan.is_for_xla)
             else:
-                packed = self._pack(order, results, writes, share.is_for_xla)
+                packed = self._pack(order, results, writes, worker_plan.is_for_xla)
             self._finish(attempt, packed, began)
         except Exception as exception:
             self._fail(attempt, as_error(exception))
 
-    async def _bring_home(self, resource: int, device: Device) -> Any:
+    async def _move_to_device(self, resource: int, device: Device) -> Any:
         state = self._store.get(resource)
         self._store.move(resource, state, await on_thread(device.put, variable_value(state)))
         return self._store.get(resource)

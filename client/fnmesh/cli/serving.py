@@ -12,9 +12,9 @@ import typer
 from fnmesh.cli.common import Memory, Plugins, parse_size
 from fnmesh.cli.options import DEFAULT_ADDRESS, TLS_PANEL, TlsFiles, with_group
 from fnmesh_graph import devices
-from fnmesh_protos import link
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.settings import ServerSettings, WorkerSettings
+from fnmesh_protos.transport import link
 
 app = typer.Typer()
 

@@ -16,10 +16,10 @@ from fnmesh.cli.common import AsJson, Plugins, output, print_json
 from fnmesh.tables import plain, table
 from fnmesh_graph import graph_defs
 from fnmesh_graph.graph_defs.conversion import PLACEHOLDERS
-from fnmesh_protos import rpc
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.settings import module_command
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import Failure, ModelInfo
 
 app = typer.Typer()

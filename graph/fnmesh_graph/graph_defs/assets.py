@@ -4,7 +4,7 @@ from collections.abc import Set
 from dataclasses import replace
 
 from fnmesh_graph.graph import Ref
-from fnmesh_graph.graph_defs.nodes import Node, origins
+from fnmesh_graph.graph_defs.nodes import ImportedNode, origins
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_graph.table_ops import INITIALIZE_FROM_TEXT
 from fnmesh_protos.errors import unimplemented
@@ -28,7 +28,7 @@ def read_from_contents(cut: Cut, assets: Set[Ref]) -> Cut:
         *(read.output for read in reads if holds_asset.get(found.get(read.inputs[0], read.inputs[0]))),
     }
 
-    def rewritten(node: Node) -> Node:
+    def rewritten(node: ImportedNode) -> ImportedNode:
         if (path := found.get(node.inputs[1], node.inputs[1])) not in contents:
             raise unimplemented(
                 f"the table reads the file named by {path.name!r}, which is not an asset, and a graph may "

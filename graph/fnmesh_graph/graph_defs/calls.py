@@ -7,7 +7,7 @@ from fnmesh_graph import definitions, limits, ops, signatures
 from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import selection
 from fnmesh_graph.graph_defs.catalog import Catalog
-from fnmesh_graph.graph_defs.nodes import ARG, Node, type_list, typed
+from fnmesh_graph.graph_defs.nodes import ARG, ImportedNode, type_list, typed
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos.errors import Error, exhausted, invalid
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
@@ -34,7 +34,7 @@ class _Reader:
         self._catalog = catalog
         self._written = {node.name: node for node in function.node_def}
         self._args = {
-            arg.name: Node(arg.name, ARG, attrs={"T": typed(arg.type)})
+            arg.name: ImportedNode(arg.name, ARG, attrs={"T": typed(arg.type)})
             for arg in function.signature.input_arg
         }
         self._outputs: dict[str, dict[str, list[Ref]]] = {}
@@ -52,7 +52,7 @@ class _Reader:
         selection.check(cut, self._catalog)
         return cut
 
-    def _find(self, name: str) -> Node | None:
+    def _find(self, name: str) -> ImportedNode | None:
         if name in self._args:
             return None
         node = self._bare(name)
@@ -60,7 +60,7 @@ class _Reader:
         inputs = tuple(ref for text in texts if text[:1] != "^" for ref in self._refs(text))
         return replace(node, inputs=inputs, after=tuple(text[1:] for text in texts if text[:1] == "^"))
 
-    def _bare(self, name: str) -> Node:
+    def _bare(self, name: str) -> ImportedNode:
         if name not in self._written:
             raise invalid(f"{name!r} names no node or argument of the function")
         return self._catalog.node(self._written[name])
@@ -92,7 +92,7 @@ class _Inliner:
         self._leads: dict[str, bool] = {}
         self._count = 0
 
-    def expand(self, call: Node, callers: tuple[str, ...]) -> Iterator[Node]:
+    def expand(self, call: ImportedNode, callers: tuple[str, ...]) -> Iterator[ImportedNode]:
         name = self._catalog.attr(call, "f").func.name if call.op in ops.CALLS else call.op
         if not self._catalog.is_function(name) or name in callers or not self._is_wanted(name, 0):
             yield call
@@ -108,7 +108,7 @@ class _Inliner:
         def moved(ref: Ref) -> Ref:
             return passed.get(ref.name) or Ref(f"{call.name}:{ref.name}", ref.output)
 
-        start = Node(f"{call.name}::start", "NoOp", after=call.after)
+        start = ImportedNode(f"{call.name}::start", "NoOp", after=call.after)
         yield start
         for node in body.nodes:
             inner = replace(

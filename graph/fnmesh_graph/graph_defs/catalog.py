@@ -6,7 +6,7 @@ from typing import NamedTuple
 from google.protobuf import text_format
 
 from fnmesh_graph import attrs, signatures, table_ops
-from fnmesh_graph.graph_defs.nodes import ARG, Node
+from fnmesh_graph.graph_defs.nodes import ARG, ImportedNode
 from fnmesh_graph.library import no_kernels
 from fnmesh_protos.errors import invalid, not_found
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, NodeDef, OpDef
@@ -28,7 +28,7 @@ _PRIVATE_OPS = {
 }
 
 
-class Slot(NamedTuple):
+class OutputSlot(NamedTuple):
     """One tensor among a node's inputs or outputs."""
 
     arg: OpDef.ArgDef
@@ -72,12 +72,12 @@ class Catalog:
         self._adapt(copy, "")
         return copy
 
-    def node(self, written: NodeDef) -> Node:
+    def node(self, written: NodeDef) -> ImportedNode:
         """A node without its edges."""
         dropped = ("_output_shapes", "_class") if self._clear_devices else ("_output_shapes",)
         kept = {name: written.attr[name] for name in written.attr if name not in dropped}
         device = "" if self._clear_devices else written.device
-        return Node(written.name, written.op, attrs=kept, device=device)
+        return ImportedNode(written.name, written.op, attrs=kept, device=device)
 
     def _adapt(self, node: NodeDef, function: str) -> None:
         if self._clear_devices:
@@ -103,7 +103,7 @@ class Catalog:
     def knows(self, op: str) -> bool:
         return signatures.is_op(op) or op in _PRIVATE_OPS or op in self._written
 
-    def signature(self, node: Node) -> OpDef:
+    def signature(self, node: ImportedNode) -> OpDef:
         if node.op in _PRIVATE_OPS:
             return _PRIVATE_OPS[node.op]
         if signatures.is_op(node.op):
@@ -112,7 +112,7 @@ class Catalog:
             raise no_kernels({node.op: node.name})
         return self._written[node.op].signature
 
-    def attr(self, node: Node, name: str) -> AttrValue:
+    def attr(self, node: ImportedNode, name: str) -> AttrValue:
         if name in node.attrs:
             return node.attrs[name]
         for declared in self.signature(node).attr:
@@ -120,14 +120,14 @@ class Catalog:
                 return declared.default_value
         raise not_found(f"{node.op} needs the attribute {name!r}; set it").at(node=node.name)
 
-    def inputs(self, node: Node) -> list[Slot]:
+    def inputs(self, node: ImportedNode) -> list[OutputSlot]:
         return self._slots(node, self.signature(node).input_arg)
 
-    def outputs(self, node: Node) -> list[Slot]:
+    def outputs(self, node: ImportedNode) -> list[OutputSlot]:
         return self._slots(node, self.signature(node).output_arg)
 
-    def _slots(self, node: Node, args: Iterable[OpDef.ArgDef]) -> list[Slot]:
-        slots: list[Slot] = []
+    def _slots(self, node: ImportedNode, args: Iterable[OpDef.ArgDef]) -> list[OutputSlot]:
+        slots: list[OutputSlot] = []
         for arg in args:
             if arg.type_list_attr:
                 numbers = list(self.attr(node, arg.type_list_attr).list.type)
@@ -137,7 +137,7 @@ class Catalog:
                     limit = signatures.MAX_LIST_LENGTH
                     raise invalid(f"{arg.number_attr} is {count}; it must be 0 to {limit}").at(node=node.name)
                 numbers = [self.attr(node, arg.type_attr).type if arg.type_attr else arg.type] * count
-            slots += (Slot(arg, i, number % _REF_OFFSET) for i, number in enumerate(numbers))
+            slots += (OutputSlot(arg, i, number % _REF_OFFSET) for i, number in enumerate(numbers))
         return slots
 
 

@@ -4,14 +4,14 @@ from collections.abc import Set
 
 from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import assets, calls, refs, selection, upgrades
-from fnmesh_graph.graph_defs.arrays import lower_arrays
-from fnmesh_graph.graph_defs.branches import lower_branches
 from fnmesh_graph.graph_defs.catalog import Catalog
-from fnmesh_graph.graph_defs.loops import lower_loops
+from fnmesh_graph.graph_defs.control_flow.arrays import lower_arrays
+from fnmesh_graph.graph_defs.control_flow.branches import lower_branches
+from fnmesh_graph.graph_defs.control_flow.loops import lower_loops
+from fnmesh_graph.graph_defs.control_flow.regions import assign_regions
+from fnmesh_graph.graph_defs.control_flow.stacks import lower_stacks
 from fnmesh_graph.graph_defs.nodes import ENTERS, SWITCHES
-from fnmesh_graph.graph_defs.regions import assign_regions
 from fnmesh_graph.graph_defs.selection import Cut
-from fnmesh_graph.graph_defs.stacks import lower_stacks
 from fnmesh_graph.graph_defs.writer import Writer
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tf.graph_pb2 import FunctionDef

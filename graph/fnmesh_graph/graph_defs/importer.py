@@ -10,7 +10,7 @@ from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import conversion, restores, selection
 from fnmesh_graph.graph_defs.catalog import Catalog
 from fnmesh_graph.graph_defs.conversion import PLACEHOLDERS
-from fnmesh_graph.graph_defs.nodes import ARG, Node, typed
+from fnmesh_graph.graph_defs.nodes import ARG, ImportedNode, typed
 from fnmesh_graph.graph_defs.restores import SavedTensor
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_graph.library import no_kernels
@@ -72,7 +72,7 @@ class Importer:
         for position, node in enumerate(graph_def.node):
             if self._positions.setdefault(node.name, position) != position:
                 raise invalid(f"the graph has two nodes named {node.name!r}; give each its own name")
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, ImportedNode] = {}
         self._modern: dict[str, tuple[list[FunctionDef], list[str]]] = {}
 
     def cut(
@@ -103,7 +103,7 @@ class Importer:
         return steps
 
     def _select(self, inputs: Sequence[str], outputs: Sequence[str], targets: Sequence[str]) -> Cut:
-        fed: dict[Ref, Node] = {}
+        fed: dict[Ref, ImportedNode] = {}
         for text in inputs:
             if (ref := self._tensor(text)) in fed:
                 raise invalid(f"{text!r} is among the inputs twice; name it once")
@@ -115,7 +115,7 @@ class Importer:
         def source(ref: Ref) -> Ref:
             return fed[ref].output if ref in fed else ref
 
-        def find(name: str) -> Node | None:
+        def find(name: str) -> ImportedNode | None:
             if name in args:
                 return None
             node = self._node(name)
@@ -131,7 +131,7 @@ class Importer:
         selection.check(cut, self._catalog)
         return cut
 
-    def _node(self, name: str) -> Node:
+    def _node(self, name: str) -> ImportedNode:
         if name not in self._nodes:
             written = self._catalog.adapted(self._graph.node[self._positions[name]])
             try:
@@ -155,7 +155,7 @@ class Importer:
             raise selection.missing_output(ref, count)
         return ref
 
-    def _argument(self, ref: Ref) -> Node:
+    def _argument(self, ref: Ref) -> ImportedNode:
         node = self._node(ref.name)
         attrs = {"T": typed(self._catalog.outputs(node)[ref.output].dtype)}
         if node.op in _FEEDABLE and "shape" in node.attrs:
@@ -163,7 +163,7 @@ class Importer:
             is_old = (self._graph.versions.producer or self._graph.version) <= _LAST_WITH_AMBIGUOUS_SCALARS
             if shape.dim or not (shape.unknown_rank or (is_old and node.op == "Placeholder")):
                 attrs["shape"] = node.attrs["shape"]
-        return Node(f"{ref.name}:{ref.output}", ARG, attrs=attrs)
+        return ImportedNode(f"{ref.name}:{ref.output}", ARG, attrs=attrs)
 
     def _library(self, own: Sequence[FunctionDef]) -> FunctionDefLibrary:
         library = FunctionDefLibrary()

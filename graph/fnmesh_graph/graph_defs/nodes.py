@@ -41,7 +41,7 @@ class Guard(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class ImportedNode:
     name: str
     op: str
     inputs: tuple[Ref, ...] = ()
@@ -80,7 +80,7 @@ class Node:
         tensor = tensors.to_proto(value)
         return self.helper(role, "Const", value=AttrValue(tensor=tensor), dtype=typed(tensor.dtype))
 
-    def passing(self, value: Ref, after: "Node") -> Self:
+    def passing(self, value: Ref, after: "ImportedNode") -> Self:
         """An Identity under the same name, which hands a value on once another node has run."""
         return replace(self, op="Identity", inputs=(value,), attrs={}, after=(after.name,))
 
@@ -101,14 +101,17 @@ def unique(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def gate(node: Node, inputs: Iterable[Ref]) -> list[Node]:
+def gate(node: ImportedNode, inputs: Iterable[Ref]) -> list[ImportedNode]:
     """Nodes of which the last runs when `node` could, as far as its control edges and these inputs go."""
     # An edge from a Switch itself would not say which of its outputs is meant.
-    taps = [Node(f"{node.name}:input_{i}", "Identity", (ref,)) for i, ref in enumerate(inputs)]
-    return [*taps, Node(f"{node.name}:ready", "NoOp", after=(*node.after, *(tap.name for tap in taps)))]
+    taps = [ImportedNode(f"{node.name}:input_{i}", "Identity", (ref,)) for i, ref in enumerate(inputs)]
+    return [
+        *taps,
+        ImportedNode(f"{node.name}:ready", "NoOp", after=(*node.after, *(tap.name for tap in taps))),
+    ]
 
 
-def origins(nodes: Iterable[Node]) -> dict[Ref, Ref]:
+def origins(nodes: Iterable[ImportedNode]) -> dict[Ref, Ref]:
     """For each tensor that is only another one handed on, the tensor at the start of the chain."""
     found: dict[Ref, Ref] = {}
     for node in nodes:
@@ -117,7 +120,7 @@ def origins(nodes: Iterable[Node]) -> dict[Ref, Ref]:
     return found
 
 
-def _handed_on(node: Node) -> Iterator[tuple[int, Ref]]:
+def _handed_on(node: ImportedNode) -> Iterator[tuple[int, Ref]]:
     if node.op in ("Identity", "RefIdentity", "IdentityN") or (
         node.op in ENTERS and node.flag("is_constant")
     ):
@@ -126,5 +129,5 @@ def _handed_on(node: Node) -> Iterator[tuple[int, Ref]]:
         yield from ((slot, node.inputs[0]) for slot in range(branch_count(node)))
 
 
-def branch_count(switch: Node) -> int:
+def branch_count(switch: ImportedNode) -> int:
     return switch.attrs["num_outs"].i if switch.op == "_SwitchN" else 2

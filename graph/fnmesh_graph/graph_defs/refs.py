@@ -11,7 +11,15 @@ from dataclasses import replace
 from fnmesh_graph import signatures
 from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import REF_VARIABLES, Catalog
-from fnmesh_graph.graph_defs.nodes import ANONYMOUS, ENTERS, MERGES, SWITCHES, Node, branch_count, gate
+from fnmesh_graph.graph_defs.nodes import (
+    ANONYMOUS,
+    ENTERS,
+    MERGES,
+    SWITCHES,
+    ImportedNode,
+    branch_count,
+    gate,
+)
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos.errors import unimplemented
 from fnmesh_protos.tf.graph_pb2 import AttrValue
@@ -47,9 +55,11 @@ def lower_refs(cut: Cut, catalog: Catalog) -> Cut:
     return cut._replace(nodes=lowered, results=[lowering.shared_reads.get(ref, ref) for ref in cut.results])
 
 
-def _owners(nodes: Sequence[Node], catalog: Catalog, shared: frozenset[str]) -> dict[Ref, Node]:
+def _owners(
+    nodes: Sequence[ImportedNode], catalog: Catalog, shared: frozenset[str]
+) -> dict[Ref, ImportedNode]:
     """The variable behind each reference, counting the snapshots of the `shared` variables."""
-    owners: dict[Ref, Node] = {}
+    owners: dict[Ref, ImportedNode] = {}
     for node in nodes:
         if node.op in VARIABLES:
             owners[node.output] = node
@@ -66,7 +76,7 @@ def _owners(nodes: Sequence[Node], catalog: Catalog, shared: frozenset[str]) -> 
     return owners
 
 
-def _selectors(nodes: Sequence[Node]) -> set[Ref]:
+def _selectors(nodes: Sequence[ImportedNode]) -> set[Ref]:
     direct = {node.inputs[1] for node in nodes if node.op in SWITCHES}
     return direct | {node.inputs[0] for node in nodes if node.op == "Identity" and node.output in direct}
 
@@ -85,10 +95,10 @@ class _Lowering:
         self._results = set(cut.results)
         self.shared_reads: dict[Ref, Ref] = {}
 
-    def _refs(self, node: Node) -> list[Ref]:
+    def _refs(self, node: ImportedNode) -> list[Ref]:
         return [ref for ref, slot in zip(node.inputs, self._catalog.inputs(node)) if slot.arg.is_ref]
 
-    def lower(self, node: Node) -> Iterator[Node]:
+    def lower(self, node: ImportedNode) -> Iterator[ImportedNode]:
         if node.op in VARIABLES:
             yield self._handle(node)
         elif form := resource_form(node.op):
@@ -107,7 +117,7 @@ class _Lowering:
     def _dtype(self, ref: Ref) -> AttrValue:
         return self._owners[ref].attrs["dtype"]
 
-    def _handle(self, node: Node) -> Node:
+    def _handle(self, node: ImportedNode) -> ImportedNode:
         shape = self._catalog.attr(node, "shape")
         if node.op == "Variable" and not shape.shape.dim:
             # The first Variable op could not tell a scalar from an unknown shape.
@@ -116,7 +126,7 @@ class _Lowering:
         attrs = {"shared_name": ANONYMOUS, **naming}
         return node.becoming("VarHandleOp", dtype=node.attrs["dtype"], shape=shape, **attrs)
 
-    def _update(self, node: Node, form: str) -> Iterator[Node]:
+    def _update(self, node: ImportedNode, form: str) -> Iterator[ImportedNode]:
         handles = self._refs(node)
         for ref in handles:
             if ref not in self._owners:
@@ -138,7 +148,7 @@ class _Lowering:
         else:
             yield update
 
-    def _with_reads(self, node: Node, handles: int) -> Iterator[Node]:
+    def _with_reads(self, node: ImportedNode, handles: int) -> Iterator[ImportedNode]:
         """The node, last, with a value for each reference after the first `handles` inputs."""
         wanted = dict.fromkeys(ref for ref in node.inputs[handles:] if ref in self._owners)
         if not wanted:
@@ -161,10 +171,10 @@ class _Lowering:
             node, inputs=(*node.inputs[:handles], *(values.get(r, r) for r in node.inputs[handles:]))
         )
 
-    def _shared_read(self, ref: Ref) -> Iterator[Node]:
+    def _shared_read(self, ref: Ref) -> Iterator[ImportedNode]:
         if ref not in self.shared_reads:
             yield (read := self._read(f"{ref.name}:value_{ref.output}", ref, ()))
             self.shared_reads[ref] = read.output
 
-    def _read(self, name: str, ref: Ref, after: tuple[str, ...]) -> Node:
-        return Node(name, "ReadVariableOp", (ref,), after, {"dtype": self._dtype(ref)})
+    def _read(self, name: str, ref: Ref, after: tuple[str, ...]) -> ImportedNode:
+        return ImportedNode(name, "ReadVariableOp", (ref,), after, {"dtype": self._dtype(ref)})

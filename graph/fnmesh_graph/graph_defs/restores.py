@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import calls, selection
 from fnmesh_graph.graph_defs.catalog import RESOURCES, Catalog, resource_name
-from fnmesh_graph.graph_defs.nodes import ARG, Node, origins, typed
+from fnmesh_graph.graph_defs.nodes import ARG, ImportedNode, origins, typed
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
@@ -31,13 +31,13 @@ class SavedTensor(NamedTuple):
     dtype: DType
 
 
-class Piece(NamedTuple):
+class RestoreCut(NamedTuple):
     cut: Cut
     tensors: tuple[SavedTensor, ...]  # one for each argument
     resource: str
 
 
-def split(cut: Cut, catalog: Catalog) -> Iterator[Piece]:
+def split(cut: Cut, catalog: Catalog) -> Iterator[RestoreCut]:
     """One piece for each variable or table that the cut writes."""
     cut = calls.inline(cut, catalog)
     nodes = {node.name: node for node in cut.nodes}
@@ -45,7 +45,7 @@ def split(cut: Cut, catalog: Catalog) -> Iterator[Piece]:
     saved: dict[str, SavedTensor] = {}
     writers: dict[str, list[str]] = {}
     sequenced: set[str] = set()  # nodes that wait for a read or a write
-    loose: dict[str, Node] = {}
+    loose: dict[str, ImportedNode] = {}
     for node in cut.nodes:
         if node.op in _OLD_RESTORES:
             cause = "the model reads checkpoints in the format from before TensorFlow 1.0"
@@ -68,17 +68,18 @@ def split(cut: Cut, catalog: Catalog) -> Iterator[Piece]:
         members = selection.in_order(selection.reach(targets, loose.get), positions)
         taken = {ref.name: saved[ref.name] for node in members for ref in node.inputs if ref.name in saved}
         args = [
-            Node(name, ARG, attrs={"T": typed(dtypes.to_enum(item.dtype))}) for name, item in taken.items()
+            ImportedNode(name, ARG, attrs={"T": typed(dtypes.to_enum(item.dtype))})
+            for name, item in taken.items()
         ]
         name = resource_name(nodes[handle].attrs) if nodes[handle].op in RESOURCES else handle
-        yield Piece(Cut(args, members, [], targets), tuple(taken.values()), name)
+        yield RestoreCut(Cut(args, members, [], targets), tuple(taken.values()), name)
 
 
-def _fed(ref: Ref, nodes: Mapping[str, Node]) -> Ref | None:
+def _fed(ref: Ref, nodes: Mapping[str, ImportedNode]) -> Ref | None:
     return Ref(f"{ref.name}:{ref.output}") if nodes[ref.name].op == _RESTORE else None
 
 
-def _written(node: Node, catalog: Catalog) -> Ref | None:
+def _written(node: ImportedNode, catalog: Catalog) -> Ref | None:
     """The first resource that a node may change."""
     if node.op in _HARMLESS:
         return None
@@ -87,7 +88,7 @@ def _written(node: Node, catalog: Catalog) -> Ref | None:
 
 
 def _saved_tensors(
-    restore: Node, nodes: Mapping[str, Node], found: Mapping[Ref, Ref], catalog: Catalog
+    restore: ImportedNode, nodes: Mapping[str, ImportedNode], found: Mapping[Ref, Ref], catalog: Catalog
 ) -> Sequence[SavedTensor]:
     types = [dtypes.from_enum(slot.dtype) for slot in catalog.outputs(restore)]
     columns = []

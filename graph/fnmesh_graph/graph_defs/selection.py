@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fnmesh_graph import ordering
 from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import Catalog
-from fnmesh_graph.graph_defs.nodes import BACK_EDGES, MERGES, Node
+from fnmesh_graph.graph_defs.nodes import BACK_EDGES, MERGES, ImportedNode
 from fnmesh_graph.library import no_kernels
 from fnmesh_protos.errors import Error, invalid
 
@@ -14,8 +14,8 @@ from fnmesh_protos.errors import Error, invalid
 class Cut(NamedTuple):
     """A function in the making."""
 
-    args: Sequence[Node]
-    nodes: Sequence[Node]
+    args: Sequence[ImportedNode]
+    nodes: Sequence[ImportedNode]
     results: Sequence[Ref]
     targets: Sequence[str]
 
@@ -24,9 +24,9 @@ class Cut(NamedTuple):
         return [*(ref.name for ref in self.results), *self.targets]
 
 
-def reach(roots: Iterable[str], find: Callable[[str], Node | None]) -> dict[str, Node]:
+def reach(roots: Iterable[str], find: Callable[[str], ImportedNode | None]) -> dict[str, ImportedNode]:
     """The roots and all that they need. The search stops where `find` gives None."""
-    found: dict[str, Node] = {}
+    found: dict[str, ImportedNode] = {}
     pending = list(roots)
     while pending:
         name = pending.pop()
@@ -41,7 +41,7 @@ def prune(cut: Cut) -> Cut:
     return cut._replace(nodes=[node for node in cut.nodes if node.name in needed])
 
 
-def in_order(nodes: Mapping[str, Node], positions: Mapping[str, int]) -> list[Node]:
+def in_order(nodes: Mapping[str, ImportedNode], positions: Mapping[str, int]) -> list[ImportedNode]:
     """Each node after its inputs, a loop's back edges aside, and otherwise as written."""
     names = sorted(nodes, key=positions.__getitem__)
     ranks = {name: rank for rank, name in enumerate(names)}
@@ -53,7 +53,7 @@ def in_order(nodes: Mapping[str, Node], positions: Mapping[str, int]) -> list[No
         raise invalid(cause).at(node=names[cycle.positions[0]]) from None
 
 
-def _forward_sources(node: Node, nodes: Mapping[str, Node]) -> list[str]:
+def _forward_sources(node: ImportedNode, nodes: Mapping[str, ImportedNode]) -> list[str]:
     names = [name for name in node.sources if name in nodes]
     if node.op in MERGES:
         return [name for name in names if nodes[name].op not in BACK_EDGES or name in node.after]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fnmesh_graph.graph_defs.catalog import REF_TABLES, Catalog
-from fnmesh_graph.graph_defs.nodes import Node
+from fnmesh_graph.graph_defs.nodes import ImportedNode
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos import dtypes
 
@@ -27,14 +27,14 @@ _RENAMED = {
 }
 
 
-def _top_k(node: Node, catalog: Catalog) -> Iterator[Node]:
+def _top_k(node: ImportedNode, catalog: Catalog) -> Iterator[ImportedNode]:
     yield (k := node.constant("k", np.array(catalog.attr(node, "k").i).astype(np.int32)))
     yield node.becoming(
         "TopKV2", *node.inputs, k.output, T=node.attrs["T"], sorted=catalog.attr(node, "sorted")
     )
 
 
-def _batch_norm(node: Node, catalog: Catalog) -> Iterator[Node]:
+def _batch_norm(node: ImportedNode, catalog: Catalog) -> Iterator[ImportedNode]:
     x, mean, variance, offset, gain = node.inputs
     dtype = node.attrs["T"]
     small = np.array(catalog.attr(node, "variance_epsilon").f, dtypes.from_enum(dtype.type))
@@ -48,7 +48,7 @@ def _batch_norm(node: Node, catalog: Catalog) -> Iterator[Node]:
     yield node.becoming("AddV2", scaled.output, offset, T=dtype)
 
 
-def _quantize(node: Node, catalog: Catalog) -> Iterator[Node]:
+def _quantize(node: ImportedNode, catalog: Catalog) -> Iterator[ImportedNode]:
     dtype = dtypes.from_enum(node.attrs["T"].type)
     ends = [
         node.constant(end, np.array(catalog.attr(node, end).f, dtype)) for end in ("input_min", "input_max")
@@ -58,11 +58,11 @@ def _quantize(node: Node, catalog: Catalog) -> Iterator[Node]:
     yield node.becoming("QuantizeAndDequantizeV2", *node.inputs, *(end.output for end in ends), **kept)
 
 
-def _accumulate(node: Node, catalog: Catalog) -> Iterator[Node]:
+def _accumulate(node: ImportedNode, catalog: Catalog) -> Iterator[ImportedNode]:
     yield node.becoming("AddN", *node.inputs, T=node.attrs["T"], N=node.attrs["N"])
 
 
-_REWRITTEN: dict[str, Callable[[Node, Catalog], Iterator[Node]]] = {
+_REWRITTEN: dict[str, Callable[[ImportedNode, Catalog], Iterator[ImportedNode]]] = {
     "TopK": _top_k,
     "BatchNormWithGlobalNormalization": _batch_norm,
     "QuantizeAndDequantize": _quantize,
@@ -72,7 +72,7 @@ OPS = frozenset({*_RENAMED, *_REWRITTEN})
 
 
 def upgrade(cut: Cut, catalog: Catalog) -> Cut:
-    nodes: list[Node] = []
+    nodes: list[ImportedNode] = []
     for node in cut.nodes:
         if node.op in _REWRITTEN:
             nodes += _REWRITTEN[node.op](node, catalog)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from fnmesh_graph.building.names import UniqueNames, argument_name
 from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs.catalog import Catalog
-from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, JOIN, Node, typed, unique
+from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, JOIN, ImportedNode, typed, unique
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, NameAttrList
 
 
-def captures(nodes: Sequence[Node], results: Iterable[Ref]) -> list[Ref]:
+def captures(nodes: Sequence[ImportedNode], results: Iterable[Ref]) -> list[Ref]:
     """The tensors that some nodes take from outside."""
     own = {node.name for node in nodes}
     used = dict.fromkeys([*(ref for node in nodes for ref in node.operands), *results])
@@ -28,7 +28,7 @@ class Writer:
         self.bodies: list[FunctionDef] = []
         self.serials = itertools.count()
 
-    def declare(self, node: Node) -> Node:
+    def declare(self, node: ImportedNode) -> ImportedNode:
         """Notes the dtypes of a node's outputs."""
         if node.op in (JOIN, CARRIED, FINAL):
             self.dtypes[node.output] = self.dtypes[node.inputs[node.op == JOIN]]
@@ -38,12 +38,14 @@ class Writer:
             )
         return node
 
-    def identity(self, node: Node, value: Ref) -> Node:
+    def identity(self, node: ImportedNode, value: Ref) -> ImportedNode:
         attrs = {"T": typed(self.dtypes[value])}
-        return Node(node.name, "Identity", (value,), attrs=attrs, frame=node.frame, guards=node.guards)
+        return ImportedNode(
+            node.name, "Identity", (value,), attrs=attrs, frame=node.frame, guards=node.guards
+        )
 
     def body(
-        self, role: str, args: Sequence[Ref], nodes: Sequence[Node], results: Sequence[Ref]
+        self, role: str, args: Sequence[Ref], nodes: Sequence[ImportedNode], results: Sequence[Ref]
     ) -> NameAttrList:
         name = f"{self._name}/{role}_{len(self.bodies)}"
         self.bodies.append(self.function(name, args, nodes, results))
@@ -53,7 +55,7 @@ class Writer:
         self,
         name: str,
         args: Sequence[Ref],
-        nodes: Sequence[Node],
+        nodes: Sequence[ImportedNode],
         results: Sequence[Ref],
         targets: Iterable[str] = (),
     ) -> FunctionDef:

@@ -51,7 +51,7 @@ class _Value(NamedTuple):
 class _Mesh:
     devices: Sequence[str]
     strict: bool
-    heirs: Mapping[int, int] | None
+    replacements: Mapping[int, int] | None
 
 
 def place(
@@ -60,7 +60,7 @@ def place(
     available: Sequence[str],
     *,
     strict: bool = False,
-    heirs: Mapping[int, int] | None = None,
+    replacements: Mapping[int, int] | None = None,
 ) -> Graph:
     """`homes` has an entry for each of the graph's state arguments. The first device is the default."""
     states = [
@@ -68,7 +68,20 @@ def place(
         for home in homes
     ]
     data = [_Value(_Kind.DATA)] * (len(graph.args) - len(states))
-    return _Placer(graph, [*data, *states], _Mesh(available, strict, heirs)).finish(available[0])
+    return _Placer(graph, [*data, *states], _Mesh(available, strict, replacements)).finish(available[0])
+
+
+def with_size_classes(homes: Sequence[Home]) -> tuple[Home, ...]:
+    """Replaces each size by its rank, which is all that `place` needs, so that like calls can share a plan.
+
+    Sizes that agree in their first three bits share a rank, or a growing table would keep changing the plan.
+    """
+    rounded = [home.nbytes >> (shift := max(home.nbytes.bit_length() - 3, 0)) << shift for home in homes]
+    ranks = {size: rank for rank, size in enumerate(sorted({0, *rounded}))}
+    return tuple(
+        Home(home.device, ranks[size] + _SCALAR_BYTES * (home.nbytes > _SCALAR_BYTES))
+        for home, size in zip(homes, rounded)
+    )
 
 
 def devices_of(node: Node) -> list[str]:
@@ -260,7 +273,7 @@ def _requests(graph: Graph, mesh: _Mesh) -> dict[str, list[str]]:
             if node.device not in matches:
                 try:
                     matches[node.device] = devices.matching(
-                        node.device, mesh.devices, strict=mesh.strict, heirs=mesh.heirs
+                        node.device, mesh.devices, strict=mesh.strict, replacements=mesh.replacements
                     )
                 except Error as error:
                     raise node.origin.blame(error) from None

@@ -9,11 +9,9 @@ from dataclasses import replace
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_graph.passes.grouping import rewire
+from fnmesh_graph.passes.resources import KeptResult
 from fnmesh_protos.dtypes import RESOURCE
 from fnmesh_protos.tensors import is_open
-
-# With the result's position, the name of the resource that keeps it. No variable's name can start so.
-KEPT_RESULT = "\0result/"
 
 
 def read_args(graph: Graph, positions: Collection[int]) -> Graph:
@@ -39,11 +37,7 @@ def keep_results(graph: Graph) -> Graph:
         attrs = {"dtype": types[result], "validate_shape": False}
         name = f"result:{position}"
         handle = Node(
-            f"{name}:handle",
-            ops.VARIABLE_HANDLE,
-            (),
-            (RESOURCE,),
-            {"shared_name": f"{KEPT_RESULT}{position}"},
+            f"{name}:handle", ops.VARIABLE_HANDLE, (), (RESOURCE,), {"shared_name": KeptResult(position)}
         )
         nodes += [handle, Node(name, "AssignVariableOp", (*handle.outputs, result), (), attrs)]
         effects.append(name)

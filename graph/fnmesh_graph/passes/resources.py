@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from fnmesh_graph import ops, signatures
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
+from fnmesh_graph.library import check_name, shared_name
 from fnmesh_protos.dtypes import RESOURCE
 from fnmesh_protos.errors import Error, unimplemented
 from fnmesh_protos.tensors import is_open
@@ -18,7 +19,6 @@ from fnmesh_protos.tensors import is_open
 # For each op, the names of the resource inputs that it writes.
 Writes: TypeAlias = Mapping[str, Sequence[str]]
 
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "Snapshot"})
 
 
@@ -34,6 +34,13 @@ class Named(NamedTuple):
     name: str
 
 
+@dataclass(frozen=True)
+class KeptResult:
+    """A new resource that keeps one of the call's results on its worker."""
+
+    position: int
+
+
 class _Anonymous(NamedTuple):
     """A resource that lives as long as the call."""
 
@@ -41,12 +48,15 @@ class _Anonymous(NamedTuple):
     node: str
 
 
-_Key: TypeAlias = Passed | Named | _Anonymous
+Identity: TypeAlias = Passed | Named | KeptResult
+_Key: TypeAlias = Identity | _Anonymous
 
 
 @dataclass(frozen=True)
-class Resource:
-    key: Passed | Named
+class ResourceUse:
+    """How a graph uses one resource."""
+
+    key: Identity
     written: bool
     device: str  # where a named resource asks to be made
     handles: tuple[str, ...]  # the arguments and nodes that stood for it
@@ -60,7 +70,7 @@ class Resolved:
     """
 
     graph: Graph
-    resources: tuple[Resource, ...]
+    resources: tuple[ResourceUse, ...]
 
 
 def resolve(graph: Graph, aliases: Mapping[int, int], writes: Writes) -> Resolved:
@@ -74,7 +84,7 @@ def resolve(graph: Graph, aliases: Mapping[int, int], writes: Writes) -> Resolve
         raise unimplemented("a function cannot return a resource handle; return the value that it holds")
     keys = [key for key in body.states if not isinstance(key, _Anonymous)]
     resources = [
-        Resource(key, key in body.written, shared.devices.get(key, ""), tuple(shared.handles.get(key, ())))
+        ResourceUse(key, key in body.written, shared.devices.get(key, ""), tuple(shared.handles.get(key, ())))
         for key in keys
     ]
     return Resolved(body.finish(keys, [key for key in keys if key in body.written]), tuple(resources))
@@ -151,12 +161,14 @@ class _Body:
             raise unimplemented(f"{node.op} cannot give a resource handle; pass each handle as an argument")
 
     def _open(self, node: Node) -> None:
-        name, container = node.attrs.get("shared_name", _ANONYMOUS), node.attrs.get("container", "")
-        if not name and node.op != ops.VARIABLE_HANDLE:
-            # A table without a name belongs to its node.
-            name = node.origin.node if node.attrs["use_node_name_sharing"] else "/".join(node.origin)
-        key: _Key = Named(f"{container}/{name}" if container else name)
-        if name == _ANONYMOUS:
+        key: _Key
+        if isinstance(kept := node.attrs.get("shared_name"), KeptResult):
+            key = kept
+        elif (name := shared_name(node.op, node.attrs, node.origin)) is not None:
+            if name:  # TensorFlow takes the empty name for one shared variable
+                check_name("resource", name)
+            key = Named(name)
+        else:
             self._shared.anonymous += 1
             key = _Anonymous(self._shared.anonymous, node.name)
             self._own.add(key)

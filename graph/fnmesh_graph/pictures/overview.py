@@ -29,13 +29,13 @@ _HOLDERS = (ops.WHILE, ops.CASE, ops.CALL)
 
 
 class Input(NamedTuple):
-    source: "Node"
+    source: "DrawnNode"
     output: int | None  # None from a loop, a branch or a call to the first nodes of its body
     size: int  # negative if unknown
 
 
 @dataclass(eq=False)
-class Node:
+class DrawnNode:
     name: str
     op: str
     device: str
@@ -47,7 +47,7 @@ class Node:
 
 @dataclass(eq=False)
 class Group:
-    nodes: list[Node]  # all on one device
+    nodes: list[DrawnNode]  # all on one device
     name: str
 
     @property
@@ -92,10 +92,10 @@ class Overview:
         self.devices = sorted({node.device for node in self.nodes}, key=_numerically)
 
 
-def _read(plan: mesh_pb2.Plan) -> list[Node]:
+def _read(plan: mesh_pb2.Plan) -> list[DrawnNode]:
     """Constants are left out, since each device that uses one has its own copy."""
-    nodes: list[Node] = []
-    by_name: dict[str, Node] = {}
+    nodes: list[DrawnNode] = []
+    by_name: dict[str, DrawnNode] = {}
     for given in plan.nodes:
         if given.op == "Const":
             continue
@@ -110,7 +110,7 @@ def _read(plan: mesh_pb2.Plan) -> list[Node]:
         if not inputs:
             around = (by_name.get(outer[:-1]) for outer in itertools.accumulate(scope))
             inputs = [Input(node, None, -1) for node in around if node and node.op in _HOLDERS][-1:]
-        node = Node(given.name, given.op, given.device, given.reason, len(nodes), inputs, scope)
+        node = DrawnNode(given.name, given.op, given.device, given.reason, len(nodes), inputs, scope)
         nodes.append(node)
         by_name[node.name] = node
     # TensorFlow gives each read a scope of its own, which says less than that of its first user.
@@ -121,9 +121,9 @@ def _read(plan: mesh_pb2.Plan) -> list[Node]:
     return nodes
 
 
-def _stages(nodes: Sequence[Node]) -> list[list[Node]]:
+def _stages(nodes: Sequence[DrawnNode]) -> list[list[DrawnNode]]:
     """By device, and by the greatest number of crossings before a node."""
-    levels: dict[Node, int] = {}
+    levels: dict[DrawnNode, int] = {}
     users = defaultdict(list)
     for node in nodes:
         levels[node] = max((levels[s] + (s.device != node.device) for s, *_ in node.inputs), default=0)
@@ -139,7 +139,7 @@ def _stages(nodes: Sequence[Node]) -> list[list[Node]]:
     return [stages[key] for key in sorted(stages)]
 
 
-def _refine(parts: list[list[Node]]) -> list[list[Node]]:
+def _refine(parts: list[list[DrawnNode]]) -> list[list[DrawnNode]]:
     large = _LARGE_SHARE * sum(map(len, parts))
     waiting = [part for part in parts if len(part) > large]
     while waiting:
@@ -152,7 +152,7 @@ def _refine(parts: list[list[Node]]) -> list[list[Node]]:
     return parts
 
 
-def _split(nodes: list[Node], room: int) -> list[list[Node]]:
+def _split(nodes: list[DrawnNode], room: int) -> list[list[DrawnNode]]:
     """By the first word in which their scopes differ. Neighbours that have no such word stay together."""
     depth = len(_shared_scope(nodes))
     scopes = defaultdict(list)
@@ -168,7 +168,7 @@ def _split(nodes: list[Node], room: int) -> list[list[Node]]:
     return pieces if len(pieces) <= room else [nodes]
 
 
-def _in_order(parts: list[list[Node]]) -> list[list[Node]]:
+def _in_order(parts: list[list[DrawnNode]]) -> list[list[DrawnNode]]:
     """Each part after those that it depends on. Parts that depend on each other become one."""
     while True:
         index = {node: i for i, part in enumerate(parts) for node in part}
@@ -184,7 +184,7 @@ def _in_order(parts: list[list[Node]]) -> list[list[Node]]:
         except graphlib.CycleError as error:
             cycle = set(error.args[1])
         parts = [_joined(parts[i] for i in cycle), *(p for i, p in enumerate(parts) if i not in cycle)]
-    ordered: list[list[Node]] = []
+    ordered: list[list[DrawnNode]] = []
     ready: list[tuple[bool, int, int]] = []
     while sorter.is_active():
         for i in sorter.get_ready():
@@ -196,16 +196,16 @@ def _in_order(parts: list[list[Node]]) -> list[list[Node]]:
     return ordered
 
 
-def _joined(parts: Iterable[list[Node]]) -> list[Node]:
+def _joined(parts: Iterable[list[DrawnNode]]) -> list[DrawnNode]:
     return sorted(itertools.chain(*parts), key=lambda node: node.position)
 
 
-def _shared_scope(nodes: Sequence[Node]) -> Sequence[str]:
+def _shared_scope(nodes: Sequence[DrawnNode]) -> Sequence[str]:
     columns = zip(*(node.scope for node in nodes))
     return [words[0] for words in itertools.takewhile(lambda words: len(set(words)) == 1, columns)]
 
 
-def _outer_scope(nodes: Sequence[Node]) -> str:
+def _outer_scope(nodes: Sequence[DrawnNode]) -> str:
     """The one that nearly all the nodes are in."""
     outer = ""
     for _ in range(_MAX_WORDS):
@@ -217,7 +217,7 @@ def _outer_scope(nodes: Sequence[Node]) -> str:
     return outer
 
 
-def _name(nodes: Sequence[Node], outer: str) -> str:
+def _name(nodes: Sequence[DrawnNode], outer: str) -> str:
     if len(nodes) == 1:
         return nodes[0].name.removeprefix(outer)
     if not outer.startswith(scope := "".join(_shared_scope(nodes))):

@@ -251,16 +251,18 @@ class Notice(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., client_id: _Optional[str] = ..., settled_call_ids: _Optional[_Iterable[str]] = ..., dropped_tensors: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ServerFrame(_message.Message):
-    __slots__ = ("tag", "response", "chunk", "failure")
+    __slots__ = ("tag", "response", "chunk", "failure", "wants_chunks")
     TAG_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     tag: int
     response: CallResponse
     chunk: bytes
     failure: Failure
-    def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    wants_chunks: bool
+    def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., wants_chunks: bool = ...) -> None: ...
 
 class OpenShortcutRequest(_message.Message):
     __slots__ = ()

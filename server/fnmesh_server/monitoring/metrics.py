@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from fnmesh_protos.v1.status_pb2 import Status
+from fnmesh_server.journal.writer import Totals
+from fnmesh_server.monitoring.call_stats import BOUNDS, CallStats, Histogram
 from fnmesh_server.monitoring.monitor import WORKER_STATES, Monitor
-from fnmesh_server.monitoring.tally import BOUNDS, Histogram, Tally
-from fnmesh_server.recorder import Totals
 
 _EDGES = (*map(str, BOUNDS), "+Inf")
 
@@ -19,12 +19,11 @@ class Scrape(Collector):
     """The metrics at one moment."""
 
     def __init__(self, monitor: Monitor, status: Status) -> None:
-        recorder = monitor.coordinator.recorder
         self._metrics = [
             *_mesh(status),
-            *_calls(monitor.tally),
+            *_calls(monitor.stats),
             *_workers(monitor, status),
-            *(() if recorder is None else _journal(recorder.totals, status)),
+            *(() if monitor.journal is None else _journal(monitor.journal.totals, status)),
             *ProcessCollector(namespace="fnmesh", registry=None).collect(),
         ]
 
@@ -40,15 +39,15 @@ def _mesh(status: Status) -> Iterator[Metric]:
     yield _single("fnmesh_lost_objects", "Variables and models that died with a worker.", status.lost)
 
 
-def _calls(tally: Tally) -> Iterator[Metric]:
+def _calls(stats: CallStats) -> Iterator[Metric]:
     calls = CounterMetricFamily("fnmesh_calls_total", "Calls that have ended.", labels=["kind", "code"])
-    for kind, codes in tally.calls.items():
+    for kind, codes in stats.calls.items():
         for code, count in codes.items():
             calls.add_metric([kind, code], count)
     yield calls
-    yield _histograms("fnmesh_call_seconds", "From a call's arrival to its answer.", "kind", tally.latency)
-    yield _histograms("fnmesh_call_phase_seconds", "The time in each phase of a call.", "phase", tally.phases)
-    moved = {"arguments": tally.argument_bytes, "results": tally.result_bytes}
+    yield _histograms("fnmesh_call_seconds", "From a call's arrival to its answer.", "kind", stats.latency)
+    yield _histograms("fnmesh_call_phase_seconds", "The time in each phase of a call.", "phase", stats.phases)
+    moved = {"arguments": stats.argument_bytes, "results": stats.result_bytes}
     yield _labelled("fnmesh_call_bytes_total", "Tensors that calls took and gave.", "direction", moved)
 
 
@@ -58,7 +57,7 @@ def _workers(monitor: Monitor, status: Status) -> Iterator[Metric]:
     up = {worker.name: worker.state in ("up", "draining") for worker in status.workers}
     yield _labelled("fnmesh_worker_up", "Whether the worker can run calls.", "worker", up)
     described = {worker.name: worker for worker in status.workers}
-    reported = {name: worker.counters for name, worker in monitor.coordinator.cluster.workers.items()}
+    reported = {name: worker.counters for name, worker in monitor.membership.workers.items()}
     for name, source, field, meaning in (
         ("restarts_total", described, "restarts", "Times that it joined again."),
         ("memory_used_bytes", described, "memory_used", "Its variables and tables."),

@@ -1,86 +1,83 @@
 """Gathers the state of the mesh, for the status RPC, the metrics and the page."""
 
+import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 from fnmesh_protos.v1 import status_pb2
 from fnmesh_protos.v1.status_pb2 import Status
-from fnmesh_server.cluster import Worker
-from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.intake import Intake
-from fnmesh_server.monitoring.census import Census, take_census
-from fnmesh_server.monitoring.tally import Ended, Tally
+from fnmesh_server.journal.writer import JournalWriter
+from fnmesh_server.monitoring.call_stats import CallStats, RecentCall
+from fnmesh_server.monitoring.inventory import Inventory, take_inventory
+from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.membership import Member, Membership, WorkerState
 
 MONITOR = status_pb2.DESCRIPTOR.services_by_name["Monitor"]
 WORKER_STATES = ("up", "draining", "joining", "down")
 
 
+@dataclass
 class Monitor:
-    def __init__(self, coordinator: Coordinator, intake: Intake, *, counts_calls: bool) -> None:
-        self.coordinator = coordinator
-        self.tally = Tally()
-        self.has_started = False
-        self._intake = intake
+    catalog: Catalog
+    membership: Membership
+    journal: JournalWriter | None
+    stats: CallStats
+    closing: asyncio.Event
+    calls_in_progress: Callable[[], int]
+    has_started: bool = False
+
+    def __post_init__(self) -> None:
         self._version = version("fnmesh")
         self._started_at = time.monotonic()
-        if counts_calls:
-            coordinator.observers.append(self.tally.on_end)
-            intake.refusal_observers.append(self.tally.on_refusal)
 
     @property
     def is_ready(self) -> bool:
-        """Whatever the workers' state, since they must be able to reach the coordinator to join."""
-        return self.has_started and not self._intake.closing.is_set()
+        """It does not depend on the workers, since they must be able to reach the coordinator to join."""
+        return self.has_started and not self.closing.is_set()
 
     async def GetStatus(self, request: status_pb2.GetStatusRequest, context: Any) -> Status:
-        return self.status(await take_census(self.coordinator.catalog))
+        return self.status(await take_inventory(self.catalog))
 
-    def status(self, census: Census) -> Status:
-        recorder = self.coordinator.recorder
+    def status(self, inventory: Inventory) -> Status:
         return Status(
             version=self._version,
             uptime_seconds=time.monotonic() - self._started_at,
             ready=self.is_ready,
-            durable=recorder is not None,
-            journal_bytes=0 if recorder is None else recorder.size(),
-            workers=map(self._describe, self.coordinator.cluster.workers.values()),
-            functions=census.functions.count,
-            models=census.models.count,
-            variables=census.variables.count,
-            lost=census.lost,
-            calls_in_progress=self._intake.calls,
-            calls=sum(self.tally.calls.values(), Counter()),
-            recent_calls=_newest_first(self.tally.recent),
-            recent_errors=_newest_first(self.tally.errors),
+            durable=self.journal is not None,
+            journal_bytes=0 if self.journal is None else self.journal.size(),
+            workers=map(self._describe, self.membership.workers.values()),
+            functions=inventory.functions.count,
+            models=inventory.models.count,
+            variables=inventory.variables.count,
+            lost=inventory.lost,
+            calls_in_progress=self.calls_in_progress(),
+            calls=sum(self.stats.calls.values(), Counter()),
+            recent_calls=_newest_first(self.stats.recent),
+            recent_errors=_newest_first(self.stats.errors),
         )
 
-    def _describe(self, worker: Worker) -> Status.Worker:
+    def _describe(self, worker: Member) -> Status.Worker:
         described = Status.Worker(
             name=worker.name,
-            state=_state(worker),
-            pid=worker.pid,
+            state="draining" if worker.is_up and worker.draining else worker.state,
+            pid=worker.join.pid,
             devices=worker.devices,
-            memory_used=self.coordinator.catalog.bytes_held[worker.name],
-            memory_limit=worker.memory_limit,
-            restarts=max(worker.lives - 1, 0),
+            memory_used=self.catalog.bytes_held[worker.name],
+            memory_limit=worker.join.memory_limit,
+            restarts=max(worker.joins - 1, 0),
             compiles=worker.counters.compiles,
         )
-        if worker.link is not None:
+        if worker.state is not WorkerState.DOWN:
             described.resident_bytes = worker.counters.resident_bytes
             described.gpu_bytes = worker.counters.gpu_bytes
         return described
 
 
-def _state(worker: Worker) -> str:
-    if worker.alive:
-        return "draining" if worker.draining else "up"
-    return "down" if worker.link is None else "joining"
-
-
-def _newest_first(calls: Iterable[Ended]) -> list[Status.Call]:
+def _newest_first(calls: Iterable[RecentCall]) -> list[Status.Call]:
     described = []
     for call in calls:
         fields = call._asdict()

@@ -15,22 +15,22 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.tensors import describe_shape
 from fnmesh_protos.tf.graph_pb2 import OpDef
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
-from fnmesh_server import explaining
-from fnmesh_server.catalog import PRIVATE
-from fnmesh_server.models.model import Model
-from fnmesh_server.monitoring.census import take_census
+from fnmesh_server.monitoring.inventory import take_inventory
 from fnmesh_server.monitoring.monitor import Monitor
-from fnmesh_server.planner import Plan
+from fnmesh_server.planning.cache import PlanCache
+from fnmesh_server.planning.planner import Plan
+from fnmesh_server.state.model import Model
+from fnmesh_server.workflows import explaining
 
 _ASSETS = files(__package__) / "assets"
 _MAX_TEXT = 1000
 
 
 class Page:
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, plans: PlanCache) -> None:
         self._monitor = monitor
-        self._catalog = monitor.coordinator.catalog
-        self._planner = monitor.coordinator.planner
+        self._catalog = monitor.catalog
+        self._plans = plans
         # One thread, so that however many look, they take little from the calls.
         self._thread = ThreadPoolExecutor(1, "pictures")
         self._pictures: weakref.WeakKeyDictionary[Plan, asyncio.Future[str]] = weakref.WeakKeyDictionary()
@@ -56,10 +56,10 @@ class Page:
         ]
 
     async def _page(self, request: web.Request) -> web.Response:
-        census = await take_census(self._catalog)
+        inventory = await take_inventory(self._catalog)
         text = self._template.render(
-            status=self._monitor.status(census),
-            census=census,
+            status=self._monitor.status(inventory),
+            inventory=inventory,
             plan_of=self._plan_of,
             entry_of=_entry_of,
         )
@@ -70,7 +70,7 @@ class Page:
 
     async def _picture(self, request: web.Request) -> web.Response:
         namespace, name = request.query.get("namespace", ""), request.query.get("name", "")
-        held = self._catalog.view("" if namespace.startswith(PRIVATE) else namespace)
+        held = self._catalog.namespace(namespace)
         if "model" not in request.query:
             entry = held.library.entries.get(name)
         else:
@@ -84,7 +84,7 @@ class Page:
         return web.Response(text=await asyncio.shield(self._pictures[plan]), content_type="image/svg+xml")
 
     def _plan_of(self, entry: Entry) -> Plan | None:
-        return self._planner.latest_plan(entry.identity)
+        return self._plans.latest_plan(entry.identity)
 
 
 async def _no_icon(request: web.Request) -> web.Response:

@@ -12,13 +12,14 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from fnmesh_protos import link, rpc
 from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.settings import ServerSettings
-from fnmesh_server.monitoring.census import take_census
+from fnmesh_protos.transport import link, rpc
+from fnmesh_server.monitoring.inventory import take_inventory
 from fnmesh_server.monitoring.metrics import Scrape
 from fnmesh_server.monitoring.monitor import Monitor
 from fnmesh_server.monitoring.page import Page
+from fnmesh_server.planning.cache import PlanCache
 
 _PROBES = ("/healthz", "/readyz")
 _MAX_URL_BYTES = 1 << 16  # a picture's holds three names
@@ -35,12 +36,14 @@ _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 @contextlib.asynccontextmanager
-async def serving(settings: ServerSettings, token: str, monitor: Monitor) -> AsyncIterator[str]:
+async def serving(
+    settings: ServerSettings, token: str, monitor: Monitor, plans: PlanCache
+) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the page's URL."""
     # Or any stranger's malformed request would write a traceback to the log.
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = web.AppRunner(
-        _application(settings, token, monitor),
+        _application(settings, token, monitor, plans),
         access_log=None,
         max_line_size=_MAX_URL_BYTES,
         shutdown_timeout=1,
@@ -59,7 +62,7 @@ async def serving(settings: ServerSettings, token: str, monitor: Monitor) -> Asy
         await runner.cleanup()
 
 
-def _application(settings: ServerSettings, token: str, monitor: Monitor) -> web.Application:
+def _application(settings: ServerSettings, token: str, monitor: Monitor, plans: PlanCache) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: _Handler) -> web.StreamResponse:
         if request.path not in _PROBES:
@@ -78,7 +81,7 @@ def _application(settings: ServerSettings, token: str, monitor: Monitor) -> web.
         return web.Response(text="ready\n")
 
     async def metrics(request: web.Request) -> web.Response:
-        scrape = Scrape(monitor, monitor.status(await take_census(monitor.coordinator.catalog)))
+        scrape = Scrape(monitor, monitor.status(await take_inventory(monitor.catalog)))
         return web.Response(body=generate_latest(scrape), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     application = web.Application(middlewares=[guard])
@@ -86,7 +89,7 @@ def _application(settings: ServerSettings, token: str, monitor: Monitor) -> web.
     application.add_routes(
         [web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)]
     )
-    application.add_routes(Page(monitor).routes())
+    application.add_routes(Page(monitor, plans).routes())
     return application
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fnmesh_protos import buffers
 from fnmesh_protos.tensors import Tensor
 from fnmesh_storage.bundle.coding import Malformed, extend_crc, mask
-from fnmesh_storage.bundle.index import Piece
+from fnmesh_storage.bundle.index import StoredSlice
 from fnmesh_storage.files import File
 
 # A string is shorter than 4 GiB.
@@ -17,7 +17,7 @@ _MAX_LENGTH_BYTES = 5
 class _Bytes:
     """The bytes of a piece, in order. Those that are skipped are read too, for the checksum."""
 
-    def __init__(self, file: File, piece: Piece) -> None:
+    def __init__(self, file: File, piece: StoredSlice) -> None:
         self.position = piece.offset
         self.crc = 0
         self._file = file
@@ -44,7 +44,7 @@ class _Bytes:
 
 
 class NumberCursor:
-    def __init__(self, file: File, piece: Piece, item_size: int) -> None:
+    def __init__(self, file: File, piece: StoredSlice, item_size: int) -> None:
         self._bytes = _Bytes(file, piece)
         self._item_size = item_size
 
@@ -64,7 +64,7 @@ class NumberCursor:
 class StringCursor:
     """Strings are stored as all their lengths, a checksum of those, and then all their bytes."""
 
-    def __init__(self, file: File, piece: Piece) -> None:
+    def __init__(self, file: File, piece: StoredSlice) -> None:
         count = math.prod(piece.shape)
         head = file.read(piece.offset, min(piece.size, count * _MAX_LENGTH_BYTES + 4))
         self._lengths, end = _decode_lengths(head, count)

@@ -21,7 +21,7 @@ _WHOLE_DIMENSION = -1
 
 
 @dataclass(frozen=True)
-class Piece:
+class StoredSlice:
     """A box of a tensor's elements, stored in row-major order in one place."""
 
     corner: tuple[int, ...]
@@ -38,7 +38,7 @@ class Entry:
     # TensorFlow's DataType. It stays a number so that one odd tensor does not spoil a checkpoint.
     data_type: int
     shape: tuple[int, ...]
-    pieces: tuple[Piece, ...] = field(repr=False)
+    pieces: tuple[StoredSlice, ...] = field(repr=False)
     homes: tuple[tuple[int, str], ...] = ()  # if fnmesh saved it, the rows and the device of each shard
 
     @property
@@ -136,7 +136,7 @@ def tiles_exactly(entry: Entry) -> bool:
     if sum(math.prod(piece.shape) for piece in pieces) != math.prod(entry.shape):
         return False
     # Pieces are sorted by their first row, so only those that reach this row can overlap the next.
-    reaching: list[Piece] = []
+    reaching: list[StoredSlice] = []
     for piece in pieces:
         reaching = [other for other in reaching if other.corner[0] + other.shape[0] > piece.corner[0]]
         if any(_overlap(piece, other) for other in reaching):
@@ -145,7 +145,7 @@ def tiles_exactly(entry: Entry) -> bool:
     return True
 
 
-def _overlap(a: Piece, b: Piece) -> bool:
+def _overlap(a: StoredSlice, b: StoredSlice) -> bool:
     return all(i < j + n and j < i + m for i, m, j, n in zip(a.corner, a.shape, b.corner, b.shape))
 
 
@@ -158,10 +158,10 @@ def _shape(proto: BundleEntryProto) -> tuple[int, ...]:
     return shape or ()
 
 
-def _piece(proto: BundleEntryProto, corner: tuple[int, ...], shard_count: int) -> Piece:
+def _piece(proto: BundleEntryProto, corner: tuple[int, ...], shard_count: int) -> StoredSlice:
     if not 0 <= proto.shard_id < shard_count or proto.offset < 0 or proto.size < 0:
         raise Malformed("a tensor lies outside the data files")
-    return Piece(corner, _shape(proto), proto.shard_id, proto.offset, proto.size, proto.crc32c)
+    return StoredSlice(corner, _shape(proto), proto.shard_id, proto.offset, proto.size, proto.crc32c)
 
 
 def _extents(box: TensorSliceProto) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ from fnmesh_protos.errors import exhausted, invalid, not_found, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_storage.bundle.coding import Malformed, corrupt
 from fnmesh_storage.bundle.cursors import NumberCursor, StringCursor
-from fnmesh_storage.bundle.index import Entry, Piece, read_index, shard_name, tiles_exactly
+from fnmesh_storage.bundle.index import Entry, StoredSlice, read_index, shard_name, tiles_exactly
 from fnmesh_storage.files import File, Folder
 
 BLOCK_BYTES = 16 << 20
@@ -119,7 +119,7 @@ class BundleReader:
             )
         return range(start, stop)
 
-    def _file_of(self, piece: Piece) -> File:
+    def _file_of(self, piece: StoredSlice) -> File:
         with self._opening:
             if piece.shard not in self._shards:
                 name = shard_name(self._prefix, piece.shard, self._index.shard_count)
@@ -133,7 +133,7 @@ class BundleReader:
     def _stream(self, entry: Entry, rows: range, step: int) -> Iterator[Tensor]:
         # A scalar is read as one row.
         pieces = entry.pieces if entry.shape else [replace(entry.pieces[0], corner=(0,), shape=(1,))]
-        cursors: dict[Piece, NumberCursor | StringCursor] = {}
+        cursors: dict[StoredSlice, NumberCursor | StringCursor] = {}
         start, stop, step = rows.start, rows.stop, max(step, 1)
         for low in range(start, max(stop, start + 1), step):
             high = min(low + step, stop)
@@ -157,7 +157,7 @@ class BundleReader:
                     raise corrupt(f"tensor {entry.key!r} in {file.label}", cause) from None
             yield block if entry.shape or not len(block) else block.reshape(())
 
-    def _cursor(self, dtype: DType, piece: Piece) -> NumberCursor | StringCursor:
+    def _cursor(self, dtype: DType, piece: StoredSlice) -> NumberCursor | StringCursor:
         file = self._file_of(piece)
         if dtype == STRING:
             return StringCursor(file, piece)

@@ -12,7 +12,7 @@ from fnmesh_graph.graph import Graph, Node, Ref, Variation
 from fnmesh_protos import dtypes, tensors
 from fnmesh_worker.execution.routine import LARGE_CONSTANT
 from fnmesh_worker.kernels.registry import KERNELS, Backend, static_slots
-from fnmesh_worker.opaque import MISSING
+from fnmesh_worker.values.opaque import MISSING
 
 # TensorFlow marks these so as not to fold them before it knows the device. Ours are the same on all.
 _STATEFUL_IN_NAME = frozenset({"DeviceIndex", "StatelessRandomGetAlg", "StatelessRandomGetKeyCounterAlg"})

@@ -12,7 +12,7 @@ import jax
 
 from fnmesh_graph.graph import Graph
 from fnmesh_protos.errors import Error, exhausted
-from fnmesh_worker import disk_cache, haste
+from fnmesh_worker import disk_cache, inline_budget
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import DEVICE, HOST
 from fnmesh_worker.execution.routine import CONTROL
@@ -24,16 +24,16 @@ MAX_VARIANTS = 32  # of one piece or loop
 MAX_COMPILED = 512  # in the whole worker
 
 
-class Variants:
+class CompileCache:
     """What has been compiled for one piece or loop, by shapes. It is freed with its owner."""
 
     _lock = threading.RLock()
     # Every entry of the worker, least recently used first.
-    _uses: ClassVar[OrderedDict[tuple[int, Hashable], "weakref.ref[Variants]"]] = OrderedDict()
+    _uses: ClassVar[OrderedDict[tuple[int, Hashable], "weakref.ref[CompileCache]"]] = OrderedDict()
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Future[Any]] = OrderedDict()
-        weakref.finalize(self, Variants._forget, id(self), self._entries)
+        weakref.finalize(self, CompileCache._forget, id(self), self._entries)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -43,7 +43,7 @@ class Variants:
         with self._lock:
             entry = self._entries.get(key)
             if entry is None or not entry.done():
-                haste.need()
+                inline_budget.require()
             if mine := entry is None:
                 entry = self._add(key)
             else:

@@ -13,7 +13,7 @@ from fnmesh_worker.execution.engines import Choice, Chooser, Engine, with_simila
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.split import split
-from fnmesh_worker.execution.xla_piece import XlaPiece
+from fnmesh_worker.execution.xla.piece import XlaPiece
 
 _SMALL = Choice(Engine.HOST, "it is little work, which NumPy finishes as soon")
 

@@ -17,19 +17,25 @@ from fnmesh_graph.passes.prune import prune
 from fnmesh_graph.passes.varying import mark_all
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
-from fnmesh_worker import haste
+from fnmesh_worker import inline_budget
 from fnmesh_worker.execution import analysis, engines
-from fnmesh_worker.execution.carried_lists import ListLayout, changes, describe_list, find_layouts, updated
-from fnmesh_worker.execution.compiled import Variants, compile_function
-from fnmesh_worker.execution.recompiles import Recompiles
+from fnmesh_worker.execution.compiled import CompileCache, compile_function
 from fnmesh_worker.execution.routine import CONTROL, Routine, Step, prepare
-from fnmesh_worker.execution.tracing import traceable
-from fnmesh_worker.execution.xla_piece import host_limit
+from fnmesh_worker.execution.xla.carried_lists import (
+    ListLayout,
+    changes,
+    describe_list,
+    find_layouts,
+    updated,
+)
+from fnmesh_worker.execution.xla.piece import host_limit
+from fnmesh_worker.execution.xla.recompiles import Recompiles
+from fnmesh_worker.execution.xla.tracing import traceable
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.kernels.checks import UntraceableError
-from fnmesh_worker.kernels.rows import Rows
-from fnmesh_worker.opaque import Opaque
-from fnmesh_worker.tensor_lists import TensorList, TracedList
+from fnmesh_worker.values.opaque import Opaque
+from fnmesh_worker.values.rows import EditedRows
+from fnmesh_worker.values.tensor_lists import TensorList, TracedList
 
 # Compiled code cannot be interrupted, so it comes back this often to see whether the call was stopped.
 _BURST_SECONDS = 0.05
@@ -46,8 +52,8 @@ class _Bursts:
 
     def budget(self) -> int:
         """The steps that the next burst may take."""
-        haste.need(self.step_seconds)
-        left = haste.seconds_left()
+        inline_budget.require(self.step_seconds)
+        left = inline_budget.seconds_left()
         return self.steps if left == math.inf else max(1, min(self.steps, int(left / self.step_seconds)))
 
     def learn(self, steps: int, seconds: float) -> None:
@@ -77,7 +83,7 @@ class Loop:
         self._carried = [i for i in range(len(body.args)) if not body.passes_through(i)]
         self._static = set(analysis.static_args(body))
         self._pushed = analysis.invariant_pushes(body)
-        self._variants = Variants()
+        self._compiled_for = CompileCache()
         self._recompiles = Recompiles(body)
 
     def prepare(self, values: Sequence[Any]) -> None:
@@ -108,7 +114,7 @@ class Loop:
                 if not failed:
                     continue
             # The host runs the step whose check failed, to say why or to make a full list longer.
-            haste.need()
+            inline_budget.require()
             before, values = values, list(self._on_host(varying)(values))
             varying = varying or (
                 self._is_for_xla
@@ -130,7 +136,7 @@ class Loop:
             *(layouts[i] if i in layouts else self._describe(value, i) for i, value in enumerate(state)),
             "compiled",
         )
-        bursts = self._variants.get(key, lambda: _attempt(lambda: self._compile(state, fixed, layouts)))
+        bursts = self._compiled_for.get(key, lambda: _attempt(lambda: self._compile(state, fixed, layouts)))
         if bursts is None:
             raise UntraceableError
         control = CONTROL.get()
@@ -155,7 +161,7 @@ class Loop:
 
     def _enter(self, values: list[Any]) -> tuple[list[Any], dict[int, ListLayout]]:
         """The values as arrays for XLA, and how each tensor list among them is laid out."""
-        state = [value.whole() if isinstance(value, Rows) else value for value in values]
+        state = [value.whole() if isinstance(value, EditedRows) else value for value in values]
         for value in state:
             if not isinstance(value, TensorList) and (
                 isinstance(value, Opaque) or value.dtype == dtypes.STRING
@@ -172,7 +178,7 @@ class Loop:
             lists = {i: layout.padded() for i, layout in lists.items()}
         fixed = {i: np.asarray(state[i]) for i in self._static if i not in lists and i not in self._carried}
         key = tuple(lists[i] if i in lists else self._describe(value, i) for i, value in enumerate(state))
-        layouts = self._variants.get(
+        layouts = self._compiled_for.get(
             key, lambda: _attempt(lambda: find_layouts(self._traceable, state, fixed, lists))
         )
         if layouts is None:

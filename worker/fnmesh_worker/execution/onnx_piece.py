@@ -12,22 +12,22 @@ from fnmesh_graph import ops
 from fnmesh_graph.graph import Arg, Graph, Node
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import exhausted
-from fnmesh_worker import haste
+from fnmesh_worker import inline_budget
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
-from fnmesh_worker.execution.compiled import Variants
+from fnmesh_worker.execution.compiled import CompileCache
 from fnmesh_worker.execution.lowering import boundary
 from fnmesh_worker.execution.lowering.boundary import Outline, TensorOutline
 from fnmesh_worker.execution.lowering.sessions import BoundSession, Lowered
 from fnmesh_worker.execution.routine import CONTROL, Step, prepare
 from fnmesh_worker.kernels.registry import Backend
-from fnmesh_worker.kernels.rows import Rows
 from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import NoFormError
-from fnmesh_worker.opaque import Opaque
 from fnmesh_worker.profile import summary
-from fnmesh_worker.tensor_lists import TensorList
+from fnmesh_worker.values.opaque import Opaque
+from fnmesh_worker.values.rows import EditedRows
+from fnmesh_worker.values.tensor_lists import TensorList
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class OnnxPiece:
         self.static = analysis.static_args(graph)
         self._constants = [i for i, arg in enumerate(graph.args) if arg.is_constant]
         self._others = [(i, arg, i in self.static) for i, arg in enumerate(graph.args) if not arg.is_constant]
-        self._variants = Variants()
+        self._compiled_for = CompileCache()
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         step = self._variant(inputs)
@@ -71,7 +71,7 @@ class OnnxPiece:
             if error.is_out_of_memory:
                 raise exhausted("out of memory: a tensor is too large; use smaller batches") from None
             log.debug("ONNX Runtime failed, so the kernels run: %s", error)
-        haste.need()
+        inline_budget.require()
         return self._node_by_node(inputs)
 
     def prepare(self, inputs: Sequence[Any]) -> None:
@@ -86,7 +86,7 @@ class OnnxPiece:
     def _variant(self, inputs: Sequence[Any]) -> Step:
         outlines = [_outline(inputs[i], arg, is_static) for i, arg, is_static in self._others]
         key: Hashable = (*outlines, *[id(inputs[i]) for i in self._constants])
-        return self._variants.get(key, lambda: self._build(inputs))
+        return self._compiled_for.get(key, lambda: self._build(inputs))
 
     def _build(self, inputs: Sequence[Any]) -> Step:
         graph, began = self._graph, time.perf_counter()
@@ -151,7 +151,7 @@ def _outline(value: Any, arg: Arg, decides_shape: bool) -> Outline:
     """What a session may assume of an input. None stands for any value of the declared shape."""
     if value is None:
         return None if arg.shape is None else TensorOutline(arg.dtype, arg.shape)
-    if isinstance(value, Opaque) and not isinstance(value, Rows):
+    if isinstance(value, Opaque) and not isinstance(value, EditedRows):
         return boundary.outline_list(value) if isinstance(value, TensorList) else None
     dtype, shape = value.dtype, value.shape
     if not runtime.has_type(dtype):

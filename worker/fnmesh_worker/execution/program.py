@@ -8,16 +8,16 @@ from typing import Any
 from fnmesh_graph import limits, ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos.errors import exhausted
-from fnmesh_worker import haste
+from fnmesh_worker import inline_budget
+from fnmesh_worker.execution.cost_estimate import TimedStep
 from fnmesh_worker.execution.engines import Engine, with_similar
 from fnmesh_worker.execution.loop import Loop
-from fnmesh_worker.execution.must_compile import require_compilable
 from fnmesh_worker.execution.onnx_piece import OnnxPiece, is_trivial
-from fnmesh_worker.execution.pace import Paced
 from fnmesh_worker.execution.routine import Routine, Step, on_host
 from fnmesh_worker.execution.split import split
-from fnmesh_worker.execution.tracing import select_branch
-from fnmesh_worker.execution.xla_piece import XlaPiece
+from fnmesh_worker.execution.xla.must_compile import require_compilable
+from fnmesh_worker.execution.xla.piece import XlaPiece
+from fnmesh_worker.execution.xla.tracing import select_branch
 from fnmesh_worker.kernels.registry import static_slots
 
 
@@ -33,22 +33,22 @@ class Program:
         self,
         graph: Graph,
         enclosing: Mapping[str, Step] | None = None,
-        paced: bool = False,
+        budgeted: bool = False,
         refusals: Mapping[str, str] | None = None,
     ) -> None:
         """`enclosing` holds the calls around it, and `refusals` the nodes that ONNX Runtime cannot take.
 
-        If it is `paced`, each step asks for its time, so that the program can run in haste.
+        If it is `budgeted`, each step checks its estimated time, so that the program can run inline.
         """
         require_compilable(graph)
         self._graph = graph
         self._enclosing = enclosing or {}
-        self._paced = paced
+        self._budgeted = budgeted
         self._refusals = refusals or {}
 
     @functools.cached_property
     def _routine(self) -> Routine:
-        haste.need()
+        inline_budget.require()
         return Routine(split(self._graph, self._refusals), self._bind_piece)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
@@ -67,18 +67,20 @@ class Program:
             else OnnxPiece(graph, functools.partial(self._without, graph))
         )
         changing = [position for position, arg in enumerate(graph.args) if not arg.is_constant]
-        return Paced(step, step.static, changing) if self._paced else step
+        return TimedStep(step, step.static, changing) if self._budgeted else step
 
     def _without(self, graph: Graph, refusals: Mapping[str, str]) -> Step:
         """Runs a piece with some of its nodes between smaller pieces."""
         refusals = with_similar(graph, refusals) if self._refusals else refusals
-        return Program(graph, self._enclosing, self._paced, refusals)
+        return Program(graph, self._enclosing, self._budgeted, refusals)
 
     def _bind_on_host(self, node: Node) -> Step:
         step = _bind_on_host(node, self._enclosing)
-        if not self._paced:
+        if not self._budgeted:
             return step
-        return Paced(step, () if node.bodies else static_slots(node.op, node.attrs), range(len(node.inputs)))
+        return TimedStep(
+            step, () if node.bodies else static_slots(node.op, node.attrs), range(len(node.inputs))
+        )
 
 
 class _Branches:

@@ -14,7 +14,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.failures import as_error
-from fnmesh_worker.haste import NoTimeError
+from fnmesh_worker.inline_budget import OverBudgetError
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.kernels.registry import BoundKernel
 from fnmesh_worker.profile import Profile
@@ -85,7 +85,7 @@ class Routine:
                 control.check()
             try:
                 values[outputs] = step([values[slot] for slot in inputs])
-            except (UntraceableError, NoTimeError):
+            except (UntraceableError, OverBudgetError):
                 raise
             except Exception as exception:
                 raise node.origin.blame(as_error(exception, node.op)) from None

@@ -43,12 +43,12 @@ from fnmesh_graph.ops import SHAPE_READERS
 from fnmesh_graph.passes.varying import ShapeRule
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, DType
-from fnmesh_protos.errors import failed_precondition, unimplemented
+from fnmesh_protos.errors import unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import OpDef
 from fnmesh_worker import devices
 from fnmesh_worker.kernels import checks
-from fnmesh_worker.opaque import MISSING, Editable, Opaque
+from fnmesh_worker.values.opaque import Opaque, variable_value
 
 Xp: TypeAlias = Any  # numpy or jax.numpy
 Array: TypeAlias = Any  # an array of either, or a tracer
@@ -85,7 +85,7 @@ class Kernel:
 
 
 # They never look at the elements of their inputs, which may therefore stay on their device.
-BLIND_OPS = SHAPE_READERS | {
+METADATA_ONLY_OPS = SHAPE_READERS | {
     "Const", "Identity", "IdentityN", "NoOp", "StopGradient", "ReadVariableOp", "AssignVariableOp",
     "VarIsInitializedOp", "DisableCopyOnRead", "DestroyResourceOp",
 }  # fmt: skip
@@ -187,7 +187,7 @@ class BoundKernel:
         self.static_unless_looping: list[int] = []
         self._variables: list[int] = []
         self._states: list[int] = []
-        self._is_blind = op in BLIND_OPS
+        self._reads_only_metadata = op in METADATA_ONLY_OPS
         ranges = signatures.arg_ranges(signature.input_arg, attrs)
         for arg, parameter in zip(signature.input_arg, kernel.inputs):
             slots = ranges[arg.name]
@@ -217,7 +217,7 @@ class BoundKernel:
                 inputs[slot] = checks.partly_known(inputs[slot])
         if xp is not np:
             inputs = [_for_xla(value, slot in self.static) for slot, value in enumerate(inputs)]
-        elif not self._is_blind:
+        elif not self._reads_only_metadata:
             for slot, value in enumerate(inputs):
                 if type(value) is not np.ndarray:
                     inputs[slot] = _for_numpy(value, slot in self._states)
@@ -256,13 +256,6 @@ class BoundKernel:
 @functools.cache
 def _attr_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY)
-
-
-def variable_value(state: Any) -> Array:
-    """The array that a variable's state stands for."""
-    if state is MISSING:
-        raise failed_precondition("the variable has no value: it was never assigned, or it was destroyed")
-    return state.whole() if isinstance(state, Editable) else state
 
 
 def _for_numpy(value: Any, is_state: bool) -> Any:

@@ -13,10 +13,10 @@ class NoFormError(Exception):
 
 
 @dataclass(eq=False)
-class Scope:
+class OnnxScope:
     """The main graph, the body of a loop, or a branch."""
 
-    parent: "Scope | None" = None
+    parent: "OnnxScope | None" = None
     is_branch: bool = False
     depth: int = 0
     # What has been built here, so that asking for the same thing twice gives the same value.
@@ -24,19 +24,19 @@ class Scope:
     # The boolean values that must be true throughout, or else the run fails.
     conditions: dict[Any, None] = field(default_factory=dict)
 
-    def outwards(self) -> Iterator["Scope"]:
-        scope: Scope | None = self
+    def outwards(self) -> Iterator["OnnxScope"]:
+        scope: OnnxScope | None = self
         while scope is not None:
             yield scope
             scope = scope.parent
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
     op: str
     inputs: Sequence[Any]  # values, and None for an optional input that is left out
     attrs: Mapping[str, Any]
-    scope: Scope
+    scope: OnnxScope
     serial: int
     outputs: list[Any] = field(default_factory=list)
 
@@ -45,7 +45,7 @@ class Node:
 class Subgraph:
     """The attribute that holds a loop's body or a branch."""
 
-    scope: Scope
+    scope: OnnxScope
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     # How many of the last outputs, here and on the node, may be dropped if nothing uses them.
@@ -55,22 +55,22 @@ class Subgraph:
 class Builder:
     def __init__(self, fuses_loops: bool) -> None:
         self.fuses_loops = fuses_loops  # whether a loop may become one of ONNX's recurrent layers
-        self.root = self.scope = Scope()
+        self.root = self.scope = OnnxScope()
         self.serials = itertools.count()
         self.host_calls: list[Any] = []
 
-    def nested(self, is_branch: bool) -> AbstractContextManager[Scope]:
-        return self.within(Scope(self.scope, is_branch, self.scope.depth + 1))
+    def nested(self, is_branch: bool) -> AbstractContextManager[OnnxScope]:
+        return self.within(OnnxScope(self.scope, is_branch, self.scope.depth + 1))
 
     @contextmanager
-    def within(self, scope: Scope) -> Iterator[Scope]:
+    def within(self, scope: OnnxScope) -> Iterator[OnnxScope]:
         outer, self.scope = self.scope, scope
         try:
             yield self.scope
         finally:
             self.scope = outer
 
-    def home(self, least_depth: int) -> Scope:
+    def home(self, least_depth: int) -> OnnxScope:
         """The outermost scope that can compute something whose deepest input is at `least_depth`.
 
         Work that is the same at every step moves out of its loop. Work in a branch stays there, since

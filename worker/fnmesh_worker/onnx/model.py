@@ -7,7 +7,7 @@ from typing import Any
 from fnmesh_protos.dtypes import BFLOAT16
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_worker.onnx import runtime
-from fnmesh_worker.onnx.builder import Node, Scope, Subgraph
+from fnmesh_worker.onnx.builder import OnnxNode, OnnxScope, Subgraph
 from fnmesh_worker.onnx.values import Value
 
 _IR_VERSION = 10
@@ -15,7 +15,7 @@ _IR_VERSION = 10
 _LARGE_BYTES = 1 << 16
 
 
-def write(root: Scope, inputs: Sequence[Value], outputs: Sequence[Value]) -> runtime.Model:
+def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) -> runtime.Model:
     """The model takes only those of the inputs that it needs. Its outputs are in the order given."""
     writer = _Writer(outputs)
     model = pb.Model(ir_version=_IR_VERSION)
@@ -45,7 +45,7 @@ def needed_for(outputs: Sequence[Value]) -> Iterable[Value]:
 class _Writer:
     def __init__(self, outputs: Sequence[Value]) -> None:
         self.live: dict[Value, None] = {}
-        self._nodes: dict[Scope, set[Node]] = defaultdict(set)
+        self._nodes: dict[OnnxScope, set[OnnxNode]] = defaultdict(set)
         self.has_loop = False
         pending = list(outputs)
         while pending:
@@ -54,7 +54,7 @@ class _Writer:
                 if value.node is not None:
                     pending += self._needs(value.node, value)
 
-    def _needs(self, node: Node, output: Value) -> list[Value]:
+    def _needs(self, node: OnnxNode, output: Value) -> list[Value]:
         needs = []
         subgraphs = [attr for attr in node.attrs.values() if isinstance(attr, Subgraph)]
         if node not in self._nodes[node.scope]:
@@ -65,7 +65,9 @@ class _Writer:
         # A subgraph's last outputs match the node's.
         return needs + [graph.outputs[node.outputs.index(output) - len(node.outputs)] for graph in subgraphs]
 
-    def fill(self, graph: pb.Graph, scope: Scope, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def fill(
+        self, graph: pb.Graph, scope: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> None:
         graph.name = "graph"
         for value in inputs:
             _declare(graph.input.add(), value.name, value, names_sizes=scope.parent is None)
@@ -81,7 +83,7 @@ class _Writer:
             returned.add(value)
             _declare(graph.output.add(), name, value)
 
-    def _write_node(self, message: pb.Node, node: Node) -> None:
+    def _write_node(self, message: pb.Node, node: OnnxNode) -> None:
         message.domain, _, message.op_type = node.op.rpartition(".")
         message.input.extend(["" if value is None else value.name for value in node.inputs])
         unused: set[int] = set()  # positions from the end

@@ -14,7 +14,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.onnx import runtime
-from fnmesh_worker.onnx.builder import BUILDER, Node, NoFormError, Scope
+from fnmesh_worker.onnx.builder import BUILDER, NoFormError, OnnxNode, OnnxScope
 
 BOOL: DType = np.dtype(bool)
 INT32: DType = np.dtype(np.int32)
@@ -39,7 +39,7 @@ class Value:
 
     __array_ufunc__ = None  # so that NumPy's operators defer to these
 
-    def __init__(self, dtype: DType, scope: Scope, node: Node | None = None) -> None:
+    def __init__(self, dtype: DType, scope: OnnxScope, node: OnnxNode | None = None) -> None:
         self.name = f"v{next(BUILDER.get().serials)}"
         self.dtype = dtype
         self.scope = scope
@@ -76,7 +76,7 @@ class Value:
         return self
 
     def _read_size(self, axis: int, stated: Size | None) -> Size:
-        node = Node(
+        node = OnnxNode(
             "Shape", [self], {"start": axis, "end": axis + 1}, self.scope, next(BUILDER.get().serials)
         )
         node.outputs.append(Value(INT64, self.scope, node).with_shape([1]))
@@ -235,7 +235,7 @@ def emit_many(
         sizes = [dim.value for _, shape in results for dim in shape or () if isinstance(dim, Size)]
         depth = max(value.scope.depth for value in (*given, *sizes))
         scope = builder.scope if op in ("Loop", "If") else builder.home(depth)
-        found = scope.built[key] = Node(op, inputs, attrs, scope, next(builder.serials))
+        found = scope.built[key] = OnnxNode(op, inputs, attrs, scope, next(builder.serials))
         found.outputs += [Value(dtype, scope, found).with_shape(shape) for dtype, shape in results]
     return list(found.outputs)
 

@@ -5,7 +5,7 @@ computed from it row by row. A lookup or an update sends each shard only its own
 assemble the variable, and is refused.
 """
 
-from fnmesh_graph.passes.shards.splitter import Layout
+from fnmesh_graph.passes.shards.splitter import ShardLayout
 from fnmesh_graph.passes.shards.uses import shard
 
-__all__ = ["Layout", "shard"]
+__all__ = ["ShardLayout", "shard"]

@@ -26,7 +26,7 @@ _MAKERS = (
 _MAX_DEPTH = 64
 
 
-class Layout(NamedTuple):
+class ShardLayout(NamedTuple):
     shape: tuple[int, ...]  # of the whole variable
     bounds: tuple[int, ...]  # the first row of each shard, and then the number of rows
     homes: tuple[str, ...]
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
 class Split(NamedTuple):
     """A value as an edge for each shard."""
 
-    layout: Layout
+    layout: ShardLayout
     refs: tuple[Ref, ...]
     is_computed: bool = False  # then only its rank and its rows are known to be the variable's
 
@@ -85,7 +85,7 @@ class Splitter:
                 raise node.origin.blame(assembled("using these random numbers both whole and by shard"))
         return kept
 
-    def on_shards(self, node: Node, layout: Layout, columns: Sequence[Sequence[Ref]]) -> list[Node]:
+    def on_shards(self, node: Node, layout: ShardLayout, columns: Sequence[Sequence[Ref]]) -> list[Node]:
         """A copy of the node for each shard. `columns` has each of its inputs for each shard."""
         copies = []
         for index, (home, span, *inputs) in enumerate(zip(layout.homes, layout.spans(), *columns)):
@@ -99,7 +99,7 @@ class Splitter:
             copies.append(self.add(replace(copy, name=f"{node.name}/shard:{index}")))
         return copies
 
-    def parts(self, user: Node, ref: Ref, layout: Layout, broadcasts: bool = True) -> tuple[Ref, ...]:
+    def parts(self, user: Node, ref: Ref, layout: ShardLayout, broadcasts: bool = True) -> tuple[Ref, ...]:
         """An operand's part for each shard. One that is made from little is never made whole."""
         if (split := self.splits.get(ref)) is not None:
             if split.layout.bounds != layout.bounds or len(split.layout.shape) != len(layout.shape):
@@ -116,7 +116,7 @@ class Splitter:
                 self._parts[key] = self._narrow(user, shard_ops.ROWS_OF, ref, layout, broadcasts)
         return self._parts[key]
 
-    def route(self, node: Node, layout: Layout) -> dict[int, tuple[Ref, ...]]:
+    def route(self, node: Node, layout: ShardLayout) -> dict[int, tuple[Ref, ...]]:
         """Each shard's own indices of an update and its own values, by their positions among the inputs."""
         names = [arg.name for arg in signatures.signature(node.op).input_arg]
         at_indices, at_values = (
@@ -139,7 +139,7 @@ class Splitter:
         ]
         return dict(zip((at_indices, at_values), zip(*routes)))
 
-    def _is_made(self, ref: Ref, layout: Layout, depth: int) -> bool:
+    def _is_made(self, ref: Ref, layout: ShardLayout, depth: int) -> bool:
         """Whether a value with all the variable's rows comes, element by element, from one of `_MAKERS`."""
         node, rank, rows = self.nodes.get(ref.name), len(layout.shape), layout.shape[0]
         if node is None or not depth or node.attrs.get("bad_indices_policy") == "IGNORE":
@@ -153,7 +153,7 @@ class Splitter:
             )
         return self._made[ref, rank, rows]
 
-    def _make_parts(self, node: Node, layout: Layout) -> tuple[Ref, ...]:
+    def _make_parts(self, node: Node, layout: ShardLayout) -> tuple[Ref, ...]:
         if node.op in _FRESH_RANDOM and node.name in self.optional:
             raise assembled("using these random numbers with variables that are sharded differently")
         self.optional.add(node.name)
@@ -170,7 +170,9 @@ class Splitter:
         inputs = [columns.get(i, [ref] * len(layout.homes)) for i, ref in enumerate(node.inputs)]
         return tuple(Ref(copy.name) for copy in self.on_shards(node, layout, inputs))
 
-    def _narrow(self, user: Node, op: str, ref: Ref, layout: Layout, broadcasts: bool) -> tuple[Ref, ...]:
+    def _narrow(
+        self, user: Node, op: str, ref: Ref, layout: ShardLayout, broadcasts: bool
+    ) -> tuple[Ref, ...]:
         dtype = self.dtypes[ref]
         attrs: Mapping[str, Any] = {"T": dtype, "rank": len(layout.shape), "broadcasts": broadcasts}
         return tuple(

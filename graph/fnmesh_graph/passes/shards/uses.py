@@ -10,7 +10,7 @@ from fnmesh_graph import ops, shard_ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.constants import is_row_gather, small_constant
 from fnmesh_graph.passes.grouping import rewire
-from fnmesh_graph.passes.shards.splitter import Layout, Split, Splitter, assembled
+from fnmesh_graph.passes.shards.splitter import ShardLayout, Split, Splitter, assembled
 from fnmesh_protos import tensors
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import Error
@@ -24,7 +24,7 @@ _REDUCTIONS = frozenset({"All", "Any", "Max", "Mean", "Min", "Prod", "Sum"})
 _QUESTIONS = frozenset({"VarIsInitializedOp", "DisableCopyOnRead"})
 
 
-def shard(graph: Graph, layouts: Mapping[int, Layout]) -> Graph:
+def shard(graph: Graph, layouts: Mapping[int, ShardLayout]) -> Graph:
     """The state at each position in `layouts` becomes an argument for each shard, and so do its results."""
     body = _Body(graph, {position: Split(layout, ()) for position, layout in layouts.items()})
     types, makers = graph.dtypes(), {node.name: node for node in graph.nodes}

@@ -11,7 +11,7 @@ from typing import Any
 from fnmesh_graph.graph import Graph
 from fnmesh_worker.execution.lowering.boundary import TensorOutline
 from fnmesh_worker.execution.lowering.graphs import lower
-from fnmesh_worker.onnx.builder import Node, NoFormError, Subgraph, building
+from fnmesh_worker.onnx.builder import NoFormError, OnnxNode, Subgraph, building
 from fnmesh_worker.onnx.values import INT64, Size, Value, factors_of, placeholder
 
 _BROADCASTING = frozenset({
@@ -90,7 +90,7 @@ class _Proof:
                 is_control_flow = node.op in ("Loop", "If")
                 pending += self._check_bodies(node, value) if is_control_flow else self._check_op(node, value)
 
-    def _check_bodies(self, node: Node, output: Value) -> Iterator[Value]:
+    def _check_bodies(self, node: OnnxNode, output: Value) -> Iterator[Value]:
         """The condition must be the same for all rows, and each value must keep its batch axis."""
         position = node.outputs.index(output) - len(node.outputs)
         bodies = [attr for attr in node.attrs.values() if isinstance(attr, Subgraph)]
@@ -108,7 +108,7 @@ class _Proof:
             _require(len({None if (axis := self.axis(x)) is None else axis - x.ndim for x in linked}) == 1)
             yield from linked
 
-    def _check_op(self, node: Node, output: Value) -> list[Value]:
+    def _check_op(self, node: OnnxNode, output: Value) -> list[Value]:
         inputs = [x for x in node.inputs[: 1 if node.op in _SHAPING else None] if x is not None]
         axes, wanted = [self.axis(x) for x in inputs], self.axis(output)
         if node.op == "Tile":
@@ -122,7 +122,7 @@ class _Proof:
         return inputs
 
 
-def _destination(node: Node, position: int, axis: int, expected: int | None) -> int | None:
+def _destination(node: OnnxNode, position: int, axis: int, expected: int | None) -> int | None:
     """The axis of the output that an axis of an input becomes, or None if the op works along it."""
     x, y, attrs = node.inputs[position], node.outputs[0], node.attrs
     aligned: int = axis + y.ndim - x.ndim
@@ -150,7 +150,7 @@ def _destination(node: Node, position: int, axis: int, expected: int | None) -> 
     return axis if y.ndim == x.ndim else axis - sum(own < axis for own in worked)
 
 
-def _worked_axes(node: Node) -> Sequence[int] | None:
+def _worked_axes(node: OnnxNode) -> Sequence[int] | None:
     """The axes along which an op combines or moves elements, or None if they are not known."""
     match node.op:
         case "Softmax" | "LogSoftmax" | "LayerNormalization" | "TopK":

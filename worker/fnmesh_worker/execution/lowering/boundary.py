@@ -12,7 +12,7 @@ from fnmesh_worker.onnx import arrays, runtime
 from fnmesh_worker.onnx.builder import NoFormError
 from fnmesh_worker.onnx.lists import SymbolicList
 from fnmesh_worker.onnx.values import FLOAT32, INT64, Size, Value, placeholder
-from fnmesh_worker.tensor_lists import ListType, TensorList
+from fnmesh_worker.values.tensor_lists import ListType, TensorList
 
 _LONGEST_SHAPE = 8
 

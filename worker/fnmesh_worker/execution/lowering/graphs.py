@@ -14,14 +14,16 @@ from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.lowering import folding, fusions
 from fnmesh_worker.execution.lowering.loops import lower_loop
 from fnmesh_worker.kernels.numerics import HALVES
-from fnmesh_worker.kernels.registry import BLIND_OPS, FORMS, BoundKernel
+from fnmesh_worker.kernels.registry import FORMS, METADATA_ONLY_OPS, BoundKernel
 from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.builder import BUILDER, NoFormError
 from fnmesh_worker.onnx.lists import SymbolicList
 from fnmesh_worker.onnx.values import BOOL, FLOAT32, Value, constant, require
 
 # These take 16-bit floats as they are. All other forms compute in float32, and round their results.
-_KEEP_HALVES = BLIND_OPS | ops.FREE | {"Cast", "Gather", "GatherV2", "ResourceGather", "VariableShape"}
+_KEEP_HALVES = (
+    METADATA_ONLY_OPS | ops.FREE | {"Cast", "Gather", "GatherV2", "ResourceGather", "VariableShape"}
+)
 
 
 def lower(graph: Graph, args: Sequence[Any], refusals: dict[str, str] | None = None) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnmesh_worker.onnx import arrays
-from fnmesh_worker.onnx.builder import NoFormError, Scope
+from fnmesh_worker.onnx.builder import NoFormError, OnnxScope
 from fnmesh_worker.onnx.lists import SymbolicList, Usage
 from fnmesh_worker.onnx.values import (
     BOOL,
@@ -21,7 +21,7 @@ from fnmesh_worker.onnx.values import (
 )
 
 
-class Slot(NamedTuple):
+class LoopVariable(NamedTuple):
     """A tensor that ONNX carries from step to step."""
 
     initial: Value
@@ -32,12 +32,12 @@ class Slot(NamedTuple):
 class Body:
     """One lowering of a loop's body: what it carries, and what it collects from every step."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: OnnxScope) -> None:
         assert scope.parent is not None
         self.scope, self.outer = scope, scope.parent
         self.counter = placeholder(INT64, [1])
         self.step = Size.of(self.counter, is_natural=True)
-        self.slots: list[Slot] = []
+        self.slots: list[LoopVariable] = []
         self.collected: dict[Value, None] = {}
         self.finals: dict[Value, Value] = {}  # by a slot's argument, once the loop is built
         self.stacks: dict[Value, Value] = {}  # by what was collected
@@ -75,7 +75,7 @@ class _CarriedTensor:
         self._shape = [
             dim if _stays(dim, new) else None for dim, new in zip(guessed, body.outer_shape(result))
         ]
-        body.slots.append(Slot(self._initial, self._arg, result))
+        body.slots.append(LoopVariable(self._initial, self._arg, result))
         return self._shape == guessed
 
     def leave(self, body: Body) -> Value:
@@ -159,7 +159,9 @@ class _CarriedList:
         self._result, guessed = result, (self._growth, self._clears)
         self._clears |= result.kept is not arg.kept
         if self._growth is None:
-            body.slots.append(Slot(*(as_vector(items.length) for items in (self._initial, arg, result))))
+            body.slots.append(
+                LoopVariable(*(as_vector(items.length) for items in (self._initial, arg, result)))
+            )
         elif (growth := result.length - arg.length) != self._growth:
             self._growth = growth if isinstance(growth, int) and not self._is_guess_tried else None
             self._is_guess_tried = True
@@ -170,7 +172,7 @@ class _CarriedList:
             initial = (
                 arrays.full(arg.kept.shape, True, BOOL) if self._initial.kept is None else self._initial.kept
             )
-            body.slots.append(Slot(initial, arg.kept, result.kept))
+            body.slots.append(LoopVariable(initial, arg.kept, result.kept))
         if result.writes:
             self._collect_writes(body)
         return True
@@ -190,7 +192,7 @@ class _CarriedList:
             shape = body.outer_shape(first.item)
             self._last = placeholder(first.item.dtype, shape)
             nothing = arrays.full([dim or 0 for dim in shape], 0, first.item.dtype)
-            body.slots.append(Slot(nothing, self._last, first.item))
+            body.slots.append(LoopVariable(nothing, self._last, first.item))
         elif not others and first.position is body.step:
             self._is_in_order = True
             body.collected[first.item] = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from fnmesh_graph.graph import Graph
 from fnmesh_worker.execution.lowering import recurrent_layers
-from fnmesh_worker.execution.lowering.loop_body import Body, Slot, carry
+from fnmesh_worker.execution.lowering.loop_body import Body, LoopVariable, carry
 from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.builder import BUILDER, NoFormError, Subgraph
 from fnmesh_worker.onnx.lists import SymbolicList
@@ -62,10 +62,10 @@ def lower_loop(
 def _build(body: Body, starts: Value, goes_on: Value) -> None:
     passed = None
     with BUILDER.get().within(body.scope):
-        body.slots.append(Slot(constant([0], INT64), body.counter, as_vector(body.step + 1)))
+        body.slots.append(LoopVariable(constant([0], INT64), body.counter, as_vector(body.step + 1)))
         if body.scope.conditions:
             # A loop must not go on past a failed check, since it might then never end.
-            passed = Slot(constant(True), placeholder(BOOL, []), arrays.all_hold())
+            passed = LoopVariable(constant(True), placeholder(BOOL, []), arrays.all_hold())
             body.slots.append(passed)
             goes_on &= passed.result
         subgraph = Subgraph(

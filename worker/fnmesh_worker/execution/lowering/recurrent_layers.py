@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fnmesh_worker.execution.lowering.loop_body import Body, Slot
+from fnmesh_worker.execution.lowering.loop_body import Body, LoopVariable
 from fnmesh_worker.execution.lowering.recurrent_cells import Cell, Matcher
 from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.builder import NoFormError
@@ -90,7 +90,7 @@ class _Layer:
                 return found
         raise NoFormError("the loop is not a recurrent layer")
 
-    def _update(self, slot: Slot) -> Value:
+    def _update(self, slot: LoopVariable) -> Value:
         """The new value of a state, for a sequence that does not skip the step."""
         node = slot.result.node
         is_masked = node is not None and node.op == "Where" and node.inputs[2] is slot.arg

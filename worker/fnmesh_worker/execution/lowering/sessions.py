@@ -10,7 +10,7 @@ from grpc import StatusCode
 from fnmesh_graph.graph import Graph
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker import haste
+from fnmesh_worker import inline_budget
 from fnmesh_worker.execution.lowering import boundary, memory
 from fnmesh_worker.execution.lowering.graphs import lower
 from fnmesh_worker.execution.routine import CONTROL
@@ -70,7 +70,7 @@ class _Computation:
         if self._session is None:
             return []
         if self._has_loop:
-            haste.need()
+            inline_budget.require()
         control, options = CONTROL.get(), runtime.RunOptions()
         interrupt = functools.partial(setattr, options, "terminate", True)
         control.on_stop.append(interrupt)

@@ -1,0 +1,139 @@
+"""Admission control: it bounds the calls in progress and the bytes of their arguments."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.v1.mesh_pb2 import CallRequest
+from fnmesh_server import limits
+from fnmesh_server.api import values
+from fnmesh_server.api.requests import key_of, to_operation
+from fnmesh_server.coordinator import Coordinator, OnAnswer, clock
+from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.outcomes import CallKey, Reply, result_bytes
+from fnmesh_server.transactions.operations import Operation, Request
+
+_FOR_EVER_SECONDS = 1e9
+# Listed values can take several times the bytes of raw ones.
+_MAX_UNARY_RESULT_BYTES = rpc.MAX_MESSAGE_BYTES // 8
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """One request's place in the server, from its first frame until its answer has left."""
+
+    key: CallKey
+    size: int
+    deadline: float | None = None
+    on_answer: OnAnswer | None = None  # set while it waits for the core
+
+
+class Admission:
+    def __init__(
+        self, coordinator: Coordinator, catalog: Catalog, on_refusal: Callable[[CallRequest, Error], None]
+    ) -> None:
+        """`on_refusal` is told of every request that is refused before it has become a call."""
+        self.closing = asyncio.Event()  # set when the server takes no more calls
+        self.calls = 0  # in progress
+        self.admitted = 0  # ever
+        self.on_refusal = on_refusal
+        self._bytes = 0
+        self._coordinator = coordinator
+        self._catalog = catalog
+
+    def admit(self, request: CallRequest) -> Ticket:
+        """Returns a ticket, which must be closed, or raises the reason for a refusal."""
+        seconds = request.timeout_seconds
+        try:
+            if seconds < 0 or math.isnan(seconds):
+                raise invalid("the timeout must be a number of seconds, or 0 for none")
+            deadline = clock() + seconds if 0 < seconds < _FOR_EVER_SECONDS else None
+            return self.open(Ticket(key_of(request), values.declared_bytes(request.args), deadline))
+        except Error as error:
+            self.on_refusal(request, error)
+            raise
+
+    def open(self, ticket: Ticket) -> Ticket:
+        calls, total = self.calls + 1, self._bytes + ticket.size
+        if calls > limits.MAX_CALLS or (
+            total > limits.MAX_CALL_BYTES and ticket.size > limits.SMALL_CALL_BYTES
+        ):
+            # A refusal says that a call had no effect, so one that is sent again must get through to its outcome.
+            is_bounded = calls <= 2 * limits.MAX_CALLS and total <= 2 * limits.MAX_CALL_BYTES
+            if not (is_bounded and self._coordinator.knows(ticket.key)):
+                raise self._no_room(ticket)
+        self.calls, self._bytes, self.admitted = calls, total, self.admitted + 1
+        return ticket
+
+    def start(
+        self, ticket: Ticket, request: CallRequest, chunked: Mapping[int, Tensor], on_answer: OnAnswer
+    ) -> None:
+        ticket.on_answer = on_answer
+        if self._coordinator.knows(ticket.key):  # what it calls may be gone by now
+            self._coordinator.join(ticket.key, on_answer)
+            return
+        try:
+            operation = to_operation(request, ticket.key.namespace, self._catalog, chunked)
+        except Error as error:
+            self.on_refusal(request, error)
+            raise
+        self._coordinator.submit(Request(operation, ticket.key, ticket.deadline), on_answer)
+
+    def close(self, ticket: Ticket) -> None:
+        self.calls -= 1
+        self._bytes -= ticket.size
+        if ticket.on_answer is not None:
+            self._coordinator.abandon(ticket.on_answer)
+
+    async def call(self, request: CallRequest) -> Reply:
+        """Runs a call whose results go in one message."""
+        answered: asyncio.Future[Reply | Error] = asyncio.Future()
+        ticket = self.admit(request)
+        try:
+            self.start(
+                ticket, request, {}, lambda answer: None if answered.done() else answered.set_result(answer)
+            )
+            answer = await answered
+        finally:
+            self.close(ticket)
+        if isinstance(answer, Error):
+            raise answer
+        return fit_one_message(answer)
+
+    @contextlib.contextmanager
+    def planning(self, request: CallRequest) -> Iterator[Operation]:
+        """Admits a call that will only be planned."""
+        ticket = self.admit(request)
+        try:
+            yield to_operation(request, ticket.key.namespace, self._catalog, {}, explaining=True)
+        finally:
+            self.close(ticket)
+
+    async def check_open(self, context: Any) -> None:
+        """Ends an RPC during a shutdown. It has no failure in its trailers, so its client tries again."""
+        if self.closing.is_set():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the coordinator is shutting down")
+
+    def _no_room(self, ticket: Ticket) -> Error:
+        if self.calls >= limits.MAX_CALLS:
+            return exhausted(
+                f"{limits.MAX_CALLS} calls are already in progress; wait for some of them, and try again"
+            )
+        return exhausted(
+            f"the arguments take {ticket.size:,} bytes and those of other calls {self._bytes:,}, "
+            f"but the limit is {limits.MAX_CALL_BYTES:,} in all; send less at once"
+        )
+
+
+def fit_one_message(reply: Reply) -> Reply:
+    if result_bytes(reply.results) > _MAX_UNARY_RESULT_BYTES:
+        raise exhausted("the call took effect, but its results are too large for one message; use CallStream")
+    return reply

@@ -1,0 +1,104 @@
+"""Carries sessions over the local socket, which `fnmesh_protos.transport.local_socket` describes."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import Callable
+from typing import cast
+
+from fnmesh_protos.errors import Error
+from fnmesh_protos.transport import local_socket
+from fnmesh_protos.transport.local_socket import LENGTH, SECRET_BYTES
+from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Shortcut
+from fnmesh_server.api.handlers import parse
+from fnmesh_server.api.session import Session, SharedMemoryError
+from fnmesh_server.state.outcomes import Reply
+
+_POLL_SECONDS = 0.02
+
+
+class LocalSocketServer:
+    def __init__(self, open_session: Callable[..., Session], closing: asyncio.Event) -> None:
+        self.endpoint = Shortcut(
+            name=f"fnmesh-{secrets.token_hex(16)}", secret=secrets.token_bytes(SECRET_BYTES)
+        )
+        self.open_session = open_session
+        self.closing = closing
+        self.connections: set[_Connection] = set()
+
+    async def listen(self) -> None:
+        address = local_socket.address_of(self.endpoint.name)
+        self._server = await asyncio.get_running_loop().create_unix_server(lambda: _Connection(self), address)
+
+    def tick(self) -> None:
+        for connection in self.connections:
+            connection.send_heartbeat()
+
+    async def finish(self) -> None:
+        """Waits until the calls in progress have been answered."""
+        while any(connection.is_busy for connection in self.connections):
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+class _Connection(asyncio.Protocol):
+    """Whatever goes wrong, it closes, and the client sends its call again on a stream."""
+
+    def __init__(self, server: LocalSocketServer) -> None:
+        self._server = server
+        self._session = server.open_session(self._answer, shares_memory=True, takes_chunks=False)
+        self._unread = bytearray()
+        self._has_shown_secret = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._server.connections.add(self)
+        if not local_socket.is_own_user(transport.get_extra_info("socket")):
+            self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        if not self._has_shown_secret and not self._take_secret():
+            return
+        if self._session.owes_answers or self._server.closing.is_set():
+            self._transport.close()
+        elif len(unread) >= LENGTH.size and len(unread) - LENGTH.size >= LENGTH.unpack_from(unread)[0]:
+            raw = bytes(unread[LENGTH.size :])
+            unread.clear()
+            try:
+                self._session.receive(parse(ClientFrame, raw))
+            except Error as error:
+                self._answer(0, error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._session.close()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._session.owes_answers or self._transport.get_write_buffer_size() > 0
+
+    def send_heartbeat(self) -> None:
+        if self._session.owes_answers and not self._transport.is_closing():
+            self._transport.write(LENGTH.pack(0))
+
+    def _take_secret(self) -> bool:
+        if len(self._unread) >= SECRET_BYTES:
+            self._has_shown_secret = hmac.compare_digest(
+                self._unread[:SECRET_BYTES], self._server.endpoint.secret
+            )
+            del self._unread[:SECRET_BYTES]
+            if not self._has_shown_secret:
+                self._transport.abort()
+        return self._has_shown_secret
+
+    def _answer(self, tag: int, answer: Reply | Error) -> None:
+        if isinstance(answer, SharedMemoryError):  # the client may be in another container
+            self._transport.close()
+        elif not self._transport.is_closing():
+            frame, packer = self._session.encode(tag, answer)
+            raw = frame.SerializeToString()
+            self._transport.write(LENGTH.pack(len(raw)) + raw)
+            for following in packer.following:
+                self._transport.write(following)
+        self._session.release(tag)

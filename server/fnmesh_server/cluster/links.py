@@ -1,0 +1,165 @@
+"""The coordinator's links to its workers. It reports what arrives on them to the core."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fnmesh_protos import buffers
+from fnmesh_protos.errors import Error
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport import link as links
+from fnmesh_protos.transport import rpc, shared_memory
+from fnmesh_protos.transport.link import Link, Security
+from fnmesh_protos.v1.link_pb2 import Join, Message, Restore, Spans
+from fnmesh_protos.values import Portable
+from fnmesh_server import limits
+from fnmesh_server.journal.writer import JournalWriter
+from fnmesh_server.transactions.core import Core
+
+log = logging.getLogger(__name__)
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_UNCOUNTED_BYTES = 1 << 20
+
+
+class WorkerLinks:
+    def __init__(
+        self, core: Core, journal: JournalWriter | None, on_spans: Callable[[str, Spans], None]
+    ) -> None:
+        self.on_event: Callable[[], None]  # has the shell perform the actions that an event caused
+        self._core = core
+        self._journal = journal
+        self._on_spans = on_spans
+        self._budget = ResultBudget(int(limits.MAX_RESULT_MEMORY * _memory_size()))
+        self._links: dict[str, Link] = {}
+        self._names: dict[Link, str] = {}
+        self._reloads: dict[str, asyncio.Task[None]] = {}
+        self._restored: dict[str, asyncio.Event] = {}
+
+    async def listen(self, address: str, security: Security) -> str:
+        self._server, bound = await links.listen(address, self, security)
+        return bound
+
+    def send(
+        self, worker: str, message: Message, values: Sequence[Portable] = (), may_lend: bool = False
+    ) -> "asyncio.Task[None] | None":
+        """With `may_lend`, a value in a client's shared memory is passed on by reference."""
+        if (link := self._links.get(worker)) is None:
+            return None
+        if may_lend and link.shares_memory:
+            values = [*map(shared_memory.by_reference, values)]
+        return link.send(message, values)
+
+    def heard_from(self) -> set[str]:
+        """Returns the workers that have sent anything since this was last asked."""
+        heard = {name for name, link in self._links.items() if link.heard}
+        for link in self._names:
+            link.heard = False
+        return heard
+
+    def reload(self, worker: str, numbers: Sequence[int]) -> None:
+        self._reloads[worker] = asyncio.create_task(self._reload(worker, numbers))
+
+    def close(self, worker: str) -> None:
+        if (link := self._forget(worker)) is not None:
+            link.close()
+
+    def retire(self, worker: str) -> None:
+        if (link := self._forget(worker)) is not None:
+            link.send(Message(retire=True))
+            link.finish()
+
+    def stop(self) -> None:
+        """Forgets every link, so that the workers' ends are not taken for deaths."""
+        for worker in list(self._links):
+            self._forget(worker)
+
+    def on_message(self, link: Link, message: Message, values: list[Portable]) -> None:
+        kind = message.WhichOneof("content")
+        try:
+            if (worker := self._names.get(link)) is None:
+                if kind == "join":
+                    self._join(link, message.join)
+            elif kind == "restored":
+                self._restored[worker].set()
+            elif kind == "spans":
+                self._on_spans(worker, message.spans)
+            else:
+                self._core.report(worker, message, values)
+            self.on_event()
+        except Exception:  # it would close the link, and a healthy worker would count as dead
+            log.exception("cannot handle a worker's message")
+
+    def on_values_lost(self, link: Link, message: Message, error: Error) -> None:
+        self._core.attempt_failed(message.done.attempt, error)
+        self.on_event()
+
+    def on_close(self, link: Link) -> None:
+        if (worker := self._names.get(link)) is not None:
+            self._core.lose_worker(worker, "died")
+            self.on_event()
+
+    def _join(self, link: Link, join: Join) -> None:
+        try:
+            name = self._core.admit_worker(join)
+        except Error as error:
+            link.send(Message(refusal=rpc.to_failure(error)))
+            link.finish()
+        else:
+            self._links[name], self._names[link], link.allocate = link, name, self._budget.allocate
+
+    def _forget(self, worker: str) -> Link | None:
+        if (reloading := self._reloads.pop(worker, None)) is not None:
+            reloading.cancel()
+        if (link := self._links.pop(worker, None)) is not None:
+            del self._names[link]
+        return link
+
+    async def _reload(self, worker: str, numbers: Sequence[int]) -> None:
+        restored = self._restored[worker] = asyncio.Event()
+        try:
+            for number in numbers:
+                assert self._journal is not None
+                is_edits = False
+                async for value in self._journal.values(number):
+                    self.send(worker, Message(restore=Restore(resource=number, edits=is_edits)), [value])
+                    await restored.wait()  # so that no more than one value is in flight
+                    restored.clear()
+                    is_edits = True
+        except Exception as error:
+            self._core.lose_worker(worker, f"could not be reloaded: {error}")
+        else:
+            log.info("%s is up", worker)
+            self._core.reloaded(worker)
+        self.on_event()
+
+
+class ResultBudget:
+    """Allocates the memory for what workers send, and refuses any that would take the total past a limit."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._sizes: dict[int, int] = {}  # of the large buffers that are still in use
+
+    def allocate(self, size: int) -> Tensor:
+        if size <= _UNCOUNTED_BYTES:
+            return buffers.allocate(size)
+        if size + sum(self._sizes.copy().values()) > self._limit:
+            raise MemoryError
+        buffer = buffers.allocate(size)
+        self._sizes[id(buffer.base)] = size
+        weakref.finalize(buffer.base, self._sizes.pop, id(buffer.base)).atexit = False
+        return buffer
+
+
+def _memory_size() -> int:
+    """Returns the bytes of the machine's memory, or of the container's if that is less."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)

@@ -1,0 +1,150 @@
+"""Encodes changes as the journal's records, and decodes them. `docs/state.md` describes the format."""
+
+import json
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fnmesh_graph.library import Entry
+from fnmesh_protos.buffers import ALIGNMENT
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport import wire
+from fnmesh_protos.v1 import journal_pb2
+from fnmesh_protos.v1.mesh_pb2 import CallResponse
+from fnmesh_protos.values import Portable
+from fnmesh_server import limits
+from fnmesh_server.state import changes
+from fnmesh_server.state.changes import Change
+from fnmesh_server.state.model import Model
+from fnmesh_server.state.outcomes import RESULTS_DROPPED, CallKey, Reply, result_bytes
+from fnmesh_server.state.resources import Reference, Resource, ResourceKey, ResourceKind, Scope
+from fnmesh_storage import journal
+from fnmesh_storage.journal import Append, Delete, Journal, Put
+
+_HEADER = struct.Struct("<II")
+# Format 1 has no fields for these facts. It marks a private scope, and a shard's number, inside the names.
+_PRIVATE_MARK, _SHARD_MARK = "\1", "\2"
+
+
+def value_key(number: int) -> str:
+    return f"value/{number}"
+
+
+def encode(change: Change) -> Iterator[journal.Change]:
+    """Yields the writes that store a change. Remote tensors are not durable, and yield none."""
+    match change:
+        case changes.SetValue(number, value, is_edits) if not isinstance(value, Reference):
+            yield (Append if is_edits else Put)(value_key(number), _pack(b"", [value]))
+        case changes.SetResource(resource) if resource.key.kind is ResourceKind.VARIABLE:
+            yield Put(f"variable/{resource.number}", _pack(_variable_record(resource).SerializeToString()))
+        case changes.DropResource(resource) if resource.key.kind is ResourceKind.VARIABLE:
+            yield from (Delete(f"variable/{resource.number}"), Delete(value_key(resource.number)))
+        case changes.SetFunction(namespace, name, entry) if entry.count:
+            record = journal_pb2.Function(
+                namespace=namespace,
+                definition=entry.definition,
+                registrations=entry.count,
+                gradient=entry.gradient,
+                debug_info=entry.debug_info,
+            )
+            yield Put(_key("function", namespace, name), _pack(record.SerializeToString()))
+        case changes.SetFunction(namespace, name):
+            yield Delete(_key("function", namespace, name))
+        case changes.SetModel(namespace, name, Model() as model):
+            # Protobuf merges messages that follow each other, which spares a copy of the library.
+            scope = journal_pb2.Model(scope=_scope_text(model.scope)).SerializeToString()
+            yield Put(_key("model", namespace, name), _pack(model.record.SerializeToString() + scope))
+        case changes.SetModel(namespace, name):
+            yield Delete(_key("model", namespace, name))
+        case changes.KeepOutcome(key, Reply() as reply):
+            yield Put(_key("outcome", *key), _outcome_record(key, reply))
+        case changes.DropOutcome(key):
+            yield Delete(_key("outcome", *key))
+
+
+def read_changes(stored: Journal) -> Iterator[Change]:
+    """Yields the changes that rebuild the catalog. The values stay in the journal until their workers join."""
+
+    def read(kind: str) -> Iterator[tuple[bytes, list[Portable]]]:
+        return (unpack(stored.read(stored.records(key)[0])) for key in stored.keys(f"{kind}/"))
+
+    for encoded, _ in read("function"):
+        function = journal_pb2.Function.FromString(encoded)
+        entry = Entry(function.definition, function.registrations, function.gradient, function.debug_info)
+        yield changes.SetFunction(function.namespace, function.definition.signature.name, entry)
+    for encoded, _ in read("model"):
+        model = journal_pb2.Model.FromString(encoded)
+        yield changes.SetModel(model.namespace, model.name, Model(model, _scope_of(model.scope)))
+    variables = [journal_pb2.Variable.FromString(encoded) for encoded, _ in read("variable")]
+    yield from map(changes.SetResource, _resources(variables))
+    for encoded, values in read("outcome"):
+        outcome = journal_pb2.Outcome.FromString(encoded)
+        reply = Reply(outcome.response, [value for value in values if isinstance(value, np.ndarray)])
+        key = CallKey(outcome.namespace, outcome.call_id)
+        yield changes.KeepOutcome(key, RESULTS_DROPPED if outcome.results_dropped else reply, wrote=True)
+
+
+def unpack(record: Tensor) -> tuple[bytes, list[Portable]]:
+    """Returns a record's message and its values."""
+    message_size, layout_size = _HEADER.unpack_from(record.data)
+    middle = _HEADER.size + message_size
+    end = middle + layout_size
+    values = wire.unpack(record[middle:end].data, record[end + -end % ALIGNMENT :])
+    return record[_HEADER.size : middle].tobytes(), values
+
+
+def _pack(message: bytes, values: Sequence[Portable] = ()) -> list[bytes | memoryview]:
+    packed = wire.pack(values)
+    head = _HEADER.pack(len(message), len(packed.layout)) + message + packed.layout
+    return [head, bytes(-len(head) % ALIGNMENT), *packed.buffers]
+
+
+def _key(kind: str, namespace: str, name: str) -> str:
+    return f"{kind}/{json.dumps([namespace, name])}"
+
+
+def _scope_text(scope: Scope) -> str:
+    return _PRIVATE_MARK * scope.is_private + scope.name
+
+
+def _scope_of(text: str) -> Scope:
+    return Scope(text.removeprefix(_PRIVATE_MARK), text.startswith(_PRIVATE_MARK))
+
+
+def _name_text(name: str, shard: int) -> str:
+    return f"{name}{_SHARD_MARK}{shard}" if shard else name
+
+
+def _variable_record(resource: Resource) -> journal_pb2.Variable:
+    key, number, info, edit_bytes, _ = resource
+    record = journal_pb2.Variable(
+        namespace=_scope_text(key.scope), info=info, resource=number, edit_bytes=edit_bytes
+    )
+    record.info.name = _name_text(key.name, key.shard)
+    return record
+
+
+def _resources(records: Sequence[journal_pb2.Variable]) -> Iterator[Resource]:
+    # A record is a shard only if a first shard lists it: a function could once put the mark in any name.
+    shards = {
+        (first.namespace, _name_text(first.info.name, index)): (first.info.name, index)
+        for first in records
+        for index in range(len(first.info.shards))
+    }
+    for record in records:
+        record.info.name, shard = shards.get((record.namespace, record.info.name), (record.info.name, 0))
+        key = ResourceKey(_scope_of(record.namespace), record.info.name, shard)
+        yield Resource(key, record.resource, record.info, record.edit_bytes)
+
+
+def _outcome_record(key: CallKey, reply: Reply) -> list[bytes | memoryview]:
+    references = [result.to_proto() for result in reply.results if isinstance(result, Reference)]
+    tensors = [result for result in reply.results if not isinstance(result, Reference)]
+    record = journal_pb2.Outcome(
+        namespace=key.namespace,
+        call_id=key.call_id,
+        response=reply.response + CallResponse(results=references).SerializeToString(),
+        results_dropped=result_bytes(tensors) > limits.MAX_OUTCOME_BYTES,
+    )
+    return _pack(record.SerializeToString(), [] if record.results_dropped else tensors)

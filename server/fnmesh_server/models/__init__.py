@@ -1,1 +1,0 @@
-"""SavedModels and checkpoints: loading, serving, saving and restoring."""

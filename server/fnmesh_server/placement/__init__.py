@@ -1,1 +1,0 @@
-"""Chooses the workers on which new variables live."""

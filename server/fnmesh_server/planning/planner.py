@@ -1,0 +1,176 @@
+"""Makes a function's graph into a *program*, and a program into a *plan* for each placement of its resources.
+
+These are pure functions. `cache.py` sees that each runs only once.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fnmesh_graph import devices, library, ops, portable
+from fnmesh_graph.graph import Arg, Graph, Variation
+from fnmesh_graph.passes.collectives import lower_collectives
+from fnmesh_graph.passes.cut import Component, cut
+from fnmesh_graph.passes.lookups import read_only_rows
+from fnmesh_graph.passes.place import Home, place
+from fnmesh_graph.passes.prune import prune
+from fnmesh_graph.passes.resources import Named, ResourceUse, Writes, resolve
+from fnmesh_graph.passes.shards import ShardLayout, shard
+from fnmesh_graph.passes.varying import ShapeRule, has_open_shapes, mark_varying
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import unimplemented
+from fnmesh_protos.v1 import link_pb2
+from fnmesh_server.planning.sources import GraphSource
+from fnmesh_server.state.membership import Topology
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A function with its calls inlined and its resources resolved."""
+
+    args: Sequence[Arg]
+    graph: Graph
+    resources: Sequence[ResourceUse]
+    result_count: int
+    writes: bool
+    variation: Variation  # of its nodes, unless their shapes depend on data
+
+
+class Placement(NamedTuple):
+    """All that a plan depends on besides its program."""
+
+    homes: tuple[Home, ...]  # one for each resource, or for each of its shards
+    layouts: tuple[tuple[int, ShardLayout], ...]  # the position and the layout of each sharded resource
+    topology: Topology
+    strict: bool
+
+
+@dataclass(frozen=True)
+class PlanPart:
+    """One worker's part of a plan."""
+
+    install: link_pb2.Message
+    tensors: Sequence[int]  # positions among the call's tensor arguments
+    resources: Sequence[int]
+    results: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    id: int
+    placed: Graph
+    homes: Sequence[str]  # the device of each resource, or of each of its shards
+    transfers: Sequence[tuple[str, str, str]]  # the tensor, and the devices from which and to which it goes
+    parts: Mapping[str, PlanPart]  # by worker
+
+
+def make_program(source: GraphSource, inlined: Graph, aliases: Mapping[int, int], kernels: Writes) -> Program:
+    """Runs the passes that depend only on the function, and on which of its arguments are one variable."""
+    graph = prune(source.adapt(inlined))
+    known = ops.INTERNAL | ops.LOWERED | kernels.keys()
+    if absent := {
+        node.op: " in ".join(reversed(node.origin)) for node in graph.walk() if node.op not in known
+    }:
+        raise library.no_kernels(absent)
+    if dtypes.VARIANT in map(graph.dtypes().get, graph.results) or any(
+        arg.dtype == dtypes.VARIANT for arg in graph.args
+    ):
+        raise unimplemented(
+            "a function that a client calls cannot take or return a variant; stack the tensor list"
+        )
+    resolved = resolve(graph, aliases, kernels)
+    lowered = read_only_rows(lower_collectives(resolved.graph))
+    variation = Variation.ARGUMENTS if has_open_shapes(lowered.args) else Variation.NONE
+    if source.reads_constants:
+        lowered = _with_constant_states(lowered, resolved.resources, source.packs)
+    return Program(
+        graph.args,
+        lowered,
+        resolved.resources,
+        len(graph.results),
+        any(resource.written for resource in resolved.resources),
+        Variation.MODEL if source.is_model else variation,
+    )
+
+
+def make_plan(number: int, program: Program, placement: Placement, rules: Mapping[str, ShapeRule]) -> Plan:
+    """Runs the passes that depend on where the resources are."""
+    homes, layouts, topology, strict = placement
+    program = _with_shards(program, dict(layouts))
+    placed = place(program.graph, homes, topology.devices, strict=strict, replacements=topology.replacements)
+    placed = mark_varying(placed, rules, program.variation)
+    written = [i for i, resource in enumerate(program.resources) if resource.written]
+    users = {ref.name: node.device for node in placed.nodes for ref in node.inputs}
+    states = placed.args[len(placed.args) - len(homes) :]
+    settled = [home.device or users[state.name] for home, state in zip(homes, states)]
+    components = cut(placed, settled, [settled[i] for i in written], topology.devices[0])
+    by_worker: dict[str, dict[str, Component]] = defaultdict(dict)
+    for device, component in components.items():
+        by_worker[devices.worker_of(device)][device] = component
+    transfers = [
+        (node.reason, device, node.attrs["peer"])
+        for device, component in components.items()
+        for node in component.graph.walk()
+        if node.op == ops.SEND
+    ]
+    parts = {worker: _part(number, program, own, written) for worker, own in by_worker.items()}
+    return Plan(number, placed, settled, transfers, parts)
+
+
+def _with_constant_states(graph: Graph, resources: Sequence[ResourceUse], packs: Container[str]) -> Graph:
+    first = len(graph.args) - len(resources)
+    states = [
+        replace(
+            arg, is_constant=True, may_pack=isinstance(resource.key, Named) and resource.key.name in packs
+        )
+        for arg, resource in zip(graph.args[first:], resources)
+    ]
+    return replace(graph, args=(*graph.args[:first], *states))
+
+
+def _with_shards(program: Program, layouts: Mapping[int, ShardLayout]) -> Program:
+    if not layouts:
+        return program
+    first = len(program.graph.args) - len(program.resources)
+    resources = [
+        resource
+        for position, resource in enumerate(program.resources)
+        for _ in (layouts[position].homes if position in layouts else [resource])
+    ]
+    graph = shard(program.graph, {first + position: layout for position, layout in layouts.items()})
+    return replace(program, graph=graph, resources=resources)
+
+
+def _part(
+    plan: int, program: Program, components: Mapping[str, Component], written: Sequence[int]
+) -> PlanPart:
+    tensor_count = len(program.graph.args) - len(program.resources)
+    args = sorted({i for component in components.values() for i in component.args})
+    results = sorted(i for component in components.values() for i in component.results)
+    local = {i: position for position, i in enumerate(args)}
+    tensors = [i for i in args if i < tensor_count]
+    install = link_pb2.Install(
+        plan=plan,
+        components=[
+            link_pb2.Component(
+                device=device,
+                graphs=portable.encode(part.graph),
+                args=[local[i] for i in part.args],
+                results=part.results,
+            )
+            for device, part in components.items()
+        ],
+        written=[
+            local[tensor_count + written[i - program.result_count]] - len(tensors)
+            for i in results
+            if i >= program.result_count
+        ],
+    )
+    resources = [i - tensor_count for i in args[len(tensors) :]]
+    return PlanPart(
+        link_pb2.Message(install=install),
+        tensors,
+        resources,
+        [i for i in results if i < program.result_count],
+    )

@@ -1,0 +1,60 @@
+"""Every change that can be made to the catalog.
+
+A commit writes its changes to the journal and then gives each to `Catalog.apply`. Recovery reads them
+from the journal and gives each to the same method.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+from fnmesh_graph.library import Entry
+from fnmesh_protos.values import Portable
+from fnmesh_server.state.model import Model
+from fnmesh_server.state.outcomes import CallKey, Refusal, Reply
+from fnmesh_server.state.resources import Reference, Resource
+
+
+class SetResource(NamedTuple):
+    """Gives a key its resource. If another key had that resource's number, that key loses it."""
+
+    resource: Resource
+
+
+class DropResource(NamedTuple):
+    resource: Resource
+
+
+class SetValue(NamedTuple):
+    """Gives a resource a new value, or edits to it. A reference says that a worker has the stored value."""
+
+    number: int
+    value: Portable | Reference
+    is_edits: bool = False
+
+
+class SetFunction(NamedTuple):
+    """Registers or updates a function. An entry with no registrations left removes it."""
+
+    namespace: str
+    name: str
+    entry: Entry
+
+
+class SetModel(NamedTuple):
+    """Publishes a model under a name, or with None withdraws the one that has it."""
+
+    namespace: str
+    name: str
+    model: Model | None
+
+
+class KeepOutcome(NamedTuple):
+    key: CallKey
+    answer: Reply | Refusal
+    wrote: bool
+
+
+class DropOutcome(NamedTuple):
+    key: CallKey
+
+
+Change: TypeAlias = SetResource | DropResource | SetValue | SetFunction | SetModel | KeepOutcome | DropOutcome

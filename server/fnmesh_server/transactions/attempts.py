@@ -1,0 +1,125 @@
+"""The two ends of an attempt: the orders that start it, and the changes that its workers' reports make."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fnmesh_graph.passes.resources import KeptResult
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport import wire
+from fnmesh_protos.v1.link_pb2 import Done, Message
+from fnmesh_protos.v1.mesh_pb2 import CallResponse, VariableInfo
+from fnmesh_protos.values import Portable
+from fnmesh_server.planning.planner import Program
+from fnmesh_server.state.catalog import Catalog, joined
+from fnmesh_server.state.changes import Change, DropResource, SetResource, SetValue
+from fnmesh_server.state.outcomes import Reply
+from fnmesh_server.state.resources import Reference, Resource, ResourceKey, ResourceKind, new_id
+from fnmesh_server.transactions import operations
+from fnmesh_server.transactions.actions import Send
+from fnmesh_server.transactions.calls import Attempt, Call
+from fnmesh_server.transactions.operations import Goal
+
+# What replaying one record of edits costs beyond its bytes. It bounds how many a variable can gather.
+_EDIT_OVERHEAD = 16 << 10
+
+
+def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
+    keys, numbers, _ = attempt.location
+    needs_values = attempt.is_recorded and not isinstance(call.request.operation, operations.MoveResource)
+    for worker, part in attempt.plan.parts.items():
+        message = Message()
+        run = message.run
+        run.attempt, run.plan = attempt.number, attempt.plan.id
+        run.resources.extend([numbers[i] for i in part.resources])
+        if needs_values:
+            run.report = True
+            run.report_whole.extend(numbers[i] for i in part.resources if _wants_whole(catalog.get(keys[i])))
+        if call.request.goal is Goal.PREPARE:
+            run.only_prepare = True
+            yield Send(worker, message)
+        else:
+            yield Send(worker, message, [call.tensors[i] for i in part.tensors])
+
+
+def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -> tuple[list[Change], Reply]:
+    """Returns the changes that commit an attempt on which every worker has reported, and the call's reply."""
+    operation, keys = call.request.operation, attempt.location.keys
+    if isinstance(operation, operations.DeleteVariable):
+        # A worker reports no write for a value that was lost.
+        return [DropResource(resource) for resource in filter(None, map(catalog.get, keys))], Reply()
+    if isinstance(operation, operations.MoveResource):
+        (resource,) = filter(None, map(catalog.get, keys))
+        moved = resource.with_info(device=attempt.plan.homes[1 - keys.index(resource.key)])
+        return [SetResource(moved), SetValue(moved.number, Reference(moved.key, info=moved.info))], Reply()
+    changes = list(_writes(call, attempt, catalog)) if program.writes else []
+    made = {
+        change.resource.key: change.resource.info for change in changes if isinstance(change, SetResource)
+    }
+    if isinstance(operation, operations.CreateVariable):
+        return changes, Reply(
+            CallResponse(created=joined([made[key] for key in sorted(made)])).SerializeToString()
+        )
+    results = _results(attempt, program)
+    if isinstance(operation, operations.CallSignature):
+        return changes, Reply(operation.signature.response, results)
+    if isinstance(operation, operations.ReadVariable) and len(results) > 1:
+        return changes, Reply(b"", [np.concatenate(results)])
+    if made and call.binding is not None:
+        uses = zip(program.resources, call.binding.keys)
+        kept = sorted((use.key.position, key) for use, key in uses if isinstance(use.key, KeptResult))
+        return changes, Reply(b"", [*results, *(Reference(key, info=made[key]) for _, key in kept)])
+    return changes, Reply(b"", results)
+
+
+def _wants_whole(resource: Resource | None) -> bool:
+    """Once its edits outweigh its value, a variable's next write replaces them all, which compacts it."""
+    return resource is None or resource.edit_bytes > resource.info.size
+
+
+def _results(attempt: Attempt, program: Program) -> list[Tensor]:
+    results: list[Portable | None] = [None] * program.result_count
+    for worker, (_, values) in attempt.reports.items():
+        positions = attempt.plan.parts[worker].results
+        # A result may outlive the call, and must not keep the written values in its message alive.
+        shares_buffer = len(values) > len(positions)
+        for position, value in zip(positions, values):
+            results[position] = value.copy() if shares_buffer and isinstance(value, np.ndarray) else value
+    return [result for result in results if isinstance(result, np.ndarray)]
+
+
+def _writes(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Change]:
+    keys, numbers, _ = attempt.location
+    positions = {number: position for position, number in enumerate(numbers)}
+    for worker, (done, values) in attempt.reports.items():
+        written = values[len(attempt.plan.parts[worker].results) :]
+        for index, write in enumerate(done.writes):
+            position = positions[write.resource]
+            key, old, edit_bytes = keys[position], catalog.get(keys[position]), 0
+            if not write.dtype:
+                yield from () if old is None else [DropResource(old)]
+                continue
+            if written and key.kind is ResourceKind.VARIABLE:
+                yield SetValue(write.resource, written[index], write.edits)
+                if write.edits and old is not None:
+                    edit_bytes = old.edit_bytes + wire.pack([written[index]]).size + _EDIT_OVERHEAD
+            if old is None:
+                yield SetResource(_new_resource(call, key, write, attempt.plan.homes[position]))
+            elif (old.info.size, old.info.shape, old.info.dtype) != (write.size, write.shape, write.dtype):
+                resized = old.with_info(dtype=write.dtype, size=write.size)
+                resized.info.shape[:] = write.shape
+                yield SetResource(resized._replace(edit_bytes=edit_bytes))
+            elif edit_bytes != old.edit_bytes:
+                yield SetResource(old._replace(edit_bytes=edit_bytes))
+
+
+def _new_resource(call: Call, key: ResourceKey, write: Done.Write, device: str) -> Resource:
+    info = VariableInfo(
+        name=key.name, id=new_id(), device=device, dtype=write.dtype, shape=write.shape, size=write.size
+    )
+    planned = call.invocation and call.invocation.new_variable
+    if planned and len(planned.shards) > 1 and not key.shard:
+        info.shards.extend(VariableInfo.Shard(rows=shard.rows) for shard in planned.shards)
+    operation = call.request.operation
+    client_id = operation.client_id if isinstance(operation, operations.CallFunction) else ""
+    return Resource(key, write.resource, info, client_id=client_id)

@@ -1,0 +1,178 @@
+"""Ties a program to the resources of one call: which they are, which to lock, and where they lie."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from fnmesh_graph.passes.place import Home, with_size_classes
+from fnmesh_graph.passes.resources import KeptResult, Named, ResourceUse
+from fnmesh_graph.passes.shards import ShardLayout
+from fnmesh_protos.errors import Error, data_loss, unavailable
+from fnmesh_server.planning.cache import Build, PlanCache
+from fnmesh_server.planning.planner import Placement, Plan, Program
+from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.membership import Membership
+from fnmesh_server.state.resources import Reference, Resource, ResourceKey, ResourceKind, new_id, tensor_key
+from fnmesh_server.transactions import arguments, invocations, operations
+from fnmesh_server.transactions.invocations import Invocation
+from fnmesh_server.transactions.locks import Claims
+from fnmesh_server.transactions.operations import Operation
+
+
+class Location(NamedTuple):
+    """The resources of a call with each sharded one spread out, and the plan for where they lie."""
+
+    keys: Sequence[ResourceKey]
+    numbers: Sequence[int]
+    plan: Build[Plan]
+
+
+@dataclass(eq=False, slots=True)
+class Binding:
+    keys: Sequence[ResourceKey]  # one for each of the program's resources
+    claims: Claims
+    is_durable: bool  # whether the program writes anything that a journal would keep
+    latest: tuple[Hashable, Location] | None = None  # the last location, and the state that it holds for
+
+
+def references_of(invocation: Invocation) -> dict[int, Reference]:
+    return {i: given for i, given in enumerate(invocation.arguments) if isinstance(given, Reference)}
+
+
+def aliases_among(references: dict[int, Reference]) -> tuple[tuple[int, int], ...]:
+    """Pairs each argument that repeats a resource with the position of the first that has it."""
+    first = {reference.key: position for position, reference in reversed(references.items())}
+    if len(first) == len(references):
+        return ()
+    return tuple((i, first[given.key]) for i, given in references.items() if first[given.key] != i)
+
+
+class Binder:
+    """Calls repeat, so it keeps each program's last binding, and that binding's last location."""
+
+    def __init__(self, catalog: Catalog, membership: Membership, plans: PlanCache) -> None:
+        self._catalog = catalog
+        self._membership = membership
+        self._plans = plans
+        self._latest: WeakKeyDictionary[Program, tuple[object, Binding]] = WeakKeyDictionary()
+
+    def widest_claims(self, invocation: Invocation, references: dict[int, Reference]) -> Claims:
+        """Returns all that a call might need, so that it keeps its turn while its program is being built."""
+        source, scope = invocation.source, invocation.scope
+        keys = [reference.key.first_shard for reference in references.values()]
+        for name in () if source.reads_constants else source.library.named_resources(source.name):
+            keys += self._catalog.variable_keys(scope) if name is None else [ResourceKey(scope, name)]
+        return {**dict.fromkeys(keys, True), **({scope: False} if scope.is_private else {})}
+
+    def bind(self, invocation: Invocation, references: dict[int, Reference], program: Program) -> Binding:
+        scope = invocation.scope
+        if (latest := self._latest.get(program)) is not None and latest[0] == (scope, references):
+            return latest[1]
+        keys, keeps_results = [], False
+        # Whoever frees or moves a model's resources locks its scope, and so waits for the calls that use it.
+        claims: dict[Hashable, bool] = {scope: False} if scope.is_private else {}
+        claims.update((reference.key.first_shard, False) for reference in references.values())
+        for use in program.resources:
+            if isinstance(use.key, KeptResult):
+                keys.append(tensor_key(scope, new_id()))
+                keeps_results = True
+                continue
+            keys.append(
+                ResourceKey(scope, use.key.name)
+                if isinstance(use.key, Named)
+                else references[use.key.position].key
+            )
+            if not invocation.source.reads_constants:
+                claims[keys[-1].first_shard] = claims.get(keys[-1].first_shard) or use.written
+        written = (key for key, use in zip(keys, program.resources) if use.written)
+        binding = Binding(keys, claims, any(key.kind is ResourceKind.VARIABLE for key in written))
+        if not keeps_results:
+            self._latest[program] = (scope, references), binding
+        return binding
+
+    def locate(
+        self, operation: Operation, invocation: Invocation, program: Build[Program], binding: Binding
+    ) -> Location:
+        """Finds the resources of a call that holds its locks, or raises the reason why it cannot run."""
+        topology = self._membership.topology
+        state = self._catalog.version, topology, invocation.strict, invocation.by_shard, invocation.is_checked
+        if binding.latest is not None and binding.latest[0] == state:
+            plan = binding.latest[1].plan
+            if plan.error is None and not plan.is_evicted:
+                return binding.latest[1]
+        assert program.result is not None
+        self.check(invocation, program.result)
+        if not topology.devices:
+            raise no_workers()
+        keys: list[ResourceKey] = []
+        numbers, homes, layouts, all_exist = [], [], [], True
+        for position, (whole, use) in enumerate(zip(binding.keys, program.result.resources)):
+            first = self._catalog.get(whole)
+            info = invocation.new_variable if first is None else first.info
+            rows = [] if info is None or invocation.by_shard else [shard.rows for shard in info.shards]
+            for key in [whole._replace(shard=i) for i in range(len(rows))] or [whole]:
+                resource = self._catalog.get(key)
+                if (
+                    resource is not None
+                    and resource.info.lost
+                    and not isinstance(operation, operations.DeleteVariable)
+                ):
+                    raise _lost(resource, operation)
+                all_exist = all_exist and resource is not None and not resource.info.lost
+                keys.append(key)
+                numbers.append(new_id() if resource is None else resource.number)
+                homes.append(self._home(invocation, key, resource, use))
+            if info is not None and len(rows) > 1:
+                bounds, own = (
+                    (0, *itertools.accumulate(rows)),
+                    tuple(home.device for home in homes[-len(rows) :]),
+                )
+                layouts.append((position, ShardLayout((bounds[-1], *info.shape[1:]), bounds, own)))
+        if isinstance(operation, operations.MoveResource):
+            # A resource keeps its number when it moves, so that its values in the journal still hold.
+            numbers = [numbers[keys.index(operation.resource.key)]] * len(keys)
+        placement = Placement(with_size_classes(homes), tuple(layouts), topology, invocation.strict)
+        location = Location(keys, numbers, self._plans.plan(program, placement))
+        binding.latest = (state, location) if all_exist else None
+        return location
+
+    def check(self, invocation: Invocation, program: Program | None) -> None:
+        """Refuses a reference to what does not exist, and a remote tensor that does not fit the program."""
+        for position, reference in () if invocation.is_checked else references_of(invocation).items():
+            info = invocations.find(reference, self._catalog).info
+            if program is not None and reference.key.kind is ResourceKind.REMOTE_TENSOR:
+                arguments.check_remote(position, program.args[position], info)
+
+    def _home(
+        self, invocation: Invocation, key: ResourceKey, resource: Resource | None, use: ResourceUse
+    ) -> Home:
+        if resource is not None and not resource.info.lost:
+            return Home(resource.info.device, resource.info.size)
+        if isinstance(use.key, KeptResult):
+            return Home("")
+        new = invocation.new_variable
+        request = (invocation.home or use.device) if new is None else new.shards[key.shard].device
+        return Home(self._membership.topology.matching(request)[0])
+
+
+def no_workers() -> Error:
+    return unavailable("the mesh has no workers; start one with `fnmesh worker --join`")
+
+
+def _lost(resource: Resource, operation: Operation) -> Error:
+    prevention = "and run the mesh with --state to prevent this"
+    if isinstance(operation, operations.CallSignature):
+        message = (
+            f"the model {operation.model.name!r} lost its variable {resource.key.name!r} with a worker; "
+            f"load it again with replace=True, {prevention}"
+        )
+    elif resource.key.kind is ResourceKind.REMOTE_TENSOR:
+        message = "a remote tensor was lost with its worker; compute it again"
+    else:
+        message = (
+            f"the variable {resource.key.name!r} was lost with its worker; restore it, or "
+            f"delete it and create it again, {prevention}"
+        )
+    return data_loss(message).at(worker=resource.worker)

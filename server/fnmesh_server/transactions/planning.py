@@ -1,0 +1,91 @@
+"""Takes a call through planning: from its operation to a graph, a program, a binding and a plan."""
+
+from typing import Any
+
+import numpy as np
+
+from fnmesh_server.planning.cache import Build, PlanCache
+from fnmesh_server.planning.capacity import Capacity
+from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.membership import Membership
+from fnmesh_server.transactions import arguments, binding, invocations, operations
+from fnmesh_server.transactions.binding import Binder, Location
+from fnmesh_server.transactions.calls import Call
+from fnmesh_server.transactions.invocations import Invocation
+from fnmesh_server.transactions.locks import Claims
+from fnmesh_server.transactions.operations import Goal
+
+
+class CallPlanner:
+    """Fills in the planning fields of a call. Each step is kept, so it can go on after waiting for a build."""
+
+    def __init__(self, catalog: Catalog, membership: Membership, plans: PlanCache) -> None:
+        self._catalog = catalog
+        self._membership = membership
+        self._plans = plans
+        self._capacity = Capacity(catalog, membership)
+        self._binder = Binder(catalog, membership, plans)
+
+    def start(self, call: Call) -> Claims:
+        """Plans a new call as far as the cache allows, and returns the locks to queue it for."""
+        operation = call.request.operation
+        if isinstance(operation, operations.GraphCall):
+            invocation = self._lower(call, invocations.of_graph_call(operation))
+            if self._membership.kernels:
+                self._bind(call, invocation)
+            claims = (
+                call.binding.claims
+                if call.binding
+                else self._binder.widest_claims(invocation, call.references)
+            )
+            return claims if locks_its_binding(call) else {}
+        if isinstance(operation, operations.VariableCall):
+            return operations.variable_claims(operation) if call.request.goal is Goal.RUN else {}
+        return operation.claims if isinstance(operation, operations.Reserve) else {}
+
+    def bind(self, call: Call) -> Build[Any] | None:
+        """Binds a call that holds its locks, or returns the build that it must wait for first."""
+        if (invocation := call.invocation) is None:
+            operation = call.request.operation
+            assert isinstance(operation, operations.VariableCall)
+            invocation = self._lower(
+                call, invocations.of_variable_call(operation, self._catalog, self._capacity)
+            )
+        if call.request.goal is not Goal.PROGRAM:
+            self._binder.check(invocation, None)  # so that a missing variable is refused without the wait
+        return self._bind(call, invocation)
+
+    def locate(self, call: Call) -> Location:
+        assert call.invocation is not None and call.program is not None and call.binding is not None
+        return self._binder.locate(call.request.operation, call.invocation, call.program, call.binding)
+
+    def _lower(self, call: Call, invocation: Invocation) -> Invocation:
+        call.invocation, call.references = invocation, binding.references_of(invocation)
+        call.graph = self._plans.graph(invocation.source)
+        return invocation
+
+    def _bind(self, call: Call, invocation: Invocation) -> Build[Any] | None:
+        assert call.graph is not None
+        if call.graph.result is None:
+            return call.graph
+        if call.program is None:
+            aliases = binding.aliases_among(call.references)
+            call.program = self._plans.program(call.graph, invocation.source, aliases)
+        if (program := call.program.result) is None:
+            return call.program
+        if invocation.is_checked:
+            call.tensors = [given for given in invocation.arguments if isinstance(given, np.ndarray)]
+        else:
+            explaining = call.request.goal is not Goal.RUN
+            call.tensors = arguments.fit(invocation.arguments, program.args, explaining=explaining)
+        call.binding = self._binder.bind(invocation, call.references, program)
+        return None
+
+
+def locks_its_binding(call: Call) -> bool:
+    """Whether a call's locks are those of its binding. A variable call knows its own from the start."""
+    operation = call.request.operation
+    is_graph_call = isinstance(
+        operation, operations.CallFunction | operations.CallSignature | operations.FillScope
+    )
+    return is_graph_call and call.request.goal >= Goal.PREPARE

@@ -1,0 +1,117 @@
+"""Saves a namespace's variables to a TensorFlow checkpoint, and restores them from one."""
+
+import asyncio
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fnmesh_protos import dtypes
+from fnmesh_protos.errors import Error, unavailable
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1.mesh_pb2 import CheckpointRequest, CheckpointResponse, VariableInfo
+from fnmesh_server.coordinator import Coordinator, Transaction
+from fnmesh_server.planning.capacity import Capacity
+from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.outcomes import CANCELLED
+from fnmesh_server.state.resources import ResourceKey, Scope
+from fnmesh_server.tasks import on_thread, uninterrupted
+from fnmesh_server.workflows import restoring, snapshots
+from fnmesh_server.workflows.staging import Staging
+from fnmesh_storage.bundle import BundleReader, write_bundle
+from fnmesh_storage.bundle.slices import select
+from fnmesh_storage.files import Access, Folder
+from fnmesh_storage.files.locations import Location
+from fnmesh_storage.saved_model import OBJECT_GRAPH_KEY
+
+
+class _PrefixLock(NamedTuple):
+    """Is held by whoever uses a checkpoint's files, since a save removes those of the checkpoint before it."""
+
+    folder: Location
+    prefix: str
+
+
+class Checkpoints:
+    def __init__(
+        self, coordinator: Coordinator, catalog: Catalog, capacity: Capacity, access: Access
+    ) -> None:
+        self._coordinator = coordinator
+        self._catalog = catalog
+        self._capacity = capacity
+        self._access = access
+        self._loop = asyncio.get_running_loop()
+
+    async def save(self, transaction: Transaction, namespace: str, request: CheckpointRequest) -> None:
+        scope, (folder, prefix) = Scope(namespace), self._access.split(request.prefix)
+        async with self._coordinator.reserve({_PrefixLock(folder.location, prefix): True}):
+            keys = self._catalog.variable_keys(scope)
+            async with self._coordinator.reserve(dict.fromkeys(keys, False)):
+                infos = list(filter(None, map(self._catalog.describe, keys)))
+                saved = [info for info in infos if info.dtype not in snapshots.NOT_TENSORS]
+                stopped = threading.Event()
+                writing = on_thread(self._write, transaction, folder, prefix, scope, saved, stopped)
+                try:
+                    await asyncio.wait([writing])
+                finally:
+                    stopped.set()
+                    await uninterrupted(writing)
+        skipped = [info.name for info in infos if info.dtype in snapshots.NOT_TENSORS]
+        await transaction.commit(
+            [], CheckpointResponse(variables=[info.name for info in saved], skipped=skipped)
+        )
+
+    async def restore(self, transaction: Transaction, namespace: str, request: CheckpointRequest) -> None:
+        """Stages the new values beside the old ones, and then swaps all of them in one commit."""
+        scope, (folder, prefix), catalog = Scope(namespace), self._access.split(request.prefix), self._catalog
+        async with (
+            self._coordinator.reserve({_PrefixLock(folder.location, prefix): True}),
+            Staging(self._coordinator, catalog) as staging,
+        ):
+            with await on_thread(BundleReader, folder, prefix) as reader:
+                await on_thread(reader.check_files)
+                saved = [select(reader, name) for name in reader.entries if name != OBJECT_GRAPH_KEY]
+                parts = restoring.parts_of(catalog, scope, saved)
+                for key, home in restoring.choose_homes(reader.label, parts, self._capacity.free()).items():
+                    await staging.store(key._replace(scope=staging.scope), parts[key].tensor, home)
+                await staging.finish()
+            async with self._coordinator.reserve({key.first_shard: True for key in parts}):
+                now = restoring.parts_of(catalog, scope, saved)
+                if [part.tensor for part in now.values()] != [part.tensor for part in parts.values()]:
+                    raise unavailable("a variable was sharded anew during the restore; try again")
+                staging.check_nothing_lost()
+                response = CheckpointResponse(variables=[tensor.key for tensor in saved])
+                await transaction.commit(list(restoring.swap(catalog, staging.scope, parts)), response)
+
+    def _write(
+        self,
+        transaction: Transaction,
+        folder: Folder,
+        prefix: str,
+        scope: Scope,
+        infos: Sequence[VariableInfo],
+        stopped: threading.Event,
+    ) -> None:
+        """Runs on a thread, and asks the event loop for one block at a time."""
+
+        def blocks(name: str) -> Iterator[Tensor]:
+            remaining = snapshots.blocks(self._coordinator, self._catalog, ResourceKey(scope, name))
+
+            async def read() -> Tensor | None:
+                return await anext(remaining, None)
+
+            while (block := asyncio.run_coroutine_threadsafe(read(), self._loop).result()) is not None:
+                if stopped.is_set():
+                    raise Error(*CANCELLED)
+                yield block
+
+        async def begin_commit() -> None:
+            transaction.begin_commit()
+
+        with write_bundle(folder, prefix) as writer:
+            for info in infos:
+                homes = [(shard.rows, shard.device) for shard in info.shards] or [(0, info.device)]
+                writer.add_blocks(
+                    info.name, dtypes.from_enum(info.dtype), info.shape, blocks(info.name), homes
+                )
+            # The end of this block replaces the checkpoint, after which a cancellation must not succeed.
+            asyncio.run_coroutine_threadsafe(begin_commit(), self._loop).result()

@@ -1,0 +1,88 @@
+import jax
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fnmesh_protos.dtypes import BFLOAT16
+from fnmesh_worker.kernels.nn import convolution_lowerings, convolutions
+from tests.kernels.oracle import against_tensorflow, assert_same, case, integers, normal
+
+CONV_2D = ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
+CONV_3D = ("Conv3D", "Conv3DBackpropInputV2", "Conv3DBackpropFilterV2")
+DEPTHWISE = tuple(f"DepthwiseConv2dNative{part}" for part in ("", "BackpropInput", "BackpropFilter"))
+UNWRITTEN = {"empty": "TensorFlow leaves the result uninitialized"}
+# TensorFlow has these only for GPUs.
+ALSO_TESTED = {"Conv2DBackpropInputV2", "Conv2DBackpropFilterV2"}
+
+
+def with_gradients(ops, input_shape, filter_shape, strides, padding="SAME", dtype=np.float32, **attrs):
+    x, filters = normal(*input_shape, dtype=dtype), normal(*filter_shape, dtype=dtype)
+    attrs |= {"strides": [1, *strides, 1], "padding": padding}
+    grad = normal(*getattr(tf.raw_ops, ops[0])(input=x, filter=filters, **attrs).shape, dtype=dtype)
+    attrs["tolerance"] = {np.float32: 1e-4, np.float64: None}.get(dtype, 0.1)
+    return [
+        case(ops[0], x, filters, **attrs),
+        case(ops[1], input_shape, filters, grad, **attrs),
+        case(ops[2], x, filter_shape, grad, **attrs, skip=UNWRITTEN if ops is DEPTHWISE else None),
+    ]
+
+
+UNEVEN = {"padding": "EXPLICIT", "explicit_paddings": [0, 0, 3, 0, 1, 2, 0, 0]}
+PLAIN = {"strides": [1, 1, 1, 1], "padding": "VALID"}
+
+CASES = [
+    *with_gradients(CONV_2D, (2, 6, 7, 3), (3, 2, 3, 4), (1, 1)),
+    *with_gradients(CONV_2D, (2, 8, 7, 3), (3, 2, 3, 4), (2, 3), "VALID", np.float64),
+    *with_gradients(CONV_2D, (2, 6, 7, 3), (1, 1, 3, 4), (2, 2), dtype=np.float16),
+    *with_gradients(CONV_2D, (1, 4, 5, 32), (3, 3, 32, 4), (2, 1), **UNEVEN),
+    *with_gradients(CONV_2D, (1, 9, 9, 1), (7, 7, 1, 2), (2, 2)),
+    *with_gradients(CONV_2D, (2, 6, 7, 4), (3, 3, 4, 20), (1, 2)),
+    case(
+        "Conv2D", np.where(normal(1, 6, 6, 2) > 1.5, np.nan, normal(1, 6, 6, 2)), normal(3, 2, 2, 3), **PLAIN
+    ),
+    case("Conv2D", normal(2, 7, 8, 2), normal(2, 3, 2, 3), **PLAIN, dilations=[1, 3, 2, 1]),
+    case("Conv2D", normal(2, 5, 5, 6), normal(2, 2, 2, 9), **PLAIN),
+    case("Conv2D", normal(2, 5, 5, 3), normal(2, 2, 1, 6), **PLAIN, dilations=[1, 2, 3, 1]),
+    case("Conv2D", integers(9, 1, 4, 4, 2), integers(9, 2, 2, 2, 3), **PLAIN),
+    case("Conv2D", normal(1, 2, 2, 1), normal(3, 3, 1, 1), **PLAIN),
+    case("Conv2D", normal(1, 2, 2, 1), normal(4, 4, 1, 1), **PLAIN),
+    case("Conv2D", normal(1, 2, 2, 3), normal(1, 1, 2, 1), **PLAIN),
+    case("Conv2D", normal(2, 2, 2, 1), normal(1, 1, 1, 1), strides=[2, 1, 1, 1], padding="SAME"),
+    case("Conv2DBackpropInput", [4, 4], normal(2, 2, 3, 2), normal(1, 3, 3, 2), **PLAIN),
+    *with_gradients(CONV_3D, (2, 4, 5, 4, 2), (2, 3, 2, 2, 3), (1, 2, 1)),
+    *with_gradients(CONV_3D, (1, 3, 3, 3, 2), (2, 2, 2, 2, 1), (1, 1, 1), "VALID"),
+    *with_gradients(DEPTHWISE, (2, 6, 7, 3), (3, 2, 3, 2), (2, 2)),
+    *with_gradients(DEPTHWISE, (2, 6, 5, 4), (3, 3, 4, 1), (1, 1), dtype=BFLOAT16, **UNEVEN),
+    *with_gradients(DEPTHWISE, (1, 11, 12, 2), (8, 8, 2, 1), (2, 2), "VALID"),
+    case("Conv", normal(2, 5, 5, 2), normal(2, 2, 2, 3), **PLAIN),
+    case("Conv", normal(2, 2, 5, 5, 2), normal(2, 2, 2, 3), **PLAIN, batch_dims=2),
+    case("Conv", normal(1, 3, 4, 3, 2), normal(2, 2, 2, 2, 3), strides=[1, 1, 2, 1, 1], padding="SAME"),
+]
+test_matches_tensorflow = against_tensorflow(CASES)
+
+
+@pytest.mark.parametrize(
+    ("filter_shape", "on_cpu"),
+    [((3, 2, 32, 4), True), ((3, 2, 16, 4), True), ((3, 2, 1, 64), True), ((3, 2, 1, 64), False)],
+)
+def test_channels_first_groups_and_dilations_match_compiled_tensorflow(filter_shape, on_cpu, monkeypatch):
+    """TensorFlow's plain CPU kernels refuse these."""
+    monkeypatch.setattr(convolution_lowerings, "on_cpu", lambda: on_cpu)
+    x, filters, grad = normal(2, 32, 7, 6), normal(*filter_shape), normal(2, filter_shape[-1], 7, 3)
+    attrs = {"strides": (1, 1, 1, 2), "dilations": (1, 1, 2, 1), "padding": "SAME", "data_format": "NCHW"}
+
+    @tf.function(jit_compile=True, autograph=False)
+    def theirs(x, filters):
+        y = tf.raw_ops.Conv2D(input=x, filter=filters, **attrs)
+        return y, *tf.gradients(y, [x, filters], grad)
+
+    @jax.jit
+    def ours(x, filters, grad):
+        y, pull_back = jax.vjp(lambda x, filters: convolutions.conv(x, filters, **attrs), x, filters)
+        input_grad = convolutions.conv_backprop_input_like(x, filters, grad, **attrs)
+        filter_grad = convolutions.conv_backprop_filter_like(x, filters, grad, **attrs)
+        return y, input_grad, filter_grad, *pull_back(grad)
+
+    y, *gradients = theirs(x, filters)
+    for got, want in zip(ours(x, filters, grad), [y, *gradients, *gradients], strict=True):
+        assert_same(got, want, 1e-4)

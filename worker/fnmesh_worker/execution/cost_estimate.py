@@ -1,0 +1,91 @@
+"""Foresees how long a step will take, from how long it took on inputs of about the same sizes."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fnmesh_graph import ops, shard_ops
+from fnmesh_graph.graph import Graph, Node
+from fnmesh_protos.tensors import MAX_RANK
+from fnmesh_worker import inline_budget
+from fnmesh_worker.execution import analysis
+from fnmesh_worker.execution.routine import Step, prepare
+from fnmesh_worker.kernels.registry import Backend
+from fnmesh_worker.values.opaque import MISSING
+
+# Of the ops that only NumPy has, those that are pure and whose work follows the sizes of their inputs.
+_STEADY_HOST_OPS = frozenset({
+    "Where", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "ListDiff", "DynamicPartition",
+    "ResourceCountUpTo", ops.MISSING, shard_ops.OWN_IDS, shard_ops.OWN_ROWS,
+})  # fmt: skip
+# With these, a shape can grow out of all proportion to the shape that it is computed from.
+_POWERS = frozenset({"Pow", "Exp", "LeftShift"})
+_MOST_GROWTH = 16
+
+
+def is_foreseeable(graph: Graph) -> bool:
+    """Whether every step's time follows from its inputs' sizes, or it is a loop whose every step's does."""
+    folded, deciders = analysis.foldable(graph), analysis.shape_deciders(graph)
+
+    def is_steady(node: Node) -> bool:
+        if node.op == ops.WHILE:
+            return not any(map(analysis.is_control_flow, node.bodies[0].walk()))
+        if node.op in _POWERS and node.name in deciders:
+            return False
+        return (
+            analysis.backend(node) is not Backend.HOST or node.name in folded or node.op in _STEADY_HOST_OPS
+        )
+
+    return all(map(is_steady, graph.nodes))
+
+
+class TimedStep:
+    """A step that asks for its time before it runs. `static` are the inputs whose values decide shapes."""
+
+    def __init__(self, step: Step, static: Sequence[int], changing: Sequence[int]) -> None:
+        """`changing` are the inputs that can differ from one call to the next."""
+        self.step = step
+        self._static = static
+        self._changing = changing
+        # The shapes, the static values and the seconds of an earlier run.
+        self._known: tuple[list[Any], list[Any], float] = ([None], [None], math.inf)
+
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        prepare(self.step, inputs)
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        shapes = [() if inputs[i] is MISSING else getattr(inputs[i], "shape", None) for i in self._changing]
+        static = [_fingerprint(inputs[i]) for i in self._static] if self._static else []
+        known_shapes, known_static, seconds = self._known
+        growth = _growth(known_shapes, shapes) if static == known_static else math.inf
+        inline_budget.require(seconds * growth)
+        began = time.perf_counter()
+        outputs = self.step(inputs)
+        taken = time.perf_counter() - began
+        # A run on larger inputs says more than this one, unless it was much slower.
+        if growth > 1 or shapes == known_shapes or seconds > 2 * taken:
+            self._known = shapes, static, taken
+        return outputs
+
+
+def _fingerprint(value: Any) -> object:
+    return np.asarray(value).tobytes() if getattr(value, "size", math.inf) <= 2 * MAX_RANK else object()
+
+
+def _growth(known: list[Any], shapes: list[Any]) -> float:
+    """An upper bound of how much more work the shapes make. None stands for a value that has no shape."""
+    if None in shapes or None in known:
+        return math.inf
+    if shapes == known:
+        return 1
+    growth = 1.0
+    for before, after in zip(known, shapes):
+        if len(before) != len(after):
+            return math.inf
+        for old, new in zip(before, after):
+            if new > old:
+                growth *= new / old if old else math.inf
+    return growth if growth <= _MOST_GROWTH else math.inf

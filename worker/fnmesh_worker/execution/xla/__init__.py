@@ -1,0 +1,1 @@
+"""Traces pieces of a graph with JAX, and compiles them with XLA."""

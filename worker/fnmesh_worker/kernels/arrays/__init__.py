@@ -1,0 +1,1 @@
+"""Ops that move, pick and reshape elements without computing new ones."""

@@ -1,0 +1,76 @@
+"""Ops that find elements: the true ones, the distinct ones, and those missing from another list."""
+
+import math
+
+import numpy as np
+
+from fnmesh_protos.dtypes import BFLOAT16, STRING
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.layout import as_axis, as_ints, expect_min_rank, expect_rank
+from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel
+from fnmesh_worker.kernels.sparse.coordinates import distinct
+
+
+@host_kernel("Where")
+def where(x: Tensor) -> Tensor:
+    expect_min_rank(x, 1, "the condition")
+    return np.argwhere(x)
+
+
+def labels(values: Tensor) -> Tensor:
+    """A small integer for each element of a vector, the same for those that are equal. No NaN is equal."""
+    if values.dtype == STRING:
+        seen: dict[bytes, int] = {}
+        return np.array([seen.setdefault(value, len(seen)) for value in values.tolist()], np.int64)
+    sortable = values.astype(np.float32) if values.dtype == BFLOAT16 else values
+    return np.unique(sortable, return_inverse=True, equal_nan=False)[1]
+
+
+@host_kernel("UniqueWithCounts", "UniqueWithCountsV2")
+def unique_with_counts(x: Tensor, axes: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    named = [] if axes is None else as_ints(axes, "axis")
+    if len(named) > 1:
+        raise invalid(f"axis must name at most one axis, but is {named}")
+    if not named:
+        expect_rank(x, 1, "x")
+    axis = as_axis(named[0], x.ndim) if named else 0
+    slices = np.moveaxis(x, axis, 0)
+    groups = labels(slices.ravel())
+    if x.ndim > 1:
+        groups = distinct(groups.reshape(len(slices), math.prod(slices.shape[1:])))[1]
+    counts = np.bincount(groups)
+    firsts = np.empty_like(counts)
+    firsts[groups[::-1]] = np.arange(len(groups))[::-1]
+    by_appearance = firsts.argsort()
+    return x.take(firsts[by_appearance], axis), by_appearance.argsort()[groups], counts[by_appearance]
+
+
+@host_kernel("Unique", "UniqueV2")
+def unique(x: Tensor, axes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    return unique_with_counts(x, axes)[:2]
+
+
+@host_kernel("ListDiff")
+def list_diff(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    expect_rank(x, 1, "x")
+    expect_rank(y, 1, "y")
+    both = labels(np.concatenate([x, y]))
+    kept = np.flatnonzero(~np.isin(both[: len(x)], both[len(x) :]))
+    return x[kept], kept
+
+
+@kernel("UnravelIndex")
+def unravel_index(xp: Xp, indices: Array, dims: Array) -> Array:
+    expect_rank(dims, 1, "dims")
+    if indices.ndim > 1 or not indices.size:
+        raise invalid(f"indices must be a scalar or a vector with elements, not shape {list(indices.shape)}")
+    require(dims > 0, lambda: f"dims must be positive, but is {dims.tolist()}")
+    spans = xp.cumprod(dims[::-1].astype(np.int64))[::-1]
+    require(
+        (indices >= 0) & (indices < xp.prod(dims.astype(np.int64))),
+        lambda: f"an index is out of bounds for dims {dims.tolist()}",
+    )
+    column = (len(dims), *[1] * indices.ndim)
+    return indices % spans.reshape(column) // (spans // dims).reshape(column)

@@ -1,0 +1,1 @@
+"""Decoding, resizing and transforming images."""

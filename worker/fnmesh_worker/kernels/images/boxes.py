@@ -1,0 +1,213 @@
+"""Non-maximum suppression, and drawing boxes. A box is [y1, x1, y2, x2]."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.nn.windows import require_shape
+from fnmesh_worker.kernels.registry import Array, host_kernel
+
+# How much each of some boxes overlaps one box, all given by index.
+Overlap: TypeAlias = Callable[[Tensor, int], Array]
+
+_PALETTE = {
+    "yellow": (1, 1, 0, 1),
+    "blue": (0, 0, 1, 1),
+    "red": (1, 0, 0, 1),
+    "lime": (0, 1, 0, 1),
+    "purple": (0.5, 0, 0.5, 1),
+    "olive": (0.5, 0.5, 0, 1),
+    "maroon": (0.5, 0, 0, 1),
+    "navy": (0, 0, 0.5, 1),
+    "aqua": (0, 1, 1, 1),
+    "fuchsia": (1, 0, 1, 1),
+}
+
+
+def _scalar(value: Tensor, name: str, low: float = -np.inf, high: float = np.inf) -> float:
+    if value.ndim or value < low or value > high:
+        raise invalid(f"{name} must be a scalar in [{low}, {high}], not {value.tolist()}")
+    return float(value)
+
+
+def _intersection_over_union(boxes: Tensor) -> Overlap:
+    y1, x1, y2, x2 = boxes.astype(np.float32).T
+    top, left, bottom, right = np.minimum(y1, y2), np.minimum(x1, x2), np.maximum(y1, y2), np.maximum(x1, x2)
+    areas = (bottom - top) * (right - left)
+
+    def overlap(others: Tensor, one: int) -> Array:
+        height = np.minimum(bottom[others], bottom[one]) - np.maximum(top[others], top[one])
+        width = np.minimum(right[others], right[one]) - np.maximum(left[others], left[one])
+        shared = np.maximum(height, 0) * np.maximum(width, 0)
+        return np.where(shared > 0, shared / (areas[others] + areas[one] - shared), 0)
+
+    return overlap
+
+
+def _select(
+    scores: Tensor, overlap: Overlap, limit: int, most_overlap: float, least_score: float, sigma: float = 0
+) -> tuple[list[int], list[float]]:
+    """Takes the best box again and again, and drops those that it overlaps or, given a sigma, fades them."""
+    candidates = np.flatnonzero(scores > least_score)
+    scores = scores[candidates].astype(np.float32)
+    chosen: list[int] = []
+    chosen_scores: list[float] = []
+    while len(candidates) and len(chosen) < limit:
+        best = scores.argmax()
+        chosen.append(int(candidates[best]))
+        chosen_scores.append(float(scores[best]))
+        overlaps = overlap(candidates, chosen[-1])
+        if sigma > 0:
+            scores = scores * np.exp(-0.5 / sigma * overlaps * overlaps)
+        keep = scores > least_score if sigma > 0 else overlaps <= most_overlap
+        keep[best] = False
+        candidates, scores = candidates[keep], scores[keep]
+    return chosen, chosen_scores
+
+
+@host_kernel("NonMaxSuppressionV5")
+def soft_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_size: Tensor,
+    iou_threshold: Tensor,
+    score_threshold: Tensor,
+    sigma: Tensor,
+    *,
+    pad_to_max_output_size: bool,
+) -> tuple[list[int], list[float], int]:
+    if scores.ndim != 1 or boxes.shape != (scores.size, 4):
+        raise invalid(f"boxes and scores must be [n, 4] and [n], not {boxes.shape} and {scores.shape}")
+    limit = int(_scalar(max_output_size, "max_output_size", 0))
+    chosen, chosen_scores = _select(
+        scores,
+        _intersection_over_union(boxes),
+        limit,
+        _scalar(iou_threshold, "iou_threshold", 0, 1),
+        _scalar(score_threshold, "score_threshold"),
+        _scalar(sigma, "soft_nms_sigma", 0),
+    )
+    padding = limit - len(chosen) if pad_to_max_output_size else 0
+    return chosen + [0] * padding, chosen_scores + [0.0] * padding, len(chosen)
+
+
+@host_kernel("NonMaxSuppressionV4")
+def counted_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_size: Tensor,
+    iou_threshold: Tensor,
+    score_threshold: Tensor,
+    *,
+    pad_to_max_output_size: bool,
+) -> tuple[list[int], int]:
+    limits = max_output_size, iou_threshold, score_threshold
+    chosen, _, count = soft_suppression(
+        boxes, scores, *limits, np.zeros(()), pad_to_max_output_size=pad_to_max_output_size
+    )
+    return chosen, count
+
+
+@host_kernel("NonMaxSuppressionV2", "NonMaxSuppressionV3")
+def suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_size: Tensor,
+    iou_threshold: Tensor,
+    score_threshold: Tensor | None = None,
+) -> list[int]:
+    limits = max_output_size, iou_threshold, np.array(-np.inf) if score_threshold is None else score_threshold
+    return counted_suppression(boxes, scores, *limits, pad_to_max_output_size=False)[0]
+
+
+@host_kernel("NonMaxSuppression")
+def suppression_v1(
+    boxes: Tensor, scores: Tensor, max_output_size: Tensor, *, iou_threshold: float
+) -> list[int]:
+    return suppression(boxes, scores, max_output_size, np.array(iou_threshold))
+
+
+@host_kernel("NonMaxSuppressionWithOverlaps")
+def suppression_with_overlaps(
+    overlaps: Tensor,
+    scores: Tensor,
+    max_output_size: Tensor,
+    overlap_threshold: Tensor,
+    score_threshold: Tensor,
+) -> list[int]:
+    if scores.ndim != 1 or overlaps.shape != scores.shape * 2:
+        raise invalid(f"overlaps and scores must be [n, n] and [n], not {overlaps.shape} and {scores.shape}")
+    return _select(
+        scores,
+        lambda others, one: overlaps[others, one],
+        int(_scalar(max_output_size, "max_output_size", 0)),
+        _scalar(overlap_threshold, "overlap_threshold"),
+        _scalar(score_threshold, "score_threshold"),
+    )[0]
+
+
+@host_kernel("CombinedNonMaxSuppression")
+def combined_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_per_class: Tensor,
+    max_total: Tensor,
+    iou_threshold: Tensor,
+    score_threshold: Tensor,
+    *,
+    pad_per_class: bool,
+    clip_boxes: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if scores.ndim != 3 or boxes.shape not in ((*scores.shape[:2], 1, 4), (*scores.shape, 4)):
+        raise invalid(
+            "boxes must be [batch, n, 1 or classes, 4] and scores [batch, n, classes], "
+            f"not {boxes.shape} and {scores.shape}"
+        )
+    batch, _, classes = scores.shape
+    per_class = int(_scalar(max_per_class, "max_output_size_per_class", 1))
+    total = int(_scalar(max_total, "max_total_size", 1))
+    total = min(total, per_class * classes) if pad_per_class else total
+    thresholds = _scalar(iou_threshold, "iou_threshold", 0, 1), _scalar(score_threshold, "score_threshold")
+    # Each row is a box, its score and its class.
+    detections, counts = np.zeros((batch, total, 6), np.float32), np.zeros(batch, np.int32)
+    for image in range(batch):
+        overlaps = [_intersection_over_union(column) for column in boxes[image].swapaxes(0, 1)]
+        found = []
+        for label in range(classes):
+            column = label % len(overlaps)
+            chosen = _select(scores[image, :, label], overlaps[column], min(per_class, total), *thresholds)
+            found += [(*boxes[image, index, column], score, label) for index, score in zip(*chosen)]
+        best = sorted(found, key=lambda row: -row[4])[:total]
+        detections[image, : len(best)], counts[image] = np.reshape(best, (-1, 6)), len(best)
+    kept = detections[..., :4]
+    return kept.clip(0, 1) if clip_boxes else kept, detections[..., 4], detections[..., 5], counts
+
+
+@host_kernel("DrawBoundingBoxes", "DrawBoundingBoxesV2")
+def draw_boxes(images: Tensor, boxes: Tensor, colours: Tensor | None = None) -> Tensor:
+    if images.ndim != 4 or images.shape[3] not in (1, 3, 4) or boxes.ndim != 3:
+        raise invalid(
+            f"images must be [batch, height, width, 1, 3 or 4] and boxes [batch, n, 4], "
+            f"not {images.shape} and {boxes.shape}"
+        )
+    batch, height, width, depth = images.shape
+    require_shape(boxes, (batch, boxes.shape[1], 4), "boxes")
+    if colours is not None and (colours.ndim != 2 or colours.shape[1] < depth):
+        raise invalid(f"colors must be a matrix of at least {depth} columns, not of shape {colours.shape}")
+    if colours is None or colours.size == 0:
+        colours = np.ones((1, 1)) if depth == 1 else np.array([*_PALETTE.values()])
+    canvas = images.copy()
+    corners = (boxes * np.array([height - 1, width - 1] * 2, np.float32)).astype(np.int64)
+    for image, number in np.ndindex(boxes.shape[:2]):
+        top, left, bottom, right = corners[image, number].tolist()
+        if top > bottom or left > right or bottom < 0 or right < 0:
+            continue
+        colour = colours[number % len(colours), :depth]
+        rows = [row for row in (top, bottom) if 0 <= row < height]
+        columns = [column for column in (left, right) if 0 <= column < width]
+        canvas[image][rows, max(left, 0) : right + 1] = colour
+        canvas[image][max(top, 0) : bottom + 1, columns] = colour
+    return canvas

@@ -1,0 +1,127 @@
+"""Takes indices and operands to the shards of a variable, and brings back the rows that they find."""
+
+import math
+
+import numpy as np
+
+from fnmesh_graph import ops, shard_ops
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor, describe_shape
+from fnmesh_worker.kernels.checks import require, require_in_range
+from fnmesh_worker.kernels.random.distributions import keyed_stream
+from fnmesh_worker.kernels.random.philox import Stream
+from fnmesh_worker.kernels.registry import Array, State, Static, Xp, host_kernel, kernel, loop_kernel
+
+_DRAWS = {
+    "StatelessRandomUniformV2": Stream.uniform,
+    "StatelessRandomNormalV2": Stream.normal,
+    "StatelessTruncatedNormalV2": Stream.truncated_normal,
+}
+
+
+def _row_ids(indices: Tensor, nd: bool, rows: int, drops_negative: bool = False) -> Tensor:
+    """Checked, and unsigned, so that one comparison tells whether each lies in a range."""
+    if nd:
+        require(
+            indices.ndim > 0 and indices.shape[-1] > 0, "each index of a sharded variable must name a row"
+        )
+    ids = (indices[..., 0] if nd else indices).astype(np.int64, copy=False)
+    if ids.view(np.uint64).max(initial=0) >= rows:
+        require_in_range(np.maximum(ids, 0) if drops_negative else ids, rows)
+    return ids.view(np.uint64)
+
+
+def _own(indices: Tensor, ids: Tensor, nd: bool, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """The shard's indices, and which of all the indices those are."""
+    is_own = ids - np.uint64(start) < stop - start
+    local = indices[is_own]
+    if len(local):
+        (local[:, 0] if nd else local)[...] -= start
+    return local, is_own
+
+
+@host_kernel(shard_ops.OWN_IDS)
+def own_ids(indices: Tensor, *, nd: bool, start: int, stop: int, rows: int) -> Tensor:
+    return _own(indices, _row_ids(indices, nd, rows), nd, start, stop)[0]
+
+
+@host_kernel(shard_ops.OWN_ROWS)
+def own_rows(
+    indices: Tensor, values: Tensor, *, nd: bool, sums_to_rank: int, start: int, stop: int, rows: int
+) -> tuple[Tensor, Tensor]:
+    if nd and indices.ndim == 1:
+        indices = indices[:, None]
+    ids = _row_ids(indices, nd, rows, drops_negative=sums_to_rank > 0)
+    if sums_to_rank:
+        _has_all_rows((rows, *values.shape[ids.ndim :]), sums_to_rank, rows, broadcasts=False)
+    require(
+        not values.ndim or values.shape[: ids.ndim] == ids.shape,
+        lambda: (
+            f"the updates have shape {describe_shape(values.shape)}, "
+            f"which must start with that of the indices, {describe_shape(ids.shape)}"
+        ),
+    )
+    local, is_own = _own(indices, ids, nd, start, stop)
+    is_for_all = not values.ndim and (ids.ndim or not (nd or sums_to_rank))
+    return local, values if is_for_all else values[is_own]
+
+
+# No host kernel, since the shape of its result does not depend on the data, and what follows can be compiled.
+@loop_kernel(shard_ops.STITCH)
+def stitch(xp: Xp, indices: Array, found: list[Array], *, nd: bool, bounds: tuple[int, ...]) -> Array:
+    ids = indices[..., 0] if nd else indices
+    owners = xp.searchsorted(xp.asarray(bounds), ids.ravel(), side="right").astype(np.int16)
+    places = xp.argsort(xp.argsort(owners, stable=True))
+    return xp.concatenate(found).take(places, axis=0).reshape(ids.shape + found[0].shape[1:])
+
+
+def _has_all_rows(shape: tuple[int, ...], rank: int, rows: int, broadcasts: bool) -> bool:
+    if len(shape) == rank and shape[0] == rows:
+        return True
+    if broadcasts and (len(shape) < rank or (len(shape) == rank and shape[0] == 1)):
+        return False
+    raise invalid(
+        f"a tensor of shape {describe_shape(shape)} meets a sharded variable with {rank} axes and "
+        f"{rows} rows; give it the variable's shape"
+    )
+
+
+@kernel(shard_ops.ROWS_OF)
+def rows_of(xp: Xp, x: Array, *, rank: int, broadcasts: bool, start: int, stop: int, rows: int) -> Array:
+    return x[start:stop] if _has_all_rows(x.shape, rank, rows, broadcasts) else x
+
+
+@kernel(shard_ops.SHAPE_OF_ROWS)
+def shape_of_rows(
+    xp: Xp, x: Static, *, rank: int, broadcasts: bool, start: int, stop: int, rows: int
+) -> Array:
+    shape = x.ravel().tolist()
+    if _has_all_rows(tuple(shape), rank if x.ndim else 1, rows, broadcasts):
+        shape[0] = stop - start
+    return np.reshape(np.array(shape, x.dtype), x.shape)
+
+
+@kernel(shard_ops.RANDOM_ROWS)
+def random_rows(
+    xp: Xp,
+    shape: Static,
+    key: Array,
+    counter: Array,
+    alg: Array,
+    *,
+    dtype: DType,
+    op: str,
+    start: int,
+    stop: int,
+    rows: int,
+) -> Array:
+    _has_all_rows(tuple(shape.tolist()), len(shape), rows, broadcasts=False)
+    inner = shape[1:].tolist()
+    stream = keyed_stream(xp, key, counter, alg)
+    return _DRAWS[op](stream, (stop - start, *inner), dtype, start * math.prod(inner))
+
+
+@host_kernel(ops.ADOPT, writes=["resource"])
+def adopt(state: State, source: State) -> State:
+    return source

@@ -1,0 +1,85 @@
+"""The geometry of a sliding window for ONNX forms, whose inputs have open sizes and their channels first."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx.values import Dim, Value, require
+
+
+def to_channels_first(x: Value, layout: DataFormat) -> Value:
+    layout.ordered(x.shape, "the input")
+    return x if layout.channels_first else ox.transpose(x, [0, x.ndim - 1, *range(1, x.ndim - 1)])
+
+
+def from_channels_first(y: Value, layout: DataFormat) -> Value:
+    return y if layout.channels_first else ox.transpose(y, [0, *range(2, y.ndim), 1])
+
+
+def without_padding(x: Value, layout: DataFormat, padding: str, explicit: Shape) -> tuple[Value, str, Shape]:
+    """An input before the zeros that a Pad put around it, and the padding that then does the same."""
+    op, operands = x.source
+    if op == "Pad" and padding == "VALID" and operands[1].known is not None and operands[0].dtype == x.dtype:
+        batch, *_, channels = layout.ordered(operands[1].known.tolist(), "the input")
+        if not any(batch + channels):
+            return operands[0], "EXPLICIT", tuple(operands[1].known.ravel().tolist())
+    return x, padding, explicit
+
+
+@dataclass(frozen=True)
+class OpenWindow:
+    sizes: Shape
+    strides: Shape
+    dilations: Shape
+    pads: list[tuple[Dim, Dim]]
+    outputs: list[Dim]
+
+    @classmethod
+    def over(
+        cls,
+        inputs: Sequence[Dim],
+        sizes: Shape,
+        strides: Shape,
+        padding: str | tuple[tuple[int, int], ...],
+        dilations: Shape | None = None,
+    ) -> "OpenWindow":
+        """The window must fit the input at least once."""
+        dilations = dilations or (1,) * len(sizes)
+        require(min(*sizes, *strides, *dilations) >= 1)
+        pads: list[tuple[Dim, Dim]] = []
+        outputs = []
+        for axis, (length, size, stride, dilation) in enumerate(zip(inputs, sizes, strides, dilations)):
+            reach = (size - 1) * dilation + 1
+            if padding == "SAME":
+                outputs.append((length + (stride - 1)) // stride)
+                missing = 0 if reach == 1 else ox.maximum((outputs[-1] - 1) * stride + reach - length, 0)
+                pads.append((missing // 2, missing - missing // 2))
+            else:
+                pads.append((0, 0) if isinstance(padding, str) else padding[axis])
+                outputs.append(ox.maximum(length + (sum(pads[-1]) - reach + stride), 0) // stride)
+            require(outputs[-1] >= 1)
+        return cls(sizes, strides, dilations, pads, outputs)
+
+    def attrs(self) -> dict[str, Any]:
+        """The attributes of an ONNX convolution or pool."""
+        widths = [before for before, _ in self.pads] + [after for _, after in self.pads]
+        attrs = {"kernel_shape": self.sizes, "strides": self.strides, "dilations": self.dilations}
+        if all(isinstance(width, int) for width in widths):
+            return {**attrs, "pads": tuple(widths)}
+        # ONNX Runtime works out the same padding, except where the window is dilated or leaves gaps.
+        require(max(self.dilations) == 1 and all(map(operator.ge, self.sizes, self.strides)))
+        return {**attrs, "auto_pad": "SAME_UPPER"}
+
+    def taps(self, x: Value) -> Iterator[Value]:
+        """What each position in the window sees at every stop, for an input with its channels last."""
+        padded = ox.pad(x, [(0, 0), *self.pads, (0, 0)])
+        for tap in itertools.product(*map(range, self.sizes)):
+            seen = padded
+            for axis, (index, count) in enumerate(zip(tap, self.outputs)):
+                start, stride = index * self.dilations[axis], self.strides[axis]
+                seen = ox.sliced(seen, axis + 1, start, count * stride + start, stride, count)
+            yield seen

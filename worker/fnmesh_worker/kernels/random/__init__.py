@@ -1,0 +1,1 @@
+"""Random numbers and samplers, which draw the numbers that TensorFlow draws."""

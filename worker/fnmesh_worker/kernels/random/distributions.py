@@ -1,0 +1,294 @@
+"""Random numbers. Each distribution has ops that differ only in where their stream comes from.
+
+A seed, a key and counter, or a generator's variable gives TensorFlow's own numbers. The ops that keep
+their state out of sight in TensorFlow draw from a fresh stream, and match only in distribution.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import invalid, unimplemented
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.checks import is_traced, require
+from fnmesh_worker.kernels.random import rejection
+from fnmesh_worker.kernels.random.philox import FLOAT64, Dims, Stream
+from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, onnx_form, xla_kernel
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx.host_calls import call_on_host
+from fnmesh_worker.onnx.values import Value
+
+SEEDS = ("seed", "seed2")
+
+_PHILOX, _THREEFRY, _AUTO_SELECT = 1, 2, 3
+# A generator moves on by this many blocks for each number, however few it used.
+_BLOCKS_PER_OUTPUT = 256
+_WRITES = ("resource",)
+
+
+def _dims(shape: Tensor) -> tuple[int, ...]:
+    if shape.ndim != 1 or (shape < 0).any():
+        raise invalid(f"shape must be a vector of sizes that are not negative, not {shape.tolist()}")
+    return tuple(shape.tolist())
+
+
+def _size(shape: Tensor) -> int:
+    return math.prod(_dims(shape))
+
+
+def _require_philox(alg: Array) -> None:
+    if alg.ndim:
+        raise invalid(f"the algorithm must be a scalar, not of shape {list(alg.shape)}")
+    if not is_traced(alg) and alg == _THREEFRY:
+        raise unimplemented("the ThreeFry algorithm is not supported; use 'philox' or 'auto_select'")
+    require((alg == _PHILOX) | (alg == _AUTO_SELECT), lambda: f"unsupported algorithm id {alg}; Philox is 1")
+
+
+def keyed_stream(xp: Xp, key: Array, counter: Array, alg: Array) -> Stream:
+    _require_philox(alg)
+    if key.shape != (1,) or counter.ndim != 1 or len(counter) < 2:
+        raise invalid(f"key and counter must have shapes [1] and [2], not {key.shape} and {counter.shape}")
+    return Stream(xp, key[0], counter[0], counter[1])
+
+
+def _reserve(xp: Xp, state: Array, alg: Array, outputs: Array) -> tuple[Stream, Array]:
+    """A generator's stream, and its state once it has given so many numbers."""
+    _require_philox(alg)
+    if state.dtype != np.int64 or state.ndim != 1 or len(state) < 3:
+        raise invalid(f"a generator's state must be 3 int64 values, not {state.dtype}{list(state.shape)}")
+    low, high, key = state[:3].astype(np.uint64)
+    stream = Stream(xp, key, low, high)
+    counter = stream.counter_after(xp.asarray(outputs).astype(np.uint64) * _BLOCKS_PER_OUTPUT)
+    return stream, xp.concatenate([xp.stack(counter).astype(np.int64), state[2:]])
+
+
+@kernel("StatelessRandomGetAlg")
+def get_alg(xp: Xp) -> int:
+    return _PHILOX
+
+
+@kernel("StatelessRandomGetKeyCounter")
+def get_key_counter(xp: Xp, seed: Array) -> tuple[Array, Array]:
+    stream = Stream.from_seed(xp, seed)
+    return stream.key[None], xp.stack([stream.low, stream.high])
+
+
+@onnx_form("StatelessRandomGetKeyCounter")
+def get_key_counter_form(seed: Value) -> list[Value]:
+    word = np.dtype(np.uint64)
+    return call_on_host(lambda given: get_key_counter(np, given), [seed], [(word, [1]), (word, [2])])
+
+
+@kernel("StatelessRandomGetKeyCounterAlg")
+def get_key_counter_alg(xp: Xp, seed: Array) -> tuple[Array, Array, int]:
+    return *get_key_counter(xp, seed), _PHILOX
+
+
+@kernel("RngReadAndSkip", writes=_WRITES)
+def read_and_skip(xp: Xp, state: Array, alg: Array, delta: Array) -> tuple[Array, Array]:
+    if delta.ndim:
+        raise invalid(f"delta must be a scalar, not of shape {list(delta.shape)}")
+    _, after = _reserve(xp, state, alg, delta)
+    return state[:3], after
+
+
+@kernel("RngSkip", writes=_WRITES)
+def skip(xp: Xp, state: Array, alg: Array, delta: Array) -> Array:
+    return read_and_skip(xp, state, alg, delta)[1]
+
+
+def _declare(
+    draw: Callable[[Stream, Dims, DType], Array], *, seeded: str, keyed: str, generated: str, fresh: str
+) -> None:
+    """Declares the four ops of a distribution that has no parameters."""
+
+    def fill(stream: Stream, shape: Tensor, dtype: DType) -> Array:
+        return draw(stream, _dims(shape), dtype)
+
+    @kernel(seeded)
+    def from_seed(xp: Xp, shape: Static, seed: Array, *, dtype: DType) -> Array:
+        return fill(Stream.from_seed(xp, seed), shape, dtype)
+
+    @kernel(keyed)
+    def from_key(xp: Xp, shape: Static, key: Array, counter: Array, alg: Array, *, dtype: DType) -> Array:
+        return fill(keyed_stream(xp, key, counter, alg), shape, dtype)
+
+    @kernel(generated, writes=_WRITES)
+    def from_generator(xp: Xp, state: Array, alg: Array, shape: Static, *, dtype: DType) -> Array:
+        stream, after = _reserve(xp, state, alg, _size(shape))
+        return fill(stream, shape, dtype), after
+
+    @kernel(fresh, ignores=SEEDS)
+    def from_entropy(xp: Xp, shape: Static, *, dtype: DType) -> Array:
+        return fill(Stream.fresh(xp), shape, dtype)
+
+    for op, function in ((seeded, from_seed), (keyed, from_key), (fresh, from_entropy)):
+        onnx_form(op)(_drawn_on_host(function))
+
+
+def _drawn_on_host(function: Callable[..., Array]) -> Callable[..., Value]:
+    """ONNX has no Philox, so the form has the kernel draw the numbers."""
+
+    def form(shape: Value, *stream: Value, dtype: DType) -> Value:
+        def draw(*inputs: Tensor) -> list[Tensor]:
+            return [function(np, *inputs, dtype=dtype)]
+
+        return call_on_host(draw, [shape, *stream], [(dtype, ox.integers(shape))])[0]
+
+    return form
+
+
+_declare(
+    Stream.uniform,
+    seeded="StatelessRandomUniform",
+    keyed="StatelessRandomUniformV2",
+    generated="StatefulUniform",
+    fresh="RandomUniform",
+)
+_declare(
+    Stream.normal,
+    seeded="StatelessRandomNormal",
+    keyed="StatelessRandomNormalV2",
+    generated="StatefulStandardNormalV2",
+    fresh="RandomStandardNormal",
+)
+_declare(
+    Stream.truncated_normal,
+    seeded="StatelessTruncatedNormal",
+    keyed="StatelessTruncatedNormalV2",
+    generated="StatefulTruncatedNormal",
+    fresh="TruncatedNormal",
+)
+_declare(
+    Stream.bits,
+    seeded="StatelessRandomUniformFullInt",
+    keyed="StatelessRandomUniformFullIntV2",
+    generated="StatefulUniformFullInt",
+    fresh="NonDeterministicInts",
+)
+
+
+def _integers(stream: Stream, shape: Tensor, minval: Array, maxval: Array) -> Array:
+    return stream.integers(_size(shape), minval, maxval).reshape(_dims(shape))
+
+
+@kernel("StatelessRandomUniformInt")
+def integers_from_seed(xp: Xp, shape: Static, seed: Array, minval: Array, maxval: Array) -> Array:
+    return _integers(Stream.from_seed(xp, seed), shape, minval, maxval)
+
+
+@kernel("StatelessRandomUniformIntV2")
+def integers_from_key(
+    xp: Xp, shape: Static, key: Array, counter: Array, alg: Array, minval: Array, maxval: Array
+) -> Array:
+    return _integers(keyed_stream(xp, key, counter, alg), shape, minval, maxval)
+
+
+@kernel("StatefulUniformInt", writes=_WRITES)
+def integers_from_generator(
+    xp: Xp, state: Array, alg: Array, shape: Static, minval: Array, maxval: Array
+) -> tuple[Array, Array]:
+    stream, after = _reserve(xp, state, alg, _size(shape))
+    return _integers(stream, shape, minval, maxval), after
+
+
+@kernel("RandomUniformInt", ignores=SEEDS)
+def integers_from_entropy(xp: Xp, shape: Static, minval: Array, maxval: Array) -> Array:
+    return _integers(Stream.fresh(xp), shape, minval, maxval)
+
+
+def _categorical(stream: Stream, logits: Array, num_samples: Tensor) -> Array:
+    if logits.ndim != 2 or not logits.shape[1]:
+        raise invalid(f"logits must be a matrix with at least one class, not of shape {list(logits.shape)}")
+    if num_samples.ndim or num_samples < 0:
+        raise invalid(f"num_samples must be a scalar that is not negative, not {num_samples.tolist()}")
+    xp, (rows, classes), samples = stream.xp, logits.shape, int(num_samples)
+    finite = xp.isfinite(logits)
+    logits = xp.where(finite, logits.astype(np.float64), -np.inf)
+    totals = xp.cumsum(xp.where(finite, xp.exp(logits - logits.max(1, keepdims=True)), 0), 1)
+    targets = stream.uniform((rows, samples), FLOAT64) * totals[:, -1:]
+    # A binary search in all the rows at once, for the number of totals that do not exceed the target.
+    found = xp.zeros((rows, samples), np.int64)
+    for bit in reversed(range(classes.bit_length())):
+        further = xp.minimum(found + (1 << bit), classes)
+        found = xp.where(xp.take_along_axis(totals, further - 1, 1) <= targets, further, found)
+    return found
+
+
+@kernel("StatelessMultinomial")
+def categorical_from_seed(xp: Xp, logits: Array, num_samples: Static, seed: Array) -> Array:
+    return _categorical(Stream.from_seed(xp, seed), logits, num_samples)
+
+
+@kernel("Multinomial", ignores=SEEDS)
+def categorical_from_entropy(xp: Xp, logits: Array, num_samples: Static) -> Array:
+    return _categorical(Stream.fresh(xp), logits, num_samples)
+
+
+@host_kernel("StatelessRandomGammaV2")
+def gamma_from_seed(shape: Tensor, seed: Tensor, alpha: Tensor) -> Tensor:
+    return rejection.gamma(Stream.from_seed(np, seed), _dims(shape), alpha)
+
+
+@host_kernel("StatelessRandomGammaV3")
+def gamma_from_key(shape: Tensor, key: Tensor, counter: Tensor, alg: Tensor, alpha: Tensor) -> Tensor:
+    return rejection.gamma(keyed_stream(np, key, counter, alg), _dims(shape), alpha)
+
+
+@host_kernel("RandomGamma", ignores=SEEDS)
+def gamma_from_entropy(shape: Tensor, alpha: Tensor) -> Tensor:
+    return rejection.gamma(Stream.fresh(np), _dims(shape) + alpha.shape, alpha)
+
+
+@xla_kernel("RandomGammaGrad")
+def gamma_grad(alpha: Array, sample: Array) -> Array:
+    return jax.lax.random_gamma_grad(*jax.numpy.broadcast_arrays(alpha, sample))
+
+
+@host_kernel("StatelessRandomPoisson")
+def poisson_from_seed(shape: Tensor, seed: Tensor, rate: Tensor) -> Tensor:
+    return rejection.poisson(Stream.from_seed(np, seed), _dims(shape), rate)
+
+
+@host_kernel("RandomPoisson", "RandomPoissonV2", ignores=SEEDS)
+def poisson_from_entropy(shape: Tensor, rate: Tensor) -> Tensor:
+    return rejection.poisson(Stream.fresh(np), _dims(shape) + rate.shape, rate)
+
+
+@host_kernel("StatelessRandomBinomial")
+def binomial_from_seed(shape: Tensor, seed: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
+    return rejection.binomial(Stream.from_seed(np, seed), _dims(shape), counts, probs)
+
+
+@host_kernel("StatefulRandomBinomial", writes=_WRITES)
+def binomial_from_generator(
+    state: Tensor, alg: Tensor, shape: Tensor, counts: Tensor, probs: Tensor
+) -> tuple[Tensor, Tensor]:
+    # TensorFlow's allowance: 50 outputs for each sample, and for three more per set of parameters.
+    stream, after = _reserve(np, state, alg, 50 * (_size(shape) + 3 * np.broadcast(counts, probs).size))
+    return rejection.binomial(stream, _dims(shape), counts, probs), after
+
+
+@host_kernel("StatelessParameterizedTruncatedNormal")
+def bounded_normal_from_seed(
+    shape: Tensor, seed: Tensor, means: Tensor, stddevs: Tensor, minvals: Tensor, maxvals: Tensor
+) -> Tensor:
+    stream = Stream.from_seed(np, seed)
+    return rejection.truncated_normal(stream, _dims(shape), means, stddevs, minvals, maxvals)
+
+
+@host_kernel("ParameterizedTruncatedNormal", ignores=SEEDS)
+def bounded_normal_from_entropy(
+    shape: Tensor, means: Tensor, stddevs: Tensor, minvals: Tensor, maxvals: Tensor
+) -> Tensor:
+    """Unlike the other samplers, this one has its parameters along the first axis."""
+    dims, parameters = _dims(shape), (means, stddevs, minvals, maxvals)
+    if not dims or any(parameter.shape not in ((), (1,), dims[:1]) for parameter in parameters):
+        raise invalid(f"each parameter must be a scalar, or a vector along the first axis of {list(dims)}")
+    rows = [np.broadcast_to(parameter, dims[:1]) for parameter in parameters]
+    if all(parameter.size == 1 for parameter in parameters):
+        rows = [parameter.reshape(()) for parameter in parameters]
+    return rejection.truncated_normal(Stream.fresh(np), dims[::-1], *rows).T

@@ -1,0 +1,1 @@
+"""Ops on strings, and the parsers of formats that strings hold."""

@@ -1,0 +1,91 @@
+"""Hashes of strings, bit for bit TensorFlow's: trained models depend on the buckets."""
+
+import math
+import struct
+from collections.abc import Callable, Iterable, Sequence
+
+import farmhash
+import numpy as np
+from siphash24 import siphash24  # type: ignore[import-not-found, unused-ignore]
+
+from fnmesh_protos.dtypes import STRING
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.registry import host_kernel
+from fnmesh_worker.kernels.text import string_arrays
+
+Hash = Callable[[bytes], int]
+
+MASK64 = (1 << 64) - 1
+_MURMUR_MULTIPLIER = 0xC6A4A7935BD1E995
+_MURMUR_SEED = 0xDECAFCAFFE
+
+fingerprint64: Hash = farmhash.fingerprint64
+
+
+def murmur64(item: bytes) -> int:
+    """MurmurHash64A with TensorFlow's seed, which is wider than the libraries allow."""
+    whole = len(item) // 8 * 8
+    state = _MURMUR_SEED ^ (len(item) * _MURMUR_MULTIPLIER & MASK64)
+    for (word,) in struct.iter_unpack("<Q", item[:whole]):
+        word = word * _MURMUR_MULTIPLIER & MASK64
+        state = (state ^ (word ^ word >> 47) * _MURMUR_MULTIPLIER) * _MURMUR_MULTIPLIER & MASK64
+    if whole < len(item):
+        state = (state ^ int.from_bytes(item[whole:], "little")) * _MURMUR_MULTIPLIER & MASK64
+    state = (state ^ state >> 47) * _MURMUR_MULTIPLIER & MASK64
+    return state ^ state >> 47
+
+
+def keyed_hash(key: Sequence[int]) -> Hash:
+    require(len(key) == 2, f"the key of a strong hash has {len(key)} numbers; it must have 2")
+    packed = struct.pack("<2q", *key)
+    return lambda item: int(siphash24(item, key=packed).intdigest()) & MASK64
+
+
+def hash_all(function: Hash, items: Iterable[bytes]) -> Tensor:
+    return np.fromiter(map(function, items), np.uint64)
+
+
+def chain_fingerprints(first: Tensor, second: Tensor) -> Tensor:
+    """TensorFlow's FingerprintCat64, over uint64 vectors."""
+
+    def mix(words: Tensor) -> Tensor:
+        return np.asarray(words ^ words >> 47)
+
+    multiplier = np.uint64(_MURMUR_MULTIPLIER)
+    combined = (first ^ multiplier ^ mix(second * multiplier) * multiplier) * multiplier
+    return mix(mix(combined) * multiplier)
+
+
+def _buckets(function: Hash, x: Tensor, num_buckets: int) -> Tensor:
+    return (hash_all(function, x.ravel().tolist()) % num_buckets).reshape(x.shape)
+
+
+@host_kernel("StringToHashBucket")
+def hash_bucket(x: Tensor, *, num_buckets: int) -> Tensor:
+    return _buckets(murmur64, x, num_buckets)
+
+
+@host_kernel("StringToHashBucketFast")
+def hash_bucket_fast(x: Tensor, *, num_buckets: int) -> Tensor:
+    return _buckets(fingerprint64, x, num_buckets)
+
+
+@host_kernel("StringToHashBucketStrong")
+def hash_bucket_strong(x: Tensor, *, num_buckets: int, key: Sequence[int]) -> Tensor:
+    return _buckets(keyed_hash(key), x, num_buckets)
+
+
+@host_kernel("Fingerprint")
+def fingerprint(data: Tensor, method: Tensor) -> Tensor:
+    if (name := string_arrays.scalar(method, "method")) != b"farmhash64":
+        raise invalid(f"the method is {string_arrays.show(name)}; the only one is 'farmhash64'")
+    require(data.ndim > 0, "the data is a scalar; give it a batch dimension")
+    rows = data.reshape(len(data), math.prod(data.shape[1:]))
+    if data.dtype == STRING:
+        rows = hash_all(fingerprint64, rows.flat).reshape(rows.shape)
+    # A row of one string is not hashed a second time.
+    if data.dtype != STRING or rows.shape[1] != 1:
+        rows = hash_all(fingerprint64, (row.tobytes() for row in rows))
+    return rows.view(np.uint8).reshape(len(data), 8)

@@ -1,0 +1,103 @@
+"""Regular expressions. RE2 has TensorFlow's syntax, and no pattern can make it backtrack."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import re2
+
+from fnmesh_graph.attrs import as_bytes
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor, strings
+from fnmesh_worker.kernels.registry import host_kernel
+from fnmesh_worker.kernels.text import string_arrays
+
+# In a rewrite: a group's number, an escaped backslash, plain text, or a backslash that escapes nothing.
+_REWRITE_TOKEN = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
+_UTF8_CHARACTER = re.compile(
+    rb"(?s)[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}|."
+)
+
+
+@functools.lru_cache(maxsize=128)
+def compiled(pattern: bytes) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        reason = error.args[0]
+        reason = reason.decode(errors="replace") if isinstance(reason, bytes) else reason
+        raise invalid(
+            f"the pattern {string_arrays.show(pattern)} is not valid RE2 syntax: {reason}"
+        ) from None
+
+
+@host_kernel("RegexFullMatch")
+def full_match(x: Tensor, pattern: Tensor) -> Tensor:
+    return _full_match(x, string_arrays.scalar(pattern, "pattern"))
+
+
+@host_kernel("StaticRegexFullMatch")
+def static_full_match(x: Tensor, *, pattern: str) -> Tensor:
+    return _full_match(x, as_bytes(pattern))
+
+
+@host_kernel("RegexReplace")
+def replace(x: Tensor, pattern: Tensor, rewrite: Tensor, *, replace_global: bool) -> Tensor:
+    return _replace(
+        x, string_arrays.scalar(pattern, "pattern"), string_arrays.scalar(rewrite, "rewrite"), replace_global
+    )
+
+
+@host_kernel("StaticRegexReplace")
+def static_replace(x: Tensor, *, pattern: str, rewrite: str, replace_global: bool) -> Tensor:
+    return _replace(x, as_bytes(pattern), as_bytes(rewrite), replace_global)
+
+
+def _full_match(x: Tensor, pattern: bytes) -> Tensor:
+    matches = compiled(pattern).fullmatch
+    return np.array([matches(item) is not None for item in x.ravel().tolist()], bool).reshape(x.shape)
+
+
+def _replace(x: Tensor, pattern: bytes, rewrite: bytes, everywhere: bool) -> Tensor:
+    regex = compiled(pattern)
+    tokens = _REWRITE_TOKEN.findall(rewrite)
+    template = [int(group) if group else backslash or plain for group, backslash, plain in tokens]
+    # RE2 takes a bad rewrite in silence: it changes nothing, or writes as far as the stray backslash.
+    if any(isinstance(part, int) and part > regex.groups for part in template):
+        return x
+    if b"" in template:
+        if not everywhere:
+            return x
+        template = template[: template.index(b"")]
+    results, written = [], 0
+    for item in x.ravel().tolist():
+        pieces: list[bytes] = []
+        copied = 0
+        for match in _matches(regex, item, everywhere):
+            new = b"".join([(match[part] or b"") if isinstance(part, int) else part for part in template])
+            written += len(new)
+            string_arrays.require_room(written, "the replacements")
+            start, end = match.span()
+            pieces += (item[copied:start], new)
+            copied = end
+        results.append(b"".join([*pieces, item[copied:]]))
+    return strings(results, x.shape)
+
+
+def _matches(regex: Any, item: bytes, everywhere: bool) -> Iterator[Any]:
+    """Unlike Python's search, RE2's passes over an empty match where the last match ended."""
+    position, last_end = 0, -1
+    while match := regex.search(item, position):
+        if match.end() != last_end:
+            yield match
+            position = last_end = match.end()
+            if not everywhere:
+                return
+        elif character := _UTF8_CHARACTER.match(item, position):
+            position = character.end()
+        else:
+            return

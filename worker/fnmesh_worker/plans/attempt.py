@@ -1,0 +1,147 @@
+"""One try at a call, as a worker sees it, and the tensors that it exchanges with other devices."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from grpc import StatusCode
+
+from fnmesh_graph.devices import worker_of
+from fnmesh_protos.errors import Error
+from fnmesh_protos.v1.link_pb2 import Message
+from fnmesh_worker import devices
+from fnmesh_worker.counters import TOTALS
+from fnmesh_worker.execution.routine import Control
+from fnmesh_worker.plans.peers import Peers
+from fnmesh_worker.store import Prepared
+from fnmesh_worker.threads import on_thread
+from fnmesh_worker.values import opaque
+
+T = TypeVar("T")
+
+
+class PeerLostError(Error):
+    """A link between workers failed, through no fault of the call."""
+
+
+def peer_lost(worker: str) -> PeerLostError:
+    return PeerLostError(
+        StatusCode.UNAVAILABLE, "another worker lost its connection to the worker", worker=worker
+    )
+
+
+class Attempt:
+    """It begins with the coordinator's order or with a peer's first tensor, whichever comes first."""
+
+    def __init__(self, number: int, worker: str, peers: Peers, memory_limit: int) -> None:
+        self.number = number
+        self.control = Control(memory_limit)
+        self.prepared: Prepared | None = None
+        self.sent_to: set[str] = set()
+        self._worker = worker
+        self._peers = peers
+        self._pending: set[asyncio.Future[Any]] = set()
+        # By channel and sequence: values that nobody has asked for yet, and those asked for in vain so far.
+        self._arrived: dict[tuple[int, int], Any] = {}
+        self._awaited: dict[tuple[int, int], asyncio.Future[Any]] = {}
+        self._sent: dict[int, int] = {}
+        self._received: dict[int, int] = {}
+
+    def drive(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs a coroutine at once, and again after each wait, until it ends or the attempt is stopped.
+
+        A task would cost more than most small calls do, and would start only at the loop's next turn.
+        """
+        if self.control.stopped:
+            work.close()
+            return
+        try:
+            awaited = work.send(None)
+        except StopIteration:
+            return
+        if awaited is None:
+            asyncio.get_running_loop().call_soon(self.drive, work)
+        else:
+            self._pending.add(awaited)
+            awaited.add_done_callback(lambda _: self._resume(work, awaited))
+
+    def _resume(self, work: Coroutine[Any, Any, None], awaited: "asyncio.Future[Any]") -> None:
+        self._pending.remove(awaited)
+        if not awaited.cancelled():
+            awaited.exception()  # or asyncio would log it, if the attempt has been stopped meanwhile
+        self.drive(work)
+
+    def own(self, task: "asyncio.Task[T]") -> "asyncio.Task[T]":
+        """Has a task, such as one that sends a large message, cancelled if the attempt is stopped."""
+        self._pending.add(task)
+        task.add_done_callback(self._pending.remove)
+        return task
+
+    def stop(self) -> None:
+        self.control.stop()
+        for future in self._pending:
+            future.cancel()
+
+    async def send(self, channels: Sequence[int], source: str, target: str, values: Sequence[Any]) -> None:
+        """Waits for nothing but a first connection, and copies from a GPU."""
+        began = time.perf_counter()
+        sequences = [self._sent.get(channel, 0) for channel in channels]
+        self._sent.update(zip(channels, [sequence + 1 for sequence in sequences]))
+        worker, streaming = worker_of(target), None
+        if worker == self._worker:
+            for channel, sequence, value in zip(channels, sequences, values):
+                self.deliver(channel, sequence, value)
+        else:
+            streaming = await self._send_away(worker, channels, sequences, values)
+        if profile := self.control.profile:
+            span = ("transfer", f"send to {target}", began, source, sum(map(opaque.size_of, values)))
+            when_sent(streaming, lambda: profile.add(*span))
+
+    async def _send_away(
+        self, worker: str, channels: Sequence[int], sequences: Sequence[int], values: Sequence[Any]
+    ) -> "asyncio.Task[None] | None":
+        portable = []
+        for value in values:
+            portable.append(
+                await on_thread(np.asarray, value) if devices.on_gpu(value) else opaque.to_portable(value)
+            )
+        try:
+            link = await self._peers.link_to(worker)
+        except OSError:
+            raise peer_lost(worker) from None
+        self.sent_to.add(worker)
+        TOTALS.sent_bytes += sum(map(opaque.size_of, portable))
+        message = Message()
+        message.transfer.attempt = self.number
+        message.transfer.channels.extend(channels)
+        message.transfer.sequences.extend(sequences)
+        streaming = link.send(message, portable)
+        return streaming and self.own(streaming)
+
+    def deliver(self, channel: int, sequence: int, value: Any) -> None:
+        if waiting := self._awaited.pop((channel, sequence), None):
+            waiting.set_result(value)
+        else:
+            self._arrived[channel, sequence] = value
+
+    async def receive(self, channel: int, source: str, target: str) -> Any:
+        began = time.perf_counter()
+        sequence = self._received.get(channel, 0)
+        self._received[channel] = sequence + 1
+        value = self._arrived.pop((channel, sequence), None)
+        if value is None:
+            waiting = self._awaited[channel, sequence] = asyncio.get_running_loop().create_future()
+            value = await waiting
+        if profile := self.control.profile:
+            profile.add("wait", f"receive from {source}", began, target, opaque.size_of(value))
+        return value
+
+
+def when_sent(streaming: "asyncio.Task[None] | None", action: Callable[[], object]) -> None:
+    """Acts once a message has left, given what `Link.send` returned for it."""
+    if streaming is None:
+        action()
+    else:
+        streaming.add_done_callback(lambda _: action())
