@@ -1,16 +1,17 @@
 """Runs TensorFlow functions across worker processes, each call as a transaction."""
 
 from fnmesh import aio
-from fnmesh.calls import CallFuture
-from fnmesh.functions import Function
+from fnmesh.base_mesh import Worker
+from fnmesh.handles.functions import Function
+from fnmesh.handles.models import Model, Signature, TensorSpec
+from fnmesh.handles.remote_tensors import RemoteTensor
+from fnmesh.handles.variables import Variable
 from fnmesh.local_mesh import local
-from fnmesh.mesh import Mesh, Worker, connect
-from fnmesh.models import Model, Signature, TensorSpec
+from fnmesh.mesh import Mesh, connect
 from fnmesh.parallel import PackedTensor, PackedVariable, ParallelDevice, all_gather, all_reduce, broadcast
-from fnmesh.plans import Plan
-from fnmesh.remote_tensors import RemoteTensor
+from fnmesh.reports.plans import Plan
 from fnmesh.tracing import cond, device, op, trace, while_loop
-from fnmesh.variables import Variable
+from fnmesh.transport.blocking import CallFuture
 from fnmesh_protos.errors import Error
 from fnmesh_protos.transport.tls import TLS
 

@@ -1,21 +1,19 @@
 """A function's results and its gradients, in one call."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fnmesh.variables import VariableHandle
+from fnmesh.steps import Steps, run, waits
+from fnmesh.transport.arguments import Remote
 from fnmesh_graph.gradients import gradient_outputs
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.mesh_pb2 import DifferentiateRequest
 
-if TYPE_CHECKING:
-    from fnmesh.functions import Function
-
 # An argument's position or name, or a variable that the call passes, or that variable's name.
-Choice: TypeAlias = int | np.integer[Any] | str | VariableHandle
+Choice: TypeAlias = int | np.integer[Any] | str | Remote
 
 
 class Rows(NamedTuple):
@@ -28,26 +26,27 @@ class Rows(NamedTuple):
 class ValueAndGradient:
     """Takes the function's arguments, and returns a list of its results and a list of gradients."""
 
-    def __init__(self, function: "Function", wrt: Sequence[Choice]) -> None:
+    def __init__(self, function: Any, wrt: Sequence[Choice]) -> None:
         self._function, self._wrt = function, wrt
         self._names = [arg.name for arg in function.signature.input_arg]
-        self._derived: dict[tuple[int, ...], Function] = {}
-        if all(isinstance(choice, int | np.integer) or choice in self._names for choice in wrt):
-            self.derived()
+        self._derived: dict[tuple[int, ...], Any] = {}
+        self.is_async: bool = function.is_async
 
-    def __call__(self, *args: Any, **options: Any) -> tuple[list[Tensor], list[Tensor | Rows]]:
-        derived = self.derived(*args)
-        results = derived(*args, **options)
+    @waits
+    def __call__(self, *args: Any, **options: Any) -> Steps[tuple[list[Tensor], list[Tensor | Rows]]]:
+        derived = yield self.derived(*args)
+        results = yield derived(*args, **options)
         slots = gradient_outputs([arg.name for arg in derived.signature.output_arg]).values()
         gradients = [results[own[0]] if len(own) == 1 else Rows(*(results[i] for i in own)) for own in slots]
         return results[: len(results) - sum(map(len, slots))], gradients
 
-    def derived(self, *args: Any) -> "Function":
-        """The registered function behind a call. The arguments matter only if `wrt` names variables."""
+    @waits
+    def derived(self, *args: Any) -> Steps[Any]:
+        """Returns the registered function behind a call. The arguments matter only if `wrt` names variables."""
         positions = tuple(self._position(choice, args) for choice in self._wrt)
         if positions not in self._derived:
-            self._derived[positions] = self._function.mesh._differentiate(
-                self._function.name, DifferentiateRequest.VALUE_AND_GRADIENT, positions
+            self._derived[positions] = yield from self._function._differentiate(
+                DifferentiateRequest.VALUE_AND_GRADIENT, positions
             )
         return self._derived[positions]
 
@@ -60,7 +59,9 @@ class ValueAndGradient:
         if isinstance(choice, str) and choice in self._names:
             return self._names.index(choice)
         found = [
-            i for i, arg in enumerate(args) if isinstance(arg, VariableHandle) and choice in (arg, arg.name)
+            i
+            for i, arg in enumerate(args)
+            if isinstance(arg, Remote) and arg.is_variable and choice in (arg, getattr(arg, "name", None))
         ]
         if len(found) > 1:
             raise invalid(f"{choice!r} is passed as arguments {found}; choose among them by position")
@@ -72,9 +73,17 @@ class ValueAndGradient:
         return found[0]
 
 
-def value_and_grad(function: "Function", wrt: Choice | Sequence[Choice] | None = None) -> ValueAndGradient:
+def value_and_grad(function: Any, wrt: Choice | Sequence[Choice] | None = None) -> Any:
     """Differentiates the first result's sum: by default in the float variables, or else the float tensors."""
-    choices = [wrt] if isinstance(wrt, int | np.integer | str | VariableHandle) else wrt
+    choices = [wrt] if isinstance(wrt, int | np.integer | str | Remote) else wrt
     if choices is not None and not choices:
         raise invalid("`wrt` is empty; name an argument, or leave it out for the default")
-    return ValueAndGradient(function, list(choices or ()))
+    made = ValueAndGradient(function, list(choices or ()))
+
+    def derive_now() -> Steps[ValueAndGradient]:
+        # A variable's position is known only from a call. Any other error should show at once.
+        if all(isinstance(choice, int | np.integer) or choice in made._names for choice in choices or ()):
+            yield made.derived()
+        return made
+
+    return run(function, derive_now())

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from grpc import StatusCode
 
-from fnmesh.connection import Connection
 from fnmesh.mesh import Mesh
+from fnmesh.transport.connection import Connection
 from fnmesh_protos.errors import Error, invalid, unavailable
 from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
 
@@ -68,7 +68,7 @@ def local(
         _stop(process, None, os.getpid())
         raise
     connection = Connection(
-        address, "default", None, None, has_ended=lambda: process.poll() is not None, shares_memory=True
+        address, token="", has_ended=lambda: process.poll() is not None, shares_memory=True
     )
     return Mesh(
         connection,

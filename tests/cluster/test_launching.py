@@ -7,13 +7,13 @@ import pytest
 
 import fnmesh
 from fnmesh_protos.settings import ServerSettings
-from fnmesh_server import launcher
+from fnmesh_server.cluster import supervisor
 from tests.server.support import refused, run_to_end
 
 
 def gpus_of_workers(**options):
     async def ask():
-        async with launcher.for_workers(ServerSettings(**options), "127.0.0.1:1", b"") as launchers:
+        async with supervisor.launchers(ServerSettings(**options), "127.0.0.1:1", b"") as launchers:
             return [launch.args[0].gpus for launch in launchers.values()]
 
     return asyncio.run(ask())

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fnmesh.plans import Plan
+from fnmesh.reports.plans import Plan
 from fnmesh_graph.pictures import labels, svg
 from fnmesh_graph.pictures.layout import BOX_HEIGHT, BOX_WIDTH, Layout
 from fnmesh_graph.pictures.overview import Overview

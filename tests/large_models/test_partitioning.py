@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from fnmesh import placing
+from fnmesh.handles import placing
 from fnmesh_graph.passes.partition import HOP_BYTES, divide
 from tests import traced
 from tests.large_models.conftest import MIB

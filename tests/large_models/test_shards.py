@@ -10,7 +10,7 @@ import tensorflow as tf
 from grpc import StatusCode
 
 import fnmesh
-from fnmesh import placing
+from fnmesh.handles import placing
 from tests import traced
 from tests.large_models.conftest import MIB
 from tests.server.support import refused

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from fnmesh.connection import MESH
 from fnmesh_protos.tf.saved_model_pb2 import SavedModel
 from fnmesh_protos.v1 import mesh_pb2 as pb
 from tests.models import exports
@@ -135,5 +134,5 @@ def test_wrong_signatures_and_inputs(mesh, doubler):
 
 
 def test_a_private_namespace_cannot_be_named(mesh):
-    with fails("INVALID_ARGUMENT", "control characters"):
-        mesh._connection.request(MESH["ListVariables"], pb.ListRequest(namespace="\1abc"))
+    with fails("INVALID_ARGUMENT", "control character"):
+        mesh.transport.request("ListVariables", pb.ListRequest(namespace="\1abc"))

@@ -14,9 +14,9 @@ SCRIPT = """
 import logging, sys
 from fnmesh_protos import logs, settings
 logs.configure(settings.ServerSettings(log_format=sys.argv[1], log_level="info"), "coordinator")
-logging.getLogger("fnmesh_server.transactions.operations").debug("too fine")
+logging.getLogger("fnmesh_server.example").debug("too fine")
 logging.getLogger("library").info("not ours")
-logging.getLogger("fnmesh_server.transactions.operations").info(
+logging.getLogger("fnmesh_server.example").info(
     "%s", sys.argv[2], extra={"call_id": sys.argv[2], "code": "ABORTED"}, exc_info=ValueError(sys.argv[2])
 )
 """

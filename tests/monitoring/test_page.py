@@ -8,8 +8,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
-from fnmesh_server.monitoring.inventory import take_census
+from fnmesh_server.monitoring.inventory import take_inventory
 from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.changes import SetResource
+from fnmesh_server.state.resources import Resource, ResourceKey, Scope
 from tests.functions import function, node, unary
 from tests.models.conftest import doubler  # noqa: F401
 from tests.monitoring.support import WORKERS, program
@@ -72,20 +74,20 @@ def test_only_a_function_that_has_run_has_a_picture(server, mesh):
     assert "Plan of negate" in server.get(query + "negate").text
 
 
-def test_a_census_of_many_variables_lists_few_and_lets_the_loop_turn():
+def test_an_inventory_of_many_variables_lists_few_and_lets_the_loop_turn():
     catalog = Catalog()
     for size in range(100_000):
         info = VariableInfo(name=f"v{size}", size=size, device=f"{WORKERS[0]}/device:CPU:0", lost=size == 7)
-        catalog.update(catalog.hold("default", info.name), info)
+        catalog.apply(SetResource(Resource(ResourceKey(Scope("default"), info.name), size, info)))
 
     async def count_turns():
-        turns, taking = 0, asyncio.create_task(take_census(catalog))
+        turns, taking = 0, asyncio.create_task(take_inventory(catalog))
         while not taking.done():
             turns += 1
             await asyncio.sleep(0)
         return turns, taking.result()
 
-    turns, census = asyncio.run(count_turns())
-    assert (census.variables.count, census.lost) == (100_000, 1)
-    assert [info.size for _, info in census.variables.entries()] == [7, *range(99_999, 99_950, -1)]
+    turns, inventory = asyncio.run(count_turns())
+    assert (inventory.variables.count, inventory.lost) == (100_000, 1)
+    assert [info.size for _, info in inventory.variables.entries()] == [7, *range(99_999, 99_950, -1)]
     assert turns > 100

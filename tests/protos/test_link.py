@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import uvloop
 
-from fnmesh_protos import tensors
-from fnmesh_protos.errors import Error
-from fnmesh_protos.transport import link, wire
+from fnmesh_protos import buffers, tensors
+from fnmesh_protos.errors import Error, invalid
+from fnmesh_protos.transport import link, shared_memory, wire
 from fnmesh_protos.transport.link import Security
 from fnmesh_protos.v1.link_pb2 import Hello, Message
 from fnmesh_protos.values import Composite
@@ -43,6 +43,9 @@ class Inbox:
 
     def on_message(self, link, message, values):
         self._events.put_nowait((message, values))
+
+    def on_values_lost(self, link, message, error):
+        self._events.put_nowait((message, error))
 
     def on_close(self, link):
         self._events.put_nowait(None)
@@ -122,6 +125,74 @@ def test_damaged_frames_close_their_link_and_no_other(caplog):
 
     with_listener(scenario)
     assert not caplog.records
+
+
+@pytest.mark.parametrize("size", [100_000, len(LARGE)], ids=["whole", "chunked"])
+@pytest.mark.parametrize("lends", [False, True])
+def test_values_that_do_not_fit_are_dropped_and_the_link_stays(monkeypatch, size, lends):
+    def no_memory(size):
+        raise MemoryError
+
+    def no_descriptors(*args):
+        raise invalid("shared memory is out of reach")
+
+    async def scenario(address, inbox):
+        with monkeypatch.context() as patch:
+            patch.setattr(buffers, "allocate", no_memory)
+            sender = await link.dial(address, Inbox(), SECURITY)
+            sender.send(Message(commit=0))
+            await inbox.get()
+        await asyncio.sleep(0.05)
+        sender.shares_memory = lends
+        monkeypatch.setattr(shared_memory, "attach", no_descriptors)
+        sending = sender.send(Message(commit=1), [LARGE[:size]])
+        message, error = await inbox.get()
+        assert (message.commit, error.code.name) == (1, "RESOURCE_EXHAUSTED")
+        await (sending or asyncio.sleep(0))
+        sender.send(Message(commit=2))
+        assert (await inbox.get())[0].commit == 2
+
+    with_listener(scenario)
+
+
+def test_shared_memory_that_cannot_be_attached_comes_again_in_chunks(monkeypatch):
+    refusals = []
+
+    def refuse(*args):
+        refusals.append(args)
+        raise invalid("shared memory is out of reach")
+
+    async def scenario(address, inbox):
+        sender = await link.dial(address, Inbox(), SECURITY)
+        while not sender.shares_memory:
+            await asyncio.sleep(0.01)
+        monkeypatch.setattr(shared_memory, "attach", refuse)
+        sender.send(Message(commit=1), [LARGE, *VALUES])
+        _, (array, *values) = await inbox.get()
+        np.testing.assert_array_equal(array, LARGE)
+        assert list(map(plain, values)) == list(map(plain, VALUES))
+
+    with_listener(scenario)
+    assert len(refusals) == 1
+
+
+@pytest.mark.parametrize("lends", [False, True])
+def test_a_send_that_fails_tells_the_receiver(monkeypatch, lends):
+    async def fail_later(*args):
+        raise MemoryError
+
+    async def scenario(address, inbox):
+        sender = await link.dial(address, Inbox(), SECURITY)
+        while not sender.shares_memory:
+            await asyncio.sleep(0.01)
+        sender.shares_memory = lends
+        monkeypatch.setattr(link.Link, "_send_chunks", fail_later)
+        monkeypatch.setattr(shared_memory.Segment, "fill", lambda *args: 1 / 0)
+        sender.send(Message(commit=1), [LARGE])
+        message, error = await inbox.get()
+        assert (message.commit, error.code.name) == (1, "RESOURCE_EXHAUSTED")
+
+    with_listener(scenario)
 
 
 def test_damaged_values_are_decoded_or_refused():

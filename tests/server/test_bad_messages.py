@@ -11,7 +11,6 @@ import pytest
 
 import fnmesh
 from fnmesh import op
-from fnmesh.connection import MESH
 from fnmesh_protos import tensors
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1 import mesh_pb2 as pb
@@ -84,7 +83,7 @@ def requests(server, mesh):
 def send(mesh, method, raw):
     """Whether the request was accepted."""
     try:
-        mesh._connection.channel.unary_unary(f"/fnmesh.v1.Mesh/{method}")(raw, timeout=PATIENCE)
+        mesh.transport._channels["small"].unary_unary(f"/fnmesh.v1.Mesh/{method}")(raw, timeout=PATIENCE)
     except grpc.RpcError as error:
         assert rpc.reported_error(error) and error.code() not in BROKEN, (method, error.details(), raw)
         return False
@@ -122,7 +121,7 @@ def test_mutated_streams(mesh, requests, rng):
         pb.ClientFrame(tag=2, call=call),
         pb.ClientFrame(tag=1, chunk=bytes(8)),
     ]
-    stream = mesh._connection.channel.stream_stream("/fnmesh.v1.Mesh/CallStream")
+    stream = mesh.transport._channels["small"].stream_stream("/fnmesh.v1.Mesh/CallStream")
     answered = 0
     for _ in range(ROUNDS):
         frames = [mutate(rng, one) if rng.random() < 0.4 else one.SerializeToString() for one in good]
@@ -136,7 +135,7 @@ def test_mutated_streams(mesh, requests, rng):
 
 
 def test_mutated_links(mesh, rng):
-    invitation = mesh._connection.request(MESH["Join"], pb.JoinRequest())
+    invitation = mesh.transport.request("Join", pb.JoinRequest())
     hello = frame(Message(hello=Hello(secret=invitation.secret)))
     messages = [Message(join={"version": "other", "name": "w"}), Message(done=Done(attempt=1))]
     for _ in range(ROUNDS):

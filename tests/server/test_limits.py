@@ -6,7 +6,6 @@ from google.protobuf import text_format
 
 import fnmesh
 from fnmesh import op
-from fnmesh.connection import MESH
 from fnmesh_graph import limits as graph_limits
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary
@@ -67,7 +66,7 @@ def negations(count):
 def test_a_small_message_cannot_declare_an_enormous_tensor(mesh, value, code):
     request = pb.CallRequest(namespace=mesh.namespace, create_variable=pb.NewVariable(name="v"), args=[value])
     with refused(code):
-        mesh._connection.request(MESH["Call"], request)
+        mesh.transport.request("Call", request)
     assert not mesh.variables
 
 

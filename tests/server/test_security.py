@@ -11,7 +11,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import fnmesh
 from fnmesh import op
-from fnmesh.connection import MESH
 from fnmesh_protos.transport import link, rpc
 from fnmesh_protos.transport.link import Security
 from fnmesh_protos.v1 import mesh_pb2 as pb
@@ -79,7 +78,7 @@ def test_every_rpc_but_the_health_check_needs_the_token(guarded, member):
         with refused("UNAUTHENTICATED", "FNMESH_TOKEN"):
             guarded.connect(token=token, tls=member)
     with rpc.open_channel(guarded.address, member) as channel:
-        for method in MESH.values():
+        for method in pb.DESCRIPTOR.services_by_name["Mesh"].methods:
             with pytest.raises(grpc.RpcError) as caught:
                 next(channel.stream_stream(f"/fnmesh.v1.Mesh/{method.name}")(iter([b""]), timeout=PATIENCE))
             assert caught.value.code() is grpc.StatusCode.UNAUTHENTICATED
@@ -106,7 +105,7 @@ def test_mutual_tls_turns_away_clients_without_a_trusted_certificate(guarded, au
 
 def test_the_link_needs_the_secret_and_a_trusted_certificate(guarded, authority, member, tmp_path):
     with guarded.connect(tls=member) as mesh:
-        invitation = mesh._connection.request(MESH["Join"], pb.JoinRequest())
+        invitation = mesh.transport.request("Join", pb.JoinRequest())
     address = f"127.0.0.1:{invitation.link_port}"
     foreign = Authority(tmp_path, "foreign").issue("outsider")
     assert is_heard(address, Security(invitation.secret, None, member.client_context()))
@@ -137,7 +136,7 @@ def test_a_worker_joins_with_the_token_and_exchanges_tensors_over_tls(guarded, m
 def test_plain_tls_asks_for_no_certificate(authority):
     with Server(*flags(authority.issue("plain")), workers=0) as server:
         with server.connect(tls=authority.path) as mesh:
-            invitation = mesh._connection.request(MESH["Join"], pb.JoinRequest())
+            invitation = mesh.transport.request("Join", pb.JoinRequest())
         address = f"127.0.0.1:{invitation.link_port}"
         assert is_heard(
             address, Security(invitation.secret, None, fnmesh.TLS(authority.path).client_context())

@@ -1,6 +1,5 @@
 """The devices of this worker: how it claims them, and how arrays get onto them."""
 
-import logging
 import os
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import jax
 
 from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.settings import WorkerSettings
+from fnmesh_worker import jax_internals
 
 # If set, virtual CPU devices stand in for the worker's GPUs, and are treated in every way as GPUs are.
 VIRTUAL_GPUS_VARIABLE = "FNMESH_VIRTUAL_GPUS"
@@ -58,8 +58,7 @@ def claim(settings: WorkerSettings) -> list[str]:
     if virtual:
         jax.config.update("jax_cpu_enable_async_dispatch", True)
     if not real:
-        # An installed CUDA plugin would log a traceback on finding no GPU.
-        logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
+        jax_internals.silence_plugin_discovery()
     gpus = _cuda_devices(real) if real else jax.devices("cpu")[settings.cpu_devices :]
     _gpus.update(gpus)
     for kind, handles in (("GPU", gpus), ("CPU", jax.devices("cpu")[: settings.cpu_devices])):

@@ -16,7 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-from jax._src import compilation_cache
+
+from fnmesh_worker import jax_internals
 
 log = logging.getLogger(__name__)
 
@@ -157,8 +158,8 @@ def enable(folder: str | None) -> None:
             error,
         )
         return
-    # JAX has no public way to take another store.
-    vars(compilation_cache)["get_file_cache"] = lambda path: (cache, path)
+    if not jax_internals.use_as_compilation_cache(cache):
+        return
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_compilation_cache_dir", str(path))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -8,7 +8,7 @@ import typer
 import fnmesh
 from fnmesh.cli import catalog, draining, models, running, serving, status, support
 from fnmesh.cli.common import errors
-from fnmesh.tables import plain
+from fnmesh.reports.tables import plain
 from fnmesh_protos.errors import Error
 
 app = typer.Typer(

@@ -10,8 +10,8 @@ import fnmesh
 from fnmesh.cli import models, support
 from fnmesh.cli.common import AsJson, output, print_json
 from fnmesh.cli.options import ServedMesh, with_group
-from fnmesh.plans import short_device
-from fnmesh.tables import plain, table
+from fnmesh.reports.plans import short_device
+from fnmesh.reports.tables import plain, table
 from fnmesh_graph.building import function_debug_string
 from fnmesh_graph.pictures.labels import counted, short_size
 from fnmesh_protos import dtypes

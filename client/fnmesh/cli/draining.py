@@ -6,7 +6,7 @@ import typer
 
 from fnmesh.cli.common import errors, output
 from fnmesh.cli.options import WholeMesh, with_group
-from fnmesh.tables import plain
+from fnmesh.reports.tables import plain
 from fnmesh_graph.pictures.labels import counted, short_size
 
 app = typer.Typer()

@@ -14,8 +14,8 @@ import fnmesh
 from fnmesh.cli import literals
 from fnmesh.cli.common import AsJson, errors, output, print_json
 from fnmesh.cli.options import AnyMesh, ServedMesh, with_group
-from fnmesh.models import read_specs
-from fnmesh.tables import plain, table
+from fnmesh.handles.models import read_specs
+from fnmesh.reports.tables import plain, table
 from fnmesh_graph.pictures.labels import short_size
 from fnmesh_protos import dtypes, model_files
 from fnmesh_protos.errors import invalid, not_found

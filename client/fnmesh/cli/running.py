@@ -15,8 +15,8 @@ from fnmesh import definitions
 from fnmesh.cli import literals, models
 from fnmesh.cli.common import AsJson, output, print_json
 from fnmesh.cli.options import AnyMesh, with_group
-from fnmesh.plans import short_device
-from fnmesh.tables import table
+from fnmesh.reports.plans import short_device
+from fnmesh.reports.tables import table
 from fnmesh_graph.definitions import source_name
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid, not_found

@@ -10,14 +10,13 @@ from rich.console import RenderableType
 
 from fnmesh.cli.common import AsJson, output, print_json
 from fnmesh.cli.options import WholeMesh, with_group
-from fnmesh.tables import plain, table
+from fnmesh.reports.tables import plain, table
 from fnmesh_graph.pictures.labels import counted, short_device, short_duration, short_size
 from fnmesh_protos.v1 import status_pb2
 from fnmesh_protos.v1.status_pb2 import Status
 
 app = typer.Typer()
 
-_GET_STATUS = status_pb2.DESCRIPTOR.services_by_name["Monitor"].methods_by_name["GetStatus"]
 _ERRORS_SHOWN = 5
 
 
@@ -26,7 +25,7 @@ _ERRORS_SHOWN = 5
 def status(as_json: AsJson = False, *, served: WholeMesh) -> None:
     """Show a mesh's workers, memory, calls and recent errors."""
     with served.connect() as mesh:
-        found = mesh._connection.request(_GET_STATUS, status_pb2.GetStatusRequest())
+        found = mesh.transport.request("GetStatus", status_pb2.GetStatusRequest())
     if as_json:
         print_json(_as_json(found))
     else:

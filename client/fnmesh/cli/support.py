@@ -13,7 +13,7 @@ from rich.columns import Columns
 from fnmesh import definitions
 from fnmesh.cli import models
 from fnmesh.cli.common import AsJson, Plugins, output, print_json
-from fnmesh.tables import plain, table
+from fnmesh.reports.tables import plain, table
 from fnmesh_graph import graph_defs
 from fnmesh_graph.graph_defs.conversion import PLACEHOLDERS
 from fnmesh_protos.errors import Error, unavailable

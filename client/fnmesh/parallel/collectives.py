@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from fnmesh import tracing
 from fnmesh.parallel.values import PackedValue, PackedVariable
+from fnmesh.steps import Steps, run
 from fnmesh_graph import ops
 from fnmesh_protos.errors import invalid
 
@@ -41,5 +42,9 @@ def _run(op: str, x: Any, **attrs: Any) -> Any:
         raise invalid(
             f"outside a trace, a collective needs a packed tensor, not a {type(x).__name__}; pack it"
         )
-    tensor = x.device.run_op("ReadVariableOp", x)[0] if isinstance(x, PackedVariable) else x
-    return x.device.run_op(op, tensor, **attrs)[0]
+
+    def steps() -> Steps[Any]:
+        (tensor,) = (yield x.device.run_op("ReadVariableOp", x)) if isinstance(x, PackedVariable) else [x]
+        return (yield x.device.run_op(op, tensor, **attrs))[0]
+
+    return run(x, steps())

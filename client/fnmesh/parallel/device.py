@@ -1,23 +1,26 @@
 """Several devices that act as one."""
 
-import contextlib
+import asyncio
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from grpc import StatusCode
 
-from fnmesh import definitions, single_ops
-from fnmesh.arguments import Remote
-from fnmesh.calls import CallFuture
-from fnmesh.functions import Function, explain
+from fnmesh import definitions
+from fnmesh.handles import requests, single_ops
+from fnmesh.handles.base import Handle
+from fnmesh.handles.functions import Function
+from fnmesh.handles.remote_tensors import RemoteTensor
+from fnmesh.handles.variables import VariableHandle
 from fnmesh.parallel.values import PackedTensor, PackedValue, PackedVariable
-from fnmesh.plans import Plan
-from fnmesh.remote_tensors import RemoteTensor
+from fnmesh.reports.plans import Plan
+from fnmesh.steps import Steps, run_blocking, waits
 from fnmesh.tracing import TracedFunction, structures
 from fnmesh.tracing.functions import prepare
-from fnmesh.variables import Variable
+from fnmesh.transport.arguments import Remote
+from fnmesh.transport.session import Finish
 from fnmesh_graph import attrs as attr_values
 from fnmesh_graph import devices, ops
 from fnmesh_protos import dtypes
@@ -25,25 +28,25 @@ from fnmesh_protos.errors import Error, invalid, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1 import mesh_pb2 as pb
 
-if TYPE_CHECKING:
-    from fnmesh.mesh import Mesh
-
 AnyFunction: TypeAlias = str | Function | TracedFunction
+_Call: TypeAlias = tuple[pb.CallRequest, Sequence[Any], Finish[Any]]
 
 
-class ParallelDevice:
+class ParallelDevice(Handle):
     """A call on it runs on every component at once, as one transaction, and gives packed tensors.
 
     A member is a device, or another parallel device. `devices` lists the components, nested ones spread out.
     """
 
-    def __init__(self, mesh: "Mesh", members: Sequence["str | ParallelDevice"]) -> None:
+    def __init__(
+        self, mesh: Any, members: Sequence["str | ParallelDevice"], workers: Sequence[Any] = ()
+    ) -> None:
         if isinstance(members, str) or not members:
             raise invalid("a parallel device needs a list of one or more devices")
         if any(isinstance(member, ParallelDevice) and member.mesh is not mesh for member in members):
             raise invalid("a nested parallel device belongs to another mesh; make it from this one")
-        available = [device for worker in mesh.workers() for device in worker.devices]
-        self.mesh: Mesh = mesh
+        available = [device for worker in workers or mesh.blocking.workers() for device in worker.devices]
+        super().__init__(mesh)
         self.members = tuple(
             devices.matching(member, available, strict=True)[0] if isinstance(member, str) else member
             for member in members
@@ -63,14 +66,15 @@ class ParallelDevice:
     def __hash__(self) -> int:
         return hash(self.members)
 
-    def pack(self, values: Sequence[Any]) -> Any:
-        """One value for each member. Tensors are copied to their devices; variables must be there already."""
+    @waits
+    def pack(self, values: Sequence[Any]) -> Steps[Any]:
+        """Packs a value for each member. Tensors are copied to their devices; variables must be there."""
         if isinstance(values, PackedValue) or len(values) != len(self.members):
             raise invalid(
                 f"pack needs a list of {len(self.members)} values, one for each member of the device"
             )
         parts = [part for member, value in zip(self.members, values) for part in self._parts(member, value)]
-        if any(isinstance(part, Variable) for part in parts):
+        if any(isinstance(part, VariableHandle) for part in parts):
             return self._pack_variables(parts)
         typed = {dtype: part for part in parts if (dtype := single_ops.own_dtype(part)) is not None}
         _require_one(typed)
@@ -78,21 +82,21 @@ class ParallelDevice:
             isinstance(part, RemoteTensor) and part.device == home for part, home in zip(parts, self.devices)
         ):
             return PackedTensor(self, parts)
-        request = self.mesh._call_request("", keep=True)
         # Python numbers take the dtype of the arrays among them.
-        model = next(iter(typed.values()), parts[0])
-        request.definition.CopyFrom(single_ops.wrap("Identity", [model], {}, "")[0])
+        identity, _ = single_ops.wrap("Identity", [next(iter(typed.values()), parts[0])], {}, "")
+        request = requests.call_request(self._transport, identity, keep=True)
         self._mark(request, [0])
-        return self.mesh._caller.start(request, parts, self._results).wait()[0]
+        return (yield self._transport.call(request, parts, self._results, None))[0]
 
-    def replicate(self, value: Any) -> PackedTensor:
-        """A packed tensor whose components all have one value."""
+    @waits
+    def replicate(self, value: Any) -> Steps[Any]:
+        """Returns a packed tensor whose components all have one value."""
         if isinstance(value, PackedValue):
             raise invalid("the value is already packed")
-        return self._start_op("Identity", [value], {}, None).wait()[0]
+        return (yield self._transport.call(*self._op_call("Identity", [value], {}), None))[0]
 
     def unpack(self, packed: Any) -> list[Any]:
-        """For each member, its `RemoteTensor` or `Variable`; for a nested device, its own packed value."""
+        """Returns each member's `RemoteTensor` or `Variable`, or a nested device's own packed value."""
         if not isinstance(packed, PackedValue) or packed.device != self:
             raise invalid(f"unpack needs a value that is packed on this device, not {_describe(packed)}")
         parts = iter(packed.components)
@@ -103,74 +107,67 @@ class ParallelDevice:
             for member in self.members
         ]
 
-    def variable(self, name: str, value: Any) -> PackedVariable:
+    @waits
+    def variable(self, name: str, value: Any) -> Steps[PackedVariable]:
         """Creates `name/0`, `name/1` and so on, with one value or with the components of a packed tensor."""
-        values = self._own(value).read() if isinstance(value, PackedValue) else [value] * len(self.devices)
-        made: list[Variable] = []
-        with contextlib.ExitStack() as undo:
+        values = (
+            (yield self._own(value).read()) if isinstance(value, PackedValue) else [value] * len(self.devices)
+        )
+        made: list[Any] = []
+        try:
             for index, (device, part) in enumerate(zip(self.devices, values)):
-                made.append(self.mesh.variable(f"{name}/{index}", part, device))
-                undo.callback(made[-1].delete)
-            undo.pop_all()
+                made.append((yield self.mesh.variable(f"{name}/{index}", part, device)))
+        except (Exception, KeyboardInterrupt, asyncio.CancelledError):
+            for variable in made:
+                yield variable.delete()
+            raise
         return PackedVariable(self, made)
 
-    def register(self, source: definitions.Source, **options: Any) -> Function:
+    def register(self, source: definitions.Source, **options: Any) -> Any:
         """Registers with the mesh. With `call`, it lets `traced.on(device)` work like `traced.on(mesh)`."""
         return self.mesh.register(source, **options)
 
-    def call(self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any) -> Any:
+    @waits
+    def call(
+        self, /, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any
+    ) -> Steps[Any]:
         """Takes the options of `Mesh.call` but `keep`. A traced function's results stay nested."""
-        return self.submit(function, *args, timeout=timeout, **options).wait()
+        call = yield from self._call(self.mesh, function, args, keep=True, **options)
+        return (yield self._transport.call(*call, timeout))
 
-    def submit(
-        self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any
-    ) -> CallFuture[Any]:
-        """Like `call`, but returns a future at once. Its `cancel()` stops every component."""
-        name, values, arrange = self._prepare(function, args)
-        request = self.mesh._call_request(name, keep=True, **options)
-        return self.mesh._caller.start(
-            request,
-            self._spread(request, values),
-            lambda *answer: arrange(self._results(*answer)),
-            timeout,
-            copy=True,
-        )
+    def submit(self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any) -> Any:
+        """Is like `call`, but returns a future once the function is registered. It can cancel every component."""
+        call = run_blocking(self._call(self.mesh.blocking, function, args, keep=True, **options))
+        return self._transport.submit(*call, timeout)
 
-    def run_op(
-        self, op: str, /, *args: Any, timeout: float | None = None, **attrs: Any
-    ) -> list[PackedTensor]:
-        return self.submit_op(op, *args, timeout=timeout, **attrs).wait()
-
-    def submit_op(
-        self, op: str, /, *args: Any, timeout: float | None = None, **attrs: Any
-    ) -> CallFuture[list[PackedTensor]]:
+    @waits
+    def run_op(self, op: str, /, *args: Any, timeout: float | None = None, **attrs: Any) -> Steps[Any]:
         _refuse_plain_tensors(args)
-        return self._start_op(op, args, attrs, timeout)
+        return (yield self._transport.call(*self._op_call(op, args, attrs), timeout))
 
-    def explain(self, function: AnyFunction, *args: Any, **options: Any) -> Plan:
-        """The plan that `call` would follow."""
-        name, values, _ = self._prepare(function, args)
-        request = self.mesh._call_request(name, keep=False, **options)
-        return explain(self.mesh, request, self._spread(request, values))
-
-    def _prepare(
-        self, function: AnyFunction, args: Sequence[Any]
-    ) -> tuple[str | Function, Sequence[Any], Callable[[list[PackedTensor]], Any]]:
+    def submit_op(self, op: str, /, *args: Any, timeout: float | None = None, **attrs: Any) -> Any:
         _refuse_plain_tensors(args)
-        if not isinstance(function, TracedFunction):
-            return function, args, list
-        name, values, outline = prepare(function, self.mesh, args)
-        return name, values, functools.partial(structures.refill, outline)
+        return self._transport.submit(*self._op_call(op, args, attrs), timeout)
 
-    def _start_op(
-        self, op: str, args: Sequence[Any], attrs: Mapping[str, Any], timeout: float | None
-    ) -> CallFuture[list[PackedTensor]]:
+    @waits
+    def explain(self, function: AnyFunction, *args: Any, **options: Any) -> Steps[Plan]:
+        """Returns the plan that `call` would follow."""
+        request, values, _ = yield from self._call(self.mesh, function, args, keep=False, **options)
+        return (yield from requests.explain(self._transport, request, values))
+
+    def _call(self, mesh: Any, function: Any, args: Sequence[Any], /, **options: Any) -> Steps[_Call]:
+        _refuse_plain_tensors(args)
+        arrange: Callable[[list[PackedTensor]], Any] = list
+        if isinstance(function, TracedFunction):
+            function, args, outline = yield from prepare(function, mesh, args)
+            arrange = functools.partial(structures.refill, outline)
+        request = requests.call_request(self._transport, function, **options)
+        return request, self._spread(request, args), lambda *answer: arrange(self._results(*answer))
+
+    def _op_call(self, op: str, args: Sequence[Any], attrs: Mapping[str, Any]) -> _Call:
         definition, values = single_ops.wrap(op, args, attrs, "")
-        request = self.mesh._call_request("", keep=True)
-        request.definition.CopyFrom(definition)
-        return self.mesh._caller.start(
-            request, self._spread(request, values), self._results, timeout, copy=True
-        )
+        request = requests.call_request(self._transport, definition, keep=True)
+        return request, self._spread(request, values), self._results
 
     def _spread(self, request: pb.CallRequest, args: Sequence[Any]) -> list[Any]:
         self._mark(request, [position for position, arg in enumerate(args) if isinstance(arg, PackedValue)])
@@ -207,7 +204,7 @@ class ParallelDevice:
 
     def _pack_variables(self, parts: Sequence[Any]) -> PackedVariable:
         for part, device in zip(parts, self.devices):
-            if not isinstance(part, Variable) or part.device != device:
+            if not isinstance(part, VariableHandle) or part.device != device:
                 raise invalid(
                     f"the component for {device} must be a variable on that device, not {_describe(part)}"
                 )

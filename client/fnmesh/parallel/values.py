@@ -1,23 +1,21 @@
 """The tensors and variables of a parallel device."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from fnmesh import tracing
-from fnmesh.packing import Packed
+from fnmesh.steps import Steps, waits
+from fnmesh.transport.arguments import Packed
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import unimplemented
-from fnmesh_protos.tensors import Tensor
-
-if TYPE_CHECKING:
-    from fnmesh.parallel.device import ParallelDevice
 
 
 class PackedValue(Packed):
-    def __init__(self, device: "ParallelDevice", components: Sequence[Any]) -> None:
+    def __init__(self, device: Any, components: Sequence[Any]) -> None:
         self.device = device
         self.mesh = device.mesh
+        self.is_async: bool = device.is_async
         self.components = tuple(components)
         self.dtype: DType = components[0].dtype
 
@@ -39,8 +37,8 @@ class PackedValue(Packed):
 class PackedTensor(PackedValue):
     """A `RemoteTensor` on each component of a parallel device."""
 
-    def read(self, *, timeout: float | None = None) -> list[Tensor]:
-        """The value of each component."""
+    def read(self, *, timeout: float | None = None) -> Any:
+        """Returns a list with the value of each component."""
         return self.mesh.run_op("IdentityN", self.components, timeout=timeout)
 
 
@@ -50,20 +48,24 @@ class PackedVariable(tracing.VariableOps, PackedValue):
     is_variable = True
 
     def read(self, *, timeout: float | None = None) -> Any:
-        """The value of each component, all as of one moment."""
-        if tracing.is_tracing():
-            return super().read()
-        return self.device.run_op("ReadVariableOp", self, timeout=timeout)[0].read(timeout=timeout)
+        """Returns the value of each component, all as of one moment."""
+        return super().read() if tracing.is_tracing() else self._read(timeout)
 
-    def assign(self, value: Any, *, timeout: float | None = None) -> None:
+    def assign(self, value: Any, *, timeout: float | None = None) -> Any:
         """Gives each component its part of a packed tensor, or all of them one value."""
-        if tracing.is_tracing():
-            super().assign(value)
-        elif isinstance(value, Packed):
-            self.device.run_op("AssignVariableOp", self, value, validate_shape=True, timeout=timeout)
-        else:
-            self.mesh.run_op("AssignVariableOp", self, value, validate_shape=True, timeout=timeout)
+        return super().assign(value) if tracing.is_tracing() else self._assign(value, timeout)
 
-    def delete(self, *, timeout: float | None = None) -> None:
+    @waits
+    def delete(self, *, timeout: float | None = None) -> Steps[None]:
         for variable in dict.fromkeys(self.components):
-            variable.delete(timeout=timeout)
+            yield variable.delete(timeout=timeout)
+
+    @waits
+    def _read(self, timeout: float | None) -> Steps[Any]:
+        (packed,) = yield self.device.run_op("ReadVariableOp", self, timeout=timeout)
+        return (yield packed.read(timeout=timeout))
+
+    @waits
+    def _assign(self, value: Any, timeout: float | None) -> Steps[Any]:
+        runner = self.device if isinstance(value, Packed) else self.mesh
+        yield runner.run_op("AssignVariableOp", self, value, validate_shape=True, timeout=timeout)

@@ -7,6 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from fnmesh.tensorflow.private_api import tensorflow_internals
+
 _NUMPY = (np.ndarray, np.generic)
 
 
@@ -60,7 +62,7 @@ def conform(args: tuple[Any, ...], signature: Any) -> tuple[Any, ...]:
         return tf.convert_to_tensor(given, wanted.dtype) if is_plain else given
 
     declared = [
-        tf.__internal__.nest.map_structure_up_to(wanted, convert, wanted, given, check_types=False)
+        tensorflow_internals.map_structure_up_to(wanted, convert, wanted, given, check_types=False)
         for wanted, given in zip(signature, args)
     ]
     return (*declared, *args[len(declared) :])

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from tensorflow.python.eager.context import Context, context
-
+from fnmesh.tensorflow.private_api import tensorflow_internals
 from fnmesh_graph import definitions, devices
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 
@@ -18,9 +17,9 @@ def noting() -> Iterator[None]:
     """Within it, a `tf.device` that names a worker is only noted, and eager ops stay on the client.
 
     TensorFlow fails even `tf.constant` under a device that it does not know, and Keras needs such ops
-    to build a model. It has no hook for this, so the context's own method is wrapped.
+    to build a model.
     """
-    context().device = _device
+    tensorflow_internals.intercept_device_blocks(_device)
     with _note(current()):
         yield
 
@@ -59,7 +58,7 @@ def _device(name: Any) -> Any:
             spec = devices.parse(text)
             if spec.job is not None or spec.task is not None:
                 return _note(devices.merge(current(), text))
-    return Context.device(context(), name)
+    return None
 
 
 @contextlib.contextmanager

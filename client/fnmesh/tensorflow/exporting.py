@@ -10,44 +10,46 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 import keras
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-from tensorflow.python.saved_model import fingerprinting_utils
 
-from fnmesh.tensorflow import mirrors, paths
+from fnmesh.tensorflow import mirrors
 from fnmesh.tensorflow.functions import MeshFunction
-from fnmesh.tensorflow.residents import Residents, is_built_on_mesh, owner_of, residents_of
+from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
+from fnmesh.tensorflow.remote_resources import (
+    RemoteResources,
+    is_built_on_mesh,
+    owner_of,
+    remote_resources_of,
+)
 from fnmesh.tensorflow.variables import MeshVariable, left_to_export
 from fnmesh_protos.errors import Error, invalid
-
-if TYPE_CHECKING:
-    from fnmesh.mesh import Mesh
 
 _FILE_BYTES = 48 << 20  # about what the client holds at a time
 
 
-def export_checkpoint(mesh: "Mesh", checkpoint: Any, prefix: str | os.PathLike[str]) -> None:
+def export_checkpoint(mesh: Any, checkpoint: Any, prefix: str | os.PathLike[str]) -> None:
     """Like `checkpoint.write(prefix)` for a `tf.train.Checkpoint`, with the values that the mesh has."""
     if not isinstance(checkpoint, tf.train.Checkpoint):
         raise invalid(
             f"a {type(checkpoint).__name__} is not a checkpoint; pass tf.train.Checkpoint(model=...)"
         )
-    residents, target = residents_of(mesh), Path(prefix)
-    _pull(residents, tf.train.TrackableView(checkpoint).descendants())
+    on_mesh, target = remote_resources_of(mesh), Path(prefix)
+    _pull(on_mesh, tf.train.TrackableView(checkpoint).descendants())
     with _staging(target) as staging:
         rest = Path(staging, "rest")
-        _write(residents, lambda: checkpoint.write(str(rest)), rest, target)
+        _write(on_mesh, lambda: checkpoint.write(str(rest)), rest, target)
 
 
 def export_saved_model(
-    mesh: "Mesh", model: Any, directory: str | os.PathLike[str], input_signature: Sequence[Any] | None = None
+    mesh: Any, model: Any, directory: str | os.PathLike[str], input_signature: Sequence[Any] | None = None
 ) -> None:
     """Writes a Keras model, a function, or a dict of functions by signature name, with only what they use."""
-    residents, target = residents_of(mesh), Path(directory)
+    on_mesh, target = remote_resources_of(mesh), Path(directory)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise Error(grpc.StatusCode.ALREADY_EXISTS, f"{str(target)!r} is in use; export to a new folder")
     root = tf.Module()
@@ -55,18 +57,18 @@ def export_saved_model(
     root.functions = {key: _with_signature(item, input_signature) for key, item in functions.items()}
     if "serving_default" in functions:
         root.serve = root.functions["serving_default"]
-    with residents.lock, residents.tracing():
+    with on_mesh.lock, on_mesh.tracing():
         signatures = {key: function.get_concrete_function() for key, function in root.functions.items()}
     handles = (tensor for concrete in signatures.values() for tensor in concrete.captured_inputs)
     resources = {id(handle): owner_of(handle) for handle in handles if handle.dtype == tf.resource}
     root.resources = list(resources.values())
-    _pull(residents, resources.values())
+    _pull(on_mesh, resources.values())
     with _staging(target) as staging:
         folder = Path(staging, "model")
         variables = folder / "variables" / "variables"
-        _write(residents, lambda: tf.saved_model.save(root, str(folder), signatures), variables, variables)
+        _write(on_mesh, lambda: tf.saved_model.save(root, str(folder), signatures), variables, variables)
         _forget_devices(folder / "saved_model.pb")
-        fingerprinting_utils.write_fingerprint(str(folder))
+        tensorflow_internals.write_fingerprint(str(folder))
         folder.replace(target)
 
 
@@ -83,7 +85,7 @@ def _with_signature(function: Any, input_signature: Sequence[Any] | None) -> Any
     if signature is None:
         signature = getattr(function, "input_signature", None)
     if signature is None and isinstance(function, keras.Model) and getattr(function, "inputs", None):
-        inputs = getattr(function, "_functional", function).input
+        inputs = keras_internals.symbolic_inputs(function)
         signature = [keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs)]
     if signature is None:
         raise invalid(
@@ -95,14 +97,14 @@ def _with_signature(function: Any, input_signature: Sequence[Any] | None) -> Any
     return tf.function(getattr(function, "python_function", function), input_signature=signature)
 
 
-def _pull(residents: Residents, objects: Iterable[Any]) -> None:
+def _pull(on_mesh: RemoteResources, objects: Iterable[Any]) -> None:
     """Brings up to date those of the client's own variables and tables that have copies on the mesh."""
-    for item in map(paths.unwrap, objects):
-        if not is_built_on_mesh(item) and (remote := residents.remote(item)) is not None:
+    for item in map(keras_internals.unwrap, objects):
+        if not is_built_on_mesh(item) and (remote := on_mesh.remote(item)) is not None:
             mirrors.pull(item, remote)
 
 
-def _write(residents: Residents, save: Callable[[], object], saved: Path, prefix: Path) -> None:
+def _write(on_mesh: RemoteResources, save: Callable[[], object], saved: Path, prefix: Path) -> None:
     """Has `save` write a bundle at `saved`, and moves it to `prefix` with the mesh's values added."""
     left: list[tuple[Any, MeshVariable]] = []
     token = left_to_export.set(left)
@@ -111,11 +113,11 @@ def _write(residents: Residents, save: Callable[[], object], saved: Path, prefix
     finally:
         left_to_export.reset(token)
     keys = defaultdict(list)
-    for (entry, _), remote in zip(left, residents.create([variable for _, variable in left])):
+    for (entry, _), remote in zip(left, on_mesh.create([variable for _, variable in left])):
         keys[remote].append(entry.name)
     bundles = [f"{saved}-0"]
     # Closed even on a failure, because writers wait for the snapshot.
-    with contextlib.closing(_in_files(residents.mesh, keys)) as files:
+    with contextlib.closing(_in_files(on_mesh.mesh, keys)) as files:
         for entries in files:
             bundles.append(f"{saved}-{len(bundles)}")
             names, slices, tensors = zip(*entries)
@@ -130,9 +132,7 @@ def _write(residents: Residents, save: Callable[[], object], saved: Path, prefix
     )
 
 
-def _in_files(
-    mesh: "Mesh", keys: Mapping[Any, list[str]]
-) -> Generator[list[tuple[str, str, Any]], None, None]:
+def _in_files(mesh: Any, keys: Mapping[Any, list[str]]) -> Generator[list[tuple[str, str, Any]], None, None]:
     """The key, the slice and the value of every block, in groups that each make a file."""
     remotes = {remote.name: remote for remote in keys}
     entries: list[tuple[str, str, Any]] = []

@@ -7,19 +7,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from fnmesh.tensorflow import paths
 from fnmesh.tensorflow.functions import MeshFunction
-from fnmesh.tensorflow.residents import Residents, is_built_on_mesh
+from fnmesh.tensorflow.private_api import keras_internals
+from fnmesh.tensorflow.remote_resources import RemoteResources, is_built_on_mesh
 
 
-def run_steps_on(residents: Residents, model: keras.Model) -> None:
+def run_steps_on(on_mesh: RemoteResources, model: keras.Model) -> None:
     """Replaces what makes the model's loops, and not the loops, since `compile` throws those away."""
 
     def maker(kind: str, run: Callable[[MeshFunction, Any], Any]) -> Callable[[bool], None]:
         def make(force: bool = False) -> None:
             if force or getattr(model, f"{kind}_function") is None:
-                _take_over_variables(residents, model)
-                step = MeshFunction(residents.mesh, getattr(model, f"{kind}_step"), relaxes=True)
+                _take_over_variables(on_mesh, model)
+                step = MeshFunction(on_mesh.mesh, getattr(model, f"{kind}_step"), relaxes=True)
                 setattr(model, f"{kind}_function", lambda batches: run(step, batches))
 
         return make
@@ -36,19 +36,15 @@ def run_steps_on(residents: Residents, model: keras.Model) -> None:
     model.make_predict_function = maker("predict", _predictions)
 
 
-def _take_over_variables(residents: Residents, model: keras.Model) -> None:
+def _take_over_variables(on_mesh: RemoteResources, model: keras.Model) -> None:
     """Those made outside the scope would be copied, and Keras would go on using the client's stale ones."""
-    # Keras lists the metrics that `compile` was given only after the first step.
-    given = (
-        [getattr(model._compile_metrics, f"_user_{kind}", None) for kind in ("metrics", "weighted_metrics")]
-        if model.compiled
-        else []
-    )
+    given = keras_internals.compiled_metrics(model)
     owners = [model, getattr(model, "optimizer", None), *model.metrics, *tf.nest.flatten(given)]
-    with residents.building():
+    with on_mesh.building():
         for variable in [item for owner in owners for item in getattr(owner, "variables", ())]:
-            if not is_built_on_mesh(own := paths.unwrap(variable)):
-                variable._value = tf.Variable(own.read_value(), trainable=own.trainable, name=variable.name)
+            if not is_built_on_mesh(own := keras_internals.unwrap(variable)):
+                built = tf.Variable(own.read_value(), trainable=own.trainable, name=variable.name)
+                keras_internals.replace_value(variable, built)
 
 
 def _open_specs(batches: Any) -> Any:

@@ -5,25 +5,22 @@ import functools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager.context import context
 
-from fnmesh.functions import Function
-from fnmesh.plans import Plan
-from fnmesh.tensorflow import arguments, device_requests, mirrors, naming, paths, relaxing
-from fnmesh.tensorflow.residents import Use, is_built_on_mesh, owner_of, residents_of
+from fnmesh.handles.functions import Function
+from fnmesh.handles.variables import Variable
+from fnmesh.steps import Steps, waits
+from fnmesh.tensorflow import arguments, cleanup, device_requests, mirrors, naming, relaxing
+from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
+from fnmesh.tensorflow.remote_resources import Use, is_built_on_mesh, owner_of, remote_resources_of
 from fnmesh.tensorflow.variables import to_array
-from fnmesh.variables import Variable
 from fnmesh_graph.building import node_frames, stacks
 from fnmesh_protos import literals
 from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary, GraphDebugInfo
-
-if TYPE_CHECKING:
-    from fnmesh.mesh import Mesh
 
 # A captured tensor that is larger is kept on the mesh, and not sent with every call.
 _SENT_BYTES = 1 << 16
@@ -41,10 +38,11 @@ class _Trace:
 class MeshFunction:
     """Takes and returns what the function does. From its first call, its variables live on the mesh."""
 
-    def __init__(self, mesh: "Mesh", function: Callable[..., Any], relaxes: bool = False) -> None:
+    def __init__(self, mesh: Any, function: Callable[..., Any], relaxes: bool = False) -> None:
         """`relaxes` says that the function is written to be traced with open sizes, as Keras's steps are."""
         functools.update_wrapper(self, function, updated=())
-        self._residents = residents_of(mesh)
+        self._mesh, self.is_async = mesh, mesh.is_async
+        self._remote_resources = remote_resources_of(mesh)
         self._function: Any = (
             function
             if hasattr(function, "get_concrete_function") or hasattr(function, "captured_inputs")
@@ -57,36 +55,43 @@ class MeshFunction:
         self.declared: Any = self._signature
         # TensorFlow would itself trace these with open sizes, so its results are those of such a trace.
         self._relaxes_freely = bool(
-            relaxes or self._signature or getattr(function, "_reduce_retracing", False)
+            relaxes or self._signature or tensorflow_internals.reduces_retracing(function)
         )
         self._copies: dict[Variable, Any] = {}  # the client's own resources, by their copies
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
             return self._add_to_trace(args, kwargs)
-        trace, tensors = self._prepare(args, kwargs)
-        results = iter(trace.function(*tensors, *trace.captured))
+        return self._call(args, kwargs)
+
+    @waits
+    def explain(self, *args: Any, **kwargs: Any) -> Steps[Any]:
+        """Returns the plan for a call with these arguments. As a call does, it puts the variables on the mesh."""
+        trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
+        return (yield Function(self._mesh, trace.function.signature).explain(*tensors, *trace.captured))
+
+    @waits
+    def pull(self) -> Steps[None]:
+        """Copies the values of its variables and tables from the mesh to the client's own."""
+        for remote, local in list(self._copies.items()):
+            yield self._mesh.transport.compute(functools.partial(mirrors.pull, local, remote))
+
+    @waits
+    def push(self) -> Steps[None]:
+        """Copies the client's values to the mesh."""
+        for remote, local in list(self._copies.items()):
+            yield self._mesh.transport.compute(functools.partial(mirrors.push, local, remote))
+
+    @waits
+    def _call(self, args: Any, kwargs: Any) -> Steps[Any]:
+        trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
+        results = iter((yield self._mesh.call(trace.function, *tensors, *trace.captured)))
         values = [
             leaf if dtype is None else tf.constant(next(results), dtype) for leaf, dtype in trace.leaves
         ]
         if isinstance(trace.outputs, tf.Tensor):
             return values[0]
         return tf.nest.pack_sequence_as(trace.outputs, values, expand_composites=True)
-
-    def explain(self, *args: Any, **kwargs: Any) -> Plan:
-        """The plan for a call with these arguments. As a call does, it puts the variables on the mesh."""
-        trace, tensors = self._prepare(args, kwargs)
-        return trace.function.explain(*tensors, *trace.captured)
-
-    def pull(self) -> None:
-        """Copies the values of its variables and tables from the mesh to the client's own."""
-        for remote, local in list(self._copies.items()):
-            mirrors.pull(local, remote)
-
-    def push(self) -> None:
-        """Copies the client's values to the mesh."""
-        for remote, local in list(self._copies.items()):
-            mirrors.push(local, remote)
 
     def _add_to_trace(self, args: Any, kwargs: Any) -> Any:
         if not device_requests.is_noting():
@@ -102,7 +107,7 @@ class MeshFunction:
         shapes: list[Any] = []
         key = arguments.split(structure, tensors, shapes)
         if (trace := self._find(key, shapes)) is None:
-            with self._residents.lock:
+            with self._remote_resources.lock:
                 if (trace := self._find(key, shapes)) is None:
                     earlier = self._traces.get(key, [])
                     trace = self._trace_openly(structure, tensors, shapes, earlier)
@@ -137,14 +142,14 @@ class MeshFunction:
                 f"{getattr(self, '__name__', 'the function')} will be traced and compiled for each shape, "
                 f"because it cannot be traced with a size left open ({obstacle}); "
                 "use tf.shape(x) in place of x.shape",
-                stacklevel=4,
+                stacklevel=9,
             )
         return trace
 
     def _trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, Any]:
         """The concrete function, and the structure of its results."""
         # TensorFlow would take a Keras variable for an array.
-        leaves = [paths.unwrap(leaf) for leaf in tf.nest.flatten(structure)]
+        leaves = [keras_internals.unwrap(leaf) for leaf in tf.nest.flatten(structure)]
         outputs: list[Any] = []
 
         def call(*symbols: Any) -> Any:
@@ -158,7 +163,7 @@ class MeshFunction:
             ]
 
         call.__name__ = getattr(self, "__name__", "function")
-        with self._residents.tracing():
+        with self._remote_resources.tracing():
             concrete = tf.function(call, autograph=False).get_concrete_function(
                 *map(arguments.spec, filter(arguments.is_data, leaves), shapes)
             )
@@ -166,7 +171,7 @@ class MeshFunction:
 
     def _install(self, concrete: Any, outputs: Any, tensors: list[Any], shapes: list[Any]) -> _Trace:
         """Registers a trace and puts what it captures on the mesh, or does neither."""
-        residents = self._residents
+        on_mesh = self._remote_resources
         captures = [self._capture(tensor) for tensor in concrete.captured_inputs]
         kept = [
             len(tensors) + position
@@ -179,15 +184,16 @@ class MeshFunction:
         requests = {
             id(capture): device_requests.first_use(library, main.name, arg.name)
             for arg, capture in zip(main.input_arg[len(tensors) :], captures)
-            if not isinstance(capture, np.ndarray) and residents.remote(capture) is None
+            if not isinstance(capture, np.ndarray) and on_mesh.remote(capture) is None
         }
-        function = residents.mesh.register(library, debug_info=_debug_info(library, names))
+        function = on_mesh.mesh.register(library, debug_info=_debug_info(library, names))
         try:
             use = Use(function, [*map(literals.to_array, tensors), *captures], requests)
-            remotes = dict(zip(map(id, resources), residents.create(resources, use)))
+            remotes = dict(zip(map(id, resources), on_mesh.create(resources, use)))
         except BaseException:
-            residents.unregister(library)
+            on_mesh.unregister(library)
             raise
+        cleanup.when_dropped(self, functools.partial(on_mesh.unregister, library))
         self._copies |= {remotes[id(item)]: item for item in resources if not is_built_on_mesh(item)}
         flat = tf.nest.flatten(outputs, expand_composites=True)
         typed = [(leaf, leaf.dtype if tf.is_tensor(leaf) else None) for leaf in flat]
@@ -200,14 +206,14 @@ class MeshFunction:
         if tensor.dtype == tf.resource:
             return owner_of(tensor)
         value = to_array(tensor)
-        return value if value.nbytes <= _SENT_BYTES else self._residents.holder_of(tensor)
+        return value if value.nbytes <= _SENT_BYTES else self._remote_resources.holder_of(tensor)
 
 
 def _debug_info(library: FunctionDefLibrary, names: dict[str, str]) -> GraphDebugInfo:
     nodes = {function.signature.name: function.node_def for function in library.function}
     found = {}
     for old, new in names.items():
-        info = GraphDebugInfo.FromString(context().get_graph_debug_info(old).SerializeToString())
+        info = GraphDebugInfo.FromString(tensorflow_internals.debug_info_of(old))
         for node in nodes[new]:
             frames = [
                 frame

@@ -1,17 +1,14 @@
 """Moves values between the client's own variables and lookup tables and their copies on a mesh."""
 
 import hashlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from fnmesh.handles.variables import Variable
 from fnmesh.tensorflow import naming
 from fnmesh.tensorflow.variables import to_array
-from fnmesh.variables import Variable
-
-if TYPE_CHECKING:
-    from fnmesh.mesh import Mesh
 
 
 def pull(local: Any, remote: Variable) -> None:
@@ -47,7 +44,7 @@ def digest(table: Any) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
-def create_table(mesh: "Mesh", name: str, local: Any, device: str) -> Variable:
+def create_table(mesh: Any, name: str, local: Any, device: str) -> Variable:
     """If another process has filled a table of this name meanwhile, its entries stay."""
     keys, values = local.export()
     options = {"shared_name": name, "key_dtype": keys.dtype, "value_dtype": values.dtype}
@@ -70,4 +67,5 @@ def create_table(mesh: "Mesh", name: str, local: Any, device: str) -> Variable:
         function(keys, values)
     finally:
         function.remove()
-    return mesh.variables[name]
+    table: Variable = mesh.variables[name]
+    return table

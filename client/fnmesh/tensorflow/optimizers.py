@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from fnmesh.tensorflow.paths import slot_name
+from fnmesh.tensorflow.private_api import keras_internals
 
 
 class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
@@ -37,7 +38,7 @@ class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
         )
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        accumulator = self._accumulators[self._get_variable_index(variable)].value
+        accumulator = keras_internals.adagrad_accumulator(self, variable).value
         rate, gradient = tf.cast(learning_rate, variable.dtype), tf.cast(gradient, variable.dtype)
 
         def squared(values: Any) -> Any:

@@ -14,23 +14,17 @@ from urllib.parse import quote
 import keras
 import tensorflow as tf
 
+from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
+from fnmesh.tensorflow.private_api.keras_internals import unwrap
+
 TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
 _OWNERS = (
-    tf.__internal__.tracking.Trackable,
+    tensorflow_internals.Trackable,
     keras.Metric,
     keras.Loss,
     keras.random.SeedGenerator,
 )
 _CONTAINERS = (Mapping, list, tuple)
-# Keras's lists of all that an object owns. They name only what no attribute does.
-_INVENTORIES = (
-    "_trainable_variables",
-    "_non_trainable_variables",
-    "_variables",
-    "_layers",
-    "_metrics",
-    "_seed_generators",
-)
 
 
 @dataclass(frozen=True)
@@ -67,7 +61,7 @@ def walk(roots: Mapping[str, Any], prefix: str = "") -> dict[int, Found]:
             if id(primary) in found:
                 seen[id(slot)] = slot
                 found[id(slot)] = Found(f"{path}/{found[id(primary)].path}/{name}", slot, primary)
-        for name, child in _children(optimizer, skip="_trainable_variables"):
+        for name, child in _children(optimizer, skip=keras_internals.OPTIMIZED_VARIABLES):
             visit(f"{path}/{name}", child)
     return {key: replace(item, path=prefix + item.path) for key, item in found.items()}
 
@@ -77,11 +71,6 @@ def all_primaries() -> dict[int, Any]:
     optimizers = (item for item in gc.get_objects() if issubclass(type(item), keras.Optimizer))
     built = [optimizer for optimizer in optimizers if getattr(optimizer, "built", False)]
     return {id(slot): primary for optimizer in built for _, slot, primary in _slots(optimizer)}
-
-
-def unwrap(item: Any) -> Any:
-    """A Keras variable's own tf.Variable. Its `value` would be a cast, under mixed precision."""
-    return item._value if isinstance(item, keras.Variable) else item
 
 
 def slot_name(variable: Any, kind: str) -> str:
@@ -106,9 +95,10 @@ def _children(item: Any, skip: str = "") -> Iterator[tuple[str, Any]]:
 
 def _attributes(item: Any, skip: str) -> list[tuple[str, Any]]:
     own = vars(item)
+    # Keras's lists of all that an object owns come last, and so name only what no attribute does.
     names = sorted(
-        (name for name in own if name != skip and not name.startswith("_self_")),
-        key=lambda name: (name in _INVENTORIES, name.startswith("_"), name),
+        (name for name in own if name != skip and not name.startswith(tensorflow_internals.TRACKING_PREFIX)),
+        key=lambda name: (name in keras_internals.INVENTORIES, name.startswith("_"), name),
     )
     pairs = [(name if name[1:] in own else name.removeprefix("_"), own[name]) for name in names]
     is_graph = isinstance(item, keras.Model) and isinstance(item, keras.Sequential | keras.Function)
@@ -117,12 +107,13 @@ def _attributes(item: Any, skip: str) -> list[tuple[str, Any]]:
 
 def _slots(optimizer: Any) -> Iterator[tuple[str, Any, Any]]:
     """The kind of each slot, the slot, and its variable."""
+    variables, slots = keras_internals.variables_and_slots(optimizer)
     by_prefix = defaultdict(list)
-    for variable in optimizer._trainable_variables:
+    for variable in variables:
         if not getattr(variable, "overwrite_with_gradient", False):
             by_prefix[slot_name(variable, "")].append(variable)
     namesakes: Counter[str] = Counter()  # variables of one name get their slots in order
-    for slot in optimizer._variables:
+    for slot in slots:
         prefixes = (slot.name[:end] for end in range(len(slot.name), 0, -1))
         prefix = next((prefix for prefix in prefixes if prefix in by_prefix), None)
         if prefix is not None and namesakes[slot.name] < len(by_prefix[prefix]):

@@ -11,7 +11,8 @@ from typing import Any
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.core.function.polymorphism.function_cache import FunctionCache
+
+from fnmesh.tensorflow.private_api import tensorflow_internals
 
 _READERS = ("__getitem__", "__iter__", "__eq__", "__ne__", "as_list", "num_elements", "is_fully_defined")
 _patching = threading.RLock()
@@ -71,33 +72,13 @@ def refusing_open_sizes() -> Iterator[None]:
 
         return method
 
-    with _patching, _forgetting_traces_on_error():
+    with _patching, tensorflow_internals.forgetting_traces_on_error():
         originals = {name: getattr(tf.TensorShape, name) for name in _READERS}
         patches: dict[str, Any] = {name: watched(read) for name, read in originals.items()}
         with mock.patch.multiple(tf.TensorShape, **patches):
             yield
         if places:
             raise OpenSizeError(f"{places[0]} reads a size in Python")
-
-
-@contextlib.contextmanager
-def _forgetting_traces_on_error() -> Iterator[None]:
-    """A `tf.function` would otherwise answer every later shape with the trace that was refused."""
-    added: list[tuple[Any, Any, Any]] = []
-    thread, add = threading.get_ident(), FunctionCache.add
-
-    def noting(cache: Any, function: Any, context: Any = None) -> None:
-        add(cache, function, context)
-        if threading.get_ident() == thread:
-            added.append((cache, function.function_type, context))
-
-    try:
-        with mock.patch.object(FunctionCache, "add", noting):
-            yield
-    except BaseException:
-        for cache, function_type, context in added:
-            cache.delete(function_type, context)
-        raise
 
 
 def _is_users(file: str) -> bool:

@@ -1,32 +1,31 @@
 """A block in which models are built straight onto a mesh."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Self
+import weakref
+from typing import Any, Self
 
 import keras
-import tensorflow as tf
 
+from fnmesh.handles.variables import Variable
 from fnmesh.tensorflow import fitting, paths
-from fnmesh.tensorflow.residents import is_built_on_mesh, residents_of
-from fnmesh.variables import Variable
+from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
+from fnmesh.tensorflow.remote_resources import TrackedObjects, is_built_on_mesh, remote_resources_of
 from fnmesh_protos.errors import failed_precondition, invalid
-
-if TYPE_CHECKING:
-    from fnmesh.mesh import Mesh
 
 
 class Scope:
     """Variables that are made in its block have no value on the client. It may be entered again."""
 
-    def __init__(self, mesh: "Mesh", name: str = "") -> None:
-        self._residents = residents_of(mesh)
-        self._prefix = f"{name}/" if name else ""
+    def __init__(self, mesh: Any, name: str = "") -> None:
+        self._remote_resources = remote_resources_of(mesh)
         self._roots: dict[str, Any] = {}
-        self._residents.scopes.append(self._walk)
+        self._tracked = TrackedObjects(self, f"{name}/" if name else "")
+        with self._remote_resources.lock:
+            self._remote_resources.scopes.append(self._tracked)
         self._blocks: list[contextlib.AbstractContextManager[object]] = []
 
     def __enter__(self) -> Self:
-        self._blocks.append(self._residents.building())
+        self._blocks.append(self._remote_resources.building(self))
         self._blocks[-1].__enter__()
         return self
 
@@ -44,32 +43,32 @@ class Scope:
                 raise invalid(
                     f"the scope already tracks another object as {keyword!r}; choose another keyword"
                 )
+            self._tracked.add(keyword, item)
             if isinstance(item, keras.Model) and not _lives_on_client(item):
-                fitting.run_steps_on(self._residents, item)
+                fitting.run_steps_on(self._remote_resources, item)
 
     def shard(self, table: Any, shards: int) -> None:
         """Splits a variable by rows, or each matrix of a layer, which need not be built yet."""
         if isinstance(shards, bool) or not isinstance(shards, int) or shards < 1:
             raise invalid(f"shards must be a positive integer, not {shards!r}")
-        if not isinstance(table, tf.__internal__.tracking.Trackable):
+        if not isinstance(table, tensorflow_internals.Trackable):
             raise invalid(f"shard() takes a layer or a variable, not {type(table).__name__}")
         for found in paths.walk({"": table}).values():
-            remote = self._residents.remote(found.resource)
+            remote = self._remote_resources.remote(found.resource)
             if remote is not None and len(remote.shape) > 1 and max(len(remote.shards), 1) != shards:
                 raise failed_precondition(
                     f"the variable {remote.name!r} is on the mesh already; call shard() before its first use"
                 )
-        self._residents.sharded.append((table, shards))
+        self._remote_resources.sharded.append((weakref.ref(table), shards))
 
     def variables(self) -> dict[str, Variable]:
-        """The mesh's side of all that is tracked, by name. What is not there yet is made now."""
-        resources = [found.resource for found in self._walk().values()]
-        return {remote.name: remote for remote in self._residents.create(resources)}
-
-    def _walk(self) -> dict[int, paths.Found]:
-        return paths.walk(self._roots, self._prefix)
+        """Returns the mesh's side of all that is tracked, by name. What is not there yet is made now."""
+        resources = [found.resource for found in self._tracked.walk().values()]
+        return {remote.name: remote for remote in self._remote_resources.create(resources)}
 
 
 def _lives_on_client(model: keras.Model) -> bool:
     """Whether it was built outside any scope. Tracking such a model only names its copies."""
-    return bool(model.weights) and not any(is_built_on_mesh(paths.unwrap(item)) for item in model.weights)
+    return bool(model.weights) and not any(
+        is_built_on_mesh(keras_internals.unwrap(item)) for item in model.weights
+    )

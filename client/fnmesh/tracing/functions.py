@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fnmesh.steps import Steps, run
 from fnmesh.tracing import control, scope, structures
 from fnmesh.tracing.scope import Scope
 from fnmesh.tracing.symbols import Symbol, VariableArgument, VariableOps, as_output
@@ -59,7 +60,7 @@ class TracedFunction:
         return self._trace(self._signature.bind(*args, **kwargs))[0]
 
     def on(self, mesh: Any) -> Callable[..., Any]:
-        """The function on a mesh. It is traced and registered once for each combination of dtypes."""
+        """Returns the function on a mesh. It is traced and registered once for each combination of dtypes."""
 
         @functools.wraps(self._function, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -81,18 +82,21 @@ class TracedFunction:
         raise invalid(f"no argument of {self._name} is a variable to tell its mesh; call `.on(mesh)(...)`")
 
     def _call(self, mesh: Any, bound: inspect.BoundArguments, arguments: list[_Argument]) -> Any:
-        name, values, outline = self._prepare(mesh, bound, arguments)
-        return structures.refill(outline, mesh.call(name, *values))
+        def steps() -> Steps[Any]:
+            name, values, outline = yield from self._prepare(mesh, bound, arguments)
+            return structures.refill(outline, (yield mesh.call(name, *values)))
+
+        return run(mesh, steps())
 
     def _prepare(
         self, mesh: Any, bound: inspect.BoundArguments, arguments: list[_Argument]
-    ) -> tuple[str, list[Any], Any]:
+    ) -> Steps[tuple[str, list[Any], Any]]:
         key = tuple(a.name if a.dtype is None else (a.name, a.dtype, a.is_variable) for a in arguments)
         with self._lock:
             known = self._registered.setdefault(mesh, {})
             if key not in known:
                 traced, outline = self._trace(bound)
-                mesh.register(traced.library, debug_info=traced.debug_info)
+                yield mesh.register(traced.library, debug_info=traced.debug_info)
                 known[key] = _Registered(traced.name, traced.captured, outline)
         name, captured, outline = known[key]
         values = [argument.value for argument in arguments if argument.dtype is not None]
@@ -126,7 +130,7 @@ def trace(function: Callable[..., Any]) -> TracedFunction:
     return TracedFunction(function)
 
 
-def prepare(function: TracedFunction, mesh: Any, args: Sequence[Any]) -> tuple[str, list[Any], Any]:
+def prepare(function: TracedFunction, mesh: Any, args: Sequence[Any]) -> Steps[tuple[str, list[Any], Any]]:
     """Registers the function. Gives its name, the values to pass, and the outline of its results."""
     bound = function._signature.bind(*args)
     return function._prepare(mesh, bound, _arguments(bound))

@@ -10,6 +10,7 @@ from fnmesh_graph.attrs import functions_in
 from fnmesh_graph.building.attributes import Placeholder
 from fnmesh_graph.building.names import UniqueNames, argument_name, hash_suffix
 from fnmesh_graph.building.slots import Slot, find_signature, slots
+from fnmesh_graph.building.writer import FunctionWriter
 from fnmesh_graph.graph import Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error, invalid, unimplemented
@@ -51,12 +52,12 @@ def graph_to_function(
 class _Converter:
     def __init__(self, graph: GraphDef, description: str) -> None:
         _check_distinct("node name", [node.name for node in graph.node])
-        self.definition = FunctionDef(signature=OpDef(description=description))
+        self._writer = FunctionWriter(description=description)
+        self.definition = self._writer.definition
         self.renamed: dict[str, str] = {}
         self._nodes = {node.name: node for node in graph.node}
         self._functions = {function.signature.name: function for function in graph.library.function}
         self._names = UniqueNames()
-        self._texts: dict[Ref, str] = {}
 
     def convert(
         self,
@@ -67,7 +68,7 @@ class _Converter:
     ) -> None:
         inputs, outputs = list(map(Ref.parse, input_texts)), list(map(Ref.parse, output_texts))
         _check_distinct("input", list(map(_label, inputs)))
-        self._add_outputs(outputs, output_names)
+        output_args = self._output_args(outputs, output_names)  # they get their names first
         for tensor in inputs:
             self._add_input(tensor)
         body = self._default_body(inputs) if body is None else body
@@ -75,34 +76,33 @@ class _Converter:
         nodes = [self._node(name) for name in body]
         for node in nodes:
             name = self.renamed[node.name] = self._names.claim(node.name)
-            for position, slot in enumerate(self._outputs(node)):
-                self._texts.setdefault(Ref(node.name, position), f"{name}:{slot.arg}:{slot.position}")
+            self._writer.declare_outputs(
+                node.name, name, [(slot.arg, slot.position) for slot in self._outputs(node)]
+            )
         for node in nodes:
             try:
                 self._add_node(node)
             except Error as error:
                 raise error.at(node=node.name) from None
-        for arg, tensor in zip(self.definition.signature.output_arg, outputs):
-            self.definition.ret[arg.name] = self._text(tensor, "the output")
+        for arg, tensor in zip(output_args, outputs):
+            self._writer.add_output(self._inside(tensor, "the output"), arg)
 
     def add_control_outputs(self, nodes: Sequence[str], names: Sequence[str] | None) -> None:
         names = names or nodes
         _check_names("control output", names, len(nodes))
-        for name, node in zip(names, nodes):
-            self.definition.control_ret[name] = self._new_name(node, "the control output")
-        self.definition.signature.control_output.extend(sorted(names))
+        for name, node in sorted(zip(names, nodes)):
+            self._writer.add_control_output(name, self._new_name(node, "the control output"))
 
-    def _add_outputs(self, outputs: list[Ref], names: Sequence[str] | None) -> None:
+    def _output_args(self, outputs: list[Ref], names: Sequence[str] | None) -> list[OpDef.ArgDef]:
         if names:
             _check_names("output", names, len(outputs))
-        for tensor, name in zip(outputs, names or [argument_name(tensor.name) for tensor in outputs]):
-            self.definition.signature.output_arg.append(self._argument("output", tensor, name))
+        names = names or [argument_name(tensor.name) for tensor in outputs]
+        return [self._argument("output", tensor, name) for tensor, name in zip(outputs, names)]
 
     def _add_input(self, tensor: Ref) -> None:
         position = len(self.definition.signature.input_arg)
         arg = self._argument("input", tensor, argument_name(tensor.name))
-        self.definition.signature.input_arg.append(arg)
-        self.renamed[tensor.name] = self._texts[tensor] = arg.name
+        self.renamed[tensor.name] = arg.name
         node = self._nodes[tensor.name]
         kept = {name: value for name, value in node.attr.items() if name.startswith("_")}
         # A resource's `shape` is that of its contents, not that of the handle.
@@ -111,8 +111,7 @@ class _Converter:
         elif node.op == "Const" and "value" in node.attr:
             shape = node.attr["value"].tensor.tensor_shape
             kept.setdefault("_output_shapes", AttrValue(list={"shape": [shape]}))
-        for name, value in kept.items():
-            self.definition.arg_attr[position].attr[name].CopyFrom(value)
+        self._writer.add_input(tensor, arg, kept)
         if "_resource_arg_unique_id" in kept and 0 <= kept["_resource_arg_unique_id"].i < 2**32:
             self.definition.resource_arg_unique_id[position] = kept["_resource_arg_unique_id"].i
 
@@ -136,15 +135,11 @@ class _Converter:
         return [name for name in self._nodes if name not in self.renamed]
 
     def _add_node(self, node: NodeDef) -> None:
-        data = [self._text(Ref.parse(text), "the input") for text in node.input if not text.startswith("^")]
+        data = [self._inside(Ref.parse(text), "the input") for text in node.input if not text.startswith("^")]
         sources = sorted({text[1:] for text in node.input if text.startswith("^")})
-        controls = ["^" + self._new_name(source, "the control input") for source in sources]
-        copy = self.definition.node_def.add()
-        copy.CopyFrom(node)
-        copy.name = self.renamed[node.name]
-        copy.input[:] = data + controls
-        signature = find_signature(node.op, self._functions)
-        self.definition.signature.is_stateful |= signature.is_stateful
+        controls = [self._new_name(source, "the control input") for source in sources]
+        is_stateful = find_signature(node.op, self._functions).is_stateful
+        self._writer.add_node(node, data, controls, is_stateful).name = self.renamed[node.name]
         for name, kind in self._placeholders(node.op, node.attr):
             self._declare(name, kind)
 
@@ -181,12 +176,12 @@ class _Converter:
         except Error as error:
             raise error.at(node=node.name) from None
 
-    def _text(self, tensor: Ref, role: str) -> str:
-        if tensor not in self._texts:
+    def _inside(self, tensor: Ref, role: str) -> Ref:
+        if tensor not in self._writer:
             raise invalid(
                 f"{role} {_label(tensor)!r} is outside the function; add it to the body or the inputs"
             )
-        return self._texts[tensor]
+        return tensor
 
     def _new_name(self, node: str, role: str) -> str:
         if node not in self.renamed:

@@ -5,6 +5,7 @@ from collections.abc import Set
 from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import assets, calls, refs, selection, upgrades
 from fnmesh_graph.graph_defs.catalog import Catalog
+from fnmesh_graph.graph_defs.collector import FunctionCollector
 from fnmesh_graph.graph_defs.control_flow.arrays import lower_arrays
 from fnmesh_graph.graph_defs.control_flow.branches import lower_branches
 from fnmesh_graph.graph_defs.control_flow.loops import lower_loops
@@ -12,7 +13,6 @@ from fnmesh_graph.graph_defs.control_flow.regions import assign_regions
 from fnmesh_graph.graph_defs.control_flow.stacks import lower_stacks
 from fnmesh_graph.graph_defs.nodes import ENTERS, SWITCHES
 from fnmesh_graph.graph_defs.selection import Cut
-from fnmesh_graph.graph_defs.writer import Writer
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
 
@@ -33,15 +33,15 @@ def convert(name: str, cut: Cut, catalog: Catalog, contents: Set[Ref] = frozense
     cut = assets.read_from_contents(cut, contents)
     cut, loops = assign_regions(cut, catalog)
     cut = selection.prune(lower_arrays(cut, catalog))
-    writer = Writer(name, catalog)
+    collector = FunctionCollector(name, catalog)
     for node in (*cut.args, *cut.nodes):
-        writer.declare(node)
-    nodes = lower_branches(lower_loops(cut.nodes, loops, writer), writer)
-    function = writer.function(name, [arg.output for arg in cut.args], nodes, cut.results, cut.targets)
+        collector.declare(node)
+    nodes = lower_branches(lower_loops(cut.nodes, loops, collector), collector)
+    function = collector.function(name, [arg.output for arg in cut.args], nodes, cut.results, cut.targets)
     for position, arg in enumerate(cut.args):
         if "shape" in arg.attrs:
             function.arg_attr[position].attr["_output_shapes"].list.shape.append(arg.attrs["shape"].shape)
-    return [*writer.bodies, function]
+    return [*collector.bodies, function]
 
 
 def modernize(function: FunctionDef, catalog: Catalog) -> list[FunctionDef]:

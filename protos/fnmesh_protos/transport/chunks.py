@@ -43,6 +43,20 @@ class Packer:
             self.segments.append(segment)
         return Value(chunked=chunked, convertible=convertible)
 
+    def unshare(self, values: Sequence[Value]) -> bool:
+        """Makes the values that are in shared memory follow in chunks. Returns whether there were any."""
+        chunked = [value.chunked for value in values if value.HasField("chunked")]
+        if not any(tensor.shared_memory for tensor in chunked):
+            return False
+        segments, others = iter(self.segments), iter(self.following)
+        self.following = [
+            next(segments).bytes[: tensor.size].data if tensor.shared_memory else next(others)
+            for tensor in chunked
+        ]
+        for tensor in chunked:
+            tensor.ClearField("shared_memory")
+        return True
+
     def chunks(self) -> Iterator[bytes]:
         for raw in self.following:
             for start in range(0, len(raw), CHUNK_BYTES):

@@ -54,14 +54,15 @@ _CLIENT_OPTIONS = [
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
-def open_channel(address: str, tls: TLS | None) -> grpc.Channel:
+def open_channel(address: str, tls: TLS | None, api: Any = grpc) -> Any:
+    """Opens a channel through `grpc` or `grpc.aio`. It connects when it is first used."""
     if tls is None:
-        return grpc.insecure_channel(address, _CLIENT_OPTIONS)
-    return grpc.secure_channel(address, tls.channel_credentials(), _CLIENT_OPTIONS)
+        return api.insecure_channel(address, _CLIENT_OPTIONS)
+    return api.secure_channel(address, tls.channel_credentials(), _CLIENT_OPTIONS)
 
 
-def bind_method(channel: grpc.Channel, method: MethodDescriptor) -> Any:
-    """What a generated stub would hold for the method."""
+def bind_method(channel: Any, method: MethodDescriptor) -> Any:
+    """Returns what a generated stub would hold for the method."""
     arity = {False: "unary", True: "stream"}
     return getattr(channel, f"{arity[method.client_streaming]}_{arity[method.server_streaming]}")(
         f"/{method.containing_service.full_name}/{method.name}",
@@ -109,7 +110,7 @@ def _cut(text: str, size: int) -> str:
 
 def reported_error(error: Any) -> Error | None:
     """The error with which the coordinator ended an RPC, or None if the connection is to blame."""
-    trailers = dict(error.trailing_metadata() or ())
+    trailers = dict(iter(error.trailing_metadata() or ()))
     return (
         from_failure(Failure.FromString(trailers[FAILURE_TRAILER])) if FAILURE_TRAILER in trailers else None
     )

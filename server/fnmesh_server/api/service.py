@@ -138,7 +138,9 @@ class MeshService:
 
     async def ListVariables(self, request: pb.ListRequest, context: Any) -> pb.ListVariablesResponse:
         scope = Scope(namespace_of(request.namespace))
-        keys = [ResourceKey(scope, request.name)] if request.name else self.catalog.variable_keys(scope)
+        keys = (
+            [ResourceKey(scope, request.name)] if request.name else sorted(self.catalog.variable_keys(scope))
+        )
         return pb.ListVariablesResponse(variables=filter(None, map(self.catalog.describe, keys)))
 
     async def ListWorkers(self, request: pb.ListWorkersRequest, context: Any) -> pb.ListWorkersResponse:

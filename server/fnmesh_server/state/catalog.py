@@ -79,9 +79,9 @@ class Catalog:
         return [first, *filter(None, others)]
 
     def variable_keys(self, scope: Scope) -> list[ResourceKey]:
-        """Returns a key for each variable and table that users can list, in the order of their names."""
+        """Returns a key for each variable and table that users can list."""
         keys = self._scopes.get(scope, ())
-        return sorted(key for key in keys if key.kind is ResourceKind.VARIABLE and not key.shard)
+        return [key for key in keys if key.kind is ResourceKind.VARIABLE and not key.shard]
 
     def describe(self, key: ResourceKey) -> VariableInfo | None:
         """Describes a variable as its users know it, with its shards joined."""

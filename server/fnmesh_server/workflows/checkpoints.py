@@ -44,7 +44,7 @@ class Checkpoints:
     async def save(self, transaction: Transaction, namespace: str, request: CheckpointRequest) -> None:
         scope, (folder, prefix) = Scope(namespace), self._access.split(request.prefix)
         async with self._coordinator.reserve({_PrefixLock(folder.location, prefix): True}):
-            keys = self._catalog.variable_keys(scope)
+            keys = sorted(self._catalog.variable_keys(scope))
             async with self._coordinator.reserve(dict.fromkeys(keys, False)):
                 infos = list(filter(None, map(self._catalog.describe, keys)))
                 saved = [info for info in infos if info.dtype not in snapshots.NOT_TENSORS]

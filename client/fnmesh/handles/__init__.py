@@ -1,0 +1,1 @@
+"""The client's handles on what a mesh holds. Each serves both the blocking and the asyncio client."""

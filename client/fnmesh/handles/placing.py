@@ -1,0 +1,104 @@
+"""Creates the variables of a model together, on the workers that the coordinator chooses for them."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from grpc import StatusCode
+
+from fnmesh.handles import variables
+from fnmesh.handles.functions import Function
+from fnmesh.handles.variables import Variable
+from fnmesh.transport.arguments import Remote, to_outline
+from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import Error, invalid
+from fnmesh_protos.tensors import describe_shape
+from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+from fnmesh_protos.v1 import mesh_pb2 as pb
+
+
+@dataclass(eq=False)
+class NewVariable(Remote):
+    """A variable to create. It has a value, or else a library whose last function gives one on the workers."""
+
+    name: str
+    dtype: DType
+    shape: Sequence[int]
+    device: str = ""
+    shards: int = 1
+    beside: str = ""
+    value: Any = None
+    initializer: FunctionDefLibrary | None = None
+
+    def _as_value(self) -> pb.Value:
+        return pb.Value(variable=pb.VariableRef(name=self.name))
+
+    def to_proto(self) -> pb.NewVariable:
+        outline = pb.Outline(dtype=dtypes.to_enum(np.dtype(self.dtype)), shape=self.shape)
+        return pb.NewVariable(
+            name=self.name, device=self.device, shards=self.shards, beside=self.beside, outline=outline
+        )
+
+
+def create(
+    mesh: Any,
+    new_variables: Sequence[NewVariable],
+    function: Function | None = None,
+    args: Sequence[Any] = (),
+    attach: bool = False,
+) -> list[Variable]:
+    """Makes all the variables on a blocking mesh, or none. `function(*args)` is a call that will use them.
+
+    With `attach`, a variable that exists is used as it is.
+    """
+    existing = dict(mesh.variables.items()) if attach and new_variables else {}
+    found = {new.name: _matching(new, existing[new.name]) for new in new_variables if new.name in existing}
+    absent = {new.name: new for new in new_variables if new.name not in found}
+    if absent:
+        request = pb.PlaceRequest(
+            namespace=mesh.namespace, variables=[new.to_proto() for new in absent.values()]
+        )
+        if function is not None:
+            request.function = function.name
+            request.args.extend(map(to_outline, args))
+        homes = dict(zip(absent, mesh.transport.request("Place", request).devices))
+        with contextlib.ExitStack() as undoing:
+            while absent:
+                # Those that others are beside come first.
+                new = next(new for new in absent.values() if new.beside not in absent)
+                del absent[new.name]
+                try:
+                    found[new.name] = _create_one(mesh, new, homes[new.name])
+                    undoing.callback(_delete, found[new.name])
+                except Error as error:
+                    if not attach or error.code is not StatusCode.ALREADY_EXISTS:
+                        raise
+                    found[new.name] = _matching(new, mesh.variables[new.name])
+            undoing.pop_all()
+    return [found[new.name] for new in new_variables]
+
+
+def _create_one(mesh: Any, new: NewVariable, home: str) -> Variable:
+    request = new.to_proto()
+    request.device = home
+    if new.initializer is not None:
+        request.initializer.CopyFrom(new.initializer)
+    return Variable(mesh, variables.create(mesh.transport, request, new.value))
+
+
+def _delete(variable: Variable) -> None:
+    with contextlib.suppress(Error):  # the error that led here is the one to tell
+        variable.delete()
+
+
+def _matching(new: NewVariable, variable: Variable) -> Variable:
+    if (variable.dtype, variable.shape) != (np.dtype(new.dtype), tuple(new.shape)):
+        raise invalid(
+            f"the variable {new.name!r} is {dtypes.name(variable.dtype)}{describe_shape(variable.shape)} "
+            f"on the mesh, but {dtypes.name(np.dtype(new.dtype))}{describe_shape(new.shape)} in this model; "
+            "build the same model, or use another name or namespace"
+        )
+    return variable

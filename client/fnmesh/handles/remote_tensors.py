@@ -1,0 +1,38 @@
+"""A handle on a result that was left on a worker."""
+
+import weakref
+from typing import Any
+
+from fnmesh.handles.base import Handle
+from fnmesh.transport.arguments import Remote
+from fnmesh_protos import dtypes
+from fnmesh_protos.tensors import Tensor, describe_shape
+from fnmesh_protos.v1 import mesh_pb2 as pb
+
+
+class RemoteTensor(Handle, Remote):
+    """Pass it to a call for a tensor argument. It is freed when dropped, or when its client goes away."""
+
+    def __init__(self, mesh: Any, remote: pb.RemoteTensor) -> None:
+        # The blocking client holds the lease, which must not end with an event loop.
+        super().__init__(mesh.blocking)
+        self.dtype = dtypes.from_enum(remote.dtype)
+        self.shape = tuple(remote.shape)
+        self.device: str = remote.device
+        self.id: int = remote.id
+        self.mesh.transport.hold(self.id)
+        self.free = weakref.finalize(self, self.mesh.transport.drop, self.id)
+
+    def __repr__(self) -> str:
+        return f"<fnmesh.RemoteTensor {dtypes.name(self.dtype)}{describe_shape(self.shape)} on {self.device}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tensor:
+        return self.read()
+
+    def _as_value(self) -> pb.Value:
+        return pb.Value(remote=pb.RemoteTensor(id=self.id))
+
+    def read(self, *, timeout: float | None = None) -> Tensor:
+        """Fetches the value. It blocks, so asyncio code should use `await mesh.read(tensor)`."""
+        value: Tensor = self.mesh.read(self, timeout=timeout)
+        return value

@@ -1,0 +1,1 @@
+"""What the client shows its user: plans, profiles and tables."""

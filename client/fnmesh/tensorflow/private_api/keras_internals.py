@@ -1,0 +1,56 @@
+"""The only module that touches private members of Keras."""
+
+from typing import Any
+
+import keras
+
+from fnmesh.tensorflow.private_api import versions
+
+TESTED_VERSION = "3.16"
+
+with versions.importing("Keras", keras.__version__, TESTED_VERSION):
+    from keras.src.backend.common import global_state
+
+OPTIMIZED_VARIABLES = "_trainable_variables"
+# The attributes in which Keras lists all that an object owns.
+INVENTORIES = (
+    OPTIMIZED_VARIABLES,
+    "_non_trainable_variables",
+    "_variables",
+    "_layers",
+    "_metrics",
+    "_seed_generators",
+)
+
+
+def unwrap(item: Any) -> Any:
+    """Returns a Keras variable's own tf.Variable. Its `value` would be a cast, under mixed precision."""
+    return item._value if isinstance(item, keras.Variable) else item
+
+
+def replace_value(variable: Any, value: Any) -> None:
+    variable._value = value
+
+
+def variables_and_slots(optimizer: Any) -> tuple[list[Any], list[Any]]:
+    return optimizer._trainable_variables, optimizer._variables
+
+
+def adagrad_accumulator(optimizer: Any, variable: Any) -> Any:
+    return optimizer._accumulators[optimizer._get_variable_index(variable)]
+
+
+def compiled_metrics(model: Any) -> list[Any]:
+    """Returns the metrics that `compile` was given, which Keras lists only after the first step."""
+    kinds = ("metrics", "weighted_metrics") if model.compiled else ()
+    return [getattr(model._compile_metrics, f"_user_{kind}", None) for kind in kinds]
+
+
+def symbolic_inputs(model: Any) -> Any:
+    return getattr(model, "_functional", model).input
+
+
+def is_global_seed(variable: Any) -> bool:
+    """Keras makes this variable when it is first needed, which may be in a scope. It belongs to no model."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return generator is not None and unwrap(generator.state) is variable

@@ -1,0 +1,132 @@
+"""The only module that touches private members of TensorFlow."""
+
+import contextlib
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+
+from fnmesh.tensorflow.private_api import versions
+
+TESTED_VERSION = "2.22"
+
+with versions.importing("TensorFlow", tf.__version__, TESTED_VERSION):
+    from tensorflow.core.function.polymorphism.function_cache import FunctionCache
+    from tensorflow.python.eager.context import Context, context
+    from tensorflow.python.ops import handle_data_util, resource_variable_ops
+    from tensorflow.python.saved_model import fingerprinting_utils
+    from tensorflow.python.training.saving.saveable_object import SaveSpec
+
+    Trackable = tf.__internal__.tracking.Trackable
+    map_structure_up_to = tf.__internal__.nest.map_structure_up_to
+    write_fingerprint = fingerprinting_utils.write_fingerprint
+    PlainVariable = resource_variable_ops.ResourceVariable  # unlike tf.Variable, no scope takes it over
+
+# A variable's methods that update it, other than `assign`. The last is behind `variable[...].assign`.
+UPDATES = (
+    "assign_add",
+    "assign_sub",
+    *(f"scatter_{kind}" for kind in ("add", "sub", "mul", "div", "min", "max", "update")),
+    *(f"scatter_nd_{kind}" for kind in ("add", "sub", "min", "max", "update")),
+    "_strided_slice_assign",
+)
+TRACKING_PREFIX = "_self_"  # of the attributes in which a Trackable keeps its own records
+
+
+def owner_of(handle: Any) -> Any:
+    return getattr(handle, "_parent_trackable", lambda: None)()
+
+
+def reduces_retracing(function: Any) -> bool:
+    return getattr(function, "_reduce_retracing", False)
+
+
+def debug_info_of(function_name: str) -> bytes:
+    return bytes(context().get_graph_debug_info(function_name).SerializeToString())
+
+
+def intercept_device_blocks(intercept: Callable[[Any], Any]) -> None:
+    """From now on, `tf.device(name)` is `intercept(name)` unless that is None. There is no hook for this."""
+    context().device = lambda name: intercept(name) or Context.device(context(), name)
+
+
+@contextlib.contextmanager
+def forgetting_traces_on_error() -> Iterator[None]:
+    """If the block fails, drops its traces, with which a `tf.function` would answer every later shape."""
+    added: list[tuple[Any, Any, Any]] = []
+    thread, add = threading.get_ident(), FunctionCache.add
+
+    def noting(cache: Any, function: Any, context: Any = None) -> None:
+        add(cache, function, context)
+        if threading.get_ident() == thread:
+            added.append((cache, function.function_type, context))
+
+    try:
+        with mock.patch.object(FunctionCache, "add", noting):
+            yield
+    except BaseException:
+        for cache, function_type, context in added:
+            cache.delete(function_type, context)
+        raise
+
+
+class ValuelessVariable(resource_variable_ops.BaseResourceVariable):  # type: ignore[misc]
+    """A variable whose handle leads to no value. While it `is_remote_eager`, its subclass supplies one."""
+
+    def __init__(self, spec: Any, hint: str, options: dict[str, Any]) -> None:
+        """A function that runs on the client fails with `hint` in its error."""
+        name = options.get("name") or "Variable"
+        unique = f"{name}_{uuid.uuid4().hex}"
+        # An anonymous handle would read as an empty tensor.
+        handle = tf.raw_ops.VarHandleOp(dtype=spec.dtype, shape=spec.shape, shared_name=f"{unique} ({hint})")
+        data = handle_data_util.create_handle_data(spec.shape, spec.dtype)
+        resource_variable_ops._set_handle_shapes_and_types(handle, data, graph_mode=False)
+        handle._name, handle._unique_id, handle._parent_trackable = f"{name}:0", unique, weakref.ref(self)
+        kept = {
+            key: options.get(key) for key in ("trainable", "constraint", "synchronization", "aggregation")
+        }
+        super().__init__(
+            shape=spec.shape, dtype=spec.dtype, handle=handle, handle_name=name, unique_id=unique, **kept
+        )
+
+    def is_remote_eager(self) -> bool:
+        raise NotImplementedError
+
+    def fetch(self) -> Any:
+        raise NotImplementedError
+
+    def unsaved_entries(self) -> list[tuple[Any, Any]] | None:
+        """Returns a list to which a save adds the variable's entry in place of writing it, if there is one."""
+        raise NotImplementedError
+
+    def own_value(self) -> None:
+        """Has TensorFlow free the value that the handle will lead to, when the variable dies."""
+        self._deleter = resource_variable_ops.EagerResourceDeleter(self.handle, self.device)
+
+    def _read_variable_op(self, no_copy: bool = False) -> Any:
+        if not self.is_remote_eager():
+            return super()._read_variable_op(no_copy)
+        value = self.fetch()
+        resource_variable_ops.variable_accessed(self)
+        resource_variable_ops.record.record_operation(
+            "ReadVariableOp", [value], [self.handle], backward_function=lambda gradient: [gradient]
+        )
+        return value
+
+    def _serialize_to_tensors(self) -> Any:
+        if (unsaved := self.unsaved_entries()) is None or not self.is_remote_eager():
+            return super()._serialize_to_tensors()
+        # The saver puts the checkpoint's key in the name, and skips a value of None.
+        entry = SaveSpec(lambda: None, "", "", self.dtype, self.device)
+        unsaved.append((entry, self))
+        return {"VARIABLE_VALUE": entry}
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> Any:
+        if not self.is_remote_eager():
+            return super()._restore_from_tensors(restored_tensors)
+        self.assign(restored_tensors["VARIABLE_VALUE"])
+        return None

@@ -1,0 +1,1 @@
+"""How the client reaches a coordinator: connections, retries, streams and the local socket."""

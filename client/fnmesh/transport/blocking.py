@@ -1,0 +1,173 @@
+"""The blocking client's transport: threads, gRPC's blocking API, and the local socket."""
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import grpc
+
+from fnmesh.steps import Steps, run_blocking
+from fnmesh.transport.base import Transport
+from fnmesh.transport.connection import Connection
+from fnmesh.transport.local_socket import LocalSockets
+from fnmesh.transport.session import DEADLINE_GRACE_SECONDS, Finish, PendingCall, unanswered
+from fnmesh_protos.errors import Error
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, OpenShortcutRequest
+
+T = TypeVar("T")
+
+# Callbacks must not run on a stream's thread, since one that makes a call would wait for that thread.
+_CALLBACK_THREADS = ThreadPoolExecutor(64, "fnmesh-callback")
+
+
+class CallFuture(Future[T]):
+    """The answer to a call. Unlike other futures, it can be cancelled while it runs."""
+
+    def __init__(self, transport: Transport, call: PendingCall) -> None:
+        super().__init__()
+        self.call_id, self.deadline = call.call_id, call.deadline
+        call.on_answer, call.is_over = self._on_answer, self.done
+        self._transport = transport
+        self._is_cancelling = False
+        self._settling = threading.Lock()
+        self._callbacks: Future[None] | None = None
+
+    def cancel(self) -> bool:
+        """Stops the call on every worker. True means that it has had no effect, and will have none."""
+        if not self.done():
+            self._is_cancelling = True
+            if self._transport.cancel(self.call_id):
+                self._on_answer(Error(grpc.StatusCode.CANCELLED, ""))
+        return self.cancelled()
+
+    def wait(self) -> T:
+        """Blocks for the result. An interruption, such as Ctrl-C, cancels the call."""
+        left = None if self.deadline is None else self.deadline - time.monotonic() + DEADLINE_GRACE_SECONDS
+        try:
+            self.exception(None if left is None else min(left, threading.TIMEOUT_MAX))
+        except TimeoutError:
+            self._on_answer(unanswered())
+        except BaseException:
+            self.cancel()
+            raise
+        return self.result()
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        """Callbacks run in order on a thread of their own, so they may block and make calls."""
+        if self.done():
+            return super().add_done_callback(fn)
+        if self._callbacks is None:
+            callbacks = self._callbacks = Future()
+            super().add_done_callback(lambda _: _CALLBACK_THREADS.submit(callbacks.set_result, None))
+        return self._callbacks.add_done_callback(lambda _: fn(self))
+
+    def _on_answer(self, answer: Any) -> None:
+        """Only the first answer counts."""
+        if not self._settling.acquire(blocking=False):
+            with contextlib.suppress(CancelledError):
+                self.exception()
+        elif not isinstance(answer, Error):
+            self.set_result(answer)
+        elif (
+            self._is_cancelling
+            and answer.code is grpc.StatusCode.CANCELLED
+            and not self._transport.connection.closed
+        ):
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        else:
+            self.set_exception(answer)
+
+
+class BlockingTransport(Transport):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection, grpc)
+        self.hold, self.drop = self._small.hold, self._small.drop
+        self._sockets = LocalSockets(connection, self._ask_for_endpoint, self._small.wake)
+
+    def close(self) -> None:
+        self.connection.closed = True
+        for channel in self._channels.values():
+            channel.close()
+        self._sockets.close()
+
+    def call(
+        self, request: CallRequest, args: Sequence[Any], finish: Finish[Any], timeout: float | None
+    ) -> Any:
+        connection = self.connection
+        connection.check_open()
+        # A call takes the local socket only if it cannot overtake one on a stream.
+        socket = None if self._small.session.pending or self._large.session.pending else self._sockets.take()
+        call = PendingCall(
+            connection, request, args, finish, timeout, connection.shares_memory or bool(socket)
+        )
+        if socket is None:
+            return self._start(call).wait()
+        if call.packer.following:  # only a stream takes chunks
+            self._sockets.give_back(socket)
+            return self._start(call).wait()
+        try:
+            answer = socket.exchange(call)
+        except BaseException as interruption:
+            try:
+                return self._continue_on_a_stream(call, interruption)
+            finally:
+                socket.close()  # only now, since the coordinator undoes a call that nobody waits for
+        self._sockets.give_back(socket)
+        if isinstance(answer, Error):
+            raise answer
+        return answer
+
+    def submit(
+        self, request: CallRequest, args: Sequence[Any], finish: Finish[T], timeout: float | None
+    ) -> CallFuture[T]:
+        self.connection.check_open()
+        call = PendingCall(self.connection, request, args, finish, timeout, self.connection.shares_memory)
+        call.copy_arguments()
+        return self._start(call)
+
+    def new_outbox(self, reads_files: bool = False) -> tuple[Callable[[Any], None], Any]:
+        outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        return outbox.put, itertools.chain.from_iterable(iter(outbox.get, None))
+
+    def receive(self, stream: Any) -> Any:
+        return next(stream, None)
+
+    def wait(self, answer: Any) -> Any:
+        return answer
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def compute(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+    def spawn(self, steps: Steps[None]) -> Callable[[], Any]:
+        thread = threading.Thread(target=run_blocking, args=[steps], name="fnmesh-stream", daemon=True)
+        thread.start()
+        return thread.join
+
+    def _start(self, call: PendingCall) -> CallFuture[Any]:
+        if call.packer.segments and not self.connection.shares_memory:  # it was meant for the local socket
+            call.packer.unshare(call.frame.call.args)
+        future: CallFuture[Any] = CallFuture(self, call)
+        self._send(call)
+        return future
+
+    def _continue_on_a_stream(self, call: PendingCall, interruption: BaseException) -> Any:
+        """Sends a call that the local socket did not answer. Its id keeps it from running twice."""
+        if not isinstance(interruption, OSError):  # such as Ctrl-C
+            self.cancel(call.call_id)
+            raise interruption
+        if not isinstance(interruption, BlockingIOError):
+            self._sockets.start_afresh()
+        return self._start(call).wait()
+
+    def _ask_for_endpoint(self) -> Any:
+        ask = self._bound("OpenShortcut", "small")
+        return ask.future(OpenShortcutRequest(), metadata=self.connection.metadata)

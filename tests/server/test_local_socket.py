@@ -1,0 +1,109 @@
+"""Blocking calls from the coordinator's own machine skip gRPC, and keep every promise."""
+
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fnmesh
+from fnmesh_protos.transport import local_socket
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, OpenShortcutRequest, ServerFrame
+from tests.faults.proxy import Proxy
+from tests.server.functions import Accounts, move, move_through_gate, register
+from tests.server.support import Server, eventually, refused
+
+
+def has_local_socket(mesh):
+    mesh.run_op("Neg", 1.0)
+    return bool(mesh.transport._sockets._idle)
+
+
+@pytest.fixture
+def near(mesh):
+    eventually(lambda: has_local_socket(mesh))
+    return mesh
+
+
+@pytest.mark.parametrize("size", [0, 100, 70_000, 500_000, 3_000_000])
+def test_tensors_of_every_size_go_there_and_back(near, size):
+    value = np.random.default_rng(size).integers(0, 255, size, np.uint8)
+    words = np.array([value.tobytes(), b""], object)
+    for got, sent in zip(near.run_op("IdentityN", [value, words, value[::2]]), [value, words, value[::2]]):
+        np.testing.assert_array_equal(got, sent)
+    with refused("INVALID_ARGUMENT"):
+        near.run_op("Reshape", value, [7])
+    assert has_local_socket(near)
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_long_call_takes_effect_once_even_if_the_coordinator_stalls(server, near, accounts, gate, stalls):
+    def hold_up():
+        gate.await_arrivals()
+        server.process.send_signal(signal.SIGSTOP if stalls else signal.SIGCONT)
+        time.sleep(2.5)
+        server.process.send_signal(signal.SIGCONT)
+        gate.open()
+
+    function = register(near, move_through_gate, accounts.a, accounts.b, gate.path)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(hold_up)
+        assert function(accounts.a, accounts.b, gate.path) == [1]
+    assert (accounts.read(), gate.arrivals) == ((99, 1), 1)
+
+
+def test_a_long_call_is_answered_through_a_shutdown(gate):
+    with Server() as server, server.connect() as mesh, ThreadPoolExecutor(1) as thread:
+        accounts = Accounts(mesh)
+        eventually(lambda: has_local_socket(mesh))
+        function = register(mesh, move_through_gate, accounts.a, accounts.b, gate.path)
+        call = thread.submit(function, accounts.a, accounts.b, gate.path)
+        gate.await_arrivals()
+        server.process.terminate()
+        time.sleep(2.5)
+        gate.open()
+        assert call.result(30) == [1]
+
+
+def test_it_does_not_overtake_what_was_submitted(near, accounts):
+    submit = accounts.bind(move, np.int64(0))
+    for step in range(1, 50):
+        submit(1)
+        assert accounts.b.read() == step
+
+
+def test_a_client_behind_a_proxy_stays_behind_it(server):
+    with Proxy(server.port) as proxy, fnmesh.connect(proxy.address) as mesh:
+        eventually(lambda: has_local_socket(mesh) or not mesh.transport._sockets._is_possible)
+        assert not has_local_socket(mesh)
+
+
+def answer_to(name, *parts):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(local_socket.address_of(name))
+        connection.sendall(b"".join(parts))
+        try:
+            return connection.recv(1 << 16)
+        except ConnectionResetError:
+            return b""
+
+
+def test_it_needs_the_secret_and_survives_bad_frames(mesh):
+    endpoint = mesh.transport.request("OpenShortcut", OpenShortcutRequest())
+    frame = ClientFrame(call=CallRequest(function="absent")).SerializeToString()
+    assert answer_to(endpoint.name, bytes(32), local_socket.LENGTH.pack(len(frame)), frame) == b""
+    for raw, problem in ((frame, "absent"), (b"\xff" * 9, "not a fnmesh.v1.ClientFrame")):
+        answer = answer_to(endpoint.name, endpoint.secret, local_socket.LENGTH.pack(len(raw)), raw)
+        assert problem in ServerFrame.FromString(answer[local_socket.LENGTH.size :]).failure.message
+
+
+def test_it_refuses_a_tensor_that_is_declared_and_never_sent(mesh):
+    endpoint = mesh.transport.request("OpenShortcut", OpenShortcutRequest())
+    declared = {"chunked": {"dtype": "DT_FLOAT", "shape": [1000], "size": 4000}}
+    call = CallRequest(namespace=mesh.namespace, create_variable={"name": "v"}, args=[declared])
+    raw = ClientFrame(call=call).SerializeToString()
+    answer = answer_to(endpoint.name, endpoint.secret, local_socket.LENGTH.pack(len(raw)), raw)
+    assert "takes no chunks" in ServerFrame.FromString(answer[local_socket.LENGTH.size :]).failure.message
+    assert not mesh.variables

@@ -1,0 +1,28 @@
+"""The only module that touches private members of JAX."""
+
+import logging
+
+import jax
+
+log = logging.getLogger(__name__)
+
+TESTED_VERSION = "0.10"
+
+
+def use_as_compilation_cache(store: object) -> bool:
+    """Has JAX keep compiled code in `store`, for which it has no public way. Returns whether it will."""
+    if jax.__version__.split(".")[:2] != TESTED_VERSION.split("."):
+        log.warning(
+            "compiled code is not kept on disk: that uses private parts of JAX, and is tested with %s, not %s; "
+            "install JAX %s", TESTED_VERSION, jax.__version__, TESTED_VERSION,
+        )  # fmt: skip
+        return False
+    from jax._src import compilation_cache
+
+    vars(compilation_cache)["get_file_cache"] = lambda path: (store, path)
+    return True
+
+
+def silence_plugin_discovery() -> None:
+    """Keeps an installed CUDA plugin from logging a traceback when it finds no GPU."""
+    logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
