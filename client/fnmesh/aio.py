@@ -1,4 +1,4 @@
-"""The asyncio client. It has the blocking one's methods, to be awaited, and cancelling a task cancels its call."""
+"""The asyncio client. It has the blocking one's methods, and cancelling a task cancels its call."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterable
@@ -77,7 +77,7 @@ class Mesh(Asynchronous, BaseMesh[Variable, Function, Model, ParallelDevice]):
         await self.transport.close()
 
     async def snapshot(self, which: Iterable[Variable]) -> AsyncIterator[tuple[str, int, Tensor]]:
-        """Is like the blocking `snapshot`, for `async for`."""
+        """Yields the blocks that the blocking `snapshot` does, for `async for`."""
         stream = self._open_snapshot(which)
         try:
             while (block := await self._next_block(stream)) is not None:

@@ -222,7 +222,7 @@ class BaseMesh(Generic[V, F, M, D]):
         return (yield transport.call(request, args, self._results, timeout))
 
     def submit(self, name: str | Function, *args: Any, timeout: float | None = None, **options: Any) -> Any:
-        """Is like `call`, but returns a future at once. Its `cancel()` also stops a call that is running."""
+        """Starts a call, and returns a future at once. Its `cancel()` also stops a call that is running."""
         request = requests.call_request(transport := self.transport, name, **options)
         return transport.submit(request, args, self._results, timeout)
 

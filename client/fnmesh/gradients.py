@@ -42,7 +42,7 @@ class ValueAndGradient:
 
     @waits
     def derived(self, *args: Any) -> Steps[Any]:
-        """Returns the registered function behind a call. The arguments matter only if `wrt` names variables."""
+        """Returns the registered function behind a call. The arguments matter if `wrt` names variables."""
         positions = tuple(self._position(choice, args) for choice in self._wrt)
         if positions not in self._derived:
             self._derived[positions] = yield from self._function._differentiate(

@@ -19,7 +19,7 @@ _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's name for a r
 
 
 class Mentions(NamedTuple):
-    """The names that a function's nodes mention. None stands for a name that an attribute of the call gives."""
+    """The names that a function's nodes mention. None stands for one that a call's attribute gives."""
 
     callees: set[str]
     resources: set[str | None]

@@ -37,7 +37,7 @@ OnAnswer = Callable[[Any], None]
 
 class Observer(Protocol):
     def on_dispatch(self, call: Call, orders: Sequence[actions.Send]) -> None:
-        """Is shown a call's orders before they leave, and may mark them for profiling."""
+        """Takes a call's orders before they leave, and may mark them for profiling."""
 
     def on_end(self, call: Call, answer: Reply | Error) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The real core, planner and journal format, among fake workers and a fake disk, in an order that a seed picks.
+"""The real core, planner and journal format, among fake workers and a fake disk, in a seeded order.
 
 Whenever the core commits a request, the model runs it. The core's answers, and what the workers and the
 journal hold at the end, must be the model's.

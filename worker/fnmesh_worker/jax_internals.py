@@ -13,8 +13,8 @@ def use_as_compilation_cache(store: object) -> bool:
     """Has JAX keep compiled code in `store`, for which it has no public way. Returns whether it will."""
     if jax.__version__.split(".")[:2] != TESTED_VERSION.split("."):
         log.warning(
-            "compiled code is not kept on disk: that uses private parts of JAX, and is tested with %s, not %s; "
-            "install JAX %s", TESTED_VERSION, jax.__version__, TESTED_VERSION,
+            "compiled code is not kept on disk: that uses private parts of JAX, and is tested with %s, "
+            "not %s; install JAX %s", TESTED_VERSION, jax.__version__, TESTED_VERSION,
         )  # fmt: skip
         return False
     from jax._src import compilation_cache

@@ -47,7 +47,7 @@ class Function(Handle):
 
     @waits
     def explain(self, *args: Any, **options: Any) -> Steps[Plan]:
-        """Returns the plan for a call with these arguments. Variables decide its devices, and tensors its bytes."""
+        """Returns the plan for a call. Its variables decide the devices, and its tensors the bytes."""
         request = requests.call_request(self._transport, self.name, **options)
         given = arguments.spread(request, args) or [None] * len(self.signature.input_arg)
         return requests.explain(self._transport, request, given)

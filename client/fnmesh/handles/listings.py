@@ -15,7 +15,7 @@ class Listing(Mapping[str, T]):
     """Used as a mapping, it blocks. In asyncio code, await it for a dict."""
 
     def __init__(self, mesh: Any, kind: str, handle: Callable[[Any], T]) -> None:
-        """`kind` is "Functions", "Variables" or "Models", and `handle` makes a handle from an entry's info."""
+        """`kind` is "Functions", "Variables" or "Models", and `handle` wraps an entry's info."""
         self._mesh = mesh
         self._kind = kind
         self._handle = handle

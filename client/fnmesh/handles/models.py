@@ -67,7 +67,7 @@ class Signature(Handle):
 
     @waits
     def explain(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Steps[Plan]:
-        """Returns the plan for a call. Inputs may be left out, since they decide only the bytes on its edges."""
+        """Returns the plan for a call. Inputs may be left out, since they decide only its bytes."""
         given = {**dict.fromkeys(self.inputs), **(inputs or {}), **named}
         return requests.explain(self._transport, self._request(list(given)), list(given.values()))
 

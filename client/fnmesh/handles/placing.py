@@ -22,7 +22,7 @@ from fnmesh_protos.v1 import mesh_pb2 as pb
 
 @dataclass(eq=False)
 class NewVariable(Remote):
-    """A variable to create. It has a value, or else a library whose last function gives one on the workers."""
+    """A variable to create, with its value or with a library whose last function computes one."""
 
     name: str
     dtype: DType

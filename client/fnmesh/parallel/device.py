@@ -136,7 +136,7 @@ class ParallelDevice(Handle):
         return (yield self._transport.call(*call, timeout))
 
     def submit(self, function: AnyFunction, *args: Any, timeout: float | None = None, **options: Any) -> Any:
-        """Is like `call`, but returns a future once the function is registered. It can cancel every component."""
+        """Starts a call, and returns a future whose `cancel()` stops every component."""
         call = run_blocking(self._call(self.mesh.blocking, function, args, keep=True, **options))
         return self._transport.submit(*call, timeout)
 

@@ -19,7 +19,7 @@ _Span = ProfileEvents.Span
 
 
 class Profile:
-    """Records every call in the mesh's namespace, whichever client makes it, within `with` or `async with`."""
+    """Records every client's calls in the mesh's namespace, within `with` or `async with`."""
 
     def __init__(self, mesh: Any, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -67,7 +67,7 @@ class Profile:
 
 
 def _events(spans: Sequence[_Span]) -> Iterator[dict[str, Any]]:
-    """Yields the Trace Event format's events: a process for the coordinator and for each worker, and tracks within each."""
+    """Yields Trace Event records: a process for the coordinator and for each worker, and their tracks."""
     by_process: dict[str, list[_Span]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: (span.start_seconds, -span.seconds)):
         by_process[span.process].append(span)
@@ -104,7 +104,7 @@ class _Track:
     unfinished: list[_Span] = field(default_factory=list)  # outermost first
 
     def fit(self, span: _Span) -> int:
-        """Returns 2 if the span belongs inside one of its own call, 1 if the track is free, and 0 if it is not."""
+        """Returns 2 if the span nests in one of its own call, 1 if the track is free, and otherwise 0."""
         start, stop = _nanoseconds(span)
         while self.unfinished and _nanoseconds(self.unfinished[-1])[1] <= start:
             self.unfinished.pop()

@@ -66,7 +66,7 @@ class MeshFunction:
 
     @waits
     def explain(self, *args: Any, **kwargs: Any) -> Steps[Any]:
-        """Returns the plan for a call with these arguments. As a call does, it puts the variables on the mesh."""
+        """Returns the plan for a call. As a call does, it puts the variables on the mesh."""
         trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
         return (yield Function(self._mesh, trace.function.signature).explain(*tensors, *trace.captured))
 

@@ -55,7 +55,7 @@ def is_built_on_mesh(resource: Any) -> bool:
 
 
 class TrackedObjects:
-    """What a scope tracks. It outlives its Scope for as long as any of the objects does, and keeps none alive."""
+    """The objects that a scope tracks. It lasts while the Scope or any object does, and keeps none alive."""
 
     def __init__(self, scope: object, prefix: str) -> None:
         self._scope = weakref.ref(scope)

@@ -47,7 +47,7 @@ def _on_mesh(name: str) -> Callable[..., Any]:
 
 
 def _refusal(message: str) -> Any:
-    """Returns TensorFlow's own kind of error, whose message Keras keeps when it passes one on from a layer."""
+    """Returns TensorFlow's own kind of error, whose message Keras keeps when it passes one on."""
     return tf.errors.FailedPreconditionError(None, None, message)
 
 

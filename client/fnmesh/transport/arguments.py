@@ -58,7 +58,7 @@ def to_value(arg: Any, packer: Packer) -> Value:
 
 
 def to_outline(arg: Any) -> Value:
-    """Encodes an argument of a call that is only planned. A small tensor is sent, as it may decide a shape."""
+    """Encodes an argument of a call that is only planned. A small tensor may decide a shape."""
     if arg is None or isinstance(arg, Remote):
         return Value() if arg is None else arg._as_value()
     array, is_array = _to_array(arg)

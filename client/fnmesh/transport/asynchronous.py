@@ -68,7 +68,7 @@ class AsyncTransport(Asynchronous, Transport):
             task = asyncio.current_task()
             if task is None or task.cancelling():
                 raise
-            # gRPC has cancelled the RPC, as it does when its channel closes, and nobody has cancelled the task.
+            # Nobody cancelled the task, so gRPC cancelled the RPC, as it does when its channel closes.
             empty = grpc.aio.Metadata()
             raise grpc.aio.AioRpcError(grpc.StatusCode.CANCELLED, empty, empty, "", "") from None
 

@@ -29,7 +29,7 @@ _METHODS = {
 
 
 class Transport(abc.ABC):
-    """A handle's way to its coordinator. The asyncio transport returns awaitables where this one would wait."""
+    """A client's way to its coordinator. A method that waits either blocks or returns an awaitable."""
 
     is_async = False
 
@@ -121,7 +121,7 @@ class Transport(abc.ABC):
 
     @waits
     def next_message(self, stream: Any) -> Steps[Any]:
-        """Is like `receive`, for a stream that is not opened again if it fails."""
+        """Waits for the next message of a stream that is not opened again if it fails."""
         try:
             return (yield self.receive(stream))
         except grpc.RpcError as failure:
@@ -143,7 +143,7 @@ class Transport(abc.ABC):
 
 
 class CallStream:
-    """Carries a session over the CallStream RPC, which it opens again with the unanswered calls if it breaks."""
+    """Carries a session over the CallStream RPC, and sends the unanswered calls again if that breaks."""
 
     def __init__(self, transport: Transport, use: str) -> None:
         self.session = Session(transport.connection, self.wake)

@@ -99,7 +99,7 @@ class Session:
             yield ClientFrame(tag=tag, chunk=chunk)
 
     def receive(self, frame: ServerFrame, fill: Callable[[memoryview], None] | None = None) -> None:
-        """Takes a frame. A transport that has the bytes of large results at hand gives `fill` to read them."""
+        """Takes a frame. A transport on which large results follow as raw bytes reads them with `fill`."""
         tag, kind = frame.tag, frame.WhichOneof("content")
         call = self.pending.get(tag)
         if kind == "failure":
@@ -119,7 +119,7 @@ class Session:
         if not download.complete:
             self._downloads[tag] = response, download
         elif call is not None:
-            # The answer comes before its outcome is given up, or a cancel could be told that it had no effect.
+            # The answer comes before the id is settled, or a cancel could be told that it had no effect.
             self._answer(tag, call.finish(response, _results(response, download)))
             if call.sends == 1:  # a second copy may still be on its way
                 for segment in call.packer.segments:

@@ -24,7 +24,7 @@ class FunctionWriter:
             self.definition.arg_attr[position].attr[name].CopyFrom(value)
 
     def declare_outputs(self, source: str, name: str, outputs: Iterable[tuple[str, int]]) -> None:
-        """Says that the node `source` is written as `name`. Each output is an argument of its op, and an index."""
+        """Notes that node `source` is written as `name`. Each output is its op's argument and an index."""
         for position, (arg, index) in enumerate(outputs):
             self._texts.setdefault(Ref(source, position), f"{name}:{arg}:{index}")
 

@@ -66,7 +66,7 @@ class Admission:
         if calls > limits.MAX_CALLS or (
             total > limits.MAX_CALL_BYTES and ticket.size > limits.SMALL_CALL_BYTES
         ):
-            # A refusal says that a call had no effect, so one that is sent again must get through to its outcome.
+            # A refusal says that a call had no effect, so a retry must get through to its outcome.
             is_bounded = calls <= 2 * limits.MAX_CALLS and total <= 2 * limits.MAX_CALL_BYTES
             if not (is_bounded and self._coordinator.knows(ticket.key)):
                 raise self._no_room(ticket)

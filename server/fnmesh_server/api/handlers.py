@@ -91,7 +91,7 @@ async def _abort(context: Any, error: Error) -> NoReturn:
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
-    """Refuses a request without the token before reading it. Health checks stay open: probes send no token."""
+    """Refuses a request without the token before reading it. Health checks need none."""
 
     def __init__(self, token: str) -> None:
         ((self._header, expected),) = rpc.credentials(token)

@@ -1,4 +1,4 @@
-"""The coordinator's side of the call protocol, without I/O. The gRPC stream and the local socket both use it."""
+"""The coordinator's side of the call protocol, without I/O. gRPC and the local socket both use it."""
 
 import functools
 from collections.abc import Callable
@@ -79,7 +79,7 @@ class Session:
             self._refuse(tag, as_error(exception))
 
     def expire_uploads(self, waited: float) -> None:
-        """Refuses the uploads that are past their deadlines, or have stalled. It has read for `waited` more."""
+        """Counts `waited` more seconds, and refuses the uploads that have stalled or run out of time."""
         self._stalled_seconds += waited
         for tag in list(self.uploads):
             deadline = self._calls[tag].ticket.deadline

@@ -50,7 +50,7 @@ async def _release(function: Callable[..., None], *args: Any) -> None:
 
 
 class RayProcess:
-    """Each process of a worker is a new actor. Ray does not restart one, since it could not reload the worker."""
+    """One process of a worker, in an actor of its own. Ray never restarts it: it could not reload it."""
 
     def __init__(
         self, actor_class: Any, settings: WorkerSettings, secret: bytes, tls_files: Mapping[str, bytes]

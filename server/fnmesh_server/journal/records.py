@@ -64,7 +64,7 @@ def encode(change: Change) -> Iterator[journal.Change]:
 
 
 def read_changes(stored: Journal) -> Iterator[Change]:
-    """Yields the changes that rebuild the catalog. The values stay in the journal until their workers join."""
+    """Yields the changes that rebuild the catalog. Values stay in the journal until their workers join."""
 
     def read(kind: str) -> Iterator[tuple[bytes, list[Portable]]]:
         return (unpack(stored.read(stored.records(key)[0])) for key in stored.keys(f"{kind}/"))

@@ -70,7 +70,7 @@ def signature(model: Model, called: ModelSignature) -> GraphSource:
 
 
 def with_remote_tensors(source: GraphSource, positions: tuple[int, ...], keep: bool) -> GraphSource:
-    """Adapts a graph whose arguments at `positions` are on the workers. With `keep`, its results stay there."""
+    """Adapts a graph whose arguments at `positions` are on the workers. With `keep`, results stay there."""
 
     def adapt(graph: Graph) -> Graph:
         graph = remote.read_args(graph, positions)

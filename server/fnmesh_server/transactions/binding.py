@@ -20,6 +20,8 @@ from fnmesh_server.transactions.invocations import Invocation
 from fnmesh_server.transactions.locks import Claims
 from fnmesh_server.transactions.operations import Operation
 
+_ANY_WEIGHT_BYTES = 1 << 20
+
 
 class Location(NamedTuple):
     """The resources of a call with each sharded one spread out, and the plan for where they lie."""
@@ -133,6 +135,9 @@ class Binder:
         if isinstance(operation, operations.MoveResource):
             # A resource keeps its number when it moves, so that its values in the journal still hold.
             numbers = [numbers[keys.index(operation.resource.key)]] * len(keys)
+        if invocation.source.is_model and len({home.device for home in homes}) == 1:
+            # Nothing has to cross devices, so a model can be planned before its weights have arrived.
+            homes = [Home(home.device, _ANY_WEIGHT_BYTES) for home in homes]
         placement = Placement(with_size_classes(homes), tuple(layouts), topology, invocation.strict)
         location = Location(keys, numbers, self._plans.plan(program, placement))
         binding.latest = (state, location) if all_exist else None

@@ -121,7 +121,7 @@ class Core:
         self._wake(self._locks.acquire(call, claims))
 
     def join(self, key: CallKey, waiter: Waiter, request: Request | None = None) -> bool:
-        """Has a request that was sent again wait for the first, or answers it. Returns False for a new key."""
+        """Has a retry wait for the first request, or gives it the outcome. Returns False for a new key."""
         if (call := self._by_key.get(key)) is not None:
             call.waiters[waiter], self._by_waiter[waiter] = request, call
         elif (outcome := self._catalog.outcomes.find(key)) is not None:
@@ -140,7 +140,7 @@ class Core:
             self.fail(call, Error(*CANCELLED))
 
     def cancel(self, key: CallKey, waiter: Waiter) -> None:
-        """Answers whether the request has had no effect. If so, its key is barred: a copy may be on its way."""
+        """Answers whether the request has had no effect. If so, any later copy of it is refused too."""
         call = self._by_key.get(key)
         if call is not None and call.phase is Phase.COMMITTING:
             call.cancellers = [*call.cancellers, waiter]
@@ -267,7 +267,7 @@ class Core:
             self._end(call, error)
 
     def tick(self, heard_from: Container[str]) -> None:
-        """A second has passed. Silence is counted in ticks, so a coordinator that was paused blames nobody."""
+        """A second has passed. Silence is counted in ticks, so a paused coordinator blames no worker."""
         oldest = Message(oldest_attempt=next(iter(self._by_attempt), self._next_attempt))
         for worker in self._membership.connected():
             worker.silent_seconds = 0 if worker.name in heard_from else worker.silent_seconds + 1

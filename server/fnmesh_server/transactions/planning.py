@@ -17,7 +17,7 @@ from fnmesh_server.transactions.operations import Goal
 
 
 class CallPlanner:
-    """Fills in the planning fields of a call. Each step is kept, so it can go on after waiting for a build."""
+    """Fills in the planning fields of a call. It can go on from wherever it had to wait for a build."""
 
     def __init__(self, catalog: Catalog, membership: Membership, plans: PlanCache) -> None:
         self._catalog = catalog

@@ -25,7 +25,7 @@ from fnmesh_storage.saved_model import OBJECT_GRAPH_KEY
 
 
 class _PrefixLock(NamedTuple):
-    """Is held by whoever uses a checkpoint's files, since a save removes those of the checkpoint before it."""
+    """The lock on a checkpoint's files. A save removes those of the checkpoint before it."""
 
     folder: Location
     prefix: str

@@ -105,9 +105,10 @@ class ModelLoader:
 
     @contextlib.asynccontextmanager
     async def _planning_meanwhile(self, model: Model, homes: Sequence[str]) -> AsyncIterator[None]:
-        """Builds the program while the weights travel. An error comes up again when the model is warmed up."""
+        """Plans the model while its weights travel. An error comes up again when it is warmed up."""
+        call = without_inputs(model, model.main_signature)._replace(home=homes[0] if homes else "")
         planning = self._coordinator.start(
-            Request(without_inputs(model, model.main_signature), goal=Goal.PROGRAM)
+            Request(call, goal=Goal.PLAN if len(set(homes)) < 2 else Goal.PROGRAM)
         )
         try:
             yield
@@ -115,7 +116,7 @@ class ModelLoader:
             planning.cancel()
 
     async def _homes(self, saved: SavedModel, model: Model, restores: Sequence[_Restore]) -> list[str]:
-        """Chooses a worker for each variable. A model that must be spread is cut to suit its main signature."""
+        """Chooses a worker for each variable. A model that is spread is cut to suit its main signature."""
         sizes: Counter[str] = Counter()
         outlines = {}
         for restore in restores:

@@ -78,7 +78,7 @@ def _groups_in_use(
     sizes: Sequence[int],
     input_bytes: Sequence[Sequence[int]],
 ) -> tuple[list[list[str]], list[int]]:
-    """Returns the groups, and the cost of a cut before each. `names` and `sizes` describe the graph's resources."""
+    """Returns the groups, and the cost of a cut before each. `names` and `sizes` are the resources'."""
     order = [names[i] for i in partition.in_order_of_use(graph, len(names))]
     pairs = [(names[a], names[b]) for a, b in partition.slots(graph, sizes, input_bytes)]
     groups, positions = _groups(new, order, pairs), {name: i for i, name in enumerate(names)}

@@ -29,7 +29,7 @@ class _Part:
 
 
 def parts_of(catalog: Catalog, scope: Scope, saved: Sequence[TensorSlice]) -> dict[ResourceKey, _Part]:
-    """Cuts the saved tensors into shards. A variable keeps its own, and a new one gets those it was saved with."""
+    """Cuts each saved tensor into the shards of its variable, or for a new one, those it was saved with."""
     parts = {}
     for tensor in saved:
         check_name("variable", tensor.key)

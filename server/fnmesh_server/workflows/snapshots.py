@@ -75,8 +75,8 @@ async def _unless_stalled(sending: Awaitable[None], delays_others: Callable[[], 
             if stalled_seconds >= limits.SNAPSHOT_STALL_SECONDS and delays_others():
                 raise Error(
                     StatusCode.ABORTED,
-                    f"the snapshot took no block for {stalled_seconds} seconds while other calls waited for its "
-                    "variables; take the blocks without pausing, or use save",
+                    f"the snapshot took no block for {stalled_seconds} seconds while other calls waited "
+                    "for its variables; take the blocks without pausing, or use save",
                 )
         task.result()
     finally:

@@ -36,7 +36,7 @@ _MAX_CALLS_IN_FLIGHT = 64
 
 
 class StagingLock(NamedTuple):
-    """Is held while a scope is being filled. A drain leaves the scope's resources where they are until then."""
+    """The lock that is held while a scope is filled. A drain leaves the scope alone until it is free."""
 
     scope: Scope
 

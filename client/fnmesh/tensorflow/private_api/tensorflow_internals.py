@@ -100,7 +100,7 @@ class ValuelessVariable(resource_variable_ops.BaseResourceVariable):  # type: ig
         raise NotImplementedError
 
     def unsaved_entries(self) -> list[tuple[Any, Any]] | None:
-        """Returns a list to which a save adds the variable's entry in place of writing it, if there is one."""
+        """Returns the list, if any, to which a save adds the variable's entry in place of writing it."""
         raise NotImplementedError
 
     def own_value(self) -> None:
