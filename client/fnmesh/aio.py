@@ -38,7 +38,7 @@ class ParallelDevice(Asynchronous, parallel.ParallelDevice):
 
 
 class Mesh(Asynchronous, BaseMesh[Variable, Function, Model, ParallelDevice]):
-    """Await it, or enter it with `async with`, before using it."""
+    """The asyncio client of one namespace. Await it, or enter it with `async with`, before using it."""
 
     _variable, _function, _model, _parallel_device = Variable, Function, Model, ParallelDevice
 

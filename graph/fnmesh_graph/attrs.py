@@ -43,12 +43,12 @@ class Callee:
 
 
 def functions_in(value: AttrValue) -> Sequence[NameAttrList]:
-    """The functions that a value names: one, a list of them, or none."""
+    """Returns the functions that a value names: one, a list of them, or none."""
     return [value.func] if value.HasField("func") else value.list.func
 
 
 def as_bytes(text: str) -> bytes:
-    """The exact bytes of a string attribute, which need not be UTF-8."""
+    """Returns the exact bytes of a string attribute, which need not be UTF-8."""
     return text.encode(errors="surrogateescape")
 
 

@@ -18,12 +18,12 @@ Bindings: TypeAlias = Mapping[str, AttrValue]
 
 
 def source_name(text: str) -> str:
-    """The node or argument in an input such as `^a` or `a:out:0`."""
+    """Returns the node or argument in an input such as `^a` or `a:out:0`."""
     return text.removeprefix("^").partition(":")[0]
 
 
 def live_nodes(definition: FunctionDef) -> list[NodeDef]:
-    """The nodes that the results and control results need, each after its inputs."""
+    """Returns the nodes that the results and control results need, each after its inputs."""
     try:
         return _live_nodes(definition)
     except Error as error:
@@ -82,7 +82,7 @@ def bind_attrs(signature: OpDef, given: Bindings) -> Bindings:
 
 
 def read(definition: FunctionDef, given: Bindings, lookup: Lookup) -> Graph:
-    """The graph of a function, for given values of its attributes.
+    """Returns the graph of a function, for given values of its attributes.
 
     A node whose op is a function becomes a StatefulPartitionedCall with the attribute `direct`.
     """
@@ -214,7 +214,7 @@ class _Reader:
         return copy
 
     def _refs(self, text: str) -> list[Ref]:
-        """The tensors in `arg`, `arg:index`, `node:output` or `node:output:index`."""
+        """Returns the tensors in `arg`, `arg:index`, `node:output` or `node:output:index`."""
         name, _, index = text.partition(":")
         if name in self._args:
             return [self._args[name][i] for i in _select(range(len(self._args[name])), index, text)]
@@ -245,7 +245,7 @@ def _select(slots: range, index: str, text: str) -> range:
 
 
 def declared_shape(definition: FunctionDef, index: int) -> tensors.Shape:
-    """The shape with which an argument was traced, as far as it is known."""
+    """Returns the shape with which an argument was traced, as far as it is known."""
     shapes: Sequence[TensorShapeProto] = ()
     if index in definition.arg_attr and "_output_shapes" in definition.arg_attr[index].attr:
         shapes = definition.arg_attr[index].attr["_output_shapes"].list.shape
@@ -255,12 +255,12 @@ def declared_shape(definition: FunctionDef, index: int) -> tensors.Shape:
 
 
 def flag(definition: FunctionDef, name: str) -> bool:
-    """A boolean attribute of the function, such as `_noinline`."""
+    """Returns a boolean attribute of the function, such as `_noinline`."""
     return name in definition.attr and definition.attr[name].b
 
 
 def callees(node: NodeDef) -> Iterator[str]:
-    """The functions that a node names."""
+    """Yields the functions that a node names."""
     if not signatures.is_op(node.op):
         yield node.op
     for name, value in node.attr.items():

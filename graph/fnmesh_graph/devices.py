@@ -66,12 +66,12 @@ def worker_name(task: int) -> str:
 
 
 def worker_of(device: str) -> str:
-    """The worker in a full device name."""
+    """Returns the worker in a full device name."""
     return device.rpartition("/")[0]
 
 
 def merge(outer: str, inner: str) -> str:
-    """A request inside another: the inner one wins, part by part."""
+    """Returns a request inside another: the inner one wins, part by part."""
     if not outer or not inner:
         return inner or outer
     return str(DeviceSpec(*(a if b is None else b for a, b in zip(parse(outer), parse(inner)))))  # type: ignore[arg-type]
@@ -84,7 +84,9 @@ def matching(
     strict: bool = False,
     replacements: Mapping[int, int] | None = None,
 ) -> list[str]:
-    """The devices that meet a request. Unless strict, a type or index that is absent is let go.
+    """Returns the devices that meet a request.
+
+    Unless it is strict, a type or index that is absent is ignored.
 
     `replacements` maps each task that was drained to the task that took its place.
     """

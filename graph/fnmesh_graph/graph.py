@@ -37,7 +37,7 @@ class Origin(NamedTuple):
 
 
 class Variation(enum.IntEnum):
-    """Why a node's shapes can differ from one call to the next."""
+    """The reason why a node's shapes can differ from one call to the next."""
 
     NONE = 0
     ARGUMENTS = 1  # the function leaves the size of an argument open
@@ -103,7 +103,7 @@ class Graph:
         return types
 
     def declarations(self) -> Mapping[Ref, Arg]:
-        """The arguments, and what is declared of each output that has a known rank."""
+        """Returns the arguments, and what is declared of each output that has a known rank."""
         found = {Ref(arg.name): arg for arg in self.args}
         for node in self.nodes:
             if node.op == "Const":
@@ -121,12 +121,12 @@ class Graph:
         return tuple(types[ref] for ref in self.results)
 
     def walk(self) -> Iterator[Node]:
-        """Every node, those in nested bodies included."""
+        """Yields every node, those in nested bodies included."""
         for node in self.nodes:
             yield node
             for body in node.bodies:
                 yield from body.walk()
 
     def passes_through(self, index: int) -> bool:
-        """For a loop's body: whether one of its values never changes."""
+        """Returns whether one of the values of a loop's body never changes."""
         return self.results[index] == Ref(self.args[index].name)

@@ -85,7 +85,7 @@ class Library:
         has_kernel: Callable[[str], bool],
         debug_info: Mapping[str, GraphDebugInfo] | None = None,
     ) -> dict[str, Entry]:
-        """The entries that adding a whole library changes. Any conflict refuses all of it."""
+        """Returns the entries that adding a whole library changes. Any conflict refuses all of it."""
         changed: dict[str, Entry] = {}
         new = []
         for definition in library.function:
@@ -204,7 +204,10 @@ def _exists(name: str, lookup: Lookup) -> bool:
 
 
 def equivalent(a: FunctionDef, b: FunctionDef) -> bool:
-    """Equality as TensorFlow has it: node order, `arg_attr` and node attributes that start with `_` aside."""
+    """Returns whether TensorFlow takes two functions for equal.
+
+    It ignores node order, `arg_attr`, and node attributes that start with `_`.
+    """
     return a == b or _essence(a) == _essence(b)
 
 

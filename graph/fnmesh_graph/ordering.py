@@ -16,7 +16,7 @@ class Cycle(Exception):
 
 
 def topological(sources: Sequence[Sequence[int]]) -> Sequence[int]:
-    """Every position after its `sources`, and otherwise in ascending order. Raises `Cycle`."""
+    """Returns every position after its `sources`, and otherwise in ascending order. Raises `Cycle`."""
     if all(source < position for position, needed in enumerate(sources) for source in needed):
         return range(len(sources))
     users: list[list[int]] = [[] for _ in sources]

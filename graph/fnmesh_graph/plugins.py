@@ -77,7 +77,7 @@ def on_worker(step: Callable[[], None]) -> Callable[[], None]:
 
 
 def make_node(name: str, op: str, *inputs: Ref, **attrs: Any) -> Node:
-    """A node with its op's defaults for the attributes that are not given."""
+    """Returns a node with its op's defaults for the attributes that are not given."""
     signature = signatures.signature(op)
     kinds = {attr.name: attr.type for attr in signature.attr}
     if unknown := attrs.keys() - kinds.keys():
@@ -149,7 +149,10 @@ def _expand(graph: Graph) -> Graph:
 
 
 def _expand_node(node: Node, types: dict[Ref, DType]) -> list[Node]:
-    """The new nodes run where the old one would have, and their errors name it."""
+    """Replaces a node by its expansion.
+
+    The new nodes run where the old one would have, and their errors name it.
+    """
     args = tuple(Arg(f"input:{i}", types[ref]) for i, ref in enumerate(node.inputs))
     parts = list(EXPANSIONS[node.op](replace(node, inputs=tuple(Ref(arg.name) for arg in args))))
     verify(Graph(args, tuple(parts), ()))

@@ -12,7 +12,10 @@ _encode_shape = functools.lru_cache(1024)(tensors.shape_to_proto)
 
 
 def encode(graph: Graph) -> list[link_pb2.Graph]:
-    """The graph's bodies and then itself. Protobuf limits how deeply messages nest, so the list is flat."""
+    """Returns the graph's bodies and then itself.
+
+    Protobuf limits how deeply messages nest, so the list is flat.
+    """
     encoded: list[link_pb2.Graph] = []
 
     def add(graph: Graph) -> int:

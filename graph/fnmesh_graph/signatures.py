@@ -48,7 +48,7 @@ def declare(op: str, text: str) -> None:
 
 
 def resolve_attrs(op: OpDef, given: Mapping[str, AttrValue]) -> dict[str, Any]:
-    """Every attribute of the signature, decoded and checked, with defaults filled in."""
+    """Returns every attribute of the signature, decoded and checked, with defaults filled in."""
     resolved = {}
     for attr in op.attr:
         if attr.name in given:
@@ -90,7 +90,7 @@ def is_list(arg: OpDef.ArgDef) -> bool:
 
 
 def arg_dtypes(arg: OpDef.ArgDef, attrs: Attrs) -> tuple[DType, ...]:
-    """The dtype of each tensor that one argument stands for."""
+    """Returns the dtype of each tensor that one argument stands for."""
     for name, kind in ((arg.type_list_attr, tuple), (arg.type_attr, np.dtype), (arg.number_attr, int)):
         if name and not isinstance(attrs.get(name), kind):
             raise invalid(f"argument {arg.name!r} needs the attribute {name!r}; declare it in the signature")
@@ -108,7 +108,7 @@ def flat_dtypes(args: Iterable[OpDef.ArgDef], attrs: Attrs) -> tuple[DType, ...]
 
 
 def arg_ranges(args: Iterable[OpDef.ArgDef], attrs: Attrs) -> dict[str, range]:
-    """Where each argument's tensors lie among all the inputs, or all the outputs."""
+    """Returns where each argument's tensors lie among all the inputs, or all the outputs."""
     ranges, start = {}, 0
     for arg in args:
         ranges[arg.name] = range(start, start + len(arg_dtypes(arg, attrs)))

@@ -11,7 +11,7 @@ ALIGNMENT = 64
 
 
 def allocate(size: int) -> Tensor:
-    """Uninitialised bytes, aligned."""
+    """Returns uninitialised bytes, aligned."""
     raw = np.empty(size + ALIGNMENT, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT
     return raw[start : start + size]

@@ -42,7 +42,7 @@ _NAMES = {STRING: "string", RESOURCE: "resource", VARIANT: "variant"}
 
 
 def from_enum(number: int) -> DType:
-    """The dtype for a DataType. A TensorFlow 1 reference type stands for the type of its value."""
+    """Returns the dtype for a DataType. A TensorFlow 1 reference type stands for the type of its value."""
     dtype = _DTYPES.get(number - _REF_OFFSET if number > _REF_OFFSET else number)
     if dtype is not None:
         return dtype
@@ -65,7 +65,7 @@ def name(dtype: DType) -> str:
 
 
 def is_numeric(dtype: DType) -> bool:
-    """Whether XLA can hold the dtype: numbers and bools."""
+    """Returns whether XLA can hold the dtype: numbers and bools."""
     return dtype not in _NAMES
 
 

@@ -13,7 +13,10 @@ _BLOCK = 1 << 16
 
 
 def delimited(number: int, parts: Sequence[Buffer]) -> list[Buffer]:
-    """A field that holds bytes, a message or packed numbers. Each of its parts must be a buffer of bytes."""
+    """Returns a field that holds bytes, a message or packed numbers.
+
+    Each of its parts must be a buffer of bytes.
+    """
     return [_varint(number << 3 | _LENGTH_DELIMITED) + _varint(sum(map(len, parts))), *parts]
 
 
@@ -23,7 +26,7 @@ def _varint(value: int) -> bytes:
 
 
 def varints(integers: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """The bytes of a vector of integers, seven bits to each. A negative one takes ten."""
+    """Returns the bytes of a vector of integers, seven bits to each. A negative one takes ten."""
     blocks = []
     for start in range(0, len(integers), _BLOCK):
         values = integers[start : start + _BLOCK].astype(np.uint64)

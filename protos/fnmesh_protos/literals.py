@@ -14,7 +14,7 @@ _DEFAULTS = {"i": np.int32, "f": np.float32, "c": np.complex64}
 
 
 def to_array(value: Any) -> Tensor:
-    """An array, or anything that NumPy makes one of, as a tensor. Text becomes UTF-8 bytes."""
+    """Returns an array, or anything that NumPy makes one of, as a tensor. Text becomes UTF-8 bytes."""
     try:
         array: Tensor = np.asarray(value)
         if array.dtype.kind in "OSUT":
@@ -61,6 +61,6 @@ def convert(array: Tensor, dtype: DType) -> Tensor:
 
 
 def with_default_dtype(array: Tensor) -> Tensor:
-    """As TensorFlow chooses: float32, and int32 unless that is too narrow."""
+    """Gives numbers the dtype that TensorFlow would: float32, and int32 unless that is too narrow."""
     narrow = array.astype(_DEFAULTS.get(array.dtype.kind, array.dtype))
     return array if array.dtype.kind == "i" and (narrow != array).any() else narrow

@@ -18,7 +18,7 @@ _BARE_WORD = re.compile(r"[\w./:+-]+", re.ASCII)
 
 
 def configure(settings: ServerSettings | WorkerSettings, process_name: str) -> None:
-    """`process_name` is "coordinator" or "worker"."""
+    """Sets up the process's log. `process_name` is "coordinator" or "worker"."""
     handler = logging.StreamHandler()
     handler.setFormatter(_json(process_name) if settings.log_format == "json" else _Text(process_name))
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]

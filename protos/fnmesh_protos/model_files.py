@@ -31,7 +31,7 @@ class Listing(Protocol):
 
 
 def files_to_upload(path: str | os.PathLike[str]) -> list[str]:
-    """The files that serving the model at `path` needs, relative to it, with forward slashes.
+    """Returns the files that serving the model at `path` needs, relative to it, with forward slashes.
 
     Of a folder of versions, only the newest version's files are listed.
     """
@@ -61,12 +61,12 @@ def is_url(source: str) -> bool:
 
 
 def is_model_file(name: str) -> bool:
-    """Whether a file is one that people take for a model, though only a folder is one."""
+    """Returns whether a file is one that people take for a model, though only a folder is one."""
     return name.lower() in GRAPH_FILES or name.lower().endswith(_KERAS_SUFFIXES)
 
 
 def name_and_version(source: str) -> tuple[str, int | None]:
-    """What a path or URL suggests: `models/ranker/3` is version 3 of `ranker`."""
+    """Returns what a path or URL suggests: `models/ranker/3` is version 3 of `ranker`."""
     above, _, last = source.rstrip("/").rpartition("/")
     if _VERSION.fullmatch(last) and (name := above.rpartition("/")[2]):
         return name, int(last)
@@ -74,7 +74,9 @@ def name_and_version(source: str) -> tuple[str, int | None]:
 
 
 def find_graph_file(folder: Listing, label: str) -> str:
-    """The relative name of the graph file in a model's folder, or in the newest of its numbered versions."""
+    """Returns the relative name of the graph file in a model's folder, or in the newest of its numbered
+    versions.
+    """
     if graph := _graph_file(folder):
         return graph
     names = folder.names()
@@ -95,7 +97,7 @@ def refuse_lfs_pointer(label: str, head: bytes) -> None:
 
 
 def explain_file(label: str, head: bytes) -> Error:
-    """The error for a single file that was given in place of a model's folder."""
+    """Returns the error for a single file that was given in place of a model's folder."""
     name = label.rpartition("/")[2].lower()
     if head.startswith(_LFS_POINTER):
         return _lfs_pointer(label)

@@ -19,7 +19,7 @@ FAILURE_PREFIX = "failed with "
 
 
 def module_command(module: str, *args: str) -> list[str]:
-    """The command line that runs one of the servers' modules."""
+    """Returns the command line that runs one of the servers' modules."""
     if importlib.util.find_spec(module.partition(".")[0]) is None:
         raise failed_precondition(
             "this needs fnmesh's servers, and only fnmesh-client is installed; uninstall that and install "
@@ -77,7 +77,7 @@ class ServerSettings(_Settings):
     cache_seconds: float | None = None
 
     def shared(self) -> dict[str, Any]:
-        """What the coordinator passes on to the workers that it starts."""
+        """Returns what the coordinator passes on to the workers that it starts."""
         common = (field.name for field in dataclasses.fields(_Settings))
         return {name: getattr(self, name) for name in common if name != "parent"}
 

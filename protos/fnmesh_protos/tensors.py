@@ -46,14 +46,14 @@ def shape_to_proto(shape: Sequence[int] | None) -> TensorShapeProto:
 
 
 def fits(shape: Sequence[int], pattern: Shape) -> bool:
-    """Whether a full shape is one of those that a partly known shape allows."""
+    """Returns whether a full shape is one of those that a partly known shape allows."""
     return pattern is None or (
         len(shape) == len(pattern) and all(want < 0 or want == size for size, want in zip(shape, pattern))
     )
 
 
 def is_open(shape: Shape) -> bool:
-    """Whether a shape leaves its rank or a size unknown."""
+    """Returns whether a shape leaves its rank or a size unknown."""
     return shape is None or any(size < 0 for size in shape)
 
 
@@ -62,7 +62,7 @@ def describe_shape(shape: Sequence[int] | None) -> str:
 
 
 def count_elements(shape: Sequence[int] | None) -> int:
-    """The size of a shape that came from outside, which must be full and one that NumPy can hold."""
+    """Returns the size of a shape that came from outside, which must be full and one that NumPy can hold."""
     if shape is None or any(size < 0 for size in shape):
         raise invalid(f"a tensor has the shape {describe_shape(shape)}; give the size of every dimension")
     if len(shape) > MAX_RANK:
@@ -73,14 +73,14 @@ def count_elements(shape: Sequence[int] | None) -> int:
 
 
 def strings(items: Sequence[bytes], shape: Sequence[int] | None = None) -> Tensor:
-    """A string tensor. NumPy's own string dtypes would drop trailing NULs."""
+    """Returns a string tensor. NumPy's own string dtypes would drop trailing NULs."""
     array = np.empty(len(items), STRING)
     array[:] = items
     return array if shape is None else array.reshape(shape)
 
 
 def declared(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
-    """The dtype and shape of a tensor, checked without making it."""
+    """Returns the dtype and shape of a tensor, checked without making it."""
     shape = shape_from_proto(proto.tensor_shape)
     dtype, count = _checked(proto.dtype, shape)
     size = count * dtype.itemsize
@@ -129,7 +129,7 @@ def to_proto(array: Tensor, *, listed: bool = False) -> TensorProto:
 
 
 def fill_proto(proto: TensorProto, array: Tensor, listed: bool = False) -> TensorProto:
-    """As `to_proto`, into a part of a larger message, which saves a copy."""
+    """Encodes a tensor as `to_proto` does, but into a part of a larger message, which saves a copy."""
     proto.MergeFromString(_header(array.dtype, array.shape))
     if array.dtype == STRING:
         proto.string_val.extend(array.flat)
@@ -141,14 +141,17 @@ def fill_proto(proto: TensorProto, array: Tensor, listed: bool = False) -> Tenso
 
 
 def serialize_listed(array: Tensor) -> list[Buffer]:
-    """The bytes of `to_proto(array, listed=True)`, in parts. Numbers are not copied into a message first."""
+    """Returns the bytes of `to_proto(array, listed=True)`, in parts.
+
+    Numbers are not copied into a message first.
+    """
     if array.dtype == STRING:
         return [to_proto(array).SerializeToString()]
     return [_header(array.dtype, array.shape), *_packed_values(array)]
 
 
 def _packed_values(array: Tensor) -> list[Buffer]:
-    """A tensor's numbers as the packed field that lists them."""
+    """Returns a tensor's numbers as the packed field that lists them."""
     field, _ = _LISTS.get(array.dtype.name, ("int_val", np.int32))
     flat = np.ascontiguousarray(array).reshape(-1)
     if field == "half_val":

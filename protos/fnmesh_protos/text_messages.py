@@ -34,7 +34,7 @@ def parse(text: str, message: Message, **options: Any) -> None:
 
 
 def _check_depth(message: Message, left: int) -> None:
-    """The parser has a limit of its own only from protobuf 7.35."""
+    """Refuses text that nests too deeply. The parser has a limit of its own only from protobuf 7.35."""
     if left <= 0:
         raise RecursionError
     for field, value in message.ListFields():

@@ -12,7 +12,7 @@ _SWITCH_SECONDS = 0.0002
 
 
 def tune_process() -> None:
-    """Call it after the imports, whose objects are then never collected."""
+    """Tunes the process for serving. Call it after the imports, whose objects are then never collected."""
     buffers.keep_freed_memory()
     gc.freeze()
     gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)

@@ -191,7 +191,10 @@ class Coordinator:
                 self._supervisor.restart(worker)
 
     def _on_action_failed(self, action: actions.Action, error: Error) -> None:
-        """Whatever went wrong, the call must be answered and give up its locks."""
+        """Tells the core that an action could not be performed.
+
+        Whatever went wrong, the call must be answered and give up its locks.
+        """
         match action:
             case actions.Dispatch(call):
                 self._core.fail(call, error)

@@ -233,7 +233,10 @@ async def _listen_for_workers(settings: ServerSettings, folder: str, links: Work
 
 
 def _access(settings: ServerSettings) -> Access:
-    """Only its own user can reach a private mesh, so that one may use any path that the user can."""
+    """Returns the files that the coordinator may use.
+
+    Only its own user can reach a private mesh, so that one may use any path that the user can.
+    """
     given: dict[str, Any] = {
         "block_size": settings.cache_block_bytes,
         "max_bytes": settings.cache_bytes,

@@ -60,7 +60,7 @@ Change: TypeAlias = Put | Append | Delete
 
 
 class Journal:
-    """For one thread at a time."""
+    """An open state folder. Only one thread at a time may use it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -105,7 +105,7 @@ class Journal:
             )
 
     def size(self) -> int:
-        """The bytes of its database and log. Any thread may ask."""
+        """Returns the bytes of its database and log. Any thread may ask."""
         total = 0
         for name in ("journal.db", "journal.db-wal"):
             with suppress(OSError):
@@ -128,7 +128,7 @@ class Journal:
             ]
 
     def read(self, position: int) -> Tensor:
-        """A record's bytes, aligned."""
+        """Returns a record's bytes, aligned."""
         query = "SELECT key, start, size, checksum, data FROM pieces WHERE id = ?"
         with self._reading():
             record, filled = None, 0
@@ -202,7 +202,7 @@ class Journal:
         self._make_reserve()
 
     def _try_batch(self, changes: Sequence[Change], max_pages: int | None = None) -> bool:
-        """False if there is no room for it."""
+        """Writes a batch, and returns False if there is no room for it."""
         db, checksums = self._connection, self._checksums
         try:
             db.execute("BEGIN")
@@ -250,7 +250,7 @@ class Journal:
         self._make_reserve()
 
     def _make_reserve(self) -> None:
-        """As far as the disk and the system allow."""
+        """Sets room aside for a full disk, as far as the disk and the system allow."""
         with suppress(OSError), open(self._folder / "reserve", "ab", opener=_open_privately) as reserve:
             if allocate := getattr(os, "posix_fallocate", None):
                 allocate(reserve.fileno(), 0, _LOG_BYTES)

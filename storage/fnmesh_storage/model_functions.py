@@ -33,7 +33,10 @@ def function_name(signature: str) -> str:
 
 
 def cut_model(model: SavedModel) -> ModelFunctions:
-    """A signature's function takes and returns tensors in the order that `flatten` gives."""
+    """Cuts a SavedModel into functions.
+
+    A signature's function takes and returns tensors in the order that `flatten` gives.
+    """
     if not model.signatures:
         raise not_found(
             f"the model in {model.folder.label} has no signatures, so nothing in it can be called; "
@@ -66,7 +69,10 @@ def cut_model(model: SavedModel) -> ModelFunctions:
 
 
 def flatten(infos: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
-    """The dense tensors, sorted by key. Those of a sparse or ragged `x` are `x/values`, `x/0` and so on."""
+    """Returns the dense tensors, sorted by key.
+
+    Those of a sparse or ragged `x` are `x/values`, `x/0` and so on.
+    """
     return {name: part for key in sorted(infos) for name, part in _dense_parts(key, infos[key])}
 
 

@@ -27,16 +27,19 @@ class Device:
     has_siblings: bool = False
 
     def put(self, array: Any) -> Any:
-        """The array on this device. A GPU is waited for, so that running out of its memory fails here."""
+        """Returns the array on this device.
+
+        A GPU is waited for, so that running out of its memory fails here.
+        """
         placed = jax.device_put(array, self.handle)
         return placed.block_until_ready() if self.is_gpu else placed
 
     def is_foreign(self, value: Any) -> bool:
-        """Whether a value lies on another of the worker's devices."""
+        """Returns whether a value lies on another of the worker's devices."""
         return isinstance(value, jax.Array) and value.device != self.handle
 
     def as_default(self) -> Any:
-        """A context in which JAX compiles for this device, and makes new arrays on it."""
+        """Returns a context in which JAX compiles for this device, and makes new arrays on it."""
         return jax.default_device(self.handle)
 
 
@@ -67,7 +70,7 @@ def claim(settings: WorkerSettings) -> list[str]:
 
 
 def _configure_gpus(allow_tf32: bool) -> None:
-    """The operator's own environment overrides all but the precision."""
+    """Sets up JAX for GPUs. The operator's own environment overrides all but the precision."""
     if allow_tf32:
         jax.config.update("jax_default_matmul_precision", "tensorfloat32")
     # JAX would take three quarters of each GPU at once, and never use the rest.
@@ -96,13 +99,13 @@ def _cuda_devices(names: tuple[str, ...]) -> list[Any]:
 
 
 def find(name: str) -> Device:
-    """This worker's device with a full name."""
+    """Returns this worker's device with a full name."""
     handle = _handles[name.rpartition("/")[2]]
     return Device(name, handle, handle in _gpus, len(_handles) > 1)
 
 
 def on_gpu(value: Any) -> bool:
-    """Whether a value is an array that NumPy could see only by copying it."""
+    """Returns whether a value is an array that NumPy could see only by copying it."""
     return bool(_gpus) and isinstance(value, jax.Array) and value.device in _gpus
 
 

@@ -40,7 +40,10 @@ HITS = _Hits()
 
 
 class DiskCache:
-    """Each entry is a file of a digest and the bytes. It appears whole, so nothing needs a lock."""
+    """A folder of compiled code.
+
+    Each entry is a file of a digest and the bytes. It appears whole, so nothing needs a lock.
+    """
 
     def __init__(self, folder: Path, machine: str) -> None:
         """Raises OSError if the folder cannot be made, or cannot be trusted."""
@@ -126,7 +129,9 @@ def _trim(folder: int) -> None:
 
 
 def describe_machine() -> str:
-    """What XLA fits its code to: the processor, and the number of cores that it divides the work among."""
+    """Returns what XLA fits its code to: the processor, and the number of cores that it divides the work
+    among.
+    """
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     facts = sorted({line for line in lines if line.startswith(_CPU_FACTS)})
     return "\n".join([platform.machine(), str(len(os.sched_getaffinity(0))), *facts])

@@ -26,7 +26,7 @@ from fnmesh_worker.kernels.registry import KERNELS, BoundKernel
 
 
 def supported_ops() -> dict[str, str]:
-    """What runs each op."""
+    """Returns what runs each op."""
     found = {op: kernel.backend.value for op, kernel in KERNELS.items()} | dict.fromkeys(
         [*ops.LOWERED, *plugins.EXPANSIONS], "rewritten"
     )

@@ -72,7 +72,9 @@ class Store:
                 self._sizes[resource] = prepared.sizes[resource]
 
     def report(self, resource: int, state: Any, whole: Container[int]) -> tuple[Portable, bool]:
-        """A new state as the journal keeps it, and whether that is only the edits to the committed one."""
+        """Returns a new state as the journal keeps it, and whether that is only the edits to the committed
+        one.
+        """
         if (
             isinstance(state, Editable)
             and resource not in whole
@@ -107,7 +109,7 @@ def describe(write: Done.Write, state: Any, size: int) -> None:
 
 
 def storable(state: Any, device: Device, is_for_xla: bool = True) -> Any:
-    """A new state as it is kept on its device, with all of the commit that could fail behind it."""
+    """Returns a new state as it is kept on its device, with all of the commit that could fail behind it."""
     if isinstance(state, Editable):
         state = state.prepare()
     if isinstance(state, Opaque):
@@ -123,7 +125,10 @@ def storable(state: Any, device: Device, is_for_xla: bool = True) -> Any:
 
 
 def _needs_own_memory(array: Tensor) -> bool:
-    """A small view must not keep a large buffer alive, nor any view another process's."""
+    """Returns whether an array must be copied to be stored.
+
+    A small view must not keep a large buffer alive, nor any view another process's.
+    """
     is_small_view = getattr(array.base, "nbytes", 0) > 2 * array.nbytes + 2 * buffers.ALIGNMENT
     return is_small_view or shared_memory.is_borrowed(array)
 
@@ -137,7 +142,7 @@ def is_slow_to_store(state: Any, is_for_xla: bool) -> bool:
 
 
 def is_on_wrong_device(state: Any, device: Device) -> bool:
-    """Whether a state is not yet on its device, as after a restore."""
+    """Returns whether a state is not yet on its device, as after a restore."""
     if isinstance(state, EditedRows):
         return device.is_gpu and not state.on_gpu
     if isinstance(state, np.ndarray):

@@ -14,7 +14,10 @@ from fnmesh_protos.tensors import Tensor, describe_shape
 
 
 def parse(text: str, dtype: DType | None = None) -> Any:
-    """The array in a .npy file, or a literal in JSON's or Python's spelling. A string needs no quotes."""
+    """Returns the array in a .npy file, or a literal in JSON's or Python's spelling.
+
+    A string needs no quotes.
+    """
     if text.lower().endswith(".npy"):
         return _read_array(text, dtype)
     if dtype == dtypes.STRING and not text.startswith(("[", '"', "'")):

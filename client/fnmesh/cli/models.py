@@ -78,7 +78,9 @@ def unload(
 
 
 def is_model_source(text: str) -> bool:
-    """Whether it is meant as a SavedModel, rightly or not: a Keras file should get a load's advice."""
+    """Returns whether it is meant as a SavedModel, rightly or not: a Keras file should get a load's
+    advice.
+    """
     return model_files.is_url(text) or os.path.isdir(text) or model_files.is_model_file(Path(text).name)
 
 
@@ -100,7 +102,9 @@ def load_showing_progress(mesh: fnmesh.Mesh, source: str, **options: Any) -> fnm
 
 @contextlib.contextmanager
 def borrowed_signature(options: AnyMesh, source: str, key: str | None) -> Iterator[fnmesh.Signature]:
-    """Of the mesh's model of that name, or else of the one at that place, which is loaded for the block."""
+    """Yields a signature of the mesh's model of that name, or of the model at that place, which it loads for
+    the block.
+    """
     with contextlib.ExitStack() as stack:
         mesh = stack.enter_context(options.open([source] if model_files.is_url(source) else []))
         if (model := mesh.models.get(source)) is None:
@@ -116,7 +120,7 @@ def borrowed_signature(options: AnyMesh, source: str, key: str | None) -> Iterat
 
 
 def parse_inputs(signature: fnmesh.Signature, texts: Sequence[str]) -> dict[str, Any]:
-    """`NAME=VALUE` for each input. The only input of a signature needs no name."""
+    """Parses `NAME=VALUE` for each input. The only input of a signature needs no name."""
     names = list(signature.inputs)
     if len(names) == len(texts) == 1 and not (_NAMED.match(texts[0]) or texts[0].startswith(f"{names[0]}=")):
         texts = [f"{names[0]}={texts[0]}"]

@@ -170,7 +170,10 @@ def _prepared(
 def _variable(
     mesh: fnmesh.Mesh, stack: contextlib.ExitStack, definition: FunctionDef, arg: str, text: str | None
 ) -> fnmesh.Variable:
-    """A new variable takes its dtype, and by default its device, from the first node that uses it."""
+    """Returns the variable for an argument.
+
+    A new variable takes its dtype, and by default its device, from the first node that uses it.
+    """
     if text is not None and text.startswith("@"):
         if (existing := mesh.variables.get(text[1:])) is None:
             raise not_found(

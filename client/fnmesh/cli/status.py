@@ -69,7 +69,10 @@ def _ok_first(code: str) -> tuple[bool, str]:
 
 
 def _as_json(value: Any) -> Any:
-    """Protobuf's own JSON would quote the counts, since they have 64 bits."""
+    """Converts a message to plain values.
+
+    Protobuf's own JSON would quote the counts, since they have 64 bits.
+    """
     if isinstance(value, Timestamp):
         return value.ToJsonString()
     if isinstance(value, Message):

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Listing(Mapping[str, T]):
-    """Used as a mapping, it blocks. In asyncio code, await it for a dict."""
+    """A mapping by name. Used as a mapping, it blocks; in asyncio code, await it for a dict."""
 
     def __init__(self, mesh: Any, kind: str, handle: Callable[[Any], T]) -> None:
         """`kind` is "Functions", "Variables" or "Models", and `handle` wraps an entry's info."""

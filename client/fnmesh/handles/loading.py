@@ -133,7 +133,10 @@ class _Upload:
             raise failed_precondition(f"{path} shrank during the load; load it once it is complete")
 
     def _segment_for(self, size: int) -> shared_memory.Segment | None:
-        """One segment serves read after read, since fresh pages cost more than the copy."""
+        """Returns shared memory for a read, or None.
+
+        One segment serves read after read, since fresh pages cost more than the copy.
+        """
         if self._segment is None or len(self._segment.bytes) < size:
             self._segment = shared_memory.POOL.take(max(size, _LEAST_SEGMENT_BYTES))
         return self._segment

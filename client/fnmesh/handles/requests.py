@@ -22,7 +22,10 @@ def call_request(
     attrs: Mapping[str, Any] | None = None,
     strict_placement: bool = False,
 ) -> CallRequest:
-    """`function` is a name, a handle that has one, or a definition to run without registering it."""
+    """Builds the request for a call.
+
+    `function` is a name, a handle that has one, or a definition to run without registering it.
+    """
     is_definition = isinstance(function, FunctionDef)
     return CallRequest(
         function=None if is_definition else function if isinstance(function, str) else function.name,

@@ -31,7 +31,10 @@ def tables(plan: mesh_pb2.Plan) -> Group:
 
 
 def _wrapping_calls(nodes: Sequence[mesh_pb2.Plan.Node]) -> str:
-    """The scope of the calls in which TensorFlow wraps a whole model. It would fill a terminal's row."""
+    """Returns the scope of the calls in which TensorFlow wraps a whole model.
+
+    It would fill a terminal's row.
+    """
     scopes = {found[0] for node in nodes if (found := _CALL_SCOPES.match(node.name))}
     return scopes.pop() if len(scopes) == 1 else ""
 
@@ -97,7 +100,7 @@ def _transfers(transfers: Sequence[mesh_pb2.Plan.Transfer], scope: str) -> Itera
 
 
 def _pieces(plan: mesh_pb2.Plan) -> Iterator[Table]:
-    """A row for each piece, or if there are many, for all those of a device that share a reason."""
+    """Yields a row for each piece, or if there are many, for all those of a device that share a reason."""
     ops = {node.name: node.op.lstrip("_") for node in plan.nodes}
     groups: dict[tuple[str, str, str, int], Counter[str]] = defaultdict(Counter)
     for position, piece in enumerate(plan.pieces):
@@ -119,7 +122,7 @@ def _pieces(plan: mesh_pb2.Plan) -> Iterator[Table]:
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
-    """The last column holds bytes, and is left out if none are known."""
+    """Builds a table. The last column holds bytes, and is left out if none are known."""
     count = len(columns) - (not any(row[-1] for row in rows))
     return table(title, columns[:count], [row[:count] for row in rows])
 

@@ -71,7 +71,7 @@ class Plan:
         return cls(plan.function, tuple(nodes), tuple(transfers), tuple(pieces))
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> str:
-        """The plan as an SVG picture, which is also written to `path` if there is one."""
+        """Returns the plan as an SVG picture, which is also written to `path` if there is one."""
         from fnmesh_graph.pictures import svg
 
         picture = svg.draw(self._to_proto())

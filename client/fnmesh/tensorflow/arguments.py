@@ -47,7 +47,7 @@ def is_data(leaf: Any) -> bool:
 
 
 def spec(leaf: Any, shape: Any) -> Any:
-    """The spec to trace a leaf with, given what `split` made of its shape."""
+    """Returns the spec to trace a leaf with, given what `split` made of its shape."""
     if isinstance(shape, tf.TypeSpec):
         return shape
     is_text = isinstance(leaf, _NUMPY) and leaf.dtype.kind in "OSUT"
@@ -55,7 +55,10 @@ def spec(leaf: Any, shape: Any) -> Any:
 
 
 def conform(args: tuple[Any, ...], signature: Any) -> tuple[Any, ...]:
-    """Under an input signature, Python numbers and lists are data too."""
+    """Converts arguments to the tensors of an input signature.
+
+    Under an input signature, Python numbers and lists are data too.
+    """
 
     def convert(wanted: Any, given: Any) -> Any:
         is_plain = isinstance(wanted, tf.TensorSpec) and not is_data(given)

@@ -14,7 +14,8 @@ _noted: ContextVar[str | None] = ContextVar("noted_device", default=None)  # Non
 
 @contextlib.contextmanager
 def noting() -> Iterator[None]:
-    """Within it, a `tf.device` that names a worker is only noted, and eager ops stay on the client.
+    """Opens a block in which a `tf.device` that names a worker is only noted, and eager ops stay on the
+    client.
 
     TensorFlow fails even `tf.constant` under a device that it does not know, and Keras needs such ops
     to build a model.
@@ -33,7 +34,9 @@ def current() -> str:
 
 
 def first_use(library: FunctionDefLibrary, function: str, arg: str, outer: str = "") -> str:
-    """The first worker that is named for a node that uses a resource, in a function or in its callees."""
+    """Returns the first worker that is named for a node that uses a resource, in a function or in its
+    callees.
+    """
     definition = next(item for item in library.function if item.signature.name == function)
     for node in definition.node_def:
         if arg not in node.input:

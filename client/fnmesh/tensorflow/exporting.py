@@ -33,7 +33,9 @@ _FILE_BYTES = 48 << 20  # about what the client holds at a time
 
 
 def export_checkpoint(mesh: Any, checkpoint: Any, prefix: str | os.PathLike[str]) -> None:
-    """Like `checkpoint.write(prefix)` for a `tf.train.Checkpoint`, with the values that the mesh has."""
+    """Writes a `tf.train.Checkpoint` as `checkpoint.write(prefix)` would, with the values that the
+    mesh has.
+    """
     if not isinstance(checkpoint, tf.train.Checkpoint):
         raise invalid(
             f"a {type(checkpoint).__name__} is not a checkpoint; pass tf.train.Checkpoint(model=...)"
@@ -73,7 +75,9 @@ def export_saved_model(
 
 
 def _staging(target: Path) -> "tempfile.TemporaryDirectory[str]":
-    """Beside the target, so that a failed export leaves what was there, and a finished one is a rename."""
+    """Makes a temporary folder beside the target, so that a failed export leaves what was there, and a
+    finished one is a rename.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     return tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent)
 
@@ -133,7 +137,7 @@ def _write(on_mesh: RemoteResources, save: Callable[[], object], saved: Path, pr
 
 
 def _in_files(mesh: Any, keys: Mapping[Any, list[str]]) -> Generator[list[tuple[str, str, Any]], None, None]:
-    """The key, the slice and the value of every block, in groups that each make a file."""
+    """Yields the key, the slice and the value of every block, in groups that each make a file."""
     remotes = {remote.name: remote for remote in keys}
     entries: list[tuple[str, str, Any]] = []
     size = 0

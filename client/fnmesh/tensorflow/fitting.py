@@ -37,7 +37,7 @@ def run_steps_on(on_mesh: RemoteResources, model: keras.Model) -> None:
 
 
 def _take_over_variables(on_mesh: RemoteResources, model: keras.Model) -> None:
-    """Those made outside the scope would be copied, and Keras would go on using the client's stale ones."""
+    """Moves a model's other variables to the mesh, or Keras would go on using the client's stale ones."""
     given = keras_internals.compiled_metrics(model)
     owners = [model, getattr(model, "optimizer", None), *model.metrics, *tf.nest.flatten(given)]
     with on_mesh.building():
@@ -48,7 +48,7 @@ def _take_over_variables(on_mesh: RemoteResources, model: keras.Model) -> None:
 
 
 def _open_specs(batches: Any) -> Any:
-    """The specs of a dataset whose batches differ in more than their number of rows, or else None.
+    """Returns the specs of a dataset whose batches differ in more than their number of rows, or else None.
 
     Otherwise the full batches get code that is compiled for their shape, which runs faster.
     """

@@ -115,7 +115,7 @@ class MeshFunction:
         return trace, tensors
 
     def _find(self, key: Hashable, shapes: list[Any]) -> _Trace | None:
-        """The oldest trace that fits, so that equal calls always run the same function."""
+        """Returns the oldest trace that fits, so that equal calls always run the same function."""
         return next(
             (trace for trace in self._traces.get(key, ()) if relaxing.covers(trace.shapes, shapes)), None
         )
@@ -147,7 +147,7 @@ class MeshFunction:
         return trace
 
     def _trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, Any]:
-        """The concrete function, and the structure of its results."""
+        """Returns the concrete function, and the structure of its results."""
         # TensorFlow would take a Keras variable for an array.
         leaves = [keras_internals.unwrap(leaf) for leaf in tf.nest.flatten(structure)]
         outputs: list[Any] = []
@@ -202,7 +202,7 @@ class MeshFunction:
         )
 
     def _capture(self, tensor: Any) -> Any:
-        """A variable or a table to put on the mesh, or an array to send with each call."""
+        """Returns a variable or a table to put on the mesh, or an array to send with each call."""
         if tensor.dtype == tf.resource:
             return owner_of(tensor)
         value = to_array(tensor)

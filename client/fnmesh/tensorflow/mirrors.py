@@ -37,7 +37,7 @@ def is_mutable(table: Any) -> bool:
 
 
 def digest(table: Any) -> str:
-    """The same for equal tables, whatever order a process keeps their entries in."""
+    """Returns a digest that is the same for equal tables, whatever order a process keeps their entries in."""
     keys, values = table.export()
     order = np.argsort(to_array(keys))
     parts = (tf.io.serialize_tensor(tf.gather(part, order)).numpy() for part in (keys, values))
@@ -45,7 +45,10 @@ def digest(table: Any) -> str:
 
 
 def create_table(mesh: Any, name: str, local: Any, device: str) -> Variable:
-    """If another process has filled a table of this name meanwhile, its entries stay."""
+    """Copies a table to the mesh.
+
+    If another process has filled a table of this name meanwhile, its entries stay.
+    """
     keys, values = local.export()
     options = {"shared_name": name, "key_dtype": keys.dtype, "value_dtype": values.dtype}
 

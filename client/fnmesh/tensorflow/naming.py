@@ -17,7 +17,7 @@ _LINKS = ("backward_function_name", "forward_function_name")
 def library_of(
     concrete: Any, read_from_variables: Sequence[int] = ()
 ) -> tuple[FunctionDefLibrary, dict[str, str]]:
-    """The functions that a concrete function needs, itself last, and the new name of each.
+    """Returns the functions that a concrete function needs, itself last, and the new name of each.
 
     The tensor arguments at the positions `read_from_variables` become resources.
     """

@@ -11,7 +11,7 @@ from fnmesh.tensorflow.private_api import keras_internals
 
 
 class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
-    """Adagrad that reads and writes only the rows of a sparse gradient.
+    """An Adagrad that reads and writes only the rows of a sparse gradient.
 
     A matrix whose name is in `tables` has one accumulator for each row, which sums the mean of the row's
     squared gradient. Any other variable has one for each element. Dense gradients work as in Keras.

@@ -35,7 +35,7 @@ class Found:
 
 
 def walk(roots: Mapping[str, Any], prefix: str = "") -> dict[int, Found]:
-    """Every resource that the roots lead to, by its id."""
+    """Returns every resource that the roots lead to, by its id."""
     found: dict[int, Found] = {}
     seen: dict[int, Any] = {}
     optimizers: list[tuple[str, Any]] = []
@@ -67,14 +67,17 @@ def walk(roots: Mapping[str, Any], prefix: str = "") -> dict[int, Found]:
 
 
 def all_primaries() -> dict[int, Any]:
-    """The variable of each slot in the process, by the slot's id. A trace does not show its optimizers."""
+    """Returns the variable of each slot in the process, by the slot's id.
+
+    A trace does not show its optimizers.
+    """
     optimizers = (item for item in gc.get_objects() if issubclass(type(item), keras.Optimizer))
     built = [optimizer for optimizer in optimizers if getattr(optimizer, "built", False)]
     return {id(slot): primary for optimizer in built for _, slot, primary in _slots(optimizer)}
 
 
 def slot_name(variable: Any, kind: str) -> str:
-    """What Keras calls an optimizer's slot for a variable. Nothing else ties the two together."""
+    """Returns what Keras calls an optimizer's slot for a variable. Nothing else ties the two together."""
     name = variable.path if hasattr(variable, "path") else variable.name.replace(":", "_")
     return f"{name.replace('/', '_')}_{kind}"
 
@@ -106,7 +109,7 @@ def _attributes(item: Any, skip: str) -> list[tuple[str, Any]]:
 
 
 def _slots(optimizer: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The kind of each slot, the slot, and its variable."""
+    """Yields the kind of each slot, the slot, and its variable."""
     variables, slots = keras_internals.variables_and_slots(optimizer)
     by_prefix = defaultdict(list)
     for variable in variables:

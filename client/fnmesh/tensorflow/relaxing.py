@@ -29,7 +29,7 @@ def _covers(traced: Any, given: Any) -> bool:
 
 
 def relaxed(traced: Sequence[Any], given: Sequence[Any]) -> list[Any]:
-    """The most specific shapes that cover both."""
+    """Returns the most specific shapes that cover both."""
     return [
         tuple(size if size == other else None for size, other in zip(old, new))
         if isinstance(old, tuple)
@@ -39,7 +39,7 @@ def relaxed(traced: Sequence[Any], given: Sequence[Any]) -> list[Any]:
 
 
 def as_declared(specs: Any, given: Sequence[Any]) -> list[Any]:
-    """The shapes of the first tensors with those sizes open that a structure of specs leaves open."""
+    """Returns the shapes of the first tensors with those sizes open that a structure of specs leaves open."""
     declared = [spec for spec in tf.nest.flatten(specs) if not isinstance(spec, tf.OptionalSpec | None)]
     shapes = list(given)
     for position, (spec, shape) in enumerate(zip(declared, given)):

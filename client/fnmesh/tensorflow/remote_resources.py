@@ -40,7 +40,7 @@ def remote_resources_of(mesh: Any) -> "RemoteResources":
 
 
 def owner_of(handle: Any) -> Any:
-    """The variable or table behind a handle that a trace has captured."""
+    """Returns the variable or table behind a handle that a trace has captured."""
     owner = tensorflow_internals.owner_of(handle)
     if not isinstance(owner, (tf.Variable, *paths.TABLES)):
         raise unimplemented(
@@ -97,7 +97,7 @@ class RemoteResources:
         return remote
 
     def holder_of(self, tensor: Any) -> Any:
-        """A variable that stands for a captured tensor."""
+        """Returns a variable that stands for a captured tensor."""
         if id(tensor) not in self._holders:
             self._holders[id(tensor)] = (
                 tensor,
@@ -107,7 +107,7 @@ class RemoteResources:
 
     @contextlib.contextmanager
     def building(self, scope: object = None) -> Iterator[list[MeshVariable]]:
-        """Within it, new variables have no value on the client. It yields the list of them."""
+        """Opens a block in which new variables have no value on the client, and yields the list of them."""
         made: list[MeshVariable] = []
 
         def create(next_creator: Callable[..., Any], **options: Any) -> Any:
@@ -133,7 +133,9 @@ class RemoteResources:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """What a tracked object gains within it, such as slots, is built as if in its scope."""
+        """Opens a block in which whatever a tracked object gains, such as slots, is built as if in
+        its scope.
+        """
         with self.lock:
             self.scopes = [tracked for tracked in self.scopes if tracked.is_alive()]
         if not self.scopes:
@@ -161,7 +163,10 @@ class RemoteResources:
                     return
 
     def create(self, resources: Sequence[Any], use: Use | None = None) -> list[Variable]:
-        """The resources' counterparts on the mesh. Those that are missing are all made, or none is."""
+        """Returns the resources' counterparts on the mesh.
+
+        Those that are missing are all made, or none is.
+        """
         with self.lock:
             if missing := {id(item): item for item in resources if self.remote(item) is None}:
                 self._create(missing, use)

@@ -68,7 +68,7 @@ class Scope:
 
 
 def _lives_on_client(model: keras.Model) -> bool:
-    """Whether it was built outside any scope. Tracking such a model only names its copies."""
+    """Returns whether it was built outside any scope. Tracking such a model only names its copies."""
     return bool(model.weights) and not any(
         is_built_on_mesh(keras_internals.unwrap(item)) for item in model.weights
     )

@@ -52,7 +52,7 @@ def _refusal(message: str) -> Any:
 
 
 def _discard(_: object) -> None:
-    """Returning an update's result would read the variable whole."""
+    """Ignores a value. Returning an update's result would read the variable whole."""
 
 
 class MeshVariable(ValuelessVariable):
@@ -126,7 +126,7 @@ class MeshVariable(ValuelessVariable):
         return left_to_export.get()
 
     def is_remote_eager(self) -> bool:
-        """Whether an op on it would run now, on the client, where it has no value."""
+        """Returns whether an op on it would run now, on the client, where it has no value."""
         return not self.is_ordinary and bool(tf.executing_eagerly())
 
     def _locate(self) -> Variable | None:

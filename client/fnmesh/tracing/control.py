@@ -70,7 +70,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], initial:
 
 
 def nested_call(name: str, function: Callable[[], Any]) -> Any:
-    """A call from one traced function to another. The callee captures whatever tensors it uses."""
+    """Traces a call from one traced function to another. The callee captures whatever tensors it uses."""
     outer = scope.current(name)
     inner = Scope(outer)
     returned = _run(inner, function)

@@ -8,7 +8,10 @@ from fnmesh_protos.errors import invalid
 
 
 def strided_slice(subscript: Any, as_index: Callable[[Any], Any]) -> tuple[list[list[Any]], dict[str, int]]:
-    """The `begin`, `end` and `strides`, and the masks. `as_index` converts a bound that is not a number."""
+    """Returns the `begin`, `end` and `strides`, and the masks.
+
+    `as_index` converts a bound that is not a number.
+    """
     masks = dict.fromkeys(("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"), 0)
     bounds: list[list[Any]] = [[], [], []]
 

@@ -67,7 +67,7 @@ class Scope:
         return self.graph.input(self._names.claim(argument_name(name)), dtype)
 
     def localize(self, tensor: Output) -> Output:
-        """A tensor of this function or of one around it, as this function sees it."""
+        """Returns a tensor of this function or of one around it, as this function sees it."""
         if tensor.graph is self.graph:
             return tensor
         if self._parent is None:
@@ -110,7 +110,10 @@ class Scope:
         return node
 
     def finish(self, name: str, results: Sequence[Output], captured: Sequence[Output] = ()) -> BuiltFunction:
-        """The function. It takes its arguments, then `captured` of the parent, then the mesh's variables."""
+        """Returns the function.
+
+        It takes its arguments, then `captured` of the parent, then the mesh's variables.
+        """
         inputs = [*self.arguments, *map(self.localize, captured), *(i for _, i in self.variables.values())]
         return self.graph.function(
             name,

@@ -21,7 +21,7 @@ def leaves(structure: Any) -> list[Any]:
 
 
 def refill(structure: Any, values: Iterable[Any]) -> Any:
-    """The same structure around other leaves."""
+    """Returns the same structure around other leaves."""
     remaining = iter(values)
 
     def fill(part: Any) -> Any:
@@ -36,5 +36,5 @@ def refill(structure: Any, values: Iterable[Any]) -> Any:
 
 
 def outline(structure: Any) -> Any:
-    """The structure alone, to compare, print or refill."""
+    """Returns the structure alone, to compare, print or refill."""
     return refill(structure, (_LEAF for _ in leaves(structure)))

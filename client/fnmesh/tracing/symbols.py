@@ -18,7 +18,7 @@ _Binary: TypeAlias = Callable[["Operand", Any], "Symbol"]
 
 
 def _operator(name: str, **by_kind: str) -> tuple[_Binary, _Binary]:
-    """An operator and its reflection. `by_kind` names other ops for some of NumPy's dtype kinds."""
+    """Returns an operator and its reflection. `by_kind` names other ops for some of NumPy's dtype kinds."""
 
     def run(own: "Operand", *inputs: Any) -> "Symbol":
         result: Symbol = apply(by_kind.get(own.dtype.kind, name), inputs)
@@ -84,7 +84,7 @@ class Operand:
         return _symbol("Cast", self, DstT=dtype)
 
     def gather(self, indices: Any) -> "Symbol":
-        """The rows at some indices, none of which may be negative."""
+        """Returns the rows at some indices, none of which may be negative."""
         return _symbol("GatherV2", self, indices, 0)
 
     def __getitem__(self, subscript: Any) -> "Symbol":
@@ -174,7 +174,7 @@ class VariableArgument(VariableOps):
 
 
 class Ops:
-    """Every op by name: inputs in the signature's order, then attributes by keyword."""
+    """The ops by name. Each takes its inputs in the signature's order, and then attributes by keyword."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
@@ -209,7 +209,7 @@ def apply(name: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None = No
 
 
 def as_output(value: Any, active: Scope, dtype: DType | None = None) -> Output:
-    """A value as a tensor of the scope. Only a Python value takes `dtype`."""
+    """Returns a value as a tensor of the scope. Only a Python value takes `dtype`."""
     if isinstance(value, Operand):
         with active.entered():
             output: Output = _lower(value, active)

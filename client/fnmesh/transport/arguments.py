@@ -15,7 +15,7 @@ from fnmesh_protos.v1.mesh_pb2 import CallRequest, Outline, Value
 
 
 class Remote:
-    """Something that lives on the mesh, and is passed by reference."""
+    """An object that lives on the mesh, and is passed by reference."""
 
     dtype: dtypes.DType
     is_variable = False

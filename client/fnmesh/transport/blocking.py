@@ -67,7 +67,7 @@ class CallFuture(Future[T]):
         return self._callbacks.add_done_callback(lambda _: fn(self))
 
     def _on_answer(self, answer: Any) -> None:
-        """Only the first answer counts."""
+        """Settles the future. Only the first answer counts."""
         if not self._settling.acquire(blocking=False):
             with contextlib.suppress(CancelledError):
                 self.exception()

@@ -85,7 +85,9 @@ class Connection:
         return None
 
     def _diagnose(self, details: str) -> str:
-        """gRPC gives the cause only in words, so any that are not known here are passed on."""
+        """Returns advice for a connection that failed. gRPC gives the cause only in words, so any that are
+        not known here are passed on.
+        """
         if re.match(r"https?://", self.address):
             return "an address is HOST:PORT, with no http://"
         # For a host's name, gRPC reports one of its addresses, and another may have answered.

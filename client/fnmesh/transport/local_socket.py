@@ -79,7 +79,10 @@ class LocalSocket:
 
 
 def _close_every() -> None:
-    """A forked child's copies would keep the coordinator from noticing that the parent has gone."""
+    """Closes the sockets that a forked child inherits.
+
+    A forked child's copies would keep the coordinator from noticing that the parent has gone.
+    """
     for inherited in list(_EVERY):
         inherited.close()
 

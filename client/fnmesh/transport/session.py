@@ -130,7 +130,7 @@ class Session:
                         self._wake(0)
 
     def on_break(self, failure: grpc.RpcError | None, had_opened: bool) -> None:
-        """The stream has ended. It answers the calls that should not be sent again."""
+        """Answers the calls that should not be sent again, now that the stream has ended."""
         self._downloads.clear()
         now = time.monotonic()
         for tag, call in list(self.pending.items()):
@@ -169,7 +169,10 @@ def _drain(items: deque[T]) -> Iterator[T]:
 
 
 def _results(response: CallResponse, download: Assembler) -> list[Tensor]:
-    """The arrays are writable and aligned, so that other libraries can take them through DLPack."""
+    """Decodes a response's tensors.
+
+    The arrays are writable and aligned, so that other libraries can take them through DLPack.
+    """
     chunked = download.tensors()
     return [
         chunked[i] if i in chunked else _own(tensors.from_proto(value.tensor))

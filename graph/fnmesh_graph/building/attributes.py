@@ -39,7 +39,7 @@ class Placeholder:
 
 
 def get_attr(definition: FunctionDef, name: str) -> Any:
-    """A function's attribute. A list is a list, a shape a tuple, and a tensor an array."""
+    """Returns a function's attribute. A list is a list, a shape a tuple, and a tensor an array."""
     if name not in definition.attr:
         raise invalid(f"the function has no attribute {name!r}; set it first").at(
             function=definition.signature.name

@@ -55,7 +55,7 @@ class GraphBuilder:
         self._callee_stacks: dict[str, Stack] = {}
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | None] | None = None, **attrs: Any) -> Output:
-        """A Placeholder node. Unless told otherwise, `function` makes these its arguments."""
+        """Adds a Placeholder node. Unless told otherwise, `function` makes these its arguments."""
         (output,) = self.add("Placeholder", [], {"dtype": dtype, "shape": shape, **attrs}, name=name).outputs
         self._inputs.append(output)
         return output
@@ -75,7 +75,9 @@ class GraphBuilder:
         after: Iterable[Operation | Output] = (),
         **attrs: Any,
     ) -> Any:
-        """Like `add`, but gives the op's one result, a tuple of several, or the Operation if it has none."""
+        """Adds a node as `add` does, and returns its one result, a tuple of several, or the Operation if it
+        has none.
+        """
         node = self.add(op, inputs, attrs, name=name, device=device, after=after)
         return node.results[0] if len(node.results) == 1 else node.results or node
 
@@ -150,7 +152,7 @@ class GraphBuilder:
         return built.name
 
     def graph_def(self) -> GraphDef:
-        """The graph so far, with its library and its stacks."""
+        """Returns the graph so far, with its library and its stacks."""
         graph = self._bare_graph()
         own = {stacks.key("", name): stack for name, stack in self._stacks.items()}
         graph.debug_info.CopyFrom(stacks.to_debug_info({**self._callee_stacks, **own}))
@@ -169,7 +171,7 @@ class GraphBuilder:
         append_hash: bool = False,
         description: str = "",
     ) -> BuiltFunction:
-        """The graph, or a part of it, as a function: see `graph_to_function`."""
+        """Returns the graph, or a part of it, as a function: see `graph_to_function`."""
         definition, renamed = graph_to_function(
             self._bare_graph(),
             name,
@@ -238,7 +240,7 @@ class GraphBuilder:
 
 
 def _typed(attrs: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of a Const, with the value and the dtype made to agree."""
+    """Returns the attributes of a Const, with the value and the dtype made to agree."""
     if "value" not in attrs:
         return attrs
     dtype = None if attrs.get("dtype") is None else constants.as_dtype(attrs["dtype"])
@@ -249,7 +251,7 @@ def _typed(attrs: dict[str, Any]) -> dict[str, Any]:
 def op_function(
     op: str, input_dtypes: Sequence[Any] = (), attrs: Mapping[str, Any] | None = None
 ) -> FunctionDef:
-    """A function of one node, named by its content. A list argument takes a list of dtypes."""
+    """Returns a function of one node, named by its content. A list argument takes a list of dtypes."""
     graph = GraphBuilder()
     names = UniqueNames()
 

@@ -19,7 +19,7 @@ _NAMED = {dtypes.name(dtype): dtype for dtype in (STRING, dtypes.RESOURCE, dtype
 
 
 def as_dtype(value: Any) -> DType:
-    """The dtype for anything that NumPy takes as one, or for "string", "resource" or "variant"."""
+    """Returns the dtype for anything that NumPy takes as one, or for "string", "resource" or "variant"."""
     if isinstance(value, str) and value in _NAMED:
         return _NAMED[value]
     try:
@@ -34,12 +34,12 @@ def as_dtype(value: Any) -> DType:
 
 
 def own_dtype(value: Any) -> DType | None:
-    """The dtype of a NumPy value. Python values have none."""
+    """Returns the dtype of a NumPy value. Python values have none."""
     return as_dtype(value.dtype) if isinstance(value, np.ndarray | np.generic) else None
 
 
 def fitting_dtype(values: list[Any], candidates: Iterable[DType] = PREFERRED) -> DType | None:
-    """The first of the candidates that holds all the values."""
+    """Returns the first of the candidates that holds all the values."""
     elements = [_elements(value) for value in values]
     return next((dtype for dtype in candidates if all(_fit(e, dtype) is not None for e in elements)), None)
 
@@ -61,7 +61,10 @@ def as_array(value: Any, dtype: DType | None = None) -> Tensor:
 
 
 def _candidates(value: Any, elements: Tensor) -> Sequence[DType]:
-    """As in TensorFlow, NumPy's floats keep their precision in a list, and its integers count as Python's."""
+    """Returns the dtypes that a value may take.
+
+    As in TensorFlow, NumPy's floats keep their precision in a list, and its integers count as Python's.
+    """
     while isinstance(value, list | tuple) and value:
         value = value[0]
     if (own := own_dtype(value)) is not None and own.kind not in "iu":
@@ -91,7 +94,7 @@ def _kind(cls: type) -> str:
 
 
 def _fit(elements: Tensor, dtype: DType) -> Tensor | None:
-    """The elements in a dtype, or None if that would change their kind or overflow."""
+    """Returns the elements in a dtype, or None if that would change their kind or overflow."""
     kinds = {_kind(cls) for cls in set(map(type, elements.flat))}
     if dtype == STRING and kinds <= {"S"}:
         texts = [text.encode() if isinstance(text, str) else bytes(text) for text in elements.flat]

@@ -144,7 +144,7 @@ class _Converter:
             self._declare(name, kind)
 
     def _placeholders(self, op: str, attrs: Mapping[str, AttrValue]) -> Iterator[tuple[str, str]]:
-        """Each placeholder with its type, also among the attributes that are passed on to a callee."""
+        """Yields each placeholder with its type, also among the attributes that are passed on to a callee."""
         for name, value in sorted(attrs.items()):
             if value.placeholder:
                 kinds = {attr.name: attr.type for attr in find_signature(op, self._functions).attr}

@@ -32,7 +32,7 @@ def function_debug_string(definition: FunctionDef) -> str:
 
 
 def graph_debug_string(graph: GraphDef) -> str:
-    """The graph's library, and then its nodes."""
+    """Returns the graph's library, and then its nodes."""
     links = [f"gradient of {link.function_name} = {link.gradient_func}" for link in graph.library.gradient]
     parts = [*map(function_debug_string, graph.library.function), _join(links), _join(map(_node, graph.node))]
     return "\n".join(filter(None, parts))

@@ -53,7 +53,9 @@ def outputs_in(value: Any) -> Iterator[Output]:
 def match(
     signature: OpDef, inputs: Sequence[Any], given: Mapping[str, Any]
 ) -> tuple[list[tuple[Any, EdgeType]], dict[str, AttrValue]]:
-    """Each input tensor with the dtype that it must have, and every attribute of the node, checked."""
+    """Returns each input tensor with the dtype that it must have, and every attribute of the node,
+    checked.
+    """
     args = signature.input_arg
     if len(inputs) != len(args):
         names = ", ".join(arg.name for arg in args)
@@ -87,7 +89,7 @@ def _items(signature: OpDef, arg: OpDef.ArgDef, value: Any) -> list[Any]:
 
 
 def _own_type(value: Any) -> EdgeType | None:
-    """The dtype of a value that cannot adapt to the op. A list that holds tensors has theirs."""
+    """Returns the dtype of a value that cannot adapt to the op. A list that holds tensors has theirs."""
     first = next(outputs_in(value), None)
     return constants.own_dtype(value) if first is None else first.dtype
 
@@ -132,7 +134,7 @@ def _infer(
 
 
 def _choose(signature: OpDef, attr: OpDef.AttrDef, values: list[Any]) -> dtypes.DType:
-    """The dtype for an attribute that only Python values bear on."""
+    """Returns the dtype for an attribute that only Python values bear on."""
     allowed = attr.allowed_values.list.type
     numbers = [attr.default_value.type, *map(dtypes.to_enum, constants.PREFERRED), *allowed]
     candidates = (dtype for n in numbers if n in allowed or not allowed for dtype in _supported(n))

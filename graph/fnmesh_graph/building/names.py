@@ -27,13 +27,13 @@ class UniqueNames:
 
 
 def argument_name(node: str) -> str:
-    """A node's name in the form that a signature allows."""
+    """Returns a node's name in the form that a signature allows."""
     plain = re.sub(rb"[^a-z0-9]", b"_", node.encode().lower()).decode()
     return plain.lstrip("_0123456789") or "unknown"
 
 
 def hash_suffix(definition: FunctionDef) -> str:
-    """`_` and 11 characters that depend on the definition, but not on the order of its nodes."""
+    """Returns `_` and 11 characters that depend on the definition, but not on the order of its nodes."""
     ordered = FunctionDef()
     ordered.CopyFrom(definition)
     ordered.node_def.sort(key=lambda node: node.name)

@@ -41,7 +41,7 @@ def find_signature(op: str, functions: Mapping[str, FunctionDef]) -> OpDef:
 
 
 def slots(signature: OpDef, args: Iterable[OpDef.ArgDef], given: Mapping[str, AttrValue]) -> list[Slot]:
-    """The tensors of some arguments of a signature, in order."""
+    """Returns the tensors of some arguments of a signature, in order."""
 
     def lookup(name: str) -> AttrValue:
         if name in given:

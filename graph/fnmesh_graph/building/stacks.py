@@ -26,7 +26,7 @@ LineReader: TypeAlias = Callable[[str, int], str]
 
 
 def current_stack(read_line: LineReader | None = None) -> Stack:
-    """The frames that led here, less fnmesh's own."""
+    """Returns the frames that led here, less fnmesh's own."""
     frames: list[Frame] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None and len(frames) < MAX_FRAMES:
@@ -62,7 +62,7 @@ def to_debug_info(stacks: Mapping[str, Stack]) -> GraphDebugInfo:
 
 
 def node_frames(info: GraphDebugInfo, function: str, node: str) -> list[Frame]:
-    """The frames of a function's node, outermost first. The list is empty if none were recorded."""
+    """Returns the frames of a function's node, outermost first. The list is empty if none were recorded."""
     for name in (key(function, node), node):
         if (trace := _find_trace(info, name)) is not None and (name != node or _is_unqualified(info)):
             return list(_read_trace(info, trace))
@@ -70,18 +70,21 @@ def node_frames(info: GraphDebugInfo, function: str, node: str) -> list[Frame]:
 
 
 def function_debug_info(info: GraphDebugInfo, function: str) -> GraphDebugInfo:
-    """The part that belongs to one function, keyed `node@function`."""
+    """Returns the part that belongs to one function, keyed `node@function`."""
     owner = "" if _is_unqualified(info) else function
     return _extract(info, function, _names_by_function(info).get(owner, []))
 
 
 def split_debug_info(info: GraphDebugInfo) -> dict[str, GraphDebugInfo]:
-    """The part of each function that the keys name, in one pass."""
+    """Returns the part of each function that the keys name, in one pass."""
     return {name: _extract(info, name, keys) for name, keys in _names_by_function(info).items() if name}
 
 
 def _is_unqualified(info: GraphDebugInfo) -> bool:
-    """TensorFlow keys the stacks of a single function by bare node names."""
+    """Returns whether the keys name no function.
+
+    TensorFlow keys the stacks of a single function by bare node names.
+    """
     return not any("@" in name for names in (info.name_to_trace_id, info.traces) for name in names)
 
 

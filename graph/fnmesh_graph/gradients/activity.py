@@ -54,7 +54,7 @@ def links(functions: Functions, node: Node) -> list[int]:
 
 
 def _loop_links(step: Sequence[int]) -> list[int]:
-    """Over any number of steps, none included."""
+    """Returns which of a loop's values depend on which, over any number of steps, none included."""
     reached = [1 << i for i in range(len(step))]
     while (further := [own | _through(link, reached) for own, link in zip(reached, step)]) != reached:
         reached = further
@@ -75,7 +75,7 @@ def result_links(functions: Functions, callee: Callee) -> list[int]:
 def live(
     functions: Functions, body: Body, nodes: Sequence[Node], sources: Iterable[Ref], sinks: Iterable[Ref]
 ) -> set[Ref]:
-    """The tensors that depend on a source and on which a sink depends."""
+    """Returns the tensors that depend on a source and on which a sink depends."""
     active = {ref for ref in sources if _carries_gradient(body.dtypes[ref])}
     visited = []
     for node in nodes:

@@ -30,7 +30,7 @@ class Value:
     dtype: DType
 
     def apply(self, op: str, *others: Any, **attrs: Any) -> "Value":
-        """The output of an op that has this value as its first input."""
+        """Returns the output of an op that has this value as its first input."""
         return self.body.emit(op, self, *others, **attrs)
 
     def __add__(self, other: "Value | float") -> "Value":
@@ -58,7 +58,7 @@ class Value:
         return self.apply("VariableShape" if self.dtype == RESOURCE else "Shape")
 
     def length(self) -> "Value":
-        """The size of the first axis."""
+        """Returns the size of the first axis."""
         return self.shape().apply("StridedSlice", [0], [1], [1], shrink_axis_mask=1)
 
     def row_shape(self) -> "Value":
@@ -73,7 +73,7 @@ class Value:
         return self.shape().apply("Fill", self.body.constant(0, dtype))
 
     def known(self) -> Tensor | None:
-        """The elements, if this is a constant."""
+        """Returns the elements, if this is a constant."""
         node = self.body.producer(self.body.source(self.ref))
         return tensors.from_proto(node.attrs["value"]) if node and node.op == "Const" else None
 
@@ -106,7 +106,7 @@ class Body:
         return self._producers.get(ref.name)
 
     def source(self, ref: Ref) -> Ref:
-        """The tensor of which this one is a copy, or else itself."""
+        """Returns the tensor of which this one is a copy, or else itself."""
         while (node := self.producer(ref)) and node.op == "Identity":
             ref = node.inputs[0]
         return ref
@@ -140,7 +140,7 @@ class Body:
 
     @contextmanager
     def beside(self, node: Node | None) -> Iterator[None]:
-        """The ops emitted within run where the node does, and are named after it."""
+        """Opens a block whose ops run where the node does, and are named after it."""
         outer, self._partner = self._partner, node
         try:
             yield
@@ -149,7 +149,7 @@ class Body:
 
     @contextmanager
     def before(self, node: Node) -> Iterator[None]:
-        """The ops emitted within run just before the node."""
+        """Opens a block whose ops run just before the node."""
         self._cursor = self.nodes.index(self._producers[node.name])
         try:
             yield
@@ -161,7 +161,7 @@ class Body:
         return self.value(self.add(Node("constant", "Const", (), (dtype,), attrs)).outputs[0])
 
     def emit(self, op: str, *inputs: Any, **attrs: Any) -> Value:
-        """The first output of `emit_all`."""
+        """Emits a node as `emit_all` does, and returns its first output."""
         return self.emit_all(op, *inputs, **attrs)[0]
 
     def emit_all(self, op: str, *inputs: Any, **attrs: Any) -> list[Value]:
@@ -202,7 +202,7 @@ class Body:
     def graph(
         self, args: Sequence[Value], results: Sequence[Value], effects: Sequence[str] | None = None
     ) -> Graph:
-        """The nodes that the results and the effects need."""
+        """Returns the nodes that the results and the effects need."""
         return prune(
             Graph(
                 tuple(self._args[arg.ref.name] for arg in args),

@@ -52,7 +52,7 @@ class _Function:
 
 
 def _shaped(derivative: Value, of: Value) -> Value:
-    """A derivative from the caller, which the rules may then trust to have the right shape."""
+    """Returns a derivative from the caller, which the rules may then trust to have the right shape."""
     if not is_continuous(derivative.dtype):
         return derivative
     with of.body.beside(of.body.producer(of.ref)):
@@ -60,7 +60,7 @@ def _shaped(derivative: Value, of: Value) -> Value:
 
 
 def vjp(functions: Functions, callee: Callee) -> Callee:
-    """From the N inputs and the gradients of the M outputs to the N gradients."""
+    """Derives a function from the N inputs and the gradients of the M outputs to the N gradients."""
     function = _Function(functions, callee)
     body, args = function.body, function.args
     results = functions.call(body, callee, args)
@@ -76,7 +76,7 @@ def vjp(functions: Functions, callee: Callee) -> Callee:
 
 
 def jvp(functions: Functions, callee: Callee) -> Callee:
-    """From the N inputs and their N tangents to the M outputs and their M tangents."""
+    """Derives a function from the N inputs and their N tangents to the M outputs and their M tangents."""
     function = _Function(functions, callee)
     body, args = function.body, function.args
     seeds = [
@@ -91,7 +91,7 @@ def jvp(functions: Functions, callee: Callee) -> Callee:
 
 
 def value_and_gradient(functions: Functions, callee: Callee, wrt: Sequence[int] = ()) -> Callee:
-    """From the N inputs to the M outputs and the gradients of the sum of the first.
+    """Derives a function from the N inputs to the M outputs and the gradients of the sum of the first.
 
     The gradient of argument `i` is the output `gradient_i`, or the two outputs `ids_i` and `rows_i`.
     With no `wrt`, it is taken in the variables that can have one, or if there are none in the tensors.
@@ -132,7 +132,7 @@ def _check_choice(function: _Function, wrt: Sequence[int], name: str) -> None:
 
 
 def gradient_outputs(names: Sequence[str]) -> dict[int, list[int]]:
-    """For each argument, the positions of its gradient among the outputs of a `value_and_gradient`."""
+    """Returns the positions of each argument's gradient among the outputs of a `value_and_gradient`."""
     positions: dict[int, list[int]] = {}
     for position, name in enumerate(names):
         if match := _GRADIENT_OUTPUT.fullmatch(name):

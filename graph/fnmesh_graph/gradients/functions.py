@@ -27,7 +27,7 @@ def branches(node: Node) -> list[Callee]:
 
 
 def callees(node: Node) -> list[Callee]:
-    """The functions that take the node's inputs, or all but the first of them for a branch."""
+    """Returns the functions that take the node's inputs, or all but the first of them for a branch."""
     if node.op in BRANCHES:
         return branches(node)
     if node.op in ops.WHILES:
@@ -72,7 +72,7 @@ class Functions:
         return self._graphs[callee.key]
 
     def open(self, callee: Callee) -> tuple[Body, list[Value], list[Value]]:
-        """A new body that computes the function, with its arguments and its results."""
+        """Returns a new body that computes the function, with its arguments and its results."""
         body = Body()
         args = [body.arg(arg.dtype) for arg in self.read(callee).args]
         return body, args, self.call(body, callee, args)
@@ -152,7 +152,7 @@ class Functions:
         return [body.value(node.inputs[i] if i in unchanged else ref) for i, ref in enumerate(node.outputs)]
 
     def invariants(self, step: Callee) -> frozenset[int]:
-        """The positions of the values that the body of a loop never changes."""
+        """Returns the positions of the values that the body of a loop never changes."""
         if step.key not in self._invariants:
             body, args, results = self.open(step)
             self._invariants[step.key] = frozenset(
@@ -164,7 +164,7 @@ class Functions:
         return name in self._reach(name)
 
     def writes(self, node: Node) -> bool:
-        """Whether a loop or a branch may change a resource."""
+        """Returns whether a loop or a branch may change a resource."""
         resource = dtypes.to_enum(RESOURCE)
         return any(
             arg.type == resource
@@ -174,7 +174,7 @@ class Functions:
         )
 
     def variable_dtypes(self, callee: Callee, seen: frozenset[str] = frozenset()) -> dict[int, DType]:
-        """What each resource argument holds, where the function uses it as a variable."""
+        """Returns what each resource argument holds, where the function uses it as a variable."""
         body, graph = Body(), self.read(callee)
         args = [body.arg(arg.dtype) for arg in graph.args]
         if callee.name in seen or all(arg.dtype != RESOURCE for arg in args):
@@ -195,7 +195,7 @@ class Functions:
         return {op for op in found - NESTING if signatures.signature(op).is_stateful}
 
     def _reach(self, name: str) -> set[str]:
-        """The ops and functions that a function uses, at any depth."""
+        """Returns the ops and functions that a function uses, at any depth."""
         if name not in self._reached:
             found: set[str] = set()
             pending = [name]

@@ -47,7 +47,9 @@ class Site:
         return self.outputs[0]
 
     def again(self, inputs: Sequence[Value], op: str = "") -> list[Value]:
-        """The same op, or one with the same arguments and attributes, on a flat list of other inputs."""
+        """Emits the same op, or one with the same arguments and attributes, on a flat list of other
+        inputs.
+        """
         args = signatures.signature(self.node.op).input_arg
         ranges = signatures.arg_ranges(args, self.attrs).values()
         grouped = [
@@ -99,7 +101,7 @@ def rule_name(node: Node) -> str:
 
 
 def filled(derivatives: Tangents, values: Sequence[Value]) -> list[Value]:
-    """With zeros in place of None."""
+    """Returns the derivatives with zeros in place of None."""
     return [derivative or value.zeros() for derivative, value in zip(derivatives, values)]
 
 

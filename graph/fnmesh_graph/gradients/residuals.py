@@ -73,7 +73,7 @@ class Residuals:
         return self._may_read_outside and node.op == "ReadVariableOp" and node.inputs[0] in self._fixed
 
     def _read_outside(self, read: Node) -> Value:
-        """One read for all steps, made before anything that follows the loop can write the variable."""
+        """Reads a variable once for all steps, before anything that follows the loop can write it."""
         outer, site = self._op.body, self._op.node
         name, handle = f"{site.name}/grad/{read.name}", self._fixed[read.inputs[0]].ref
         with outer.before(site):

@@ -22,7 +22,7 @@ Gradient: TypeAlias = Value | Rows
 
 
 def gathered(ids: Value, gradient: Value) -> Rows:
-    """The gradient of a table, given that of the rows gathered at ids of any shape."""
+    """Returns the gradient of a table, given that of the rows gathered at ids of any shape."""
     body = ids.body
     rank, count = (body.emit("Pack", [ids.apply(op)]) for op in ("Rank", "Size"))
     row = gradient.shape().apply("StridedSlice", rank, [0], [1], end_mask=1)

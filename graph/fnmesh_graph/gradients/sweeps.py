@@ -22,7 +22,9 @@ def pull_back(
     wrt: Sequence[Value],
     start: int = 0,
 ) -> list[Gradient | None]:
-    """The gradients of `wrt`, given pairs of a tensor and its gradient, through the nodes from `start` on."""
+    """Returns the gradients of `wrt`, given pairs of a tensor and its gradient, through the nodes from
+    `start` on.
+    """
     nodes, pairs = body.nodes[start:], list(seeds)
     live = activity.live(functions, body, nodes, (x.ref for x in wrt), (y.ref for y, _ in pairs))
     parts: dict[Ref, list[Gradient]] = defaultdict(list)
@@ -50,7 +52,7 @@ def pull_back(
 def push_forward(
     functions: Functions, body: Body, seeds: Iterable[tuple[Value, Value]], of: Sequence[Value]
 ) -> list[Value | None]:
-    """The tangents of `of`, given pairs of a tensor and its tangent."""
+    """Returns the tangents of `of`, given pairs of a tensor and its tangent."""
     tangents = {value.ref: seed for value, seed in seeds}
     live = activity.live(functions, body, body.nodes, tangents, (y.ref for y in of))
     # A loop takes the tangents of its inputs, so each tangent is computed right after its value.
@@ -66,7 +68,7 @@ def push_forward(
 
 
 def as_if(op: Site, formula: Callable[..., Value], gradient: Value) -> Gradients:
-    """The gradients of a node that computes the same as a formula of differentiable ops."""
+    """Returns the gradients of a node that computes the same as a formula of differentiable ops."""
     start = len(op.body.nodes)
     # Copies, since one tensor may be two of the inputs.
     inputs = [value.apply("Identity") for value in op.inputs]
@@ -79,7 +81,10 @@ def as_if(op: Site, formula: Callable[..., Value], gradient: Value) -> Gradients
 
 
 def _transposed(op: Site, *tangents: Value | None) -> Tangents:
-    """A reverse rule is linear in the gradients that it gets. Its gradient in them is the forward rule."""
+    """Derives a forward rule from a reverse one.
+
+    A reverse rule is linear in the gradients that it gets. Its gradient in them is the forward rule.
+    """
     probes = {i: op.outputs[i].zeros() for i in op.needed}
     start = len(op.body.nodes)
     found = _gradient_rule(op.node)(op, *(probes.get(i) for i in range(len(op.outputs))))

@@ -16,7 +16,10 @@ _OP = "SymbolicGradient"
 
 
 class Expander:
-    """Its `functions` see every definition expanded, and hold the functions that expanding made."""
+    """Expands SymbolicGradient nodes.
+
+    Its `functions` see every definition expanded, and hold those that expanding made.
+    """
 
     def __init__(self, lookup: Lookup, gradient_of: Callable[[str], str]) -> None:
         self.functions = Functions(lambda name: self.expand(lookup(name)), gradient_of)
@@ -42,7 +45,10 @@ class Expander:
         return self._expanded[name]
 
     def _replace(self, node: NodeDef) -> None:
-        """A call has the same attributes and the same name for its outputs."""
+        """Turns a SymbolicGradient node into a call.
+
+        A call has the same attributes and the same name for its outputs.
+        """
         callee = Callee(node.attr["f"].func.name, dict(node.attr["f"].func.attr))
         if any(value.HasField("placeholder") for value in callee.attrs.values()):
             raise unimplemented(f"the `f` of a {_OP} cannot have placeholder attributes; give their values")

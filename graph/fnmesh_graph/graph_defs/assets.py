@@ -13,7 +13,10 @@ FILE_READERS = frozenset({"InitializeTableFromTextFile", "InitializeTableFromTex
 
 
 def read_from_contents(cut: Cut, assets: Set[Ref]) -> Cut:
-    """`assets` are the arguments that hold a file's contents where the graph expects its path."""
+    """Rewrites the nodes that read asset files.
+
+    `assets` are the arguments that hold a file's contents where the graph expects its path.
+    """
     if not any(node.op in FILE_READERS for node in cut.nodes):
         return cut
     found = origins(cut.nodes)

@@ -14,7 +14,7 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDef
 
 
 def is_plain(function: FunctionDef) -> bool:
-    """Whether its signature stands alone, with no attributes for a caller to bind."""
+    """Returns whether its signature stands alone, with no attributes for a caller to bind."""
     signature = function.signature
     return not signature.attr and not any(
         map(signatures.is_list, (*signature.input_arg, *signature.output_arg))

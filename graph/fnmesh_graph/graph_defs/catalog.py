@@ -63,7 +63,7 @@ class Catalog:
         return self._adapted[name]
 
     def adapted(self, node: NodeDef) -> NodeDef:
-        """A node of the main graph under its names on the mesh."""
+        """Returns a node of the main graph under its names on the mesh."""
         if node.op == "Const":
             # Its value may be large, and it names no function or resource.
             return node
@@ -73,7 +73,7 @@ class Catalog:
         return copy
 
     def node(self, written: NodeDef) -> ImportedNode:
-        """A node without its edges."""
+        """Returns a node without its edges."""
         dropped = ("_output_shapes", "_class") if self._clear_devices else ("_output_shapes",)
         kept = {name: written.attr[name] for name in written.attr if name not in dropped}
         device = "" if self._clear_devices else written.device
@@ -142,7 +142,7 @@ class Catalog:
 
 
 def resource_name(given: Mapping[str, AttrValue]) -> str:
-    """The container and shared_name in the attributes of a variable or table, joined by a slash."""
+    """Returns the container and shared_name in the attributes of a variable or table, joined by a slash."""
     parts = (given[name].s for name in ("container", "shared_name") if name in given)
     return b"/".join(filter(None, parts)).decode(errors="surrogateescape")
 

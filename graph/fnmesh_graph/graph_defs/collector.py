@@ -13,7 +13,7 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDef, NameAttrList, NodeDef, OpDef
 
 
 def captures(nodes: Sequence[ImportedNode], results: Iterable[Ref]) -> list[Ref]:
-    """The tensors that some nodes take from outside."""
+    """Returns the tensors that some nodes take from outside."""
     own = {node.name for node in nodes}
     used = dict.fromkeys([*(ref for node in nodes for ref in node.operands), *results])
     return [ref for ref in used if ref.name not in own]
@@ -60,7 +60,10 @@ class FunctionCollector:
         results: Sequence[Ref],
         targets: Iterable[str] = (),
     ) -> FunctionDef:
-        """Every node runs. Control edges from outside are left to the caller."""
+        """Writes some nodes as a function.
+
+        Every node runs. Control edges from outside are left to the caller.
+        """
         writer, names = FunctionWriter(name), UniqueNames(node.name for node in nodes)
 
         def argument(name: str, tensor: Ref) -> OpDef.ArgDef:

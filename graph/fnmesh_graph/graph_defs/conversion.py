@@ -22,7 +22,10 @@ _OLD_OPS = SWITCHES | ENTERS | refs.VARIABLES | upgrades.OPS | {"TensorArrayV3",
 
 
 def convert(name: str, cut: Cut, catalog: Catalog, contents: Set[Ref] = frozenset()) -> list[FunctionDef]:
-    """The branches and loop bodies, and then the function. `contents` are the arguments that hold assets."""
+    """Returns the branches and loop bodies, and then the function.
+
+    `contents` are the arguments that hold assets.
+    """
     if unfed := [node.name for node in cut.nodes if node.op in PLACEHOLDERS]:
         listed = ", ".join(map(repr, unfed[:20])) + (", ..." if unfed[20:] else "")
         raise invalid(f"the results need a value for the placeholder {listed}; add it to the inputs")

@@ -45,13 +45,13 @@ def to_library(
     prefix: str = "",
     clear_devices: bool = False,
 ) -> FunctionDefLibrary:
-    """A single cut of a graph: see `Importer`."""
+    """Makes a single cut of a graph: see `Importer`."""
     importer = Importer(graph_def, container=container, prefix=prefix, clear_devices=clear_devices)
     return importer.cut(name, inputs, outputs, targets)
 
 
 def sinks(graph_def: GraphDef) -> list[str]:
-    """The nodes that no other waits for. Running them runs the whole graph."""
+    """Returns the nodes that no other waits for. Running them runs the whole graph."""
     used = {definitions.source_name(text) for node in graph_def.node for text in node.input}
     return [node.name for node in graph_def.node if node.name not in used]
 
@@ -84,7 +84,7 @@ class Importer:
         *,
         assets: Sequence[str] = (),
     ) -> FunctionDefLibrary:
-        """The function `name` from the inputs to the outputs, after all the functions that it needs.
+        """Returns the function `name` from the inputs to the outputs, after all the functions that it needs.
 
         Tensors are named `x` or `x:0`. `targets` are nodes to run for their effects. `assets` are tensors
         that hold the path of a file: they follow the inputs as arguments, and take the file's contents.
@@ -185,7 +185,7 @@ class Importer:
         return library
 
     def _callees(self, functions: Sequence[FunctionDef]) -> list[str]:
-        """The other functions that these need."""
+        """Returns the other functions that these need."""
         own = {function.signature.name for function in functions}
         nodes = [node for function in functions for node in definitions.live_nodes(function)]
         if unknown := {node.op: node.name for node in nodes if not self._catalog.knows(node.op)}:

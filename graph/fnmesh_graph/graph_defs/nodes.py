@@ -69,11 +69,11 @@ class ImportedNode:
         return name in self.attrs and self.attrs[name].b
 
     def becoming(self, op: str, *inputs: Ref, **attrs: AttrValue) -> Self:
-        """Another op under the same name, after the same nodes."""
+        """Returns another op under the same name, after the same nodes."""
         return replace(self, op=op, inputs=inputs, attrs=attrs)
 
     def helper(self, role: str, op: str, *inputs: Ref, **attrs: AttrValue) -> Self:
-        """A new node beside this one, after the same nodes."""
+        """Returns a new node beside this one, after the same nodes."""
         return replace(self, name=f"{self.name}:{role}", op=op, inputs=inputs, attrs=attrs)
 
     def constant(self, role: str, value: Tensor) -> Self:
@@ -81,7 +81,7 @@ class ImportedNode:
         return self.helper(role, "Const", value=AttrValue(tensor=tensor), dtype=typed(tensor.dtype))
 
     def passing(self, value: Ref, after: "ImportedNode") -> Self:
-        """An Identity under the same name, which hands a value on once another node has run."""
+        """Returns an Identity under the same name, which hands a value on once another node has run."""
         return replace(self, op="Identity", inputs=(value,), attrs={}, after=(after.name,))
 
 
@@ -112,7 +112,7 @@ def gate(node: ImportedNode, inputs: Iterable[Ref]) -> list[ImportedNode]:
 
 
 def origins(nodes: Iterable[ImportedNode]) -> dict[Ref, Ref]:
-    """For each tensor that is only another one handed on, the tensor at the start of the chain."""
+    """Maps each tensor that is only another one handed on to the tensor at the start of the chain."""
     found: dict[Ref, Ref] = {}
     for node in nodes:
         for slot, ref in _handed_on(node):

@@ -38,7 +38,7 @@ _FAMILIES = ("Apply", "SparseApply", "Scatter", "CountUpTo", "StridedSliceAssign
 
 
 def resource_form(op: str) -> str | None:
-    """The op that does to a handle what this one does to a reference."""
+    """Returns the op that does to a handle what this one does to a reference."""
     if op.startswith(_FAMILIES) and signatures.is_op(f"Resource{op}"):
         return f"Resource{op}"
     return _IRREGULAR_FORMS.get(op)
@@ -58,7 +58,7 @@ def lower_refs(cut: Cut, catalog: Catalog) -> Cut:
 def _owners(
     nodes: Sequence[ImportedNode], catalog: Catalog, shared: frozenset[str]
 ) -> dict[Ref, ImportedNode]:
-    """The variable behind each reference, counting the snapshots of the `shared` variables."""
+    """Returns the variable behind each reference, counting the snapshots of the `shared` variables."""
     owners: dict[Ref, ImportedNode] = {}
     for node in nodes:
         if node.op in VARIABLES:
@@ -149,7 +149,7 @@ class _Lowering:
             yield update
 
     def _with_reads(self, node: ImportedNode, handles: int) -> Iterator[ImportedNode]:
-        """The node, last, with a value for each reference after the first `handles` inputs."""
+        """Yields the node, last, with a value for each reference after the first `handles` inputs."""
         wanted = dict.fromkeys(ref for ref in node.inputs[handles:] if ref in self._owners)
         if not wanted:
             yield node

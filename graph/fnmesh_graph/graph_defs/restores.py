@@ -38,7 +38,7 @@ class RestoreCut(NamedTuple):
 
 
 def split(cut: Cut, catalog: Catalog) -> Iterator[RestoreCut]:
-    """One piece for each variable or table that the cut writes."""
+    """Yields one piece for each variable or table that the cut writes."""
     cut = calls.inline(cut, catalog)
     nodes = {node.name: node for node in cut.nodes}
     found = origins(cut.nodes)
@@ -80,7 +80,7 @@ def _fed(ref: Ref, nodes: Mapping[str, ImportedNode]) -> Ref | None:
 
 
 def _written(node: ImportedNode, catalog: Catalog) -> Ref | None:
-    """The first resource that a node may change."""
+    """Returns the first resource that a node may change."""
     if node.op in _HARMLESS:
         return None
     slots = zip(node.inputs, catalog.inputs(node))

@@ -25,7 +25,7 @@ class Cut(NamedTuple):
 
 
 def reach(roots: Iterable[str], find: Callable[[str], ImportedNode | None]) -> dict[str, ImportedNode]:
-    """The roots and all that they need. The search stops where `find` gives None."""
+    """Returns the roots and all that they need. The search stops where `find` gives None."""
     found: dict[str, ImportedNode] = {}
     pending = list(roots)
     while pending:
@@ -42,7 +42,7 @@ def prune(cut: Cut) -> Cut:
 
 
 def in_order(nodes: Mapping[str, ImportedNode], positions: Mapping[str, int]) -> list[ImportedNode]:
-    """Each node after its inputs, a loop's back edges aside, and otherwise as written."""
+    """Returns each node after its inputs, a loop's back edges aside, and otherwise as written."""
     names = sorted(nodes, key=positions.__getitem__)
     ranks = {name: rank for rank, name in enumerate(names)}
     sources = [[ranks[source] for source in _forward_sources(nodes[name], nodes)] for name in names]

@@ -9,7 +9,7 @@ from fnmesh_protos.tensors import Tensor
 
 
 def producer(ref: Ref, nodes: Mapping[str, Node]) -> Node | None:
-    """The node that really makes a value. None for an argument."""
+    """Returns the node that really makes a value, or None for an argument."""
     node = nodes.get(ref.name)
     while node is not None and node.op == "Identity" and not node.after:
         node = nodes.get(node.inputs[0].name)
@@ -17,7 +17,7 @@ def producer(ref: Ref, nodes: Mapping[str, Node]) -> Node | None:
 
 
 def small_constant(ref: Ref, nodes: Mapping[str, Node]) -> Tensor | None:
-    """The value, if it is a constant no larger than a shape."""
+    """Returns the value, if it is a constant no larger than a shape."""
     node = producer(ref, nodes)
     if node is None or node.op != "Const":
         return None
@@ -26,7 +26,7 @@ def small_constant(ref: Ref, nodes: Mapping[str, Node]) -> Tensor | None:
 
 
 def is_row_gather(node: Node, nodes: Mapping[str, Node]) -> bool:
-    """Whether a node takes whole rows of its first input, at the indices in its second."""
+    """Returns whether a node takes whole rows of its first input, at the indices in its second."""
     if node.op == "GatherV2":
         axis = small_constant(node.inputs[2], nodes)
         return axis is not None and axis.tolist() == 0 and not node.attrs["batch_dims"]

@@ -34,7 +34,10 @@ class Component:
 def cut(
     graph: Graph, state_homes: Sequence[str], written_homes: Sequence[str], default: str
 ) -> dict[str, Component]:
-    """The last arguments and results are states with those homes. Tensors go wherever they are used."""
+    """Cuts a placed graph into a component for each device.
+
+    The last arguments and results are states with those homes. Tensors go wherever they are used.
+    """
     arg_homes = [*[""] * (len(graph.args) - len(state_homes)), *state_homes]
     producers = {node.name: node for node in graph.nodes}
     fallback = next((node.device for node in reversed(graph.nodes) if node.device), default)
@@ -128,7 +131,10 @@ class _Cutter:
         return Component(graph, tuple(args), tuple(results))
 
     def _by_urgency(self, nodes: Sequence[Node]) -> tuple[dict[str, Node], list[Node]]:
-        """Heavy work that no other device waits for, such as a weight's gradient, comes after the sends."""
+        """Orders a level's work.
+
+        Heavy work that no other device waits for, such as a weight's gradient, comes after the sends.
+        """
         awaited: set[str] = set()
         for node in reversed(nodes):
             if node.name in awaited or any(ref in self._sends for ref in node.outputs):
@@ -139,7 +145,10 @@ class _Cutter:
         return {node.name: node for node in nodes if node.name in awaited}, rest
 
     def _stage(self, name: str, nodes: Sequence[Node], wanted: Collection[Ref]) -> tuple[Node, list[Ref]]:
-        """Each stage has its own copy of the constants that it uses, so that they can be folded."""
+        """Groups nodes into a stage.
+
+        Each stage has its own copy of the constants that it uses, so that they can be folded.
+        """
         own = {node.name for node in nodes}
         constants = {
             ref.name: self._constants[ref.name]
@@ -213,7 +222,7 @@ class _Cutter:
             self._outputs[node.name, device] = [Ref(node.name, i) for i in outputs]
 
     def _uses(self, node: Node) -> Iterator[tuple[str, Ref]]:
-        """Each device that runs the node, with each value that it needs there."""
+        """Yields each device that runs the node, with each value that it needs there."""
         for device, part in self._parts.get(node.name, {node.device: node}).items():
             yield from ((device, ref) for ref in part.inputs)
         yield from ((node.device, Ref(name)) for name in node.after if name.startswith("token:"))
@@ -292,6 +301,6 @@ class _Cutter:
 
 
 def _token(check: str, device: str, user: Node) -> Node:
-    """A value that exists only once a check has passed."""
+    """Returns a value that exists only once a check has passed."""
     attrs = {"dtype": _TOKEN, "value": tensors.to_proto(np.array(True))}
     return Node(f"token:{check}:{user.name}", "Const", (), (_TOKEN,), attrs, after=(check,), device=device)

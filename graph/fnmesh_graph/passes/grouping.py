@@ -15,7 +15,8 @@ def group(
     dtypes: Mapping[Ref, DType],
     declarations: Mapping[Ref, Arg],
 ) -> tuple[Node, list[Ref]]:
-    """One node that does the work of `nodes`, and the `wanted` outputs of theirs that its outputs stand for.
+    """Returns one node that does the work of `nodes`, and the `wanted` outputs of theirs that its outputs
+    stand for.
 
     Its inputs name values as `nodes` did; `rewire` points them at their new producers.
     """

@@ -22,7 +22,9 @@ _CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"})
 
 
 def inline(callee: Callee, lookup: Lookup) -> Graph:
-    """The graph of a function with its callees inside it. Only recursive and `_noinline` ones stay calls.
+    """Returns the graph of a function with its callees inside it.
+
+    Only recursive and `_noinline` ones stay calls.
 
     The order of the nodes stands for the control edges from here on. An edge survives only if it
     comes from a check, so that the caller gets the check's error and not one of its consequences.
@@ -206,7 +208,10 @@ class _Builder:
         return self._add(replace(node, op=ops.CASE, attrs={}, bodies=tuple(bodies)), is_effect)
 
     def _loop(self, node: Node, scope: _Scope, is_effect: bool) -> _Lowered:
-        """The condition runs once before the loop and then at the end of its body, as the first value."""
+        """Inlines a While node.
+
+        The condition runs once before the loop and then at the end of its body, as the first value.
+        """
         first = self._condition(node, scope)
         shapes = ((), *node.shapes) if len(node.shapes) == len(node.inputs) else ()
         inner, site = self._nested(node, (first, *node.inputs), shapes)
@@ -245,13 +250,13 @@ class _Builder:
     def _nested(
         self, site: Node, inputs: Sequence[Ref], shapes: Sequence[Shape] = ()
     ) -> tuple["_Builder", Node]:
-        """A builder for a body of `site`, and the site as seen from within it."""
+        """Returns a builder for a body of `site`, and the site as seen from within it."""
         declared = itertools.zip_longest(self._types(inputs), shapes)
         inner = _Builder(self._library, [Arg(f"arg:{i}", *item) for i, item in enumerate(declared)])
         return inner, replace(site, inputs=inner.inputs, after=())
 
     def _join(self, site: Node) -> tuple[str, ...]:
-        """At most one node that stands for all of `site.after`, so that edges do not multiply."""
+        """Returns at most one node that stands for all of `site.after`, so that edges do not multiply."""
         if len(site.after) < 2:
             return site.after
         return self._add(

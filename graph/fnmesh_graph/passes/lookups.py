@@ -10,7 +10,10 @@ from fnmesh_graph.passes.constants import is_row_gather, producer, without_unuse
 
 
 def read_only_rows(graph: Graph) -> Graph:
-    """A variable that is also used whole is read as before."""
+    """Makes each gather from a read of a whole variable read only its rows.
+
+    A variable that is also used whole is read as before.
+    """
     nodes = {node.name: node for node in graph.nodes}
     reads = {node.name: read for node in graph.nodes if (read := _read_in_part(node, nodes))}
     looked_up = {reads[name].inputs[0] for name in reads if nodes[name].op != "Shape"}
@@ -38,7 +41,7 @@ def read_only_rows(graph: Graph) -> Graph:
 
 
 def _read_in_part(node: Node, nodes: dict[str, Node]) -> Node | None:
-    """The read of which the node takes only some rows, or the shape."""
+    """Returns the read of which the node takes only some rows, or the shape."""
     takes_rows = node.op in ("Gather", "GatherV2") and is_row_gather(node, nodes)
     if node.must_compile or not (takes_rows or node.op == "Shape"):
         return None

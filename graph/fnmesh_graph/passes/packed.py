@@ -26,7 +26,7 @@ class _Packed(NamedTuple):
 
 
 def unpack_args(graph: Graph, homes: Mapping[int, Sequence[str]]) -> Graph:
-    """Each resource argument at a position in `homes` becomes one for each of the devices there."""
+    """Replaces each resource argument at a position in `homes` by one for each of the devices there."""
     check_positions(graph, homes)
     args: list[Arg] = []
     handles, stand_ins = {}, []

@@ -40,7 +40,9 @@ class Parties(Generic[T]):
 
 
 def in_order_of_use(graph: Graph, count: int) -> list[int]:
-    """By the first node at which each variable, or what is computed from variables alone, meets data."""
+    """Orders the variables by the first node at which each, or what is computed from variables alone, meets
+    data.
+    """
     first = len(graph.args) - count
     data = {arg.name for arg in graph.args[:first]}
     for node in graph.nodes:
@@ -76,7 +78,7 @@ def slots(
 def crossings(
     graph: Graph, sizes: Sequence[int], input_bytes: Sequence[Sequence[int]], groups: Sequence[Sequence[int]]
 ) -> list[int]:
-    """The bytes that would cross a cut before each of the groups of variables."""
+    """Returns the bytes that would cross a cut before each of the groups of variables."""
     # The device after the groups' own stands for all that is not theirs.
     own = [f"{devices.worker_name(task)}/device:CPU:0" for task in range(len(groups) + 1)]
     homes = {variable: device for group, device in zip(groups, own) for variable in group}
@@ -114,7 +116,7 @@ def _unplaced(graph: Graph) -> Graph:
 
 
 def divide(sizes: Sequence[int], costs: Sequence[int], rooms: Sequence[int]) -> list[int] | None:
-    """A room for each size, such that each room gets one run of them, and the cuts cost least.
+    """Returns a room for each size, such that each room gets one run of them, and the cuts cost least.
 
     `costs` are those of a cut before each size. None if no runs fit the rooms in their order.
     """

@@ -26,7 +26,10 @@ _ROUTERS = frozenset({shard_ops.OWN_IDS, shard_ops.OWN_ROWS, shard_ops.ROWS_OF})
 
 
 class Home(NamedTuple):
-    """Where a resource lives. With no device, it is made wherever the node that writes it runs."""
+    """The device and the size of a resource.
+
+    With no device, it is made wherever the node that writes it runs.
+    """
 
     device: str
     nbytes: int = 0
@@ -62,7 +65,10 @@ def place(
     strict: bool = False,
     replacements: Mapping[int, int] | None = None,
 ) -> Graph:
-    """`homes` has an entry for each of the graph's state arguments. The first device is the default."""
+    """Gives every node a device.
+
+    `homes` has an entry for each of the graph's state arguments. The first device is the default.
+    """
     states = [
         _Value(_Kind.WEIGHT if home.nbytes > _SCALAR_BYTES else _Kind.SCALAR, home.nbytes, home.device)
         for home in homes
@@ -85,7 +91,7 @@ def with_size_classes(homes: Sequence[Home]) -> tuple[Home, ...]:
 
 
 def devices_of(node: Node) -> list[str]:
-    """Every device that takes part in a placed node."""
+    """Returns every device that takes part in a placed node."""
     if not node.homes and node.device:
         return [node.device]
     inner = (device for body in node.bodies for child in body.nodes for device in devices_of(child))
@@ -165,7 +171,7 @@ class _Placer:
         return strongest.device, "with its data"
 
     def _allowed(self, node: Node, device: str) -> str:
-        """The device, or else the nearest one that the node's request allows."""
+        """Returns the device, or else the nearest one that the node's request allows."""
         allowed = self._requests.get(node.name)
         if not allowed or device in allowed:
             return device
@@ -174,7 +180,7 @@ class _Placer:
         )
 
     def _find_updates(self) -> dict[str, str]:
-        """The nodes from each weight's update back to the product that makes its gradient."""
+        """Returns the nodes from each weight's update back to the product that makes its gradient."""
         wishes: dict[str, set[str]] = {}
         updated = {}
         for node in reversed(self._graph.nodes):
@@ -241,7 +247,7 @@ class _Placer:
 
 
 def _with_routers_at_their_data(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Where the data was itself placed last, by its consumers."""
+    """Moves each node that routes a value to shards to where that value's consumers placed it."""
     makers: dict[str, Node] = {}
     for node in nodes:
         if node.op in _ROUTERS and (maker := makers.get(node.inputs[-1].name)) and maker.op != "Const":
@@ -265,7 +271,9 @@ def _result(node: Node, inputs: Sequence[_Value]) -> _Value:
 
 
 def _requests(graph: Graph, mesh: _Mesh) -> dict[str, list[str]]:
-    """The devices that each node's request allows, shared with the nodes that it asks to be beside."""
+    """Returns the devices that each node's request allows, shared with the nodes that it asks to be
+    beside.
+    """
     matches: dict[str, list[str]] = {}
     requests = {}
     for node in graph.nodes:

@@ -15,7 +15,7 @@ from fnmesh_protos.tensors import is_open
 
 
 def read_args(graph: Graph, positions: Collection[int]) -> Graph:
-    """The arguments at those positions become resources that hold them."""
+    """Turns the arguments at those positions into resources that hold them."""
     args, reads, moved = list(graph.args), [], {}
     for position, arg in enumerate(graph.args):
         if position in positions and arg.dtype != RESOURCE:
@@ -31,7 +31,7 @@ def read_args(graph: Graph, positions: Collection[int]) -> Graph:
 
 
 def keep_results(graph: Graph) -> Graph:
-    """The results are assigned to new resources, and not returned."""
+    """Assigns the results to new resources in place of returning them."""
     types, nodes, effects = graph.dtypes(), list(graph.nodes), list(graph.effects)
     for position, result in enumerate(graph.results):
         attrs = {"dtype": types[result], "validate_shape": False}

@@ -13,7 +13,9 @@ COMPONENT = "component"
 
 
 def replicate(graph: Graph, components: Sequence[str], packed: Collection[int]) -> Graph:
-    """Each argument at a `packed` position becomes one for each component, and so does every result.
+    """Copies a graph onto each component of a parallel device.
+
+    Each argument at a `packed` position becomes one for each component, and so does every result.
 
     The components share the other arguments. Their nodes alternate, so they take turns on a shared variable.
     """
@@ -48,7 +50,10 @@ def check_positions(graph: Graph, packed: Collection[int]) -> None:
 
 
 def prefixed(graph: Graph, prefix: str, kept: Mapping[str, str]) -> Graph:
-    """The graph with a prefix on every name for which `kept` has no other. Bodies are as they were."""
+    """Returns the graph with a prefix on every name for which `kept` has no other.
+
+    Bodies are as they were.
+    """
 
     def name(old: str) -> str:
         return kept.get(old, prefix + old)

@@ -54,7 +54,7 @@ _Key: TypeAlias = Identity | _Anonymous
 
 @dataclass(frozen=True)
 class ResourceUse:
-    """How a graph uses one resource."""
+    """The way in which a graph uses one resource."""
 
     key: Identity
     written: bool
@@ -74,7 +74,10 @@ class Resolved:
 
 
 def resolve(graph: Graph, aliases: Mapping[int, int], writes: Writes) -> Resolved:
-    """`aliases` maps the position of a resource argument to that of an earlier one with the same resource."""
+    """Resolves the handles of a graph.
+
+    `aliases` maps the position of a resource argument to that of an earlier one with the same resource.
+    """
     handles: dict[int, _Key] = {
         i: Passed(aliases.get(i, i)) for i, arg in enumerate(graph.args) if arg.dtype == RESOURCE
     }

@@ -15,7 +15,7 @@ from fnmesh_protos.tensors import is_open
 
 
 class ShapeRule(NamedTuple):
-    """How the shapes of an op's outputs depend on the values of its inputs."""
+    """The way in which the shapes of an op's outputs depend on the values of its inputs."""
 
     static_inputs: Sequence[str] = ()  # the inputs whose values decide a shape
     follows_data: bool = False  # whether any value may
@@ -105,7 +105,7 @@ def _is_stateful_source(node: Node) -> bool:
 
 
 def _changes_shapes(node: Node) -> bool:
-    """Whether a loop declares that a size of a value that it changes is open."""
+    """Returns whether a loop declares that a size of a value that it changes is open."""
     return node.op == ops.WHILE and any(
         shape is not None
         and is_open(shape)

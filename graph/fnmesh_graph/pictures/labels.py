@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def short_device(device: str) -> str:
-    """Such as `task:1 CPU:0`, or `task:1` for a worker."""
+    """Shortens a device's name to one such as `task:1 CPU:0`, or `task:1` for a worker."""
     return device.removeprefix("/job:worker/replica:0/").replace("/device:", " ") or "several"
 
 
@@ -21,7 +21,7 @@ def short_size(size: float) -> str:
 
 
 def total_size(sizes: Sequence[int]) -> str:
-    """The sum of sizes of which the negative ones are unknown. Empty if all are."""
+    """Formats the sum of sizes of which the negative ones are unknown. It is empty if all are."""
     known = [size for size in sizes if size >= 0]
     return ("≥ " * (len(known) < len(sizes)) + short_size(sum(known))) if known else ""
 

@@ -100,7 +100,10 @@ def _place_across(boxes: Sequence[Box], devices: Sequence[str]) -> dict[str, tup
 
 
 def _worth_drawing(overview: Overview, edges: Sequence[Edge]) -> Iterator[Edge]:
-    """Between groups, an edge within a device is left out if other edges already lead the same way."""
+    """Yields the edges to draw.
+
+    Between groups, an edge within a device is left out if other edges already lead the same way.
+    """
     ancestors: dict[Group, set[Group]] = defaultdict(set)
     indirect: dict[Group, set[Group]] = defaultdict(set)
     for edge in edges:  # they come in the order of their targets
@@ -171,7 +174,7 @@ class _Gap:
         self._channels: list[list[tuple[int, int]]] = []
 
     def reserve(self, start: int, end: int, label_width: int) -> int:
-        """The height at which an edge may go from `start` to `end`, with a label half way."""
+        """Returns the height at which an edge may go from `start` to `end`, with a label half way."""
         reach = max(abs(end - start), label_width) // 2 + _TRACK
         left, right = (start + end) // 2 - reach, (start + end) // 2 + reach
         free = (all(right < a or b < left for a, b in taken) for taken in [*self._channels, []])
@@ -186,7 +189,10 @@ class _Gap:
 
 
 def _order(route: Route) -> int:
-    """Of edges that go the same way, the one that starts furthest along takes the top channel: none cross."""
+    """Orders the edges of a channel.
+
+    Of edges that go the same way, the one that starts furthest along takes the top channel: none cross.
+    """
     return route.start if route.end < route.start else -route.start
 
 

@@ -55,7 +55,9 @@ class Group:
         return self.nodes[0].device
 
     def main_ops(self) -> list[tuple[str, int]]:
-        """With their counts. Those that tell most about the group come first, then the commonest."""
+        """Returns the group's ops with their counts: first those that tell most about it, and then the
+        commonest.
+        """
         counts = Counter(node.op for node in self.nodes).most_common()
         return sorted(counts, key=lambda item: (not _TELLING.search(item[0]), item[0] in _PLUMBING))
 
@@ -122,7 +124,7 @@ def _read(plan: mesh_pb2.Plan) -> list[DrawnNode]:
 
 
 def _stages(nodes: Sequence[DrawnNode]) -> list[list[DrawnNode]]:
-    """By device, and by the greatest number of crossings before a node."""
+    """Groups the nodes by device, and by the greatest number of crossings before each."""
     levels: dict[DrawnNode, int] = {}
     users = defaultdict(list)
     for node in nodes:
@@ -153,7 +155,10 @@ def _refine(parts: list[list[DrawnNode]]) -> list[list[DrawnNode]]:
 
 
 def _split(nodes: list[DrawnNode], room: int) -> list[list[DrawnNode]]:
-    """By the first word in which their scopes differ. Neighbours that have no such word stay together."""
+    """Splits nodes by the first word in which their scopes differ.
+
+    Neighbours that have no such word stay together.
+    """
     depth = len(_shared_scope(nodes))
     scopes = defaultdict(list)
     for node in nodes:
@@ -169,7 +174,7 @@ def _split(nodes: list[DrawnNode], room: int) -> list[list[DrawnNode]]:
 
 
 def _in_order(parts: list[list[DrawnNode]]) -> list[list[DrawnNode]]:
-    """Each part after those that it depends on. Parts that depend on each other become one."""
+    """Returns each part after those that it depends on. Parts that depend on each other become one."""
     while True:
         index = {node: i for i, part in enumerate(parts) for node in part}
         sorter = graphlib.TopologicalSorter(
@@ -206,7 +211,7 @@ def _shared_scope(nodes: Sequence[DrawnNode]) -> Sequence[str]:
 
 
 def _outer_scope(nodes: Sequence[DrawnNode]) -> str:
-    """The one that nearly all the nodes are in."""
+    """Returns the name scope that nearly all the nodes are in."""
     outer = ""
     for _ in range(_MAX_WORDS):
         inner = (node.name[len(outer) :].partition("/") for node in nodes if node.name.startswith(outer))

@@ -93,7 +93,7 @@ def _box(svg: Element, box: Box, colour: str) -> None:
 
 
 def _contents(group: Group) -> str:
-    """The count of nodes, and as many of the ops as fit."""
+    """Returns the count of nodes, and as many of the ops as fit."""
     text, columns = counted(len(group.nodes), "node"), (BOX_WIDTH - 2 * _INSET) / (_SMALL * _EM)
     for position, (op, _) in enumerate(group.main_ops()):
         if len(longer := f"{text}{', ' if position else ': '}{op}") > columns and position:
@@ -172,7 +172,7 @@ def _tooltip(parent: Element, lines: Sequence[str]) -> None:
 
 
 def _fitted(text: str, columns: int) -> str:
-    """Without what XML cannot hold, and without its middle if it is too wide."""
+    """Returns the text without what XML cannot hold, and without its middle if it is too wide."""
     if any(unicodedata.east_asian_width(character) in "WF" for character in text[:columns] + text[-columns:]):
         columns //= 2
     if len(text) > columns:

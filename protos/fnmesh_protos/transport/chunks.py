@@ -92,7 +92,7 @@ class Assembler:
             self.unfilled.appendleft(rest[len(chunk) :])
 
     def tensors(self) -> dict[int, Tensor]:
-        """The chunked tensors, by their positions among the values."""
+        """Returns the chunked tensors, by their positions among the values."""
         return {
             i: wire.tensor_from_bytes(self._buffers[i], dtypes.from_enum(chunked.dtype), tuple(chunked.shape))
             for i, chunked in self._chunked.items()

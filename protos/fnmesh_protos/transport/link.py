@@ -103,7 +103,10 @@ class Link(asyncio.BufferedProtocol):
         self._lent: dict[int, tuple[shared_memory.Segment, bytes]] = {}  # each with its message
 
     def send(self, message: Message, values: Sequence[Portable] = ()) -> "asyncio.Task[None] | None":
-        """Never blocks. A large message is sent by a task, which can be cancelled to withdraw it."""
+        """Sends a message without blocking.
+
+        A large one is sent by a task, which can be cancelled to withdraw it.
+        """
         if self.closed or self._transport.is_closing():
             return None
         encoded = message.SerializeToString()
@@ -371,7 +374,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def dialable(address: str, host: str = "127.0.0.1") -> str:
-    """Where to reach a listener. One that listens on every interface is reached at `host`."""
+    """Returns where to reach a listener. One that listens on every interface is reached at `host`."""
     if address.startswith("unix:"):
         return address
     bound, port = split_address(address)

@@ -16,7 +16,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def address_of(name: str) -> str:
-    """An abstract address, which leaves no file behind."""
+    """Returns an abstract address, which leaves no file behind."""
     return f"\0{name}"
 
 

@@ -96,7 +96,7 @@ def from_failure(failure: Failure) -> Error:
 
 
 def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
-    """The code, details and trailers with which to end an RPC."""
+    """Returns the code, details and trailers with which to end an RPC."""
     failure = to_failure(error)
     for name, size in _TRAILER_BYTES.items():
         setattr(failure, name, _cut(getattr(failure, name), size))
@@ -109,7 +109,7 @@ def _cut(text: str, size: int) -> str:
 
 
 def reported_error(error: Any) -> Error | None:
-    """The error with which the coordinator ended an RPC, or None if the connection is to blame."""
+    """Returns the error with which the coordinator ended an RPC, or None if the connection is to blame."""
     trailers = dict(iter(error.trailing_metadata() or ()))
     return (
         from_failure(Failure.FromString(trailers[FAILURE_TRAILER])) if FAILURE_TRAILER in trailers else None

@@ -112,7 +112,10 @@ class Pool:
         self._idleness = _Idleness(self._empty)
 
     def take(self, size: int) -> Segment | None:
-        """None if the bytes should go another way. A segment that is not given back is simply freed."""
+        """Returns a segment, or None if the bytes should go another way.
+
+        One that is not given back is simply freed.
+        """
         with self._lock:
             if not 0 < size <= MAX_BYTES or len(self._lent) >= _MAX_LENT or probe() is None:
                 return None
@@ -150,7 +153,7 @@ _mappings_idleness = _Idleness(_mappings.clear)
 
 
 def attach(reference: bytes, size: int, on_release: Callable[[], object] | None = None) -> Tensor:
-    """Another process's segment, read-only. `on_release` runs, on any thread, once nothing views it."""
+    """Maps another process's segment, read-only. `on_release` runs, on any thread, once nothing views it."""
     known = (kept for kept in tuple(_mappings) if kept.reference == reference and 0 < size <= len(kept))
     if (mapped := next(known, None)) is None:
         _mappings.append(mapped := _map(reference, size))
@@ -176,12 +179,14 @@ def _map(reference: bytes, size: int) -> _Mapping:
 
 
 def is_borrowed(array: Tensor) -> bool:
-    """Whether the array views a segment, which its owner wants back."""
+    """Returns whether the array views a segment, which its owner wants back."""
     return _bytes_under(array) is not None
 
 
 def by_reference(value: Portable) -> Portable:
-    """For a tensor that is all of what was attached, what lets a third process attach it. Else the value."""
+    """Returns a reference by which a third process can attach a tensor that is a whole attached segment, or
+    else the value.
+    """
     if not isinstance(value, np.ndarray) or value.nbytes <= mmap.PAGESIZE:
         return value
     if (
@@ -213,7 +218,7 @@ def _name(key: int) -> str:
 
 @functools.cache
 def probe() -> Segment | None:
-    """A small segment. A process that can attach it can attach this one's others."""
+    """Returns a small segment. A process that can attach it can attach this one's others."""
     try:
         segment = Segment(mmap.PAGESIZE)
     except (AttributeError, OSError):  # not Linux
@@ -230,7 +235,7 @@ def is_within_reach(reference: bytes) -> bool:
 
 
 def _forget_the_parent() -> None:
-    """Or a forked child would write into the same segments as its parent and its siblings."""
+    """Drops the parent's segments in a forked child, which would otherwise write into the same ones."""
     POOL.reset()
     _mappings.clear()
     _mappings_idleness.reset()

@@ -38,7 +38,10 @@ class TLS:
         return self._context(ssl.Purpose.SERVER_AUTH)
 
     def link_contexts(self, *, mutual: bool) -> tuple[ssl.SSLContext, ssl.SSLContext]:
-        """For accepting links, and for making them. With no `ca`, a process trusts its own certificate."""
+        """Returns the contexts for accepting links and for making them.
+
+        With no `ca`, a process trusts its own certificate.
+        """
         if self.cert is None:
             raise invalid("with TLS, a worker needs --tls-cert and --tls-key, since others connect to it")
         trusting = TLS(self.ca or self.cert, self.cert, self.key)

@@ -38,7 +38,7 @@ class Packed(NamedTuple):
 
 
 def tensor_bytes(array: Tensor) -> memoryview:
-    """The elements in row-major order. Strings are every length as a uint64, then all the bytes."""
+    """Returns the elements in row-major order. Strings are every length as a uint64, then all the bytes."""
     if array.dtype == STRING:
         items = array.ravel().tolist()
         return memoryview(b"".join([np.array([len(item) for item in items], np.uint64).tobytes(), *items]))
@@ -46,7 +46,7 @@ def tensor_bytes(array: Tensor) -> memoryview:
 
 
 def tensor_from_bytes(raw: Tensor, dtype: DType, shape: Sequence[int]) -> Tensor:
-    """The inverse of `tensor_bytes`, for bytes from outside. Numbers are not copied."""
+    """Undoes `tensor_bytes`, for bytes from outside. Numbers are not copied."""
     count = tensors.count_elements(shape)
     if dtypes.is_numeric(dtype):
         return tensors.from_bytes(raw, dtype, count).reshape(shape)
@@ -89,7 +89,7 @@ def _numbers(*numbers: int) -> bytes:
 
 
 def unpack(layout: bytes | memoryview, payload: Tensor) -> list[Portable]:
-    """The values, as views of the payload's bytes."""
+    """Returns the values, as views of the payload's bytes."""
     key = (bytes(layout), len(payload)) if len(layout) <= _SMALL_BYTES else None
     if key is not None and (views := _known_layouts.get(key)) is not None:
         return [np.ndarray(shape, dtype, payload, offset) for shape, dtype, offset in views]

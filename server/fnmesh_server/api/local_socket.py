@@ -41,7 +41,10 @@ class LocalSocketServer:
 
 
 class _Connection(asyncio.Protocol):
-    """Whatever goes wrong, it closes, and the client sends its call again on a stream."""
+    """One client's connection.
+
+    Whatever goes wrong, it closes, and the client sends its call again on a stream.
+    """
 
     def __init__(self, server: LocalSocketServer) -> None:
         self._server = server

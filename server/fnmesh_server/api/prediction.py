@@ -130,7 +130,7 @@ def _unpack(raw: bytes) -> tuple[pb.PredictRequest, dict[str, Tensor]]:
 
 
 def _pack(spec: pb.ModelSpec, outputs: Mapping[str, Tensor]) -> bytes:
-    """A PredictResponse whose tensors list their values, as TensorFlow Serving's do."""
+    """Returns a PredictResponse whose tensors list their values, as TensorFlow Serving's do."""
     parts: list[fields.Buffer] = [pb.PredictResponse(model_spec=spec).SerializeToString()]
     for name, tensor in outputs.items():
         entry = [

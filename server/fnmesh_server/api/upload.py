@@ -43,7 +43,7 @@ class LoadStream:
         return Folder(Location(OFFERED, "", ()), request.source, files, lambda _: True, None)
 
     def fetch(self, name: str, offset: int, buffer: memoryview) -> None:
-        """For a thread other than the event loop's."""
+        """Fills a buffer from one of the client's files. It blocks, so the event loop must not call it."""
         asyncio.run_coroutine_threadsafe(self._pull(name, offset, buffer), self._loop).result()
 
     def close(self) -> None:
@@ -105,7 +105,7 @@ class _OfferedFile(File):
         return len(buffer)
 
     def close(self) -> None:
-        """The client closes its own files."""
+        """Does nothing, as the client closes its own files."""
 
 
 class _OfferedFiles:

@@ -93,7 +93,7 @@ def reference_to(ref: VariableRef, scope: Scope) -> Reference:
 
 
 def _from_json(value: Any) -> Any:
-    """JSON has one kind of number, so whole ones count as integers."""
+    """Converts a JSON value to Python's. JSON has one kind of number, so whole ones count as integers."""
 
     def whole(item: Any) -> Any:
         if isinstance(item, list):

@@ -47,7 +47,10 @@ class WorkerLinks:
     def send(
         self, worker: str, message: Message, values: Sequence[Portable] = (), may_lend: bool = False
     ) -> "asyncio.Task[None] | None":
-        """With `may_lend`, a value in a client's shared memory is passed on by reference."""
+        """Sends a message to a worker.
+
+        With `may_lend`, a value in a client's shared memory is passed on by reference.
+        """
         if (link := self._links.get(worker)) is None:
             return None
         if may_lend and link.shares_memory:

@@ -50,7 +50,7 @@ class FnmeshWorker:
 
 
 def _in_memory(content: bytes) -> int:
-    """A file with no name, so that a key is never left on a node's disk."""
+    """Returns a file with no name, so that a key is never left on a node's disk."""
     file = os.memfd_create("tls")
     os.write(file, content)
     return file

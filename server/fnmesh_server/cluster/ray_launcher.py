@@ -44,7 +44,10 @@ async def _ask(function: Callable[..., T], *args: Any) -> T:
 
 
 async def _release(function: Callable[..., None], *args: Any) -> None:
-    """If Ray does not answer, it frees the thing itself when this process ends."""
+    """Asks Ray to free something.
+
+    If Ray does not answer, it frees the thing itself when this process ends.
+    """
     with contextlib.suppress(RayError, TimeoutError):
         await asyncio.wait_for(_ask(function, *args), _ANSWER_SECONDS)
 
@@ -152,7 +155,10 @@ def _address_for_nodes(link_address: str) -> str:
 
 
 def _reserve(bundle: Resources, workers: int) -> PlacementGroup:
-    """Ray would wait for ever for a group that does not fit."""
+    """Reserves a placement group, or says why it cannot.
+
+    Ray would wait for ever for a group that does not fit.
+    """
     nodes = [node["Resources"] for node in _live_nodes()]
     # The margin is for fractions: 1 / 0.1 should be ten.
     room = sum(min(int(node.get(kind, 0) / each + 1e-9) for kind, each in bundle.items()) for node in nodes)

@@ -27,7 +27,9 @@ class Process(Protocol):
     def has_ended(self) -> bool: ...
 
     def is_working(self) -> bool:
-        """Whether it has computed anything since it was last asked, as far as can be seen from outside."""
+        """Returns whether it has computed anything since it was last asked, as far as can be seen from
+        outside.
+        """
 
     def kill(self) -> None: ...
 

@@ -100,7 +100,9 @@ def _entry_of(model: Model, signature: str) -> Entry:
 
 
 def _visible(value: object) -> object:
-    """Users' text, kept short, and with nothing invisible that could disguise it or its neighbours."""
+    """Returns a user's text kept short, and with nothing invisible that could disguise it or its
+    neighbours.
+    """
     if type(value) is not str:
         return value  # a number, or the template's own markup
     if not (text := value[:_MAX_TEXT]).isprintable():

@@ -65,7 +65,10 @@ class _GraphBuild(Build[Graph]):
         del self._copy
 
     def is_current(self, library: Library) -> bool:
-        """Whether none of its callees has been replaced. One that has only been removed stays in use."""
+        """Returns whether none of its callees has been replaced.
+
+        One that has only been removed stays in use.
+        """
         if library.version != self._version:
             for name, used in self.callees.items():
                 current = library.entries.get(name, used)

@@ -38,7 +38,7 @@ class Program:
 
 
 class Placement(NamedTuple):
-    """All that a plan depends on besides its program."""
+    """The facts that a plan depends on besides its program."""
 
     homes: tuple[Home, ...]  # one for each resource, or for each of its shards
     layouts: tuple[tuple[int, ShardLayout], ...]  # the position and the layout of each sharded resource

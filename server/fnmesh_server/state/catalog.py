@@ -20,7 +20,7 @@ class Namespace:
 
 
 class Catalog:
-    """Anyone may read it. It changes only through `apply`."""
+    """The state that commits change. Anyone may read it, and it changes only through `apply`."""
 
     def __init__(self) -> None:
         self.outcomes = Outcomes()

@@ -18,7 +18,7 @@ MAX_PACKED_BYTES = 512 << 20
 
 
 def only_reads(functions: Iterable[FunctionDef]) -> bool:
-    """Whether no function can write to a variable or a table."""
+    """Returns whether no function can write to a variable or a table."""
     return not any(map(_may_write, {node.op for function in functions for node in function.node_def}))
 
 
@@ -55,7 +55,10 @@ def _variables(function: FunctionDef) -> Iterator[tuple[str, int]]:
 
 
 def first_equals(library: Library, names: Iterable[str]) -> Mapping[str, str]:
-    """For each function, the first of them that computes the same. Keras exports every signature twice."""
+    """Maps each function to the first of them that computes the same.
+
+    Keras exports every signature twice.
+    """
 
     @functools.cache
     def digest(name: str) -> bytes:

@@ -52,7 +52,7 @@ class RecordLater(NamedTuple):
 
 
 class SetTimer(NamedTuple):
-    """Report `expire` after this long, unless the call has ended."""
+    """Starts a timer. Report `expire` when it ends, unless the call has ended."""
 
     call: Call
     seconds: float

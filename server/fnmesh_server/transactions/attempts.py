@@ -73,7 +73,10 @@ def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -
 
 
 def _wants_whole(resource: Resource | None) -> bool:
-    """Once its edits outweigh its value, a variable's next write replaces them all, which compacts it."""
+    """Returns whether the journal needs the whole of a new value.
+
+    Once its edits outweigh its value, a variable's next write replaces them all, which compacts it.
+    """
     return resource is None or resource.edit_bytes > resource.info.size
 
 

@@ -55,7 +55,7 @@ class Attempt:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """Only the core changes a call. Its shell and the monitoring may read one that an action carries."""
+    """The progress of one request. Only the core changes it; whoever is given it in an action may read it."""
 
     request: Request
     waiters: dict[Waiter, Request | None]  # each with the request that it brought, if any

@@ -131,7 +131,10 @@ class Core:
         return True
 
     def abandon(self, waiter: Waiter) -> None:
-        """A waiter has gone. A call that nobody waits for is undone, and runs anew if it is sent again."""
+        """Forgets a waiter that has gone.
+
+        A call that nobody waits for is undone, and runs anew if it is sent again.
+        """
         if (call := self._by_waiter.pop(waiter, None)) is None:
             return
         request = call.waiters.pop(waiter)
@@ -152,20 +155,20 @@ class Core:
         self._actions.append(Respond(waiter, Reply(response.SerializeToString())))
 
     def forget_outcome(self, key: CallKey) -> None:
-        """The request with this key will not be sent again."""
+        """Drops the outcome of a request that will not be sent again."""
         if self._is_durable and self._catalog.outcomes.wrote(key):
             self._actions.append(actions.RecordLater(DropOutcome(key)))
         self._catalog.apply(DropOutcome(key))
 
     def forget_plans(self, owners: Container[Hashable]) -> None:
-        """These functions will not be called again."""
+        """Drops the plans of functions that will not be called again."""
         self._plans.forget(owners)
         self._uninstall_unused_plans()
 
     # Events from jobs.
 
     def begin_commit(self, job: Call) -> None:
-        """The job is about to do something that cannot be undone. Raises CANCELLED if it has been stopped."""
+        """Protects a job from being stopped from now on. Raises CANCELLED if it has been stopped already."""
         if job.phase is Phase.ENDED:
             raise Error(*CANCELLED)
         job.phase = Phase.COMMITTING
@@ -175,7 +178,7 @@ class Core:
         self._commit(job, changes, reply, bool(changes), self._is_durable and bool(changes), waiter)
 
     def finish_job(self, job: Call, error: Error) -> None:
-        """The job's work has ended. The error is its answer, unless it has committed."""
+        """Ends a job whose work has ended. The error is its answer, unless it has committed."""
         if job.phase is not Phase.ENDED:
             self._end(job, job.reply or error)
 
@@ -234,7 +237,7 @@ class Core:
     # Events from the shell.
 
     def computed(self, build: Build[Any], result: Any) -> None:
-        """A build's work has returned a result, or raised an `Error`."""
+        """Takes the result or the `Error` of a build's work, and resumes the calls that waited for it."""
         self._plans.finish(build, result)
         for call in self._by_build.pop(build, ()):
             if isinstance(result, Error):
@@ -267,7 +270,7 @@ class Core:
             self._end(call, error)
 
     def tick(self, heard_from: Container[str]) -> None:
-        """A second has passed. Silence is counted in ticks, so a paused coordinator blames no worker."""
+        """Counts a second. Silence is counted in ticks, so a paused coordinator blames no worker."""
         oldest = Message(oldest_attempt=next(iter(self._by_attempt), self._next_attempt))
         for worker in self._membership.connected():
             worker.silent_seconds = 0 if worker.name in heard_from else worker.silent_seconds + 1
@@ -396,7 +399,9 @@ class Core:
             self._apply(call, changes, reply, waiter)
 
     def _apply(self, call: Call, changes: Sequence[Change], reply: Reply, waiter: Waiter) -> None:
-        """The second phase: the catalog and the workers take the changes of a call that has committed."""
+        """Runs the second phase, in which the catalog and the workers take the changes of a call that has
+        committed.
+        """
         for change in changes:
             self._catalog.apply(change)
         call.reply = reply

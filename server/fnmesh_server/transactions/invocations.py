@@ -49,7 +49,10 @@ def of_graph_call(call: operations.GraphCall) -> Invocation:
 
 
 def of_variable_call(call: operations.VariableCall, catalog: Catalog, capacity: Capacity) -> Invocation:
-    """The graph works on the shards directly, so that no worker ever sees a sharded variable whole."""
+    """Lowers a call on a variable.
+
+    The graph works on the shards, so that no worker sees a sharded variable whole.
+    """
     if isinstance(call, operations.CreateVariable):
         return _creation(call, catalog, capacity)
     if isinstance(call, operations.MoveResource):

@@ -58,7 +58,7 @@ class Locks(Generic[Owner]):
         return resource in self._holders
 
     def is_awaited(self, owner: Owner) -> bool:
-        """Whether others wait for anything that the owner holds."""
+        """Returns whether others wait for anything that the owner holds."""
         return any(resource in self._waiting for resource in self._claims[owner])
 
     def is_idle(self) -> bool:

@@ -92,7 +92,10 @@ Operation: TypeAlias = GraphCall | VariableCall | Reserve | Job
 
 
 class Goal(enum.IntEnum):
-    """How far to take an operation. The first two take no locks, and are answered with a `Planned`."""
+    """The point to which an operation is taken.
+
+    The first two take no locks, and are answered with a `Planned`.
+    """
 
     PROGRAM = 0  # find what it would read and write; its variables need not exist
     PLAN = 1

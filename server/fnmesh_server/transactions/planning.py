@@ -83,7 +83,10 @@ class CallPlanner:
 
 
 def locks_its_binding(call: Call) -> bool:
-    """Whether a call's locks are those of its binding. A variable call knows its own from the start."""
+    """Returns whether a call's locks are those of its binding.
+
+    A variable call knows its own from the start.
+    """
     operation = call.request.operation
     is_graph_call = isinstance(
         operation, operations.CallFunction | operations.CallSignature | operations.FillScope

@@ -33,7 +33,10 @@ class Drainer:
         self._one_at_a_time = asyncio.Lock()
 
     async def drain(self, transaction: Transaction, namespace: str, request: DrainRequest) -> None:
-        """If it fails or is cancelled midway, the worker stays, and what has moved stays moved."""
+        """Drains a worker.
+
+        If it fails or is cancelled midway, the worker stays, and what has moved stays moved.
+        """
         async with self._one_at_a_time:
             worker = self._find(request.worker)
             room = self._room_beside(worker)

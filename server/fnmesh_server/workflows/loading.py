@@ -139,7 +139,10 @@ def without_inputs(model: Model, signature: ModelSignature) -> CallSignature:
 
 
 def _checked_library(functions: ModelFunctions, has_kernel: Callable[[str], bool]) -> Library:
-    """Only the ops are checked here. Planning reads each function, and finds whatever else is wrong."""
+    """Returns the model's functions as a library.
+
+    Only the ops are checked here. Planning reads each function, and finds whatever else is wrong.
+    """
     everything = functions.everything().function
     library = Library({definition.signature.name: Entry(definition) for definition in everything})
     check_ops(everything, library.find, has_kernel)
@@ -155,7 +158,10 @@ async def _restore(restore: _Restore, library: Library, staging: Staging, home: 
 
 
 async def _verify(tensor: TensorSlice, progress: Progress) -> None:
-    """Serving does not need this tensor, but if it is corrupt the copy cannot be trusted."""
+    """Reads a tensor to check it.
+
+    Serving does not need this tensor, but if it is corrupt the copy cannot be trusted.
+    """
     blocks = await on_thread(tensor.blocks)
     block: Tensor | None = await on_thread(next, blocks, None)
     while block is not None:

@@ -52,7 +52,10 @@ def parts_of(catalog: Catalog, scope: Scope, saved: Sequence[TensorSlice]) -> di
 def choose_homes(
     label: str, parts: Mapping[ResourceKey, _Part], room: Mapping[str, int]
 ) -> dict[ResourceKey, str]:
-    """A variable stays where it is, beside its old value. New ones go where they were, if all of them can."""
+    """Chooses a device for each part.
+
+    A variable stays where it is, beside its old value. New ones go where they were, if all of them can.
+    """
 
     def room_after(keys: Iterable[ResourceKey]) -> Counter[str]:
         left = Counter(room)

@@ -130,5 +130,8 @@ async def empty_scope(coordinator: Coordinator, catalog: Catalog, scope: Scope) 
 
 
 def _lazy_blocks(tensor: TensorSlice) -> Iterator[Tensor]:
-    """Even opening the tensor may read a file, so it waits for the thread that takes the first block."""
+    """Yields a tensor's blocks.
+
+    Even opening the tensor may read a file, so it waits for the thread that takes the first block.
+    """
     yield from tensor.blocks()

@@ -20,7 +20,7 @@ def extend_crc(crc: int, data: Any) -> int:
 
 
 def mask(crc: int) -> int:
-    """The form in which a CRC32C is stored."""
+    """Returns the form in which a CRC32C is stored."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -34,7 +34,7 @@ def varint(number: int) -> bytes:
 
 
 def read_varints(data: bytes, position: int, count: int) -> tuple[list[int], int]:
-    """`count` numbers, and the position after them."""
+    """Reads `count` numbers, and returns them and the position after them."""
     numbers: list[int] = []
     number = shift = 0
     while len(numbers) < count:

@@ -99,7 +99,7 @@ def _total(lengths: Tensor) -> int:
 
 
 def _decode_lengths(head: bytes, count: int) -> tuple[Tensor, int]:
-    """`count` varints, decoded together since a vocabulary has millions, and where they end."""
+    """Decodes `count` varints together, since a vocabulary has millions, and also returns where they end."""
     raw = np.frombuffer(head, np.uint8)
     ends = np.flatnonzero(raw < 0x80)[:count] + 1
     widths = np.diff(ends, prepend=0)

@@ -131,7 +131,7 @@ def _entry(key: bytes, rows: Mapping[bytes, bytes], shard_count: int) -> Entry:
 
 
 def tiles_exactly(entry: Entry) -> bool:
-    """Whether each element of a tensor is in just one piece."""
+    """Returns whether each element of a tensor is in just one piece."""
     pieces = [piece for piece in entry.pieces if math.prod(piece.shape)]
     if sum(math.prod(piece.shape) for piece in pieces) != math.prod(entry.shape):
         return False
@@ -169,7 +169,9 @@ def _extents(box: TensorSliceProto) -> list[tuple[int, int]]:
 
 
 def _slice_key(key: bytes, extents: list[tuple[int, int]]) -> bytes:
-    """A zero, the tensor's key, its rank and the extents, each in a code that sorts as its values do."""
+    """Returns a zero, the tensor's key, its rank and the extents, each in a code that sorts as its
+    values do.
+    """
     escaped = b"".join({0: b"\x00\xff", 0xFF: b"\xff\x00"}.get(byte, bytes([byte])) for byte in key)
     rank = len(extents).to_bytes((len(extents).bit_length() + 7) // 8)
     numbers = b"".join(_ordered_signed(number) for extent in extents for number in extent)
@@ -177,6 +179,6 @@ def _slice_key(key: bytes, extents: list[tuple[int, int]]) -> bytes:
 
 
 def _ordered_signed(number: int) -> bytes:
-    """Two's complement in n bytes, with the first n bits flipped to tell the length."""
+    """Encodes a number as two's complement in n bytes, with the first n bits flipped to tell the length."""
     length = max(number, ~number).bit_length() // 7 + 1
     return ((number % (1 << 8 * length)) ^ (((1 << length) - 1) << 7 * length)).to_bytes(length)

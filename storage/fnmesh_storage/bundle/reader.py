@@ -51,7 +51,7 @@ class BundleReader:
                 self._file_of(piece)
 
     def read(self, key: str, *, start: int = 0, stop: int | None = None) -> Tensor:
-        """A tensor or some of its rows, in aligned memory of its own.
+        """Returns a tensor or some of its rows, in aligned memory of its own.
 
         A checksum covers a whole tensor or slice, so its other rows are passed over too.
         """
@@ -62,7 +62,7 @@ class BundleReader:
     def blocks(
         self, key: str, max_bytes: int = BLOCK_BYTES, *, start: int = 0, stop: int | None = None
     ) -> Iterator[Tensor]:
-        """Successive blocks of rows, each in fresh memory. There is at least one: a scalar is its own.
+        """Yields successive blocks of rows, each in fresh memory. There is at least one: a scalar is its own.
 
         A block passes `max_bytes` only if one row does, or its strings are longer than the tensor's mean.
         Corruption may show as late as in place of the last block, so trust none before then.

@@ -27,7 +27,7 @@ class TensorSlice:
         return tuple(extent.stop - extent.start for extent in self.box)
 
     def blocks(self) -> Iterator[Tensor]:
-        """Successive blocks of its rows. Corruption may show as late as in place of the last."""
+        """Yields successive blocks of its rows. Corruption may show as late as in place of the last."""
         if not self.box:
             return self.reader.blocks(self.key)
         rows, *columns = self.box
@@ -43,7 +43,10 @@ class TensorSlice:
 
 
 def select(reader: BundleReader, key: str, spec: str = "", dtype: DType | None = None) -> TensorSlice:
-    """`spec` is empty for the whole tensor, or its shape and a part, as in "10 4 0,5:-"."""
+    """Returns a tensor of the checkpoint, or a slice of one.
+
+    `spec` is empty for the whole tensor, or its shape and a part, as in "10 4 0,5:-".
+    """
     entry = reader.entry(key)
     what = f"tensor {key!r} of {reader.label}"
     cure = "use the checkpoint that was saved with this model"

@@ -34,7 +34,10 @@ class Access:
         self._options = options or {}
 
     def folder(self, path_or_url: str | os.PathLike[str], *, label: str | None = None) -> Folder:
-        """`label` names the folder in messages, where its path would mean nothing to their reader."""
+        """Opens a folder that a client named.
+
+        `label` names the folder in messages, where its path would mean nothing to their reader.
+        """
         text = os.fspath(path_or_url)
         location = parse(text)
         if not self._allows(location):
@@ -45,7 +48,7 @@ class Access:
         return Folder(location, label or text, self._file_system(location.scheme), self._allows, self._cache)
 
     def split(self, path_or_url: str | os.PathLike[str]) -> tuple[Folder, str]:
-        """The folder and the last part of a path, such as the prefix of a checkpoint."""
+        """Returns the folder and the last part of a path, such as the prefix of a checkpoint."""
         text = os.fspath(path_or_url)
         above, slash, name = text.rpartition("/")
         location = parse(text)
@@ -67,5 +70,8 @@ class Access:
 
 
 def open_folder(path_or_url: str | os.PathLike[str], *, label: str | None = None) -> Folder:
-    """A folder that the server chose itself, such as that of an upload. Links may not lead out of it."""
+    """Opens a folder that the server chose itself, such as that of an upload.
+
+    Links may not lead out of it.
+    """
     return Access([path_or_url]).folder(path_or_url, label=label)

@@ -25,7 +25,7 @@ class File(ABC):
         self.signature = signature
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
-        """Exactly `size` bytes, or by default all the rest."""
+        """Reads exactly `size` bytes, or by default all the rest."""
         size = max(self.size - offset, 0) if size is None else size
         self.require(offset + size)
         content = bytearray(size)
@@ -93,7 +93,7 @@ class Output:
 
 
 class FileSystem(Protocol):
-    """Its methods may raise whatever their libraries do: `Folder` translates."""
+    """A kind of storage. Its methods may raise whatever their libraries do: `Folder` translates."""
 
     def open(self, location: Location, label: str) -> File: ...
 

@@ -31,7 +31,10 @@ class _Block:
 
 
 class BlockCache:
-    """Safe to share between threads. `max_staleness` is in seconds, and 0 keeps blocks for good."""
+    """A cache of blocks of remote files, which threads may share.
+
+    `max_staleness` is in seconds, and 0 keeps blocks for good.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class BlockCache:
         self._pruner: threading.Timer | None = None
 
     def read(self, name: str, offset: int, size: int, fetch: Fetch) -> bytes | memoryview:
-        """Up to `size` bytes. Only an offset at or past the end of the file is an error."""
+        """Reads up to `size` bytes. Only an offset at or past the end of the file is an error."""
         if not size:
             return b""
         if not self.block_size or size > self.max_bytes:

@@ -17,7 +17,7 @@ _ABSENT = (StatusCode.NOT_FOUND, StatusCode.FAILED_PRECONDITION)
 
 @dataclass(frozen=True)
 class Folder:
-    """Made by `Access.folder` or `open_folder`. It need not exist yet."""
+    """A folder on any file system, made by `Access.folder` or `open_folder`. It need not exist yet."""
 
     location: Location
     # What messages call it.
@@ -49,7 +49,7 @@ class Folder:
             return file.size
 
     def exists(self, name: str) -> bool:
-        """Whether there is a file of this name. Folders do not count, as many stores have none."""
+        """Returns whether there is a file of this name. Folders do not count, as many stores have none."""
         try:
             with translate_errors("read", self.describe(name)):
                 self.system.probe(self._locate(name), self.describe(name))
@@ -60,7 +60,10 @@ class Folder:
         return True
 
     def names(self) -> list[str]:
-        """The files and folders in it, sorted. Empty if it is missing, or its server gives no lists."""
+        """Returns the files and folders in it, sorted.
+
+        The list is empty if it is missing, or its server gives no lists.
+        """
         try:
             with translate_errors("list", self.label):
                 return sorted(set(self.system.names(self._locate(""))))
@@ -117,7 +120,10 @@ class Folder:
         return location
 
     def _locate_for_writing(self, name: str) -> Location:
-        """A link is itself replaced or removed, not the file that it leads to, which others may share."""
+        """Returns the place to write a file.
+
+        A link is itself replaced or removed, not the file that it leads to, which others may share.
+        """
         *above, last = self.location.child(name).parts[len(self.location.parts) :]
         return self._locate("/".join(above)).child(last)
 

@@ -33,7 +33,7 @@ class Location:
         return f"{self.scheme}://{'/'.join([self.host, *parts])}"
 
     def child(self, name: str) -> "Location":
-        """What a relative name stands for. It is never above this location."""
+        """Returns what a relative name stands for. It is never above this location."""
         parts = tuple(part for part in name.split("/") if part not in ("", "."))
         if name.startswith("/") or not parts or not all(map(self._is_plain, parts)):
             raise denied(
@@ -50,7 +50,7 @@ class Location:
         )
 
     def resolved(self) -> "Location":
-        """The same place, with symbolic links followed."""
+        """Returns the same place, with symbolic links followed."""
         return _local(str(self)) if self.scheme == LOCAL else self
 
     def _is_plain(self, part: str) -> bool:
@@ -96,7 +96,7 @@ def _local(path: str) -> Location:
 
 
 def _is_one_step(part: str) -> bool:
-    """Whether a part of a URL goes one level down, however often proxies and servers decode it."""
+    """Returns whether a part of a URL goes one level down, however often proxies and servers decode it."""
     for _ in range(_MAX_DECODINGS):
         # Some servers drop whatever follows a semicolon.
         if part.partition(";")[0] in (".", "..") or re.search(r"[/\\]", part) or _UNPRINTABLE.search(part):

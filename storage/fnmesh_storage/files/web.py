@@ -46,7 +46,7 @@ class WebFileSystem:
             response.close()
 
     def names(self, location: Location) -> list[str]:
-        """The links on the folder's page that lead one level down. Many servers have no such page."""
+        """Returns the links on the folder's page that lead one level down. Many servers have no such page."""
         url = f"{location}/"
         links = _Links()
         try:
@@ -81,7 +81,7 @@ class WebFileSystem:
         return response
 
     def _first_byte(self, location: Location) -> HTTPResponse | None:
-        """None for an empty file. Not a HEAD request, which signed URLs refuse."""
+        """Fetches a file's first byte, or None for an empty file. Signed URLs refuse a HEAD request."""
         try:
             response = self.get(str(location), "bytes=0-0")
         except HTTPError as error:
@@ -115,7 +115,7 @@ class _RangedFile(File):
         return done
 
     def close(self) -> None:
-        """Each request closes its own connection."""
+        """Does nothing, as each request closes its own connection."""
 
 
 class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
@@ -151,7 +151,7 @@ class _Links(HTMLParser):
 
 
 def _download(label: str, response: HTTPResponse) -> File:
-    """For a server that ignores ranges: one pass into a temporary file, which vanishes when closed."""
+    """Copies a file from a server that ignores ranges into a temporary file, which vanishes when closed."""
     with tempfile.TemporaryFile() as spool:
         shutil.copyfileobj(response, spool, 1 << 20)
         if response.length:
@@ -161,7 +161,7 @@ def _download(label: str, response: HTTPResponse) -> File:
 
 
 def _content_range(label: str, response: HTTPResponse) -> tuple[int, int]:
-    """Where the reply starts, and the size of the whole file."""
+    """Returns where the reply starts, and the size of the whole file."""
     found = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
     if not found:
         raise unavailable(f"the server of {label} did not say which bytes it sent; use another server")

@@ -31,7 +31,10 @@ def needs_numpy(node: Node) -> bool:
 
 
 def is_scalar_loop(node: Node, values: Sequence[Any]) -> bool:
-    """Whether a node is a loop that has no size to vary. XLA takes its steps a thousand times as fast."""
+    """Returns whether a node is a loop that has no size to vary.
+
+    XLA takes its steps a thousand times as fast.
+    """
     is_steady = node.op == ops.WHILE and node.varying is not Variation.DATA
     return is_steady and all(getattr(value, "shape", None) == () for value in values)
 
@@ -47,7 +50,7 @@ def is_large_constant(node: Node) -> bool:
 
 
 def static_inputs(node: Node) -> list[Ref]:
-    """The inputs whose values decide a shape."""
+    """Returns the inputs whose values decide a shape."""
     if node.op == ops.CASE:
         positions = {position for body in node.bodies for position in static_args(body)}
         return [node.inputs[position + 1] for position in sorted(positions)]
@@ -55,12 +58,14 @@ def static_inputs(node: Node) -> list[Ref]:
 
 
 def shape_deciders(graph: Graph) -> set[str]:
-    """The nodes and arguments whose values lead to a static input."""
+    """Returns the nodes and arguments whose values lead to a static input."""
     return _with_sources(graph, {ref.name for node in graph.nodes for ref in static_inputs(node)})
 
 
 def needed_in_advance(graph: Graph) -> set[str]:
-    """The nodes and arguments whose values lead to a static input, or to an op that only NumPy has."""
+    """Returns the nodes and arguments whose values lead to a static input, or to an op that only
+    NumPy has.
+    """
     hosted = {node.name for node in graph.nodes if needs_numpy(node)}
     return shape_deciders(graph) | _with_sources(graph, hosted)
 
@@ -78,7 +83,8 @@ def static_args(graph: Graph) -> list[int]:
 
 
 def invariant_pushes(body: Graph) -> dict[int, Ref]:
-    """The lists to which a loop only appends the same value at every step, by position, and that value.
+    """Returns the lists to which a loop only appends the same value at every step, by position, and that
+    value.
 
     For its gradient, TensorFlow has a loop record its weights in this way.
     """
@@ -101,14 +107,14 @@ def invariant_pushes(body: Graph) -> dict[int, Ref]:
 
 
 def volume(shape: Any) -> float:
-    """The size of the tensor that a static input asks for, if it could be a shape."""
+    """Returns the size of the tensor that a static input asks for, if it could be a shape."""
     if shape is MISSING or shape.size > tensors.MAX_RANK or shape.dtype.kind not in "iu":
         return 0
     return abs(math.prod(size or 1 for size in np.ravel(shape).tolist()))
 
 
 def foldable(graph: Graph, excluded: Container[str] = ()) -> set[str]:
-    """The nodes whose values follow from small constants and from shapes alone."""
+    """Returns the nodes whose values follow from small constants and from shapes alone."""
     found: set[str] = set()
     for node in graph.nodes:
         if node.name in excluded:

@@ -116,7 +116,9 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
 
 
 def _compile_for_gpu(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
-    """A GPU reports its errors only to who waits for it, and they must come before the call is done."""
+    """Compiles a function for a GPU. A GPU reports its errors only to who waits for it, and they must come
+    before the call is done.
+    """
     try:
         on_gpu = _compile(function, outlines)
     except NotImplementedError:  # JAX has some of its linear algebra only for the CPU

@@ -27,7 +27,9 @@ _MOST_GROWTH = 16
 
 
 def is_foreseeable(graph: Graph) -> bool:
-    """Whether every step's time follows from its inputs' sizes, or it is a loop whose every step's does."""
+    """Returns whether every step's time follows from its inputs' sizes, or it is a loop whose every step's
+    does.
+    """
     folded, deciders = analysis.foldable(graph), analysis.shape_deciders(graph)
 
     def is_steady(node: Node) -> bool:
@@ -76,7 +78,10 @@ def _fingerprint(value: Any) -> object:
 
 
 def _growth(known: list[Any], shapes: list[Any]) -> float:
-    """An upper bound of how much more work the shapes make. None stands for a value that has no shape."""
+    """Returns an upper bound of how much more work the shapes make.
+
+    None stands for a value that has no shape.
+    """
     if None in shapes or None in known:
         return math.inf
     if shapes == known:

@@ -34,7 +34,7 @@ _ROWS = Choice(Engine.HOST, "it uses only some rows of a variable")
 
 
 def suits_onnx(node: Node) -> bool:
-    """Whether the node should not be compiled for each shape, and need not be."""
+    """Returns whether the node should not be compiled for each shape, and need not be."""
     return bool(node.varying) and not DEVICE.get().is_gpu and not _must_compile(node)
 
 
@@ -114,7 +114,10 @@ class Chooser:
         return Choice(Engine.XLA, "it is on a GPU" if DEVICE.get().is_gpu else "its shapes are fixed")
 
     def _weights(self, graph: Graph) -> set[str]:
-        """The reads of variables. ONNX Runtime must see a weight's origin, to know its shape and fold it."""
+        """Returns the reads of variables.
+
+        ONNX Runtime must see a weight's origin, to know its shape and fold it.
+        """
         constants = self._constants | {node.name for node in graph.nodes if node.op == "Const"}
         states = {arg.name for arg in graph.args if arg.dtype == RESOURCE}
         found: set[str] = set()
@@ -137,14 +140,16 @@ class Chooser:
 
 
 def _rewritten_states(graph: Graph) -> set[Ref]:
-    """The variables of which every element is updated, as a dense optimizer does."""
+    """Returns the variables of which every element is updated, as a dense optimizer does."""
     return {
         node.inputs[0] for node in graph.nodes if node.op in ("AssignAddVariableOp", "AssignSubVariableOp")
     }
 
 
 def _gathers_from_gpu(node: Node) -> bool:
-    """Whether it picks something other than rows, for which the host would need the whole variable."""
+    """Returns whether it picks something other than rows, for which the host would need the whole
+    variable.
+    """
     return DEVICE.get().is_gpu and (
         node.op == "ResourceGatherNd" or (node.op == "ResourceGather" and node.attrs["batch_dims"] != 0)
     )

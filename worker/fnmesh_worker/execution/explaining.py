@@ -22,7 +22,7 @@ Examples = Mapping[str, Sequence[Any]]
 
 
 def pieces(component: Graph, examples: Examples) -> Iterator[Plan.Piece]:
-    """The pieces of a component of the current device, stage by stage."""
+    """Yields the pieces of a component of the current device, stage by stage."""
     for node in component.nodes:
         for body in node.bodies:
             yield from _program(body, examples, {}) if node.op == ops.STAGE else pieces(body, examples)

@@ -51,7 +51,7 @@ class _Bursts:
     step_seconds: float = math.inf
 
     def budget(self) -> int:
-        """The steps that the next burst may take."""
+        """Returns the steps that the next burst may take."""
         inline_budget.require(self.step_seconds)
         left = inline_budget.seconds_left()
         return self.steps if left == math.inf else max(1, min(self.steps, int(left / self.step_seconds)))
@@ -92,7 +92,10 @@ class Loop:
             prepare(self._on_host(False), invariants)
 
     def suits_xla(self, values: Sequence[Any]) -> bool:
-        """Whether XLA is given the loop, for these values. It may still turn out that it cannot be traced."""
+        """Returns whether XLA is given the loop, for these values.
+
+        It may still turn out that it cannot be traced.
+        """
         return (
             (self._is_for_xla or analysis.is_scalar_loop(self._node, values))
             and self._is_innermost
@@ -160,7 +163,7 @@ class Loop:
         return results, failed
 
     def _enter(self, values: list[Any]) -> tuple[list[Any], dict[int, ListLayout]]:
-        """The values as arrays for XLA, and how each tensor list among them is laid out."""
+        """Returns the values as arrays for XLA, and how each tensor list among them is laid out."""
         state = [value.whole() if isinstance(value, EditedRows) else value for value in values]
         for value in state:
             if not isinstance(value, TensorList) and (
@@ -229,7 +232,10 @@ class Loop:
 
 
 def _attempt(trace: Callable[[], Any]) -> Any:
-    """None if the body cannot be traced. The host then finds out whether that was the program's fault."""
+    """Compiles the loop, or returns None if its body cannot be traced.
+
+    The host then finds out whether that was the program's fault.
+    """
     try:
         return trace()
     except (UntraceableError, TypeError, ValueError):

@@ -43,7 +43,7 @@ _REARRANGING = (ops.FREE - ops.SHAPE_READERS) | {"Cast", "Transpose", "Split", "
 
 
 def is_trivial(graph: Graph) -> bool:
-    """Whether NumPy runs a piece as fast, whatever the sizes."""
+    """Returns whether NumPy runs a piece as fast, whatever the sizes."""
     work = [node for node in graph.nodes if node.op not in ops.FREE]
     return len(work) <= _FEW_NODES and not any(node.bodies or _is_heavy(node) for node in work)
 
@@ -125,7 +125,9 @@ class OnnxPiece:
 
 
 def foreseen_refusals(graph: Graph, examples: Sequence[Any]) -> Mapping[str, str]:
-    """The nodes of a piece that ONNX will refuse for inputs like these, as far as that can be told."""
+    """Returns the nodes of a piece that ONNX will refuse for inputs like these, as far as that can
+    be told.
+    """
     if not _are_outlined(graph, examples):
         return {}
     try:
@@ -135,7 +137,7 @@ def foreseen_refusals(graph: Graph, examples: Sequence[Any]) -> Mapping[str, str
 
 
 def _are_outlined(graph: Graph, inputs: Sequence[Any]) -> bool:
-    """Whether each input is given, or else declared well enough to build a session."""
+    """Returns whether each input is given, or else declared well enough to build a session."""
     return all(
         value is not None or (arg.shape is not None and runtime.has_type(arg.dtype))
         for value, arg in zip(inputs, graph.args)
@@ -148,7 +150,7 @@ def _outlines(graph: Graph, inputs: Sequence[Any]) -> list[Outline]:
 
 
 def _outline(value: Any, arg: Arg, decides_shape: bool) -> Outline:
-    """What a session may assume of an input. None stands for any value of the declared shape."""
+    """Returns what a session may assume of an input. None stands for any value of the declared shape."""
     if value is None:
         return None if arg.shape is None else TensorOutline(arg.dtype, arg.shape)
     if isinstance(value, Opaque) and not isinstance(value, EditedRows):
@@ -166,7 +168,9 @@ def _outline(value: Any, arg: Arg, decides_shape: bool) -> Outline:
 
 
 def _weight_sources(graph: Graph) -> set[str]:
-    """The nodes and arguments that only have to be read and reshaped to give the weights of a product."""
+    """Returns the nodes and arguments that only have to be read and reshaped to give the weights of a
+    product.
+    """
     names: set[str] = set()
     for node in reversed(graph.nodes):
         if node.op in _WEIGHTED or (node.name in names and node.op in _REARRANGING):

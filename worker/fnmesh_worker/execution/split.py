@@ -19,7 +19,7 @@ _LONGEST_XLA_CHAIN = 1000
 
 
 def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
-    """A graph of large constants and of pieces, whose op is the value of their `Engine`."""
+    """Returns a graph of large constants and of pieces, whose op is the value of their `Engine`."""
     steps = [node for node in graph.nodes if analysis.is_large_constant(node)]
     chooser = Chooser(graph, refusals)
     levels, members = _find_levels(graph, chooser, {node.name for node in steps})
@@ -46,7 +46,7 @@ def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
 def _find_levels(
     graph: Graph, chooser: Chooser, constants: set[str]
 ) -> tuple[dict[str, int], dict[int, list[Node]]]:
-    """The level of each node, and the nodes that belong to each level."""
+    """Returns the level of each node, and the nodes that belong to each level."""
     consumed = {ref.name for node in graph.nodes for ref in node.inputs}
     results = {ref.name for ref in graph.results}
     levels: dict[str, int] = defaultdict(int)

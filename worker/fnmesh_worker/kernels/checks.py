@@ -105,7 +105,9 @@ def new_entropy() -> Any:
 
 
 def fresh_seed() -> Any:
-    """A uint64[2] that differs at every use, for ops whose numbers need only the right distribution."""
+    """Returns a uint64[2] that differs at every use, for ops whose numbers need only the right
+    distribution.
+    """
     trace = _current.get(None)
     if trace is None:
         return new_entropy()

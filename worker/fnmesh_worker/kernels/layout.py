@@ -51,7 +51,7 @@ def as_axis(axis: int, rank: int, name: str = "axis") -> int:
 
 
 def along(axis: int, part: slice | int) -> tuple[slice | int, ...]:
-    """The index that takes a part of one axis and all of the others."""
+    """Returns the index that takes a part of one axis and all of the others."""
     return (*[slice(None)] * axis, part)
 
 

@@ -15,7 +15,7 @@ HALVES = frozenset({np.dtype(np.float16), BFLOAT16})
 
 
 def widened(x: Array) -> Array:
-    """16-bit floats as float32, so that a long sum or a formula of several steps rounds only once."""
+    """Returns 16-bit floats as float32, so that a long sum or a formula of several steps rounds only once."""
     return x.astype(np.float32) if x.dtype in HALVES else x
 
 
@@ -24,7 +24,7 @@ def is_integer(x: Array) -> bool:
 
 
 def limits(dtype: DType) -> Any:
-    """The finite `min` and `max` of a dtype, and for a float `nmant`, the bits in its mantissa."""
+    """Returns the finite `min` and `max` of a dtype, and for a float `nmant`, the bits in its mantissa."""
     if dtype.kind in "iu":
         return np.iinfo(dtype)
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
@@ -35,14 +35,14 @@ def conjugate(x: Array) -> Array:
 
 
 def exact_quotient(xp: Xp, x: Array, y: Array) -> Array:
-    """x / y, correctly rounded. XLA would multiply by 1 / y, and ceil(21 / 7) would be 4."""
+    """Returns x / y, correctly rounded. XLA would multiply by 1 / y, and ceil(21 / 7) would be 4."""
     if xp is np:
         return x / y
     return x / lax.optimization_barrier(xp.broadcast_to(y, np.broadcast_shapes(x.shape, y.shape)))
 
 
 def truncated_quotient(xp: Xp, x: Array, y: Array) -> Array:
-    """Integer division that rounds towards zero, as in C."""
+    """Divides integers, and rounds towards zero as C does."""
     return (x - xp.fmod(x, y)) // y
 
 

@@ -160,7 +160,7 @@ def shape_rule(op: str) -> ShapeRule:
 
 
 def static_slots(op: str, attrs: Attrs) -> list[int]:
-    """The positions of the inputs that decide shapes."""
+    """Returns the positions of the inputs that decide shapes."""
     if op in STATIC_RULES:
         return STATIC_RULES[op](attrs)
     kernel = KERNELS[op]
@@ -259,7 +259,10 @@ def _attr_names(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def _for_numpy(value: Any, is_state: bool) -> Any:
-    """A kernel that takes a variable's state wants only some rows of it, and so leaves it on its GPU."""
+    """Converts an input for a NumPy kernel.
+
+    A kernel that takes a variable's state wants only some rows of it, and so leaves it on its GPU.
+    """
     return value if isinstance(value, Opaque) or (is_state and devices.on_gpu(value)) else np.asarray(value)
 
 

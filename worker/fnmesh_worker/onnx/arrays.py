@@ -41,21 +41,21 @@ _UINT8: DType = np.dtype(np.uint8)
 
 
 def known(x: Value) -> Tensor:
-    """The value of an input that a form needs in advance, such as an axis."""
+    """Returns the value of an input that a form needs in advance, such as an axis."""
     if x.known is None:
         raise NoFormError("an input that decides a shape is not a constant")
     return x.known
 
 
 def fixed(dim: Dim) -> int:
-    """A size that a form needs in advance."""
+    """Returns a size that a form needs in advance."""
     if not isinstance(dim, int):
         raise NoFormError("a size that must be fixed is open")
     return dim
 
 
 def elements_of(x: Value) -> Tensor:
-    """The elements of a few integers, as an array of `Dim`s."""
+    """Returns the elements of a few integers, as an array of `Dim`s."""
     require(x.dtype.kind == "i" and fixed(x.size) <= MOST_ELEMENTS)
     if x.known is not None:
         return x.known.astype(object)
@@ -67,7 +67,7 @@ def elements_of(x: Value) -> Tensor:
 
 
 def integers(x: Value) -> list[Dim]:
-    """The elements of a vector, such as a shape."""
+    """Returns the elements of a vector, such as a shape."""
     require(x.ndim == 1)
     return list(elements_of(x))
 
@@ -79,7 +79,7 @@ def integer(x: Value) -> Dim:
 
 
 def from_elements(elements: Any, dtype: DType = INT64) -> Value:
-    """The tensor that holds some `Dim`s: one of them, or nested lists of them."""
+    """Returns the tensor that holds some `Dim`s: one of them, or nested lists of them."""
     elements = np.array(elements, object)
     if not any(isinstance(dim, Size) for dim in elements.flat):
         return constant(elements.astype(np.int64).astype(dtype))
@@ -131,7 +131,7 @@ def is_nan(x: Value) -> Value:
 
 
 def where(condition: Value, x: Any, y: Any) -> Value:
-    """One of `x` and `y` must be a tensor."""
+    """Selects from `x` or `y` by a condition. One of `x` and `y` must be a tensor."""
     if (x if isinstance(x, Value) else y).dtype == BOOL:
         chosen: Value = (condition & x) | (~condition & y)
         return chosen
@@ -178,7 +178,10 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
 
 
 def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
-    """The caller sees to it that `x` fits the shape, since ONNX would also broadcast the shape to `x`."""
+    """Broadcasts a tensor to a shape.
+
+    The caller sees to it that `x` fits the shape, since ONNX would also broadcast the shape to `x`.
+    """
     if x.dims == tuple(shape):
         return x
     for dim in shape:
@@ -191,14 +194,16 @@ def full(shape: Sequence[Dim], fill: Any, dtype: DType) -> Value:
 
 
 def is_zeros(x: Value) -> bool:
-    """Whether a tensor is known in advance to hold only zeros."""
+    """Returns whether a tensor is known in advance to hold only zeros."""
     while x.node is not None and x.node.op in ("Expand", "Cast"):
         x = x.node.inputs[0]
     return x.known is not None and not any(x.known.tobytes())
 
 
 def is_non_negative(x: Value) -> bool:
-    """Whether integers are known in advance not to be negative, as ids that were hashed into buckets are."""
+    """Returns whether integers are known in advance not to be negative, as ids that were hashed into buckets
+    are.
+    """
     while x.node is not None and x.node.op in ("Reshape", "Squeeze", "Unsqueeze"):
         x = x.node.inputs[0]
     if x.node is None or x.node.op != "Mod" or x.node.attrs:
@@ -212,7 +217,7 @@ def arange(count: Dim) -> Value:
 
 
 def replaced(shape: Sequence[Dim], axis: int, *dims: Dim | None) -> list[Dim | None]:
-    """A shape with some sizes, or none, in place of one."""
+    """Returns a shape with some sizes, or none, in place of one."""
     return [*shape[:axis], *dims, *shape[axis + 1 :]]
 
 
@@ -226,7 +231,10 @@ def concat(values: Sequence[Value], axis: int) -> Value:
 
 
 def sliced(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1, length: Dim | None = None) -> Value:
-    """A part of one axis. Unless its `length` is given, it must lie within the axis and have a step of 1."""
+    """Returns a part of one axis.
+
+    Unless its `length` is given, it must lie within the axis and have a step of 1.
+    """
     if start == 0 and stop == x.shape[axis] and step == 1:
         return x
     if x.known is not None and isinstance(start, int) and isinstance(stop, int) and step > 0:
@@ -245,7 +253,7 @@ def pad(x: Value, widths: Sequence[Sequence[Dim]], fill: Value | None = None, sh
 
 
 def take(x: Value, indices: Value, axis: int = 0) -> Value:
-    """An index past the end fails the run, but a negative one counts from the end."""
+    """Gathers along an axis. An index past the end fails the run, but a negative one counts from the end."""
     indices = indices if indices.dtype == np.int32 else cast(indices, INT64)
     return emit("Gather", [x, indices], replaced(x.shape, axis, *indices.shape), axis=axis)
 
@@ -303,7 +311,7 @@ def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = Fa
 
 
 def all_hold() -> Value:
-    """A scalar that says whether the scope's conditions so far all hold."""
+    """Returns a scalar that says whether the scope's conditions so far all hold."""
     # ONNX Runtime refuses the least of no booleans, and gives 255 as that of no bytes.
     flags = [
         x if x.size == 1 else cast(reduce("ReduceMin", cast(x, _UINT8), range(x.ndim)), BOOL)
@@ -313,7 +321,9 @@ def all_hold() -> Value:
 
 
 def all_passed() -> Value:
-    """A scalar that is true, and whose computation fails unless the scope's conditions so far all hold."""
+    """Returns a scalar that is true, and whose computation fails unless the scope's conditions so far all
+    hold.
+    """
     scope = BUILDER.get().scope
     if not scope.conditions:
         return constant(True)

@@ -71,7 +71,7 @@ class Builder:
             self.scope = outer
 
     def home(self, least_depth: int) -> OnnxScope:
-        """The outermost scope that can compute something whose deepest input is at `least_depth`.
+        """Returns the outermost scope that can compute something whose deepest input is at `least_depth`.
 
         Work that is the same at every step moves out of its loop. Work in a branch stays there, since
         it may fail when the branch is not taken.
@@ -82,7 +82,7 @@ class Builder:
         return scope
 
     def find(self, key: Hashable) -> Any:
-        """What the current scope or one around it has built under a key, or None."""
+        """Returns what the current scope or one around it has built under a key, or None."""
         for scope in self.scope.outwards():
             if key in scope.built:
                 return scope.built[key]
@@ -94,7 +94,7 @@ BUILDER: ContextVar[Builder] = ContextVar("builder")
 
 @contextmanager
 def building(fuses_loops: bool = True) -> Iterator[Builder]:
-    """Within the block, operations on symbolic values add nodes to a new graph."""
+    """Opens a block in which operations on symbolic values add nodes to a new graph."""
     token = BUILDER.set(Builder(fuses_loops))
     try:
         yield BUILDER.get()

@@ -21,7 +21,10 @@ class HostCall(NamedTuple):
 def call_on_host(
     function: Callable[..., Sequence[Any]], inputs: Sequence[Value], results: Sequence[tuple[DType, Stated]]
 ) -> list[Value]:
-    """Each input must be the output of another such call, or follow from shapes and small inputs alone."""
+    """Has the host compute values before the session runs.
+
+    Each input must be the output of another such call, or follow from shapes and small inputs alone.
+    """
     builder = BUILDER.get()
     from_host = _from_host()
     if builder.scope is not builder.root or any(dtype == BFLOAT16 for dtype, _ in results):
@@ -34,7 +37,7 @@ def call_on_host(
 
 
 def is_known_early(value: Value) -> bool:
-    """Whether a value follows from the shapes of the inputs, and from small inputs, alone."""
+    """Returns whether a value follows from the shapes of the inputs, and from small inputs, alone."""
     from_host, pending, seen = _from_host(), [value], {value}
     while pending:
         value = pending.pop()

@@ -62,7 +62,7 @@ class SymbolicList:
         return None if item is None else item.shape
 
     def get(self, index: Dim) -> Value | None:
-        """The item at a checked index, or None if the list has no items yet."""
+        """Returns the item at a checked index, or None if the list has no items yet."""
         self.usage.was_read = True
         if self.writes:
             return self.settled().get(index)
@@ -76,7 +76,7 @@ class SymbolicList:
         )
 
     def set(self, index: Dim, item: Value, length: Dim) -> "SymbolicList":
-        """The list with an item at a checked index, and with the given length."""
+        """Returns the list with an item at a checked index, and with the given length."""
         require(item.dtype == self.dtype)
         require_fit(item.shape, self.declared)
         if (shape := self.item_shape) is not None:
@@ -104,11 +104,11 @@ class SymbolicList:
         return SymbolicList(self.dtype, self.length, self.declared, self.limit, repeated=zero)
 
     def holding(self, rows: Value) -> "SymbolicList":
-        """A new list like this one, whose items are the given rows."""
+        """Returns a new list like this one, whose items are the given rows."""
         return SymbolicList(self.dtype, self.length, self.declared, self.limit, rows)
 
     def settled(self) -> "SymbolicList":
-        """The same list with its writes applied."""
+        """Returns the same list with its writes applied."""
         items = replace(self, writes=()) if self.writes else self
         for write in self.writes:
             row = arrays.reshape(write.item, [1, *write.item.shape])
@@ -116,7 +116,7 @@ class SymbolicList:
         return items
 
     def stacked(self, item_shape: Sequence[Dim] | None = None) -> Value:
-        """The items as one tensor. `item_shape` is needed only if the list has no items yet."""
+        """Returns the items as one tensor. `item_shape` is needed only if the list has no items yet."""
         self.usage.was_read = True
         items = self.settled()
         if items.rows is not None:
@@ -128,7 +128,7 @@ class SymbolicList:
         return arrays.full([items.length, *item_shape], 0, self.dtype)
 
     def with_rows(self, indices: Value, rows: Value, adds: bool) -> "SymbolicList":
-        """The list after many writes, which are given in order and lie within its length."""
+        """Returns the list after many writes, which are given in order and lie within its length."""
         self.usage.was_read = True
         count, shape = rows.shape[0], rows.shape[1:]
         if self.item_shape is not None:

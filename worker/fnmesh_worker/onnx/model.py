@@ -16,7 +16,10 @@ _LARGE_BYTES = 1 << 16
 
 
 def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) -> runtime.Model:
-    """The model takes only those of the inputs that it needs. Its outputs are in the order given."""
+    """Writes the graph as an ONNX model.
+
+    The model takes only those of the inputs that it needs. Its outputs are in the order given.
+    """
     writer = _Writer(outputs)
     model = pb.Model(ir_version=_IR_VERSION)
     for domain, version in runtime.OPERATOR_SETS.items():
@@ -38,7 +41,7 @@ def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) ->
 
 
 def needed_for(outputs: Sequence[Value]) -> Iterable[Value]:
-    """The outputs and all that they follow from."""
+    """Returns the outputs and all that they follow from."""
     return _Writer(outputs).live
 
 
@@ -115,7 +118,10 @@ def _set_attribute(attribute: pb.Attribute, value: Any) -> None:
 
 
 def _declare(info: pb.ValueInfo, name: str, value: Value, names_sizes: bool = False) -> None:
-    """A size with a name lets ONNX Runtime see that two tensors have one shape, and so merge their ops."""
+    """Declares a value's type and shape.
+
+    A size with a name lets ONNX Runtime see that two tensors have one shape, and so merge their ops.
+    """
     info.name = name
     info.type.tensor_type.elem_type = runtime.type_number(value.dtype)
     if value.dims is not None:

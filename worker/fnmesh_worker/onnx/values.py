@@ -157,14 +157,14 @@ class Size:
     __radd__, __rmul__ = __add__, __mul__
 
     def __floordiv__(self, divisor: int) -> Dim:
-        """The divisor must be positive."""
+        """Divides and rounds down. The divisor must be positive."""
         coefficient, factors = factors_of(self)
         if coefficient % divisor == 0:
             return product_of(coefficient // divisor, factors)
         return self._combine("Div", self if self.is_natural else self - self % divisor, divisor)
 
     def __mod__(self, divisor: int) -> Dim:
-        """The divisor must be positive."""
+        """Returns the remainder. The divisor must be positive."""
         return 0 if factors_of(self)[0] % divisor == 0 else self._combine("Mod", self, divisor)
 
     def __ge__(self, other: Dim) -> bool | Value:
@@ -218,7 +218,7 @@ def constant(array: Any, dtype: DType | None = None) -> Value:
 
 
 def placeholder(dtype: DType, shape: Stated) -> Value:
-    """An input of the current scope."""
+    """Returns an input of the current scope."""
     return Value(dtype, BUILDER.get().scope).with_shape(shape)
 
 

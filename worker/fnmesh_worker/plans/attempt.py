@@ -33,7 +33,10 @@ def peer_lost(worker: str) -> PeerLostError:
 
 
 class Attempt:
-    """It begins with the coordinator's order or with a peer's first tensor, whichever comes first."""
+    """One try at a call.
+
+    It begins with the coordinator's order or with a peer's first tensor, whichever comes first.
+    """
 
     def __init__(self, number: int, worker: str, peers: Peers, memory_limit: int) -> None:
         self.number = number

@@ -58,7 +58,7 @@ class Component:
 
 
 def _with_sends_together(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """Each node alone, except that the sends to one device that follow a stage make one message."""
+    """Yields each node alone, except that the sends to one device that follow a stage make one message."""
     for is_send, run in itertools.groupby(nodes, lambda node: node.op == ops.SEND):
         groups: dict[str, list[Node]] = {}
         for node in run:

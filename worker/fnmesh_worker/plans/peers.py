@@ -11,7 +11,10 @@ from fnmesh_protos.values import Portable
 
 
 class Peers:
-    """Each worker dials those that it sends to, so a link carries tensors one way."""
+    """The links to the other workers.
+
+    Each worker dials those that it sends to, so a link carries tensors one way.
+    """
 
     def __init__(
         self,

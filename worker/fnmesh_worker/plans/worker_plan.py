@@ -49,7 +49,7 @@ class WorkerPlan:
             component.prepare([inputs[i] for i in args], control)
 
     async def __call__(self, inputs: Sequence[Any], attempt: Attempt) -> tuple[list[Any], list[Any]]:
-        """From the call's tensors followed by its resources, to the results and the new states."""
+        """Takes the call's tensors followed by its resources, and returns the results and the new states."""
         outputs: Sequence[list[Any]]
         if len(self._components) == 1:
             component, args = self._components[0]

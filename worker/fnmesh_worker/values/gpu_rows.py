@@ -16,7 +16,7 @@ _FEWEST_ROWS = 16
 
 
 def take(table: Any, ids: Tensor) -> Tensor:
-    """A new array of the rows at a vector of checked ids."""
+    """Returns a new array of the rows at a vector of checked ids."""
     if not len(ids):
         return np.empty((0, *table.shape[1:]), table.dtype)
     found = _take(_pinned(table), _padded(ids.astype(np.int64)))
@@ -41,7 +41,10 @@ def prepare_write(table: Any, ids: Tensor, values: Tensor) -> Callable[[], Any]:
 
 
 def _pinned(table: Any) -> Any:
-    """JAX would take what compiled code has just returned to the thread's default device."""
+    """Keeps an array on its device.
+
+    JAX would take what compiled code has just returned to the thread's default device.
+    """
     return table if table.committed else jax.device_put(table, table.device)
 
 

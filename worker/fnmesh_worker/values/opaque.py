@@ -24,7 +24,7 @@ class Opaque(ABC):
 
     @abstractmethod
     def parts(self) -> tuple[Any, ...]:
-        """The arrays and opaque values from which `from_parts` makes an equal value."""
+        """Returns the arrays and opaque values from which `from_parts` makes an equal value."""
 
     @classmethod
     @abstractmethod
@@ -52,7 +52,7 @@ class Editable(Opaque):
     def edited(cls, committed: Any, *edits: Any) -> "Editable": ...
 
     def whole(self) -> Any:
-        """A variable's value as one array, on the device where it lies."""
+        """Returns a variable's value as one array, on the device where it lies."""
         return np.asarray(self)
 
     def prepare(self) -> Any:
@@ -95,7 +95,7 @@ def from_portable(value: Portable) -> Any:
 
 
 def size_of(value: Any) -> int:
-    """The bytes of a value, or of its portable form."""
+    """Returns the bytes of a value, or of its portable form."""
     if isinstance(value, Opaque):
         return value.nbytes if isinstance(value, Editable) else sum(map(size_of, value.parts()))
     if isinstance(value, Composite):
@@ -108,7 +108,7 @@ def class_of(kind: str) -> type[Opaque]:
 
 
 def variable_value(state: Any) -> Any:
-    """The array that a variable's state stands for."""
+    """Returns the array that a variable's state stands for."""
     if state is MISSING:
         raise failed_precondition("the variable has no value: it was never assigned, or it was destroyed")
     return state.whole() if isinstance(state, Editable) else state

@@ -35,7 +35,7 @@ class _Base:
         return gpu_rows.take(self.array, ids) if self.on_gpu else self.array.take(ids, axis=0)
 
     def prepare_write(self, ids: Tensor, values: Tensor) -> Callable[[], Any]:
-        """The part of a write in place that cannot fail. It gives the array to use from then on."""
+        """Returns the part of a write in place that cannot fail. It gives the array to use from then on."""
         if self.on_gpu:
             return gpu_rows.prepare_write(self.array, ids, values)
 
@@ -144,14 +144,17 @@ def dtype_of(state: Any) -> dtypes.DType:
 
 
 def gather(xp: Any, state: Any, ids: Any) -> Any:
-    """The rows at `ids`, which the caller has checked."""
+    """Returns the rows at `ids`, which the caller has checked."""
     if isinstance(state, EditedRows) or (xp is np and devices.on_gpu(state)):
         return _as_rows(state).gather(ids)
     return xp.take(variable_value(state), ids, axis=0, mode="clip")
 
 
 def assign(xp: Any, state: Any, ids: Any, values: Any) -> Any:
-    """The state with the rows at a vector of checked `ids` replaced. Of repeated ids, the last wins."""
+    """Returns the state with the rows at a vector of checked `ids` replaced.
+
+    Of repeated ids, the last wins.
+    """
     dtype = dtype_of(state)
     shape = (len(ids), *shape_of(state)[1:])
     values = (values if values.shape == shape else xp.broadcast_to(values, shape)).astype(dtype, copy=False)

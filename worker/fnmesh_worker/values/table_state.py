@@ -96,7 +96,7 @@ class Table(Editable, kind="table"):
 
     @classmethod
     def holding(cls, table_type: TableType, entries: dict[Cell, Cell]) -> "Table":
-        """A table that is related to no other, and that owns `entries` from now on."""
+        """Returns a table that is related to no other, and that owns `entries` from now on."""
         return cls(table_type, entries, (), len(entries), sum(itertools.starmap(_weight, entries.items())))
 
     def find(self, keys: Sequence[Cell]) -> list[Cell | None]:
@@ -106,7 +106,7 @@ class Table(Editable, kind="table"):
         return found
 
     def entries(self) -> Mapping[Cell, Cell]:
-        """Everything in the table, in a mapping that is valid until the next commit."""
+        """Returns everything in the table, in a mapping that is valid until the next commit."""
         return self._fold_into(dict(self._base)) if self._layers else self._base
 
     def write(self, edits: Edits) -> "Table":
@@ -175,5 +175,5 @@ class Table(Editable, kind="table"):
 
 
 def pairs(table_type: TableType, keys: Tensor, values: Tensor, count: int) -> dict[Cell, Cell]:
-    """Of the values of a repeated key, the last one stays."""
+    """Pairs keys with their values. Of the values of a repeated key, the last one stays."""
     return dict(zip(table_type.key.cells(keys, count), table_type.value.cells(values, count)))

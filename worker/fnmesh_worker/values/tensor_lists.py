@@ -29,7 +29,7 @@ def zeros(shape: tuple[int, ...], dtype: DType) -> Tensor:
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Tensor:
-    """XLA reads these without a copy."""
+    """Returns zeros in aligned memory. XLA reads these without a copy."""
     array = buffers.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     array.fill(0)
     return array
@@ -87,7 +87,7 @@ class TensorList(Opaque, kind="list"):
         return [self.get(index) for index in range(self.length)]
 
     def set(self, index: Any, item: Any) -> "TensorList":
-        """The list with an item replaced, made longer if the index is past its end."""
+        """Returns the list with an item replaced, made longer if the index is past its end."""
         index, length = int(index), max(self.length, int(index) + 1)
         if (
             index <= self.length
@@ -113,7 +113,7 @@ class TensorList(Opaque, kind="list"):
         return frozenset(getattr(item, "shape", ()) for item in self.items() if item is not None)
 
     def padded(self, element: tuple[int, ...], capacity: int) -> Tensor:
-        """The items in one array, with zeros for those that are unset and after the last."""
+        """Returns the items in one array, with zeros for those that are unset and after the last."""
         if self._is_array() and self.base is not None and capacity == self.length > 0:
             return self.base[:capacity]
         make = _aligned_zeros if dtypes.is_numeric(self.type.dtype) else zeros
@@ -126,7 +126,7 @@ class TensorList(Opaque, kind="list"):
         return array
 
     def repeats(self) -> bool:
-        """Whether one array in memory stands for all of its items."""
+        """Returns whether one array in memory stands for all of its items."""
         return self._is_array() and self.base is not None and self.length > 1 and self.base.strides[0] == 0
 
     def _is_array(self) -> bool:

@@ -50,13 +50,13 @@ def debug_info_of(function_name: str) -> bytes:
 
 
 def intercept_device_blocks(intercept: Callable[[Any], Any]) -> None:
-    """From now on, `tf.device(name)` is `intercept(name)` unless that is None. There is no hook for this."""
+    """Makes `tf.device(name)` be `intercept(name)`, unless that is None. TensorFlow has no hook for this."""
     context().device = lambda name: intercept(name) or Context.device(context(), name)
 
 
 @contextlib.contextmanager
 def forgetting_traces_on_error() -> Iterator[None]:
-    """If the block fails, drops its traces, with which a `tf.function` would answer every later shape."""
+    """Drops the block's traces if it fails, or a `tf.function` would answer every later shape with them."""
     added: list[tuple[Any, Any, Any]] = []
     thread, add = threading.get_ident(), FunctionCache.add
 

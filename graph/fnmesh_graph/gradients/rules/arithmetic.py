@@ -70,7 +70,7 @@ def matmul(op: Site, g: Value) -> Gradients:
 
 @gradient("Maximum", "Minimum")
 def extreme(op: Site, g: Value) -> Gradients:
-    """The first input wins a tie."""
+    """Differentiates a maximum or a minimum. The first input wins a tie."""
     x, y = op.inputs
     first = x.apply("GreaterEqual" if op.node.op == "Maximum" else "LessEqual", y)
     return _each(op, where(first, g, 0), where(first, 0, g))
@@ -96,7 +96,7 @@ def magnitude(op: Site, g: Value) -> Gradients:
 
 @gradient("Pow")
 def power(op: Site, g: Value) -> Gradients:
-    """Where the base has no logarithm, the exponent's gradient is zero."""
+    """Differentiates a power. Where the base has no logarithm, the exponent's gradient is zero."""
     x, y = (value.conj() for value in op.inputs)
     has_log = x.apply("NotEqual" if x.dtype.kind == "c" else "Greater", 0)
     return _each(op, g * y * x.apply("Pow", y - 1), g * op.output.conj() * where(has_log, x, 1).apply("Log"))

@@ -108,6 +108,9 @@ def resource_gather_nd(op: Site, g: Value) -> Gradients:
 
 @gradient("TensorScatterUpdate")
 def scatter_update(op: Site, g: Value) -> Gradients:
-    """Where an index repeats, TensorFlow credits every update and not only the one that stays."""
+    """Differentiates a scatter that replaces elements.
+
+    Where an index repeats, TensorFlow credits every update and not only the one that stays.
+    """
     _, indices, updates = op.inputs
     return [op.again([g, indices, updates.zeros()])[0], None, g.apply("GatherNd", indices, **op.attrs)]

@@ -61,7 +61,10 @@ def resize(op: Site, g: Value) -> Gradients:
 
 @gradient("TensorListGather")
 def gather(op: Site, g: Value) -> Gradients:
-    """An index may repeat, and a scatter would keep only its last row."""
+    """Differentiates a gather from a list.
+
+    An index may repeat, and a scatter would keep only its last row.
+    """
     items, indices = op.inputs[:2]
     summed = g.apply("UnsortedSegmentSum", indices, items.apply("TensorListLength"))
     return [summed.apply("TensorListFromTensor", g.row_shape())]

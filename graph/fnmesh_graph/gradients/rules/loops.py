@@ -15,7 +15,9 @@ from fnmesh_protos.errors import unimplemented
 
 
 def _live_values(op: Site) -> tuple[list[int], list[int]]:
-    """The positions on a differentiated path at some step: those that change, and those that do not."""
+    """Returns the positions on a differentiated path at some step: those that change, and those
+    that do not.
+    """
     links, fixed = activity.links(op.functions, op.node), op.functions.invariants(op.attrs["body"])
     sources = activity.mask(op.wanted)
     live = [i for i, link in enumerate(links) if link & sources and any(links[j] >> i & 1 for j in op.needed)]
@@ -105,7 +107,10 @@ def _record(
 def _backward_step(
     op: Site, initial: Sequence[Value], seeds: Sequence[Value], gathers: Sequence[bool], residuals: Residuals
 ) -> Callee:
-    """`gathers` says of each sum whether it is a list of rows or ids, rather than a dense total."""
+    """Builds the body of the backward loop.
+
+    `gathers` says of each sum whether it is a list of rows or ids, rather than a dense total.
+    """
     body = Body()
     args = body.args(initial)
     remaining = iter(args[1:])

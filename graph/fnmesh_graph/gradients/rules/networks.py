@@ -43,7 +43,10 @@ def softmax(op: Site, g: Value) -> Gradients:
 
 @gradient("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
 def cross_entropy(op: Site, g: Value | None, of_backprop: Value | None) -> Gradients:
-    """The second output is the gradient in the logits, on TensorFlow's assumption that labels sum to one."""
+    """Differentiates a cross-entropy.
+
+    The second output is the gradient in the logits, on TensorFlow's assumption that labels sum to one.
+    """
     logits, labels = op.inputs
     column = (g or op.output.zeros()).apply("ExpandDims", -1)
     by_logits, by_labels = column * op.outputs[1], column * -logits.apply("LogSoftmax")

@@ -18,7 +18,10 @@ def segment(op: Site, g: Value) -> Gradients:
 
 @gradient("UnsortedSegmentProd", "SegmentProdV2")
 def segment_product(op: Site, g: Value) -> Gradients:
-    """Each factor gets the product of the others, which a division cannot give where one is zero."""
+    """Differentiates a product over segments.
+
+    Each factor gets the product of the others, which a division cannot give where one is zero.
+    """
     x, ids, count = op.inputs
     is_zero = x.apply("Equal", 0)
     factors, zero = where(is_zero, x.apply("OnesLike"), x), is_zero.cast(x.dtype)

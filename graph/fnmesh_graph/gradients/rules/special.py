@@ -40,19 +40,19 @@ def special_function(op: Site, g: Value) -> Gradients:
 
 @gradient("Polygamma")
 def polygamma(op: Site, g: Value) -> Gradients:
-    """The order is a whole number, although its dtype is a float."""
+    """Differentiates Polygamma. The order is a whole number, although its dtype is a float."""
     order, x = op.inputs
     return [None, unbroadcast(g * (order + 1).apply("Polygamma", x), x)]
 
 
 @gradient("Betainc")
 def incomplete_beta(op: Site, g: Value) -> Gradients:
-    """As in TensorFlow, the two parameters count as constants."""
+    """Differentiates Betainc. As in TensorFlow, the two parameters count as constants."""
     return through_kernel(replace(op, wanted=[2]), g)
 
 
 @gradient("Zeta")
 def zeta(op: Site, g: Value) -> Gradients:
-    """As in TensorFlow, the exponent counts as a constant."""
+    """Differentiates Zeta. As in TensorFlow, the exponent counts as a constant."""
     exponent, q = op.inputs
     return [None, unbroadcast(g * -exponent * (exponent + 1).apply("Zeta", q), q)]

@@ -38,7 +38,10 @@ def _check_ops(cut: Cut) -> None:
 
 
 def _check_flows(cut: Cut) -> None:
-    """A list stands for an array only if the flows lead from each write to the reads, and nowhere else."""
+    """Checks the flow edges of a TensorArray.
+
+    A list stands for an array only if the flows lead from each write to the reads, and nowhere else.
+    """
     arrays = {node.name for node in cut.nodes if node.op == _CREATE}
     flows = {Ref(name, 1) for name in arrays}
     used = {ref for node in cut.nodes for ref in node.inputs}
@@ -134,7 +137,9 @@ class _Lowering:
             yield node.becoming("TensorListConcatV2", *inputs, element_dtype=dtype, shape_type=_INT32)
 
     def _takes_all(self, gather: ImportedNode, array: ImportedNode) -> bool:
-        """Whether this is how TensorFlow 1 writes `stack()`, which can be compiled where a gather cannot."""
+        """Returns whether this is how TensorFlow 1 writes `stack()`, which can be compiled where a gather
+        cannot.
+        """
         _, indices, flow = gather.inputs
         span = self._nodes.get(indices.name)
         if span is None or span.op != "Range":

@@ -15,7 +15,7 @@ _ANY_SHAPE = AttrValue(list=AttrValue.ListValue(shape=[TensorShapeProto(unknown_
 
 
 def lower_branches(nodes: Sequence[ImportedNode], collector: FunctionCollector) -> list[ImportedNode]:
-    """The nodes in order and without guards. A JOIN becomes an Identity of the same name."""
+    """Returns the nodes in order and without guards. A JOIN becomes an Identity of the same name."""
     lowered = []
     holders: dict[str, str] = {}  # the conditional that each guarded node went into
     for step in _Bridges(collector).connect(schedule(nodes)):

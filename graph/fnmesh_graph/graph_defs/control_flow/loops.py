@@ -25,7 +25,7 @@ class _Loop(NamedTuple):
 def lower_loops(
     nodes: Sequence[ImportedNode], around: Mapping[str, Region], collector: FunctionCollector
 ) -> list[ImportedNode]:
-    """The nodes outside all loops. A FINAL becomes an Identity of the same name."""
+    """Returns the nodes outside all loops. A FINAL becomes an Identity of the same name."""
     frames: dict[str, list[ImportedNode]] = {}
     for node in nodes:
         frames.setdefault(node.frame, []).append(node)
@@ -99,7 +99,7 @@ def _loop(
 def _repeated(
     head: Mapping[str, ImportedNode], wanted: Sequence[Ref], collector: FunctionCollector
 ) -> set[str]:
-    """The nodes before the loop's test whose values the body uses, and so computes again."""
+    """Returns the nodes before the loop's test whose values the body uses, and so computes again."""
 
     def find(name: str) -> ImportedNode | None:
         return replace(head[name], after=()) if name in head else None

@@ -49,7 +49,7 @@ def irregular(cause: str) -> Error:
 
 
 def assign_regions(cut: Cut, catalog: Catalog) -> tuple[Cut, dict[str, Region]]:
-    """The cut without relays, and the region around each loop, outer loops first."""
+    """Returns the cut without relays, and the region around each loop, outer loops first."""
     walk = _Walk(cut, catalog)
     for node in cut.nodes:
         try:
@@ -60,7 +60,7 @@ def assign_regions(cut: Cut, catalog: Catalog) -> tuple[Cut, dict[str, Region]]:
 
 
 def _innermost(regions: Iterable[Region]) -> Region:
-    """Where a node runs, given where its inputs are alive."""
+    """Returns where a node runs, given where its inputs are alive."""
     inner = _TOP
     for region in regions:
         if region in (_TOP, inner):
@@ -171,7 +171,10 @@ class _Walk:
         return Region(region.frame, region.guards[:1] if in_body else ())
 
     def _settled(self, frame: str) -> dict[Ref, int]:
-        """The branches that a loop lies within. Its gradient switches on them again, and never merges."""
+        """Returns the branches that a loop lies within.
+
+        Its gradient switches on them again, and never merges.
+        """
         settled: dict[Ref, int] = {}
         for _ in range(limits.MAX_NESTING):
             if not frame:
@@ -181,7 +184,7 @@ class _Walk:
         raise exhausted(f"loops are nested more than {limits.MAX_NESTING} deep")
 
     def _possible(self, options: Sequence[_Value]) -> dict[int, _Value]:
-        """A Merge's inputs by position, without those that the branches around its loop rule out."""
+        """Returns a Merge's inputs by position, without those that the branches around its loop rule out."""
         settled = self._settled(options[0].region.frame)
         conflicts = [
             sum(settled.get(guard.selector, guard.branch) != guard.branch for guard in option.region.guards)
@@ -255,7 +258,7 @@ class _Walk:
             self._relayed[Ref(node.name, 1)] = index._replace(after=self._stand_ins[node.name])
 
     def _join(self, name: str, options: Sequence[_Value], after: tuple[str, ...]) -> _Value:
-        """The one option that is alive."""
+        """Returns the one option that is alive."""
         regions = {option.region for option in options}
         if len(regions) == 1:
             return options[0]

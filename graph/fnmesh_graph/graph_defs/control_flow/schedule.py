@@ -15,7 +15,7 @@ from fnmesh_protos.errors import invalid
 
 
 def fork_of(node: ImportedNode) -> tuple[Ref, int] | None:
-    """The selector and the number of branches of the outermost conditional that a node is part of."""
+    """Returns the selector and the number of branches of the outermost conditional that a node is part of."""
     if node.guards:
         return node.guards[0].selector, node.guards[0].branches
     return (node.inputs[0], len(node.inputs) - 1) if node.op == JOIN else None

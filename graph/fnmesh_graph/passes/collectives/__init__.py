@@ -67,7 +67,9 @@ def _instances(node: Node) -> Iterator[int]:
 
 
 def _meetings(graph: Graph) -> Iterator[list[Node]]:
-    """The sets of nodes that collectives tie together: members, or the loops and branches around them."""
+    """Yields the sets of nodes that collectives tie together: members, or the loops and branches
+    around them.
+    """
     held = [set(_instances(node)) for node in graph.nodes]
     holders: dict[int, list[int]] = defaultdict(list)
     for position, instances in enumerate(held):
@@ -82,7 +84,7 @@ def _meetings(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _sorted(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Each node after its inputs, and otherwise in the order given."""
+    """Sorts the nodes so that each comes after its inputs, and otherwise in the order given."""
     positions = {node.name: position for position, node in enumerate(nodes)}
     sources = [[positions[name] for name in node.sources if name in positions] for node in nodes]
     try:

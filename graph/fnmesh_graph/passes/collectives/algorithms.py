@@ -16,7 +16,10 @@ _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 def expand(members: Sequence[Node]) -> list[Node]:
-    """`members` are in rank order. The node that gives a member's result takes that member's name."""
+    """Expands one collective into ordinary nodes.
+
+    `members` are in rank order. The node that gives a member's result takes that member's name.
+    """
     steps = _Steps(members)
     steps.check_keys()
     if members[0].op in ops.REDUCTIONS:
@@ -68,7 +71,9 @@ class _Steps:
                 self._agree(rank, f"the {name} of a collective", [keys[rank], other], _INT32)
 
     def ring_reduce(self) -> list[Ref]:
-        """Each chunk goes once round the ring to be reduced, and once more to be copied.
+        """Reduces the members' tensors round a ring.
+
+        Each chunk goes once round the ring to be reduced, and once more to be copied.
 
         A member sends 2 (n - 1) chunks, each an n-th of the tensor. Every element is computed on one
         member, so all get the same bits.
@@ -108,7 +113,7 @@ class _Steps:
         ]
 
     def tree_broadcast(self) -> list[Ref]:
-        """Each member passes the tensor on to two others at most."""
+        """Broadcasts a tensor down a tree. Each member passes the tensor on to two others at most."""
         senders = (rank for rank in self._ranks if self._members[rank].op in ops.BROADCAST_SENDS)
         root = self._members[0].attrs["root"] if self._members[0].op == ops.BROADCAST else next(senders)
         copies: list[Ref] = []

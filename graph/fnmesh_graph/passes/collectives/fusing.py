@@ -13,7 +13,7 @@ _SELECTS = {ops.WHILE: "the condition of a loop", ops.CASE: "the choice of a bra
 
 
 def fuse(parts: Sequence[Node], selector: DType | None) -> tuple[list[Node], dict[Ref, Ref]]:
-    """The new nodes, the fused one last, and the new place of each output of the `parts`.
+    """Returns the new nodes, the fused one last, and the new place of each output of the `parts`.
 
     `selector` is the dtype of their first input. The members must agree on its value at every step.
     """

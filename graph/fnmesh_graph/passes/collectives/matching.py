@@ -73,7 +73,10 @@ def _member(node: Node) -> tuple[int, str, int, int, str, int]:
 
 
 def _sites(graph: Graph, given: Mapping[Ref, Node], path: tuple[Hashable, ...]) -> Iterator[_Site]:
-    """`given` holds the Const node for each argument that is always one."""
+    """Yields the collectives of a graph.
+
+    `given` holds the Const node for each argument that is always one.
+    """
     constants = dict(given)
     for node in graph.nodes:
         if node.op == "Const":

@@ -32,7 +32,7 @@ class ShardLayout(NamedTuple):
     homes: tuple[str, ...]
 
     def spans(self) -> Iterator[dict[str, int]]:
-        """The attributes that tell an op of each shard."""
+        """Yields the attributes that tell an op of each shard."""
         for start, stop in itertools.pairwise(self.bounds):
             yield {"start": start, "stop": stop, "rows": self.bounds[-1]}
 
@@ -74,7 +74,7 @@ class Splitter:
     def add_beside(
         self, node: Node, op: str, inputs: Sequence[Ref], dtypes: Sequence[DType], **attrs: Any
     ) -> Node:
-        """A step on the way to or from the shards of `node`, which is blamed if it fails."""
+        """Adds a step on the way to or from the shards of `node`, which is blamed if it fails."""
         name = f"{node.name}/{op.removeprefix('_')}"
         return self.add(Node(name, op, tuple(inputs), tuple(dtypes), attrs, node.after, origin=node.origin))
 
@@ -86,7 +86,7 @@ class Splitter:
         return kept
 
     def on_shards(self, node: Node, layout: ShardLayout, columns: Sequence[Sequence[Ref]]) -> list[Node]:
-        """A copy of the node for each shard. `columns` has each of its inputs for each shard."""
+        """Adds a copy of the node for each shard. `columns` has each of its inputs for each shard."""
         copies = []
         for index, (home, span, *inputs) in enumerate(zip(layout.homes, layout.spans(), *columns)):
             copy = replace(node, inputs=tuple(inputs), device=home, beside=(), must_compile=False)
@@ -100,7 +100,7 @@ class Splitter:
         return copies
 
     def parts(self, user: Node, ref: Ref, layout: ShardLayout, broadcasts: bool = True) -> tuple[Ref, ...]:
-        """An operand's part for each shard. One that is made from little is never made whole."""
+        """Returns an operand's part for each shard. One that is made from little is never made whole."""
         if (split := self.splits.get(ref)) is not None:
             if split.layout.bounds != layout.bounds or len(split.layout.shape) != len(layout.shape):
                 raise assembled(f"{user.op} on variables that are sharded differently")
@@ -117,7 +117,9 @@ class Splitter:
         return self._parts[key]
 
     def route(self, node: Node, layout: ShardLayout) -> dict[int, tuple[Ref, ...]]:
-        """Each shard's own indices of an update and its own values, by their positions among the inputs."""
+        """Returns each shard's own indices of an update and its own values, by their positions among the
+        inputs.
+        """
         names = [arg.name for arg in signatures.signature(node.op).input_arg]
         at_indices, at_values = (
             next(position for position, name in enumerate(names) if name in wanted)
@@ -140,7 +142,9 @@ class Splitter:
         return dict(zip((at_indices, at_values), zip(*routes)))
 
     def _is_made(self, ref: Ref, layout: ShardLayout, depth: int) -> bool:
-        """Whether a value with all the variable's rows comes, element by element, from one of `_MAKERS`."""
+        """Returns whether a value with all the variable's rows comes, element by element, from one of
+        `_MAKERS`.
+        """
         node, rank, rows = self.nodes.get(ref.name), len(layout.shape), layout.shape[0]
         if node is None or not depth or node.attrs.get("bad_indices_policy") == "IGNORE":
             return False

@@ -25,7 +25,10 @@ _QUESTIONS = frozenset({"VarIsInitializedOp", "DisableCopyOnRead"})
 
 
 def shard(graph: Graph, layouts: Mapping[int, ShardLayout]) -> Graph:
-    """The state at each position in `layouts` becomes an argument for each shard, and so do its results."""
+    """Splits what a graph does to sharded variables.
+
+    The state at each position in `layouts` becomes an argument for each shard, and so do its results.
+    """
     body = _Body(graph, {position: Split(layout, ()) for position, layout in layouts.items()})
     types, makers = graph.dtypes(), {node.name: node for node in graph.nodes}
     for ref in (graph.results[position] for position in body.results):
@@ -142,7 +145,10 @@ class _Body:
         return rank > 1 and axes is not None and sorted(axes.ravel() % rank) == list(range(1, rank))
 
     def _reduce_rows(self, node: Node, source: Split) -> None:
-        """One number for each row may come together. Keras asks for that when it divides a gradient."""
+        """Reduces each row of a sharded value.
+
+        One number for each row may come together. Keras asks for that when it divides a gradient.
+        """
         splitter, count, index_type = self._splitter, len(source.refs), np.dtype(np.int32)
         parts = splitter.on_shards(node, source.layout, [source.refs, [node.inputs[1]] * count])
         zero = tensors.to_proto(np.zeros((), index_type))

@@ -34,7 +34,9 @@ class _MixesRowsError(Exception):
 def batched_results(
     graph: Graph, outlines: Sequence[TensorOutline], batched: Container[int]
 ) -> list[bool] | None:
-    """Whether each result has a row for each row of the `batched` inputs, or None if the rows may mix."""
+    """Returns whether each result has a row for each row of the `batched` inputs, or None if the rows may
+    mix.
+    """
     try:
         with building(fuses_loops=False) as builder:
             rows = Size.of(placeholder(INT64, [1]), is_natural=True)
@@ -64,7 +66,9 @@ def _tensor(result: Any) -> Value:
 
 
 class _Proof:
-    """Along a tensor's batch axis, each block of equal size follows from one row of the inputs."""
+    """A proof that, along a tensor's batch axis, each block of equal size follows from one row of
+    the inputs.
+    """
 
     def __init__(self, rows: Size) -> None:
         self._rows = rows
@@ -91,7 +95,10 @@ class _Proof:
                 pending += self._check_bodies(node, value) if is_control_flow else self._check_op(node, value)
 
     def _check_bodies(self, node: OnnxNode, output: Value) -> Iterator[Value]:
-        """The condition must be the same for all rows, and each value must keep its batch axis."""
+        """Checks the bodies of a loop or a branch.
+
+        The condition must be the same for all rows, and each value must keep its batch axis.
+        """
         position = node.outputs.index(output) - len(node.outputs)
         bodies = [attr for attr in node.attrs.values() if isinstance(attr, Subgraph)]
         if node.op == "If":
@@ -123,7 +130,7 @@ class _Proof:
 
 
 def _destination(node: OnnxNode, position: int, axis: int, expected: int | None) -> int | None:
-    """The axis of the output that an axis of an input becomes, or None if the op works along it."""
+    """Returns the axis of the output that an axis of an input becomes, or None if the op works along it."""
     x, y, attrs = node.inputs[position], node.outputs[0], node.attrs
     aligned: int = axis + y.ndim - x.ndim
     match node.op:
@@ -151,7 +158,7 @@ def _destination(node: OnnxNode, position: int, axis: int, expected: int | None)
 
 
 def _worked_axes(node: OnnxNode) -> Sequence[int] | None:
-    """The axes along which an op combines or moves elements, or None if they are not known."""
+    """Returns the axes along which an op combines or moves elements, or None if they are not known."""
     match node.op:
         case "Softmax" | "LogSoftmax" | "LayerNormalization" | "TopK":
             return [node.attrs.get("axis", -1)]

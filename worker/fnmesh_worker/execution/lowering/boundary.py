@@ -38,7 +38,7 @@ Reader: TypeAlias = Callable[[Iterator[Tensor]], Any]
 
 
 def could_be_shape(dtype: DType, shape: tuple[int, ...]) -> bool:
-    """Whether a tensor is a vector whose length may be a rank, which a session must know."""
+    """Returns whether a tensor is a vector whose length may be a rank, which a session must know."""
     return dtype.kind == "i" and len(shape) == 1 and shape[0] <= _LONGEST_SHAPE
 
 
@@ -54,7 +54,9 @@ def outline_list(items: TensorList) -> ListOutline | None:
 
 
 def enter(outline: TensorOutline | ListOutline) -> tuple[Any, list[Value]]:
-    """The symbolic value for an input, and the graph's inputs that carry it, in the order of `to_feeds`."""
+    """Returns the symbolic value for an input, and the graph's inputs that carry it, in the order of
+    `to_feeds`.
+    """
     if isinstance(outline, TensorOutline):
         # NumPy's bfloat16 is a type of another library, which ONNX Runtime does not know.
         fed = placeholder(

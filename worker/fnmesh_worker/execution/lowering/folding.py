@@ -40,7 +40,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Dim]] = {
 
 
 def fold_constants(node: Node, kernel: BoundKernel, inputs: list[Any]) -> list[Value] | None:
-    """The node's outputs as constants, or None if they must be computed when the graph runs."""
+    """Returns the node's outputs as constants, or None if they must be computed when the graph runs."""
     if not all(isinstance(value, Value) and value.known is not None for value in inputs):
         return None
     if kernel.backend is Backend.XLA or not (analysis.is_pure(node) or node.op == "ReadVariableOp"):
@@ -56,7 +56,9 @@ def fold_constants(node: Node, kernel: BoundKernel, inputs: list[Any]) -> list[V
 
 
 def fold_sizes(node: Node, kernel: BoundKernel, inputs: list[Any]) -> list[Value] | None:
-    """The outputs of a node that rearranges or combines sizes, so that each size keeps its identity."""
+    """Returns the outputs of a node that rearranges or combines sizes, so that each size keeps its
+    identity.
+    """
     if not node.dtypes or node.dtypes[0].kind != "i" or node.dtypes[0].itemsize < 4:
         return None
     data = _MOVERS[node.op](len(inputs)) if node.op in _MOVERS else range(1 + (node.op in _ARITHMETIC))

@@ -20,7 +20,7 @@ _COMMUTATIVE = ("AddV2", "Mul", "Maximum")
 
 
 def fuse(op: str, inputs: Sequence[Any]) -> Value | None:
-    """The output of a node as one ONNX op, if the node ends a known pattern."""
+    """Returns the output of a node as one ONNX op, if the node ends a known pattern."""
     for pattern, build in _FUSIONS:
         if pattern[0] == op and (inputs[0].dtype == FLOAT32 or op == "SelectV2"):
             for names in _match_inputs(pattern, inputs, {}):
@@ -53,7 +53,7 @@ def _matches(pattern: _Pattern, value: Value, **names: Value) -> _Names | None:
 
 
 def _silu(x: Value) -> Value:
-    """The gate need only be right to within 1e-7, so ONNX Runtime's own sigmoid serves."""
+    """Fuses a SiLU. The gate need only be right to within 1e-7, so ONNX Runtime's own sigmoid serves."""
     return x * elementwise("Sigmoid", x)
 
 
@@ -104,7 +104,9 @@ def _layer_norm(x: Value, factor: Value, mean: Value, offset: Value) -> Value | 
 
 
 def _is_row(vector: Value, x: Value) -> bool:
-    """Whether it has an element for each place on the last axis of `x`, and no other axes to speak of."""
+    """Returns whether it has an element for each place on the last axis of `x`, and no other axes to speak
+    of.
+    """
     return 0 < vector.ndim <= x.ndim and vector.size == vector.shape[-1] != 1 and x.shape[-1] != 1
 
 

@@ -46,7 +46,7 @@ class Body:
         return value.scope.depth < self.scope.depth
 
     def outer_shape(self, value: Value) -> list[Dim | None]:
-        """A value's shape, without the sizes that exist only within a step."""
+        """Returns a value's shape, without the sizes that exist only within a step."""
         return [dim if isinstance(dim, int) or self.is_invariant(dim.value) else None for dim in value.shape]
 
     @property
@@ -56,7 +56,7 @@ class Body:
 
 
 class _CarriedTensor:
-    """Each of its sizes is first guessed to stay the same."""
+    """A tensor that a loop carries. Each of its sizes is first guessed to stay the same."""
 
     def __init__(self, initial: Value) -> None:
         self._initial = initial
@@ -67,7 +67,7 @@ class _CarriedTensor:
         return self._arg
 
     def agrees(self, body: Body, result: Any) -> bool:
-        """Whether the step bears out the guesses. If not, they are revised."""
+        """Returns whether the step bears out the guesses. If not, they are revised."""
         require(
             isinstance(result, Value) and (result.dtype, result.ndim) == (self._arg.dtype, self._arg.ndim)
         )
@@ -121,7 +121,10 @@ def carry(value: Any) -> "_CarriedTensor | _CarriedList":
 
 
 def _stays(before: Dim | None, after: Dim | None) -> bool:
-    """A size that is only broadcast against others, such as the batches of two inputs, is checked to stay."""
+    """Returns whether a size stays the same from step to step.
+
+    A size that is only broadcast against others, such as the batches of two inputs, is checked to stay.
+    """
     if isinstance(before, Size) and isinstance(after, Size) and after.broadcasts:
         if not after.broadcasts >= (before.broadcasts or {before}):
             return False
@@ -131,7 +134,10 @@ def _stays(before: Dim | None, after: Dim | None) -> bool:
 
 
 class _CarriedList:
-    """Its length is guessed to change by a fixed amount at each step, and at first by none."""
+    """A tensor list that a loop carries.
+
+    Its length is guessed to change by a fixed amount at each step, and at first by none.
+    """
 
     def __init__(self, initial: SymbolicList) -> None:
         self._initial = initial.settled()

@@ -39,7 +39,7 @@ def guard(outputs: Sequence[Value]) -> None:
 
 
 def _simplest(size: Size) -> Size:
-    """A size that is cheaper to know in advance, and as a rule equal."""
+    """Returns a size that is cheaper to know in advance, and as a rule equal."""
     return (
         min(size.broadcasts, key=lambda member: member.value.name) if size.broadcasts else size.stated or size
     )

@@ -26,7 +26,10 @@ class _Affine(NamedTuple):
 
 
 class Matcher:
-    """Its methods raise `NoFormError` where the step turns out to be something else."""
+    """Recognises the step of a recurrent cell.
+
+    Its methods raise `NoFormError` where the step turns out to be something else.
+    """
 
     def __init__(self, is_invariant: Callable[[Value], bool]) -> None:
         self._is_invariant = is_invariant
@@ -117,6 +120,6 @@ def _operand(value: Value, tensorflow_op: str) -> Value:
 
 
 def _gated(product: Value) -> tuple[Value, Value]:
-    """For a product with a sigmoid, the operand of the sigmoid and the other factor."""
+    """Returns the operand of the sigmoid and the other factor, for a product with a sigmoid."""
     gate, other = sorted(_operands(product, "Mul"), key=lambda factor: factor.source[0] != "Sigmoid")
     return _operand(gate, "Sigmoid"), other

@@ -39,7 +39,10 @@ def fuse(body: Body, starts: Value, goes_on: Value) -> bool:
 
 
 class _Layer:
-    """With a mask, a sequence skips some steps: its state stays, and it outputs zeros or its last output."""
+    """A recurrent layer that was recognised in a loop.
+
+    With a mask, a sequence skips some steps: its state stays, and it outputs zeros or its last output.
+    """
 
     def __init__(self, body: Body) -> None:
         self._body = body
@@ -91,7 +94,7 @@ class _Layer:
         raise NoFormError("the loop is not a recurrent layer")
 
     def _update(self, slot: LoopVariable) -> Value:
-        """The new value of a state, for a sequence that does not skip the step."""
+        """Returns the new value of a state, for a sequence that does not skip the step."""
         node = slot.result.node
         is_masked = node is not None and node.op == "Where" and node.inputs[2] is slot.arg
         return node.inputs[1] if node is not None and is_masked else slot.result
@@ -105,7 +108,7 @@ class _Layer:
         return mask
 
     def _limits(self, condition: Value, comparison: str = "Less") -> list[Dim]:
-        """The bounds that a condition compares the count of finished steps with."""
+        """Returns the bounds that a condition compares the count of finished steps with."""
         node = condition.node
         require(node is not None and node.op in ("And", comparison) and len(node.inputs) == 2)
         assert node is not None
@@ -121,7 +124,7 @@ class _Layer:
         return [limit]
 
     def _sequence(self, item: Value, steps: Dim) -> Value:
-        """The rows of which each step takes the next."""
+        """Returns the rows of which each step takes the next."""
         node = item.node
         require(node is not None and node.op == "Gather" and node.attrs["axis"] == 0)
         assert node is not None
@@ -134,7 +137,10 @@ class _Layer:
     def _run_masked(
         self, inputs: Value, initial: list[Value], steps: Dim
     ) -> tuple[dict[Value, Value], list[Value]]:
-        """ONNX can only skip the last steps, so each sequence's own steps are moved to its front."""
+        """Runs a layer with a mask.
+
+        ONNX can only skip the last steps, so each sequence's own steps are moved to its front.
+        """
         assert self._mask is not None
         batch, cell = inputs.shape[1], self._cell
         mask = self._sequence(self._mask, steps)
@@ -170,14 +176,14 @@ class _Layer:
 
 
 def _reordered(sequences: Value, steps: Value) -> Value:
-    """From [step, sequence, feature], the steps that a tensor of shape [step, sequence, 1] names."""
+    """Picks from [step, sequence, feature] the steps that a tensor of shape [step, sequence, 1] names."""
     length, batch, features = sequences.shape
     rows = arrays.reshape(steps, steps.shape[:2]) * as_vector(batch) + arrays.arange(batch)
     return arrays.take(arrays.reshape(sequences, [length * batch, features]), rows)
 
 
 def _run(cell: Cell, inputs: Value, initial: Sequence[Value], lengths: Value | None) -> list[Value]:
-    """The hidden state after every step, and then each final state."""
+    """Returns the hidden state after every step, and then each final state."""
     units = arrays.fixed(cell.state_weights[0].shape[0])
     steps, batch, _ = inputs.shape
     require(batch >= 1)
@@ -210,7 +216,10 @@ def _run(cell: Cell, inputs: Value, initial: Sequence[Value], lengths: Value | N
 
 
 def _require_finite(x: Value) -> None:
-    """ONNX Runtime's gates would clip a NaN to a number, and so hide it."""
+    """Fails the run unless the values are finite.
+
+    ONNX Runtime's gates would clip a NaN to a number, and so hide it.
+    """
     if x.known is not None:
         require(bool(np.isfinite(x.known).all()))
     else:

@@ -123,7 +123,7 @@ class BoundSession:
 
 
 def _size_of_input(value: Value) -> tuple[str, int] | None:
-    """The name of an input and one of its axes, if the value is the size of that."""
+    """Returns the name of an input and one of its axes, if the value is the size of that."""
     node = value.node
     if node is None or node.op != "Shape" or not node.attrs or node.inputs[0].node is not None:
         return None

@@ -41,7 +41,7 @@ class ListLayout:
         return self.capacity, *(self.element or ())
 
     def padded(self) -> "ListLayout":
-        """The layout that lists of about this length share, so that they share the compiled loop."""
+        """Returns the layout that lists of about this length share, so that they share the compiled loop."""
         capacity = padded_size(self.capacity)
         return replace(self, capacity=capacity, length=capacity, is_padded=capacity > 0)
 
@@ -78,7 +78,7 @@ class ListLayout:
 
 
 def changes(before: tuple[Any, Any], after: tuple[Any, Any]) -> tuple[Any, Any]:
-    """What compiled code returns of a list. It would copy a buffer that it has only read."""
+    """Returns what compiled code returns of a list. It would copy a buffer that it has only read."""
     buffer, length = after
     return None if buffer is before[0] else buffer, length
 
@@ -89,7 +89,7 @@ def updated(before: tuple[Any, Any], changed: tuple[Any, Any]) -> tuple[Any, Any
 
 
 def describe_list(items: TensorList, decides_shape: bool, gets_invariant: bool) -> ListLayout:
-    """The layout of a list as it enters a loop, before it is known what the loop does to it."""
+    """Returns the layout of a list as it enters a loop, before it is known what the loop does to it."""
     shapes = items.item_shapes()
     if len(shapes) > 1 or not dtypes.is_numeric(items.type.dtype):
         raise UntraceableError("the list is not one array of numbers")

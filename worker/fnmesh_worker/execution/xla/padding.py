@@ -21,7 +21,10 @@ _KEPT_PROOFS = 64
 
 
 def padded_size(size: int) -> int:
-    """The least of 1, 2, 3, 4, 6, 8, 12, 16, ... that holds a size. At most a third is then padding."""
+    """Returns the least of 1, 2, 3, 4, 6, 8, 12, 16, ... that holds a size.
+
+    At most a third is then padding.
+    """
     step = 1 << max(0, size.bit_length() - 2)
     return -(-size // step) * step
 
@@ -68,7 +71,7 @@ class _Padded:
         return [np.asarray(x)[:rows] if is_batched else x for x, is_batched in zip(results, has_rows)]
 
     def _rows(self, inputs: list[Any]) -> int:
-        """The number of rows that the batched inputs share, or 0 if they cannot be padded."""
+        """Returns the number of rows that the batched inputs share, or 0 if they cannot be padded."""
         if any(isinstance(x, Opaque) for x in inputs):
             return 0
         batch = [inputs[i] for i in self._batched]

@@ -36,7 +36,7 @@ _NO_ENTROPY = np.zeros(2, np.uint64)
 
 
 def host_limit(graph: Graph) -> float:
-    """The size of tensor up to which NumPy runs a graph. Only the graph and the device decide."""
+    """Returns the size of tensor up to which NumPy runs a graph. Only the graph and the device decide."""
     folded = analysis.foldable(graph)
     deciders = analysis.shape_deciders(graph)
     is_gpu = DEVICE.get().is_gpu
@@ -59,7 +59,7 @@ def host_limit(graph: Graph) -> float:
 
 
 def _uses_variable(graph: Graph, work: list[Node]) -> bool:
-    """Whether NumPy would need a whole variable, which must not leave its GPU."""
+    """Returns whether NumPy would need a whole variable, which must not leave its GPU."""
     handles = {arg.name for arg in graph.args if arg.dtype == dtypes.RESOURCE}
     for node in graph.nodes:
         if node.op in ("ReadVariableOp", "Identity", "StopGradient") and node.inputs[0].name in handles:

@@ -45,7 +45,9 @@ class Recompiles:
     def _change(
         self, shapes: Mapping[int, tuple[int, ...]], values: Mapping[int, Any]
     ) -> tuple[int, str, str] | None:
-        """An input that differs from the last compilation's, the label of how it does, and that in words."""
+        """Returns an input that differs from the last compilation's, the label of how it does, and that in
+        words.
+        """
         for position, new in shapes.items():
             if (old := self._shapes.get(position, new)) != new:
                 if len(old) != len(new):

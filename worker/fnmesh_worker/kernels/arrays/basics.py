@@ -46,7 +46,10 @@ def identity_form(x: Value) -> Value:
 
 @kernel(ops.TRUTH, "ToBool")
 def truth(xp: Xp, x: Array) -> Array:
-    """A scalar is true unless it is zero or empty; any other tensor is true if it has elements."""
+    """Returns a tensor's truth value.
+
+    A scalar is true unless it is zero or empty; any other tensor is true if it has elements.
+    """
     return x != (b"" if x.dtype == object else 0) if x.ndim == 0 else x.size > 0
 
 

@@ -20,7 +20,10 @@ def where(x: Tensor) -> Tensor:
 
 
 def labels(values: Tensor) -> Tensor:
-    """A small integer for each element of a vector, the same for those that are equal. No NaN is equal."""
+    """Returns a small integer for each element of a vector, the same for those that are equal.
+
+    No NaN is equal.
+    """
     if values.dtype == STRING:
         seen: dict[bytes, int] = {}
         return np.array([seen.setdefault(value, len(seen)) for value in values.tolist()], np.int64)

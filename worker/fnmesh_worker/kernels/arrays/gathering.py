@@ -68,7 +68,7 @@ def gather_form(params: Value, indices: Value, axis: Value, *, batch_dims: int) 
 
 
 def flat_positions(xp: Xp, indices: Array, shape: tuple[int, ...], policy: str = "") -> Array:
-    """Row-major positions for the coordinates on the last axis of `indices`.
+    """Returns row-major positions for the coordinates on the last axis of `indices`.
 
     Coordinates outside the shape are an error or, if the policy ignores them, get the position after the end.
     """

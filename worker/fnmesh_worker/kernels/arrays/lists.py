@@ -33,7 +33,7 @@ from fnmesh_worker.values.tensor_lists import ListType, TensorList, TracedList, 
 
 
 def _shape(vector: Any) -> Shape:
-    """A shape given as a tensor, where the scalar -1 stands for an unknown rank."""
+    """Returns a shape given as a tensor, where the scalar -1 stands for an unknown rank."""
     if isinstance(vector, PartlyKnown):
         return tuple(-1 if size is None else size for size in vector.known) if vector.traced.ndim else None
     require(
@@ -61,7 +61,7 @@ def _checked(items: Any, dtype: DType | None = None) -> Any:
 
 
 def _element(items: TensorList | TracedList, hint: Shape) -> tuple[int, ...]:
-    """The one shape of the items, which is also that of the zeros that stand for unset ones."""
+    """Returns the one shape of the items, which is also that of the zeros that stand for unset ones."""
     shape = _merge(items.type.element, hint)
     for other in items.item_shapes():
         shape = _merge(shape, other)
@@ -206,7 +206,7 @@ def _checked_form(items: Any, dtype: DType) -> SymbolicList:
 
 
 def _unset_shape(items: SymbolicList, hint: Value) -> Dims:
-    """The shape of the zeros that stand for an item that was never set."""
+    """Returns the shape of the zeros that stand for an item that was never set."""
     shape, declared = _shape_form(hint), items.declared
     if shape is None or declared is None:
         shape = declared if shape is None else shape

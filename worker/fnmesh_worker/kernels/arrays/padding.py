@@ -13,7 +13,7 @@ from fnmesh_worker.onnx.values import Dim, Value
 
 
 def margins(paddings: Tensor, rank: int, name: str = "paddings") -> list[list[int]]:
-    """The widths before and after each axis."""
+    """Returns the widths before and after each axis."""
     expect_shape(paddings, [rank, 2], name)
     widths: list[list[int]] = paddings.tolist()
     if any(before < 0 or after < 0 for before, after in widths):
@@ -51,7 +51,10 @@ def pad_form(x: Value, paddings: Value, value: Value | None = None) -> Value:
 
 
 def _edge_left_out(shape: tuple[int, ...], widths: list[list[int]], mode: str) -> int:
-    """1 if the mirror image omits the edge element, else 0. The image must fit inside the tensor."""
+    """Returns 1 if the mirror image omits the edge element, and otherwise 0.
+
+    The image must fit inside the tensor.
+    """
     left_out = int(mode == "REFLECT")
     if any(max(width) > size - left_out for size, width in zip(shape, widths)):
         raise invalid(

@@ -51,7 +51,7 @@ def reshape_form(x: Value, shape: Value) -> Value:
 
 
 def _exact_quotient(total: Dim, part: Dim) -> Dim | None:
-    """The quotient, if the one size is plainly a multiple of the other."""
+    """Returns the quotient, if the one size is plainly a multiple of the other."""
     (a, ours), (b, theirs) = values.factors_of(total), values.factors_of(part)
     if not b or a % b or Counter(theirs) - Counter(ours):
         return None
@@ -171,7 +171,7 @@ def _is_one(size: Dim) -> Value:
 
 
 def _aligned(first: Tensor, second: Tensor) -> list[tuple[int, int]]:
-    """The sizes that meet on each axis when two shapes broadcast."""
+    """Returns the sizes that meet on each axis when two shapes broadcast."""
     left, right = as_ints(first, "s0"), as_ints(second, "s1")
     rank = max(len(left), len(right))
     pairs = list(zip([1] * (rank - len(left)) + left, [1] * (rank - len(right)) + right))
@@ -197,7 +197,7 @@ def broadcast_gradient_args(xp: Xp, first: Static, second: Static) -> tuple[list
 
 
 def _aligned_form(first: Value, second: Value) -> tuple[list[Dim], list[Dim], list[Dim]]:
-    """Two shapes at one rank, checked to broadcast, and the shape that they broadcast to."""
+    """Returns two shapes at one rank, checked to broadcast, and the shape that they broadcast to."""
     left, right = ox.integers(first), ox.integers(second)
     rank = max(len(left), len(right))
     left, right = [1] * (rank - len(left)) + left, [1] * (rank - len(right)) + right

@@ -15,7 +15,7 @@ _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "subtract": np.subtract, "min": n
 
 
 def scattered(xp: Xp, x: Array, depth: int, positions: Array, updates: Array, method: str) -> Array:
-    """A copy of `x` with updates at flat positions of its first `depth` axes.
+    """Returns a copy of `x` with updates at flat positions of its first `depth` axes.
 
     `method` is "set", for which the last of repeated positions wins, or "add", "subtract", "min" or "max".
     """

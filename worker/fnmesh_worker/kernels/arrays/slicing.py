@@ -36,7 +36,7 @@ def _positions(vector: Any, name: str) -> list[Any]:
 
 
 def _known(vector: Any, positions: list[Any], at: int) -> Any:
-    """A position that decides the shape of a slice, and so cannot be traced."""
+    """Returns a position that decides the shape of a slice, and so cannot be traced."""
     return vector.concrete()[at] if is_traced(positions[at]) else positions[at]
 
 
@@ -80,7 +80,9 @@ def _from_front(position: Any, size: int, axis: int) -> Any:
 
 
 def _parts(rank: int, steps: list[int], masks: Masks) -> Iterator[tuple[_Part, int]]:
-    """What a strided slice does at each place of its index, and the position of the operands that say how."""
+    """Yields what a strided slice does at each place of its index, and the position of the operands that say
+    how.
+    """
     _, _, ellipsis, new_axis, shrink = masks
     if ellipsis & (ellipsis - 1):
         raise invalid("a slice may hold only one ellipsis")
@@ -240,7 +242,7 @@ def _span(size: Dim, start: Dim | None, stop: Dim | None, step: int) -> _Span:
 def _spans(
     shape: Sequence[Dim], begin: Value, end: Value, strides: Value, masks: Masks
 ) -> tuple[list[_Span], list[Dim]]:
-    """A span for each axis of the input, and the shape of the slice."""
+    """Returns a span for each axis of the input, and the shape of the slice."""
     starts, stops, steps = ox.integers(begin), ox.integers(end), as_ints(ox.known(strides), "strides")
     values.require(len(starts) == len(stops) == len(steps) < 32)
     spans: list[_Span] = []

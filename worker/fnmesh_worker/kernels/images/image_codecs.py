@@ -32,7 +32,7 @@ def _decoded(
     fast_dct: bool = True,
     smooth_chroma: bool = True,
 ) -> Array:
-    """The frames, along a first axis."""
+    """Returns the frames, along a first axis."""
     name = formats.format_of(data)
     if channels not in {"JPEG": (0, 1, 3), "GIF": (0, 3)}.get(name, (0, 1, 3, 4)):
         raise invalid(f"{name} data cannot be decoded to {channels} channels; use 0 for those that it has")

@@ -88,7 +88,7 @@ def read_jpeg(contents: bytes, channels: int, ratio: int, fast_dct: bool, smooth
 
 
 def _doubled(planes: Array, axis: int, biases: tuple[int, int] = (0, 0)) -> Array:
-    """Two samples for each, both three parts it and one part the neighbour on their side."""
+    """Returns two samples for each, both three parts it and one part the neighbour on their side."""
     places = np.arange(planes.shape[axis])
     sides = [
         3 * planes + planes.take(places + side, axis, mode="clip") + bias
@@ -98,7 +98,7 @@ def _doubled(planes: Array, axis: int, biases: tuple[int, int] = (0, 0)) -> Arra
 
 
 def _smooth_rgb(blocky: Array, halved_rows: bool) -> Array:
-    """libjpeg's triangle filter and colour conversion, in its fixed-point arithmetic."""
+    """Converts to RGB by libjpeg's triangle filter and colour conversion, in its fixed-point arithmetic."""
     height, width, _ = blocky.shape
     chroma = blocky[:: 1 + halved_rows, ::2, 1:].transpose(2, 0, 1).astype(np.int16, order="C")
     chroma = (
@@ -113,7 +113,7 @@ def _smooth_rgb(blocky: Array, halved_rows: bool) -> Array:
 
 
 def read_png(contents: bytes, channels: int) -> Array:
-    """The pixels are uint16 if the file's are."""
+    """Decodes a PNG. The pixels are uint16 if the file's are."""
     with _opened(contents, "PNG") as image:
         transparent = "transparency" in image.info
         stored = _PNG_CHANNELS.get(contents[_PNG_COLOUR_TYPE_AT], 3 + transparent)
@@ -125,7 +125,10 @@ def read_png(contents: bytes, channels: int) -> Array:
 
 
 def _read_deep_png(contents: bytes, channels: int) -> Array:
-    """Pillow keeps one byte of each colour sample, and the layout that it is told decides which."""
+    """Decodes a PNG with 16 bits to a sample.
+
+    Pillow keeps one byte of each colour sample, and the layout that it is told decides which.
+    """
 
     def unpacked(layout: str) -> Array:
         with _opened(contents, "PNG") as image:
@@ -141,7 +144,7 @@ def _read_deep_png(contents: bytes, channels: int) -> Array:
 
 
 def read_gif(contents: bytes, most_frames: int | None) -> Array:
-    """The frames, along a first axis. What no frame has drawn is black."""
+    """Returns the frames, along a first axis. What no frame has drawn is black."""
     from PIL import ImageSequence
 
     with _opened(contents, "GIF") as image:
@@ -151,7 +154,7 @@ def read_gif(contents: bytes, most_frames: int | None) -> Array:
 
 
 def read_webp(contents: bytes, channels: int, most_frames: int | None) -> Array:
-    """The frames, along a first axis. An animation always gets an alpha channel."""
+    """Returns the frames, along a first axis. An animation always gets an alpha channel."""
     from PIL import ImageSequence
 
     with _opened(contents, "WEBP") as image:
@@ -163,7 +166,7 @@ def read_webp(contents: bytes, channels: int, most_frames: int | None) -> Array:
 
 
 def read_bmp(contents: bytes, channels: int) -> Array:
-    """TensorFlow reads the raw rows, where Pillow would apply a palette and drop the alpha."""
+    """Decodes a BMP. TensorFlow reads the raw rows, where Pillow would apply a palette and drop the alpha."""
     if len(contents) < 32:
         raise invalid("the BMP data ends within its header")
     start, width, height, bits = struct.unpack_from("<10xi4xii2xh", contents)
@@ -189,7 +192,10 @@ def _saved(pixels: Array, name: str, **options: Any) -> bytes:
 
 
 def write_jpeg(pixels: Array, density: tuple[int, int, int], **options: Any) -> bytes:
-    """The density is JFIF's unit, and the pixels to a unit across and down. Pillow knows only inches."""
+    """Encodes a JPEG. The density is JFIF's unit, and the pixels to a unit across and down.
+
+    Pillow knows only inches.
+    """
     contents, fields = _saved(pixels, "JPEG", **options), struct.pack(">BHH", *density)
     return contents[:_JFIF_DENSITY_AT] + fields + contents[_JFIF_DENSITY_AT + len(fields) :]
 

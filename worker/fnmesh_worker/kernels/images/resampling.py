@@ -11,7 +11,10 @@ _MOST_UNROLLED_TERMS = 8
 
 @dataclass(frozen=True)
 class Resampling:
-    """Both arrays are [outputs, terms], and every index is in range."""
+    """The indices and the weights of a linear map along one axis.
+
+    Both arrays are [outputs, terms], and every index is in range.
+    """
 
     indices: Array
     weights: Array
@@ -25,7 +28,10 @@ class Resampling:
         return (take(x, self.indices, axis) * weights).sum(axis + 1)
 
     def transposed(self, inputs: int) -> "Resampling":
-        """The map that carries gradients back. It gathers too, which is much faster than scattering."""
+        """Returns the map that carries gradients back.
+
+        It gathers too, which is much faster than scattering.
+        """
         outputs, terms = np.nonzero(self.weights)
         sources = self.indices[outputs, terms]
         order = np.argsort(sources, kind="stable")
@@ -39,5 +45,5 @@ class Resampling:
 
 
 def take(x: Array, indices: Array, axis: int) -> Array:
-    """For indices known to be in range."""
+    """Gathers at indices that are known to be in range."""
     return x.take(indices, axis, mode="clip")

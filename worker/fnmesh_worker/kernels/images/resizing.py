@@ -34,7 +34,10 @@ def round_half_away(xp: Xp, x: Array) -> Array:
 
 
 def rounded_product(xp: Xp, a: Array, b: Array) -> Array:
-    """A product rounded to float32. XLA would fuse it with a sum, and so move a point across a boundary."""
+    """Returns a product rounded to float32.
+
+    XLA would fuse it with a sum, and so move a point across a boundary.
+    """
     exact = xp.asarray(a, np.float64) * b
     return (exact if xp is np else lax.reduce_precision(exact, 8, 23)).astype(np.float32)
 
@@ -45,7 +48,7 @@ def _step(inputs: int, outputs: int, align_corners: bool) -> np.float32:
 
 
 def _sources(inputs: int, outputs: int, align_corners: bool, half_pixel_centers: bool) -> Array:
-    """Where each output pixel lies, measured from the edge of the input if pixels have centres."""
+    """Returns where each output pixel lies, measured from the edge of the input if pixels have centres."""
     if align_corners and half_pixel_centers:
         raise invalid("align_corners and half_pixel_centers cannot both be true")
     positions = np.arange(outputs, dtype=np.float32) + 0.5 * half_pixel_centers
@@ -189,7 +192,10 @@ def _filter_matrices(
     kernel_type: str,
     antialias: bool,
 ) -> list[Array]:
-    """An [outputs, inputs] matrix for each axis. It is dense, so that no shape depends on the scale."""
+    """Returns an [outputs, inputs] matrix for each axis.
+
+    It is dense, so that no shape depends on the scale.
+    """
     weigh = _FILTERS.get(kernel_type.lower())
     if weigh is None:
         raise invalid(f"kernel_type is {kernel_type!r}, but must be one of {', '.join(_FILTERS)}")

@@ -41,7 +41,7 @@ def _crop_axis(xp: Xp, start: Array, end: Array, length: int, count: int) -> Arr
 
 
 def _crop_points(xp: Xp, shape: Shape, boxes: Array, image: Array, size: Shape) -> tuple[Array, Array]:
-    """The coordinates that each box reads, as [boxes, rows, 1] and [boxes, 1, columns]."""
+    """Returns the coordinates that each box reads, as [boxes, rows, 1] and [boxes, 1, columns]."""
     height, width = image_size(shape)
     if boxes.size == 0 and image.size == 0:
         boxes = boxes.reshape(0, 4)
@@ -59,7 +59,7 @@ def _crop_points(xp: Xp, shape: Shape, boxes: Array, image: Array, size: Shape) 
 
 
 def _corners(xp: Xp, images: Array, image: Array, y: Array, x: Array) -> list[Array]:
-    """The top left, top right, bottom left and bottom right neighbours of each point."""
+    """Returns the top left, top right, bottom left and bottom right neighbours of each point."""
     places = itertools.product((xp.floor(y), xp.ceil(y)), (xp.floor(x), xp.ceil(x)))
     return [_pixels(xp, images, image.ravel(), *place).astype(np.float32) for place in places]
 
@@ -91,7 +91,7 @@ def crop_and_resize(
 
 
 def _crop_gradient(xp: Xp, grad: Array, shape: Shape, boxes: Array, image: Array) -> tuple[Array, ...]:
-    """The gradient with extrapolated points left out, and the coordinates of the points."""
+    """Returns the gradient with extrapolated points left out, and the coordinates of the points."""
     size = image_size(grad.shape, "grads")
     y, x = _crop_points(xp, shape, boxes, image, size)
     require_shape(grad, (len(y), *size, shape[3]), "grads")
@@ -227,7 +227,7 @@ def _glimpses(images: Tensor, size: Tensor, corners: Tensor, uniform_noise: bool
 
 
 def _in_pixels(images: Tensor, size: Tensor, offsets: Tensor, normalized: bool) -> tuple[Array, Array]:
-    """The offsets and the middle of the images."""
+    """Returns the offsets and the middle of the images."""
     extent = np.array(image_size(images.shape), np.float32)
     require_shape(size, (2,), "size")
     require_shape(offsets, (len(images), 2), "offsets")

@@ -23,7 +23,7 @@ def merge(xp: Xp, x: Array, other: Array, *, merge_op: str) -> Array:
 
 @kernel(ops.JOIN)
 def join(xp: Xp, x: Array, parts: list[Array]) -> Array:
-    """The chunks in the shape of `x`."""
+    """Returns the chunks in the shape of `x`."""
     _require_same_size(x.size, sum(part.size for part in parts))
     return xp.concatenate(parts).reshape(x.shape)
 

@@ -34,7 +34,10 @@ def _forward_attrs(f: Callee) -> Attrs:
 
 
 def _static_slots(attrs: Attrs) -> list[int]:
-    """The forward op's inputs come first, so its static ones keep their positions."""
+    """Returns the positions of the inputs that decide shapes.
+
+    The forward op's inputs come first, so its static ones keep their positions.
+    """
     f = attrs["f"]
     if f.name not in KERNELS:
         return []  # the kernel refuses it, and so the error names the node

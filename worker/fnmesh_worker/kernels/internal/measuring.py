@@ -27,7 +27,7 @@ _SHAPED_LIKE = {"LookupTableFindV2": 1} | dict.fromkeys(
 
 
 class _Strings(NamedTuple):
-    """JAX cannot trace strings, and their bytes depend on their values."""
+    """A stand-in for a string tensor. JAX cannot trace strings, and their bytes depend on their values."""
 
     shape: tuple[int, ...]
 
@@ -54,7 +54,7 @@ def measure(request: Tensor) -> Tensor:
 
 
 def _example(value: Any) -> Tensor | None:
-    """An array like a traced value, which takes no memory."""
+    """Returns an array like a traced value, which takes no memory."""
     if isinstance(value, jax.Array):
         return np.broadcast_to(np.zeros((), value.dtype), value.shape)
     return value if isinstance(value, np.ndarray) else None
@@ -92,7 +92,10 @@ def _follow(graph: Graph, args: Sequence[Any], seen: list[tuple[Node, list[Any]]
 
 
 def _outputs(node: Node, inputs: list[Any], decides_shape: bool) -> list[Any]:
-    """Where indices decide a size, they are taken to be distinct and evenly spread."""
+    """Returns stand-ins for a node's outputs.
+
+    Where indices decide a size, they are taken to be distinct and evenly spread.
+    """
     if node.op in (shard_ops.OWN_IDS, shard_ops.OWN_ROWS):
         outer = inputs[0].shape[: inputs[0].ndim - node.attrs["nd"]]
         count = math.prod(outer) * (node.attrs["stop"] - node.attrs["start"]) // node.attrs["rows"]

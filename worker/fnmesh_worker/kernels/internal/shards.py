@@ -21,7 +21,7 @@ _DRAWS = {
 
 
 def _row_ids(indices: Tensor, nd: bool, rows: int, drops_negative: bool = False) -> Tensor:
-    """Checked, and unsigned, so that one comparison tells whether each lies in a range."""
+    """Returns the ids, checked and unsigned, so that one comparison tells whether each lies in a range."""
     if nd:
         require(
             indices.ndim > 0 and indices.shape[-1] > 0, "each index of a sharded variable must name a row"
@@ -33,7 +33,7 @@ def _row_ids(indices: Tensor, nd: bool, rows: int, drops_negative: bool = False)
 
 
 def _own(indices: Tensor, ids: Tensor, nd: bool, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    """The shard's indices, and which of all the indices those are."""
+    """Returns the shard's indices, and which of all the indices those are."""
     is_own = ids - np.uint64(start) < stop - start
     local = indices[is_own]
     if len(local):

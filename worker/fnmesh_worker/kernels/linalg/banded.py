@@ -57,7 +57,7 @@ def banded_triangular_solve(bands: Array, rhs: Array, *, lower: bool, adjoint: b
 
 
 def _eliminate(diagonals: Array, rhs: Array, pivoting: bool) -> tuple[Array, Array]:
-    """Gaussian elimination, to three upper bands and their right-hand sides."""
+    """Runs Gaussian elimination, and returns three upper bands and their right-hand sides."""
 
     def advance(row: Array) -> Array:
         return jnp.concatenate([row[..., 1:3], jnp.zeros_like(row[..., :1]), row[..., 3:]], -1)
@@ -80,7 +80,7 @@ def _eliminate(diagonals: Array, rhs: Array, pivoting: bool) -> tuple[Array, Arr
 def tridiagonal_solve(
     diagonals: Array, rhs: Array, *, partial_pivoting: bool, perturb_singular: bool
 ) -> Array:
-    """A singular matrix gives NaN, unless its zero pivots are to be perturbed."""
+    """Solves tridiagonal systems. A singular matrix gives NaN, unless its zero pivots are to be perturbed."""
     if perturb_singular and not partial_pivoting:
         raise invalid("perturb_singular needs partial_pivoting; set both or neither")
     shape = (*matrices(rhs).shape[:-2], 3, rhs.shape[-2])

@@ -53,7 +53,7 @@ class _Band:
         return (self.length,) if self.low == self.high else (self.high - self.low + 1, self.length)
 
     def indent(self, xp: Xp, diagonal: Array) -> Array:
-        """How much padding comes before each of some diagonals when they are packed."""
+        """Returns how much padding comes before each of some diagonals when they are packed."""
         above, below = (side == "RIGHT" for side in self.align.split("_"))
         length = xp.minimum(self.rows + xp.minimum(diagonal, 0), self.columns - xp.maximum(diagonal, 0))
         return xp.where(diagonal > 0, above, below) * (self.length - length)

@@ -32,7 +32,7 @@ def _right_sides(matrix: Array, rhs: Array) -> Array:
 
 
 def broadcast_batches(xp: Xp, matrix: Array, rhs: Array) -> list[Array]:
-    """For the solvers whose matrices have a column for each equation, and whose batches broadcast."""
+    """Broadcasts the batches of a solver whose matrices have a column for each equation."""
     matrix, rhs = matrices(matrix), matrices(rhs)
     if matrix.shape[-1] != rhs.shape[-2]:
         raise invalid(f"rhs must have {matrix.shape[-1]} rows to match the matrix, not {rhs.shape[-2]}")
@@ -53,20 +53,26 @@ def _each_matrix(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
 
 
 def _with_hermitian_gradient(x: Array) -> Array:
-    """The identity. Cholesky reads one triangle, but TensorFlow shares its gradient between both."""
+    """Returns the matrix unchanged.
+
+    Cholesky reads one triangle, but TensorFlow shares its gradient between both.
+    """
     identity = jax.custom_jvp(lambda x: x)
     identity.defjvps(lambda tangent, *_: (tangent + _adjoint(tangent)) / 2)
     return identity(x)
 
 
 def _unwanted(x: Array) -> Tensor:
-    """TensorFlow returns a scalar in place of an output that was not asked for."""
+    """Returns a stand-in for an output.
+
+    TensorFlow returns a scalar in place of an output that was not asked for.
+    """
     return np.zeros((), x.dtype)
 
 
 @kernel("Cholesky")
 def cholesky(xp: Xp, x: Array) -> Array:
-    """A matrix that is not positive definite gives NaN, and no error."""
+    """Computes Cholesky factors. A matrix that is not positive definite gives NaN, and no error."""
     x = _square(x)
     if xp is not np:
         return jax.lax.linalg.cholesky(_with_hermitian_gradient(x), symmetrize_input=False)
@@ -123,7 +129,7 @@ def inverse(xp: Xp, x: Array, *, adjoint: bool) -> Array:
 
 @kernel("MatrixTriangularSolve")
 def triangular_solve(xp: Xp, matrix: Array, rhs: Array, *, lower: bool, adjoint: bool) -> Array:
-    """A zero on the diagonal gives infinities or NaN, and no error."""
+    """Solves triangular systems. A zero on the diagonal gives infinities or NaN, and no error."""
     matrix, rhs = broadcast_batches(xp, _square(matrix), rhs)
     if xp is not np:
         return jax.lax.linalg.triangular_solve(
@@ -202,7 +208,10 @@ def packed_eigh(xp: Xp, x: Array) -> Array:
 
 @kernel("Eig")
 def eig(xp: Xp, x: Array, *, compute_v: bool) -> tuple[Array, Array]:
-    """In order of magnitude. So are TensorFlow's for complex input; for real input they have no order."""
+    """Returns eigenvalues in order of magnitude.
+
+    So are TensorFlow's for complex input; for real input they have no order.
+    """
     x = _square(x)
     finite = xp.isfinite(x)
     require(finite, "the eigendecomposition failed: the matrix is not finite")
@@ -215,7 +224,10 @@ def eig(xp: Xp, x: Array, *, compute_v: bool) -> tuple[Array, Array]:
 
 
 def _matrix_function(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """NaN for a matrix that is not finite, or that is real and has no real result."""
+    """Applies a function to matrices.
+
+    It gives NaN for one that is not finite, or that is real and has no real result.
+    """
 
     def apply(matrix: Tensor) -> Any:
         if not np.isfinite(matrix).all():

@@ -98,7 +98,7 @@ class _Contraction:
 
 
 def _labels(term: str, rank: int) -> list[str]:
-    """A label for each axis, with "." for those that an ellipsis covers."""
+    """Returns a label for each axis, with "." for those that an ellipsis covers."""
     labels = list(term.replace("...", "." * (rank - len(term) + 3)))
     if len(labels) != rank:
         raise invalid(f"the subscripts {term!r} do not fit an operand of rank {rank}")
@@ -161,7 +161,7 @@ class _Operand(NamedTuple):
         return _Operand(ox.total(self.value, axes), [label for label in self.labels if label in needed])
 
     def as_matrices(self, batch: list[str], rows: list[str], columns: list[str]) -> tuple[Value, bool]:
-        """A batch of matrices, and whether they are transposed, which saves a copy."""
+        """Returns a batch of matrices, and whether they are transposed, which saves a copy."""
         is_transposed = self.labels == batch + columns + rows != batch + rows + columns
         groups = (columns, rows) if is_transposed else (rows, columns)
         shape = [*map(self.size, batch), *(math.prod(map(self.size, group)) for group in groups)]
@@ -169,7 +169,10 @@ class _Operand(NamedTuple):
 
 
 def _distinct_labels(term: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from the last, since they broadcast."""
+    """Gives every axis a label.
+
+    The axes under an ellipsis are numbered from the last, since they broadcast.
+    """
     dots = itertools.count(len(term) - 3 - rank)
     labels = [str(next(dots)) if label == "." else label for label in _labels(term, rank)]
     values.require(len(set(labels)) == rank)

@@ -122,7 +122,10 @@ def floor_mod(xp: Xp, x: Array, y: Array) -> Array:
 
 
 def _safe_divisor(y: Value) -> Value:
-    """Dividing by 0, or the lowest integer by -1, would stop the process."""
+    """Returns a divisor that cannot trap.
+
+    Dividing by 0, or the lowest integer by -1, would stop the process.
+    """
     is_safe = ~ox.equal(y, 0) if y.dtype.kind == "u" else (y > 0) | (y < -1)
     if y.known is not None:
         values.require(bool(((y.known > 0) | (y.known < -1)).all()))

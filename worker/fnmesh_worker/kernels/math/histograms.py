@@ -11,7 +11,7 @@ from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
 
 
 def _count_rows(xp: Xp, values: Array, size: Static, weights: Array, binary: bool) -> Array:
-    """A row of bins for each row of a matrix. Values of `size` or more are left out."""
+    """Returns a row of bins for each row of a matrix. Values of `size` or more are left out."""
     width = scalar(size, "size")
     if width < 0:
         raise invalid(f"size is {width}, and must not be negative")

@@ -12,14 +12,14 @@ from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
 
 
 def _with_gradient_of(xp: Xp, smooth: Array, rounded: Array) -> Array:
-    """The rounded values, whose own derivative is zero, with the derivative of the smooth ones."""
+    """Returns the rounded values, whose own derivative is zero, with the derivative of the smooth ones."""
     if xp is np:
         return rounded
     return lax.stop_gradient(rounded) + xp.where(xp.isfinite(smooth), smooth - lax.stop_gradient(smooth), 0)
 
 
 class _Grid(NamedTuple):
-    """Evenly spaced values over a range that was nudged so that zero is one of them."""
+    """A set of evenly spaced values over a range that was nudged so that zero is one of them."""
 
     low: Array
     high: Array
@@ -104,7 +104,7 @@ _learned_range("FakeQuantWithMinMaxVarsPerChannel", per_channel=True)
 
 
 def _range_along(x: Array, low: Array, high: Array, axis: int) -> tuple[Array, Array]:
-    """The bounds, shaped to broadcast over x. An axis of -1 means one range for all of it."""
+    """Returns the bounds, shaped to broadcast over x. An axis of -1 means one range for all of it."""
     _require_range_shape(low, high, () if axis == -1 else _channels(x, axis))
     shape = [-1 if other == axis else 1 for other in range(x.ndim)]
     return low.reshape(shape), high.reshape(shape)

@@ -121,7 +121,10 @@ def _require_distinct_axes(axes: Value, rank: int) -> None:
 
 
 def _nonempty_axes(x: Value, axes: Value) -> tuple[int, ...]:
-    """The kernels give the value of a reduction over nothing, which differs from ONNX's."""
+    """Fails the run if a reduced axis is empty.
+
+    The kernels give the value of a reduction over nothing, which differs from ONNX's.
+    """
     reduced = _axes(x, ox.known(axes))
     for axis in reduced:
         values.require(x.shape[axis] >= 1)

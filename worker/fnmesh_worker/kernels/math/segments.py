@@ -63,7 +63,7 @@ def _count(value: Static, name: str = "num_segments") -> int:
 
 
 def _sizes(xp: Xp, ids: Array, count: int, rank: int) -> Array:
-    """The number of rows in each segment, shaped to broadcast over a result of the given rank."""
+    """Returns the number of rows in each segment, shaped to broadcast over a result of the given rank."""
     return reduce_segments(xp, "Sum", xp.ones(ids.shape + (1,) * (rank - 1), np.int64), ids, count)
 
 

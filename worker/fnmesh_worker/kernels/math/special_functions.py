@@ -34,7 +34,7 @@ def _in_scipy_only(op: str, function: Callable[[Array], Array]) -> None:
 
 
 def _infinite_below_zero(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """TensorFlow gives the value at the pole where SciPy gives NaN."""
+    """Gives infinity below zero. TensorFlow gives the value at the pole where SciPy gives NaN."""
     return lambda x: function(np.maximum(x, 0))
 
 
@@ -115,7 +115,9 @@ onnx_form("Erf")(functools.partial(elementwise, "Erf"))
 
 @functools.cache
 def _erfc_correction() -> list[float]:
-    """A polynomial in t = 2 / (2 + x), highest power first, for which erfc(x) = t exp(polynomial - x * x)."""
+    """Returns a polynomial in t = 2 / (2 + x), highest power first, for which erfc(x) = t exp(polynomial - x
+    * x).
+    """
     t = np.linspace(0.14, 1, 200)  # below that, erfc is 0 in float32
     coefficients: list[float] = np.polyfit(t, np.log(scipy.special.erfcx(2 / t - 2) / t), 9).tolist()
     return coefficients

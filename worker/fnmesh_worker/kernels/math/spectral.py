@@ -13,13 +13,13 @@ Transform = Callable[[Xp, Array, Sequence[int], Sequence[int]], Array]
 
 
 def _zeros(xp: Xp, x: Array, lengths: Sequence[int], axes: Sequence[int]) -> Array:
-    """The transform of nothing, which the libraries refuse to compute."""
+    """Returns the transform of nothing, which the libraries refuse to compute."""
     resized = dict(zip(axes, lengths))
     return xp.zeros([resized.get(axis, size) for axis, size in enumerate(x.shape)], x.real.dtype)
 
 
 def _bins(lengths: Sequence[int]) -> list[int]:
-    """The shape of the spectrum of a real signal."""
+    """Returns the shape of the spectrum of a real signal."""
     return [*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1]
 
 
@@ -60,7 +60,10 @@ def _declare_complex(op: str, transform: Transform, rank: int) -> None:
 def _declare_real(op: str, transform: Transform, rank: int) -> None:
     @kernel(op)
     def over_inner_axes(xp: Xp, x: Array, fft_length: Static) -> Array:
-        """These ops crop their input but do not pad it: tf.signal adds a Pad of its own."""
+        """Applies a transform over the innermost axes.
+
+        These ops crop their input but do not pad it: tf.signal adds a Pad of its own.
+        """
         axes, lengths = _inner_axes(x, rank), _lengths(fft_length, rank)
         needed = _bins(lengths) if transform is _irfft else lengths
         if any(0 < size < least for size, least in zip(x.shape[-rank:], needed)):
@@ -105,7 +108,7 @@ def _mel(hertz: Array) -> Array:
 
 
 def _mel_filters(bins: int, sample_rate: int, channels: int, lower: float, upper: float) -> Array:
-    """A [bins, channels] matrix of overlapping triangles, evenly spaced in mels."""
+    """Returns a [bins, channels] matrix of overlapping triangles, evenly spaced in mels."""
     bin_width = sample_rate / 2 / (bins - 1)
     first, last = int(1.5 + lower / bin_width), int(upper / bin_width)
     if last >= bins:

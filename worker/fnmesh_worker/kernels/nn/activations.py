@@ -18,7 +18,7 @@ _SELU_SCALE_ALPHA = 1.7580993408473768
 
 
 def widened(x: Array) -> Array:
-    """16-bit floats as float32, in which sums and exponentials keep their accuracy."""
+    """Returns 16-bit floats as float32, in which sums and exponentials keep their accuracy."""
     return x.astype(np.float32) if x.dtype.itemsize == 2 and dtypes.is_float(x.dtype) else x
 
 
@@ -28,7 +28,7 @@ def _require_same_shape(grad: Array, x: Array) -> None:
 
 
 def _masked(xp: Xp, grad: Array, keep: Array) -> Array:
-    """A product, so that a gradient that has overflowed stays visible to loss scaling."""
+    """Masks a gradient by a product, so that one that has overflowed stays visible to loss scaling."""
     _require_same_shape(grad, keep)
     # XLA would rewrite a product with a mask into a choice between the gradient and zero.
     return grad * keep if xp is np else xp.where(keep, grad, grad * 0)

@@ -86,14 +86,20 @@ def _product_of_patches(x: Array, filters: Array, window: Window) -> Array:
 
 
 def _spreading_pays(filters: Array, grad: Array, window: Window) -> bool:
-    """A transposed convolution multiplies the zeros between strides, and first rearranges the filters."""
+    """Returns whether spreading the gradient is quicker.
+
+    A transposed convolution multiplies the zeros between strides, and first rearranges the filters.
+    """
     filters_dominate = grad.size < filters.size
     wasteful = window.tap_count == 1 or max(window.strides) > 1 or filters_dominate
     return wasteful and window.tap_count <= _MOST_TAPS_FOR_MATMUL
 
 
 def _spread_input_gradient(shape: Shape, filters: Array, grad: Array, window: Window) -> Array:
-    """One product gives every tap's share, and each share is then added where its tap read."""
+    """Computes the input's gradient.
+
+    One product gives every tap's share, and each share is then added where its tap read.
+    """
     shares = (_rows(grad) @ _rows(filters).T).reshape(*grad.shape[:-1], *window.sizes, shape[-1])
 
     def add_share(total: Array, tap: Tap) -> Array:
@@ -123,7 +129,7 @@ def _depthwise(x: Array, filters: Array, window: Window) -> Array:
 
 
 def _depthwise_input_gradient(shape: Shape, filters: Array, grad: Array, window: Window) -> Array:
-    """The mirrored filters, slid in single steps over the gradient with its strides filled by zeros."""
+    """Slides the mirrored filters in single steps over the gradient, with its strides filled by zeros."""
     rank = len(window.sizes)
     last_tap = tuple(size - 1 for size in window.sizes)
     lengths = tuple(n + last * step for n, last, step in zip(window.inputs, last_tap, window.dilations))

@@ -70,7 +70,7 @@ class _Convolution:
         return _operand(grad)
 
     def _plan(self, input_shape: Shape, filter_shape: Shape) -> tuple[Shape, Window]:
-        """The shape of the filters as those of a grouped convolution, and the window."""
+        """Returns the shape of the filters as those of a grouped convolution, and the window."""
         if len(filter_shape) != len(input_shape):
             raise invalid(f"the filter must have {len(input_shape)} dimensions, not shape {filter_shape}")
         channels, (*sizes, reads, writes) = input_shape[-1], filter_shape

@@ -42,7 +42,7 @@ def _sparse(sequences: Sequence[Labels]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _arrivals(emissions: Tensor, states: Tensor, blank: int, merge_repeated: bool) -> Tensor:
-    """For each time and state, the log probability of getting there, before that time's emission."""
+    """Returns the log probability of getting to each state at each time, before that time's emission."""
     stay = np.where((states == blank) | merge_repeated, 0, -np.inf)
     skip = np.where((states[2:] != blank) & ((states[2:] != states[:-2]) | (not merge_repeated)), 0, -np.inf)
     arrivals = np.full(emissions.shape, -np.inf)
@@ -136,7 +136,7 @@ def greedy_decoder(
 
 
 def _beam_search(logits: Tensor, width: int) -> tuple[list[Labels], Array]:
-    """The likeliest label sequences and their log probabilities, best first."""
+    """Returns the likeliest label sequences and their log probabilities, best first."""
     prefixes: list[Labels] = [()]
     # The log probabilities of each prefix by paths that end in a blank, and in its last label.
     in_blank, in_label = np.zeros(1), np.full(1, -np.inf)

@@ -20,7 +20,9 @@ def _shuffled_edges(words: Tensor, length: int, cells: int) -> Array:
 
 
 def _evenly_spaced_edges(draw: float, length: int, cells: int) -> Array:
-    """One random shift, small enough to leave the first and last cells as wide as the others may be."""
+    """Chooses the edges of cells by one random shift, small enough to leave the first and last cells as wide
+    as the others may be.
+    """
     ratio, narrow = length / cells, length // cells
     shift = draw * min((narrow + 2) / ratio - 1, (length + 1 - narrow) / ratio - (cells - 1))
     return np.array([0, *(np.ceil(ratio * (np.arange(1, cells) + shift)) - 1), length], np.int64)
@@ -51,7 +53,7 @@ def _edges(
 
 
 def _cells(shape: Shape, edges: list[Tensor], overlapping: bool) -> list[Resampling]:
-    """For each axis, the mean of each cell. Narrow cells repeat their last index, with no weight."""
+    """Returns the mean of each cell along each axis. Narrow cells repeat their last index, with no weight."""
     cells = []
     for length, edge in zip(image_size(shape), edges):
         if edge.ndim != 1 or len(edge) < 2 or edge[0] < 0 or edge[-1] > length or (np.diff(edge) < 1).any():

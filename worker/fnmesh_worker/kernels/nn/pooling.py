@@ -60,7 +60,10 @@ def _values_seen(x: Array, window: Window) -> Callable[[Tap], Array]:
 
 
 def _maximum(x: Array, window: Window, candidates: Callable[[Tap], Array]) -> Array:
-    """Unlike `maximum`, a comparison skips NaN and gives the first of equals the whole derivative."""
+    """Returns the largest of the taps.
+
+    Unlike `maximum`, a comparison skips NaN and gives the first of equals the whole derivative.
+    """
 
     def step(best: Array, tap: Tap) -> Array:
         value = candidates(tap)
@@ -72,7 +75,9 @@ def _maximum(x: Array, window: Window, candidates: Callable[[Tap], Array]) -> Ar
 def _best_tap(
     x: Array, window: Window, candidates: Callable[[Tap], Array], label: Callable[[Tap], Any]
 ) -> Array:
-    """The label of the first tap with the largest candidate, or -1 if none is above the lowest value."""
+    """Returns the label of the first tap with the largest candidate, or -1 if none is above the
+    lowest value.
+    """
 
     def step(carry: tuple[Array, Array], tap: Tap) -> tuple[Array, Array]:
         value = candidates(tap)
@@ -84,7 +89,7 @@ def _best_tap(
 
 
 def _argmax(x: Array, window: Window, candidates: Callable[[Tap], Array]) -> Array:
-    """The index of each window's winner in the flattened input."""
+    """Returns the index of each window's winner in the flattened input."""
     steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim - 1)]
     shape = _pooled_shape(x, window)
     batch, *stops, channel = jnp.indices(shape, np.int32 if x.size < 2**30 else np.int64, sparse=True)
@@ -235,7 +240,7 @@ def max_pool_grad_grad_with_argmax(
 
 
 def _averaging(window: Window, axis: int) -> Resampling:
-    """The mean along one axis of the window. Padding counts for nothing, in the divisor too."""
+    """Returns the mean along one axis of the window. Padding counts for nothing, in the divisor too."""
     coordinates = window.coordinates(axis)
     inside = (coordinates >= 0) & (coordinates < window.inputs[axis])
     return Resampling(np.where(inside, coordinates, 0), inside / inside.sum(1, keepdims=True))
@@ -305,7 +310,8 @@ def _pool_form(onnx_op: str, *ops: str) -> None:
 
 
 def _require_no_nan(x: Value) -> None:
-    """TensorFlow skips a NaN, and what ONNX Runtime does depends on the processor.
+    """Fails the run if there is a NaN. TensorFlow skips a NaN, and what ONNX Runtime does depends on the
+    processor.
 
     Unlike a sum, a mean over the image leaves `x` in the layout that a convolution gave it.
     """

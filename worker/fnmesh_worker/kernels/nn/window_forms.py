@@ -21,7 +21,7 @@ def from_channels_first(y: Value, layout: DataFormat) -> Value:
 
 
 def without_padding(x: Value, layout: DataFormat, padding: str, explicit: Shape) -> tuple[Value, str, Shape]:
-    """An input before the zeros that a Pad put around it, and the padding that then does the same."""
+    """Returns an input before the zeros that a Pad put around it, and the padding that then does the same."""
     op, operands = x.source
     if op == "Pad" and padding == "VALID" and operands[1].known is not None and operands[0].dtype == x.dtype:
         batch, *_, channels = layout.ordered(operands[1].known.tolist(), "the input")
@@ -47,7 +47,7 @@ class OpenWindow:
         padding: str | tuple[tuple[int, int], ...],
         dilations: Shape | None = None,
     ) -> "OpenWindow":
-        """The window must fit the input at least once."""
+        """Lays the window over an input. The window must fit the input at least once."""
         dilations = dilations or (1,) * len(sizes)
         require(min(*sizes, *strides, *dilations) >= 1)
         pads: list[tuple[Dim, Dim]] = []
@@ -65,7 +65,7 @@ class OpenWindow:
         return cls(sizes, strides, dilations, pads, outputs)
 
     def attrs(self) -> dict[str, Any]:
-        """The attributes of an ONNX convolution or pool."""
+        """Returns the attributes of an ONNX convolution or pool."""
         widths = [before for before, _ in self.pads] + [after for _, after in self.pads]
         attrs = {"kernel_shape": self.sizes, "strides": self.strides, "dilations": self.dilations}
         if all(isinstance(width, int) for width in widths):
@@ -75,7 +75,7 @@ class OpenWindow:
         return {**attrs, "auto_pad": "SAME_UPPER"}
 
     def taps(self, x: Value) -> Iterator[Value]:
-        """What each position in the window sees at every stop, for an input with its channels last."""
+        """Yields what each position in the window sees at every stop, for an input with its channels last."""
         padded = ox.pad(x, [(0, 0), *self.pads, (0, 0)])
         for tap in itertools.product(*map(range, self.sizes)):
             seen = padded

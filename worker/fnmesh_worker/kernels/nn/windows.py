@@ -113,7 +113,7 @@ class Window:
         return (batch, *self.outputs, channels)
 
     def coordinates(self, axis: int) -> Array:
-        """For each stop and tap along an axis, the index that is read. It is out of range in the padding."""
+        """Returns the index that each stop and tap along an axis reads. It is out of range in the padding."""
         stops = np.arange(self.outputs[axis]) * self.strides[axis] - self.pads[axis][0]
         return stops[:, None] + np.arange(self.sizes[axis]) * self.dilations[axis]
 
@@ -123,7 +123,7 @@ class Window:
         return xp.pad(x, [(0, 0), *self.pads, (0, 0)], constant_values=fill)
 
     def seen(self, padded: Array, tap: Tap) -> Array:
-        """What one tap sees at every stop."""
+        """Returns what one tap sees at every stop."""
         starts = [0, *(index * dilation for index, dilation in zip(tap, self.dilations)), 0]
         spans = [(count - 1) * stride + 1 for count, stride in zip(self.outputs, self.strides)]
         shape, strides = [padded.shape[0], *spans, padded.shape[-1]], [1, *self.strides, 1]
@@ -142,7 +142,7 @@ class Window:
         return carry
 
     def taps(self) -> Tap:
-        """All the taps, as an array of indices for each axis."""
+        """Returns all the taps, as an array of indices for each axis."""
         return np.unravel_index(np.arange(self.tap_count), self.sizes)
 
 

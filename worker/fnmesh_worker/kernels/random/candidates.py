@@ -30,7 +30,7 @@ def _check_true_classes(true_classes: Tensor, num_true: int) -> None:
 
 
 def _draw_distinct(distribution: _Distribution, rng: np.random.Generator, count: int) -> tuple[Tensor, int]:
-    """The first distinct candidates, and the number of tries that it took to find them."""
+    """Returns the first distinct candidates, and the number of tries that it took to find them."""
     drawn = np.empty(0, np.int64)
     while count <= distribution.classes and len(drawn) < max(_MOST_TRIES, 64 * count):
         drawn = np.append(drawn, distribution.quantile(rng.random(len(drawn) + count)).astype(np.int64))

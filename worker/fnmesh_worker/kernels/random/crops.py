@@ -25,7 +25,7 @@ def _words(stream: Stream) -> Iterator[int]:
 
 
 def _propose(words: Iterator[int], height: int, width: int, ratios: Range, areas: Range) -> Tensor | None:
-    """The corners of a crop whose aspect ratio and area are in range, if this attempt finds one."""
+    """Returns the corners of a crop whose aspect ratio and area are in range, if this attempt finds one."""
     draw = to_uniform(np.array([next(words)], np.uint32), np.dtype(np.float32))[0]
     ratio = draw * (np.float32(ratios[1]) - ratios[0]) + ratios[0]
     least, most = (np.float32(share) * width * height for share in areas)

@@ -55,7 +55,7 @@ def keyed_stream(xp: Xp, key: Array, counter: Array, alg: Array) -> Stream:
 
 
 def _reserve(xp: Xp, state: Array, alg: Array, outputs: Array) -> tuple[Stream, Array]:
-    """A generator's stream, and its state once it has given so many numbers."""
+    """Returns a generator's stream, and its state once it has given so many numbers."""
     _require_philox(alg)
     if state.dtype != np.int64 or state.ndim != 1 or len(state) < 3:
         raise invalid(f"a generator's state must be 3 int64 values, not {state.dtype}{list(state.shape)}")
@@ -130,7 +130,7 @@ def _declare(
 
 
 def _drawn_on_host(function: Callable[..., Array]) -> Callable[..., Value]:
-    """ONNX has no Philox, so the form has the kernel draw the numbers."""
+    """Makes the form of a random op. ONNX has no Philox, so the form has the kernel draw the numbers."""
 
     def form(shape: Value, *stream: Value, dtype: DType) -> Value:
         def draw(*inputs: Tensor) -> list[Tensor]:
@@ -284,7 +284,10 @@ def bounded_normal_from_seed(
 def bounded_normal_from_entropy(
     shape: Tensor, means: Tensor, stddevs: Tensor, minvals: Tensor, maxvals: Tensor
 ) -> Tensor:
-    """Unlike the other samplers, this one has its parameters along the first axis."""
+    """Draws truncated normals.
+
+    Unlike the other samplers, this one has its parameters along the first axis.
+    """
     dims, parameters = _dims(shape), (means, stddevs, minvals, maxvals)
     if not dims or any(parameter.shape not in ((), (1,), dims[:1]) for parameter in parameters):
         raise invalid(f"each parameter must be a scalar, or a vector along the first axis of {list(dims)}")

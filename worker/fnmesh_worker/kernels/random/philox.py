@@ -40,7 +40,10 @@ _MANTISSA_BITS: dict[DType, int] = {
 
 
 def _encipher(key: Any, low: Any, high: Any) -> tuple[Any, Any]:
-    """The halves of the block for the halves of a counter. All are uint64 arrays or Python ints."""
+    """Enciphers the halves of a counter, and returns the halves of its block.
+
+    All are uint64 arrays or Python ints.
+    """
     a, b, c, d = low & _WORD, low >> 32, high & _WORD, high >> 32
     key0, key1 = key & _WORD, key >> 32
     for _ in range(10):
@@ -52,7 +55,10 @@ def _encipher(key: Any, low: Any, high: Any) -> tuple[Any, Any]:
 
 @functools.cache
 def _compiled_chunk() -> Callable[..., Array]:
-    """XLA enciphers a chunk in one pass. Every full chunk has the same shape, so this is compiled once."""
+    """Compiles the cipher for a chunk.
+
+    XLA enciphers a chunk in one pass. Every full chunk has the same shape, so this is compiled once.
+    """
     inline_budget.require()
     return jax.jit(lambda key, low, high: jax.numpy.stack(_encipher(key, low, high), -1))
 
@@ -84,7 +90,7 @@ class Stream:
         return low, self.high + (low < blocks).astype(np.uint64)
 
     def blocks(self, offsets: Array) -> Array:
-        """The uint32[n, 4] blocks at a uint64 vector of offsets."""
+        """Returns the uint32[n, 4] blocks at a uint64 vector of offsets."""
         if self.xp is not np:
             # Stacking four words instead of two halves makes XLA's code ten times slower.
             halves = self.xp.stack(_encipher(self.key, *self.counter_after(offsets)), -1)
@@ -100,7 +106,7 @@ class Stream:
         return halves.view(np.uint32)
 
     def uniform(self, shape: Dims, dtype: DType, first: int = 0) -> Array:
-        """`first` is how many of the stream's numbers to pass over."""
+        """Draws uniform numbers. `first` is how many of the stream's numbers to pass over."""
         return self._numbers(
             lambda groups: to_uniform(self.blocks(groups), dtype), shape, dtype, first, _MAX_UNIFORM_AT_ONCE
         )
@@ -119,7 +125,10 @@ class Stream:
         first: int,
         at_once: int = _MAX_AT_ONCE,
     ) -> Array:
-        """`draw` gives a few numbers for each group, and takes several times their memory to do it."""
+        """Draws numbers in chunks.
+
+        `draw` gives a few numbers for each group, and takes several times their memory to do it.
+        """
         xp, size, width = self.xp, per_block(dtype), math.prod(shape[1:])
 
         def run(start: Array, dims: Dims) -> Array:
@@ -142,7 +151,10 @@ class Stream:
         return jax.lax.fori_loop(0, -(-shape[0] // rows), fill, xp.zeros(shape, dtype))
 
     def _truncated(self, groups: Array, dtype: DType) -> Array:
-        """Each group of outputs is the first normals within two deviations in its own part of the stream."""
+        """Draws truncated normals.
+
+        Each group of outputs is the first normals within two deviations in its own part of the stream.
+        """
         xp, size = self.xp, per_block(dtype)
         slots = np.arange(size, dtype=np.int8)
 
@@ -200,7 +212,7 @@ def to_uniform(blocks: Array, dtype: DType) -> Array:
 
 
 def to_normal(xp: Xp, blocks: Array, dtype: DType) -> Array:
-    """Standard normals by the Box-Muller transform, a row for each block, in at least 32 bits."""
+    """Returns standard normals by the Box-Muller transform, a row for each block, in at least 32 bits."""
     first, second = to_uniform(blocks, _normal_dtype(dtype)).reshape(-1, 2).T
     radius = xp.sqrt(-2 * xp.log(xp.maximum(first, 1e-7)))
     angle = 2 * np.pi * second

@@ -31,7 +31,10 @@ class _Lanes:
         self.normal = self._buffered(lambda blocks: to_normal(np, blocks, FLOAT64))
 
     def _buffered(self, convert: Draw) -> Draw:
-        """A function that draws a number for each of some lanes. A block holds two, used last first."""
+        """Returns a function that draws a number for each of some lanes.
+
+        A block holds two, used last first.
+        """
         spare = np.full(len(self._offsets), np.nan)
 
         def draw(lanes: Tensor) -> Tensor:
@@ -48,7 +51,7 @@ class _Lanes:
 
 
 def _by_lane(shape: tuple[int, ...], *parameters: Tensor) -> list[Tensor]:
-    """The parameters for each lane. The samples for one set of parameters have adjacent lanes."""
+    """Returns the parameters for each lane. The samples for one set of parameters have adjacent lanes."""
     batch = np.broadcast_shapes(*(parameter.shape for parameter in parameters))
     if len(batch) > len(shape) or shape[len(shape) - len(batch) :] != batch:
         raise invalid(f"shape {list(shape)} must end with the shape of the parameters, {list(batch)}")
@@ -62,7 +65,7 @@ def _from_lanes(values: Tensor, shape: tuple[int, ...], *parameters: Tensor) -> 
 
 
 def gamma(stream: Stream, shape: tuple[int, ...], alphas: Tensor) -> Tensor:
-    """Marsaglia and Tsang's method. Below 1, a sample for alpha + 1 is scaled down."""
+    """Draws by Marsaglia and Tsang's method. Below 1, a sample for alpha + 1 is scaled down."""
     [alpha] = _by_lane(shape, alphas.astype(np.float64))
     lanes, samples = _Lanes(stream, len(alpha)), np.full(len(alpha), np.nan)
     exponential = np.flatnonzero(alpha == 1)
@@ -82,7 +85,9 @@ def gamma(stream: Stream, shape: tuple[int, ...], alphas: Tensor) -> Tensor:
 
 
 def poisson(stream: Stream, shape: tuple[int, ...], rates: Tensor) -> Tensor:
-    """Knuth's product of uniforms for low rates, and Hormann's transformed rejection for the rest."""
+    """Draws by Knuth's product of uniforms for low rates, and by Hormann's transformed rejection for the
+    rest.
+    """
     from scipy.special import gammaln
 
     [rate] = _by_lane(shape, rates.astype(np.float64))
@@ -171,7 +176,10 @@ def _truncated_by_inversion(stream: Stream, low: Tensor, high: Tensor) -> Tensor
 
 
 def _truncated_in_turn(stream: Stream, bounds: Tensor, each: int, dtype: DType) -> Tensor:
-    """There are no lanes here: each pair of bounds takes up the stream where the last one left it."""
+    """Draws truncated normals for one pair of bounds after another.
+
+    There are no lanes here: each pair of bounds takes up the stream where the last one left it.
+    """
     samples, offset = [], 0
     for low, high in bounds.T:
         wanted = each
@@ -186,7 +194,9 @@ def _truncated_in_turn(stream: Stream, bounds: Tensor, each: int, dtype: DType) 
 
 
 def _propose(blocks: Tensor, low: float, high: float, dtype: DType) -> tuple[Tensor, Tensor]:
-    """Robert's normal, uniform or exponential proposals and which are accepted, a row for each step."""
+    """Returns Robert's normal, uniform or exponential proposals and which are accepted, a row for
+    each step.
+    """
     if (low < -1.3 and high >= 0) or (high > 1.3 and low <= 0):
         z = to_normal(np, blocks, dtype).astype(dtype)
         return z, (z >= low) & (z <= high)

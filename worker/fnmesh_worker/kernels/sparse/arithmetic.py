@@ -29,7 +29,9 @@ def _widened(x: Array) -> Array:
 
 
 def _aligned(a: tuple[Tensor, Tensor, Tensor], b: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, ...]:
-    """The coordinates that either sparse tensor has, the values of each there, and where both have one."""
+    """Returns the coordinates that either sparse tensor has, the values of each there, and where both have
+    one.
+    """
     if sparse_shape(*a) != sparse_shape(*b) or not len(a[2]):
         raise invalid(f"the operands must have one shape, not a scalar's: {a[2].tolist()}, {b[2].tolist()}")
     indices, a_places, b_places = union(a[0], b[0])

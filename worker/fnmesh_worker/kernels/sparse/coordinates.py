@@ -12,7 +12,7 @@ from fnmesh_worker.kernels.registry import Array, Xp
 
 
 def sparse_shape(indices: Array, values: Array, shape: Tensor) -> tuple[int, ...]:
-    """The dense shape of a sparse tensor whose three parts fit each other."""
+    """Returns the dense shape of a sparse tensor whose three parts fit each other."""
     sizes = as_shape(shape, "the dense shape")
     expect_rank(values, 1, "values")
     expect_shape(indices, (len(values), len(sizes)), "indices")
@@ -49,7 +49,7 @@ def row_major_order(indices: Tensor) -> Tensor:
 
 
 def distinct(indices: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct coordinates in row-major order, and the place among them of each one given."""
+    """Returns the distinct coordinates in row-major order, and the place among them of each one given."""
     order = row_major_order(indices)
     ordered = indices[order]
     is_new = np.ones(len(indices), bool)
@@ -60,13 +60,15 @@ def distinct(indices: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The coordinates that either has, and the places among them of the first's and of the second's."""
+    """Returns the coordinates that either has, and the places among them of the first's and of the
+    second's.
+    """
     merged, places = distinct(np.concatenate([first, second]))
     return merged, places[: len(first)], places[len(first) :]
 
 
 def values_at(wanted: Tensor, indices: Tensor, values: Tensor) -> Tensor:
-    """The values of a sparse tensor at some coordinates, with zero where it has none."""
+    """Returns the values of a sparse tensor at some coordinates, with zero where it has none."""
     merged, wanted_places, places = union(wanted, indices)
     spread = np.zeros(len(merged), values.dtype)
     spread[places] = values
@@ -74,7 +76,7 @@ def values_at(wanted: Tensor, indices: Tensor, values: Tensor) -> Tensor:
 
 
 def ranks_in_runs(ids: Tensor) -> Tensor:
-    """For each element, the number of equal ones straight before it."""
+    """Returns the number of equal elements straight before each element."""
     positions = np.arange(len(ids))
     is_new = np.ones(len(ids), bool)
     is_new[1:] = ids[1:] != ids[:-1]

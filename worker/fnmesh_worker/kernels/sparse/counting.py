@@ -12,7 +12,7 @@ from fnmesh_worker.kernels.sparse.ragged import check_nesting, row_ids
 
 
 def _weights(values: Tensor, weights: Tensor) -> Tensor:
-    """A flat weight for each value. No weights at all stand for ones."""
+    """Returns a flat weight for each value. No weights at all stand for ones."""
     require(values >= 0, "the values to count must not be negative")
     if not weights.size:
         return np.ones(values.size, weights.dtype)
@@ -22,7 +22,7 @@ def _weights(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def _sparse_rows(indices: Tensor, values: Tensor, shape: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The row of each value, and the shape of the batch: a vector is one row, with no batch axis."""
+    """Returns the row of each value, and the shape of the batch: a vector is one row, with no batch axis."""
     sizes = sparse_shape(indices, values, shape)
     if not sizes:
         raise invalid("dense_shape must have at least one element")

@@ -78,7 +78,7 @@ class _Crosses:
         return strings(list(map(separator.join, zip(*(x[picks] for x, picks in zip(texts, self._picks))))))
 
     def hashed(self, codes: Sequence[Tensor], num_buckets: int, hash_key: int | None = None) -> Tensor:
-        """`codes` holds a uint64 for each value of each column."""
+        """Hashes the crosses. `codes` holds a uint64 for each value of each column."""
         picked = [code[picks] for code, picks in zip(codes, self._picks)]
         if hash_key is not None:
             picked.insert(0, np.array([hash_key]).view(np.uint64))

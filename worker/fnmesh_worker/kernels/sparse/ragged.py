@@ -17,7 +17,7 @@ def splits_of(lengths: Tensor | list[int]) -> Tensor:
 
 
 def row_ids(splits: Tensor) -> Tensor:
-    """The row of each element."""
+    """Returns the row of each element."""
     expect_rank(splits, 1, "row splits")
     lengths = np.diff(splits)
     if not len(splits) or splits[0] != 0 or lengths.min(initial=0) < 0:
@@ -84,7 +84,7 @@ def ragged_gather(
 
 
 def _coordinates(count: int, nested_rows: list[Tensor]) -> tuple[list[Tensor], list[int]]:
-    """For each axis down to the last ragged one, the position of every value, and the bounding size."""
+    """Returns the position of every value on each axis down to the last ragged one, and the bounding size."""
     coordinates, sizes = [np.arange(count)], [count]
     for rows in nested_rows:
         require_in_range(rows, len(coordinates[0]), "row ids")

@@ -114,7 +114,7 @@ def set_size(indices: Tensor, values: Tensor, shape: Tensor, *, validate_indices
 
 
 def _sequences(owners: Tensor, symbols: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The sequences as the rows of a padded matrix, and their lengths."""
+    """Returns the sequences as the rows of a padded matrix, and their lengths."""
     lengths = np.bincount(owners, minlength=count)
     padded = np.full((count, lengths.max(initial=0)), -1)
     padded[owners, ranks_in_runs(owners)] = symbols

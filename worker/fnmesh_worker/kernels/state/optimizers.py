@@ -75,7 +75,10 @@ def _optimizer(name: str, *, check_dense: Check = None, check_sparse: Check = No
 
 
 def _sparse_signature(dense: inspect.Signature, variables: int) -> inspect.Signature:
-    """The variables become states, and the indices follow the gradient."""
+    """Returns the signature of the sparse form of a rule.
+
+    The variables become states, and the indices follow the gradient.
+    """
     parameters = []
     for position, parameter in enumerate(dense.parameters.values()):
         parameters.append(parameter.replace(annotation=State) if 0 < position <= variables else parameter)
@@ -131,7 +134,7 @@ def _step_in_rounds(step: Step, distinct_rows: Values, grad: Array, is_first: Ar
 
 
 def _step_in_turn(step: Step, gathered_rows: Values, grad: Array, is_first: Array) -> Values:
-    """The row after each gradient. A repeated row carries on from the one before it."""
+    """Returns the row after each gradient. A repeated row carries on from the one before it."""
 
     def visit(previous: Values, entry: tuple[Values, Array, Array]) -> tuple[Values, Values]:
         stored, row_grad, first = entry

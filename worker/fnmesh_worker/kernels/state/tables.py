@@ -110,7 +110,7 @@ def _static(state: Any) -> Table:
 
 
 def _is_uninitialized(table: Table) -> bool:
-    """No initializer may be empty, so the size tells."""
+    """Returns whether a table has yet to be initialized. No initializer may be empty, so the size tells."""
     return table.type.flavor is Flavor.STATIC and not table.size
 
 
@@ -121,7 +121,7 @@ def _check_dtypes(table: Table, key: DType, value: DType | None = None) -> None:
 
 
 def _keys(table: Table, keys: Tensor) -> tuple[list[Cell], tuple[int, ...]]:
-    """The keys as cells, and the shape in which they are arranged."""
+    """Returns the keys as cells, and the shape in which they are arranged."""
     key = table.type.key
     batch = keys.shape[: max(keys.ndim - len(key.shape), 0)]
     if keys.shape != (*batch, *key.shape):

@@ -47,7 +47,10 @@ def decode_base64(x: Tensor) -> Tensor:
 
 
 def _inflate(item: bytes, *, gzip: bool) -> Iterator[bytes]:
-    """As in TensorFlow, a stream that is cut short gives what it has, and GZIP members may follow in turn."""
+    """Decompresses a stream.
+
+    As in TensorFlow, a stream that is cut short gives what it has, and GZIP members may follow in turn.
+    """
     while item:
         stream = zlib.decompressobj(zlib.MAX_WBITS + 16 * gzip)
         while not stream.eof and (chunk := stream.decompress(item, _CHUNK_BYTES)):
@@ -175,7 +178,10 @@ def decode_csv(
 
 
 def _csv_splitter(delimiter: bytes, quoting: bool, needed: int | None) -> Callable[[bytes], list[bytes]]:
-    """The `csv` module reads no bytes, and lets through stray quotes that TensorFlow refuses."""
+    """Returns a function that splits a record into fields.
+
+    The `csv` module reads no bytes, and lets through stray quotes that TensorFlow refuses.
+    """
     special = b'\r\n"' if quoting else b"\r\n"
     end = re.escape(delimiter)
     quoted = rb'"(?P<quoted>(?:[^"]|"")*+)"|' if quoting else b""

@@ -23,7 +23,7 @@ _LIST_FIELDS = {STRING: "bytes_list", np.dtype(np.float32): "float_list", np.dty
 
 
 class Batch:
-    """Serialized records. A scalar is a batch of one whose results have no batch dimension."""
+    """A batch of serialized records. A scalar is a batch of one whose results have no batch dimension."""
 
     def __init__(self, serialized: Tensor, names: Tensor | None = None) -> None:
         require(serialized.ndim <= 1, "the serialized records must be a scalar or a vector; flatten them")
@@ -51,7 +51,10 @@ class Batch:
         return f"record {string_arrays.show(self._names[row]) if self._names else row}"
 
     def values(self, feature: Feature | None, dtype: DType, key: str, row: int) -> list[Any] | None:
-        """None stands for a feature that is absent, or that holds no kind of list."""
+        """Returns a feature's values.
+
+        None stands for a feature that is absent, or that holds no kind of list.
+        """
         if feature is None or (held := feature.WhichOneof("kind")) is None:
             return None
         if held != _LIST_FIELDS[dtype]:
@@ -184,7 +187,7 @@ class SequenceFeatures:
         return _by_part(results, 3)
 
     def ragged(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
-        """The values, the splits between records, and the splits between steps."""
+        """Returns the values, the splits between records, and the splits between steps."""
         results = []
         for key, dtype in _per_key(keys, dtypes):
             steps, counts = self._steps(key, dtype)
@@ -195,7 +198,7 @@ class SequenceFeatures:
     def dense(
         self, keys: Sequence[str], dtypes: Sequence[DType], shapes: Sequence[Shape], optional: Collection[str]
     ) -> Parts:
-        """The padded values, and the number of steps in each record."""
+        """Returns the padded values, and the number of steps in each record."""
         results = []
         for key, dtype, shape in _per_key(keys, dtypes, shapes):
             steps, counts = self._steps(key, dtype)
@@ -211,7 +214,7 @@ class SequenceFeatures:
         return _by_part(results, 2)
 
     def _steps(self, key: str, dtype: DType) -> tuple[list[list[Any]], Tensor]:
-        """The steps of all the records in turn, and how many belong to each record."""
+        """Returns the steps of all the records in turn, and how many belong to each record."""
         sequences = [lists[key].feature if key in lists else () for lists in self._maps]
         steps = [
             self._batch.values(step, dtype, key, row) or []

@@ -73,7 +73,9 @@ def string_format(inputs: list[Tensor], *, template: str, placeholder: str, summ
 
 
 def summary(x: Tensor, edge_items: int) -> bytes:
-    """A tensor as `tf.print` shows it, with `edge_items` at each end of an axis, or all if negative."""
+    """Formats a tensor as `tf.print` shows it, with `edge_items` at each end of an axis, or all if
+    negative.
+    """
     _refuse_opaque(x)
     edge = x.size if edge_items < 0 else min(edge_items, x.size)
     if x.dtype.kind == "c":

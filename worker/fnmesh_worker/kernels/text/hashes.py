@@ -25,7 +25,7 @@ fingerprint64: Hash = farmhash.fingerprint64
 
 
 def murmur64(item: bytes) -> int:
-    """MurmurHash64A with TensorFlow's seed, which is wider than the libraries allow."""
+    """Computes MurmurHash64A with TensorFlow's seed, which is wider than the libraries allow."""
     whole = len(item) // 8 * 8
     state = _MURMUR_SEED ^ (len(item) * _MURMUR_MULTIPLIER & MASK64)
     for (word,) in struct.iter_unpack("<Q", item[:whole]):
@@ -48,7 +48,7 @@ def hash_all(function: Hash, items: Iterable[bytes]) -> Tensor:
 
 
 def chain_fingerprints(first: Tensor, second: Tensor) -> Tensor:
-    """TensorFlow's FingerprintCat64, over uint64 vectors."""
+    """Computes TensorFlow's FingerprintCat64, over uint64 vectors."""
 
     def mix(words: Tensor) -> Tensor:
         return np.asarray(words ^ words >> 47)

@@ -89,7 +89,10 @@ def _replace(x: Tensor, pattern: bytes, rewrite: bytes, everywhere: bool) -> Ten
 
 
 def _matches(regex: Any, item: bytes, everywhere: bool) -> Iterator[Any]:
-    """Unlike Python's search, RE2's passes over an empty match where the last match ended."""
+    """Yields the matches of a pattern.
+
+    Unlike Python's search, RE2's passes over an empty match where the last match ended.
+    """
     position, last_end = 0, -1
     while match := regex.search(item, position):
         if match.end() != last_end:

@@ -38,7 +38,7 @@ def scalar(tensor: Tensor, name: str) -> Any:
 
 
 def show(text: bytes) -> str:
-    """A string as an error message quotes it."""
+    """Returns a string as an error message quotes it."""
     return repr(text[:60].decode(errors="replace")) + "..." * (len(text) > 60)
 
 
@@ -60,7 +60,7 @@ def splits_of(lengths: Tensor) -> Tensor:
 
 
 def row_lengths(splits: Tensor, size: int, name: str) -> Tensor:
-    """The lengths of the rows into which `splits` cuts `size` values."""
+    """Returns the lengths of the rows into which `splits` cuts `size` values."""
     lengths = np.diff(with_rank(splits, 1, name).astype(np.int64))
     if not len(splits) or splits[0] != 0 or splits[-1] != size or (lengths < 0).any():
         raise invalid(f"{name} must rise from 0 to the number of values, which is {size}")
@@ -72,7 +72,7 @@ def cut(items: Sequence[Any], lengths: Tensor) -> list[Any]:
 
 
 def sparse_layout(lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and the shape of a sparse matrix whose rows are filled from the left."""
+    """Returns the indices and the shape of a sparse matrix whose rows are filled from the left."""
     rows = np.repeat(np.arange(len(lengths)), lengths)
     columns = np.arange(len(rows)) - splits_of(lengths)[rows]
     return np.stack([rows, columns], 1), np.array([len(lengths), lengths.max(initial=0)])

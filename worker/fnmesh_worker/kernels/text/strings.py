@@ -107,7 +107,7 @@ def reduce_join(x: Tensor, axes: Tensor, *, keep_dims: bool, separator: str) -> 
 
 
 def _rows(x: Tensor, rank: int) -> Tensor:
-    """An array of lists, each holding what the last `rank` axes held."""
+    """Returns an array of lists, each holding what the last `rank` axes held."""
     outer, inner = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
     rows = x.reshape(math.prod(outer), math.prod(inner)).tolist()
     return np.fromiter(rows, object, len(rows)).reshape(outer)

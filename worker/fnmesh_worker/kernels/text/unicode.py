@@ -71,7 +71,7 @@ class _Decoder:
         return self._unwanted.sub(lambda _: self._replacement, marked)
 
     def offsets(self, item: bytes) -> list[int]:
-        """Where the bytes of each character of `decode(item)` begin."""
+        """Returns where the bytes of each character of `decode(item)` begin."""
         codec, skipped = self._byte_order(item)
         starts, start, end = [], 0, skipped
         for character in item[skipped:].decode(codec, _MARK_MALFORMED):
@@ -83,7 +83,7 @@ class _Decoder:
         return starts
 
     def _byte_order(self, item: bytes) -> tuple[str, int]:
-        """The codec for one string, and the size of its byte-order mark."""
+        """Returns the codec for one string, and the size of its byte-order mark."""
         if self._codec not in ("utf-16", "utf-32"):
             return self._codec, 0
         for codec in (f"{self._codec}-be", f"{self._codec}-le"):
@@ -183,6 +183,9 @@ def _script(point: int) -> int:
 
 @functools.cache
 def _script_regexes() -> list[tuple[int, Any]]:
-    """RE2 carries Unicode's table of scripts, which `unicodedata` lacks."""
+    """Returns a pattern for each script.
+
+    RE2 carries Unicode's table of scripts, which `unicodedata` lacks.
+    """
     names = enumerate(_SCRIPTS.split())
     return [(code, regexes.compiled(rb"\p{%s}" % name.encode())) for code, name in names if name != "-"]
