@@ -1,4 +1,4 @@
-"""A worker's share of a plan: a component for each of its devices that takes part."""
+"""A worker's part of a plan: a component for each of its devices that takes part."""
 
 import asyncio
 from collections.abc import Sequence
