@@ -8,7 +8,7 @@ x-fnmesh: &fnmesh
   environment:
     FNMESH_TOKEN: ${FNMESH_TOKEN:?set FNMESH_TOKEN to a secret of your own}
   init: true # a container's first process would ignore SIGTERM
-  restart: on-failure # so a worker that was drained stays down
+  restart: unless-stopped # with on-failure, it would stay down after a reboot
   cap_drop: [ALL]
 
 services:

@@ -25,6 +25,9 @@ metadata:
   name: fnmesh
 spec:
   headGroupSpec:
+    # The head's pod is not ready until the coordinator has its workers, whose nodes join through this Service.
+    headService:
+      spec: {publishNotReadyAddresses: true}
     rayStartParams:
       num-cpus: "0" # keeps the workers off the head
       include-dashboard: "false"

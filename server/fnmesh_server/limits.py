@@ -16,6 +16,8 @@ WORKER_WAIT_SECONDS = 60
 WORKER_START_SECONDS = 45
 SILENCE_SECONDS = 10
 SHUTDOWN_SECONDS = 25
+# The time between heartbeats on a stream that has work in progress.
+HEARTBEAT_SECONDS = 1
 # How long an upload may send nothing before its call is refused.
 UPLOAD_STALL_SECONDS = 30
 # How long a snapshot's client may take no block while other calls wait for its variables.

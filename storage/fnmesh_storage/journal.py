@@ -165,7 +165,7 @@ class Journal:
         ((application,), (found,)) = (
             db.execute(f"PRAGMA {name}").fetchone() for name in ("application_id", "user_version")
         )
-        is_new = not acknowledged and not db.execute("SELECT count(*) FROM sqlite_schema").fetchone()[0]
+        is_new = not acknowledged and not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
         if not is_new and application != _APPLICATION_ID:
             raise self._damaged("journal.db is not fnmesh's")
         if found > FORMAT_VERSION:
@@ -208,8 +208,7 @@ class Journal:
             db.execute("BEGIN")
             for change in changes:
                 if not isinstance(change, Append):
-                    deleted = db.execute("DELETE FROM pieces WHERE key = ? RETURNING checksum", (change.key,))
-                    checksums -= sum(checksum for (checksum,) in deleted)
+                    checksums -= self._delete(change.key)
                 if not isinstance(change, Delete):
                     checksums += self._insert(change.key, change.data)
             db.execute("UPDATE head SET batch = ?, checksums = ?", (self._batch + 1, checksums))
@@ -225,6 +224,14 @@ class Journal:
         self._batch, self._checksums = self._batch + 1, checksums
         self._write_mark()
         return True
+
+    def _delete(self, key: str) -> int:
+        """Deletes a key's pieces, and returns the sum of their checksums."""
+        # `DELETE ... RETURNING` would need SQLite 3.35.
+        found = self._connection.execute("SELECT checksum FROM pieces WHERE key = ?", (key,)).fetchall()
+        if found:
+            self._connection.execute("DELETE FROM pieces WHERE key = ?", (key,))
+        return sum(checksum for (checksum,) in found)
 
     def _insert(self, key: str, data: Sequence[bytes | memoryview]) -> int:
         size, start, checksums = sum(map(len, data)), 0, 0

@@ -35,6 +35,18 @@ def test_the_compose_file_needs_a_token_and_publishes_on_loopback_only():
     assert ports and all("127.0.0.1" in str(port) for port in ports)
 
 
+def test_the_services_of_compose_come_back_after_a_reboot():
+    services = yaml.safe_load((manifests.DEPLOY / "compose.yaml").read_text())["services"]
+    assert {service["restart"] for service in services.values()} == {"unless-stopped"}
+
+
+def test_rays_nodes_can_reach_a_head_that_waits_for_them():
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "head"}}
+    service |= manifests.ray_groups()[0]["headService"]
+    kubernetes_validate.validate(service, KUBERNETES, strict=True)
+    assert service["spec"]["publishNotReadyAddresses"]
+
+
 def test_the_image_runs_as_a_user_that_kubernetes_knows_is_not_root():
     assert all(map(int, manifests.instructions("USER")[-1].split(":")))
 

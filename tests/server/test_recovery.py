@@ -8,7 +8,7 @@ import pytest
 
 import fnmesh
 from fnmesh import op
-from fnmesh.transport import session
+from fnmesh.transport import retries
 from fnmesh_server import limits
 from tests.faults.proxy import Proxy
 from tests.server.functions import ONE, move_through_gate, register
@@ -85,7 +85,7 @@ def test_removing_a_function_does_not_harm_a_call_whose_arguments_are_on_their_w
 @pytest.mark.parametrize("limit", ["RECONNECT_SECONDS", "RESEND_SECONDS"])
 def test_short_outages_do_not_add_up_but_have_an_end(server, mesh, accounts, gate, monkeypatch, limit):
     name = register(mesh, move_through_gate, accounts.a, accounts.b, b"").name
-    monkeypatch.setattr(session, limit, 1)
+    monkeypatch.setattr(retries, limit, 1)
     with Proxy(server.port) as proxy, fnmesh.connect(proxy.address, namespace=mesh.namespace) as distant:
         call = distant.submit(name, accounts.a, accounts.b, gate.path)
         gate.await_arrivals()

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from fnmesh_storage.files import Access, BlockCache
+from fnmesh_storage.files import Access, BlockCache, web_client
 from tests.storage.support import WebServer
 
 
@@ -15,7 +15,8 @@ def no_proxies(monkeypatch):
 
 
 @pytest.fixture
-def web(tmp_path, no_proxies):
+def web(tmp_path, no_proxies, monkeypatch):
+    monkeypatch.setattr(web_client, "FIRST_PAUSE_SECONDS", 0.001)
     (tmp_path / "site").mkdir()
     with WebServer(tmp_path / "site") as server:
         thread = threading.Thread(target=server.serve_forever, args=(0.005,))

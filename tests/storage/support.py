@@ -59,18 +59,35 @@ class WebServer(ThreadingHTTPServer):
         self.hangs_up = False
         self.redirects = {}
         self.statuses = {}
+        self.faults = []  # for the next requests in turn: None, "drop", "truncate", or a status and headers
         self.requests = []
+        self.headers = []
+        self.connections = 0
 
     def handle_error(self, request, client_address):
         """Clients hang up early on purpose."""
 
 
 class _Handler(SimpleHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def setup(self):
+        super().setup()
+        self.server.connections += 1
+
     def do_GET(self):
         server, file = self.server, Path(self.translate_path(self.path))
         server.requests.append(self.path)
+        server.headers.append(self.headers)
+        self._fault = server.faults.pop(0) if server.faults else None
+        self.close_connection = server.hangs_up or self._fault in ("drop", "truncate")
+        if self._fault == "drop":
+            return
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if self.path in server.redirects:
+        if isinstance(self._fault, tuple):
+            self._reply(*self._fault)
+        elif self.path in server.redirects:
             self._reply(302, {"Location": server.redirects[self.path]})
         elif self.path in server.statuses:
             self._reply(server.statuses[self.path], {})
@@ -80,6 +97,8 @@ class _Handler(SimpleHTTPRequestHandler):
             self._reply(200, {"Content-Length": file.stat().st_size + 1}, file.read_bytes())
         elif file.is_file() and span and server.ranges:
             self._send_range(file.read_bytes(), int(span[1]), int(span[2]) + 1)
+        elif file.is_file():
+            self._reply(200, {}, file.read_bytes())
         else:
             super().do_GET()
 
@@ -93,7 +112,7 @@ class _Handler(SimpleHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(body[: len(body) // 2] if self._fault == "truncate" else body)
 
     def log_message(self, *args):
         """Keeps the tests' output quiet."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ import grpc
 
 from fnmesh.steps import Steps
 from fnmesh.transport.base import Transport
-from fnmesh.transport.connection import RECONNECT_SECONDS, RETRY_PAUSE_SECONDS
+from fnmesh.transport.retries import PAUSE_SECONDS, Retries
 from fnmesh_protos import literals, model_files, tensors
 from fnmesh_protos.errors import Error, failed_precondition, invalid
 from fnmesh_protos.transport import rpc, shared_memory
@@ -60,8 +59,9 @@ def load_request(path_or_url: str | os.PathLike[str], warmup: WarmUp) -> LoadReq
 
 def load(transport: Transport, request: LoadRequest, progress: Progress | None) -> Steps[ModelInfo]:
     """Starts again if the connection breaks. The call id keeps a load that did succeed from repeating."""
-    connection, lost_at = transport.connection, None
+    connection, retries = transport.connection, Retries(transport.connection)
     request.namespace, request.call_id = connection.namespace, connection.new_call_id()
+    request.wants_heartbeats = True
     while True:
         upload = _Upload(request)
         try:
@@ -70,16 +70,15 @@ def load(transport: Transport, request: LoadRequest, progress: Progress | None) 
             yield transport.cancel(request.call_id)
             raise
         except grpc.RpcError as failure:
-            lost_at = time.monotonic() if lost_at is None or upload.was_heard else lost_at
-            patience_ended = time.monotonic() - lost_at > RECONNECT_SECONDS
-            if error := upload.failure or connection.final_error(failure, patience_ended):
+            if error := upload.failure or retries.final_error(failure, upload.was_heard, upload.size):
                 raise error from None
-        yield transport.sleep(RETRY_PAUSE_SECONDS)
+        yield transport.sleep(PAUSE_SECONDS)
 
 
 class _Upload:
     def __init__(self, request: LoadRequest) -> None:
         self.was_heard = False
+        self.size = request.ByteSize()  # with the chunks so far
         self.failure: Error | None = None  # to read a file
         self._request = request
         self._segment: shared_memory.Segment | None = None
@@ -96,6 +95,8 @@ class _Upload:
                     return loaded
                 if event.HasField("read"):
                     put(self._answer(event.read))
+                elif event.HasField("heartbeat"):
+                    put([LoadFrame(heartbeat=event.heartbeat)])  # a proxy times each direction separately
                 elif progress is not None:
                     progress(event.progress.done_bytes, event.progress.total_bytes)
         finally:
@@ -123,7 +124,7 @@ class _Upload:
                         return
                     file.seek(read.offset)
                 while left and (chunk := file.read(min(left, rpc.CHUNK_BYTES))):
-                    left -= len(chunk)
+                    left, self.size = left - len(chunk), self.size + len(chunk)
                     yield LoadFrame(chunk=chunk)
         except OSError as error:
             raise failed_precondition(

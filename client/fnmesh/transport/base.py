@@ -1,23 +1,23 @@
-"""What the blocking and the asyncio transports share: retries, cancellation, and the streams of calls."""
+"""What the blocking and the asyncio transports share: unary RPCs, cancellation, and the streams of calls."""
 
 import abc
 import asyncio
 import contextlib
 import functools
-import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
 
 from fnmesh.steps import Steps, waits
-from fnmesh.transport.connection import RECONNECT_SECONDS, RETRY_PAUSE_SECONDS, Connection
-from fnmesh.transport.session import Finish, PendingCall, Session
+from fnmesh.transport.connection import Connection
+from fnmesh.transport.retries import PAUSE_SECONDS, RECONNECT_SECONDS, Retries
+from fnmesh.transport.session import Finish, PendingCall
+from fnmesh.transport.streams import CallStreams
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1 import mesh_pb2, status_pb2
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, CancelRequest, ClientFrame, Notice
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, CancelRequest
 
 CANCEL_PATIENCE_SECONDS = 2
 _METHODS = {
@@ -42,7 +42,7 @@ class Transport(abc.ABC):
             for use in ("small", "large", "files")
         }
         self._bound = functools.cache(lambda name, use: rpc.bind_method(self._channels[use], _METHODS[name]))
-        self._small, self._large = CallStream(self, "small"), CallStream(self, "large")
+        self._small, self._large = CallStreams(self, "small"), CallStreams(self, "large")
 
     # What differs between the two.
 
@@ -128,89 +128,15 @@ class Transport(abc.ABC):
             raise self.connection.final_error(failure, True) or unavailable("the connection broke") from None
 
     def _request(self, method: str, request: Any, patience: float) -> Steps[tuple[Any, int]]:
-        lost_at, tries = None, 1
+        retries, tries = Retries(self.connection, patience), 1
         while True:
             try:
                 return (yield self.wait(self.open(method, request))), tries
             except grpc.RpcError as failure:
-                lost_at, tries = lost_at or time.monotonic(), tries + 1
-                if error := self.connection.final_error(failure, time.monotonic() - lost_at > patience):
+                tries += 1
+                if error := retries.final_error(failure, was_heard=False, size=request.ByteSize()):
                     raise error from None
-            yield self.sleep(RETRY_PAUSE_SECONDS)
+            yield self.sleep(PAUSE_SECONDS)
 
     def _send(self, call: PendingCall) -> None:
         (self._large if call.packer.following else self._small).send(call)
-
-
-class CallStream:
-    """Carries a session over the CallStream RPC, and sends the unanswered calls again if that breaks."""
-
-    def __init__(self, transport: Transport, use: str) -> None:
-        self.session = Session(transport.connection, self.wake)
-        self._transport = transport
-        self._use = use
-        self._lock = threading.Lock()
-        self._put: Callable[[Any], None] | None = None  # None while no stream is open
-        self._held: set[int] = set()
-
-    def send(self, call: PendingCall) -> None:
-        with self._lock:
-            self._wake(self.session.add(call))
-
-    def wake(self, tag: int) -> None:
-        with self._lock:
-            self._wake(tag)
-
-    def hold(self, tensor: int) -> None:
-        """Keeps the stream open until a remote tensor is dropped, as its lease lasts only so long."""
-        self._held.add(tensor)
-        self.wake(0)
-
-    def drop(self, tensor: int) -> None:
-        """Frees a remote tensor. The garbage collector calls this, so it takes no lock."""
-        self.session.dropped.append(tensor)
-        self._held.discard(tensor)
-        if (put := self._put) is not None:
-            put(self.session.frames(0))
-
-    def _wake(self, tag: int) -> None:
-        if self._put is None:
-            self._transport.spawn(self._serve(self._new_outbox([tag])))
-        else:
-            self._put(self.session.frames(tag))
-
-    def _new_outbox(self, tags: Sequence[int]) -> Any:
-        put, frames = self._transport.new_outbox()
-        put([ClientFrame(notice=Notice(client_id=self._transport.connection.client_id))])
-        for tag in tags:
-            put(self.session.frames(tag))
-        self._put = put
-        return frames
-
-    def _serve(self, frames: Any) -> Steps[None]:
-        transport, connection = self._transport, self._transport.connection
-        while True:
-            failure, had_opened, stream = None, False, None
-            try:
-                stream = transport.open("CallStream", frames, self._use)
-                had_opened = rpc.OPENED_HEADER in tuple((yield stream.initial_metadata()) or ())
-                while (frame := (yield transport.receive(stream))) is not None:
-                    self.session.receive(frame)
-            except grpc.RpcError as error:
-                failure = error
-            except Exception as exception:
-                if not connection.closed:
-                    self.session.fail_all(exception)
-            finally:
-                assert self._put is not None
-                self._put(None)
-                if stream is not None:
-                    stream.cancel()
-            self.session.on_break(failure, had_opened)
-            if not connection.closed:
-                yield transport.sleep(RETRY_PAUSE_SECONDS)
-            with self._lock:
-                if not self.session.pending and (not self._held or connection.closed):
-                    self._put = None
-                    return
-                frames = self._new_outbox([*self.session.pending, 0])

@@ -10,16 +10,13 @@ from typing import Any
 
 import grpc
 
+from fnmesh.transport import proxies
 from fnmesh_protos.errors import Error, failed_precondition, unavailable
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.transport.tls import TLS
 
 # A wrong address should fail soon, and a server that is just starting should not.
 FIRST_CONTACT_SECONDS = 3
-RECONNECT_SECONDS = 60  # for one outage
-# From a call's first outage. It is well within the time for which the coordinator keeps outcomes.
-RESEND_SECONDS = 300
-RETRY_PAUSE_SECONDS = 0.05
 # The codes with which gRPC itself reports a broken connection or a server that went away.
 _TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
@@ -28,6 +25,7 @@ _TRANSIENT = (
     grpc.StatusCode.UNKNOWN,
 )
 _CAUSES = {
+    "status: 502": "a proxy answers there, but the coordinator behind it does not; see the proxy's error log",
     "http1.x server": "that port speaks HTTP; give the address of --listen, not of --http",
     "wrong_version_number": "it does not use TLS; leave out the TLS settings",
     "hostname verification": "its certificate is for another host; dial a name that the certificate lists",
@@ -67,8 +65,11 @@ class Connection:
     def new_call_id(self) -> str:
         return f"{self.client_id}-{next(self._counter)}"
 
-    def final_error(self, failure: Any, out_of_patience: bool) -> Error | None:
-        """Returns what to tell the user about a failed RPC, or None if it should be tried again."""
+    def final_error(self, failure: Any, out_of_patience: bool, size: int = 0) -> Error | None:
+        """Returns what to tell the user about a failed RPC, or None if it should be tried again.
+
+        `size` is the request's bytes, where they are known.
+        """
         if self.closed:
             return Error(grpc.StatusCode.CANCELLED, "the mesh was closed")
         if failure is None:
@@ -79,6 +80,8 @@ class Connection:
             return Error(failure.code(), f"{self.address}: {failure.details()}")
         if self._has_ended():
             return unavailable("the mesh's coordinator has died; start another mesh")
+        if out_of_patience and proxies.is_cut(failure):
+            return proxies.cut_error(self.address, failure, size)
         if out_of_patience:
             advice = self._diagnose(failure.details() or "")
             return unavailable(f"cannot reach a coordinator at {self.address}: {advice}")

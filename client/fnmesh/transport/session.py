@@ -10,7 +10,8 @@ import grpc
 import numpy as np
 
 from fnmesh.transport import arguments
-from fnmesh.transport.connection import RECONNECT_SECONDS, RESEND_SECONDS, Connection
+from fnmesh.transport.connection import Connection
+from fnmesh.transport.retries import Retries
 from fnmesh_protos import buffers, dtypes, tensors
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
@@ -30,6 +31,8 @@ class PendingCall:
     """A call from its encoding until its answer. Whoever sends it sets `on_answer`."""
 
     on_answer: Callable[[Any], None]  # takes what `finish` returns, or an Error
+    stream: object = None  # the one that it was last sent on
+    retries: Retries | None = None  # once a stream has broken under it
 
     def __init__(
         self,
@@ -50,8 +53,10 @@ class PendingCall:
         self.finish = finish
         self.is_over: Callable[[], bool] = lambda: False  # whether its caller has stopped waiting
         self.sends = 0
-        # When it first lost its stream, and when it last lost one that worked.
-        self.first_lost_at = self.lost_at = 0.0
+
+    def size(self) -> int:
+        """Returns about how many bytes it takes on a stream."""
+        return self.frame.call.ByteSize() + sum(map(len, self.packer.following))
 
     def copy_arguments(self) -> None:
         """Lets the caller change its arrays while the call is still to be sent."""
@@ -129,23 +134,24 @@ class Session:
                     if is_large:  # so that the coordinator frees its copy of the results now
                         self._wake(0)
 
-    def on_break(self, failure: grpc.RpcError | None, had_opened: bool) -> None:
-        """Answers the calls that should not be sent again, now that the stream has ended."""
-        self._downloads.clear()
+    def on_break(self, tags: Sequence[int], failure: grpc.RpcError | None, had_opened: bool) -> list[int]:
+        """Takes the calls of a stream that has ended. Returns those to send again, and answers the others."""
         now = time.monotonic()
-        for tag, call in list(self.pending.items()):
-            call.first_lost_at = call.first_lost_at or now
-            call.lost_at = now if had_opened else call.lost_at or now
-            too_late = now - call.lost_at > RECONNECT_SECONDS or now - call.first_lost_at > RESEND_SECONDS
-            if error := self._connection.final_error(failure, too_late):
+        for tag in tags:
+            self._downloads.pop(tag, None)
+            if (call := self.pending.get(tag)) is None:
+                continue
+            call.retries = call.retries or Retries(self._connection)
+            if error := call.retries.final_error(failure, had_opened, call.size()):
                 self._answer(tag, error)
             elif call.is_over() or (call.deadline is not None and now > call.deadline):
                 self._answer(tag, unanswered())
+        return [tag for tag in tags if tag in self.pending]
 
-    def fail_all(self, exception: Exception) -> None:
-        """Answers every call after a fault of the client's own, such as having no memory for a result."""
+    def fail(self, tags: Sequence[int], exception: Exception) -> None:
+        """Answers calls after a fault of the client's own, such as having no memory for a result."""
         message = f"cannot read an answer ({exception!r}); the call may or may not have taken effect"
-        for tag in list(self.pending):
+        for tag in tags:
             self._answer(tag, Error(grpc.StatusCode.INTERNAL, message))
 
     def _answer(self, tag: int, answer: Any) -> None:

@@ -239,30 +239,40 @@ class ClientFrame(_message.Message):
     def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("namespace", "client_id", "settled_call_ids", "dropped_tensors")
+    __slots__ = ("namespace", "client_id", "settled_call_ids", "dropped_tensors", "wants_heartbeats")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     SETTLED_CALL_IDS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_HEARTBEATS_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     client_id: str
     settled_call_ids: _containers.RepeatedScalarFieldContainer[str]
     dropped_tensors: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, namespace: _Optional[str] = ..., client_id: _Optional[str] = ..., settled_call_ids: _Optional[_Iterable[str]] = ..., dropped_tensors: _Optional[_Iterable[int]] = ...) -> None: ...
+    wants_heartbeats: bool
+    def __init__(self, namespace: _Optional[str] = ..., client_id: _Optional[str] = ..., settled_call_ids: _Optional[_Iterable[str]] = ..., dropped_tensors: _Optional[_Iterable[int]] = ..., wants_heartbeats: bool = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("has_read_all",)
+    HAS_READ_ALL_FIELD_NUMBER: _ClassVar[int]
+    has_read_all: bool
+    def __init__(self, has_read_all: bool = ...) -> None: ...
 
 class ServerFrame(_message.Message):
-    __slots__ = ("tag", "response", "chunk", "failure", "wants_chunks")
+    __slots__ = ("tag", "response", "chunk", "failure", "heartbeat", "wants_chunks")
     TAG_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     WANTS_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     tag: int
     response: CallResponse
     chunk: bytes
     failure: Failure
+    heartbeat: Heartbeat
     wants_chunks: bool
-    def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., wants_chunks: bool = ...) -> None: ...
+    def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., wants_chunks: bool = ...) -> None: ...
 
 class OpenShortcutRequest(_message.Message):
     __slots__ = ()
@@ -547,17 +557,19 @@ class SignatureCall(_message.Message):
     def __init__(self, model: _Optional[str] = ..., signature: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., any_shape: bool = ...) -> None: ...
 
 class LoadFrame(_message.Message):
-    __slots__ = ("request", "chunk", "shared_chunk")
+    __slots__ = ("request", "chunk", "shared_chunk", "heartbeat")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     SHARED_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     request: LoadRequest
     chunk: bytes
     shared_chunk: bytes
-    def __init__(self, request: _Optional[_Union[LoadRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., shared_chunk: _Optional[bytes] = ...) -> None: ...
+    heartbeat: Heartbeat
+    def __init__(self, request: _Optional[_Union[LoadRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., shared_chunk: _Optional[bytes] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("namespace", "call_id", "name", "source", "files", "replace", "warm_up", "probe")
+    __slots__ = ("namespace", "call_id", "name", "source", "files", "replace", "warm_up", "probe", "wants_heartbeats")
     class WarmUp(_message.Message):
         __slots__ = ("signature", "inputs")
         class InputsEntry(_message.Message):
@@ -587,6 +599,7 @@ class LoadRequest(_message.Message):
     REPLACE_FIELD_NUMBER: _ClassVar[int]
     WARM_UP_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_HEARTBEATS_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     call_id: str
     name: str
@@ -595,10 +608,11 @@ class LoadRequest(_message.Message):
     replace: bool
     warm_up: _containers.RepeatedCompositeFieldContainer[LoadRequest.WarmUp]
     probe: bytes
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: bool = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ..., probe: _Optional[bytes] = ...) -> None: ...
+    wants_heartbeats: bool
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: bool = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ..., probe: _Optional[bytes] = ..., wants_heartbeats: bool = ...) -> None: ...
 
 class LoadEvent(_message.Message):
-    __slots__ = ("read", "progress", "loaded")
+    __slots__ = ("read", "progress", "loaded", "heartbeat")
     class Read(_message.Message):
         __slots__ = ("file", "offset", "size", "may_share")
         FILE_FIELD_NUMBER: _ClassVar[int]
@@ -620,10 +634,12 @@ class LoadEvent(_message.Message):
     READ_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     read: LoadEvent.Read
     progress: LoadEvent.Progress
     loaded: ModelInfo
-    def __init__(self, read: _Optional[_Union[LoadEvent.Read, _Mapping]] = ..., progress: _Optional[_Union[LoadEvent.Progress, _Mapping]] = ..., loaded: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+    heartbeat: Heartbeat
+    def __init__(self, read: _Optional[_Union[LoadEvent.Read, _Mapping]] = ..., progress: _Optional[_Union[LoadEvent.Progress, _Mapping]] = ..., loaded: _Optional[_Union[ModelInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape", "has_default")

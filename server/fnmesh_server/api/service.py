@@ -69,6 +69,7 @@ class MeshService:
         await CallStream(self.open_session, self.admission.closing, context).serve()
 
     async def OpenShortcut(self, request: pb.OpenShortcutRequest, context: Any) -> pb.Shortcut:
+        """Says where the local socket is. The RPC keeps the name under which it was released."""
         return self.local_socket
 
     async def Cancel(self, request: pb.CancelRequest, context: Any) -> pb.CancelResponse:

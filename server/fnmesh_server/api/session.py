@@ -48,6 +48,7 @@ class Session:
         takes_chunks: bool,
     ) -> None:
         self.uploads: set[int] = set()  # the tags of the calls that wait for chunks
+        self._wants_heartbeats = False
         self._coordinator = coordinator
         self._admission = admission
         self._leases = leases
@@ -61,6 +62,11 @@ class Session:
     @property
     def owes_answers(self) -> bool:
         return len(self._calls) > len(self.uploads)
+
+    @property
+    def needs_heartbeats(self) -> bool:
+        """Only a client that asks gets them, since one of the first release would take them for answers."""
+        return self._wants_heartbeats and bool(self._calls)
 
     def receive(self, frame: ClientFrame) -> None:
         """Raises an error only for a frame that breaks the protocol. A bad call fails alone."""
@@ -129,6 +135,7 @@ class Session:
         if notice.client_id and self._client is None:
             self._client = notice.client_id
             self._leases.sessions[self._client] += 1
+        self._wants_heartbeats |= notice.wants_heartbeats
         for call_id in notice.settled_call_ids:
             self._coordinator.forget_outcome(CallKey(namespace, call_id))
         for id in notice.dropped_tensors:

@@ -7,7 +7,8 @@ from typing import Any
 
 from fnmesh_protos.errors import Error
 from fnmesh_protos.transport import rpc
-from fnmesh_protos.v1.mesh_pb2 import ClientFrame, ServerFrame
+from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Heartbeat, ServerFrame
+from fnmesh_server import limits
 from fnmesh_server.api.handlers import parse
 from fnmesh_server.api.session import Session
 from fnmesh_server.state.outcomes import Reply
@@ -33,6 +34,7 @@ class CallStream:
         await self._context.send_initial_metadata([rpc.OPENED_HEADER])
         reading = asyncio.create_task(self._read())
         closing = asyncio.create_task(self._closing.wait())
+        beating = asyncio.create_task(self._send_heartbeats())
         for task in (reading, closing):
             task.add_done_callback(lambda _: self._changed.set())
         try:
@@ -46,6 +48,7 @@ class CallStream:
         finally:
             reading.cancel()
             closing.cancel()
+            beating.cancel()
             self._session.close()
 
     async def _write_one(self) -> None:
@@ -64,6 +67,21 @@ class CallStream:
             while len(self._unsent) > _MAX_UNSENT:
                 self._has_room.clear()
                 await self._has_room.wait()
+        if self._session.needs_heartbeats:
+            self._send_heartbeat(Heartbeat(has_read_all=True))
+
+    async def _send_heartbeats(self) -> None:
+        last = None
+        while True:
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+            if self._session.needs_heartbeats and last not in self._unsent:
+                last = self._send_heartbeat(Heartbeat())
+
+    def _send_heartbeat(self, heartbeat: Heartbeat) -> Iterator[ServerFrame]:
+        """Queues a heartbeat, and returns its entry in the queue."""
+        self._unsent.append(entry := iter([ServerFrame(heartbeat=heartbeat)]))
+        self._changed.set()
+        return entry
 
     async def _watch_uploads(self) -> None:
         while self._session.uploads:

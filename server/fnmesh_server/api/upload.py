@@ -1,15 +1,18 @@
 """A Load stream. The client's files are read on demand, so they are never copied to the server's disk."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import grpc
 import numpy as np
 from grpc import StatusCode
 
 from fnmesh_protos.errors import Error, invalid
-from fnmesh_protos.transport import shared_memory
-from fnmesh_protos.v1.mesh_pb2 import LoadEvent, LoadFrame, LoadRequest
+from fnmesh_protos.transport import rpc, shared_memory
+from fnmesh_protos.v1.mesh_pb2 import Heartbeat, LoadEvent, LoadFrame, LoadRequest
+from fnmesh_server import limits
 from fnmesh_server.api.handlers import parse
 from fnmesh_server.tasks import on_thread
 from fnmesh_storage.files import File, Folder
@@ -24,7 +27,7 @@ class LoadStream:
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._writing, self._reading = asyncio.Lock(), asyncio.Lock()
-        self._pulls: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()  # those that end with the stream
         self._closed = self._shares_memory = False
 
     async def request(self) -> LoadRequest:
@@ -32,6 +35,10 @@ class LoadStream:
         if not frame.HasField("request"):
             raise invalid("the first frame of a load must be its request")
         self._shares_memory = shared_memory.is_within_reach(frame.request.probe)
+        if frame.request.wants_heartbeats:
+            # The headers go now, or a heartbeat and a failure could both try to send them.
+            await self._context.send_initial_metadata([rpc.OPENED_HEADER])
+            self._tasks.add(asyncio.create_task(self._send_heartbeats()))
         return frame.request
 
     async def send(self, event: LoadEvent) -> None:
@@ -47,18 +54,24 @@ class LoadStream:
         asyncio.run_coroutine_threadsafe(self._pull(name, offset, buffer), self._loop).result()
 
     def close(self) -> None:
-        """Frees any thread that still waits for the client."""
+        """Stops the heartbeats, and frees any thread that still waits for the client."""
         self._closed = True
-        for pull in self._pulls:
-            pull.cancel()
+        for task in self._tasks:
+            task.cancel()
+
+    async def _send_heartbeats(self) -> None:
+        with contextlib.suppress(grpc.aio.BaseError):  # the client has gone, which ends the load anyway
+            while True:
+                await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+                await self.send(LoadEvent(heartbeat=Heartbeat()))
 
     async def _pull(self, name: str, offset: int, buffer: memoryview) -> None:
         if self._closed:
             raise Error(StatusCode.CANCELLED, "the load has ended")
         task = asyncio.current_task()
         assert task is not None
-        self._pulls.add(task)
-        task.add_done_callback(self._pulls.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         async with self._reading:
             read = LoadEvent.Read(file=name, offset=offset, size=len(buffer), may_share=self._shares_memory)
             await self.send(LoadEvent(read=read))
@@ -76,9 +89,11 @@ class LoadStream:
                 buffer = buffer[len(chunk) :]
 
     async def _receive(self) -> LoadFrame:
-        if not isinstance(raw := await self._context.read(), bytes):
-            raise invalid("the client ended its stream early; keep it open until the model has loaded")
-        return parse(LoadFrame, raw)
+        """Returns the next frame that is not a heartbeat."""
+        while isinstance(raw := await self._context.read(), bytes):
+            if not (frame := parse(LoadFrame, raw)).HasField("heartbeat"):
+                return frame
+        raise invalid("the client ended its stream early; keep it open until the model has loaded")
 
 
 def _copy_shared(reference: bytes, buffer: memoryview) -> None:

@@ -1,0 +1,177 @@
+"""Carries a session over the CallStream RPC, and sends the unanswered calls again if a stream breaks.
+
+One stream normally carries all calls. A reverse proxy may count all its bytes as one request, and cut it off
+at a limit. After such a cut, each stream takes only so many bytes. The client then closes its own side, and
+the calls in progress are still answered. The next stream opens when the coordinator has read all of the last
+one, so the calls keep their order.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import grpc
+
+from fnmesh.steps import Steps
+from fnmesh.transport import proxies, retries
+from fnmesh.transport.connection import Connection
+from fnmesh.transport.session import PendingCall, Session
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Heartbeat, Notice
+
+
+class Channel(Protocol):
+    """What the streams need of a transport."""
+
+    connection: Connection
+
+    def open(self, method: str, request: Any, use: str) -> Any: ...
+
+    def new_outbox(self) -> tuple[Callable[[Any], None], Any]: ...
+
+    def receive(self, stream: Any) -> Any: ...
+
+    def sleep(self, seconds: float) -> Any: ...
+
+    def spawn(self, steps: Steps[None]) -> Callable[[], Any]: ...
+
+
+class _Stream:
+    """The sending side of one RPC."""
+
+    def __init__(self, transport: Channel, is_limited: bool) -> None:
+        self.put, self.frames = transport.new_outbox()
+        self.is_limited = is_limited
+        self.is_closed = False
+        self._bytes = 0
+
+    def make_room(self, call: PendingCall) -> bool:
+        """Counts a call's bytes, or returns False if they are too many. The first call always fits."""
+        is_first, self._bytes = not self._bytes, self._bytes + call.size()
+        return is_first or self._bytes <= proxies.SAFE_STREAM_BYTES
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.put(None)
+
+
+class CallStreams:
+    def __init__(self, transport: Channel, use: str) -> None:
+        self.session = Session(transport.connection, self.wake)
+        self._transport = transport
+        self._use = use
+        self._lock = threading.Lock()
+        self._newest: _Stream | None = None  # None when the next stream may open
+        self._unsent: deque[int] = deque()  # the tags that wait for the next stream
+        self._held: set[int] = set()
+        self._is_limited = False
+        self._failures_to_open = 0  # in a row
+
+    def send(self, call: PendingCall) -> None:
+        with self._lock:
+            self._unsent.append(self.session.add(call))
+            self._flush()
+
+    def wake(self, tag: int) -> None:
+        with self._lock:
+            self._unsent.append(tag)
+            self._flush()
+
+    def hold(self, tensor: int) -> None:
+        """Keeps a stream open until a remote tensor is dropped, as its lease lasts only so long."""
+        self._held.add(tensor)
+        self.wake(0)
+
+    def drop(self, tensor: int) -> None:
+        """Frees a remote tensor. The garbage collector calls this, so it takes no lock."""
+        self.session.dropped.append(tensor)
+        self._held.discard(tensor)
+        if (stream := self._newest) is not None:
+            stream.put(self.session.frames(0))
+
+    def _flush(self) -> None:
+        """Sends as many of the unsent calls as can go now. The caller holds the lock."""
+        while self._unsent:
+            stream = self._newest or self._open()
+            if stream.is_closed:
+                return
+            if (call := self.session.pending.get(self._unsent[0])) is not None:
+                if stream.is_limited and not stream.make_room(call):
+                    stream.close()
+                    return
+                call.stream = stream
+            stream.put(self.session.frames(self._unsent.popleft()))
+
+    def _open(self) -> _Stream:
+        stream = _Stream(self._transport, self._is_limited)
+        notice = Notice(client_id=self._transport.connection.client_id, wants_heartbeats=True)
+        stream.put([ClientFrame(notice=notice)])
+        self._newest = stream
+        self._transport.spawn(self._serve(stream))
+        return stream
+
+    def _serve(self, stream: _Stream) -> Steps[None]:
+        transport, connection = self._transport, self._transport.connection
+        failure, fault, had_opened, answers = None, None, False, None
+        try:
+            answers = transport.open("CallStream", stream.frames, self._use)
+            had_opened = rpc.OPENED_HEADER in tuple((yield answers.initial_metadata()) or ())
+            while (frame := (yield transport.receive(answers))) is not None:
+                if frame.tag:
+                    self.session.receive(frame)
+                else:
+                    self._on_heartbeat(stream, frame.heartbeat)
+        except grpc.RpcError as error:
+            failure = error
+        except Exception as exception:
+            fault = exception
+        finally:
+            with self._lock:
+                was_full = stream.is_closed
+                stream.close()
+            if answers is not None:
+                answers.cancel()
+        tags = [tag for tag, call in list(self.session.pending.items()) if call.stream is stream]
+        if fault is not None and not connection.closed:
+            self.session.fail(tags, fault)
+        self._adjust_limit(failure, had_opened, had_calls=bool(tags))
+        self._send_again(self.session.on_break(tags, failure, had_opened))
+        if not connection.closed and (tags or not was_full):
+            yield transport.sleep(retries.PAUSE_SECONDS)
+        if connection.closed:
+            self.session.on_break(list(self.session.pending), None, had_opened=False)
+        self._replace(stream)
+
+    def _on_heartbeat(self, stream: _Stream, heartbeat: Heartbeat) -> None:
+        if heartbeat.has_read_all:
+            self._replace(stream)
+        elif not stream.is_closed:
+            stream.put([ClientFrame()])  # a proxy times each direction separately
+
+    def _adjust_limit(self, failure: Any, had_opened: bool, had_calls: bool) -> None:
+        is_cut = proxies.is_cut(failure)
+        self._failures_to_open = 0 if had_opened or is_cut else self._failures_to_open + 1
+        if is_cut and had_calls:
+            self._is_limited = True
+        elif self._failures_to_open > 1:  # a proxy also cuts its streams when the coordinator dies
+            self._is_limited = False
+
+    def _send_again(self, tags: list[int]) -> None:
+        with self._lock:
+            self._unsent = deque(sorted({*tags, *self._unsent}))
+            if self._newest is not None:
+                self._flush()
+
+    def _replace(self, stream: _Stream) -> None:
+        """Lets the next stream open, now that no call on this one can be overtaken."""
+        with self._lock:
+            if self._newest is stream:
+                self._newest = None
+            if self._transport.connection.closed and not self.session.pending:
+                return
+            if self._newest is None:
+                self._unsent = deque(filter(None, self._unsent))  # notices alone are not worth a stream
+                if self._unsent or self._held:
+                    self._unsent.append(0)
+            self._flush()
