@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fnmesh import op
+from fnmesh_protos.v1.mesh_pb2 import CheckpointRequest
 from fnmesh_server import limits
 from tests.server.functions import ONE, add, move, move_and_crash, move_through_gate, register
 from tests.server.support import (
@@ -27,8 +28,8 @@ def state(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(state):
-    with Server("--state", state) as server:
+def server(state, tmp_path_factory):
+    with Server("--state", state, "--allow", tmp_path_factory.getbasetemp()) as server:
         yield server
 
 
@@ -95,6 +96,17 @@ def test_everything_survives_the_death_of_a_worker_and_then_of_all(server, mesh,
     assert transfer(2).result() == [7]
     assert transfer(5, call_id="rent").result() == [5]
     assert accounts.read() == (93, 7)
+
+
+def test_a_save_that_is_sent_again_after_a_restart_does_not_run_again(server, mesh, tmp_path):
+    variable = mesh.variable("saved", 1)
+    request = CheckpointRequest(namespace=mesh.namespace, prefix=str(tmp_path / "saved"), call_id="once")
+    mesh.transport.request("Save", request)
+    variable.assign(2)
+    server.restart()
+    mesh.transport.request("Save", request)
+    mesh.restore(request.prefix)
+    assert mesh.variables["saved"].read() == 1
 
 
 def test_a_running_call_outlives_its_worker_and_its_coordinator(server, mesh, accounts, gate):

@@ -71,7 +71,7 @@ class Store:
                 self._states[resource] = state.commit() if isinstance(state, Editable) else state
                 self._sizes[resource] = prepared.sizes[resource]
 
-    def report(self, resource: int, state: Any, whole: Container[int]) -> tuple[Portable, bool]:
+    def journal_value(self, resource: int, state: Any, whole: Container[int]) -> tuple[Portable, bool]:
         """Returns a new state as the journal keeps it, and whether that is only the edits to the committed
         one.
         """

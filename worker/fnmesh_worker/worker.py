@@ -181,7 +181,7 @@ class Worker:
         values, reports, states = [*map(opaque.to_portable, results)], [], {}
         for resource, state, device in writes:
             if order.report:
-                reports.append(self._store.report(resource, state, order.report_whole))
+                reports.append(self._store.journal_value(resource, state, order.report_whole))
             states[resource] = storable(state, device, is_for_xla)
         return values, reports, states
 

@@ -175,7 +175,7 @@ class Core:
 
     def commit_job(self, job: Call, changes: Sequence[Change], reply: Reply, waiter: Waiter) -> None:
         self.begin_commit(job)
-        self._commit(job, changes, reply, bool(changes), self._is_durable and bool(changes), waiter)
+        self._commit(job, changes, reply, wrote=True, is_recorded=self._is_durable, job_waiter=waiter)
 
     def finish_job(self, job: Call, error: Error) -> None:
         """Ends a job whose work has ended. The error is its answer, unless it has committed."""
@@ -246,11 +246,12 @@ class Core:
                 self._ready.append(call)
 
     def recorded(self, call: Call, error: Error | None) -> None:
-        changes, reply, waiter = self._recording.pop(call)
-        if error is None:
-            self._apply(call, changes, reply, waiter)
-        elif waiter is not None:
-            self._actions.append(Respond(waiter, error))
+        changes, reply, job_waiter = self._recording.pop(call)
+        # A job with no other changes, such as a save, has had its effect whether or not that is recorded.
+        if error is None or (job_waiter is not None and all(isinstance(c, KeepOutcome) for c in changes)):
+            self._apply(call, changes, reply, job_waiter)
+        elif job_waiter is not None:
+            self._actions.append(Respond(job_waiter, error))
         else:
             self._abort_attempt(call)
             self._end(call, error)
@@ -388,29 +389,28 @@ class Core:
         reply: Reply,
         wrote: bool,
         is_recorded: bool,
-        waiter: Waiter = None,
+        job_waiter: Waiter = None,
     ) -> None:
         if call.request.key.call_id:
             changes = [*changes, KeepOutcome(call.request.key, reply, wrote)]
-        if is_recorded:
-            self._recording[call] = changes, reply, waiter
+        if is_recorded and changes:
+            self._recording[call] = changes, reply, job_waiter
             self._actions.append(actions.Record(call, changes))
         else:
-            self._apply(call, changes, reply, waiter)
+            self._apply(call, changes, reply, job_waiter)
 
-    def _apply(self, call: Call, changes: Sequence[Change], reply: Reply, waiter: Waiter) -> None:
-        """Runs the second phase, in which the catalog and the workers take the changes of a call that has
-        committed.
-        """
+    def _apply(self, call: Call, changes: Sequence[Change], reply: Reply, job_waiter: Waiter) -> None:
+        """Gives the changes of a committed call to the catalog and the workers. A job goes on afterwards."""
         for change in changes:
             self._catalog.apply(change)
         call.reply = reply
-        if call.attempt is None:
+        if job_waiter is not None:
             removed = {c.entry.identity for c in changes if isinstance(c, SetFunction) and not c.entry.count}
             if removed:
                 self.forget_plans(removed)
-            self._actions.append(Respond(waiter, reply))
+            self._actions.append(Respond(job_waiter, reply))
             return
+        assert call.attempt is not None
         for name, (done, _) in call.attempt.reports.items():
             if done.awaits_commit:
                 self._actions.append(Send(name, Message(commit=call.attempt.number)))

@@ -29,7 +29,7 @@ class Invocation(NamedTuple):
     arguments: Sequence[Argument]
     scope: Scope  # where the graph finds the resources that it names
     strict: bool = False
-    is_checked: bool = True  # whether the arguments are known to fit, and the references need not exist
+    is_checked: bool = True  # False if the arguments come from a client, and must still be checked
     by_shard: bool = False  # whether a reference means one shard, and not its whole variable
     home: str = ""  # the device for new resources, in place of what the graph asks for
     new_variable: VariableInfo | None = None  # the variable that it creates, with one shard at least

@@ -63,7 +63,7 @@ class FunctionRegistry:
         namespace: str,
         work_out: Callable[[Library], tuple[Mapping[str, Entry], Message]],
     ) -> None:
-        async with self._coordinator.reserve({_LibraryLock(namespace): True}):
+        async with self._coordinator.reserve({_LibraryLock(namespace): True}):  # exclusively
             changed, response = await asyncio.to_thread(work_out, self._catalog.namespace(namespace).library)
             # A first call needs these at once, and must not hold up the event loop to find them.
             await asyncio.to_thread(lambda: [entry.mentions for entry in changed.values() if entry.count])
