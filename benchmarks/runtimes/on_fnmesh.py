@@ -11,7 +11,7 @@ import tensorflow as tf
 import fnmesh
 from benchmarks.runtimes import timing, workloads
 from benchmarks.runtimes.data import SMALL
-from fnmesh.tensorflow.naming import library_of
+from fnmesh.tensorflow.traces.naming import library_of
 
 
 def traced(name):

@@ -68,11 +68,15 @@ class Mesh(BaseMesh[Variable, Function, Model, ParallelDevice]):
 
         return MeshFunction(self, function)
 
-    def scope(self, name: str = "") -> "Scope":
-        """Returns a block in which TensorFlow and Keras build their variables on the mesh, and not here."""
+    def scope(self, name: str = "", *, attach: bool | None = None) -> "Scope":
+        """Returns a block in which TensorFlow and Keras build their variables on the mesh, and not here.
+
+        If the mesh has a variable's name already, `attach=True` takes its value, and `attach=False` replaces
+        it. The default attaches, and warns if this process has used the name for another model.
+        """
         from fnmesh.tensorflow import Scope
 
-        return Scope(self, name)
+        return Scope(self, name, attach)
 
 
 def connect(

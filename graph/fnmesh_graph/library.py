@@ -3,11 +3,11 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from fnmesh_graph import definitions, limits, ops, plugins, signatures, table_ops  # noqa: F401 (declares an op)
+from fnmesh_graph import definitions, limits, ops, plugins, signatures, support, table_ops  # noqa: F401 (declares an op)
 from fnmesh_graph.attrs import Attrs
 from fnmesh_graph.definitions import Lookup
 from fnmesh_graph.graph import Origin
@@ -15,7 +15,12 @@ from fnmesh_protos.errors import Error, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, GraphDebugInfo
 
 _LOOKS_LIKE_AN_OP = re.compile(r"[A-Z][A-Za-z0-9>_]*")
+_MOST_LISTED = 20
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's name for a resource that has none
+
+# The ops that have kernels, each with the attributes that must keep their defaults. It is empty before any
+# worker has joined, when nobody knows them. Planning then checks again.
+Kernels: TypeAlias = Mapping[str, Collection[str]]
 
 
 class Mentions(NamedTuple):
@@ -82,7 +87,7 @@ class Library:
     def adding(
         self,
         library: FunctionDefLibrary,
-        has_kernel: Callable[[str], bool],
+        kernels: Kernels,
         debug_info: Mapping[str, GraphDebugInfo] | None = None,
     ) -> dict[str, Entry]:
         """Returns the entries that adding a whole library changes. Any conflict refuses all of it."""
@@ -113,7 +118,7 @@ class Library:
                 raise invalid(f"{link.function_name!r} already has the gradient {known.gradient!r}")
             changed[link.function_name] = replace(known, gradient=link.gradient_func)
         check_definitions(
-            new, lambda name: changed[name].definition if name in changed else self.find(name), has_kernel
+            new, lambda name: changed[name].definition if name in changed else self.find(name), kernels
         )
         return changed
 
@@ -153,25 +158,22 @@ def check_name(kind: str, name: str) -> None:
             )
 
 
-def check_definitions(
-    functions: Iterable[FunctionDef], lookup: Lookup, has_kernel: Callable[[str], bool]
-) -> None:
-    """Refuses a function that is malformed, or that has an op with no kernel."""
-    for definition in check_ops(functions, lookup, has_kernel):
+def check_definitions(functions: Iterable[FunctionDef], lookup: Lookup, kernels: Kernels) -> None:
+    """Refuses a function that is malformed, or that has a node that can never run."""
+    for definition in check_ops(functions, lookup, kernels):
         definitions.read(definition, {}, lookup)
 
 
-def check_ops(
-    functions: Iterable[FunctionDef], lookup: Lookup, has_kernel: Callable[[str], bool]
-) -> list[FunctionDef]:
-    """Names every op that has no kernel in one error. Gives the functions that can be read already."""
+def check_ops(functions: Iterable[FunctionDef], lookup: Lookup, kernels: Kernels) -> list[FunctionDef]:
+    """Names all that can never run in one error, or returns the functions that can be read already."""
 
     def can_run(op: str) -> bool:
         if signatures.is_op(op):
-            return op in ops.LOWERED or op in plugins.EXPANSIONS or has_kernel(op)
+            return op in ops.LOWERED or op in plugins.EXPANSIONS or op in kernels or not kernels
         return _exists(op, lookup)
 
     unsupported: dict[str, str] = {}
+    refused: dict[str, Error] = {}  # the first node with each message
     complete = []
     for definition in functions:
         is_generic = bool(definition.signature.attr)
@@ -183,10 +185,15 @@ def check_ops(
             # A callee may be registered after its caller, but a name like an op's is taken for one.
             if signatures.is_op(node.op) or _LOOKS_LIKE_AN_OP.fullmatch(node.op):
                 unsupported.setdefault(node.op, f"{node.name} in {definition.signature.name}")
+        for error in support.refusals(definition, kernels):
+            refused.setdefault(error.message, error)
         if not blocked and not is_generic:
             complete.append(definition)
-    if unsupported:
-        raise no_kernels(unsupported)
+    if errors := [*([no_kernels(unsupported)] if unsupported else []), *refused.values()]:
+        first, *others = errors
+        for other in others[:_MOST_LISTED]:
+            first.message += f"\nAlso, at node {other.node} in {other.function}: {other.message}"
+        raise first
     return complete
 
 

@@ -34,7 +34,7 @@ class TensorFlowMesh:
 
     def register(self, library, debug_info):
         self.registrations += 1
-        self.library.apply(self.library.adding(library, lambda op: True))
+        self.library.apply(self.library.adding(library, {}))
         unplaced = FunctionDefLibrary(function=library.function)
         for function in unplaced.function:
             for node in function.node_def:

@@ -25,3 +25,5 @@ def test_inside_namespaces(name, tmp_path):
     ]
     done = isolation.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert done.returncode == 0, done.stdout
+    if " passed" not in done.stdout.splitlines()[-1]:
+        pytest.skip(f"every test of {name} skipped")

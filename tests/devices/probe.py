@@ -36,14 +36,14 @@ def define_kernels():
 
     np.asarray, np.array = watched(np.asarray), watched(np.array)
 
-    def report_unwatched(*args, report=Store.report):
+    def report_unwatched(*args, report=Store.journal_value):
         """The journal has to see what was written."""
         before = len(fetched)
         reported = report(*args)
         del fetched[before:]
         return reported
 
-    Store.report = report_unwatched
+    Store.journal_value = report_unwatched
 
     def locate(array):
         if not isinstance(array, jax.Array):

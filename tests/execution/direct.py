@@ -12,14 +12,16 @@ from fnmesh_graph.passes.resources import resolve
 from fnmesh_graph.passes.varying import has_open_shapes, mark_varying
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+from fnmesh_worker import denormals
 from fnmesh_worker.devices import DEVICE, Device
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.onnx_piece import OnnxPiece
 from fnmesh_worker.execution.program import Program
-from fnmesh_worker.execution.routine import CONTROL, Control, Routine
+from fnmesh_worker.execution.routine import CONTROL, Control, Routine, on_host
 from fnmesh_worker.execution.xla.padding import with_padding
 from fnmesh_worker.execution.xla.piece import XlaPiece
 from fnmesh_worker.kernels import load_all
+from fnmesh_worker.kernels.random import sequences
 from fnmesh_worker.kernels.registry import KERNELS, shape_rule
 from tests.traced import assert_close, library_of
 
@@ -35,7 +37,7 @@ class Direct:
     """A function whose variables, if it has any, keep the values that they had when it was traced."""
 
     def __init__(self, function, *specs, budgeted=False, engine=None, on_gpu=False):
-        """`engine` may be "xla", which takes all shapes for fixed ones, or "onnx".
+        """`engine` may be "xla", which takes all shapes for fixed ones, "onnx" or "numpy".
 
         With `on_gpu`, the engines are chosen and batches padded as for a GPU, although the CPU computes.
         """
@@ -54,15 +56,16 @@ class Direct:
         variation = Variation.ARGUMENTS if has_open_shapes(resolved.graph.args) else Variation.NONE
         variation = Variation.ARGUMENTS if engine == "onnx" else variation
         graph = resolved.graph if engine == "xla" else mark_varying(resolved.graph, RULES, variation)
+        sequences.attach(graph)
         self._device = Device(is_gpu=on_gpu)
-        self._program = Program(graph, budgeted=budgeted)
+        self._program = Routine(graph, on_host) if engine == "numpy" else Program(graph, budgeted=budgeted)
         self._run = with_padding(graph, self._device, self._program) if on_gpu else self._program
 
     def __call__(self, *args, control=None):
         CONTROL.set(control or Control())
         token = DEVICE.set(self._device)
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), denormals.flushed():
                 results = self._run([*(_array(tf.constant(arg)) for arg in args), *self._captured])
         finally:
             DEVICE.reset(token)

@@ -173,6 +173,7 @@ def test_stateful_random_numbers_differ_between_steps_nodes_and_calls(in_branch)
             items = items.write(i, tf.stack([*pair(), *inner]))
         return items.stack()
 
+    tf.random.set_seed(None)
     direct = Direct(draw, STEPS, engine="xla")
     numbers = np.concatenate([*direct(100), *direct(100)])
     assert direct.loops == [True]

@@ -1,7 +1,7 @@
-"""Concurrent transfers, while processes are killed and frozen and connections are cut.
+"""Concurrent transfers, while processes are killed and frozen, connections are cut and the disk fills up.
 
-By default each quick kind of fault strikes once. FNMESH_FAULTS=100 makes that many, of every kind, and
-FNMESH_FAULT_SEED chooses another order.
+By default each quick kind of fault strikes once. FNMESH_FAULTS=100 makes that many, of which the first 12
+are one of each kind, and FNMESH_FAULT_SEED chooses another order.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,11 +22,13 @@ import fnmesh
 from fnmesh import op
 from tests.faults.proxy import Proxy
 from tests.server.functions import ONE, register
+from tests.server.small_disk import run_on_small_disk
 from tests.server.support import FIRST, PLUGIN, SECOND, Command, Server, await_workers, eventually, free_port
 
 FAULTS = int(os.environ.get("FNMESH_FAULTS", "0"))
 SEED = int(os.environ.get("FNMESH_FAULT_SEED", "0"))
 CLIENTS = 4
+REFUSALS = ("was tried 3 times, and had no effect", "nothing was changed, so free some space")
 MAX_CALLS = 2000 * (FAULTS or 10)
 
 
@@ -46,20 +49,13 @@ def total(a, b):
 class Faults:
     """The coordinator starts the first worker. The second joins, and the first reaches it by a proxy."""
 
-    QUICK = (
-        "cut_clients",
-        "cut_peers",
-        "kill_own_worker",
-        "kill_joined_worker",
-        "kill_coordinator",
-        "pause_worker",
-        "pause_coordinator",
-    )
+    WITHOUT_RESTART = ("cut_clients", "cut_peers", "pause_worker", "pause_coordinator", "fill_disk")
+    QUICK = (*WITHOUT_RESTART, "kill_own_worker", "kill_joined_worker", "kill_coordinator")
     SLOW = ("freeze_own_worker", "freeze_joined_worker", "kill_all", "kill_coordinator_during_recovery")
 
-    def __init__(self, stack, state, rng):
-        self._rng = rng
-        self._server = stack.enter_context(Server("--state", state, workers=1))
+    def __init__(self, stack, disk, rng):
+        self._rng, self._ballast = rng, Path(disk, "ballast")
+        self._server = stack.enter_context(Server("--state", Path(disk, "state"), workers=1))
         port = free_port()
         self.clients = stack.enter_context(Proxy(self._server.port))
         self._peers = stack.enter_context(Proxy(port))
@@ -77,6 +73,15 @@ class Faults:
 
     def cut_peers(self):
         self._cut_repeatedly(self._peers)
+
+    def fill_disk(self):
+        """It goes on taking whatever room the coordinator frees, its reserve included."""
+        end = time.monotonic() + self._rng.uniform(0.3, 1)
+        with self._ballast.open("wb", buffering=0) as ballast:
+            while time.monotonic() < end:
+                with contextlib.suppress(OSError):
+                    ballast.write(bytes(1 << 20))
+        self._ballast.unlink()
 
     def kill_own_worker(self):
         await_workers(self.mesh, 2, replacing=self._server.signal_worker(self.mesh, 0))
@@ -147,7 +152,7 @@ class Load:
             self.acknowledged[id] = int(mesh.call(self._transfer, *self.variables, [id])[0])
             assert id % 4 or mesh.call(self._total, *self.variables[:2]) == [0]
         except fnmesh.Error as error:
-            if "was tried 3 times, and had no effect" not in error.message:
+            if not any(text in error.message for text in REFUSALS):
                 raise
             if id not in self.acknowledged:
                 self.without_effect.append(id)
@@ -161,11 +166,16 @@ class Load:
 
 @pytest.mark.timeout(300 + 60 * FAULTS)
 def test_every_acknowledged_call_is_applied_exactly_once(tmp_path):
+    run_on_small_disk(transfer_under_faults, tmp_path, 32 + FAULTS // 4)
+
+
+def transfer_under_faults(disk):
     rng = random.Random(SEED)
-    kinds = list(itertools.islice(itertools.cycle(Faults.QUICK + Faults.SLOW), FAULTS or len(Faults.QUICK)))
+    mixture = Faults.QUICK + Faults.SLOW + Faults.WITHOUT_RESTART * 4
+    kinds = list(itertools.islice(itertools.cycle(mixture), FAULTS or len(Faults.QUICK)))
     rng.shuffle(kinds)
     with ThreadPoolExecutor(CLIENTS) as threads, contextlib.ExitStack() as stack:
-        faults = Faults(stack, tmp_path, rng)
+        faults = Faults(stack, disk, rng)
         load = Load(faults.mesh)
         stack.callback(load.stopping.set)
         clients = [threads.submit(load.run, faults.clients.address) for _ in range(CLIENTS)]

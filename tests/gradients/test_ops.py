@@ -1,8 +1,11 @@
-"""Checks both modes of every op that TensorFlow can differentiate, on a case from the kernels' own tables."""
+"""Checks both modes of every op that TensorFlow can differentiate, on cases from the kernels' own tables.
 
-import importlib
+By default each op takes its first two usable cases, and FNMESH_LONG_TESTS=1 takes them all.
+"""
+
 import inspect
-import pkgutil
+import itertools
+import os
 
 import numpy as np
 import pytest
@@ -14,7 +17,6 @@ from fnmesh_graph.gradients.body import Body
 from fnmesh_graph.graph import Node
 from fnmesh_protos.errors import Error
 from fnmesh_worker.execution.routine import CONTROL, Control, Routine, on_host
-from tests import kernels
 from tests.kernels import oracle
 
 SMOOTH = (np.float32, np.float64, np.complex64, np.complex128)
@@ -50,6 +52,8 @@ FIRST_OUTPUT_ONLY = {
     "SoftmaxCrossEntropyWithLogits",
     "CTCLoss",
 }
+# TensorFlow has a gradient function for these, and it gives nothing.
+WITHOUT_GRADIENT = set()
 # Their gradient ops run on the host and have no gradient themselves.
 REVERSE_ONLY = {"FractionalMaxPool", "FractionalAvgPool", "SparseFillEmptyRows", "SparseAdd"}
 
@@ -71,8 +75,8 @@ EXTRA_CASES = [
 
 def cases_by_op():
     found = {case.op: [case] for case in EXTRA_CASES}
-    for module in pkgutil.iter_modules(kernels.__path__, "tests.kernels."):
-        for case in getattr(importlib.import_module(module.name), "CASES", ()):
+    for module in oracle.family_modules():
+        for case in getattr(module, "CASES", ()):
             if not isinstance(case, oracle.Case) or case.view or not has_gradient_in_tensorflow(case.op):
                 continue
             inputs = oracle._flat(case.inputs)
@@ -147,13 +151,23 @@ def inner(xs, ys):
 
 @pytest.mark.parametrize("op", CASES)
 def test_gradient_matches_tensorflow(op):
-    for case in CASES[op]:
-        if answer := tensorflow_gradients(case):
-            break
-    else:
-        pytest.skip("TensorFlow gives no gradient for any case")
-    seeds, wanted = answer
-    inputs = oracle._flat(case.inputs)
+    usable = ((case, *answer) for case in CASES[op] if (answer := tensorflow_gradients(case)))
+    chosen = list(itertools.islice(usable, None if os.environ.get("FNMESH_LONG_TESTS") else 2))
+    assert bool(chosen) != (op in WITHOUT_GRADIENT)
+    for case, seeds, wanted in chosen:
+        try:
+            check(case, seeds, wanted)
+        except BaseException as failure:
+            failure.add_note(f"for {case.inputs} {case.attrs}")
+            raise
+
+
+def test_the_tables_of_the_kernels_are_found():
+    assert len(CASES) > 250
+
+
+def check(case, seeds, wanted):
+    op, inputs = case.op, oracle._flat(case.inputs)
     if op in REFUSED:
         with pytest.raises(Error, match="has no gradient"):
             run_derived(case, gradients.vjp, [*inputs, *seeds])

@@ -143,8 +143,6 @@ def test_a_model_that_its_first_call_builds_is_built_on_the_mesh(mesh):
     np.testing.assert_allclose(scores, rows @ model.heads["a/b"].kernel.numpy() * 2, atol=1e-6)
     # What no scope tracks stays an ordinary variable.
     other.scale.assign(tf.zeros([2000]))
-    np.testing.assert_array_equal(predict(np.arange(3)), scores)
-    predict.push()
     assert not predict(np.arange(3)).numpy().any()
 
 

@@ -11,9 +11,11 @@ inputs.
 
 import dataclasses
 import functools
+import importlib
 import inspect
 import itertools
 import zlib
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,6 +29,7 @@ from fnmesh_graph import signatures
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
+from fnmesh_worker import denormals
 from fnmesh_worker.execution.lowering.boundary import TensorOutline
 from fnmesh_worker.execution.lowering.sessions import BoundSession, Lowered
 from fnmesh_worker.execution.routine import CONTROL, Control
@@ -186,17 +189,20 @@ def _dtype(value):
 
 
 def _run_on_host(kernel, inputs):
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), denormals.flushed():
         return kernel(np, list(inputs))
 
 
-def _run_compiled(kernel, inputs):
+def _run_compiled(kernel, inputs, built=None):
+    """`built` keeps the code, for later inputs that differ only in values that decide no shape."""
+
     def traced(dynamic, entropy):
         with checks.tracing(entropy) as trace:
             return kernel(jnp, [dynamic.get(i, value) for i, value in enumerate(inputs)]), trace.passed()
 
     dynamic = {i: value for i, value in enumerate(inputs) if i not in kernel.static}
-    outputs, passed = jax.jit(traced)(dynamic, checks.new_entropy())
+    compiled = jax.jit(traced) if built is None else built.setdefault("xla", jax.jit(traced))
+    outputs, passed = compiled(dynamic, checks.new_entropy())
     if passed:
         return outputs
     _run_on_host(kernel, inputs)
@@ -231,7 +237,8 @@ def _run_form(node, inputs, open_sizes, known_statics):
     except runtime.RunError as error:
         raise ValueError(error) from None  # which is right only if TensorFlow refuses the case too
     try:
-        return session(inputs)
+        with denormals.flushed():
+            return session(inputs)
     except runtime.RunError:
         raise NotCoveredError from None
 
@@ -318,6 +325,11 @@ def check(case):
             for ours, theirs in zip(view(got), view(want), strict=True):
                 assert_same(ours, theirs, case.tolerance)
     return answers > len(backends)
+
+
+def family_modules():
+    paths = sorted(Path(__file__).parent.glob("*/test_*.py"))
+    return [importlib.import_module(f"tests.kernels.{path.parent.name}.{path.stem}") for path in paths]
 
 
 def against_tensorflow(cases):

@@ -23,7 +23,7 @@ FIRST, SECOND = "/task:0", "/task:1"
 # For what must happen, however busy the machine is.
 PATIENCE = 90
 
-long_test = pytest.mark.skipif(not os.environ.get("FNMESH_LONG_TESTS"), reason="set FNMESH_LONG_TESTS=1")
+long_test = pytest.mark.long
 
 
 def eventually(condition, seconds=PATIENCE):

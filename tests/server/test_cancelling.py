@@ -13,8 +13,8 @@ from fnmesh import op
 from tests.server.functions import ONE, add, move, move_through_gate, register, spin_on_each, spin_together
 from tests.server.support import FIRST, PATIENCE, SECOND, environment, eventually, long_test, refused
 
-# The promise is a second, on a machine that has time for the workers.
-STOP_SECONDS = 10
+# The promise is a second. It is counted in a worker's processor time, which a busy machine does not stretch.
+STOP_SECONDS = 1
 CLIENT = """
 import sys, fnmesh
 mesh = fnmesh.connect(sys.argv[1], namespace=sys.argv[2])
@@ -40,13 +40,17 @@ def await_spinning(server):
 
 
 def await_rest(server):
+    """Asserts that the workers stop within the promised time from now."""
+
     def is_resting():
         before = cpu_seconds(workers)
         time.sleep(0.5)
         return (cpu_seconds(workers) - before).max() < 0.015
 
     workers = server.workers()
-    eventually(is_resting, STOP_SECONDS)
+    start = cpu_seconds(workers)
+    eventually(is_resting)
+    assert (cpu_seconds(workers) - start).max() < STOP_SECONDS
 
 
 @endless
@@ -87,10 +91,11 @@ def test_ctrl_c_or_a_vanished_client_stops_its_call(server, mesh, accounts, endi
             client.send_signal(ending)
             if ending == signal.SIGINT:
                 assert client.stdout.readline() == b"interrupted\n"
-            # A frozen client closes nothing, so only unanswered pings give it away.
-            assert accounts.a.read(timeout=STOP_SECONDS + 15 * (ending == signal.SIGSTOP)) == 100
+            if ending == signal.SIGSTOP:
+                # A frozen client closes nothing, so only unanswered pings give it away.
+                assert accounts.a.read(timeout=25) == 100
             await_rest(server)
-            assert accounts.b.read() == 0
+            assert accounts.read() == (100, 0)
         finally:
             client.kill()
 
@@ -113,12 +118,16 @@ def test_calls_that_expire_or_are_cancelled_in_the_queue_never_start(accounts, g
 def test_cancel_says_truly_whether_the_call_had_an_effect(accounts):
     transfer = accounts.bind(move, ONE)
     assert transfer(0).result() == [0]
-    applied = 0
-    for step in range(100):
+    applied, cancelled, delay = 0, 0, 1e-4
+    while min(applied, cancelled) < 30:
+        assert applied + cancelled < 2000, "one side always wins the race"
         call = transfer(1)
-        time.sleep(step % 10 / 2000)
-        if not call.cancel():
-            applied += 1
+        time.sleep(delay)
+        # The delay homes in on the moment of the commit.
+        if call.cancel():
+            cancelled, delay = cancelled + 1, delay * 1.3
+        else:
+            applied, delay = applied + 1, max(delay / 1.3, 1e-6)
             assert call.result(PATIENCE) == [applied]
     assert accounts.read() == (100 - applied, applied)
 
@@ -136,7 +145,7 @@ def test_a_call_with_the_id_of_another_joins_it_and_then_gets_its_outcome(accoun
 def test_a_long_compile_does_not_stall_other_calls(mesh, accounts):
     def deep(x):
         with fnmesh.device(FIRST):
-            for step in range(150):
+            for step in range(400):
                 x = op.Tanh(x @ x + float(step))
         return x
 
@@ -148,4 +157,4 @@ def test_a_long_compile_does_not_stall_other_calls(mesh, accounts):
         assert accounts.a.read() == 100
         longest_wait, last = max(longest_wait, time.monotonic() - last), time.monotonic()
     np.testing.assert_allclose(compiling.result(0)[0], 1, rtol=1e-5)
-    assert longest_wait < max(1, (last - began) / 2)
+    assert longest_wait < (last - began) / 3

@@ -94,6 +94,14 @@ def test_a_full_queue_refuses_calls_until_it_drains(server, mesh, accounts, gate
     assert eventually(has_drained) == (100, 0)
 
 
+def test_a_client_can_fill_a_worker_again_and_again():
+    with fnmesh.local(workers=1, memory=256 * MIB) as mesh:
+        for size in (200, 245, 100, 245):
+            variable = mesh.variable("large", np.ones(size * MIB, np.uint8))
+            assert variable.read().size == size * MIB
+            variable.delete()
+
+
 def test_memory_bounds_a_worker_and_deleting_gives_it_back(mesh, accounts):
     def grow(a, b, size):
         a.assign_sub(ONE)

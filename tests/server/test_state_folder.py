@@ -2,20 +2,15 @@
 
 import contextlib
 import json
-import shutil
 import sqlite3
 import struct
-import subprocess
-import sys
 
 import google_crc32c
 import numpy as np
-import pytest
 
 import fnmesh
-from tests.server.support import PATIENCE, environment, refused
-
-SMALL_DISK = 'mount -t tmpfs -o size=16m none "$0" && exec "$@"'
+from tests.server.small_disk import run_on_small_disk
+from tests.server.support import refused
 
 
 def field(number, value):
@@ -126,13 +121,4 @@ def fill_the_disk(folder):
 
 
 def test_a_full_disk_fails_the_call_and_loses_nothing(tmp_path):
-    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", SMALL_DISK, tmp_path]
-    if (
-        not shutil.which("unshare")
-        or subprocess.run([*on_small_disk, "true"], capture_output=True).returncode
-    ):
-        pytest.skip("this machine gives no mount namespace")
-    script = f"from tests.server.test_state_folder import fill_the_disk; fill_the_disk({str(tmp_path)!r})"
-    subprocess.run(
-        [*on_small_disk, sys.executable, "-c", script], env=environment(), check=True, timeout=3 * PATIENCE
-    )
+    run_on_small_disk(fill_the_disk, tmp_path, 16)

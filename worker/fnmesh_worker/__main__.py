@@ -11,6 +11,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports would print a traceback
 
 from fnmesh_protos.settings import WorkerSettings
+from fnmesh_worker import denormals
 from fnmesh_worker.process import main
 
-main(WorkerSettings.from_json(sys.argv[1]))
+with denormals.flushed():
+    main(WorkerSettings.from_json(sys.argv[1]))

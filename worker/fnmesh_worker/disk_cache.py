@@ -17,6 +17,7 @@ from pathlib import Path
 
 import jax
 
+from fnmesh_protos import machine
 from fnmesh_worker import jax_internals
 
 log = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ def describe_machine() -> str:
     """
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     facts = sorted({line for line in lines if line.startswith(_CPU_FACTS)})
-    return "\n".join([platform.machine(), str(len(os.sched_getaffinity(0))), *facts])
+    return "\n".join([platform.machine(), str(machine.cores()), *facts])
 
 
 def _default_folder() -> Path:

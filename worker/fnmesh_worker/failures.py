@@ -4,6 +4,7 @@ import jax
 from grpc import StatusCode
 
 from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_worker.memory.budget import CLAIM
 
 # What the array libraries raise for operands of the wrong shape or value.
 _BAD_OPERANDS = (ValueError, TypeError, IndexError, ArithmeticError)
@@ -12,6 +13,8 @@ _BAD_OPERANDS = (ValueError, TypeError, IndexError, ArithmeticError)
 def as_error(exception: Exception, op: str = "") -> Error:
     if isinstance(exception, Error):
         return exception
+    if isinstance(exception, MemoryError) and (claim := CLAIM.get()) and claim.refusal:
+        return claim.refusal
     text = f"{op}: {exception}" if op else str(exception)
     if _is_out_of_memory(exception):
         return exhausted(f"out of memory: {text}")

@@ -12,7 +12,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from fnmesh_graph import definitions, ops, plugins, signatures
+from fnmesh_graph import definitions, ops, plugins, signatures, support
 from fnmesh_protos import model_files
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary, NodeDef
@@ -22,7 +22,7 @@ from fnmesh_storage import model_functions
 from fnmesh_storage.files import Access
 from fnmesh_storage.saved_model import OBJECT_GRAPH_KEY, SavedModel, open_saved_model
 from fnmesh_worker import kernels
-from fnmesh_worker.kernels.registry import KERNELS, BoundKernel
+from fnmesh_worker.kernels.registry import KERNELS, fixed_attrs
 
 
 def supported_ops() -> dict[str, str]:
@@ -35,29 +35,33 @@ def supported_ops() -> dict[str, str]:
 
 def missing(library: FunctionDefLibrary) -> Iterator[dict[str, str]]:
     functions = {definition.signature.name for definition in library.function}
+    fixed = {op: fixed_attrs(op) for op in KERNELS}
     for definition in library.function:
         name = definition.signature.name
         try:
             nodes = definitions.live_nodes(definition)
+            refused = {error.node: error.message for error in support.refusals(definition, fixed)}
         except Error as error:
             nodes = []
             yield {"function": name, "node": error.node or "", "problem": error.message}
         for node in nodes:
             yield from (
                 {"function": name, "node": node.name, "problem": problem}
-                for problem in _problems(node, functions)
+                for problem in _problems(node, functions, refused)
             )
 
 
-def _problems(node: NodeDef, functions: set[str]) -> Iterator[str]:
+def _problems(node: NodeDef, functions: set[str], refused: dict[str | None, str]) -> Iterator[str]:
     yield from (f"op or function {callee}" for callee in definitions.callees(node) if callee not in functions)
     if not signatures.is_op(node.op) or node.op in ops.LOWERED or node.op in plugins.EXPANSIONS:
         return
     if node.op not in KERNELS:
         yield f"op {node.op}"
+    elif node.name in refused:
+        yield refused[node.name]
     elif not any(value.HasField("placeholder") for value in node.attr.values()):
         try:
-            BoundKernel(node.op, signatures.resolve_attrs(signatures.signature(node.op), node.attr))
+            signatures.resolve_attrs(signatures.signature(node.op), node.attr)
         except Error as error:
             yield error.message
 

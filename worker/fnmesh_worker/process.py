@@ -25,7 +25,7 @@ from fnmesh_protos.tuning import tune_process
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1.link_pb2 import Join, Kernel, Message
 from fnmesh_worker import devices, disk_cache, kernels
-from fnmesh_worker.kernels.registry import KERNELS, shape_rule
+from fnmesh_worker.kernels.registry import KERNELS, fixed_attrs, shape_rule
 from fnmesh_worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ async def _serve(
     security = Security(secret, *contexts)
     worker = Worker(security, coordinator.rpartition(":")[0].strip("[]"), settings.memory)
     try:
-        uplink = await link.dial(coordinator, worker, security)
+        uplink = await link.dial(coordinator, worker, security, worker.has_room)
     except OSError as error:
         problem = (
             f"cannot reach the coordinator's link at {coordinator}: {str(error) or 'no answer'}; "
@@ -106,7 +106,7 @@ async def _serve(
         os.execv(sys.executable, settings.command())
     listen = settings.listen or link.join_address(uplink.local_host, 0)
     try:
-        _, address = await link.listen(listen, worker.peers, security)
+        _, address = await link.listen(listen, worker.peers, security, worker.has_room)
     except OSError as error:
         raise failed_precondition(
             f"cannot listen for other workers at {listen}: {error}; choose another --listen"
@@ -121,7 +121,8 @@ async def _serve(
         memory_limit=settings.memory,
         plugins=settings.plugins,
         kernels=[
-            Kernel(op=op, writes=kernel.writes, **shape_rule(op)._asdict()) for op, kernel in KERNELS.items()
+            Kernel(op=op, writes=kernel.writes, fixed_attrs=fixed_attrs(op), **shape_rule(op)._asdict())
+            for op, kernel in KERNELS.items()
         ],
     )
     uplink.send(Message(join=join))

@@ -35,7 +35,7 @@ class Store:
         self._limit = limit
         self._states: dict[int, Any] = {}
         self._sizes: dict[int, int] = {}
-        self._used = 0  # committed or set aside
+        self.used = 0  # committed or set aside
 
     def get(self, resource: int) -> Any:
         return self._states.get(resource, MISSING)
@@ -49,22 +49,22 @@ class Store:
         """Sets memory aside for states that are `storable`."""
         sizes = {resource: opaque.size_of(state) for resource, state in states.items()}
         growth = max(0, sum(size - self._sizes.get(resource, 0) for resource, size in sizes.items()))
-        free = max(0, self._limit - self._used)
+        free = max(0, self._limit - self.used)
         if self._limit and growth > free:
             raise exhausted(
                 f"the write needs {growth:,} more bytes, and {free:,} of the worker's "
                 f"{self._limit:,} are free; delete variables, use another worker, or raise --memory"
             )
-        self._used += growth
+        self.used += growth
         return Prepared(states, sizes, growth)
 
     def abort(self, prepared: Prepared) -> None:
-        self._used -= prepared.growth
+        self.used -= prepared.growth
 
     def commit(self, prepared: Prepared) -> None:
-        self._used -= prepared.growth
+        self.used -= prepared.growth
         for resource, state in prepared.states.items():
-            self._used += prepared.sizes[resource] - self._sizes.pop(resource, 0)
+            self.used += prepared.sizes[resource] - self._sizes.pop(resource, 0)
             if state is MISSING:
                 self._states.pop(resource, None)
             else:
@@ -84,7 +84,7 @@ class Store:
         return opaque.to_portable(state), False
 
     def restore(self, resource: int, value: Portable, is_edits: bool) -> None:
-        """Takes back what `report` gave. What was once committed is not subject to the limit.
+        """Takes back what `journal_value` gave. What was once committed is not subject to the limit.
 
         The state stays on the host until a call says which device it belongs to.
         """

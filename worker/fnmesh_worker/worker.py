@@ -3,11 +3,12 @@
 import asyncio
 import functools
 import gc
-import os
 import time
 from typing import Any, TypeAlias
 
-from fnmesh_protos import buffers
+import numpy as np
+
+from fnmesh_protos import buffers, dtypes
 from fnmesh_protos.errors import Error
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.transport.link import Link, Security
@@ -16,6 +17,7 @@ from fnmesh_protos.values import Portable
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import Device
 from fnmesh_worker.failures import as_error
+from fnmesh_worker.memory.budget import Budget, reserve
 from fnmesh_worker.plans.attempt import Attempt, PeerLostError, peer_lost, when_sent
 from fnmesh_worker.plans.peers import Peers
 from fnmesh_worker.plans.worker_plan import WorkerPlan
@@ -28,6 +30,7 @@ from fnmesh_worker.values.opaque import variable_value
 _HEARTBEAT_SECONDS = 1
 # If a peer has died, the coordinator should learn it first hand, and so give the better error.
 _PEER_GRACE_SECONDS = 0.5
+_QUICK_PACK_BYTES = 4 << 20
 
 
 # A resource, its new state and its device.
@@ -45,8 +48,8 @@ class Worker:
         )
         # Ends with None when the link closes, or with the coordinator's refusal.
         self.ended: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
-        self._store = Store(memory_limit)
-        self._working_limit = memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self._budget = Budget(memory_limit)
+        self._store = Store(self._budget.limit if self._budget.is_bounded else 0)
         self._plans: dict[int, asyncio.Future[WorkerPlan]] = {}
         self._attempts: dict[int, Attempt] = {}
         # Messages may overtake each other, so some arrive for attempts that are over.
@@ -71,6 +74,12 @@ class Worker:
             gc.collect()
             self._holds_garbage = False
         buffers.release_freed_memory()
+        if not self._attempts:
+            self._budget.note_idle(self._store.used)
+
+    def has_room(self, size: int) -> bool:
+        """Returns whether a link may allocate so much. Variables are reloaded before any plan comes."""
+        return not self._plans or self._budget.has_room(size)
 
     def on_message(self, link: Link, message: Message, values: list[Portable]) -> None:
         self._link = link
@@ -116,7 +125,7 @@ class Worker:
         if number < self._oldest or number in self._over:
             return None
         if number not in self._attempts:
-            self._attempts[number] = Attempt(number, self.name, self.peers, self._working_limit)
+            self._attempts[number] = Attempt(number, self.name, self.peers, self._budget)
         return self._attempts[number]
 
     def _on_transfer(self, transfer: Transfer, values: list[Portable]) -> None:
@@ -145,7 +154,7 @@ class Worker:
         try:
             worker_plan = plan.result() if plan.done() else await asyncio.shield(plan)
             if order.only_prepare:
-                await on_thread(
+                await attempt.compute(
                     worker_plan.prepare, [*map(self._store.get, order.resources)], attempt.control
                 )
                 return self._finish(attempt, ([], [], {}), time.perf_counter())
@@ -157,14 +166,14 @@ class Worker:
                     )
             results, new_states = await worker_plan(inputs, attempt)
             writes: list[_Write] = []
-            is_slow = worker_plan.uses_gpu
+            is_slow = worker_plan.uses_gpu or sum(map(_bytes_to_pack, results)) > _QUICK_PACK_BYTES
             for (position, device), state in zip(worker_plan.written, new_states):
                 if state is not inputs[len(tensors) + position]:
                     writes.append((order.resources[position], state, device))
                     is_slow = is_slow or is_slow_to_store(state, worker_plan.is_for_xla)
             began = time.perf_counter()
             if is_slow:
-                packed = await on_thread(self._pack, order, results, writes, worker_plan.is_for_xla)
+                packed = await attempt.compute(self._pack, order, results, writes, worker_plan.is_for_xla)
             else:
                 packed = self._pack(order, results, writes, worker_plan.is_for_xla)
             self._finish(attempt, packed, began)
@@ -178,7 +187,7 @@ class Worker:
 
     def _pack(self, order: Run, results: list[Any], writes: list[_Write], is_for_xla: bool) -> _Packed:
         """Makes every copy that the report and the commit need. Any thread may do it."""
-        values, reports, states = [*map(opaque.to_portable, results)], [], {}
+        values, reports, states = [*map(_packed, results)], [], {}
         for resource, state, device in writes:
             if order.report:
                 reports.append(self._store.journal_value(resource, state, order.report_whole))
@@ -248,3 +257,18 @@ class Worker:
         for number in [number for number in self._attempts if number < oldest]:
             self._abort(number)
         self._over = {number for number in self._over if number >= oldest}
+
+
+def _bytes_to_pack(result: Any) -> int:
+    """Returns the new memory that sending a result takes, which is much for a broadcast one."""
+    if type(result) is not np.ndarray or (result.flags.c_contiguous and result.dtype != dtypes.STRING):
+        return 0
+    return result.nbytes if result.nbytes > _QUICK_PACK_BYTES else opaque.size_of(result)
+
+
+def _packed(result: Any) -> Portable:
+    if _bytes_to_pack(result) > _QUICK_PACK_BYTES:
+        result = np.ascontiguousarray(result).reshape(result.shape)
+        if result.dtype == dtypes.STRING:
+            reserve(opaque.size_of(result))
+    return opaque.to_portable(result)

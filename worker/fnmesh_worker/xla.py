@@ -4,6 +4,8 @@ import os
 
 import jax
 
+from fnmesh_protos import machine
+
 _FLAGS = {
     # YNNPACK shares out a convolution by blocks of 64 output channels, and leaves cores idle. Eigen does not.
     "--xla_cpu_experimental_ynn_fusion_type": "-individual_convolution",
@@ -14,6 +16,8 @@ _given = os.environ.get("XLA_FLAGS", "")
 os.environ["XLA_FLAGS"] = " ".join(
     [*(f"{flag}={value}" for flag, value in _FLAGS.items() if flag not in _given), _given]
 )
+# XLA would start a thread for each of the machine's cores, whatever the cgroup allows.
+os.environ.setdefault("PJRT_NPROC", str(machine.cores()))
 
 jax.config.update("jax_enable_x64", True)
 # Stages already run off the event loop, so a hand-off to another thread would only add delay.

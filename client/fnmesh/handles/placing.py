@@ -1,6 +1,8 @@
 """Creates the variables of a model together, on the workers that the coordinator chooses for them."""
 
 import contextlib
+import dataclasses
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
+from fnmesh import tracing
 from fnmesh.handles import variables
 from fnmesh.handles.functions import Function
 from fnmesh.handles.variables import Variable
@@ -79,6 +82,63 @@ def create(
                     found[new.name] = _matching(new, mesh.variables[new.name])
             undoing.pop_all()
     return [found[new.name] for new in new_variables]
+
+
+def replace(existing: Variable, new: NewVariable | None) -> None:
+    """Gives a variable the initial value of a new one, or deletes it if it is not of that kind.
+
+    Other processes may hold the variable, so it is written in place where it can be.
+    """
+    if new is None or not _fits(new, existing):
+        existing.delete()
+    elif new.initializer is None:
+        existing.assign(new.value)
+    else:
+        name = f"{new.name}#{uuid.uuid4().hex[:8]}"
+        (initial,) = create(existing.mesh, [dataclasses.replace(new, name=name, **_beside(existing))])
+        try:
+            _copy(existing, initial)
+        finally:
+            _delete(initial)
+
+
+def duplicate(variable: Variable, name: str) -> Variable:
+    """Copies a variable on its own workers."""
+    shape = np.array(variable.shape, np.int64)
+    zeros = tracing.trace(lambda: tracing.op.Fill(shape, np.zeros((), variable.dtype)))
+    new = NewVariable(
+        name, variable.dtype, variable.shape, initializer=zeros.build().library, **_beside(variable)
+    )
+    (made,) = create(variable.mesh, [new])
+    _copy(made, variable)
+    return made
+
+
+def _beside(variable: Variable) -> dict[str, Any]:
+    return {"beside": variable.name, "device": "", "shards": 1}
+
+
+def _copy(target: Variable, source: Variable) -> None:
+    traced = tracing.trace(lambda to, origin: to.assign(origin.read())).build(target, source)
+    function = target.mesh.register(traced.library)
+    try:
+        function(target, source)
+    finally:
+        function.remove()
+
+
+def _fits(new: NewVariable, variable: Variable) -> bool:
+    """Returns whether a variable has the dtype, shape and place that a new one asks for."""
+    if new.beside:
+        neighbour = variable.mesh.variables.get(new.beside)
+        has_place = neighbour is not None and _homes(neighbour) == _homes(variable)
+    else:
+        has_place = new.shards == max(len(variable.shards), 1) and not new.device
+    return has_place and (variable.dtype, variable.shape) == (np.dtype(new.dtype), tuple(new.shape))
+
+
+def _homes(variable: Variable) -> list[str]:
+    return [shard.device for shard in variable.shards] or [variable.device]
 
 
 def _create_one(mesh: Any, new: NewVariable, home: str) -> Variable:

@@ -6,6 +6,7 @@ from typing import Any
 from fnmesh.handles.base import Handle
 from fnmesh.transport.arguments import Remote
 from fnmesh_protos import dtypes
+from fnmesh_protos.errors import not_found
 from fnmesh_protos.tensors import Tensor, describe_shape
 from fnmesh_protos.v1 import mesh_pb2 as pb
 
@@ -30,6 +31,8 @@ class RemoteTensor(Handle, Remote):
         return self.read()
 
     def _as_value(self) -> pb.Value:
+        if not self.free.alive:  # the coordinator may not have heard of it yet
+            raise not_found("this remote tensor was freed; compute it again")
         return pb.Value(remote=pb.RemoteTensor(id=self.id))
 
     def read(self, *, timeout: float | None = None) -> Tensor:

@@ -17,12 +17,10 @@ import keras
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from fnmesh.tensorflow import mirrors
 from fnmesh.tensorflow.functions import MeshFunction
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.remote_resources import (
     RemoteResources,
-    is_built_on_mesh,
     owner_of,
     remote_resources_of,
 )
@@ -104,8 +102,9 @@ def _with_signature(function: Any, input_signature: Sequence[Any] | None) -> Any
 def _pull(on_mesh: RemoteResources, objects: Iterable[Any]) -> None:
     """Brings up to date those of the client's own variables and tables that have copies on the mesh."""
     for item in map(keras_internals.unwrap, objects):
-        if not is_built_on_mesh(item) and (remote := on_mesh.remote(item)) is not None:
-            mirrors.pull(item, remote)
+        if (copy := on_mesh.copy_of(item)) is not None:
+            copy.follow()
+            copy.pull()
 
 
 def _write(on_mesh: RemoteResources, save: Callable[[], object], saved: Path, prefix: Path) -> None:

@@ -11,28 +11,40 @@ import numpy as np
 import tensorflow as tf
 
 from fnmesh.handles.functions import Function
-from fnmesh.handles.variables import Variable
 from fnmesh.steps import Steps, waits
-from fnmesh.tensorflow import arguments, cleanup, device_requests, mirrors, naming, relaxing
+from fnmesh.tensorflow import cleanup, copies
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
-from fnmesh.tensorflow.remote_resources import Use, is_built_on_mesh, owner_of, remote_resources_of
+from fnmesh.tensorflow.remote_resources import Use, owner_of, remote_resources_of
+from fnmesh.tensorflow.traces import arguments, device_requests, naming, relaxing, seeds
 from fnmesh.tensorflow.variables import to_array
 from fnmesh_graph.building import node_frames, stacks
 from fnmesh_protos import literals
 from fnmesh_protos.errors import failed_precondition
-from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary, GraphDebugInfo
+from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDebugInfo
 
 # A captured tensor that is larger is kept on the mesh, and not sent with every call.
 _SENT_BYTES = 1 << 16
+_READING_OPS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "LookupTableFindV2")
+_UNSEEDED = object()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Trace:
     shapes: Sequence[Any]  # of its data, as `relaxing` has them
     function: Function
-    captured: Sequence[Any]
+    captures: Sequence[Any]  # arrays, and the client's variables and tables
+    written: Sequence[Any]  # those of the captures that it may write
     outputs: Any  # the structure of the results, with symbolic tensors in it
     leaves: Sequence[tuple[Any, Any]]  # each of its leaves, and the dtype of those that are tensors
+    seeding: object  # the `set_seed` that its random ops started from
+    # The captures as they are sent, and the copies among them, as of a version of `RemoteResources`.
+    captured: Sequence[Any] = ()
+    followed: Sequence[copies.Copy] = ()
+    version: int = -1
+
+    def is_current(self) -> bool:
+        """As in TensorFlow, `set_seed` starts its sequences again. That takes a new function on the mesh."""
+        return self.seeding is _UNSEEDED or self.seeding is tensorflow_internals.seeding()
 
 
 class MeshFunction:
@@ -57,7 +69,6 @@ class MeshFunction:
         self._relaxes_freely = bool(
             relaxes or self._signature or tensorflow_internals.reduces_retracing(function)
         )
-        self._copies: dict[Variable, Any] = {}  # the client's own resources, by their copies
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
@@ -73,14 +84,23 @@ class MeshFunction:
     @waits
     def pull(self) -> Steps[None]:
         """Copies the values of its variables and tables from the mesh to the client's own."""
-        for remote, local in list(self._copies.items()):
-            yield self._mesh.transport.compute(functools.partial(mirrors.pull, local, remote))
+        for copy in self._copies():
+            yield self._mesh.transport.compute(copy.pull)
 
     @waits
     def push(self) -> Steps[None]:
         """Copies the client's values to the mesh."""
-        for remote, local in list(self._copies.items()):
-            yield self._mesh.transport.compute(functools.partial(mirrors.push, local, remote))
+        for copy in self._copies():
+            yield self._mesh.transport.compute(copy.push)
+
+    def written_copies(self) -> list[copies.Copy]:
+        """Returns the copies of the client's variables and tables that its calls may write."""
+        return self._copies(only_written=True)
+
+    def _copies(self, only_written: bool = False) -> list[copies.Copy]:
+        traces = [trace for traces in list(self._traces.values()) for trace in traces]
+        resources = (item for trace in traces for item in (trace.written if only_written else trace.captures))
+        return list(filter(None, dict.fromkeys(map(self._remote_resources.copy_of, resources))))
 
     @waits
     def _call(self, args: Any, kwargs: Any) -> Steps[Any]:
@@ -109,16 +129,31 @@ class MeshFunction:
         if (trace := self._find(key, shapes)) is None:
             with self._remote_resources.lock:
                 if (trace := self._find(key, shapes)) is None:
-                    earlier = self._traces.get(key, [])
+                    earlier = [trace for trace in self._traces.get(key, ()) if trace.is_current()]
                     trace = self._trace_openly(structure, tensors, shapes, earlier)
                     self._traces[key] = [*earlier, trace]
+        if trace.version != self._remote_resources.version:
+            self._bind(trace)
+        for copy in trace.followed:
+            copy.follow()
         return trace, tensors
+
+    def _bind(self, trace: _Trace) -> None:
+        """Finds the counterparts of a trace's captures, and makes any that have been replaced since."""
+        on_mesh = self._remote_resources
+        with on_mesh.lock:
+            resources = [item for item in trace.captures if not isinstance(item, np.ndarray)]
+            remotes = dict(zip(map(id, resources), on_mesh.create(resources)))
+            trace.captured = [remotes.get(id(item), item) for item in trace.captures]
+            trace.followed = list(filter(None, map(on_mesh.copy_of, resources)))
+            trace.version = on_mesh.version
 
     def _find(self, key: Hashable, shapes: list[Any]) -> _Trace | None:
         """Returns the oldest trace that fits, so that equal calls always run the same function."""
-        return next(
-            (trace for trace in self._traces.get(key, ()) if relaxing.covers(trace.shapes, shapes)), None
-        )
+        for trace in self._traces.get(key, ()):
+            if relaxing.covers(trace.shapes, shapes) and trace.is_current():
+                return trace
+        return None
 
     def _trace_openly(
         self, structure: Any, tensors: list[Any], shapes: list[Any], earlier: list[_Trace]
@@ -178,7 +213,8 @@ class MeshFunction:
             for position, (tensor, capture) in enumerate(zip(concrete.captured_inputs, captures))
             if tensor.dtype != tf.resource and not isinstance(capture, np.ndarray)
         ]
-        library, names = naming.library_of(concrete, read_from_variables=kept)
+        has_seeds = seeds.has_seeds(concrete)
+        library, names = naming.library_of(concrete, read_from_variables=kept, is_private=has_seeds)
         main = library.function[-1].signature
         resources = [capture for capture in captures if not isinstance(capture, np.ndarray)]
         requests = {
@@ -189,17 +225,21 @@ class MeshFunction:
         function = on_mesh.mesh.register(library, debug_info=_debug_info(library, names))
         try:
             use = Use(function, [*map(literals.to_array, tensors), *captures], requests)
-            remotes = dict(zip(map(id, resources), on_mesh.create(resources, use)))
+            on_mesh.create(resources, use)
         except BaseException:
             on_mesh.unregister(library)
             raise
-        cleanup.when_dropped(self, functools.partial(on_mesh.unregister, library))
-        self._copies |= {remotes[id(item)]: item for item in resources if not is_built_on_mesh(item)}
         flat = tf.nest.flatten(outputs, expand_composites=True)
         typed = [(leaf, leaf.dtype if tf.is_tensor(leaf) else None) for leaf in flat]
-        return _Trace(
-            shapes, function, [remotes.get(id(capture), capture) for capture in captures], outputs, typed
-        )
+        written = [
+            capture
+            for arg, capture in zip(main.input_arg[len(tensors) :], captures)
+            if on_mesh.copy_of(capture) is not None and _may_write(library.function[-1], arg.name)
+        ]
+        seeding = tensorflow_internals.seeding() if has_seeds else _UNSEEDED
+        trace = _Trace(shapes, function, captures, written, outputs, typed, seeding)
+        cleanup.when_dropped(trace, functools.partial(on_mesh.unregister, library))
+        return trace
 
     def _capture(self, tensor: Any) -> Any:
         """Returns a variable or a table to put on the mesh, or an array to send with each call."""
@@ -207,6 +247,17 @@ class MeshFunction:
             return owner_of(tensor)
         value = to_array(tensor)
         return value if value.nbytes <= _SENT_BYTES else self._remote_resources.holder_of(tensor)
+
+
+def _may_write(definition: FunctionDef, arg: str) -> bool:
+    for node in definition.node_def:
+        positions = {position for position, text in enumerate(node.input) if text == arg}
+        if positions and node.op not in _READING_OPS:
+            # TensorFlow lists these for calls, loops and branches.
+            read_only = node.attr.get("_read_only_resource_inputs")
+            if read_only is None or positions - set(read_only.list.i):
+                return True
+    return False
 
 
 def _debug_info(library: FunctionDefLibrary, names: dict[str, str]) -> GraphDebugInfo:

@@ -5,8 +5,9 @@ paths are the shortest ones, so they change when an optimizer comes to refer to 
 """
 
 import gc
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
@@ -31,39 +32,83 @@ _CONTAINERS = (Mapping, list, tuple)
 class Found:
     path: str
     resource: Any  # a tf.Variable or a table
+    root: Any  # the object that leads to it
     primary: Any = None  # for an optimizer's slot, the variable that it serves
+    optimizer: tuple[str, Any] | None = None  # the path of the optimizer that owns it, and that optimizer
+    attach: bool | None = None  # whether it takes the value that the mesh has under its name; None if unsaid
+
+
+def reference(item: Any) -> Callable[[], Any]:
+    """Returns a weak reference, or for a list or a dict, which cannot have one, a strong one."""
+    try:
+        return weakref.ref(item)
+    except TypeError:
+        return lambda: item
 
 
 def walk(roots: Mapping[str, Any], prefix: str = "") -> dict[int, Found]:
     """Returns every resource that the roots lead to, by its id."""
     found: dict[int, Found] = {}
     seen: dict[int, Any] = {}
-    optimizers: list[tuple[str, Any]] = []
+    optimizers: list[tuple[str, Any, Any]] = []
 
-    def visit(path: str, item: Any) -> None:
+    def visit(path: str, item: Any, root: Any, optimizer: tuple[str, Any] | None = None) -> None:
         item = unwrap(item)
         if id(item) in seen:
             return
         seen[id(item)] = item
         if isinstance(item, (tf.Variable, *TABLES)):
-            found[id(item)] = Found(path, item)
+            found[id(item)] = Found(path, item, root, optimizer=optimizer)
         elif isinstance(item, keras.Optimizer):
-            optimizers.append((path, item))
+            optimizers.append((path, item, root))
         else:
             for name, child in _children(item):
-                visit(f"{path}/{name}", child)
+                visit(f"{path}/{name}", child, root, optimizer)
 
     for name, root in roots.items():
-        visit(name, root)
+        visit(name, root, root)
     # Last, because a slot is named after its variable. A wrapper adds its inner optimizer to the list.
-    for path, optimizer in optimizers:
+    for path, optimizer, root in optimizers:
+        owner = path, optimizer
         for name, slot, primary in _slots(optimizer):
             if id(primary) in found:
                 seen[id(slot)] = slot
-                found[id(slot)] = Found(f"{path}/{found[id(primary)].path}/{name}", slot, primary)
+                found[id(slot)] = Found(
+                    f"{path}/{found[id(primary)].path}/{name}", slot, root, primary, owner
+                )
         for name, child in _children(optimizer, skip=keras_internals.OPTIMIZED_VARIABLES):
-            visit(f"{path}/{name}", child)
+            visit(f"{path}/{name}", child, root, owner)
     return {key: replace(item, path=prefix + item.path) for key, item in found.items()}
+
+
+class TrackedObjects:
+    """The objects that a scope tracks. It lasts while the Scope or any object does, and keeps none alive."""
+
+    def __init__(self, scope: object, prefix: str, attach: bool | None) -> None:
+        self._scope = weakref.ref(scope)
+        self._prefix = prefix
+        self._attach = attach
+        self._roots: dict[str, Callable[[], Any]] = {}
+        self._first_optimizers: dict[str, weakref.ref[Any]] = {}  # by path
+
+    def add(self, keyword: str, item: Any) -> None:
+        self._roots[keyword] = reference(item)
+        self.walk()  # notes the optimizers that it has now
+
+    def is_alive(self) -> bool:
+        return self._scope() is not None or any(root() is not None for root in self._roots.values())
+
+    def walk(self) -> dict[int, Found]:
+        found = walk({keyword: root() for keyword, root in self._roots.items()}, self._prefix)
+        return {key: replace(item, attach=self._attaches(item)) for key, item in found.items()}
+
+    def _attaches(self, found: Found) -> bool | None:
+        """An optimizer that takes another's place starts afresh, even if the first was never used."""
+        if found.optimizer is not None:
+            path, optimizer = found.optimizer
+            if self._first_optimizers.setdefault(path, weakref.ref(optimizer))() is not optimizer:
+                return False
+        return self._attach
 
 
 def all_primaries() -> dict[int, Any]:

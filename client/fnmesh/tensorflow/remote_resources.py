@@ -1,6 +1,8 @@
 """Which of a process's TensorFlow variables and tables are on a mesh, and how they get there."""
 
+import collections
 import contextlib
+import gc
 import threading
 import uuid
 import weakref
@@ -14,9 +16,10 @@ import tensorflow as tf
 from fnmesh.handles import placing
 from fnmesh.handles.functions import Function
 from fnmesh.handles.variables import Variable
-from fnmesh.tensorflow import device_requests, mirrors, naming, paths
+from fnmesh.tensorflow import attaching, cleanup, copies, paths
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
-from fnmesh.tensorflow.variables import FEW_ELEMENTS, MeshVariable, to_array
+from fnmesh.tensorflow.traces import device_requests, naming
+from fnmesh.tensorflow.variables import FEW_ELEMENTS, PREVIEW_BYTES, MeshVariable, to_array
 from fnmesh_protos.errors import Error, failed_precondition, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 
@@ -54,40 +57,21 @@ def is_built_on_mesh(resource: Any) -> bool:
     return isinstance(resource, MeshVariable) and not resource.is_ordinary
 
 
-class TrackedObjects:
-    """The objects that a scope tracks. It lasts while the Scope or any object does, and keeps none alive."""
-
-    def __init__(self, scope: object, prefix: str) -> None:
-        self._scope = weakref.ref(scope)
-        self._prefix = prefix
-        self._roots: dict[str, Callable[[], Any]] = {}
-
-    def add(self, keyword: str, item: Any) -> None:
-        try:
-            self._roots[keyword] = weakref.ref(item)
-        except TypeError:  # a list or a dict, which can only be kept
-            self._roots[keyword] = lambda: item
-
-    def is_alive(self) -> bool:
-        return self._scope() is not None or any(root() is not None for root in self._roots.values())
-
-    def walk(self) -> dict[int, paths.Found]:
-        return paths.walk({keyword: root() for keyword, root in self._roots.items()}, self._prefix)
-
-
 class RemoteResources:
     def __init__(self, mesh: Any) -> None:
         self.mesh = mesh
         # Two functions that are traced at once must not both copy a variable that they share.
         self.lock = threading.RLock()
-        self.scopes: list[TrackedObjects] = []
+        self.scopes: list[paths.TrackedObjects] = []
         self.sharded: list[tuple[weakref.ref[Any], int]] = []
-        self._copies: dict[int, Variable] = {}  # of the client's own resources, by their ids
+        self._copies: dict[int, copies.Copy] = {}  # of the client's own resources, by their ids
+        self._displaced: set[int] = set()  # the ids of resources whose names others have taken
+        self.version = 0  # changes whenever a resource loses its counterpart
         self._holders: dict[int, tuple[Any, Any]] = {}  # a variable for each large tensor, by its id
 
     def remote(self, resource: Any) -> Variable | None:
         if not is_built_on_mesh(resource):
-            return self._copies.get(id(resource))
+            return copy.remote if (copy := self.copy_of(resource)) else None
         if resource._remote_resources is not self:
             raise invalid(
                 f"the variable {resource.name!r} was built in a scope of another Mesh object; "
@@ -95,6 +79,9 @@ class RemoteResources:
             )
         remote: Variable | None = resource.remote
         return remote
+
+    def copy_of(self, resource: Any) -> copies.Copy | None:
+        return self._copies.get(id(resource))
 
     def holder_of(self, tensor: Any) -> Any:
         """Returns a variable that stands for a captured tensor."""
@@ -154,7 +141,7 @@ class RemoteResources:
     def create_with(self, variable: MeshVariable) -> None:
         """Makes a variable that eager code needs, with the rest of its scope, unless it has no name yet."""
         with self.lock:
-            for tracked in self.scopes:
+            for tracked in () if id(variable) in self._displaced else self.scopes:
                 if id(variable) in (found := tracked.walk()):
                     # `fit` touches metrics and the learning rate before its first step can guide the cut.
                     is_minor = not variable.trainable and variable.shape.num_elements() <= FEW_ELEMENTS
@@ -190,7 +177,8 @@ class RemoteResources:
             Function(self.mesh, definition.signature).remove()
 
     def _walk(self) -> dict[int, paths.Found]:
-        return {key: found for tracked in reversed(self.scopes) for key, found in tracked.walk().items()}
+        named = {key: found for tracked in reversed(self.scopes) for key, found in tracked.walk().items()}
+        return {key: found for key, found in named.items() if key not in self._displaced}
 
     def _create(self, missing: dict[int, Any], use: Use | None) -> None:
         named = self._walk()
@@ -203,7 +191,9 @@ class RemoteResources:
         # In the order of the model, which is the best guide to a cut if there is no function.
         order = dict.fromkeys([*(key for key in named if key in missing), *missing])
         missing = {key: missing[key] for key in order if self.remote(missing[key]) is None}
-        names = {key: _name(item, named.get(key)) for key, item in missing.items()}
+        names = self._names(missing, named)
+        stale = self._resolve_names_in_use({key: named[key] for key in missing if key in named}, names)
+        noted = {key: copies.copy_of(item) for key, item in missing.items() if not is_built_on_mesh(item)}
         requests, shards = use.devices if use else {}, self._shards()
 
         new = {}
@@ -215,13 +205,93 @@ class RemoteResources:
             elif isinstance(item, tf.Variable):
                 device = getattr(item, "requested_device", "") or requests.get(key, "")
                 new[key] = _new_variable(names[key], item, device=device, shards=shards.get(key, 1))
+        for key, remote in stale.items():
+            placing.replace(remote, new.get(key))
 
+        made = self._make(missing, names, new, use)
+        for key, item in missing.items():
+            if is_built_on_mesh(item):
+                item.attach(made[key])
+            else:
+                noted[key].remote, self._copies[key] = made[key], noted[key]
+                weakref.finalize(item, self._copies.pop, key, None).atexit = False
+            if key in self._displaced:
+                cleanup.when_dropped(item, made[key].delete)
+            elif key in named:
+                attaching.note_holder(made[key], named[key], self)
+
+    def _names(self, missing: dict[int, Any], named: dict[int, paths.Found]) -> dict[int, str]:
+        """Names new resources. Of two with one name that are not to share it, the later is displaced."""
+        names: dict[int, str] = {}
+        first: dict[str, int] = {}
+        for key, item in missing.items():
+            names[key] = _name(item, named.get(key), key in self._displaced)
+            other = first.setdefault(names[key], key)
+            if other != key and False in (named[key].attach, named[other].attach):
+                self._mark_displaced(item)
+                names[key] = _name(item, None, is_displaced=True)
+                del named[key]
+        return names
+
+    def _resolve_names_in_use(
+        self, named: dict[int, paths.Found], names: dict[int, str]
+    ) -> dict[int, Variable]:
+        """Returns the variables on the mesh that are to be replaced, and warns of unintended attaching."""
+        existing = dict(self.mesh.variables.items()) if named else {}
+        counts = collections.Counter(names.values())
+        stale, unintended = {}, []
+        for key, found in named.items():
+            if not (isinstance(found.resource, tf.Variable) or copies.is_mutable(found.resource)):
+                continue  # equal names mean equal entries
+            remote = existing.get(names[key])
+            if remote is not None and attaching.replaces(found, remote):
+                stale[key] = remote
+            elif (remote is not None and attaching.is_unintended(found, remote)) or (
+                counts[names[key]] > 1 and found.attach is None
+            ):
+                unintended.append(names[key])
+        if unintended:
+            attaching.warn_of_attaching(list(dict.fromkeys(unintended)))
+        if any(remote.info.size > PREVIEW_BYTES for remote in stale.values()):
+            gc.collect()  # a dead model lingers in cycles, and its variables would be copied for nothing
+        for remote in stale.values():
+            for resource, on_mesh in list(attaching.live_holders(remote)):
+                on_mesh.displace(resource, remote)
+        return stale
+
+    def displace(self, resource: Any, remote: Variable) -> None:
+        """Lets a resource keep its value, although its counterpart on the mesh is about to be replaced."""
+        if (copy := self.copy_of(resource)) is not None:
+            copy.follow()
+            copy.pull()
+            del self._copies[id(resource)]
+        elif remote.info.size <= PREVIEW_BYTES:
+            resource.detach(remote.read())
+        else:
+            resource.attach(placing.duplicate(remote, _name(resource, None, is_displaced=True)))
+            cleanup.when_dropped(resource, resource.remote.delete)
+        self._mark_displaced(resource)
+        self.version += 1
+
+    def _mark_displaced(self, resource: Any) -> None:
+        self._displaced.add(id(resource))
+        weakref.finalize(resource, self._displaced.discard, id(resource)).atexit = False
+
+    def _make(
+        self,
+        missing: dict[int, Any],
+        names: dict[int, str],
+        new: dict[int, placing.NewVariable],
+        use: Use | None,
+    ) -> dict[int, Variable]:
+        """Makes the tables and then the variables, or attaches to those that exist."""
         made: dict[int, Variable] = {}
         with contextlib.ExitStack() as undo:
             for key, item in missing.items():
                 if key not in new:
                     if (table := self.mesh.variables.get(names[key])) is None:
-                        table = mirrors.create_table(self.mesh, names[key], item, requests.get(key, ""))
+                        device = use.devices.get(key, "") if use else ""
+                        table = copies.create_table(self.mesh, names[key], item, device)
                         undo.callback(table.delete)
                     made[key] = table
             if new:
@@ -233,12 +303,7 @@ class RemoteResources:
                 function = use.function if use else None
                 made |= zip(new, placing.create(self.mesh, list(new.values()), function, args, attach=True))
             undo.pop_all()
-        for key, item in missing.items():
-            if is_built_on_mesh(item):
-                item.attach(made[key])
-            else:
-                self._copies[key] = made[key]
-                weakref.finalize(item, self._copies.pop, key, None).atexit = False
+        return made
 
     def _shards(self) -> dict[int, int]:
         self.sharded = [(table, shards) for table, shards in self.sharded if table() is not None]
@@ -250,18 +315,20 @@ class RemoteResources:
         }
 
 
-def _name(resource: Any, found: paths.Found | None) -> str:
+def _name(resource: Any, found: paths.Found | None, is_displaced: bool) -> str:
     if found is None:
-        if is_built_on_mesh(resource) and not keras_internals.is_global_seed(resource):
+        if is_built_on_mesh(resource) and not is_displaced and not keras_internals.is_global_seed(resource):
             raise failed_precondition(
                 f"the variable {resource.name!r} was built in a scope, but has no name because no tracked "
                 "object leads to it; pass what holds it to the scope, as in scope.track(model=model)"
             )
         # TensorFlow's names repeat, within a model and between clients.
         return f"{(resource.name or 'table').removesuffix(':0')}#{uuid.uuid4().hex[:8]}"
-    if isinstance(resource, tf.Variable) or mirrors.is_mutable(resource):
+    if isinstance(resource, tf.Variable) or copies.is_mutable(resource):
         return found.path
-    return f"{found.path}#{mirrors.digest(resource)}"  # a new vocabulary must not attach to the old one
+    return (
+        f"{found.path}#{copies.digest(*resource.export())}"  # a new vocabulary must not attach to the old one
+    )
 
 
 def _new_variable(name: str, variable: Any, **place: Any) -> placing.NewVariable:

@@ -9,17 +9,17 @@ import keras
 from fnmesh.handles.variables import Variable
 from fnmesh.tensorflow import fitting, paths
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
-from fnmesh.tensorflow.remote_resources import TrackedObjects, is_built_on_mesh, remote_resources_of
+from fnmesh.tensorflow.remote_resources import is_built_on_mesh, remote_resources_of
 from fnmesh_protos.errors import failed_precondition, invalid
 
 
 class Scope:
     """Variables that are made in its block have no value on the client. It may be entered again."""
 
-    def __init__(self, mesh: Any, name: str = "") -> None:
+    def __init__(self, mesh: Any, name: str = "", attach: bool | None = None) -> None:
         self._remote_resources = remote_resources_of(mesh)
         self._roots: dict[str, Any] = {}
-        self._tracked = TrackedObjects(self, f"{name}/" if name else "")
+        self._tracked = paths.TrackedObjects(self, f"{name}/" if name else "", attach)
         with self._remote_resources.lock:
             self._remote_resources.scopes.append(self._tracked)
         self._blocks: list[contextlib.AbstractContextManager[object]] = []
@@ -35,7 +35,7 @@ class Scope:
     def track(self, **objects: Any) -> None:
         """Names the variables and tables of models, optimizers and modules: `scope/keyword/attribute/...`.
 
-        Those that the objects gain later are named too. A name that the mesh has already is attached to.
+        Those that the objects gain later are named too. See `Mesh.scope` for names in use.
         From now on, a Keras model's `fit`, `evaluate` and `predict` run on the mesh.
         """
         for keyword, item in objects.items():

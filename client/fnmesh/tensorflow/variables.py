@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from fnmesh.handles.variables import Variable
-from fnmesh.tensorflow import device_requests, naming
 from fnmesh.tensorflow.private_api.tensorflow_internals import UPDATES, PlainVariable, ValuelessVariable
+from fnmesh.tensorflow.traces import device_requests, naming, seeds
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 
 # Up to this many elements, computing a value here is quicker than tracing its initializer.
@@ -18,7 +18,7 @@ FEW_ELEMENTS = 1024
 # An initializer that is larger holds its value as a constant.
 _INITIALIZER_BYTES = 1 << 20
 # The most that is computed here for a variable that is read before it has a name.
-_PREVIEW_BYTES = 16 << 20
+PREVIEW_BYTES = 16 << 20
 
 # While an export runs: the entries that TensorFlow's saver leaves for it to write.
 left_to_export: ContextVar[list[tuple[Any, "MeshVariable"]] | None] = ContextVar("left", default=None)
@@ -80,6 +80,10 @@ class MeshVariable(ValuelessVariable):
         self.remote = remote
         self.first_value = self.initializer_library = self._compute = None
 
+    def detach(self, value: Any) -> None:
+        """Takes its value back from the mesh, where it is made again if a function uses it."""
+        self.remote, self.first_value = None, tf.constant(value, self.dtype)
+
     def become_ordinary(self) -> None:
         """Gives it its value on the client, after which it is like any tf.Variable."""
         self.is_ordinary = True
@@ -137,7 +141,7 @@ class MeshVariable(ValuelessVariable):
 
     def _preview(self) -> Any:
         if self.first_value is None:
-            if self.shape.num_elements() * self.dtype.size > _PREVIEW_BYTES:
+            if self.shape.num_elements() * self.dtype.size > PREVIEW_BYTES:
                 raise _refusal(
                     f"the variable {self.name!r} is read before a scope tracks it, and is too large to "
                     "compute on the client; build the model with keras.Input or build(), and call track()"
@@ -153,7 +157,7 @@ class MeshVariable(ValuelessVariable):
         if callable(initial) and (count is None or count > FEW_ELEMENTS):
             # Traced now, since a closure's values may change. One that cannot be is simply run.
             with contextlib.suppress(Exception):
-                concrete = tf.function(compute, autograph=False).get_concrete_function()
+                concrete = seeds.trace_initializer(compute)
                 library, _ = naming.library_of(concrete)
                 (result,) = concrete.outputs
                 spec = tf.TensorSpec(result.shape.merge_with(shape), result.dtype)

@@ -43,6 +43,8 @@ _SILENCE_SECONDS = 10
 _NO_BYTES = np.empty(0, np.uint8)
 _DISCARDED = memoryview(bytearray(_STAGING_BYTES))
 
+_HasRoom = Callable[[int], bool]
+
 
 class Listener(Protocol):
     def on_message(self, link: "Link", message: Message, values: list[Portable]) -> None: ...
@@ -84,8 +86,16 @@ class _Incoming:
             yield from (_DISCARDED[:left] for left in range(count, 0, -len(_DISCARDED)))
 
 
+def _always(size: int) -> bool:
+    return True
+
+
 class Link(asyncio.BufferedProtocol):
-    def __init__(self, listener: Listener, expected_secret: bytes | None = None) -> None:
+    def __init__(
+        self, listener: Listener, expected_secret: bytes | None = None, has_room: _HasRoom = _always
+    ) -> None:
+        """`has_room` says whether the process may take so many more bytes, to receive or to lend values."""
+        self._has_room = has_room
         self.listener = listener
         self.closed = False
         self.shares_memory = False
@@ -117,7 +127,7 @@ class Link(asyncio.BufferedProtocol):
             return None
         self._last_stream = self._last_stream % 0xFFFFFFFF + 1
         stream = self._last_stream
-        segment = shared_memory.POOL.take(size) if self.shares_memory else None
+        segment = shared_memory.POOL.take(size) if self.shares_memory and self._has_room(size) else None
         header = _HEADER.pack(_LEND if segment else _OPEN, stream, len(encoded), len(layout), size)
         head = header + encoded + layout
         if segment:
@@ -248,9 +258,10 @@ class Link(asyncio.BufferedProtocol):
 
     def _open(self, head: memoryview, message_size: int, size: int) -> _Incoming:
         frame = _Incoming(head, message_size, size, None)
-        try:
-            frame.payload = self.allocate(size) if size else _NO_BYTES
-        except MemoryError:
+        with contextlib.suppress(MemoryError):
+            if self._has_room(size):
+                frame.payload = self.allocate(size) if size else _NO_BYTES
+        if frame.payload is None:
             self._report_no_memory(frame)
         return frame
 
@@ -381,10 +392,12 @@ def dialable(address: str, host: str = "127.0.0.1") -> str:
     return join_address(host, port) if bound in ("0.0.0.0", "::") else address
 
 
-async def listen(address: str, listener: Listener, security: Security) -> tuple[asyncio.Server, str]:
+async def listen(
+    address: str, listener: Listener, security: Security, has_room: _HasRoom = _always
+) -> tuple[asyncio.Server, str]:
     """Accepts links at `unix:PATH` or `HOST:PORT`, and returns the address with the port that it got."""
     loop = asyncio.get_running_loop()
-    accept: Callable[[], Link] = lambda: Link(listener, security.secret)  # noqa: E731
+    accept: Callable[[], Link] = lambda: Link(listener, security.secret, has_room)  # noqa: E731
     if address.startswith("unix:"):
         return await loop.create_unix_server(accept, address.removeprefix("unix:")), address
     host, port = split_address(address)
@@ -395,9 +408,9 @@ async def listen(address: str, listener: Listener, security: Security) -> tuple[
     return server, join_address(host, bound_socket.getsockname()[1])
 
 
-async def dial(address: str, listener: Listener, security: Security) -> Link:
+async def dial(address: str, listener: Listener, security: Security, has_room: _HasRoom = _always) -> Link:
     loop = asyncio.get_running_loop()
-    link = Link(listener)
+    link = Link(listener, None, has_room)
     async with asyncio.timeout(_HELLO_SECONDS):
         if address.startswith("unix:"):
             await loop.create_unix_connection(lambda: link, address.removeprefix("unix:"))

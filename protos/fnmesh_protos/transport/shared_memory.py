@@ -109,7 +109,7 @@ class Pool:
         self._lock = threading.Lock()
         self._free: list[Segment] = []
         self._lent: weakref.WeakSet[Segment] = weakref.WeakSet()
-        self._idleness = _Idleness(self._empty)
+        self._idleness = _Idleness(self.empty)
 
     def take(self, size: int) -> Segment | None:
         """Returns a segment, or None if the bytes should go another way.
@@ -137,7 +137,7 @@ class Pool:
                 del self._free[0]
         self._idleness.postpone()
 
-    def _empty(self) -> None:
+    def empty(self) -> None:
         with self._lock:
             self._free = []
 
@@ -150,6 +150,12 @@ POOL = Pool()
 # For the same reason, the newest mappings of other processes' segments are kept while they are in demand.
 _mappings: deque[_Mapping] = deque(maxlen=4)
 _mappings_idleness = _Idleness(_mappings.clear)
+
+
+def release_unused() -> None:
+    """Gives up the segments and the mappings that are only kept to be used again."""
+    POOL.empty()
+    _mappings.clear()
 
 
 def attach(reference: bytes, size: int, on_release: Callable[[], object] | None = None) -> Tensor:

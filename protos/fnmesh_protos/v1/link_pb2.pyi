@@ -80,16 +80,18 @@ class Join(_message.Message):
     def __init__(self, version: _Optional[str] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., plugins: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Kernel(_message.Message):
-    __slots__ = ("op", "writes", "static_inputs", "follows_data")
+    __slots__ = ("op", "writes", "static_inputs", "follows_data", "fixed_attrs")
     OP_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
     STATIC_INPUTS_FIELD_NUMBER: _ClassVar[int]
     FOLLOWS_DATA_FIELD_NUMBER: _ClassVar[int]
+    FIXED_ATTRS_FIELD_NUMBER: _ClassVar[int]
     op: str
     writes: _containers.RepeatedScalarFieldContainer[str]
     static_inputs: _containers.RepeatedScalarFieldContainer[str]
     follows_data: bool
-    def __init__(self, op: _Optional[str] = ..., writes: _Optional[_Iterable[str]] = ..., static_inputs: _Optional[_Iterable[str]] = ..., follows_data: bool = ...) -> None: ...
+    fixed_attrs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, op: _Optional[str] = ..., writes: _Optional[_Iterable[str]] = ..., static_inputs: _Optional[_Iterable[str]] = ..., follows_data: bool = ..., fixed_attrs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Counters(_message.Message):
     __slots__ = ("compiles", "compile_seconds", "compiles_from_disk", "sent_bytes", "resident_bytes", "gpu_bytes", "sessions", "recompiles")

@@ -1,14 +1,11 @@
 """The coordinator's links to its workers. It reports what arrives on them to the core."""
 
 import asyncio
-import contextlib
 import logging
-import os
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from fnmesh_protos import buffers
+from fnmesh_protos import buffers, machine
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.transport import link as links
@@ -22,7 +19,6 @@ from fnmesh_server.transactions.core import Core
 
 log = logging.getLogger(__name__)
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _UNCOUNTED_BYTES = 1 << 20
 
 
@@ -34,7 +30,7 @@ class WorkerLinks:
         self._core = core
         self._journal = journal
         self._on_spans = on_spans
-        self._budget = ResultBudget(int(limits.MAX_RESULT_MEMORY * _memory_size()))
+        self._budget = ResultBudget(int(limits.MAX_RESULT_MEMORY * machine.memory()))
         self._links: dict[str, Link] = {}
         self._names: dict[Link, str] = {}
         self._reloads: dict[str, asyncio.Task[None]] = {}
@@ -157,12 +153,3 @@ class ResultBudget:
         self._sizes[id(buffer.base)] = size
         weakref.finalize(buffer.base, self._sizes.pop, id(buffer.base)).atexit = False
         return buffer
-
-
-def _memory_size() -> int:
-    """Returns the bytes of the machine's memory, or of the container's if that is less."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            sizes.append(int(Path(path).read_text()))
-    return min(sizes)

@@ -64,15 +64,12 @@ class Membership:
         """A worker may join only if it has this version of fnmesh and these plugins."""
         self.workers: dict[str, Member] = {}  # in the order of their tasks
         self.kernels: dict[str, Sequence[str]] = {}  # the resource inputs that each op writes
+        self.fixed_attrs: dict[str, Sequence[str]] = {}  # of each op, those that must keep their defaults
         self.shape_rules: dict[str, ShapeRule] = {}
         self.topology = Topology()
         self._replacements: dict[int, int] = {}
         self._version = version
         self._plugins = sorted(plugins)
-
-    def has_kernel(self, op: str) -> bool:
-        # Before any worker has joined, nobody knows which kernels there are. Planning checks again.
-        return op in self.kernels or not self.kernels
 
     def connected(self) -> list[Member]:
         return [worker for worker in self.workers.values() if worker.state is not WorkerState.DOWN]
@@ -99,6 +96,7 @@ class Membership:
         worker.joins, worker.silent_seconds = worker.joins + 1, 0
         for kernel in join.kernels:
             self.kernels[kernel.op] = tuple(kernel.writes)
+            self.fixed_attrs[kernel.op] = tuple(kernel.fixed_attrs)
             self.shape_rules[kernel.op] = ShapeRule(tuple(kernel.static_inputs), kernel.follows_data)
         return worker
 

@@ -24,7 +24,7 @@ class FunctionRegistry:
     def __init__(self, coordinator: Coordinator, catalog: Catalog, membership: Membership) -> None:
         self._coordinator = coordinator
         self._catalog = catalog
-        self._has_kernel = membership.has_kernel
+        self._kernels = membership.fixed_attrs
         self._removals: dict[object, asyncio.Event] = {}
 
     async def register(self, transaction: Transaction, namespace: str, request: pb.RegisterRequest) -> None:
@@ -32,7 +32,7 @@ class FunctionRegistry:
             stacks = split_debug_info(request.debug_info)
             for name in (main.signature.name for main in request.library.function[-1:]):
                 stacks.setdefault(name, function_debug_info(request.debug_info, name))
-            return library.adding(request.library, self._has_kernel, stacks), pb.RegisterResponse()
+            return library.adding(request.library, self._kernels, stacks), pb.RegisterResponse()
 
         await self._change(transaction, namespace, add)
 
@@ -41,7 +41,7 @@ class FunctionRegistry:
     ) -> None:
         def derive(library: Library) -> tuple[Mapping[str, Entry], Message]:
             derived = gradients.derive(library, request)
-            changed = library.adding(derived, self._has_kernel)
+            changed = library.adding(derived, self._kernels)
             main = changed[derived.function[-1].signature.name]
             return changed, pb.FunctionInfo(signature=main.definition.signature, registrations=main.count)
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fnmesh_graph.graph_defs import RestoreStep
-from fnmesh_graph.library import Entry, Library, check_ops
+from fnmesh_graph.library import Entry, Kernels, Library, check_ops
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
@@ -67,7 +67,7 @@ class ModelLoader:
     def __init__(self, coordinator: Coordinator, catalog: Catalog, membership: Membership) -> None:
         self._coordinator = coordinator
         self._catalog = catalog
-        self._has_kernel = membership.has_kernel
+        self._kernels = membership.fixed_attrs
         self._capacity = Capacity(catalog, membership)
 
     async def set_up(
@@ -77,7 +77,7 @@ class ModelLoader:
         restores, unused = await on_thread(_plan_restores, functions, saved.variables)
         # A restore that only assigns a tensor is done without its function.
         needed = replace(functions, restores=[item.step for item in restores if not item.is_assignment])
-        library = await on_thread(_checked_library, needed, self._has_kernel)
+        library = await on_thread(_checked_library, needed, self._kernels)
         progress.total = sum(item.size for item in restores) + sum(tensor.size for tensor in unused)
         try:
             homes = await self._homes(saved, model, restores)
@@ -138,14 +138,14 @@ def without_inputs(model: Model, signature: ModelSignature) -> CallSignature:
     return CallSignature(model, signature, [None] * len(signature.inputs))
 
 
-def _checked_library(functions: ModelFunctions, has_kernel: Callable[[str], bool]) -> Library:
+def _checked_library(functions: ModelFunctions, kernels: Kernels) -> Library:
     """Returns the model's functions as a library.
 
-    Only the ops are checked here. Planning reads each function, and finds whatever else is wrong.
+    Only the nodes are checked here. Planning reads each function, and finds whatever else is wrong.
     """
     everything = functions.everything().function
     library = Library({definition.signature.name: Entry(definition) for definition in everything})
-    check_ops(everything, library.find, has_kernel)
+    check_ops(everything, library.find, kernels)
     return library
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from fnmesh_protos.errors import Error
 from fnmesh_worker.kernels.arrays import basics
 from fnmesh_worker.values.opaque import MISSING
 from tests.execution.direct import checked
@@ -57,9 +56,7 @@ def test_a_timestamp_is_in_seconds_since_the_epoch():
     assert time.time() <= basics.timestamp() <= float(tf.timestamp()) + 1e-3
 
 
-def test_printing_goes_to_the_log_and_never_to_a_file(capsys, tmp_path):
+def test_printing_goes_to_the_log(capsys):
     text = np.array(b"seen", object)
-    basics.print_line(text, output_stream="stdout", end="!")
+    basics.print_line(text, end="!")
     assert tuple(capsys.readouterr()) == ("", "seen!")
-    with pytest.raises(Error, match="cannot write the server's files"):
-        basics.print_line(text, output_stream=f"file://{tmp_path}/out", end="")

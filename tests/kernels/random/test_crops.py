@@ -24,10 +24,10 @@ test_matches_tensorflow = against_tensorflow(CASES)
 
 def test_stateful_crops_vary():
     limits = {"aspect_ratio_range": (0.5, 2), "area_range": (0.1, 0.5), "max_attempts": 100}
-    crops = [
-        crops.crop_from_entropy(
+    drawn = [
+        crops.crop_from_sequence(
             np.int32([500, 500, 3]), WHOLE, **limits, use_image_if_no_bounding_boxes=False
         )
         for _ in range(5)
     ]
-    assert len({tuple(begin) for begin, _, _ in crops}) > 1
+    assert len({tuple(begin) for begin, _, _ in drawn}) > 1

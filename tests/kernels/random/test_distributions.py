@@ -8,6 +8,7 @@ from scipy import stats
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.kernels.random import distributions
 from fnmesh_worker.kernels.random.philox import Stream
+from fnmesh_worker.kernels.random.sequences import next_stream
 from fnmesh_worker.kernels.registry import KERNELS
 from tests.kernels.oracle import Var, against_tensorflow, case, normal, uniform
 
@@ -109,7 +110,7 @@ def assert_distributed_as(samples, distribution):
 )
 def test_fresh_streams_differ_and_have_the_right_distribution(draw, distribution):
     def twice(xp):
-        return [draw(Stream.fresh(xp), (5000,), np.dtype(np.float32)) for _ in range(2)]
+        return [draw(next_stream(xp, None, 0), (5000,), np.dtype(np.float32)) for _ in range(2)]
 
     def traced(entropy):
         with checks.tracing(entropy):
@@ -124,7 +125,7 @@ def test_fresh_streams_differ_and_have_the_right_distribution(draw, distribution
 
 @pytest.mark.parametrize("alpha", [0.2, 1.0, 7.0])
 def test_gamma_distribution(alpha):
-    assert_distributed_as(distributions.gamma_from_entropy(SHAPE, np.array(alpha)), stats.gamma(alpha))
+    assert_distributed_as(distributions.gamma_from_sequence(SHAPE, np.array(alpha)), stats.gamma(alpha))
 
 
 def test_poisson_means():
@@ -134,12 +135,12 @@ def test_poisson_means():
 
 def test_large_bounded_normals_have_the_right_distribution():
     shape = np.int32([len(LOWS), 5000])
-    rows = distributions.bounded_normal_from_entropy(shape, np.float32(0), np.float32(1), LOWS, HIGHS)
+    rows = distributions.bounded_normal_from_sequence(shape, np.float32(0), np.float32(1), LOWS, HIGHS)
     for row, low, high in zip(rows, LOWS, HIGHS):
         assert_distributed_as(row, stats.truncnorm(low, high))
 
 
 def test_parameters_that_no_proposal_can_meet_give_nan():
     with np.errstate(all="ignore"):
-        assert np.isnan(distributions.gamma_from_entropy(SHAPE, np.float32([-1, np.nan]))).all()
-        assert np.isnan(distributions.poisson_from_entropy(SHAPE, np.float32([np.nan]))).all()
+        assert np.isnan(distributions.gamma_from_sequence(SHAPE, np.float32([-1, np.nan]))).all()
+        assert np.isnan(distributions.poisson_from_sequence(SHAPE, np.float32([np.nan]))).all()

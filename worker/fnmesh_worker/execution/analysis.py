@@ -11,7 +11,7 @@ from fnmesh_graph import ops, signatures
 from fnmesh_graph.graph import Graph, Node, Ref, Variation
 from fnmesh_protos import dtypes, tensors
 from fnmesh_worker.execution.routine import LARGE_CONSTANT
-from fnmesh_worker.kernels.registry import KERNELS, Backend, static_slots
+from fnmesh_worker.kernels.registry import Backend, backend_of, static_slots
 from fnmesh_worker.values.opaque import MISSING
 
 # TensorFlow marks these so as not to fold them before it knows the device. Ours are the same on all.
@@ -23,7 +23,7 @@ def is_control_flow(node: Node) -> bool:
 
 
 def backend(node: Node) -> Backend:
-    return Backend.HOST if is_control_flow(node) else KERNELS[node.op].backend
+    return Backend.HOST if is_control_flow(node) else backend_of(node.op, node.attrs)
 
 
 def needs_numpy(node: Node) -> bool:

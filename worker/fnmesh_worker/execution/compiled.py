@@ -6,22 +6,26 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import jax
+import numpy as np
 
 from fnmesh_graph.graph import Graph
+from fnmesh_protos import buffers
 from fnmesh_protos.errors import Error, exhausted
 from fnmesh_worker import disk_cache, inline_budget
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import DEVICE, HOST
 from fnmesh_worker.execution.routine import CONTROL
+from fnmesh_worker.memory import budget
 from fnmesh_worker.profile import summary
 
 T = TypeVar("T")
 
 MAX_VARIANTS = 32  # of one piece or loop
 MAX_COMPILED = 512  # in the whole worker
+_NEGLIGIBLE_BYTES = 32 << 20
 
 
 class CompileCache:
@@ -102,7 +106,7 @@ def compile_function(graph: Graph, function: Callable[..., Any], *args: Any) -> 
 
 
 def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
-    """Refuses code that would need more memory than the worker has."""
+    """Refuses code that needs more memory than the worker has. Each run first reserves what it needs."""
     control = CONTROL.get()
     lowered = jax.jit(function).lower(*outlines)
     control.check()
@@ -111,8 +115,25 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
     needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
     if 0 < control.memory_limit < needed:
         raise too_large(needed, control.memory_limit)
-    compiled: Callable[..., Any] = executable
-    return compiled
+    if DEVICE.get().is_gpu:
+        return cast(Callable[..., Any], executable)
+    # XLA copies an argument that NumPy holds, unless it happens to be aligned.
+    may_copy_much = memory is not None and memory.argument_size_in_bytes > _NEGLIGIBLE_BYTES
+
+    def run(*args: Any) -> Any:
+        copied = (
+            (leaf.nbytes for leaf in jax.tree.leaves(args) if _is_unaligned(leaf)) if may_copy_much else ()
+        )
+        budget.reserve(needed + sum(copied))
+        return executable(*args)
+
+    return run
+
+
+def _is_unaligned(value: Any) -> bool:
+    return type(value) is np.ndarray and not (
+        value.flags.c_contiguous and value.ctypes.data % buffers.ALIGNMENT == 0
+    )
 
 
 def _compile_for_gpu(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:

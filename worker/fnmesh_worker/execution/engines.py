@@ -10,7 +10,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, STRING, VARIANT
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
-from fnmesh_worker.kernels.registry import FORMS, Backend
+from fnmesh_worker.kernels.registry import FORMS, SEQUENCE, Backend
 from fnmesh_worker.onnx import runtime
 
 
@@ -31,11 +31,14 @@ _VARIATIONS = {
     Variation.DATA: "its shapes depend on data",
 }
 _ROWS = Choice(Engine.HOST, "it uses only some rows of a variable")
+_SEEDED = Choice(Engine.HOST, "it draws from a seeded sequence")
 
 
 def suits_onnx(node: Node) -> bool:
     """Returns whether the node should not be compiled for each shape, and need not be."""
-    return bool(node.varying) and not DEVICE.get().is_gpu and not _must_compile(node)
+    if not node.varying or DEVICE.get().is_gpu:
+        return False
+    return node.varying is Variation.DATA or not _must_compile(node)
 
 
 def _must_compile(node: Node) -> bool:
@@ -86,6 +89,8 @@ class Chooser:
             return "ONNX has no recursion"
         if node.bodies:
             return None
+        if SEQUENCE in node.attrs:
+            return _SEEDED.reason
         if node.op not in FORMS and node.op not in ("Identity", "IdentityN", "Const", "DynamicStitch"):
             return f"{node.op} has no ONNX form"
         if node.op == "ResourceGather" and node.inputs[0] not in self._whole:
@@ -99,6 +104,8 @@ class Chooser:
         used, backend = self._used(node), analysis.backend(node)
         if analysis.is_control_flow(node):
             return Choice(Engine.HOST, "the host starts each loop, branch and call")
+        if SEQUENCE in node.attrs:
+            return _SEEDED
         if backend is Backend.HOST or STRING in used or VARIANT in used:
             return Choice(Engine.HOST, "XLA has no kernel for it")
         is_plain_read = node.op == "ResourceGather" and node.inputs[0] in self._rewritten

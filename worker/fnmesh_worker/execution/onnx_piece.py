@@ -10,7 +10,7 @@ import numpy as np
 
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Arg, Graph, Node
-from fnmesh_protos import dtypes, tensors
+from fnmesh_protos import buffers, dtypes, tensors
 from fnmesh_protos.errors import exhausted
 from fnmesh_worker import inline_budget
 from fnmesh_worker.counters import TOTALS
@@ -69,6 +69,7 @@ class OnnxPiece:
         except runtime.RunError as error:
             CONTROL.get().check()
             if error.is_out_of_memory:
+                buffers.release_freed_memory()  # other runs would otherwise spread over new pages beside it
                 raise exhausted("out of memory: a tensor is too large; use smaller batches") from None
             log.debug("ONNX Runtime failed, so the kernels run: %s", error)
         inline_budget.require()

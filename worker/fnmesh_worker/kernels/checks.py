@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 
 
@@ -33,10 +34,11 @@ class PartlyKnown:
 class Trace:
     """What kernels share while they are traced into one compiled program."""
 
-    entropy: Any  # uint64[2], different for each run
+    entropy: Any  # uint64[3]: two words that differ for each run, and a zero
     conditions: list[Any] = field(default_factory=list)
     seeds_drawn: int = 0
     vectors: dict[int, PartlyKnown] = field(default_factory=dict)  # by the id of the traced vector
+    zeros: dict[DType, Any] = field(default_factory=dict)
 
     def passed(self) -> Any:
         return jnp.stack(self.conditions).all() if self.conditions else np.True_
@@ -100,16 +102,27 @@ def require_in_range(indices: Any, size: int, name: str = "indices") -> None:
     )
 
 
+def unknown_zero(dtype: DType) -> Any:
+    """Returns a traced zero whose value the compiler cannot know."""
+    trace = _current.get()
+    if dtype not in trace.zeros:
+        trace.zeros[dtype] = trace.entropy[2].astype(dtype)
+    return trace.zeros[dtype]
+
+
 def new_entropy() -> Any:
-    return np.frombuffer(secrets.token_bytes(16), np.uint64)
+    return np.frombuffer(secrets.token_bytes(16) + bytes(8), np.uint64)
 
 
-def fresh_seed() -> Any:
-    """Returns a uint64[2] that differs at every use, for ops whose numbers need only the right
-    distribution.
-    """
+def next_entropy() -> Any:
+    """Returns entropy that differs at every use."""
     trace = _current.get(None)
     if trace is None:
         return new_entropy()
     trace.seeds_drawn += 1
-    return trace.entropy + np.array([trace.seeds_drawn, 0], np.uint64)
+    return trace.entropy + np.array([trace.seeds_drawn, 0, 0], np.uint64)
+
+
+def fresh_seed() -> Any:
+    """Returns a new uint64[2], for ops whose numbers need only the right distribution."""
+    return next_entropy()[:2]

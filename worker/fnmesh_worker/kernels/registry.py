@@ -36,18 +36,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import fnmesh_worker.xla  # noqa: F401
-from fnmesh_graph import attrs as attr_values
-from fnmesh_graph import signatures
+from fnmesh_graph import signatures, support
 from fnmesh_graph.attrs import Attrs
 from fnmesh_graph.ops import SHAPE_READERS
 from fnmesh_graph.passes.varying import ShapeRule
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, DType
-from fnmesh_protos.errors import unimplemented
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.tf.graph_pb2 import OpDef
 from fnmesh_worker import devices
 from fnmesh_worker.kernels import checks
+from fnmesh_worker.memory import budget
 from fnmesh_worker.values.opaque import Opaque, variable_value
 
 Xp: TypeAlias = Any  # numpy or jax.numpy
@@ -58,6 +56,9 @@ Static: TypeAlias = Annotated[Tensor, "static"]
 StaticUnlessLooping: TypeAlias = Annotated[Any, "static unless looping"]
 # A resource as it is stored: an array, an `Editable` or `MISSING`. Annotated `Array`, it is a plain array.
 State: TypeAlias = Annotated[Any, "state"]
+
+# The attribute that holds a seeded random node's state. Only NumPy can run a node that has it.
+SEQUENCE = "sequence"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,6 +91,7 @@ METADATA_ONLY_OPS = SHAPE_READERS | {
     "VarIsInitializedOp", "DisableCopyOnRead", "DestroyResourceOp",
 }  # fmt: skip
 
+_STRING_OVERHEAD = 64  # bytes, for the object and the references to it
 _NOT_ARRAYS = (np.generic, bytes, bool, int, float, complex, list, tuple)
 
 KERNELS: dict[str, Kernel] = {}
@@ -159,6 +161,20 @@ def shape_rule(op: str) -> ShapeRule:
     )
 
 
+@functools.cache
+def fixed_attrs(op: str) -> tuple[str, ...]:
+    """Returns the attributes that an op's kernel does not honour, and that must keep their defaults."""
+    kernel, signature = KERNELS[op], signatures.signature(op)
+    covered = {*kernel.attrs, *kernel.ignores}
+    for arg in (*signature.input_arg, *signature.output_arg):
+        covered |= {arg.type_attr, arg.number_attr, arg.type_list_attr}
+    return tuple(attr.name for attr in signature.attr if attr.name not in covered)
+
+
+def backend_of(op: str, attrs: Attrs) -> Backend:
+    return Backend.HOST if SEQUENCE in attrs else KERNELS[op].backend
+
+
 def static_slots(op: str, attrs: Attrs) -> list[int]:
     """Returns the positions of the inputs that decide shapes."""
     if op in STATIC_RULES:
@@ -176,8 +192,8 @@ class BoundKernel:
     def __init__(self, op: str, attrs: Attrs) -> None:
         kernel = KERNELS[op]
         signature = signatures.signature(op)
-        _refuse_unhonoured(kernel, signature, attrs)
-        self.backend = kernel.backend
+        support.check_attrs(op, attrs, fixed_attrs(op))
+        self.backend = backend_of(op, attrs)
         self._kernel = kernel
         self._all_attrs = attrs
         # One function may serve versions of an op with different attributes, through its own defaults.
@@ -206,6 +222,8 @@ class BoundKernel:
             *signatures.flat_dtypes(signature.output_arg, attrs),
             *[RESOURCE] * len(kernel.writes),
         ]
+        # NumPy does not allocate the strings in its arrays. Most ops that it shares with XLA only move them.
+        self._makes_strings = dtypes.STRING in self.dtypes and (kernel.backend is Backend.HOST or op == "Add")
 
     def __call__(self, xp: Xp, inputs: list[Any]) -> list[Any]:
         for slot in self._variables:
@@ -221,6 +239,8 @@ class BoundKernel:
             for slot, value in enumerate(inputs):
                 if type(value) is not np.ndarray:
                     inputs[slot] = _for_numpy(value, slot in self._states)
+        if self._makes_strings and (claimed := budget.current()) and claimed.is_bounded:
+            budget.reserve(_text_bytes(inputs))
         outputs = self.untyped(xp, inputs)
         if len(outputs) == len(self.dtypes) == 1:
             return [_typed(outputs[0], self.dtypes[0])]
@@ -258,6 +278,14 @@ def _attr_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY)
 
 
+def _text_bytes(inputs: list[Any]) -> float:
+    """Estimates what an op needs to make a new string for each element of its broadcast inputs."""
+    arrays = [value for value in inputs if type(value) is np.ndarray and value.size]
+    count = max((array.size for array in arrays), default=0)
+    lengths = (sum(map(len, array.flat)) / array.size for array in arrays if array.dtype == dtypes.STRING)
+    return count * (_STRING_OVERHEAD + sum(lengths))
+
+
 def _for_numpy(value: Any, is_state: bool) -> Any:
     """Converts an input for a NumPy kernel.
 
@@ -283,16 +311,3 @@ def _typed(value: Any, dtype: DType) -> Any:
         return value
     # A weakly typed JAX value would change dtype with whatever it meets next.
     return value if value.dtype == dtype and not getattr(value, "weak_type", False) else value.astype(dtype)
-
-
-def _refuse_unhonoured(kernel: Kernel, signature: OpDef, attrs: Attrs) -> None:
-    covered = {*kernel.attrs, *kernel.ignores}
-    for arg in (*signature.input_arg, *signature.output_arg):
-        covered |= {arg.type_attr, arg.number_attr, arg.type_list_attr}
-    for attr in signature.attr:
-        if attr.name in covered:
-            continue
-        if not attr.HasField("default_value") or attrs[attr.name] != attr_values.decode(
-            attr.default_value, attr.type
-        ):
-            raise unimplemented(f"{kernel.op} does not support {attr.name}={attrs[attr.name]!r}")

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnmesh_protos import dtypes
+from fnmesh_protos import dtypes, machine
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_protos.tensors import Tensor
+from fnmesh_worker import denormals
 from fnmesh_worker.onnx.builder import NoFormError
 
 # Its builds send usage reports to their maker, unless this is set before the import.
@@ -38,6 +39,7 @@ _TYPES: dict[DType, tuple[int, str]] = {
     dtypes.BFLOAT16: (16, "bfloat16"),
 }
 _FATAL = 4
+_EXTEND_AS_REQUESTED = 1
 _SLAB = 32
 # Folding would otherwise expand a tensor of zeros, however large, and keep it as long as the session.
 _LARGEST_FOLDED_BYTES = 1 << 16
@@ -52,7 +54,7 @@ class RunError(Exception):
 
     @property
     def is_out_of_memory(self) -> bool:
-        return any(words in str(self) for words in ("bad_alloc", "Failed to allocate"))
+        return any(words in str(self) for words in ("bad_alloc", "Failed to allocate", "Available memory of"))
 
 
 def has_type(dtype: DType) -> bool:
@@ -93,10 +95,17 @@ class Model(NamedTuple):
 
 
 class Session:
-    def __init__(self, model: Model, is_parallel: bool) -> None:
-        """A parallel session has a thread for each core. Any other computes on its caller's thread."""
+    def __init__(self, model: Model, is_parallel: bool, arena_bytes: int = 0) -> None:
+        """A parallel session has a thread for each core. Any other computes on its caller's thread.
+
+        The sessions with `arena_bytes` share that much memory, and a run that would pass it fails.
+        """
         self._outputs = [output.name for output in model.message.graph.output]
         options = _options(is_parallel)
+        self._has_arena = bool(arena_bytes)
+        if arena_bytes:
+            _register_arena(arena_bytes)
+            options.add_session_config_entry("session.use_env_allocators", "1")
         # The session reads these where they lie, for as long as it lives.
         self._shared = {name: x for name, x in model.weights.items() if x.flags.c_contiguous}
         if self._shared:
@@ -123,11 +132,22 @@ class Session:
             raise RunError(str(error)) from None
 
     def run(self, inputs: Mapping[str, Tensor], options: Any) -> list[Tensor]:
+        if self._has_arena:
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         try:
             outputs: list[Tensor] = self._session.run(self._outputs, inputs, options)
         except Exception as error:
             raise RunError(str(error)) from None
         return outputs
+
+
+@functools.cache
+def _register_arena(size: int) -> None:
+    place = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    settings = {"max_mem": size, "arena_extend_strategy": _EXTEND_AS_REQUESTED}
+    onnxruntime.create_and_register_allocator(place, onnxruntime.OrtArenaCfg(settings))
 
 
 def _contiguous(array: Tensor) -> Tensor:
@@ -146,8 +166,9 @@ def _options(is_parallel: bool) -> Any:
     # Both keep memory for every shape that they have seen. The C allocator reuses it as well.
     options.enable_mem_pattern = options.enable_cpu_mem_arena = False
     # A pool that sessions share would spin for 55 ms after every run, and starve the other processes.
-    options.intra_op_num_threads = len(os.sched_getaffinity(0)) if is_parallel else 1
+    options.intra_op_num_threads = machine.cores() if is_parallel else 1
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.set_denormal_as_zero", str(int(denormals.are_flushed())))
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     options.add_session_config_entry("session.prepack.enable_parallel", "1")
     options.add_session_config_entry(

@@ -14,6 +14,8 @@ from fnmesh_protos.v1.link_pb2 import Message
 from fnmesh_worker import devices
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.execution.routine import Control
+from fnmesh_worker.memory import numpy_allocator
+from fnmesh_worker.memory.budget import Budget
 from fnmesh_worker.plans.peers import Peers
 from fnmesh_worker.store import Prepared
 from fnmesh_worker.threads import on_thread
@@ -38,9 +40,10 @@ class Attempt:
     It begins with the coordinator's order or with a peer's first tensor, whichever comes first.
     """
 
-    def __init__(self, number: int, worker: str, peers: Peers, memory_limit: int) -> None:
+    def __init__(self, number: int, worker: str, peers: Peers, budget: Budget) -> None:
         self.number = number
-        self.control = Control(memory_limit)
+        self.control = Control(budget.limit)
+        self._budget = budget
         self.prepared: Prepared | None = None
         self.sent_to: set[str] = set()
         self._worker = worker
@@ -75,6 +78,21 @@ class Attempt:
         if not awaited.cancelled():
             awaited.exception()  # or asyncio would log it, if the attempt has been stopped meanwhile
         self.drive(work)
+
+    def compute_inline(self, work: Callable[..., T], *args: Any) -> T:
+        """Does work within the worker's memory budget, on this thread."""
+        with self._budget.claim(self.control.check):
+            return work(*args)
+
+    def compute(self, work: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
+        """Does work within the worker's memory budget, on another thread."""
+
+        def run() -> T:
+            if self._budget.is_bounded:
+                numpy_allocator.install()  # it costs a microsecond for each array
+            return self.compute_inline(work, *args)
+
+        return on_thread(run)
 
     def own(self, task: "asyncio.Task[T]") -> "asyncio.Task[T]":
         """Has a task, such as one that sends a large message, cancelled if the attempt is stopped."""

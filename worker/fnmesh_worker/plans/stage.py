@@ -15,7 +15,6 @@ from fnmesh_worker.execution.routine import CONTROL, Control, prepare
 from fnmesh_worker.execution.xla.padding import with_padding
 from fnmesh_worker.plans.attempt import Attempt
 from fnmesh_worker.profile import summary
-from fnmesh_worker.threads import on_thread
 
 # A stage that took no longer than this is not worth the trip to a thread and back.
 _QUICK_SECONDS = 0.002
@@ -41,7 +40,7 @@ class Stage:
         elif self._was_quick:
             budget = inline_budget.DEADLINE.set(time.perf_counter() + _MOST_SECONDS)
             try:
-                outputs = self._run(inputs, attempt.control)
+                outputs = attempt.compute_inline(self._run, inputs, attempt.control)
             except inline_budget.OverBudgetError:
                 self._calls_to_skip, self._backoff = self._backoff, min(2 * self._backoff + 1, _MAX_BACKOFF)
             else:
@@ -49,7 +48,7 @@ class Stage:
                 return outputs
             finally:
                 inline_budget.DEADLINE.reset(budget)
-        return await on_thread(self._run, inputs, attempt.control)
+        return await attempt.compute(self._run, inputs, attempt.control)
 
     @np.errstate(all="ignore")
     def prepare(self, inputs: Sequence[Any], control: Control) -> None:

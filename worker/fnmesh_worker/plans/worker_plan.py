@@ -9,6 +9,7 @@ from fnmesh_graph.graph import Variation
 from fnmesh_protos.v1.link_pb2 import Install
 from fnmesh_worker import devices
 from fnmesh_worker.execution.routine import Control
+from fnmesh_worker.kernels.random import sequences
 from fnmesh_worker.plans.attempt import Attempt
 from fnmesh_worker.plans.component import Component
 
@@ -18,6 +19,8 @@ class WorkerPlan:
         parts = install.components
         own = [devices.find(part.device) for part in parts]
         graphs = [portable.decode(part.graphs) for part in parts]
+        for graph in graphs:
+            sequences.attach(graph)
         self._components = [
             (Component(graph, part.device), list(part.args)) for graph, part in zip(graphs, parts)
         ]

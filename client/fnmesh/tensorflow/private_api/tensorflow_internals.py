@@ -49,6 +49,17 @@ def debug_info_of(function_name: str) -> bytes:
     return bytes(context().get_graph_debug_info(function_name).SerializeToString())
 
 
+def seeding() -> object:
+    """Returns an object that each `tf.random.set_seed` replaces."""
+    return getattr(context(), "_rng", None)
+
+
+def use_eager_op_seed() -> None:
+    """Gives the next random op of the trace in progress the seed that the next eager one would get."""
+    if seeding() is not None:
+        tf.compat.v1.get_default_graph()._auto_random_seed = context()._internal_operation_seed()
+
+
 def intercept_device_blocks(intercept: Callable[[Any], Any]) -> None:
     """Makes `tf.device(name)` be `intercept(name)`, unless that is None. TensorFlow has no hook for this."""
     context().device = lambda name: intercept(name) or Context.device(context(), name)

@@ -96,6 +96,9 @@ class Splitter:
                 )
             elif node.op in _KEYED_RANDOM:
                 copy = replace(copy, op=shard_ops.RANDOM_ROWS, attrs={**node.attrs, **span, "op": node.op})
+            elif node.op in _FRESH_RANDOM and (node.attrs["seed"] or node.attrs["seed2"]):
+                # With equal seeds, all shards would draw the same numbers.
+                copy = replace(copy, attrs={**node.attrs, "seed2": node.attrs["seed2"] ^ (index << 40)})
             copies.append(self.add(replace(copy, name=f"{node.name}/shard:{index}")))
         return copies
 

@@ -14,7 +14,7 @@ from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.lowering import folding, fusions
 from fnmesh_worker.execution.lowering.loops import lower_loop
 from fnmesh_worker.kernels.numerics import HALVES
-from fnmesh_worker.kernels.registry import FORMS, METADATA_ONLY_OPS, BoundKernel
+from fnmesh_worker.kernels.registry import FORMS, METADATA_ONLY_OPS, SEQUENCE, BoundKernel
 from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.builder import BUILDER, NoFormError
 from fnmesh_worker.onnx.lists import SymbolicList
@@ -74,8 +74,8 @@ def _lower_op(node: Node, inputs: list[Any]) -> list[Any]:
         return folded
     if (folded := folding.fold_sizes(node, kernel, inputs)) is not None:
         return folded
-    if node.op not in FORMS:
-        raise NoFormError(f"{node.op} has no ONNX form")
+    if node.op not in FORMS or SEQUENCE in node.attrs:
+        raise NoFormError(f"{node.op} has no ONNX form{' with seeds' * (node.op in FORMS)}")
     widens = node.op not in _KEEP_HALVES and dtypes.VARIANT not in kernel.dtypes
     fused = fusions.fuse(node.op, inputs)
     outputs = [fused] if fused is not None else kernel.form([*map(_widened, inputs)] if widens else inputs)

@@ -14,6 +14,7 @@ from fnmesh_worker import inline_budget
 from fnmesh_worker.execution.lowering import boundary, memory
 from fnmesh_worker.execution.lowering.graphs import lower
 from fnmesh_worker.execution.routine import CONTROL
+from fnmesh_worker.memory import budget
 from fnmesh_worker.onnx import arrays, model, runtime
 from fnmesh_worker.onnx.builder import building
 from fnmesh_worker.onnx.values import Value, constant
@@ -30,6 +31,7 @@ class Lowered:
         self.fed: dict[int, list[Value]] = {}  # the graph's inputs that carry each of the piece's
         self.outputs: list[Value] = []
         self.readers: list[int | boundary.Reader] = []  # a position stands for an input that passes through
+        self.reserves_all = True  # whether it knows before a run how much memory that takes
         with building() as self.builder:
             args: list[Any] = []
             for position, outline in enumerate(outlines):
@@ -52,7 +54,7 @@ class Lowered:
             )
         if (passed := arrays.all_passed()).known is None:
             self.outputs.append(passed)
-        memory.guard(self.outputs)
+        self.reserves_all = memory.guard(self.outputs)
 
 
 class _Computation:
@@ -64,7 +66,9 @@ class _Computation:
         written = model.write(lowered.builder.root, inputs, outputs)
         self.names = [value.name for value in written.message.graph.input]
         self._has_loop = written.has_loop
-        self._session = runtime.Session(written, is_parallel) if outputs else None
+        shared = budget.current()
+        arena = shared.limit if shared and shared.is_bounded and not lowered.reserves_all else 0
+        self._session = runtime.Session(written, is_parallel, arena) if outputs else None
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         if self._session is None:

@@ -31,8 +31,7 @@ _FEW_NODES = 24
 _ELEMENT_STEPS = 1 << 22
 _COSTLY_ELEMENTS = 1 << 15
 _VARYING_ELEMENTS = 1 << 20
-# Compiled code drops an argument that it does not use.
-_NO_ENTROPY = np.zeros(2, np.uint64)
+_NO_ENTROPY = np.zeros(3, np.uint64)
 
 
 def host_limit(graph: Graph) -> float:

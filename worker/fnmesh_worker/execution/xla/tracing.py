@@ -11,6 +11,7 @@ from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos import dtypes
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.routine import Routine, Step
+from fnmesh_worker.execution.xla import rewrites
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.kernels.registry import Backend, BoundKernel
@@ -48,7 +49,7 @@ def _kernel(node: Node, is_needed: bool) -> Step:
             raise UntraceableError(
                 f"{node.op} {node.origin.node!r} needs a value that is not known in advance"
             )
-        outputs = kernel(jnp, list(inputs))
+        outputs = rewrites.guard_outputs(node.op, kernel(jnp, rewrites.guard_inputs(node.op, list(inputs))))
         if node.op == "Pack" and outputs[0].ndim == 1 and node.dtypes[0].kind == "i":
             checks.note_elements(outputs[0], [None if checks.is_traced(x) else int(x) for x in inputs])
         return outputs
@@ -63,7 +64,7 @@ def _branch(node: Node) -> Step:
         index, *operands = inputs
         if not checks.is_traced(index):
             return routines[select_branch(index, len(routines))](operands)
-        entropy = checks.fresh_seed() * _SPREAD
+        entropy = checks.next_entropy() * _SPREAD
 
         def run(routine: Routine) -> tuple[list[Any], Any]:
             with checks.tracing(entropy) as trace:

@@ -9,7 +9,7 @@ import numpy as np
 from fnmesh_graph import ops
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import invalid, unimplemented
+from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Shape, describe_shape
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_worker.kernels.checks import require
@@ -168,11 +168,9 @@ def assert_form(condition: Value, data: list[Value]) -> None:
     values.require(condition)
 
 
-@host_kernel("PrintV2")
-def print_line(text: Array, *, output_stream: str, end: str) -> None:
+@host_kernel("PrintV2", ignores=["output_stream"])
+def print_line(text: Array, *, end: str) -> None:
     """Prints to the worker's log, whichever stream is named: standard output belongs to the server."""
-    if output_stream.startswith("file://"):
-        raise unimplemented("a function cannot write the server's files; print to stderr instead")
     require(text.ndim == 0, lambda: f"the text must be a scalar, not {describe_shape(text.shape)}")
     print(text.item().decode(errors="replace"), end=end, file=sys.stderr, flush=True)
 

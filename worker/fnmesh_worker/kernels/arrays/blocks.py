@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fnmesh_protos.errors import invalid, unimplemented
+from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.arrays.padding import margins, margins_form, pad
 from fnmesh_worker.kernels.layout import as_ints, expect_min_rank, expect_rank
@@ -100,8 +100,6 @@ def square_batch_to_space(xp: Xp, x: Array, crops: Static, *, block_size: int) -
 
 
 def _channels_last(x: Array, data_format: str) -> Array:
-    if data_format not in ("NHWC", "NCHW"):
-        raise unimplemented(f"data_format {data_format} is not supported; use NHWC or NCHW")
     expect_rank(x, 4, "input")
     return x if data_format == "NHWC" else x.transpose(0, 2, 3, 1)
 

@@ -15,12 +15,15 @@ import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.registry import Array
+from fnmesh_worker.memory import budget
 
 _PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 _MAGIC = {"JPEG": b"\xff\xd8\xff", "PNG": _PNG_MAGIC, "GIF": b"GIF8", "BMP": b"BM", "WEBP": b"RIFF"}
 _PNG_DEPTH_AT, _PNG_COLOUR_TYPE_AT = 24, 25
 _PNG_CHANNELS = {0: 1, 4: 2, 2: 3, 6: 4}  # by colour type, but for palettes
 _JFIF_DENSITY_AT = 13
+# Pillow holds a pixel in four bytes, and copies it to convert it and to hand it over.
+_BYTES_PER_PIXEL = 12
 
 
 def format_of(contents: bytes) -> str:
@@ -36,6 +39,7 @@ def _opened(contents: bytes, name: str) -> Iterator[Any]:
 
     try:
         with Image.open(io.BytesIO(contents), formats=[name]) as image:
+            budget.reserve(_BYTES_PER_PIXEL * image.width * image.height * getattr(image, "n_frames", 1))
             yield image
     except (OSError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError) as error:
         raise invalid(f"the {name} data is damaged or too large: {error}") from error

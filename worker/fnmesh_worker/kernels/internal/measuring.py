@@ -38,7 +38,7 @@ def measure(request: Tensor) -> Tensor:
     seen: list[tuple[Node, list[Any]]] = []
 
     def trace() -> None:
-        with checks.tracing(jnp.zeros(2, np.uint64)):
+        with checks.tracing(jnp.zeros(3, np.uint64)):
             _follow(portable.decode(parsed.graphs), [_argument(value) for value in parsed.args], seen)
 
     jax.eval_shape(trace)

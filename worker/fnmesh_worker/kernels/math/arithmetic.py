@@ -166,6 +166,9 @@ def power(xp: Xp, x: Array, y: Array) -> Array:
         require(y >= 0, "Integers to negative integer powers are not allowed; cast the base to a float")
     elif xp is not np and is_float(x.dtype):
         y = xp.where(x > 0, y, lax.stop_gradient(y))
+    elif is_float(x.dtype) and np.any(is_root := y == 0.5):
+        # NumPy would take the square root of -inf, which is NaN.
+        x = np.where(is_root & (x == -np.inf), -x, x)
     return xp.power(x, y)
 
 

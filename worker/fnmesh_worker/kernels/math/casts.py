@@ -7,7 +7,7 @@ from jax import lax
 
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import invalid, unimplemented
+from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.numerics import limits, widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
@@ -19,11 +19,6 @@ from fnmesh_worker.onnx.values import FLOAT32, Value
 def cast(xp: Xp, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -> Array:
     if SrcT == DstT:
         return x
-    if not (dtypes.is_numeric(SrcT) and dtypes.is_numeric(DstT)):
-        raise unimplemented(
-            f"Cast {dtypes.name(SrcT)} to {dtypes.name(DstT)} is not supported; "
-            "StringToNumber and AsString convert between strings and numbers"
-        )
     if SrcT.kind == "c" and DstT.kind != "c":
         x = x.real
     if Truncate and SrcT.kind not in "biu" and DstT.kind not in "biu":

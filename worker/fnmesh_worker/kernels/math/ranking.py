@@ -29,9 +29,14 @@ def top_k(xp: Xp, x: Array, count: Static) -> tuple[Array, Array]:
     if xp is np:
         indices = _in_reverse_order(widened(x)).argsort(kind="stable")[..., :k]
     else:
-        # XLA would rank -0.0 below 0.0.
-        indices = lax.top_k(xp.where(x == 0, 0, x), k)[1]
+        indices = lax.top_k(x if is_integer(x) else _with_nan_last(xp, x), k)[1]
     return xp.take_along_axis(x, indices, -1), indices
+
+
+def _with_nan_last(xp: Xp, x: Array) -> Array:
+    """XLA ranks floats by their bits: -0.0 below 0.0, and a NaN first or last according to its sign."""
+    negative_nan = np.array(-1, f"i{x.dtype.itemsize}").view(x.dtype)
+    return xp.where(xp.isnan(x), negative_nan, xp.where(x == 0, 0, x))
 
 
 @onnx_form("TopKV2")

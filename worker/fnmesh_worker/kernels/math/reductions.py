@@ -11,6 +11,7 @@ from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.arrays.reshaping import UNBROADCAST
 from fnmesh_worker.kernels.numerics import (
     conjugate,
+    exact_quotient,
     is_integer,
     limits,
     positive_axis,
@@ -49,7 +50,11 @@ def reduce_mean(xp: Xp, x: Array, axes: Static, *, keep_dims: bool) -> Array:
     count = math.prod([x.shape[axis] for axis in reduced])
     # Integers are summed in 64 bits, so the mean of small ones does not wrap.
     total = widened(x).sum(reduced, keepdims=keep_dims)
-    return truncated_quotient(xp, total, max(count, 1)) if is_integer(x) else total / count
+    return (
+        truncated_quotient(xp, total, max(count, 1))
+        if is_integer(x)
+        else exact_quotient(xp, total, xp.asarray(count, total.dtype))
+    )
 
 
 @kernel("EuclideanNorm")

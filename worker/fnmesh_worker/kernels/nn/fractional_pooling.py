@@ -8,6 +8,7 @@ from fnmesh_worker.kernels.images.resampling import Resampling
 from fnmesh_worker.kernels.images.resizing import image_size
 from fnmesh_worker.kernels.nn.windows import Shape, as_shape, require_shape
 from fnmesh_worker.kernels.random.philox import FLOAT64, Stream, to_uniform
+from fnmesh_worker.kernels.random.sequences import next_stream
 from fnmesh_worker.kernels.registry import Array, host_kernel
 
 
@@ -39,7 +40,7 @@ def _edges(
     if any(seeds) and not deterministic:
         raise invalid("seed and seed2 must be 0 unless deterministic is true")
     key, high = np.array(seeds, np.int64).view(np.uint64)
-    stream = Stream(np, key, np.uint64(0), high) if deterministic else Stream.fresh(np)
+    stream = Stream(np, key, np.uint64(0), high) if deterministic else next_stream(np, None, 0)
     edges, used = [], 0
     for length, ratio in zip(lengths, ratios[1:]):
         cells = int(length / np.float32(ratio))

@@ -34,8 +34,6 @@ class DataFormat:
 
     @classmethod
     def of(cls, data_format: str) -> "DataFormat":
-        if data_format == "NCHW_VECT_C":
-            raise unimplemented("data_format NCHW_VECT_C is not supported; use NHWC or NCHW")
         return cls(len(data_format) - 2, data_format.startswith("NC"))
 
     def ordered(self, values: Sequence[Any], name: str) -> tuple[Any, ...]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.kernels.checks import fresh_seed, require
-from fnmesh_worker.kernels.random.distributions import SEEDS
+from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.random.sequences import SEEDS, SeededSequence, next_stream
 from fnmesh_worker.kernels.registry import host_kernel
 
 Sampled = tuple[Tensor, Tensor, Tensor]
@@ -41,10 +41,15 @@ def _draw_distinct(distribution: _Distribution, rng: np.random.Generator, count:
 
 
 def _sample(
-    distribution: _Distribution, true_classes: Tensor, num_true: int, num_sampled: int, unique: bool
+    distribution: _Distribution,
+    true_classes: Tensor,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    sequence: SeededSequence | None,
 ) -> Sampled:
     _check_true_classes(true_classes, num_true)
-    rng = np.random.default_rng(fresh_seed())
+    rng = np.random.default_rng(next_stream(np, sequence, 1).bits((4,), np.dtype(np.uint32)))
     if unique:
         candidates, tries = _draw_distinct(distribution, rng, num_sampled)
     else:
@@ -65,23 +70,35 @@ def _sample(
     ignores=SEEDS,
 )
 def uniform(
-    true_classes: Tensor, *, num_true: int, num_sampled: int, unique: bool, range_max: int
+    true_classes: Tensor,
+    *,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    sequence: SeededSequence | None = None,
 ) -> Sampled:
     distribution = _Distribution(
         range_max, lambda u: u * range_max, lambda c: np.full(c.shape, 1 / range_max)
     )
-    return _sample(distribution, true_classes, num_true, num_sampled, unique)
+    return _sample(distribution, true_classes, num_true, num_sampled, unique, sequence)
 
 
 @host_kernel("LogUniformCandidateSampler", ignores=SEEDS)
 def log_uniform(
-    true_classes: Tensor, *, num_true: int, num_sampled: int, unique: bool, range_max: int
+    true_classes: Tensor,
+    *,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    sequence: SeededSequence | None = None,
 ) -> Sampled:
     span = np.log1p(range_max)
     distribution = _Distribution(
         range_max, lambda u: np.expm1(u * span) % range_max, lambda c: np.log1p(1 / (c + 1)) / span
     )
-    return _sample(distribution, true_classes, num_true, num_sampled, unique)
+    return _sample(distribution, true_classes, num_true, num_sampled, unique, sequence)
 
 
 @host_kernel("FixedUnigramCandidateSampler", ignores=SEEDS)
@@ -97,6 +114,7 @@ def fixed_unigram(
     num_shards: int,
     shard: int,
     unigrams: Sequence[float],
+    sequence: SeededSequence | None = None,
 ) -> Sampled:
     reserved = np.zeros(len(range(shard, num_reserved_ids, num_shards)))
     ours = np.array(unigrams)[(shard - len(reserved)) % num_shards :: num_shards]
@@ -110,7 +128,7 @@ def fixed_unigram(
         lambda u: np.searchsorted(totals, u * totals[-1], side="right"),
         lambda c: np.where((c >= 0) & (c < range_max), weights.take(c, mode="clip") / totals[-1], 0),
     )
-    return _sample(distribution, true_classes, num_true, num_sampled, unique)
+    return _sample(distribution, true_classes, num_true, num_sampled, unique, sequence)
 
 
 @host_kernel("AllCandidateSampler", ignores=(*SEEDS, "unique"))

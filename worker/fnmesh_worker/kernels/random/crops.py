@@ -7,8 +7,8 @@ import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.kernels.random.distributions import SEEDS
 from fnmesh_worker.kernels.random.philox import Stream, to_uniform
+from fnmesh_worker.kernels.random.sequences import SEEDS, SeededSequence, next_stream
 from fnmesh_worker.kernels.registry import host_kernel
 
 Range = tuple[float, ...]
@@ -110,7 +110,7 @@ def crop_from_seed(
 
 
 @host_kernel("SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2", ignores=SEEDS)
-def crop_from_entropy(
+def crop_from_sequence(
     size: Tensor,
     boxes: Tensor,
     share: Tensor | None = None,
@@ -120,7 +120,8 @@ def crop_from_entropy(
     max_attempts: int,
     use_image_if_no_bounding_boxes: bool,
     min_object_covered: float = 0,
+    sequence: SeededSequence | None = None,
 ) -> Crop:
     share = np.array(min_object_covered, np.float32) if share is None else share
     limits = aspect_ratio_range, area_range, max_attempts, use_image_if_no_bounding_boxes
-    return _sample(Stream.fresh(np), size, boxes, share, *limits)
+    return _sample(next_stream(np, sequence, max_attempts), size, boxes, share, *limits)

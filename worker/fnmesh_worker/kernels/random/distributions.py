@@ -1,7 +1,6 @@
 """Random numbers. Each distribution has ops that differ only in where their stream comes from.
 
-A seed, a key and counter, or a generator's variable gives TensorFlow's own numbers. The ops that keep
-their state out of sight in TensorFlow draw from a fresh stream, and match only in distribution.
+A seed, a key and counter, a generator's variable, or a node's own sequence gives TensorFlow's own numbers.
 """
 
 import math
@@ -10,22 +9,21 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from fnmesh_graph import support
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import invalid, unimplemented
+from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import is_traced, require
 from fnmesh_worker.kernels.random import rejection
 from fnmesh_worker.kernels.random.philox import FLOAT64, Dims, Stream
+from fnmesh_worker.kernels.random.sequences import BLOCKS_PER_OUTPUT, SEEDS, SeededSequence, next_stream
 from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, onnx_form, xla_kernel
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx.host_calls import call_on_host
 from fnmesh_worker.onnx.values import Value
 
-SEEDS = ("seed", "seed2")
-
-_PHILOX, _THREEFRY, _AUTO_SELECT = 1, 2, 3
-# A generator moves on by this many blocks for each number, however few it used.
-_BLOCKS_PER_OUTPUT = 256
+_PHILOX, _AUTO_SELECT = 1, 3
+_MAX_TRIES = 1000  # of TensorFlow's sampler for a truncated normal
 _WRITES = ("resource",)
 
 
@@ -42,8 +40,8 @@ def _size(shape: Tensor) -> int:
 def _require_philox(alg: Array) -> None:
     if alg.ndim:
         raise invalid(f"the algorithm must be a scalar, not of shape {list(alg.shape)}")
-    if not is_traced(alg) and alg == _THREEFRY:
-        raise unimplemented("the ThreeFry algorithm is not supported; use 'philox' or 'auto_select'")
+    if not is_traced(alg):
+        support.check_algorithm(alg)
     require((alg == _PHILOX) | (alg == _AUTO_SELECT), lambda: f"unsupported algorithm id {alg}; Philox is 1")
 
 
@@ -61,7 +59,7 @@ def _reserve(xp: Xp, state: Array, alg: Array, outputs: Array) -> tuple[Stream, 
         raise invalid(f"a generator's state must be 3 int64 values, not {state.dtype}{list(state.shape)}")
     low, high, key = state[:3].astype(np.uint64)
     stream = Stream(xp, key, low, high)
-    counter = stream.counter_after(xp.asarray(outputs).astype(np.uint64) * _BLOCKS_PER_OUTPUT)
+    counter = stream.counter_after(xp.asarray(outputs).astype(np.uint64) * BLOCKS_PER_OUTPUT)
     return stream, xp.concatenate([xp.stack(counter).astype(np.int64), state[2:]])
 
 
@@ -101,7 +99,7 @@ def skip(xp: Xp, state: Array, alg: Array, delta: Array) -> Array:
 
 
 def _declare(
-    draw: Callable[[Stream, Dims, DType], Array], *, seeded: str, keyed: str, generated: str, fresh: str
+    draw: Callable[[Stream, Dims, DType], Array], *, seeded: str, keyed: str, generated: str, stateful: str
 ) -> None:
     """Declares the four ops of a distribution that has no parameters."""
 
@@ -121,11 +119,13 @@ def _declare(
         stream, after = _reserve(xp, state, alg, _size(shape))
         return fill(stream, shape, dtype), after
 
-    @kernel(fresh, ignores=SEEDS)
-    def from_entropy(xp: Xp, shape: Static, *, dtype: DType) -> Array:
-        return fill(Stream.fresh(xp), shape, dtype)
+    @kernel(stateful, ignores=SEEDS)
+    def from_sequence(
+        xp: Xp, shape: Static, *, dtype: DType, sequence: SeededSequence | None = None
+    ) -> Array:
+        return fill(next_stream(xp, sequence, _size(shape) * BLOCKS_PER_OUTPUT), shape, dtype)
 
-    for op, function in ((seeded, from_seed), (keyed, from_key), (fresh, from_entropy)):
+    for op, function in ((seeded, from_seed), (keyed, from_key), (stateful, from_sequence)):
         onnx_form(op)(_drawn_on_host(function))
 
 
@@ -146,28 +146,28 @@ _declare(
     seeded="StatelessRandomUniform",
     keyed="StatelessRandomUniformV2",
     generated="StatefulUniform",
-    fresh="RandomUniform",
+    stateful="RandomUniform",
 )
 _declare(
     Stream.normal,
     seeded="StatelessRandomNormal",
     keyed="StatelessRandomNormalV2",
     generated="StatefulStandardNormalV2",
-    fresh="RandomStandardNormal",
+    stateful="RandomStandardNormal",
 )
 _declare(
     Stream.truncated_normal,
     seeded="StatelessTruncatedNormal",
     keyed="StatelessTruncatedNormalV2",
     generated="StatefulTruncatedNormal",
-    fresh="TruncatedNormal",
+    stateful="TruncatedNormal",
 )
 _declare(
     Stream.bits,
     seeded="StatelessRandomUniformFullInt",
     keyed="StatelessRandomUniformFullIntV2",
     generated="StatefulUniformFullInt",
-    fresh="NonDeterministicInts",
+    stateful="NonDeterministicInts",
 )
 
 
@@ -196,8 +196,10 @@ def integers_from_generator(
 
 
 @kernel("RandomUniformInt", ignores=SEEDS)
-def integers_from_entropy(xp: Xp, shape: Static, minval: Array, maxval: Array) -> Array:
-    return _integers(Stream.fresh(xp), shape, minval, maxval)
+def integers_from_sequence(
+    xp: Xp, shape: Static, minval: Array, maxval: Array, *, sequence: SeededSequence | None = None
+) -> Array:
+    return _integers(next_stream(xp, sequence, _size(shape) * BLOCKS_PER_OUTPUT), shape, minval, maxval)
 
 
 def _categorical(stream: Stream, logits: Array, num_samples: Tensor) -> Array:
@@ -224,8 +226,12 @@ def categorical_from_seed(xp: Xp, logits: Array, num_samples: Static, seed: Arra
 
 
 @kernel("Multinomial", ignores=SEEDS)
-def categorical_from_entropy(xp: Xp, logits: Array, num_samples: Static) -> Array:
-    return _categorical(Stream.fresh(xp), logits, num_samples)
+def categorical_from_sequence(
+    xp: Xp, logits: Array, num_samples: Static, *, sequence: SeededSequence | None = None
+) -> Array:
+    # TensorFlow's allowance: two outputs for each sample, in whole blocks for each row.
+    outputs = math.prod(logits.shape[:1]) * 8 * -(-int(num_samples.max(initial=0)) // 4)
+    return _categorical(next_stream(xp, sequence, outputs * BLOCKS_PER_OUTPUT), logits, num_samples)
 
 
 @host_kernel("StatelessRandomGammaV2")
@@ -239,8 +245,9 @@ def gamma_from_key(shape: Tensor, key: Tensor, counter: Tensor, alg: Tensor, alp
 
 
 @host_kernel("RandomGamma", ignores=SEEDS)
-def gamma_from_entropy(shape: Tensor, alpha: Tensor) -> Tensor:
-    return rejection.gamma(Stream.fresh(np), _dims(shape) + alpha.shape, alpha)
+def gamma_from_sequence(shape: Tensor, alpha: Tensor, *, sequence: SeededSequence | None = None) -> Tensor:
+    stream = next_stream(np, sequence, _size(shape) * alpha.size * BLOCKS_PER_OUTPUT)
+    return rejection.gamma(stream, _dims(shape) + alpha.shape, alpha)
 
 
 @xla_kernel("RandomGammaGrad")
@@ -254,8 +261,9 @@ def poisson_from_seed(shape: Tensor, seed: Tensor, rate: Tensor) -> Tensor:
 
 
 @host_kernel("RandomPoisson", "RandomPoissonV2", ignores=SEEDS)
-def poisson_from_entropy(shape: Tensor, rate: Tensor) -> Tensor:
-    return rejection.poisson(Stream.fresh(np), _dims(shape) + rate.shape, rate)
+def poisson_from_sequence(shape: Tensor, rate: Tensor, *, sequence: SeededSequence | None = None) -> Tensor:
+    stream = next_stream(np, sequence, _size(shape) * rate.size * BLOCKS_PER_OUTPUT)
+    return rejection.poisson(stream, _dims(shape) + rate.shape, rate)
 
 
 @host_kernel("StatelessRandomBinomial")
@@ -281,8 +289,14 @@ def bounded_normal_from_seed(
 
 
 @host_kernel("ParameterizedTruncatedNormal", ignores=SEEDS)
-def bounded_normal_from_entropy(
-    shape: Tensor, means: Tensor, stddevs: Tensor, minvals: Tensor, maxvals: Tensor
+def bounded_normal_from_sequence(
+    shape: Tensor,
+    means: Tensor,
+    stddevs: Tensor,
+    minvals: Tensor,
+    maxvals: Tensor,
+    *,
+    sequence: SeededSequence | None = None,
 ) -> Tensor:
     """Draws truncated normals.
 
@@ -294,4 +308,5 @@ def bounded_normal_from_entropy(
     rows = [np.broadcast_to(parameter, dims[:1]) for parameter in parameters]
     if all(parameter.size == 1 for parameter in parameters):
         rows = [parameter.reshape(()) for parameter in parameters]
-    return rejection.truncated_normal(Stream.fresh(np), dims[::-1], *rows).T
+    stream = next_stream(np, sequence, 2 * _MAX_TRIES * (math.prod(dims) + 3 * rows[0].size) // 4)
+    return rejection.truncated_normal(stream, dims[::-1], *rows).T

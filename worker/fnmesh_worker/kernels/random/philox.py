@@ -17,7 +17,7 @@ from fnmesh_protos.dtypes import BFLOAT16, DType
 from fnmesh_protos.errors import invalid
 from fnmesh_worker import inline_budget
 from fnmesh_worker.devices import DEVICE
-from fnmesh_worker.kernels.checks import fresh_seed, is_traced, require
+from fnmesh_worker.kernels.checks import is_traced, require
 from fnmesh_worker.kernels.registry import Array, Xp
 
 Dims: TypeAlias = tuple[int, ...]
@@ -79,11 +79,6 @@ class Stream:
         halves = seed.astype(np.uint64)
         key, high = _encipher(_SEED_KEY, *(halves.tolist() if xp is np else halves))
         return cls(xp, xp.uint64(key), xp.uint64(0), xp.uint64(high))
-
-    @classmethod
-    def fresh(cls, xp: Xp) -> "Stream":
-        key, high = xp.asarray(fresh_seed())
-        return cls(xp, key, xp.uint64(0), high)
 
     def counter_after(self, blocks: Array) -> tuple[Array, Array]:
         low = self.low + blocks

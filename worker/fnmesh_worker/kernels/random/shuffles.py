@@ -7,8 +7,9 @@ import numpy as np
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require
-from fnmesh_worker.kernels.random.distributions import SEEDS, keyed_stream
+from fnmesh_worker.kernels.random.distributions import keyed_stream
 from fnmesh_worker.kernels.random.philox import Stream
+from fnmesh_worker.kernels.random.sequences import SEEDS, SeededSequence, next_stream
 from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel
 
 _LEAST_BLOCK_BITS = 16
@@ -18,17 +19,23 @@ _SIMON_CONSTANTS = 0x7369F885192C0EF5
 
 
 @kernel("RandomShuffle", ignores=SEEDS)
-def shuffle(xp: Xp, value: Array) -> Array:
-    if not value.ndim:
+def shuffle(xp: Xp, value: Array, *, sequence: SeededSequence | None = None) -> Array:
+    if value.size <= 1:
         return value
-    return value[xp.argsort(Stream.fresh(xp).bits((len(value),), np.dtype(np.uint64)))]
+    stream = next_stream(xp, sequence, -(-(len(value) - 1) // 4))
+    if sequence is not None:
+        return _swapped(stream, value)
+    return value[xp.argsort(stream.bits((len(value),), np.dtype(np.uint64)))]
 
 
 @host_kernel("StatelessShuffle")
 def stateless_shuffle(value: Tensor, key: Tensor, counter: Tensor, alg: Tensor) -> Tensor:
     stream = keyed_stream(np, key, counter, alg)
-    if value.size <= 1:
-        return value
+    return value if value.size <= 1 else _swapped(stream, value)
+
+
+def _swapped(stream: Stream, value: Tensor) -> Tensor:
+    """Shuffles rows one swap at a time, as TensorFlow does."""
     order = list(range(len(value)))
     distances = stream.bits((len(value),), np.dtype(np.uint32)) % np.arange(len(value), 0, -1)
     for i, distance in enumerate(distances.tolist()):

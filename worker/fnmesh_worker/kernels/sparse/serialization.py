@@ -5,7 +5,7 @@ from google.protobuf.message import DecodeError
 
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import invalid, unimplemented
+from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_worker.kernels.layout import expect_rank
@@ -13,21 +13,15 @@ from fnmesh_worker.kernels.registry import host_kernel
 from fnmesh_worker.kernels.sparse.coordinates import require_inside, require_ordered, sparse_shape
 
 
-def _expect_strings(dtype: DType) -> None:
-    if dtype != dtypes.STRING:
-        raise unimplemented("sparse tensors cannot be serialized as variants; use strings")
-
-
 @host_kernel("SerializeSparse")
-def serialize(indices: Tensor, values: Tensor, shape: Tensor, *, out_type: DType) -> Tensor:
-    _expect_strings(out_type)
+def serialize(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
     for part, rank, name in ((indices, 2, "indices"), (values, 1, "values"), (shape, 1, "the dense shape")):
         expect_rank(part, rank, name)
     return tensors.strings([tensors.to_proto(part).SerializeToString() for part in (indices, values, shape)])
 
 
 @host_kernel("SerializeManySparse")
-def serialize_rows(indices: Tensor, values: Tensor, shape: Tensor, *, out_type: DType) -> Tensor:
+def serialize_rows(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
     sizes = sparse_shape(indices, values, shape)
     if len(sizes) < 2:
         raise invalid(f"a batch of sparse tensors must have rank 2 or more, but has shape {list(sizes)}")
@@ -36,7 +30,7 @@ def serialize_rows(indices: Tensor, values: Tensor, shape: Tensor, *, out_type: 
     bounds = np.searchsorted(indices[:, 0], np.arange(sizes[0] + 1))
     serialized = np.empty((sizes[0], 3), dtypes.STRING)
     for row, span in enumerate(map(slice, bounds, bounds[1:])):
-        serialized[row] = serialize(indices[span, 1:], values[span], shape[1:], out_type=out_type)
+        serialized[row] = serialize(indices[span, 1:], values[span], shape[1:])
     return serialized
 
 
@@ -51,10 +45,7 @@ def _parsed(data: bytes, dtype: DType) -> Tensor:
 
 
 @host_kernel("DeserializeSparse", "DeserializeManySparse")
-def deserialize(
-    serialized: Tensor, *, dtype: DType, Tserialized: DType = dtypes.STRING
-) -> tuple[Tensor, Tensor, tuple[int, ...]]:
-    _expect_strings(Tserialized)
+def deserialize(serialized: Tensor, *, dtype: DType) -> tuple[Tensor, Tensor, tuple[int, ...]]:
     if serialized.shape[-1:] != (3,) or not serialized.size:
         raise invalid(
             f"serialized_sparse must hold triples of strings, but has shape {list(serialized.shape)}"

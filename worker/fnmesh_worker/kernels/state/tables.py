@@ -76,11 +76,6 @@ def _cell_type(dtype: DType, shape: Shape, name: str) -> CellType:
 
 
 def _open(state: Any, wanted: TableType) -> Table:
-    if wanted.key.dtype not in (STRING, np.int32, np.int64) or wanted.value.dtype in (
-        dtypes.RESOURCE,
-        dtypes.VARIANT,
-    ):
-        raise unimplemented(f"{wanted} is not supported; map strings or integers to strings or numbers")
     if state is MISSING:
         return Table.holding(wanted, {})
     table = _table(state)

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from fnmesh_graph.attrs import as_bytes
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import STRING, DType
-from fnmesh_protos.errors import data_loss, invalid, unimplemented
+from fnmesh_protos.errors import data_loss, invalid
 from fnmesh_protos.tensors import Tensor, strings
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_worker.kernels.checks import require
@@ -129,9 +129,7 @@ def _numbers(
 
 
 @host_kernel("SerializeTensor")
-def serialize_tensor(x: Tensor, *, T: DType) -> bytes:
-    if T in (dtypes.RESOURCE, dtypes.VARIANT):
-        raise unimplemented(f"a {dtypes.name(T)} cannot be serialized; take a tensor out of it first")
+def serialize_tensor(x: Tensor) -> bytes:
     return tensors.to_proto(x).SerializeToString()
 
 

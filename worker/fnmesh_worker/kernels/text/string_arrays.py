@@ -10,6 +10,7 @@ import numpy as np
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import exhausted, invalid
 from fnmesh_protos.tensors import Tensor, describe_shape, strings
+from fnmesh_worker.memory import budget
 
 # The most that an op may make of a small input. Strings grow piece by piece, so no allocation would fail
 # before the worker was out of memory.
@@ -45,6 +46,7 @@ def show(text: bytes) -> str:
 def require_room(nbytes: float, what: str) -> None:
     if nbytes > MAX_OUTPUT_BYTES:
         raise exhausted(f"{what} would pass the limit of {MAX_OUTPUT_BYTES} bytes; ask for less in one op")
+    budget.reserve(nbytes)
 
 
 def lengths_of(rows: Iterable[Sequence[Any]]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,16 +16,19 @@ _LINKS = ("backward_function_name", "forward_function_name")
 
 
 def library_of(
-    concrete: Any, read_from_variables: Sequence[int] = ()
+    concrete: Any, read_from_variables: Sequence[int] = (), is_private: bool = False
 ) -> tuple[FunctionDefLibrary, dict[str, str]]:
     """Returns the functions that a concrete function needs, itself last, and the new name of each.
 
-    The tensor arguments at the positions `read_from_variables` become resources.
+    The tensor arguments at the positions `read_from_variables` become resources. A private function gets a
+    name that no equal one has, and so shares no state with them.
     """
     traced = (*concrete.graph.as_graph_def().library.function, concrete.function_def)
     known = {item.signature.name: FunctionDef.FromString(item.SerializeToString()) for item in traced}
     for position in read_from_variables:
         _read_from_variable(known[concrete.function_def.signature.name], position)
+    if is_private:
+        known[concrete.function_def.signature.name].attr["_instance"].s = uuid.uuid4().bytes
     names: dict[str, str] = {}
     renamed: dict[str, FunctionDef] = {}
 

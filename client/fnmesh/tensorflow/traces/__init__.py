@@ -1,0 +1,1 @@
+"""Turns Python functions into FunctionDefs: their arguments, shapes, devices, seeds and names."""
