@@ -5,13 +5,19 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 # Every process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint installs benchmark traffic generate constraints
+.PHONY: demo test long lint installs benchmark traffic generate constraints
 
 demo: .venv/fnmesh
 	$(BIN)/fnmesh run examples/variable_add.pbtxt 1 2@/job:worker/task:1 --explain
 
 test: .venv/test
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# A slice of what `test` leaves out: one fault of each kind, and the long tests that need no cluster.
+long: .venv/test
+	FNMESH_FAULTS=12 $(BIN)/pytest --quiet tests/faults/test_faults.py
+	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet -m long tests/server
+	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_special_values.py tests/gradients/test_ops.py
 
 lint: .venv/lint
 	$(BIN)/ruff check .

@@ -245,7 +245,7 @@ class BaseMesh(Generic[V, F, M, D]):
     @waits
     def read(self, tensor: RemoteTensor, *, timeout: float | None = None) -> Steps[Any]:
         """Fetches the value of a result that was left on a worker."""
-        request = pb.CallRequest(read_tensor=tensor.id)
+        request = pb.CallRequest(read_tensor=tensor._as_value().remote.id)
         return (yield self.transport.call(request, [], requests.first_result, timeout))
 
     def _open_snapshot(self, which: Iterable[VariableHandle]) -> Any:

@@ -43,7 +43,17 @@ SKIPPED = {
     ),
 }
 # TensorFlow forgets to conjugate the complex gradients of these, so only real cases are compared.
-UNCONJUGATED = {"SquaredDifference", "MulNoNan", "Xdivy", "Xlogy", "Xlog1py"}
+UNCONJUGATED = {
+    "SquaredDifference", "MulNoNan", "Xdivy", "Xlogy", "Xlog1py", "TridiagonalSolve", "LogMatrixDeterminant",
+    "EuclideanNorm",
+}  # fmt: skip
+# The cases in which TensorFlow's gradient is not the true one, or there is no true one.
+UNTRUE = {
+    "CropAndResize": lambda case: case.attrs.get("method") == "nearest" or case.inputs[0].dtype not in SMOOTH,
+    "LogMatrixDeterminant": lambda case: is_singular(case.inputs[0]),
+    "RGBToHSV": lambda case: not np.diff(np.sort(case.inputs[0])).all() or case.inputs[0].min() < 0,
+    **dict.fromkeys(["RFFT", "IRFFT"], lambda case: case.inputs[1] == 1),
+}
 # TensorFlow drops all or part of the gradients of their other outputs.
 FIRST_OUTPUT_ONLY = {
     "FusedBatchNorm",
@@ -52,10 +62,17 @@ FIRST_OUTPUT_ONLY = {
     "SoftmaxCrossEntropyWithLogits",
     "CTCLoss",
 }
-# TensorFlow has a gradient function for these, and it gives nothing.
-WITHOUT_GRADIENT = set()
+# TensorFlow has a gradient function for these, and it gives nothing for any of their cases.
+WITHOUT_GRADIENT = {
+    "ArgMax", "ArgMin", "Ceil", "Eig", "Floor", "FloorDiv", "PreventGradient", "QuantizeAndDequantizeV4Grad",
+    "Rint", "Round", "SparseDenseCwiseAdd", "SparseSparseMaximum", "SparseSparseMinimum", "TruncateDiv",
+}  # fmt: skip
 # Their gradient ops run on the host and have no gradient themselves.
 REVERSE_ONLY = {"FractionalMaxPool", "FractionalAvgPool", "SparseFillEmptyRows", "SparseAdd"}
+
+
+def is_singular(matrices):
+    return np.any(np.linalg.matrix_rank(np.nan_to_num(matrices, posinf=0, neginf=0)) < matrices.shape[-1])
 
 
 def has_gradient_in_tensorflow(op):
@@ -69,7 +86,10 @@ EXTRA_CASES = [
     oracle.case("Polygamma", [1.0, 2.0], [1.5, 0.7]),
     oracle.case("Svd", oracle.normal(4, 3), compute_uv=False),
     oracle.case("SelfAdjointEigV2", SYMMETRIC, compute_v=False),
+    oracle.case("StatelessParameterizedTruncatedNormal", [4], [1, 2], 0.0, 1.0, -1.0, 2.0),
     oracle.case("Qr", oracle.normal(4, 3)),
+    oracle.case("RFFT2D", oracle.normal(4, 6), [4, 6]),
+    oracle.case("IRFFT2D", oracle.normal(4, 4, dtype=np.complex64), [4, 6]),
 ]
 
 
@@ -85,10 +105,14 @@ def cases_by_op():
             floats = [x for x in inputs if x.dtype in SMOOTH]
             if case.op in UNCONJUGATED and any(x.dtype.kind == "c" for x in floats):
                 continue
-            if floats and all(x.size for x in floats):
+            if (
+                floats
+                and all(x.size for x in inputs if x.dtype in SMOOTH or "Segment" in case.op)
+                and not (case.op in UNTRUE and UNTRUE[case.op](case))
+            ):
                 found.setdefault(case.op, []).append(case)
-    # Finite inputs first: what a gradient is at infinity is nobody's promise.
-    return {op: sorted(cases, key=has_extremes) for op, cases in found.items()}
+    # What a gradient is at infinity is nobody's promise, so such a case is the last resort.
+    return {op: [*itertools.filterfalse(has_extremes, cases)] or cases[:1] for op, cases in found.items()}
 
 
 def has_extremes(case):
@@ -121,7 +145,9 @@ def tensorflow_gradients(case):
     except (tf.errors.OpError, LookupError, NotImplementedError, ValueError, TypeError):
         return None
     found = {i: tf.convert_to_tensor(g).numpy() for i, g in found.items() if g is not None}
-    return (seeds, found) if any(np.isfinite(g).any() for g in found.values()) else None
+    # It forgets some broadcasts, and leaves a gradient uninitialized if the output is empty.
+    is_sound = all(g.shape == sources[i].shape for i, g in found.items()) and any(seed.size for seed in seeds)
+    return (seeds, found) if is_sound and any(np.isfinite(g).any() for g in found.values()) else None
 
 
 def run_derived(case, mode, args):

@@ -37,6 +37,7 @@ from fnmesh_worker.failures import as_error
 from fnmesh_worker.kernels import checks, load_all
 from fnmesh_worker.kernels.registry import FORMS, KERNELS, Backend, BoundKernel, static_slots, variable_value
 from fnmesh_worker.onnx import runtime
+from tests.kernels.empty_exceptions import NEVER_EMPTY, WITHOUT_ORACLE
 
 load_all()
 
@@ -136,6 +137,17 @@ def _variants(case):
         "invalid": lambda i, a: np.stack([a] * 7, -1).astype(a.dtype) if i == len(arrays) - 1 else a,
     }
     return [_changed(case, label, change) for label, change in changes.items() if label not in case.skip]
+
+
+def _other_empties(case):
+    """Yields the case with no rows in its first input, with none in some others, and with no columns."""
+    arrays = [_plain(value) for value in _flat(case.inputs)]
+    if "empty" in case.skip or case.op in WITHOUT_ORACLE or not arrays or not arrays[0].ndim:
+        return
+    yield _changed(case, "empty", lambda i, a: a if i else a[:0])
+    for leading in {array.shape[:1] for array in arrays[1:] if array.ndim}:
+        yield _changed(case, "empty", lambda i, a: a[:0] if i and a.shape[:1] == leading else a)  # noqa: B023
+    yield _changed(case, "empty", lambda i, a: a[..., :0] if a.shape[-1:] == arrays[0].shape[-1:] else a)
 
 
 def _run_tensorflow(case):
@@ -306,7 +318,7 @@ def _backends(case):
 
 
 def check(case):
-    """Returns whether the op's ONNX form computed the case."""
+    """Returns whether the kernel computed the case, and whether the op's ONNX form did."""
     want = _run_tensorflow(case)
     backends, answers = _backends(case), 0
     for run in [*backends, *_forms(case)]:
@@ -324,7 +336,7 @@ def check(case):
             view = case.view or list
             for ours, theirs in zip(view(got), view(want), strict=True):
                 assert_same(ours, theirs, case.tolerance)
-    return answers > len(backends)
+    return answers > 0, answers > len(backends)
 
 
 def family_modules():
@@ -340,13 +352,23 @@ def against_tensorflow(cases):
 
     @pytest.mark.parametrize("op", by_op)
     def test(op):
-        form_has_run = False
-        for number, case in enumerate([*by_op[op], *_variants(by_op[op][0])]):
+        computed, form_has_run = set(), False
+        first = by_op[op][0]
+        # If both sides refuse the usual empty variant, it has computed nothing, and others are tried.
+        others = itertools.takewhile(lambda _: "empty" not in computed, _other_empties(first))
+        for number, case in enumerate(itertools.chain(by_op[op], _variants(first), others)):
             try:
-                form_has_run |= check(case)
+                by_kernel, by_form = check(case)
             except BaseException as failure:
                 failure.add_note(f"in {op} case {case.label or number}: {case.inputs} {case.attrs}")
                 raise
+            computed |= {case.label} if by_kernel else set()
+            form_has_run |= by_form
+        assert "" in computed, "every case of the op is refused"
+        has_own = any(not _plain(x).size for case in by_op[op] for x in _flat(case.inputs))
+        assert "empty" in computed or has_own or op in NEVER_EMPTY, (
+            "every empty variant is refused; add a case"
+        )
         assert form_has_run or op not in FORMS, "no case of the op reaches its ONNX form"
 
     return test

@@ -19,8 +19,8 @@ from fnmesh_protos.errors import Error, exhausted
 from fnmesh_protos.transport import shared_memory
 from fnmesh_worker import inline_budget
 
-# What the process may take beyond `--memory`, so that a worker that is full of variables can still compute, and
-# so that a value which arrives in shared memory can be copied out of it.
+# What the process may take beyond `--memory`, so that a worker that is full of variables can still compute,
+# and so that a value which arrives in shared memory can be copied out of it.
 ALLOWANCE = shared_memory.MAX_BYTES
 # What is left free in a cgroup, for what no call asks for, such as compiling.
 CGROUP_MARGIN = 256 << 20

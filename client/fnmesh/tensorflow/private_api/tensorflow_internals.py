@@ -17,6 +17,7 @@ TESTED_VERSION = "2.22"
 with versions.importing("TensorFlow", tf.__version__, TESTED_VERSION):
     from tensorflow.core.function.polymorphism.function_cache import FunctionCache
     from tensorflow.python.eager.context import Context, context
+    from tensorflow.python.framework import random_seed
     from tensorflow.python.ops import handle_data_util, resource_variable_ops
     from tensorflow.python.saved_model import fingerprinting_utils
     from tensorflow.python.training.saving.saveable_object import SaveSpec
@@ -57,7 +58,9 @@ def seeding() -> object:
 def use_eager_op_seed() -> None:
     """Gives the next random op of the trace in progress the seed that the next eager one would get."""
     if seeding() is not None:
-        tf.compat.v1.get_default_graph()._auto_random_seed = context()._internal_operation_seed()
+        random_seed._graph_to_seed_dict[tf.compat.v1.get_default_graph()] = (
+            context()._internal_operation_seed()
+        )
 
 
 def intercept_device_blocks(intercept: Callable[[Any], Any]) -> None:

@@ -15,7 +15,7 @@ def has_seeds(concrete: Any) -> bool:
 
 
 def _any_seeded(nodes: Iterable[Any]) -> bool:
-    return any("seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i) for node in nodes)
+    return any(name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2"))
 
 
 def trace_initializer(compute: Callable[[], Any]) -> Any:

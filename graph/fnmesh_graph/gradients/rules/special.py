@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from fnmesh_graph.gradients.body import Value
-from fnmesh_graph.gradients.kernel_op import through_kernel
 from fnmesh_graph.gradients.registry import Gradients, Site, gradient
 from fnmesh_graph.gradients.rules.arithmetic import unbroadcast, where
 
@@ -48,7 +46,10 @@ def polygamma(op: Site, g: Value) -> Gradients:
 @gradient("Betainc")
 def incomplete_beta(op: Site, g: Value) -> Gradients:
     """Differentiates Betainc. As in TensorFlow, the two parameters count as constants."""
-    return through_kernel(replace(op, wanted=[2]), g)
+    a, b, x = op.inputs
+    log_beta = a.apply("Lgamma") + b.apply("Lgamma") - (a + b).apply("Lgamma")
+    log_density = (a - 1).apply("Xlogy", x) + (b - 1).apply("Xlog1py", -x) - log_beta
+    return [None, None, unbroadcast(g * log_density.apply("Exp"), x)]
 
 
 @gradient("Zeta")

@@ -14,6 +14,15 @@ from fnmesh_worker.values import rows
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "subtract": np.subtract, "min": np.minimum, "max": np.maximum}
 
 
+def without_nan(xp: Xp, updates: Array, method: str) -> Array:
+    """Returns updates for a method. As in TensorFlow, a NaN changes no minimum or maximum."""
+    if method not in ("min", "max") or not dtypes.is_float(updates.dtype):
+        return updates
+    return xp.where(
+        xp.isnan(updates), np.array(np.inf if method == "min" else -np.inf, updates.dtype), updates
+    )
+
+
 def scattered(xp: Xp, x: Array, depth: int, positions: Array, updates: Array, method: str) -> Array:
     """Returns a copy of `x` with updates at flat positions of its first `depth` axes.
 
@@ -66,12 +75,14 @@ def scatter_nd(xp: Xp, indices: Array, updates: Array, shape: Static, *, bad_ind
 def _declare_scatters(suffix: str, method: str, *aliases: str) -> None:
     @kernel(f"TensorScatter{suffix}", *aliases)
     def into_tensor(xp: Xp, x: Array, indices: Array, updates: Array, *, bad_indices_policy: str) -> Array:
+        updates = without_nan(xp, updates, method)
         return scattered(xp, x, *_flattened(xp, x.shape, indices, updates, bad_indices_policy), method)
 
     @loop_kernel(f"ResourceScatterNd{suffix}", writes=["ref"], ignores=["use_locking"])
     def into_variable(
         xp: Xp, state: State, indices: Array, updates: Array, *, bad_indices_policy: str
     ) -> State:
+        updates = without_nan(xp, updates, method)
         shape, held = rows.shape_of(state), rows.dtype_of(state)
         if held != updates.dtype:
             raise invalid(f"the variable holds {dtypes.name(held)}; cast the updates to that")

@@ -18,14 +18,21 @@ class Resampling:
 
     indices: Array
     weights: Array
+    is_padded: bool = False  # a zero weight then stands for no term, and must not carry a NaN along
 
     def apply(self, x: Array, axis: int) -> Array:
         weights = self.weights.astype(x.dtype).reshape(self.weights.shape + (1,) * (x.ndim - axis - 1))
         terms = self.indices.shape[1]
+
+        def weighted(indices: Array, weights: Array) -> Array:
+            products = take(x, indices, axis) * weights
+            has_gaps = self.is_padded and not weights.all()
+            return x.__array_namespace__().where(weights != 0, products, 0) if has_gaps else products
+
         if 0 < terms <= _MOST_UNROLLED_TERMS:
-            first, *rest = (take(x, self.indices[:, term], axis) * weights[:, term] for term in range(terms))
+            first, *rest = (weighted(self.indices[:, term], weights[:, term]) for term in range(terms))
             return sum(rest, first)
-        return (take(x, self.indices, axis) * weights).sum(axis + 1)
+        return weighted(self.indices, weights).sum(axis + 1)
 
     def transposed(self, inputs: int) -> "Resampling":
         """Returns the map that carries gradients back.
@@ -41,7 +48,7 @@ class Resampling:
         indices, weights = np.zeros(shape, np.int32), np.zeros(shape, self.weights.dtype)
         indices[sources, slots] = outputs
         weights[sources, slots] = self.weights[outputs, terms]
-        return Resampling(indices, weights)
+        return Resampling(indices, weights, is_padded=True)
 
 
 def take(x: Array, indices: Array, axis: int) -> Array:

@@ -90,7 +90,7 @@ def _area(inputs: int, outputs: int, align_corners: bool) -> Resampling:
     edges = np.arange(outputs + 1, dtype=np.float32)[:, None] * step
     indices = edges[:-1].astype(np.int32) + np.arange(int(np.ceil(step)) + 1)
     overlaps = np.minimum(indices + 1, edges[1:]) - np.maximum(indices, edges[:-1])
-    return Resampling(indices.clip(0, inputs - 1), np.maximum(overlaps, 0) / step)
+    return Resampling(indices.clip(0, inputs - 1), np.maximum(overlaps, 0) / step, is_padded=True)
 
 
 def _resized(images: Array, size: Array, method: Callable[..., Resampling], *options: bool) -> Array:
@@ -217,6 +217,26 @@ def _filter_matrices(
 
 
 def _filtered(xp: Xp, images: Array, down: Array, across: Array) -> Array:
+    """Applies the matrices. Their zeros would spread one NaN or infinity over a whole image."""
+
+    def plain() -> Array:
+        return _multiplied(xp, images, down, across)
+
+    def guarded() -> Array:
+        down_signs, across_signs = xp.sign(down), xp.sign(across)
+        count = _multiplied(xp, ~is_finite, abs(down_signs), abs(across_signs))
+        signs = _multiplied(xp, xp.where(xp.isinf(images), xp.sign(images), 0), down_signs, across_signs)
+        extremes = xp.where(signs == count, np.inf, xp.where(signs == -count, -np.inf, np.nan))
+        finite_part = _multiplied(xp, xp.where(is_finite, images, 0), down, across)
+        return xp.where(count > 0, extremes.astype(finite_part.dtype), finite_part)
+
+    is_finite = xp.isfinite(images)
+    if xp is np:
+        return plain() if is_finite.all() else guarded()
+    return lax.cond(is_finite.all(), plain, guarded)
+
+
+def _multiplied(xp: Xp, images: Array, down: Array, across: Array) -> Array:
     batch, height, width, channels = images.shape
     rows = down @ images.astype(np.float32).reshape(batch, height, width * channels)
     return xp.tensordot(rows.reshape(batch, len(down), width, channels), across, (2, 1)).swapaxes(2, 3)

@@ -33,7 +33,10 @@ def cast_form(x: Value, *, DstT: DType, Truncate: bool) -> Value:
     values.require(not Truncate)
     if dtypes.is_float(x.dtype) and DstT.kind in "iu":
         values.require(DstT != np.uint64)
-        x = ox.cast(x if x.dtype.itemsize > 2 else ox.cast(x, FLOAT32), _register_type(DstT))
+        x = x if x.dtype.itemsize > 2 else ox.cast(x, FLOAT32)
+        if _register_type(DstT) != DstT:
+            values.require(abs(x) < 2.0**31)  # beyond that, it shows that ONNX Runtime merges two casts
+        x = ox.cast(x, _register_type(DstT))
     return ox.cast(x, DstT)
 
 
@@ -52,11 +55,11 @@ def _register_type(dtype: DType) -> DType:
 def _wrapping_integer(xp: Xp, x: Array, dtype: DType) -> Array:
     """Floats as x86 converts them: to 32 or 64 bits, where what does not fit becomes the lowest value."""
     register = _register_type(dtype)
-    if xp is np:
-        return x if dtype == np.uint64 else x.astype(register)
     lowest = np.iinfo(register).min
-    signed = xp.where(x < -float(lowest), x.astype(register), lowest)
-    return xp.where(x > 0, x.astype(dtype), signed.astype(dtype)) if dtype == np.uint64 else signed
+    signed = x.astype(register) if xp is np else xp.where(x < -float(lowest), x.astype(register), lowest)
+    if dtype != np.uint64:
+        return signed
+    return xp.where((x > 0) & (x < 2.0**64), x.astype(dtype), signed.astype(dtype))
 
 
 @kernel("Bitcast")

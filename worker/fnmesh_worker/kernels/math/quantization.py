@@ -51,7 +51,13 @@ def _fake_quant_gradients(
     grid = _grid(xp, low, high, num_bits, narrow_range)
     inside = ((x >= grid.low) & (x <= grid.high)) | ((low == 0) & (high == 0))
     axes = tuple(range(x.ndim - low.ndim))
-    return dy * inside, (dy * (x < grid.low)).sum(axes), (dy * (x > grid.high)).sum(axes)
+    below, above = _masked(xp, dy, x < grid.low), _masked(xp, dy, x > grid.high)
+    return _masked(xp, dy, inside), below.sum(axes), above.sum(axes)
+
+
+def _masked(xp: Xp, x: Array, mask: Array) -> Array:
+    """Returns `x * mask`. XLA would make a selection of that, and lose a NaN."""
+    return xp.where(mask, x, x * 0)
 
 
 def _fixed_range(low: float, high: float) -> tuple[Array, Array]:
@@ -186,4 +192,4 @@ def quantize_and_dequantize_gradient(
 ) -> tuple[Array, Array, Array]:
     require_same_shape(gradients=dy, input=x)
     lowest, highest = _range_along(x, low, high, axis)
-    return dy * ((x >= lowest) & (x <= highest)), xp.zeros_like(low), xp.zeros_like(high)
+    return _masked(xp, dy, (x >= lowest) & (x <= highest)), xp.zeros_like(low), xp.zeros_like(high)

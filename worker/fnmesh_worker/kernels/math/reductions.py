@@ -59,9 +59,11 @@ def reduce_mean(xp: Xp, x: Array, axes: Static, *, keep_dims: bool) -> Array:
 
 @kernel("EuclideanNorm")
 def euclidean_norm(xp: Xp, x: Array, axes: Static, *, keep_dims: bool) -> Array:
-    x = widened(x)
-    squares = reduce_sum(xp, x * conjugate(x), axes, keep_dims=keep_dims)
-    return xp.sqrt(squares.astype(np.float64) if is_integer(x) else squares)
+    wide = widened(x)
+    squares = reduce_sum(xp, wide * conjugate(wide), axes, keep_dims=keep_dims)
+    # As in TensorFlow, the sum overflows if it does not fit the input's dtype.
+    squares = squares.astype(np.float64 if is_integer(x) else x.dtype)
+    return xp.where(squares == np.inf, squares, xp.sqrt(squares))  # XLA takes sqrt(x * x) for abs(x)
 
 
 @kernel("Max")

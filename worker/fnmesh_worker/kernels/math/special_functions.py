@@ -75,7 +75,8 @@ def digamma(xp: Xp, x: Array) -> Array:
 def hurwitz_zeta(xp: Xp, x: Array, q: Array) -> Array:
     # The two sides of a pole in q agree only for an even power.
     undefined = (x < 1) | (_is_pole(xp, q) & (x % 2 != 0))
-    return xp.where(x == 1, np.inf, xp.where(undefined, np.nan, _special(xp).zeta(x, q)))
+    value = xp.where((q == np.inf) & (x > 1), 0, _special(xp).zeta(x, q))
+    return xp.where(x == 1, np.inf, xp.where(undefined, np.nan, value))
 
 
 @kernel("Polygamma")
@@ -85,18 +86,24 @@ def polygamma(xp: Xp, order: Array, x: Array) -> Array:
         derivative = (-1) ** power * scipy.special.gamma(power) * scipy.special.zeta(power, x)
         value = np.where(order == 0, scipy.special.digamma(x), derivative)
     else:
-        value = lax.polygamma(*xp.broadcast_arrays(order, x))
+        is_limit = (x == np.inf) & (order > 0) & (order % 1 == 0)
+        value = xp.where(is_limit, 0, lax.polygamma(*xp.broadcast_arrays(order, x)))
     return xp.where((order < 0) | (_is_pole(xp, x) & (order % 2 == 0)), np.nan, value)
 
 
 @kernel("Igamma")
 def lower_incomplete_gamma(xp: Xp, a: Array, x: Array) -> Array:
-    return xp.where(x == 0, 0, xp.where(a > 0, _special(xp).gammainc(a, x), np.nan))
+    return xp.where((x == 0) | _has_no_mass(a, x), 0, xp.where(a > 0, _special(xp).gammainc(a, x), np.nan))
 
 
 @kernel("Igammac")
 def upper_incomplete_gamma(xp: Xp, a: Array, x: Array) -> Array:
-    return xp.where(a > 0, _special(xp).gammaincc(a, x), np.nan)
+    return xp.where(_has_no_mass(a, x), 1, xp.where(a > 0, _special(xp).gammaincc(a, x), np.nan))
+
+
+def _has_no_mass(a: Array, x: Array) -> Array:
+    """Returns where the gamma distribution lies wholly above x, for which JAX gives NaN."""
+    return (a == np.inf) & (x >= 0) & (x < np.inf)
 
 
 @xla_kernel("IgammaGradA")

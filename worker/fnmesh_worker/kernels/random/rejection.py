@@ -159,6 +159,9 @@ def truncated_normal(stream: Stream, shape: tuple[int, ...], *parameters: Tensor
     # Mirrored where need be, the lower bound is finite and the upper one is not below the mean.
     scale = np.where(np.isinf(low) | (high < mean), -deviation, deviation)
     bounds = np.sort([(low - mean) / scale, (high - mean) / scale], axis=0)
+    require(
+        np.isfinite(bounds[0]) & np.isfinite(deviation), "a truncated normal needs a finite mean and stddev"
+    )
     if 0 < len(mean) <= _MOST_UNSPLIT_OUTPUTS:
         each = len(mean) // np.broadcast(*parameters).size
         standard = _truncated_in_turn(stream, bounds[:, ::each], each, parameters[0].dtype)

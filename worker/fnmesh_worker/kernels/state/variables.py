@@ -11,6 +11,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, invalid, not_found
 from fnmesh_protos.tensors import describe_shape
+from fnmesh_worker.kernels.arrays.scattering import without_nan
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.registry import (
     Array,
@@ -177,7 +178,7 @@ def scatter_update(xp: Xp, state: State, indices: Array, updates: Array) -> Stat
 def _scatter(op: str, ufunc: np.ufunc, method: str) -> None:
     @loop_kernel(op, writes=["resource"])
     def scatter(xp: Xp, state: State, indices: Array, updates: Array) -> State:
-        ids, updates = _row_updates(xp, state, indices, updates)
+        ids, updates = _row_updates(xp, state, indices, without_nan(xp, updates, method))
         if xp is np:
             return _scatter_on_host(state, ids, updates, ufunc)
         return getattr(state.at[ids], method)(updates)
