@@ -18,7 +18,7 @@ from fnmesh_server.cluster.supervisor import Supervisor
 from fnmesh_server.failures import as_error
 from fnmesh_server.journal.writer import JournalWriter
 from fnmesh_server.planning.cache import Build
-from fnmesh_server.state.changes import Change
+from fnmesh_server.state.changes import Change, SetValue
 from fnmesh_server.state.outcomes import CANCELLED, CallKey, Reply
 from fnmesh_server.transactions import actions
 from fnmesh_server.transactions.calls import Answer, Call, Planned
@@ -94,9 +94,11 @@ class Coordinator:
     # The same, for coroutines. Cancelling one abandons what it waits for.
 
     def start(self, request: Request) -> "asyncio.Future[Answer]":
+        """Submits a request, and returns the future of its answer."""
         return self._await(self._core.submit, request)
 
     async def run(self, request: Request) -> Reply:
+        """Runs a request as a transaction of its own, and returns its reply or raises its error."""
         return _expect(Reply, await self.start(request))
 
     async def plan(self, operation: Operation, goal: Goal = Goal.PLAN) -> Planned:
@@ -243,6 +245,7 @@ class Transaction:
 
     async def commit(self, changes: Sequence[Change], response: Message) -> None:
         """Stores and applies the changes, all or none. The response is the answer, also to any retry."""
+        assert not any(isinstance(change, SetValue) for change in changes), "only a call can write a value"
         _expect(Reply, await self._commit(changes, Reply(response.SerializeToString())))
 
 

@@ -36,6 +36,12 @@ def test_results_stay_where_they_were_made_and_feed_later_calls(mesh):
     assert len(mesh.variables) == 0
 
 
+def test_a_variable_is_no_value_to_assign(mesh):
+    variable = mesh.variable("v", np.ones(4, np.float32))
+    with fails("INVALID_ARGUMENT", "not a variable; read it first"):
+        variable.assign(variable)
+
+
 def test_a_remote_argument_is_checked_like_any_other(mesh):
     (integer,) = mesh.run_op("Neg", 1, keep=True)
     with fails("INVALID_ARGUMENT", "must be float32, but is int32"):

@@ -119,7 +119,7 @@ class FakeWorker:
             message.done.writes.add(
                 resource=number, dtype=0 if state is MISSING else dtypes.to_enum(INT), size=8
             )
-            values += [np.zeros(0) if state is MISSING else state] if run.report else []
+            values += [np.zeros(0) if state is MISSING else state] if run.send_writes else []
         del self.running[attempt]
         self.outbox.append((message, [np.asarray(value) for value in values]))
 

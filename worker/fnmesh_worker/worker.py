@@ -189,8 +189,8 @@ class Worker:
         """Makes every copy that the report and the commit need. Any thread may do it."""
         values, reports, states = [*map(_packed, results)], [], {}
         for resource, state, device in writes:
-            if order.report:
-                reports.append(self._store.journal_value(resource, state, order.report_whole))
+            if order.send_writes:
+                reports.append(self._store.journal_value(resource, state, order.send_whole))
             states[resource] = storable(state, device, is_for_xla)
         return values, reports, states
 

@@ -260,22 +260,22 @@ class Install(_message.Message):
     def __init__(self, plan: _Optional[int] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ..., written: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("attempt", "plan", "resources", "report", "report_whole", "profile", "only_prepare")
+    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "only_prepare")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
-    REPORT_FIELD_NUMBER: _ClassVar[int]
-    REPORT_WHOLE_FIELD_NUMBER: _ClassVar[int]
+    SEND_WRITES_FIELD_NUMBER: _ClassVar[int]
+    SEND_WHOLE_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     ONLY_PREPARE_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     plan: int
     resources: _containers.RepeatedScalarFieldContainer[int]
-    report: bool
-    report_whole: _containers.RepeatedScalarFieldContainer[int]
+    send_writes: bool
+    send_whole: _containers.RepeatedScalarFieldContainer[int]
     profile: bool
     only_prepare: bool
-    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., report: bool = ..., report_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., only_prepare: bool = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., only_prepare: bool = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("attempt", "writes", "awaits_commit")

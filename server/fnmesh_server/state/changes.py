@@ -14,7 +14,7 @@ from fnmesh_server.state.resources import Reference, Resource
 
 
 class SetResource(NamedTuple):
-    """Gives a key its resource. If another key had that resource's number, that key loses it."""
+    """Gives a key its resource. Another key that had it loses it, which is how a restore moves values in."""
 
     resource: Resource
 
@@ -24,7 +24,7 @@ class DropResource(NamedTuple):
 
 
 class SetValue(NamedTuple):
-    """Gives a resource a new value, or edits to it. A reference says that a worker has the stored value."""
+    """Journals a value, or edits to one, that a worker has prepared. A reference says that it is unchanged."""
 
     number: int
     value: Portable | Reference

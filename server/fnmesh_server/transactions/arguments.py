@@ -32,12 +32,13 @@ def fit(arguments: Sequence[Argument], signature: Sequence[Arg], *, explaining: 
     fitted = []
     for position, (argument, arg) in enumerate(zip(arguments, signature)):
         try:
-            if (arg.dtype == RESOURCE and arg.holds is None) != (
+            takes_variable = arg.dtype == RESOURCE and arg.holds is None
+            if takes_variable != (
                 isinstance(argument, Reference) and argument.key.kind is ResourceKind.VARIABLE
             ):
                 raise invalid(
                     "must be a variable"
-                    if arg.dtype == RESOURCE
+                    if takes_variable
                     else "must be a tensor, not a variable; read it first"
                 )
             if not isinstance(argument, Reference) and not (explaining and argument is None):

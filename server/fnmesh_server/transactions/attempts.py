@@ -33,8 +33,8 @@ def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
         run.attempt, run.plan = attempt.number, attempt.plan.id
         run.resources.extend([numbers[i] for i in part.resources])
         if needs_values:
-            run.report = True
-            run.report_whole.extend(numbers[i] for i in part.resources if _wants_whole(catalog.get(keys[i])))
+            run.send_writes = True
+            run.send_whole.extend(numbers[i] for i in part.resources if _wants_whole(catalog.get(keys[i])))
         if call.request.goal is Goal.PREPARE:
             run.only_prepare = True
             yield Send(worker, message)

@@ -35,7 +35,7 @@ class Location(NamedTuple):
 class Binding:
     keys: Sequence[ResourceKey]  # one for each of the program's resources
     claims: Claims
-    is_durable: bool  # whether the program writes anything that a journal would keep
+    writes_state: bool  # whether the program writes anything that a journal would keep
     latest: tuple[Hashable, Location] | None = None  # the last location, and the state that it holds for
 
 
@@ -99,7 +99,13 @@ class Binder:
     ) -> Location:
         """Finds the resources of a call that holds its locks, or raises the reason why it cannot run."""
         topology = self._membership.topology
-        state = self._catalog.version, topology, invocation.strict, invocation.by_shard, invocation.is_checked
+        state = (
+            self._catalog.version,
+            topology,
+            invocation.strict,
+            invocation.by_shard,
+            invocation.needs_check,
+        )
         if binding.latest is not None and binding.latest[0] == state:
             plan = binding.latest[1].plan
             if plan.error is None and not plan.is_evicted:
@@ -145,7 +151,7 @@ class Binder:
 
     def check(self, invocation: Invocation, program: Program | None) -> None:
         """Refuses a reference to what does not exist, and a remote tensor that does not fit the program."""
-        for position, reference in () if invocation.is_checked else references_of(invocation).items():
+        for position, reference in references_of(invocation).items() if invocation.needs_check else ():
             info = invocations.find(reference, self._catalog).info
             if program is not None and reference.key.kind is ResourceKind.REMOTE_TENSOR:
                 arguments.check_remote(position, program.args[position], info)

@@ -358,7 +358,7 @@ class Core:
             if plan.id not in known[name].plans:
                 known[name].plans.add(plan.id)
                 self._actions.append(Send(name, part.install))
-        is_recorded = self._is_durable and call.binding.is_durable and call.request.goal is Goal.RUN
+        is_recorded = self._is_durable and call.binding.writes_state and call.request.goal is Goal.RUN
         attempt = call.attempt = Attempt(self._next_attempt, plan, location, is_recorded)
         self._by_attempt[attempt.number] = call
         self._next_attempt += 1

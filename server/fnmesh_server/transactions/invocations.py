@@ -29,7 +29,7 @@ class Invocation(NamedTuple):
     arguments: Sequence[Argument]
     scope: Scope  # where the graph finds the resources that it names
     strict: bool = False
-    is_checked: bool = True  # False if the arguments come from a client, and must still be checked
+    needs_check: bool = False  # whether the arguments come from a client, and must still be checked
     by_shard: bool = False  # whether a reference means one shard, and not its whole variable
     home: str = ""  # the device for new resources, in place of what the graph asks for
     new_variable: VariableInfo | None = None  # the variable that it creates, with one shard at least
@@ -38,7 +38,7 @@ class Invocation(NamedTuple):
 def of_graph_call(call: operations.GraphCall) -> Invocation:
     match call:
         case operations.CallFunction():
-            return Invocation(call.source, call.arguments, call.scope, call.strict, is_checked=False)
+            return Invocation(call.source, call.arguments, call.scope, call.strict, needs_check=True)
         case operations.CallSignature(model, signature):
             source = sources.signature(model, signature)
             return Invocation(source, call.arguments, model.scope, call.strict, home=call.home)
@@ -121,7 +121,7 @@ def _assignment(key: ResourceKey, info: VariableInfo, given: Sequence[Argument])
     dtype, rows = _dtype(info), [shard.rows for shard in info.shards]
     if given and isinstance(given[0], Reference):
         source = sources.with_remote_tensors(sources.assign(dtype), (1,), keep=False)
-        return Invocation(source, [Reference(key), *given], key.scope, is_checked=False)
+        return Invocation(source, [Reference(key), *given], key.scope, needs_check=True)
     shape = (sum(rows), *info.shape[1:]) if len(rows) > 1 else None
     (value,) = arguments.fit(
         [Reference(key), *given], [Arg("variable", dtypes.RESOURCE), Arg("value", dtype, shape)]

@@ -73,7 +73,7 @@ class CallPlanner:
             call.program = self._plans.program(call.graph, invocation.source, aliases)
         if (program := call.program.result) is None:
             return call.program
-        if invocation.is_checked:
+        if not invocation.needs_check:
             call.tensors = [given for given in invocation.arguments if isinstance(given, np.ndarray)]
         else:
             explaining = call.request.goal is not Goal.RUN
