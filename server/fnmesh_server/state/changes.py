@@ -24,7 +24,7 @@ class DropResource(NamedTuple):
 
 
 class SetValue(NamedTuple):
-    """Journals a value, or edits to one, that a worker has prepared. A reference says that it is unchanged."""
+    """Journals a value, or edits to one, that a worker has prepared. A reference means no new bytes."""
 
     number: int
     value: Portable | Reference
