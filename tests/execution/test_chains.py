@@ -134,9 +134,10 @@ def nudger(rng):
                 may_overflow, rng.choice([np.nan, np.inf, -np.inf, 1], may_overflow.shape), value
             )
         elif op in ROUNDING:
-            # TensorFlow's 1 / -1 is not quite -1, and its erf of a huge float64 is NaN.
+            # TensorFlow's 1 / -1 is not quite -1, its erf of a huge number is NaN, and its elu is exp(x) - 1.
             wide = OPS[op](*(tf.cast(operand, tf.float64) for operand in operands)).numpy()
-            value = (scipy.special.erf(x) if op == "erf" else wide) * (1 + error)
+            exact = {"erf": scipy.special.erf(x), "elu": np.where(x > 0, x, np.expm1(x))}
+            value = exact.get(op, wide) * (1 + error)
         if op not in KEEP_SIGNED_ZEROS:
             value = np.where(value == 0, rng.choice([0.0, -0.0], value.shape), value)
         return tf.constant(value.astype(result.dtype.as_numpy_dtype))

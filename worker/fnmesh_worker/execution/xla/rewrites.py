@@ -6,9 +6,11 @@ TensorFlow shows, and no flag turns only these off. So zero is subtracted from e
 value, but the zero comes from an argument, and the compiler cannot know it.
 """
 
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from fnmesh_protos import dtypes
@@ -25,14 +27,20 @@ _OPAQUE_RESULTS = frozenset({
 _OPAQUE_CONSTANTS = frozenset({"Add", "AddV2", "AddN", "Sub", "BiasAdd", "Mul"})
 
 
-def guard_inputs(op: str, inputs: list[Any]) -> list[Any]:
-    if op not in _OPAQUE_CONSTANTS:
-        return inputs
-    return [value if checks.is_traced(value) else _opaque(value) for value in inputs]
+def guard_inputs(op: str, inputs: Sequence[Any], static: Container[int]) -> list[Any]:
+    return [x if i in static or checks.is_traced(x) else _guard_constant(op, x) for i, x in enumerate(inputs)]
 
 
 def guard_outputs(op: str, outputs: list[Any]) -> list[Any]:
     return [*map(_opaque, outputs)] if op in _OPAQUE_RESULTS else outputs
+
+
+def _guard_constant(op: str, value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and dtypes.is_float(value.dtype) and np.isnan(value).any():
+        # LLVM folds all arithmetic on a known NaN, and makes an arbitrary number of its exponential.
+        bits = np.asarray(value).view(f"u{value.dtype.itemsize}")
+        return lax.bitcast_convert_type(checks.unknown_zero(bits.dtype) | bits, value.dtype)
+    return _opaque(value) if op in _OPAQUE_CONSTANTS else value
 
 
 def _opaque(value: Any) -> Any:

@@ -49,7 +49,7 @@ def _kernel(node: Node, is_needed: bool) -> Step:
             raise UntraceableError(
                 f"{node.op} {node.origin.node!r} needs a value that is not known in advance"
             )
-        outputs = rewrites.guard_outputs(node.op, kernel(jnp, rewrites.guard_inputs(node.op, list(inputs))))
+        outputs = rewrites.guard_outputs(node.op, kernel(jnp, rewrites.guard_inputs(node.op, inputs, fixed)))
         if node.op == "Pack" and outputs[0].ndim == 1 and node.dtypes[0].kind == "i":
             checks.note_elements(outputs[0], [None if checks.is_traced(x) else int(x) for x in inputs])
         return outputs
