@@ -8,9 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from fnmesh.tensorflow import paths, taking_over
 from fnmesh.tensorflow.functions import MeshFunction
-from fnmesh.tensorflow.private_api import keras_internals
-from fnmesh.tensorflow.remote_resources import RemoteResources, is_built_on_mesh
+from fnmesh.tensorflow.remote_resources import RemoteResources
+from fnmesh_protos.errors import unimplemented
 
 
 class _Step:
@@ -32,39 +33,52 @@ class _Step:
         return results
 
 
-def run_steps_on(on_mesh: RemoteResources, model: keras.Model) -> None:
-    """Replaces what makes the model's loops, and not the loops, since `compile` throws those away."""
+class _LoopMaker:
+    """Stands in for what makes one of a model's loops, and not for the loop, which `compile` throws away."""
 
-    def maker(kind: str, run: Callable[[_Step, Any], Any]) -> Callable[[bool], None]:
-        def make(force: bool = False) -> None:
-            if force or getattr(model, f"{kind}_function") is None:
-                _take_over_variables(on_mesh, model)
-                step = _Step(on_mesh, model, getattr(model, f"{kind}_step"))
-                setattr(model, f"{kind}_function", lambda batches: run(step, batches))
+    def __init__(self, on_mesh: RemoteResources, model: keras.Model, kind: str, always: bool) -> None:
+        """Unless `always`, the model runs on the client for as long as none of its state is on a mesh."""
+        self.on_mesh, self._model, self._kind, self._always = on_mesh, model, kind, always
+        self._loop: Callable[[Any], Any] | None = None
 
-        return make
+    def __call__(self, force: bool = False) -> None:
+        model, kind = self._model, self._kind
+        if not force and self._loop is not None and getattr(model, f"{kind}_function") is self._loop:
+            return
+        own_maker = getattr(type(model), name := f"make_{kind}_function")
+        if not (self._always or taking_over.has_state_on_mesh(model)):
+            own_maker(model, force)
+            return
+        if own_maker is not getattr(keras.Model, name):
+            raise unimplemented(
+                f"{type(model).__name__} overrides {name}, whose loop would run on the client and not on "
+                f"the mesh; move that code into {kind}_step or a callback"
+            )
+        run_steps_on(self.on_mesh, model)  # it may have gained models since it was tracked
+        taking_over.take_over_variables(self.on_mesh, model)
+        step = _Step(self.on_mesh, model, getattr(model, f"{kind}_step"))
+        self._loop = functools.partial(_predictions if kind == "predict" else self._last_logs, step)
+        setattr(model, f"{kind}_function", self._loop)
 
-    def last_logs(step: _Step, batches: Iterator[Any]) -> Any:
+    def _last_logs(self, step: _Step, batches: Iterator[Any]) -> Any:
         declared = _open_specs(batches)
-        logs = [step(batch, declared) for batch in itertools.islice(batches, model.steps_per_execution)]
+        logs = [step(batch, declared) for batch in itertools.islice(batches, self._model.steps_per_execution)]
         if not logs:
             raise StopIteration  # which is how Keras learns that an epoch is over
         return logs[-1]
 
-    model.make_train_function = maker("train", last_logs)
-    model.make_test_function = maker("test", last_logs)
-    model.make_predict_function = maker("predict", _predictions)
 
+def run_steps_on(on_mesh: RemoteResources, item: Any, is_tracked: bool = False) -> None:
+    """Has each model that an object is or leads to run on the mesh, once any of its state is there.
 
-def _take_over_variables(on_mesh: RemoteResources, model: keras.Model) -> None:
-    """Moves a model's other variables to the mesh, or Keras would go on using the client's stale ones."""
-    given = keras_internals.compiled_metrics(model)
-    owners = [model, getattr(model, "optimizer", None), *model.metrics, *tf.nest.flatten(given)]
-    with on_mesh.building():
-        for variable in [item for owner in owners for item in getattr(owner, "variables", ())]:
-            if not is_built_on_mesh(own := keras_internals.unwrap(variable)):
-                built = tf.Variable(own.read_value(), trainable=own.trainable, name=variable.name)
-                keras_internals.replace_value(variable, built)
+    A model that `is_tracked` itself also does so if it has yet to make its weights.
+    """
+    for model in paths.instances(item, keras.Model):
+        is_root, maker = is_tracked and model is item, model.make_train_function
+        if is_root or not (isinstance(maker, _LoopMaker) and maker.on_mesh is on_mesh):
+            always = is_root and not (model.built and model.weights)
+            for kind in ("train", "test", "predict"):
+                setattr(model, f"make_{kind}_function", _LoopMaker(on_mesh, model, kind, always))
 
 
 def _open_specs(batches: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,7 @@ class MeshFunction:
 
     def __init__(self, mesh: Any, function: Callable[..., Any], relaxes: bool = False) -> None:
         """`relaxes` says that the function is written to be traced with open sizes, as Keras's steps are."""
+        self._traces: dict[Hashable, list[_Trace]] = {}
         functools.update_wrapper(self, function, updated=())
         self._mesh, self.is_async = mesh, mesh.is_async
         self._remote_resources = remote_resources_of(mesh)
@@ -61,7 +62,6 @@ class MeshFunction:
             else tf.function(function)
         )
         self._signature = getattr(self._function, "input_signature", None)
-        self._traces: dict[Hashable, list[_Trace]] = {}
         self._needs_sizes = False
         # The specs of the first arguments, whose open sizes are open from the first trace.
         self.declared: Any = self._signature
@@ -97,8 +97,19 @@ class MeshFunction:
         """Returns the copies of the client's variables and tables that its calls may write."""
         return self._copies(only_written=True)
 
+    def recapture(self, successors: Mapping[int, Any]) -> None:
+        """Makes its traces use the successors of variables, which are given by those variables' ids."""
+        for trace in self._all_traces():
+            if any(id(item) in successors for item in trace.captures):
+                trace.captures = [successors.get(id(item), item) for item in trace.captures]
+                trace.written = [item for item in trace.written if id(item) not in successors]
+                trace.version = -1
+
+    def _all_traces(self) -> list[_Trace]:
+        return [trace for traces in list(self._traces.values()) for trace in traces]
+
     def _copies(self, only_written: bool = False) -> list[copies.Copy]:
-        traces = [trace for traces in list(self._traces.values()) for trace in traces]
+        traces = self._all_traces()
         resources = (item for trace in traces for item in (trace.written if only_written else trace.captures))
         return list(filter(None, dict.fromkeys(map(self._remote_resources.copy_of, resources))))
 

@@ -81,6 +81,17 @@ def walk(roots: Mapping[str, Any], prefix: str = "") -> dict[int, Found]:
     return {key: replace(item, path=prefix + item.path) for key, item in found.items()}
 
 
+def instances(root: Any, kind: type) -> list[Any]:
+    """Returns every layer or model of a kind that an object is or leads to."""
+    seen, pending = {id(root): root}, [root]
+    while pending:
+        for _, child in _children(pending.pop()):
+            if id(child) not in seen:
+                seen[id(child)] = child
+                pending.append(child)
+    return [item for item in seen.values() if isinstance(item, kind)]
+
+
 class TrackedObjects:
     """The objects that a scope tracks. It lasts while the Scope or any object does, and keeps none alive."""
 

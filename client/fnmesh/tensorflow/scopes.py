@@ -5,11 +5,12 @@ import weakref
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from fnmesh.handles.variables import Variable
 from fnmesh.tensorflow import fitting, paths
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
-from fnmesh.tensorflow.remote_resources import is_built_on_mesh, remote_resources_of
+from fnmesh.tensorflow.remote_resources import RemoteResources, is_built_on_mesh, remote_resources_of
 from fnmesh_protos.errors import failed_precondition, invalid
 
 
@@ -36,7 +37,7 @@ class Scope:
         """Names the variables and tables of models, optimizers and modules: `scope/keyword/attribute/...`.
 
         Those that the objects gain later are named too. See `Mesh.scope` for names in use.
-        From now on, a Keras model's `fit`, `evaluate` and `predict` run on the mesh.
+        From now on, `fit`, `evaluate` and `predict` run on the mesh, for a Keras model and those in it.
         """
         for keyword, item in objects.items():
             if self._roots.setdefault(keyword, item) is not item:
@@ -44,8 +45,9 @@ class Scope:
                     f"the scope already tracks another object as {keyword!r}; choose another keyword"
                 )
             self._tracked.add(keyword, item)
-            if isinstance(item, keras.Model) and not _lives_on_client(item):
-                fitting.run_steps_on(self._remote_resources, item)
+            fitting.run_steps_on(self._remote_resources, item, is_tracked=True)
+            for layer in paths.instances(item, keras.layers.Normalization):
+                _share_statistics(self._remote_resources, layer)
 
     def shard(self, table: Any, shards: int) -> None:
         """Splits a variable by rows, or each matrix of a layer, which need not be built yet."""
@@ -67,8 +69,13 @@ class Scope:
         return {remote.name: remote for remote in self._remote_resources.create(resources)}
 
 
-def _lives_on_client(model: keras.Model) -> bool:
-    """Returns whether it was built outside any scope. Tracking such a model only names its copies."""
-    return bool(model.weights) and not any(
-        is_built_on_mesh(keras_internals.unwrap(item)) for item in model.weights
-    )
+def _share_statistics(on_mesh: RemoteResources, layer: keras.layers.Normalization) -> None:
+    """Puts what `adapt` found on the mesh, or takes it from there.
+
+    The layer computes with constants that it has read from its variables, so no function would do either.
+    """
+    variables = map(keras_internals.unwrap, layer.weights)
+    new = [item for item in variables if is_built_on_mesh(item) and item.remote is None]
+    own_values = [item.first_value for item in new]
+    if not all(np.array_equal(own, remote.read()) for own, remote in zip(own_values, on_mesh.create(new))):
+        layer.finalize_state()

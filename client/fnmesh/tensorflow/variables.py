@@ -19,6 +19,10 @@ FEW_ELEMENTS = 1024
 _INITIALIZER_BYTES = 1 << 20
 # The most that is computed here for a variable that is read before it has a name.
 PREVIEW_BYTES = 16 << 20
+_ON_CLIENT_HINT = (
+    "it lives on a mesh: wrap the function in mesh.function, pass the model to scope.track, "
+    "or give the dataset a layer of its own that is built outside the scope"
+)
 
 # While an export runs: the entries that TensorFlow's saver leaves for it to write.
 left_to_export: ContextVar[list[tuple[Any, "MeshVariable"]] | None] = ContextVar("left", default=None)
@@ -68,7 +72,7 @@ class MeshVariable(ValuelessVariable):
         self.initializer_library: FunctionDefLibrary | None = None
         self._compute: Any = None
         spec = self._take_initial(initial, options.get("shape"), options.get("dtype"))
-        super().__init__(spec, "it lives on a mesh: wrap the function in mesh.function", options)
+        super().__init__(spec, _ON_CLIENT_HINT, options)
 
     def __repr__(self) -> str:
         place = "not yet on the mesh" if self.remote is None else repr(self.remote)

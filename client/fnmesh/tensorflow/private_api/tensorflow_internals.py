@@ -4,7 +4,7 @@ import contextlib
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -17,11 +17,13 @@ TESTED_VERSION = "2.22"
 with versions.importing("TensorFlow", tf.__version__, TESTED_VERSION):
     from tensorflow.core.function.polymorphism.function_cache import FunctionCache
     from tensorflow.python.eager.context import Context, context
+    from tensorflow.python.eager.polymorphic_function import concrete_function
     from tensorflow.python.framework import random_seed
     from tensorflow.python.ops import handle_data_util, resource_variable_ops
     from tensorflow.python.saved_model import fingerprinting_utils
     from tensorflow.python.training.saving.saveable_object import SaveSpec
 
+    ConcreteFunction = concrete_function.ConcreteFunction
     Trackable = tf.__internal__.tracking.Trackable
     map_structure_up_to = tf.__internal__.nest.map_structure_up_to
     write_fingerprint = fingerprinting_utils.write_fingerprint
@@ -40,6 +42,26 @@ TRACKING_PREFIX = "_self_"  # of the attributes in which a Trackable keeps its o
 
 def owner_of(handle: Any) -> Any:
     return getattr(handle, "_parent_trackable", lambda: None)()
+
+
+def inherit_identity(new: Any, old: Any) -> None:
+    """An optimizer that is built finds the slots of a variable by this id."""
+    new._unique_id = old._unique_id
+
+
+def recapture(concrete: Any, successors: Mapping[int, Any]) -> None:
+    """Makes a concrete function use the successors of variables, which are given by those variables' ids."""
+    # A function that is still being made has no captures yet.
+    captures = getattr(concrete, "_captured_inputs", ())
+    heirs = [successors.get(id(owner_of(capture))) for capture in captures]
+    if any(heir is not None for heir in heirs):
+        concrete.set_external_captures(
+            [capture if heir is None else heir.handle for capture, heir in zip(captures, heirs)]
+        )
+        concrete.graph._weak_variables = [
+            weakref.ref(successors[id(watched())]) if id(watched()) in successors else watched
+            for watched in concrete.graph._weak_variables
+        ]
 
 
 def reduces_retracing(function: Any) -> bool:
