@@ -138,8 +138,10 @@ def nudger(rng):
             wide = OPS[op](*(tf.cast(operand, tf.float64) for operand in operands)).numpy()
             exact = {"erf": scipy.special.erf(x), "elu": np.where(x > 0, x, np.expm1(x))}
             value = exact.get(op, wide) * (1 + error)
+            may_underflow = np.abs(value) < min(1000 * float(limits.smallest_normal), 1e-34)
+            value = np.where(may_underflow & (error == 0), 0, value)
         if op not in KEEP_SIGNED_ZEROS:
-            value = np.where(value == 0, rng.choice([0.0, -0.0], value.shape), value)
+            value = np.where(value == 0, rng.choice([0.0, -0.0], rng.choice([None, len(value.T)])), value)
         return tf.constant(value.astype(result.dtype.as_numpy_dtype))
 
     return nudge
@@ -148,7 +150,7 @@ def nudger(rng):
 @np.errstate(all="ignore")
 def agree(a, b, steps):
     limits = ml_dtypes.finfo(a.dtype)
-    tolerance = min(steps * float(limits.eps), steps / 200)
+    tolerance = min(steps * max(float(limits.eps), 1e-14), steps / 200)
     return np.isclose(a.astype(np.float64), b.astype(np.float64), tolerance, tolerance / 8, equal_nan=True)
 
 

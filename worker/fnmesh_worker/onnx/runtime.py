@@ -43,6 +43,8 @@ _EXTEND_AS_REQUESTED = 1
 _SLAB = 32
 # Folding would otherwise expand a tensor of zeros, however large, and keep it as long as the session.
 _LARGEST_FOLDED_BYTES = 1 << 16
+# The first takes -0.0 + 0 for -0.0, and the second 1 / x * y for y / x, which hides an overflow.
+_UNSAFE_REWRITES = ["NoopElimination", "DivMulFusion"]
 
 onnxruntime.set_default_logger_severity(_FATAL)
 
@@ -127,6 +129,7 @@ class Session:
                 options,
                 providers=["CPUExecutionProvider"],
                 enable_fallback=False,
+                disabled_optimizers=_UNSAFE_REWRITES,
             )
         except Exception as error:  # its exceptions have no base class of their own
             raise RunError(str(error)) from None

@@ -62,7 +62,8 @@ def _log1p_form(x: Value) -> Value:
 
 def _expm1_form(x: Value) -> Value:
     half = elementwise("Tanh", x * 0.5)
-    return ox.where(abs(x) < 0.5, (half + half) / (1 - half), elementwise("Exp", x) - 1)
+    small = ox.where(abs(x) < 1e-20, x, (half + half) / (1 - half))  # half of a tiny number is zero
+    return ox.where(abs(x) < 0.5, small, elementwise("Exp", x) - 1)
 
 
 _UNARY_FORMS: dict[str, Callable[[Value], Value]] = {
