@@ -171,7 +171,11 @@ def play(seed, scope, folder):
 @pytest.mark.filterwarnings("error:.*(was written both|takes the values of)")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_script_gives_the_numbers_that_keras_gives(mesh, seed, tmp_path):
-    wanted = list(play(seed, contextlib.nullcontext, tmp_path))
+    tf.config.run_functions_eagerly(True)  # tracing takes plain Keras far longer than these small steps
+    try:
+        wanted = list(play(seed, contextlib.nullcontext, tmp_path))
+    finally:
+        tf.config.run_functions_eagerly(False)
     done = []
     for (name, got), (_, want) in zip(play(seed, lambda: mesh.scope("job", attach=False), tmp_path), wanted):
         done.append(name)
