@@ -400,6 +400,13 @@ def constraints_clipping_and_a_table_that_is_saved_from_shards(place):
     yield from exercise(keras.saving.load_model(place.folder / "model.keras"), PADDED, Y)
 
 
+@long_guide
+def mixed_precision_with_a_loss_scale_that_grows(place):
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), 8.0, dynamic_growth_steps=2)
+    model = place.build(lambda: dense(layers.Identity(dtype="mixed_float16")))
+    yield fit(compiled(model, optimizer=optimizer), X, Y, epochs=4), optimizer.dynamic_scale
+
+
 # Customizing fit
 
 
@@ -550,6 +557,21 @@ def a_loop_whose_optimizer_and_metric_are_the_clients(place):
         mean.reset_state()
 
 
+@guide
+def a_step_that_makes_its_variable_when_it_is_first_traced(place):
+    module = place.build(tf.Module)
+
+    @tf.function
+    def next_count():
+        if not hasattr(module, "count"):
+            module.count = tf.Variable(0)
+            return tf.constant(-1)
+        return module.count.assign_add(1)
+
+    step = place.function(lambda: 2 * next_count())
+    yield [step() for _ in range(3)], module.count
+
+
 @long_guide
 def an_eager_loop_and_then_fit(place):
     model = place.build(lambda: compiled(dense(layers.BatchNormalization())))
@@ -576,7 +598,7 @@ def a_loop_and_fit_take_turns_with_state_that_was_made_on_the_client(place):
 # Callbacks
 
 
-@guide
+@long_guide
 def callbacks_that_stop_restore_and_change_the_rate(place):
     seen = []
 

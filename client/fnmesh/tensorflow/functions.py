@@ -209,10 +209,15 @@ class MeshFunction:
             ]
 
         call.__name__ = getattr(self, "__name__", "function")
-        with self._remote_resources.tracing():
-            concrete = tf.function(call, autograph=False).get_concrete_function(
-                *map(arguments.spec, filter(arguments.is_data, leaves), shapes)
-            )
+        specs = list(map(arguments.spec, filter(arguments.is_data, leaves), shapes))
+        with self._remote_resources.tracing() as made, tensorflow_internals.noting_traces() as forget:
+            concrete = tf.function(call, autograph=False).get_concrete_function(*specs)
+        if made:
+            # TensorFlow discards a trace that makes variables, but it does not see these being made. Code
+            # relies on that: an optimizer that is not built yet scales the loss by a constant.
+            forget()
+            with self._remote_resources.tracing():
+                concrete = tf.function(call, autograph=False).get_concrete_function(*specs)
         return concrete, outputs[0]
 
     def _install(self, concrete: Any, outputs: Any, tensors: list[Any], shapes: list[Any]) -> _Trace:

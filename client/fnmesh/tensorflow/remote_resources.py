@@ -119,19 +119,19 @@ class RemoteResources:
             yield made
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
+    def tracing(self) -> Iterator[Sequence[MeshVariable]]:
         """Opens a block in which whatever a tracked object gains, such as slots, is built as if in
-        its scope.
+        its scope. Yields the variables that are made in this way.
         """
         with self.lock:
             self.scopes = [tracked for tracked in self.scopes if tracked.is_alive()]
         if not self.scopes:
             with device_requests.noting():
-                yield
+                yield ()
             return
         with self.building() as made:
             try:
-                yield
+                yield made
             finally:
                 named = self._walk() if made else {}
                 for variable in made:

@@ -1,12 +1,12 @@
 """The only module that touches private members of TensorFlow."""
 
 import contextlib
-import threading
+import functools
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
 import tensorflow as tf
 
@@ -90,24 +90,49 @@ def intercept_device_blocks(intercept: Callable[[Any], Any]) -> None:
     context().device = lambda name: intercept(name) or Context.device(context(), name)
 
 
-@contextlib.contextmanager
-def forgetting_traces_on_error() -> Iterator[None]:
-    """Drops the block's traces if it fails, or a `tf.function` would answer every later shape with them."""
-    added: list[tuple[Any, Any, Any]] = []
-    thread, add = threading.get_ident(), FunctionCache.add
+# A list for each open `noting_traces` block, of the entries that were added to TensorFlow's caches in it.
+_noted_traces: ContextVar[tuple[list[Any], ...]] = ContextVar("noted_traces", default=())
+
+
+@functools.cache
+def _watch_caches() -> None:
+    """The hook stays, since threads that trace at once would undo each other's patches."""
+    add = FunctionCache.add
 
     def noting(cache: Any, function: Any, context: Any = None) -> None:
         add(cache, function, context)
-        if threading.get_ident() == thread:
+        for added in _noted_traces.get():
             added.append((cache, function.function_type, context))
 
+    FunctionCache.add = noting
+
+
+@contextlib.contextmanager
+def noting_traces() -> Iterator[Callable[[], None]]:
+    """Yields a function that makes each `tf.function` forget what it has traced in the block."""
+    added: list[Any] = []
+
+    def forget() -> None:
+        for cache, *key in added:
+            cache.delete(*key)
+
+    _watch_caches()
+    token = _noted_traces.set((*_noted_traces.get(), added))
     try:
-        with mock.patch.object(FunctionCache, "add", noting):
+        yield forget
+    finally:
+        _noted_traces.reset(token)
+
+
+@contextlib.contextmanager
+def forgetting_traces_on_error() -> Iterator[None]:
+    """Drops the block's traces if it fails, or a `tf.function` would answer every later shape with them."""
+    with noting_traces() as forget:
+        try:
             yield
-    except BaseException:
-        for cache, function_type, context in added:
-            cache.delete(function_type, context)
-        raise
+        except BaseException:
+            forget()
+            raise
 
 
 class ValuelessVariable(resource_variable_ops.BaseResourceVariable):  # type: ignore[misc]
