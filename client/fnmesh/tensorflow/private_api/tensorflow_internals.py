@@ -53,10 +53,10 @@ def recapture(concrete: Any, successors: Mapping[int, Any]) -> None:
     """Makes a concrete function use the successors of variables, which are given by those variables' ids."""
     # A function that is still being made has no captures yet.
     captures = getattr(concrete, "_captured_inputs", ())
-    heirs = [successors.get(id(owner_of(capture))) for capture in captures]
-    if any(heir is not None for heir in heirs):
+    replacements = [successors.get(id(owner_of(capture))) for capture in captures]
+    if any(new is not None for new in replacements):
         concrete.set_external_captures(
-            [capture if heir is None else heir.handle for capture, heir in zip(captures, heirs)]
+            [capture if new is None else new.handle for capture, new in zip(captures, replacements)]
         )
         concrete.graph._weak_variables = [
             weakref.ref(successors[id(watched())]) if id(watched()) in successors else watched
