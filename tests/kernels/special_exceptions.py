@@ -23,7 +23,9 @@ WITHOUT_ORACLE = _table(
     (EVERY, "MaxPool3DGradGrad MaxPoolGradGrad MaxPoolGradGradV2"),
     (EVERY, "FakeQuantWithMinMaxVarsGradient QuantizeAndDequantizeV3"),
     ({"nan", "zeros"}, "SampleDistortedBoundingBoxV2 StatelessSampleDistortedBoundingBox"),
-    ({"zeros"}, "Cholesky CholeskyGrad MatrixSquareRoot"),
+    ({"zeros"}, "CholeskyGrad MatrixSquareRoot"),
+    # For a matrix that is not positive definite, TensorFlow leaves half of the result uninitialized.
+    (EVERY, "Cholesky"),
     # TensorFlow refuses to divide a float by zero.
     ({"zeros", "ties"}, "ResourceScatterDiv SparseDenseCwiseDiv"),
     # TensorFlow's comparisons give a result that depends on where the NaN stands.

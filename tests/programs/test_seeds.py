@@ -10,6 +10,8 @@ from tests.traced import assert_close
 def in_a_loop():
     total = tf.zeros([2])
     for _ in tf.range(3):
+        # TensorFlow's steps would otherwise draw in any order.
+        tf.autograph.experimental.set_loop_options(parallel_iterations=1)
         total = total * 2 + tf.random.uniform([2])
     return total
 
