@@ -40,6 +40,12 @@ build/pretrained/exported: benchmarks/traffic/export_pretrained.py benchmarks/tr
 	build/exporter/bin/python $< build/pretrained
 	@touch $@
 
+# tensorflow-text and ydf-tf are built for TensorFlow 2.21, so they cannot share .venv.
+build/tf221/ready: survey/requirements-tf221.txt | .venv/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/tf221
+	$(BIN)/uv pip install --quiet --python build/tf221 --requirements $<
+	@touch $@
+
 generate: .venv/test
 	$(BIN)/python scripts/generate_protos.py
 	$(BIN)/python scripts/generate_signatures.py
