@@ -1,16 +1,20 @@
 """Cuts a SavedModel into a function for each signature, and the steps that set it up."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from fnmesh_graph import ops
+from fnmesh_graph.definitions import missing_function
 from fnmesh_graph.graph_defs import Importer, RestoreStep
 from fnmesh_graph.graph_defs.catalog import RESOURCES, resource_name
+from fnmesh_graph.graph_defs.variable_uses import variable_uses
 from fnmesh_protos import dtypes, tensors
-from fnmesh_protos.errors import Error, not_found
-from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+from fnmesh_protos.errors import Error, failed_precondition, not_found
+from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary
 from fnmesh_protos.tf.saved_model_pb2 import SignatureDef, TensorInfo
 from fnmesh_protos.tf.tensor_pb2 import DT_INT64
 from fnmesh_protos.v1.mesh_pb2 import SignatureInfo, TensorSpec
+from fnmesh_storage import object_graph
 from fnmesh_storage.saved_model import Asset, SavedModel
 
 INIT_FUNCTION = "model/init"
@@ -65,7 +69,37 @@ def cut_model(model: SavedModel) -> ModelFunctions:
     if model.variables is not None and model.saver_def is not None:
         steps = importer.restore_steps("model/restore", model.saver_def.restore_op_name.partition(":")[0])
         restores = [step for step in steps if step.resource in used]
-    return ModelFunctions(serving, restores, init, list(assets.values()))
+    restores += object_graph.restore_steps(
+        model, "model/objects", used - {step.resource for step in restores}
+    )
+    functions = ModelFunctions(serving, restores, init, list(assets.values()))
+    _check_restored(model, functions)
+    return functions
+
+
+def _check_restored(model: SavedModel, functions: ModelFunctions) -> None:
+    """Refuses a model that reads a variable to which nothing gives a value."""
+    restored = {step.resource for step in functions.restores}
+    if not _resources(functions.serving, {ops.VARIABLE_HANDLE}) - restored:
+        return
+    library = {item.signature.name: item for item in functions.everything().function}
+    roots = [name for name in (INIT_FUNCTION, *map(function_name, model.signatures)) if name in library]
+
+    def lookup(name: str) -> FunctionDef:
+        if name not in library:
+            raise missing_function(name)
+        return library[name]
+
+    try:
+        uses = variable_uses(roots, lookup)
+    except Error:
+        return  # the check of the model's ops comes next, and gives every reason at once
+    if lacking := sorted(uses.needed - uses.assigned - restored):
+        listed = ", ".join(map(repr, lacking[:5])) + (f" and {len(lacking) - 5} more" if lacking[5:] else "")
+        raise failed_precondition(
+            f"the model in {model.folder.label} reads the variable {listed}, which neither its checkpoint "
+            "nor its init op gives a value; export it with a saver that covers every variable"
+        )
 
 
 def flatten(infos: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
@@ -113,6 +147,6 @@ def _dense_parts(key: str, info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]
         yield key, info
 
 
-def _resources(library: FunctionDefLibrary) -> set[str]:
+def _resources(library: FunctionDefLibrary, kinds: Container[str] = RESOURCES) -> set[str]:
     nodes = (node for function in library.function for node in function.node_def)
-    return {resource_name(node.attr) for node in nodes if node.op in RESOURCES}
+    return {resource_name(node.attr) for node in nodes if node.op in kinds}

@@ -178,7 +178,7 @@ def _assets(label: str, meta_graph: pb.MetaGraphDef, folder: Folder) -> tuple[As
 
 
 def _variables(meta_graph: pb.MetaGraphDef, folder: Folder) -> BundleReader | None:
-    if not meta_graph.saver_def.restore_op_name:
+    if not meta_graph.saver_def.restore_op_name and not meta_graph.HasField("object_graph_def"):
         return None
     if not folder.exists(f"{_CHECKPOINT}.index"):
         if not any(node.op.startswith(_SAVED_OPS) for node in meta_graph.graph_def.node):

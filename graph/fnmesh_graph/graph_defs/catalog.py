@@ -74,7 +74,7 @@ class Catalog:
 
     def node(self, written: NodeDef) -> ImportedNode:
         """Returns a node without its edges."""
-        dropped = ("_output_shapes", "_class") if self._clear_devices else ("_output_shapes",)
+        dropped = ("_class",) if self._clear_devices else ()
         kept = {name: written.attr[name] for name in written.attr if name not in dropped}
         device = "" if self._clear_devices else written.device
         return ImportedNode(written.name, written.op, attrs=kept, device=device)

@@ -15,7 +15,7 @@ from fnmesh_graph.graph_defs.restores import SavedTensor
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_graph.library import no_kernels
 from fnmesh_protos.errors import Error, invalid, not_found
-from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDef
+from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, GraphDef
 
 _FEEDABLE = PLACEHOLDERS | {"PlaceholderWithDefault"}
 # Up to this version of the format, a placeholder with an empty shape had an unknown one.
@@ -163,6 +163,8 @@ class Importer:
             is_old = (self._graph.versions.producer or self._graph.version) <= _LAST_WITH_AMBIGUOUS_SCALARS
             if shape.dim or not (shape.unknown_rank or (is_old and node.op == "Placeholder")):
                 attrs["shape"] = node.attrs["shape"]
+        if "shape" not in attrs and not (recorded := node.recorded_shape(ref.output)).unknown_rank:
+            attrs["shape"] = AttrValue(shape=recorded)
         return ImportedNode(f"{ref.name}:{ref.output}", ARG, attrs=attrs)
 
     def _library(self, own: Sequence[FunctionDef]) -> FunctionDefLibrary:

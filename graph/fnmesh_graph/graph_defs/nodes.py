@@ -13,6 +13,7 @@ from fnmesh_graph.graph import Ref
 from fnmesh_protos import tensors
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import AttrValue
+from fnmesh_protos.tf.tensor_pb2 import TensorShapeProto
 
 # An argument, with the attribute `T` and perhaps `shape`.
 ARG = "_Arg"
@@ -22,6 +23,8 @@ JOIN = "_Join"
 CARRIED = "_Carried"
 # The last value of a loop variable. Its inputs are the variable and the loop's condition.
 FINAL = "_Final"
+
+RECORDED_SHAPES = "_output_shapes"
 
 SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
 ENTERS = frozenset({"Enter", "RefEnter"})
@@ -67,6 +70,11 @@ class ImportedNode:
 
     def flag(self, name: str) -> bool:
         return name in self.attrs and self.attrs[name].b
+
+    def recorded_shape(self, output: int = 0) -> TensorShapeProto:
+        """Returns the shape that the graph's author inferred for an output, or else an unknown one."""
+        shapes = self.attrs.get(RECORDED_SHAPES, AttrValue()).list.shape
+        return shapes[output] if output < len(shapes) else TensorShapeProto(unknown_rank=True)
 
     def becoming(self, op: str, *inputs: Ref, **attrs: AttrValue) -> Self:
         """Returns another op under the same name, after the same nodes."""

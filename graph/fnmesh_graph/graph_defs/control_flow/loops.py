@@ -12,6 +12,7 @@ from fnmesh_graph.graph_defs.control_flow.regions import Region, irregular
 from fnmesh_graph.graph_defs.nodes import CARRIED, FINAL, Guard, ImportedNode, type_list, unique
 from fnmesh_graph.signatures import RESOURCE_READERS
 from fnmesh_protos.tf.graph_pb2 import AttrValue
+from fnmesh_protos.tf.tensor_pb2 import TensorShapeProto
 
 # Stateful ops that may run once more than they were meant to.
 _REPEATABLE = RESOURCE_READERS | {"VarHandleOp"}
@@ -90,6 +91,10 @@ def _loop(
         "cond": AttrValue(func=collector.body("condition", args, test, [condition.output])),
         "body": AttrValue(func=collector.body("body", args, step, [*updates, *constants])),
     }
+    shapes = [variable.recorded_shape() for variable in variables]
+    if not all(shape.unknown_rank for shape in shapes):
+        shapes += [TensorShapeProto(unknown_rank=True)] * len(constants)
+        attrs["output_shapes"] = AttrValue(list={"shape": shapes})
     own = {node.name for node in members}
     after = unique(name for node in members for name in node.after if name not in own)
     inputs = (*(variable.inputs[0] for variable in variables), *constants)

@@ -17,6 +17,7 @@ from fnmesh_graph.graph_defs.nodes import (
     CARRIED,
     FINAL,
     JOIN,
+    RECORDED_SHAPES,
     SWITCHES,
     Guard,
     ImportedNode,
@@ -26,6 +27,7 @@ from fnmesh_graph.graph_defs.nodes import (
 )
 from fnmesh_graph.graph_defs.selection import Cut
 from fnmesh_protos.errors import Error, exhausted, invalid, unimplemented
+from fnmesh_protos.tf.graph_pb2 import AttrValue
 
 
 class Region(NamedTuple):
@@ -237,7 +239,8 @@ class _Walk:
                 )
             first = self._value(node.inputs[ops.index("Enter")])
             self._back_edges[node.name] = node.inputs[ops.index("NextIteration")]
-            self._add(node.becoming(CARRIED, first.ref), first.region, self._waits(node, [first]))
+            shapes = {RECORDED_SHAPES: AttrValue(list={"shape": [node.recorded_shape()]})}
+            self._add(node.becoming(CARRIED, first.ref, **shapes), first.region, self._waits(node, [first]))
             return
         if not node.inputs:
             raise invalid("a Merge needs at least one input")
