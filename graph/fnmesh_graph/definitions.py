@@ -189,7 +189,7 @@ class _Reader:
         # A loop's own attribute also covers the shapes that its values have between steps.
         hints = given.get("output_shapes" if op in ops.WHILES else "_output_shapes", AttrValue()).list.shape
         return _Kind(
-            op=op if is_op else "StatefulPartitionedCall",
+            op=op if is_op and op != ops.BATCHED_CALL else "StatefulPartitionedCall",
             attrs=attrs if is_op else {"f": Callee(op, given), "direct": True},
             input_dtypes=signatures.flat_dtypes(signature.input_arg, attrs),
             output_dtypes=signatures.flat_dtypes(signature.output_arg, attrs),

@@ -110,8 +110,10 @@ TABLE_HANDLES = frozenset({
     "AnonymousHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors",
     "AnonymousMutableDenseHashTable",
 })  # fmt: skip
+# It gathers concurrent calls of a function into batches. Here each runs by itself, as a plain call.
+BATCHED_CALL = "BatchFunction"
 # The passes replace these, so they need no kernel.
-LOWERED = CALLS | IFS | CASES | WHILES | COLLECTIVES | {VARIABLE_HANDLE, "SymbolicGradient"}
+LOWERED = CALLS | IFS | CASES | WHILES | COLLECTIVES | {VARIABLE_HANDLE, BATCHED_CALL, "SymbolicGradient"}
 
 # They look at a tensor's shape and not at its elements.
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
@@ -128,8 +130,10 @@ FREE = SHAPE_READERS | {
     "ExpandDims",
     "Squeeze",
 }
+CUDNN_LAYERS = frozenset({"CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"})
+FUSED_RECURRENT = CUDNN_LAYERS | {"LSTMBlockCell", "GRUBlockCell"}
 # They sum products, so their cost grows faster than their inputs.
-CONTRACTIONS = frozenset({
+CONTRACTIONS = FUSED_RECURRENT | frozenset({
     "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2DBackpropFilter",
     "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter",
 })  # fmt: skip

@@ -38,7 +38,10 @@ def is_op(name: str) -> bool:
 
 @functools.cache
 def signature(op: str) -> OpDef:
-    return text_format.Parse(_table()[op], OpDef(name=op))
+    found = text_format.Parse(_table()[op], OpDef(name=op))
+    if op.startswith("CudnnRNN"):
+        found.is_stateful = False  # their only state is that of dropout, which is refused
+    return found
 
 
 def declare(op: str, text: str) -> None:
@@ -75,7 +78,7 @@ def _check_allowed(attr: OpDef.AttrDef, value: AttrValue) -> None:
             )
     if types := attr.allowed_values.list.type:
         for number in value.list.type if is_list else [value.type]:
-            if number not in types:
+            if number not in types and number not in map(dtypes.QUANTIZED.get, types):
                 raise invalid(
                     f"{dtypes.name(dtypes.from_enum(number))} is not an allowed dtype; cast the input"
                 )

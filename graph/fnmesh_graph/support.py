@@ -39,11 +39,45 @@ def _unless(attr: str, is_supported: Callable[[Any], bool], message: str) -> Cal
     return lambda attrs: None if is_supported(attrs[attr]) else message
 
 
+def _takes_only(op: str, **wanted: str) -> Callable[[Attrs], str | None]:
+    """Returns a rule for an op on quantized tensors. `wanted` names the integers that hold each dtype."""
+    listed = ", ".join(f"{attr}=q{name}" for attr, name in wanted.items())
+    message = f"{op} is supported only with {listed}"
+    return lambda attrs: None if all(attrs[attr] == name for attr, name in wanted.items()) else message
+
+
+def _quantization_mode(attrs: Attrs) -> str | None:
+    if attrs["mode"] == "MIN_FIRST" and attrs["axis"] != -1:
+        return "the mode MIN_FIRST takes one range for the whole tensor; leave out the axis, or use SCALED"
+    if attrs["mode"] != "SCALED" and attrs.get("round_mode") == "HALF_TO_EVEN":
+        return "only the mode SCALED can round HALF_TO_EVEN"
+    return None
+
+
+def _quantized_activation(attrs: Attrs) -> str | None:
+    return None if attrs["Tinput"] == attrs["out_type"] else "a quantized activation must keep its dtype"
+
+
+def _cudnn_dropout(attrs: Attrs) -> str | None:
+    if attrs["dropout"] and attrs["is_training"]:
+        return "dropout between cuDNN's layers is not supported; set is_training=False, or use Dropout layers"
+    return None
+
+
 _SPARSE_VARIANTS = "sparse tensors cannot be serialized as variants; use strings"
 # For some ops, a function that says what is wrong with a node's attributes.
 _RULES: dict[str, Callable[[Attrs], str | None]] = {
     "Cast": _cast,
     **dict.fromkeys(ops.TABLE_HANDLES, _table),
+    **dict.fromkeys(ops.CUDNN_LAYERS, _cudnn_dropout),
+    **dict.fromkeys(["QuantizeV2", "Dequantize"], _quantization_mode),
+    **dict.fromkeys(["QuantizedRelu", "QuantizedRelu6"], _quantized_activation),
+    **{op: _takes_only(op, out_type="int32") for op in ("QuantizedBiasAdd", "QuantizedConv2D")},
+    **{op: _takes_only(op, Toutput="int32") for op in ("QuantizedAdd", "QuantizedMul", "QuantizedMatMul")},
+    **{
+        op: _takes_only(op, Tinput="int32", out_type="uint8")
+        for op in ("Requantize", "QuantizeDownAndShrinkRange")
+    },
     "DeserializeSparse": _unless("Tserialized", lambda dtype: dtype == STRING, _SPARSE_VARIANTS),
     "SerializeManySparse": _unless("out_type", lambda dtype: dtype == STRING, _SPARSE_VARIANTS),
     "SerializeSparse": _unless("out_type", lambda dtype: dtype == STRING, _SPARSE_VARIANTS),
@@ -131,6 +165,8 @@ def _check_node(node: NodeDef, fixed: Collection[str], must_compile: bool) -> No
     signature = signatures.signature(node.op)
     attrs = signatures.resolve_attrs(signature, node.attr)
     check_attrs(node.op, attrs, fixed)
+    if node.op == "SerializeTensor" and node.attr["T"].type in dtypes.QUANTIZED:
+        raise unimplemented("a quantized tensor cannot be serialized; bitcast it to plain integers first")
     args = [*signature.input_arg, *signature.output_arg]
     if must_compile and node.op not in MESSAGE_OPS and STRING in signatures.flat_dtypes(args, attrs):
         raise uncompilable(node.op, on_strings=True)

@@ -38,6 +38,15 @@ _DTYPES: dict[int, DType] = {
     pb.DT_VARIANT: VARIANT,
 }
 _NUMBERS: dict[DType, Any] = {dtype: number for number, dtype in _DTYPES.items()}
+# A quantized tensor is held as plain integers. Its range travels beside it, in other tensors.
+QUANTIZED: dict[int, int] = {
+    pb.DT_QINT8: pb.DT_INT8,
+    pb.DT_QINT16: pb.DT_INT16,
+    pb.DT_QINT32: pb.DT_INT32,
+    pb.DT_QUINT8: pb.DT_UINT8,
+    pb.DT_QUINT16: pb.DT_UINT16,
+}
+_DTYPES |= {quantized: _DTYPES[plain] for quantized, plain in QUANTIZED.items()}
 _NAMES = {STRING: "string", RESOURCE: "resource", VARIANT: "variant"}
 
 

@@ -36,6 +36,8 @@ SKIPPED = {
     "DebugGradientIdentity": "its gradient needs TensorFlow's debugger",
     "ImageProjectiveTransformV2": "it approximates the gradient by the inverse warp",
     "ImageProjectiveTransformV3": "it approximates the gradient by the inverse warp",
+    "BlockLSTM": "it drops the gradients of the gates",
+    "BlockLSTMV2": "it takes the gates in the order of BlockLSTM",
     "MatrixDiagV2": "its gradient aligns the diagonals as V3 does, and the op does not",
     **dict.fromkeys(
         ["FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3"],

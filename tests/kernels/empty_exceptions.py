@@ -23,5 +23,5 @@ NEVER_EMPTY = WITHOUT_ORACLE | {
     "SobolSample", "StatefulRandomBinomial", "StatelessParameterizedTruncatedNormal",
     "StatelessRandomBinomial", "StatelessRandomGammaV2", "StatelessRandomGammaV3", "StatelessRandomGetAlg",
     "StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg", "StatelessRandomPoisson",
-    "UnicodeEncode", "UnravelIndex",
+    "UnicodeEncode", "UnravelIndex", "BlockLSTMGrad", "BlockLSTMGradV2", "LSTMBlockCell", "QuantizedConv2D",
 }  # fmt: skip

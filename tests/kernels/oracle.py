@@ -61,6 +61,14 @@ def integers(high, *shape, low=0, dtype=np.int32, seed=0):
     return np.asarray(_rng(shape, seed).integers(low, high, shape)).astype(dtype)
 
 
+def quantized(*shape, dtype=tf.quint8, seed=0):
+    """Plain integers for the kernels, with a note that makes them quantized for TensorFlow."""
+    plain = np.dtype(dtype.name[1:], metadata={"quantized": dtype})
+    return integers(np.iinfo(plain).max + 1, *shape, low=np.iinfo(plain).min, dtype=plain, seed=seed).view(
+        plain
+    )
+
+
 @dataclasses.dataclass
 class Var:
     """A resource input. Its final value is compared too."""
@@ -157,6 +165,8 @@ def _run_tensorflow(case):
         if isinstance(value, list):
             return [convert(item) for item in value]
         tensor = tf.constant(_plain(value), tf.string if _plain(value).dtype == object else None)
+        if _plain(value).dtype.metadata:
+            tensor = tf.bitcast(tensor, _plain(value).dtype.metadata["quantized"])
         if not isinstance(value, Var):
             return tensor
         variables.append(tf.Variable(tensor))

@@ -37,7 +37,7 @@ NEVER_RUN = {
     "ThreeFry": threefry,
     "NCHW_VECT_C": vector_layout,
     "server's files": print_to_a_file,
-    "(?i)qint8": lambda x: tf.cast(tf.bitcast(tf.bitcast(x, tf.qint8), tf.int8), tf.float32),
+    "quantized tensor cannot": lambda x: tf.io.serialize_tensor(tf.bitcast(x, tf.qint8)),
     "Cast float32 to string": lambda x: tf.raw_ops.Cast(x=x, DstT=tf.string),
     "as variants": lambda x: tf.raw_ops.DeserializeSparse(
         serialized_sparse=tf.io.serialize_sparse(tf.sparse.from_dense(x), out_type=tf.variant), dtype=x.dtype

@@ -136,7 +136,7 @@ def test_damaged_data_files_have_tensorflows_codes(tmp_path):
         BundleReader(open_folder(tmp_path), "model.index")
 
 
-def test_variants_and_quantized_tensors_are_listed_but_not_read(tmp_path):
+def test_variants_are_listed_but_not_read_and_quantized_tensors_are_plain_integers(tmp_path):
     values = [
         tf.raw_ops.TensorListFromTensor(tensor=[1.0], element_shape=tf.constant([], tf.int32)),
         tf.constant([1], tf.qint8),
@@ -148,9 +148,9 @@ def test_variants_and_quantized_tensors_are_listed_but_not_read(tmp_path):
     )
     with BundleReader(open_folder(tmp_path), "m") as reader:
         assert (reader.entries["list"].dtype, reader.read("plain")) == (dtypes.VARIANT, 7)
-        for key in keys[:2]:
-            with fails("UNIMPLEMENTED", key):
-                reader.read(key)
+        assert (reader.entries["quantized"].dtype, reader.read("quantized")) == (np.int8, [1])
+        with fails("UNIMPLEMENTED", "list"):
+            reader.read("list")
 
 
 def test_an_index_of_many_blocks_is_read(tmp_path):

@@ -38,8 +38,23 @@ _SMALL_WEIGHT = 1 << 13
 # An input of this fixed size makes threads worth having.
 _LARGE_INPUT = 1 << 17
 # ONNX Runtime rearranges the weights of these for speed, if they are constants.
-_WEIGHTED = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", "Einsum"})
-_REARRANGING = (ops.FREE - ops.SHAPE_READERS) | {"Cast", "Transpose", "Split", "StridedSlice"}
+_WEIGHTED = ops.FUSED_RECURRENT | {
+    "Conv2D",
+    "Conv3D",
+    "DepthwiseConv2dNative",
+    "MatMul",
+    "BatchMatMulV2",
+    "Einsum",
+}
+_REARRANGING = (ops.FREE - ops.SHAPE_READERS) | {
+    "Cast",
+    "Dequantize",
+    "FakeQuantWithMinMaxVars",
+    "FakeQuantWithMinMaxVarsPerChannel",
+    "Transpose",
+    "Split",
+    "StridedSlice",
+}
 
 
 def is_trivial(graph: Graph) -> bool:
@@ -173,8 +188,13 @@ def _weight_sources(graph: Graph) -> set[str]:
     product.
     """
     names: set[str] = set()
+    vectors: set[str] = set()
     for node in reversed(graph.nodes):
-        if node.op in _WEIGHTED or (node.name in names and node.op in _REARRANGING):
+        # The weights of cuDNN's layers are joined into one vector.
+        joins = node.op == "ConcatV2" and node.name in vectors
+        vectors.update(ref.name for ref in node.inputs[3:4] if node.op in ops.CUDNN_LAYERS)
+        vectors.update(ref.name for ref in node.inputs if node.name in vectors)
+        if node.op in _WEIGHTED or joins or (node.name in names and node.op in _REARRANGING):
             names.update(ref.name for ref in node.inputs)
         for body in node.bodies:
             inner = _weight_sources(body)

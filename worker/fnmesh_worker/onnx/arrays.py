@@ -310,6 +310,17 @@ def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = Fa
     return emit("MatMul", [a, b], shape)
 
 
+def require_finite(x: Value) -> None:
+    """Fails the run unless the values are finite.
+
+    The gates of ONNX Runtime's LSTM and GRU would clip a NaN to a number, and so hide it.
+    """
+    if x.known is not None:
+        require(bool(np.isfinite(x.known).all()))
+    else:
+        require(abs(reduce("ReduceSum", x, range(x.ndim))) < np.inf)
+
+
 def all_hold() -> Value:
     """Returns a scalar that says whether the scope's conditions so far all hold."""
     # ONNX Runtime refuses the least of no booleans, and gives 255 as that of no bytes.

@@ -8,6 +8,7 @@ from fnmesh_graph.gradients.rules import (  # noqa: F401
     lists,
     loops,
     networks,
+    recurrent,
     segments,
     special,
 )

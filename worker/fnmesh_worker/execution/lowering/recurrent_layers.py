@@ -6,8 +6,6 @@ That op multiplies the inputs of all steps at once, and takes a fifth of the loo
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
 from fnmesh_worker.execution.lowering.loop_body import Body, LoopVariable
 from fnmesh_worker.execution.lowering.recurrent_cells import Cell, Matcher
 from fnmesh_worker.onnx import arrays
@@ -194,7 +192,7 @@ def _run(cell: Cell, inputs: Value, initial: Sequence[Value], lengths: Value | N
     biases = [arrays.full([units], 0, FLOAT32) if bias is None else bias for bias in cell.biases]
     bias = arrays.with_new_axes(arrays.concat(biases, 0), [0])
     for operand in (inputs, *weights, bias, *initial):
-        _require_finite(operand)
+        arrays.require_finite(operand)
     outputs = emit_many(
         cell.op,
         [
@@ -213,14 +211,3 @@ def _run(cell: Cell, inputs: Value, initial: Sequence[Value], lengths: Value | N
         arrays.reshape(hiddens, [steps, batch, units]),
         *(arrays.reshape(x, [batch, units]) for x in finals),
     ]
-
-
-def _require_finite(x: Value) -> None:
-    """Fails the run unless the values are finite.
-
-    ONNX Runtime's gates would clip a NaN to a number, and so hide it.
-    """
-    if x.known is not None:
-        require(bool(np.isfinite(x.known).all()))
-    else:
-        require(abs(arrays.reduce("ReduceSum", x, range(x.ndim))) < np.inf)

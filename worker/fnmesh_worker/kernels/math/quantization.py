@@ -1,6 +1,6 @@
 """Rounding floats to the values that a few bits can hold, as quantization-aware training does."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
@@ -8,7 +8,9 @@ from jax import lax
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.numerics import exact_quotient, limits, require_same_shape, scalar, widened
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import Value, elementwise
 
 
 def _with_gradient_of(xp: Xp, smooth: Array, rounded: Array) -> Array:
@@ -42,6 +44,22 @@ def _fake_quant(xp: Xp, x: Array, low: Array, high: Array, num_bits: int, narrow
     steps = xp.floor((xp.clip(x, grid.low, grid.high) - grid.low) * grid.steps_per_unit - zero + 0.5)
     rounded = xp.where((low == 0) & (high == 0), 0, steps * grid.step)
     return _with_gradient_of(xp, xp.where(x < grid.low, low, xp.where(x > grid.high, high, x)), rounded)
+
+
+def _fake_quant_form(x: Value, low: Value, high: Value, num_bits: int, narrow_range: bool) -> Value:
+    """Takes the steps of `_grid` and `_fake_quant`. The kernel takes a range that is empty or not finite."""
+    values.require(2 <= num_bits <= 16)
+    values.require((high > low) & (high - low < np.inf))
+    first, last = np.float32(narrow_range), np.float32(2**num_bits - 1)
+
+    def clip(y: Value, least: Any, most: Any) -> Value:
+        return elementwise("Min", elementwise("Max", y, least), most)
+
+    step, steps_per_unit = (high - low) / (last - first), (last - first) / (high - low)
+    zero = elementwise("Floor", clip(first - low / step, first, last) + 0.5)
+    low, high = (first - zero) * step, (last - zero) * step
+    zero = elementwise("Floor", 0.5 - low * steps_per_unit)
+    return elementwise("Floor", (clip(x, low, high) - low) * steps_per_unit - zero + 0.5) * step
 
 
 def _fake_quant_gradients(
@@ -84,6 +102,12 @@ def fake_quant_fixed(xp: Xp, x: Array, *, min: float, max: float, num_bits: int,
     return _fake_quant(xp, x, *_fixed_range(min, max), num_bits, narrow_range)
 
 
+@onnx_form("FakeQuantWithMinMaxArgs")
+def fake_quant_fixed_form(x: Value, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Value:
+    low, high = map(values.constant, _fixed_range(min, max))
+    return _fake_quant_form(x, low, high, num_bits, narrow_range)
+
+
 @kernel("FakeQuantWithMinMaxArgsGradient")
 def fake_quant_fixed_gradient(
     xp: Xp, dy: Array, x: Array, *, min: float, max: float, num_bits: int, narrow_range: bool
@@ -96,6 +120,12 @@ def _learned_range(op: str, per_channel: bool) -> None:
     def forward(xp: Xp, x: Array, low: Array, high: Array, *, num_bits: int, narrow_range: bool) -> Array:
         _require_range_shape(low, high, _channels(x, -1) if per_channel else ())
         return _fake_quant(xp, x, low, high, num_bits, narrow_range)
+
+    @onnx_form(op)
+    def form(x: Value, low: Value, high: Value, *, num_bits: int, narrow_range: bool) -> Value:
+        for bound in (low, high):
+            values.require_equal(bound.shape, [x.shape[-1]] if per_channel else [])
+        return _fake_quant_form(x, low, high, num_bits, narrow_range)
 
     @kernel(f"{op}Gradient")
     def backward(

@@ -1,0 +1,1 @@
+"""Ops on quantized tensors, which are integers together with the range of floats that they stand for."""

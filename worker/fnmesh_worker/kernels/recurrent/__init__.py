@@ -1,0 +1,1 @@
+"""Recurrent layers and cells that TensorFlow fuses into one op."""
