@@ -16,7 +16,6 @@ from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrar
 
 _LOOKS_LIKE_AN_OP = re.compile(r"[A-Z][A-Za-z0-9>_]*")
 _MOST_LISTED = 20
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's name for a resource that has none
 
 # The ops that have kernels, each with the attributes that must keep their defaults. It is empty before any
 # worker has joined, when nobody knows them. Planning then checks again.
@@ -138,8 +137,8 @@ class Library:
 
 def shared_name(op: str, attrs: Attrs, origin: Origin) -> str | None:
     """Returns the name of the variable or table that a node opens, or None if each call makes its own."""
-    name, container = attrs.get("shared_name", _ANONYMOUS), attrs.get("container", "")
-    if name == _ANONYMOUS:
+    name, container = attrs.get("shared_name", ops.ANONYMOUS), attrs.get("container", "")
+    if name == ops.ANONYMOUS:
         return None
     if not name and op != ops.VARIABLE_HANDLE:
         # A table without a name belongs to its node.

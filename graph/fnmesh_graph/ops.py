@@ -110,10 +110,30 @@ TABLE_HANDLES = frozenset({
     "AnonymousHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors",
     "AnonymousMutableDenseHashTable",
 })  # fmt: skip
+# The `shared_name` of a resource that lives as long as the call.
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+# They become loops: see `rewrites/datasets/`.
+DATASET_OPS = frozenset({
+    "AnonymousIteratorV3", "BatchDataset", "BatchDatasetV2", "CacheDataset", "CacheDatasetV2",
+    "ConcatenateDataset", "DatasetCardinality", "DatasetToSingleElement", "DummyMemoryCache", "FilterDataset",
+    "FinalizeDataset", "FlatMapDataset", "IteratorGetNext", "IteratorGetNextAsOptional",
+    "IteratorGetNextSync", "MakeIterator", "MapDataset", "ModelDataset", "OptionsDataset",
+    "ParallelBatchDataset", "ParallelMapDataset", "ParallelMapDatasetV2", "PrefetchDataset", "RangeDataset",
+    "ReduceDataset", "RepeatDataset", "RewriteDataset", "ScanDataset", "ShardDataset", "SkipDataset",
+    "TakeDataset", "TakeWhileDataset", "TensorDataset", "TensorSliceDataset", "UnbatchDataset", "ZipDataset",
+})  # fmt: skip
 # It gathers concurrent calls of a function into batches. Here each runs by itself, as a plain call.
 BATCHED_CALL = "BatchFunction"
 # The passes replace these, so they need no kernel.
-LOWERED = CALLS | IFS | CASES | WHILES | COLLECTIVES | {VARIABLE_HANDLE, BATCHED_CALL, "SymbolicGradient"}
+LOWERED = (
+    CALLS
+    | IFS
+    | CASES
+    | WHILES
+    | COLLECTIVES
+    | DATASET_OPS
+    | {VARIABLE_HANDLE, BATCHED_CALL, "SymbolicGradient"}
+)
 
 # They look at a tensor's shape and not at its elements.
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})

@@ -39,6 +39,10 @@ WITHOUT_ORACLE = _table(
     (EVERY, "CombinedNonMaxSuppression CTCBeamSearchDecoder"),
     # TensorFlow's vectorized and scalar code give different integers for a float that does not fit.
     (EXTREME, "Cast"),
+    (EXTREME, "QuantizeV2"),
+    # The floats are the ends of a range, which the change turns upside down or leaves without a step.
+    (EVERY, "QuantizedAdd QuantizedBiasAdd QuantizedConv2D"),
+    (NOT_FINITE, "QuantizedMul QuantizedRelu"),
     # Another algorithm or formula carries what is not finite to other elements, or refuses it.
     (EXTREME, "BandedTriangularSolve CholeskyGrad Eig Lu MatrixInverse MatrixSolve"),
     (EXTREME, "MatrixSquareRoot Qr AudioSpectrogram CTCLoss LRN LRNGrad ImageProjectiveTransformV3"),

@@ -13,6 +13,8 @@ from typing import Any
 from google.protobuf import json_format
 
 from fnmesh_graph import definitions, ops, plugins, signatures, support
+from fnmesh_graph.library import Entry, Library
+from fnmesh_graph.rewrites.datasets import lowering as datasets
 from fnmesh_protos import model_files
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary, NodeDef
@@ -49,6 +51,9 @@ def missing(library: FunctionDefLibrary) -> Iterator[dict[str, str]]:
                 {"function": name, "node": node.name, "problem": problem}
                 for problem in _problems(node, functions, refused)
             )
+    entries = Library({definition.signature.name: Entry(definition) for definition in library.function})
+    for error in datasets.refusals(library.function, entries.find):
+        yield {"function": error.function or "", "node": error.node or "", "problem": error.message}
 
 
 def _problems(node: NodeDef, functions: set[str], refused: dict[str | None, str]) -> Iterator[str]:

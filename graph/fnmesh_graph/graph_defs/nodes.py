@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fnmesh_graph import ops
 from fnmesh_graph.graph import Ref
 from fnmesh_protos import tensors
 from fnmesh_protos.tensors import Tensor
@@ -32,7 +33,7 @@ BACK_EDGES = frozenset({"NextIteration", "RefNextIteration"})
 MERGES = frozenset({"Merge", "RefMerge"})
 
 # The shared_name that gives a new variable at every run.
-ANONYMOUS = AttrValue(s=b"cd2c89b7-88b7-44c8-ad83-06c2a9158347")
+ANONYMOUS = AttrValue(s=ops.ANONYMOUS.encode())
 
 
 class Guard(NamedTuple):

@@ -16,6 +16,7 @@ from fnmesh_graph.passes.inline import inline
 from fnmesh_graph.passes.packed import unpack_args
 from fnmesh_graph.passes.prune import prune
 from fnmesh_graph.passes.replicate import replicate
+from fnmesh_graph.rewrites.datasets.lowering import lower_datasets
 from fnmesh_graph.rewrites.gate_order import mark_gate_order
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, DType
@@ -103,7 +104,7 @@ def _build(name: str, attrs: Sequence[tuple[str, bytes]], library: Library) -> G
         return gradients.expand(library.find(name), library.find, library)
 
     callee = Callee(name, {key: AttrValue.FromString(encoded) for key, encoded in attrs})
-    return plugins.apply(mark_gate_order(prune(inline(callee, lookup))))
+    return plugins.apply(mark_gate_order(lower_datasets(prune(inline(callee, lookup)), lookup)))
 
 
 def initialize(initializer: FunctionDefLibrary, dtype: DType, shape: tuple[int, ...]) -> GraphSource:

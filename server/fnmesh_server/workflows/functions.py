@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from fnmesh_graph.building import function_debug_info, split_debug_info
 from fnmesh_graph.library import Entry, Library
+from fnmesh_graph.rewrites.datasets import lowering as datasets
 from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server.coordinator import Coordinator, Transaction
 from fnmesh_server.planning import gradients
@@ -32,7 +33,13 @@ class FunctionRegistry:
             stacks = split_debug_info(request.debug_info)
             for name in (main.signature.name for main in request.library.function[-1:]):
                 stacks.setdefault(name, function_debug_info(request.debug_info, name))
-            return library.adding(request.library, self._kernels, stacks), pb.RegisterResponse()
+            changed = library.adding(request.library, self._kernels, stacks)
+            for error in datasets.refusals(
+                request.library.function,
+                lambda name: changed[name].definition if name in changed else library.find(name),
+            ):
+                raise error
+            return changed, pb.RegisterResponse()
 
         await self._change(transaction, namespace, add)
 

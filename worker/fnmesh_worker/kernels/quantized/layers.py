@@ -27,6 +27,13 @@ _INT32, _IMAGES = np.dtype(np.int32), DataFormat(2)
 _ROOM_FOR_BIAS, _ROOM_FOR_SUM = 1 << 17, 1 << 14
 
 
+def _wide_range(low: Tensor, high: Tensor) -> Range:
+    own = Range.of(low, high)
+    if not own.high > own.low:
+        raise invalid(f"an input's max is {own.high}, and must be larger than its min, which is {own.low}")
+    return own
+
+
 def _centred(x: Tensor, own: Range) -> Tensor:
     """Returns the integers less the one that stands for zero."""
     return np.asarray(x.astype(np.float64) - own.level_of(0, x.dtype))
@@ -42,9 +49,7 @@ def quantized_matmul(
     a: Tensor, b: Tensor, low_a: Tensor, high_a: Tensor, low_b: Tensor, high_b: Tensor,
     *, transpose_a: bool, transpose_b: bool,
 ) -> Quantized:  # fmt: skip
-    of_a, of_b = Range.of(low_a, high_a), Range.of(low_b, high_b)
-    if not (of_a.high > of_a.low and of_b.high > of_b.low):
-        raise invalid("max_a and max_b must be larger than min_a and min_b")
+    of_a, of_b = _wide_range(low_a, high_a), _wide_range(low_b, high_b)
     levels = matmul(
         np, _centred(a, of_a), _centred(b, of_b), transpose_a=transpose_a, transpose_b=transpose_b
     )
@@ -53,7 +58,7 @@ def quantized_matmul(
 
 @host_kernel("QuantizedMul")
 def multiply(x: Tensor, y: Tensor, low_x: Tensor, high_x: Tensor, low_y: Tensor, high_y: Tensor) -> Quantized:
-    of_x, of_y = Range.of(low_x, high_x), Range.of(low_y, high_y)
+    of_x, of_y = _wide_range(low_x, high_x), _wide_range(low_y, high_y)
     return _product(_centred(x, of_x) * _centred(y, of_y), x, of_x, y, of_y)
 
 
@@ -98,7 +103,7 @@ def add_bias(
 
 @host_kernel("QuantizedAdd")
 def add(x: Tensor, y: Tensor, low_x: Tensor, high_x: Tensor, low_y: Tensor, high_y: Tensor) -> Quantized:
-    of_x, of_y = Range.of(low_x, high_x), Range.of(low_y, high_y)
+    of_x, of_y = _wide_range(low_x, high_x), _wide_range(low_y, high_y)
     wide = Range.around_zero(min(of_x.low, of_y.low), max(of_x.high, of_y.high), headroom=_ROOM_FOR_SUM)
 
     def converted(levels: Tensor, own: Range, is_single: bool) -> Any:
