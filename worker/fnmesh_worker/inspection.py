@@ -52,8 +52,8 @@ def missing(library: FunctionDefLibrary) -> Iterator[dict[str, str]]:
                 for problem in _problems(node, functions, refused)
             )
     entries = Library({definition.signature.name: Entry(definition) for definition in library.function})
-    for error in datasets.refusals(library.function, entries.find):
-        yield {"function": error.function or "", "node": error.node or "", "problem": error.message}
+    for refusal in datasets.refusals(library.function, entries.find):
+        yield {"function": refusal.function or "", "node": refusal.node or "", "problem": refusal.message}
 
 
 def _problems(node: NodeDef, functions: set[str], refused: dict[str | None, str]) -> Iterator[str]:
