@@ -101,9 +101,9 @@ PACKED_ARGS = "_packed_args"
 PACKED_HOMES = "_packed_homes"
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-IFS = frozenset({"If", "StatelessIf"})
+IFS = frozenset({"If", "StatelessIf", "XlaIf"})
 CASES = frozenset({"Case", "StatelessCase"})
-WHILES = frozenset({"While", "StatelessWhile"})
+WHILES = frozenset({"While", "StatelessWhile", "XlaWhile"})
 VARIABLE_HANDLE = "VarHandleOp"
 TABLE_HANDLES = frozenset({
     "HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2",
@@ -155,7 +155,7 @@ FUSED_RECURRENT = CUDNN_LAYERS | {"LSTMBlockCell", "GRUBlockCell"}
 # They sum products, so their cost grows faster than their inputs.
 CONTRACTIONS = FUSED_RECURRENT | frozenset({
     "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2DBackpropFilter",
-    "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter",
+    "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter", "XlaDot", "XlaDotV2", "XlaEinsum",
 })  # fmt: skip
 # Each element of the result depends only on that element of the operands.
 ELEMENTWISE = frozenset({

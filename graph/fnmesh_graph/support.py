@@ -7,6 +7,7 @@ from typing import Any
 from fnmesh_graph import attrs as attr_values
 from fnmesh_graph import definitions, ops, signatures
 from fnmesh_graph.attrs import Attrs
+from fnmesh_graph.xla import dimensions, modules
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import RESOURCE, STRING, VARIANT
 from fnmesh_protos.errors import Error, invalid, unimplemented
@@ -16,6 +17,8 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDef, NodeDef
 MESSAGE_OPS = frozenset({"Const", "Identity", "Assert"})
 
 _THREEFRY = 2
+# The ops that have no ThreeFry algorithm, each with the position of the input that chooses one.
+_PHILOX_ONLY = {"StatelessRandomGammaV3": 3, "StatelessShuffle": 3, "StatefulRandomBinomial": 1}
 
 
 def _cast(attrs: Attrs) -> str | None:
@@ -100,6 +103,10 @@ def check_attrs(op: str, attrs: Attrs, fixed: Collection[str]) -> None:
         raise unimplemented("data_format NCHW_VECT_C is not supported; use NHWC or NCHW")
     if op in _RULES and (problem := _RULES[op](attrs)):
         raise unimplemented(problem)
+    if op == "XlaCallModule":
+        modules.check(attrs)
+    if op in dimensions.KINDS:
+        dimensions.parse(dimensions.KINDS[op], attrs["dimension_numbers"])
     for attr in signatures.signature(op).attr if fixed else ():
         if attr.name in fixed and (
             not attr.HasField("default_value")
@@ -110,7 +117,7 @@ def check_attrs(op: str, attrs: Attrs, fixed: Collection[str]) -> None:
 
 def check_algorithm(algorithm: Any) -> None:
     if algorithm.shape == () and algorithm == _THREEFRY:
-        raise unimplemented("the ThreeFry algorithm is not supported; use 'philox' or 'auto_select'")
+        raise unimplemented("this op has no ThreeFry algorithm; use 'philox' or 'auto_select'")
 
 
 def uncompilable(op: str, on_strings: bool) -> Error:
@@ -142,7 +149,7 @@ def _refused_nodes(
                     dtypes.from_enum(number)
             if algorithm is not None and algorithm < len(node.input):
                 _check_constant_algorithm(node.input[algorithm], by_name())
-            if must_compile or has_format or fixed_attrs[op] or op in _RULES:
+            if must_compile or has_format or fixed_attrs[op] or op in _RULES or op.startswith("Xla"):
                 _check_node(node, fixed_attrs[op], must_compile)
         except Error as error:
             yield node.name, error
@@ -154,7 +161,7 @@ def _inspected_parts(op: str) -> tuple[list[str], int | None, bool]:
     signature = signatures.signature(op)
     return (
         [attr.name for attr in signature.attr if attr.type == "type"],
-        next((i for i, arg in enumerate(signature.input_arg) if arg.name in ("alg", "algorithm")), None),
+        _PHILOX_ONLY.get(op),
         any(attr.name == "data_format" for attr in signature.attr),
     )
 

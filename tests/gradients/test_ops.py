@@ -132,7 +132,7 @@ def tensorflow_gradients(case):
     """The gradients of the outputs and, by position, those of the inputs. None if none is finite."""
     inputs = tf.nest.map_structure(tf.constant, case.inputs)
     sources = {i: x for i, x in enumerate(tf.nest.flatten(inputs)) if x.dtype in SMOOTH}
-    op = getattr(tf.raw_ops, case.op)
+    op = oracle.raw_op(case.op)
     try:
         with tf.GradientTape() as tape:
             tape.watch(sources)

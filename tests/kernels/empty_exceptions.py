@@ -24,4 +24,5 @@ NEVER_EMPTY = WITHOUT_ORACLE | {
     "StatelessRandomBinomial", "StatelessRandomGammaV2", "StatelessRandomGammaV3", "StatelessRandomGetAlg",
     "StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg", "StatelessRandomPoisson",
     "UnicodeEncode", "UnravelIndex", "BlockLSTMGrad", "BlockLSTMGradV2", "LSTMBlockCell", "QuantizedConv2D",
+    "XlaSetBound",
 }  # fmt: skip

@@ -23,12 +23,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from fnmesh_graph import attrs as attr_values
 from fnmesh_graph import signatures
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
+from fnmesh_graph.passes.inline import inline
+from fnmesh_graph.xla import computations
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
+from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from fnmesh_worker import denormals
 from fnmesh_worker.execution.lowering.boundary import TensorOutline
 from fnmesh_worker.execution.lowering.sessions import BoundSession, Lowered
@@ -38,6 +42,7 @@ from fnmesh_worker.kernels import checks, load_all
 from fnmesh_worker.kernels.registry import FORMS, KERNELS, Backend, BoundKernel, static_slots, variable_value
 from fnmesh_worker.onnx import runtime
 from tests.kernels.empty_exceptions import NEVER_EMPTY, WITHOUT_ORACLE
+from tests.traced import library_of
 
 load_all()
 
@@ -85,13 +90,15 @@ class Case:
     skip: dict
     view: Any
     label: str = ""
+    compiled: bool = False
 
 
-def case(op, *inputs, tolerance=None, skip=None, view=None, **attrs):
+def case(op, *inputs, tolerance=None, skip=None, view=None, compiled=False, **attrs):
     """Inputs are in the op's order. Python values become float32, int32 or strings, as in TensorFlow.
 
     `skip` maps "empty", "scalar" or "invalid" to the reason why TensorFlow is no oracle for that variant.
     `view` maps the list of outputs to the arrays to compare, for results that are not unique.
+    If it is `compiled`, TensorFlow runs the case with XLA. An attribute may be a concrete function.
     """
     args = signatures.signature(op).input_arg
     assert len(inputs) == len(args), f"{op} takes {[arg.name for arg in args]}"
@@ -99,7 +106,7 @@ def case(op, *inputs, tolerance=None, skip=None, view=None, **attrs):
         [_array(item, arg) for item in value] if signatures.is_list(arg) else _array(value, arg)
         for arg, value in zip(args, inputs)
     ]
-    return Case(op, arrays, attrs, tolerance, skip or {}, view)
+    return Case(op, arrays, attrs, tolerance, skip or {}, view, compiled=compiled)
 
 
 def _array(value, arg):
@@ -158,6 +165,10 @@ def _other_empties(case):
     yield _changed(case, "empty", lambda i, a: a[..., :0] if a.shape[-1:] == arrays[0].shape[-1:] else a)
 
 
+def raw_op(name):
+    return getattr(tf.raw_ops, name, None) or getattr(gen_xla_ops, name)
+
+
 def _run_tensorflow(case):
     variables = []
 
@@ -176,10 +187,15 @@ def _run_tensorflow(case):
             tf.raw_ops.AssignAddVariableOp(resource=variables[-1].handle, value=tf.zeros_like(tensor))
         return variables[-1].handle
 
-    op = getattr(tf.raw_ops, case.op)
-    names = list(inspect.signature(op).parameters)
+    op = raw_op(case.op)
+    inputs = dict(zip(inspect.signature(op).parameters, map(convert, case.inputs)))
+
+    def run():
+        outputs = op(**inputs, **case.attrs)
+        return None if isinstance(outputs, tf.Operation) else outputs
+
     try:
-        outputs = op(**dict(zip(names, map(convert, case.inputs))), **case.attrs)
+        outputs = tf.function(run, jit_compile=True, autograph=False)() if case.compiled else run()
     except tf.errors.OpError as error:
         return error
     return [_numpy(t) for t in [*tf.nest.flatten(outputs), *variables] if t is not None]
@@ -202,8 +218,18 @@ def _node_attrs(case):
                 value = _dtype(value)
             elif attr.type == "list(type)":
                 value = [_dtype(item) for item in value]
+            elif attr.type == "func":
+                value = _computation(value)
             encoded[attr.name] = attr_values.encode(value, attr.type)
     return signatures.resolve_attrs(signature, encoded)
+
+
+@functools.cache
+def _computation(concrete):
+    library = FunctionDefLibrary.FromString(library_of(concrete).SerializeToString())
+    by_name = {definition.signature.name: definition for definition in library.function}
+    callee = attr_values.Callee(library.function[-1].signature.name)
+    return computations.with_graph(callee, inline(callee, by_name.__getitem__))
 
 
 def _dtype(value):

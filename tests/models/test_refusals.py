@@ -13,9 +13,9 @@ from tests.traced import library_of
 SPEC = tf.TensorSpec([2])
 
 
-def threefry(x):
-    return tf.raw_ops.StatelessRandomUniformV2(
-        shape=[2], key=tf.zeros([1], tf.uint64), counter=tf.zeros([2], tf.uint64), alg=2
+def gamma_by_threefry(x):
+    return tf.raw_ops.StatelessRandomGammaV3(
+        shape=[2], key=tf.zeros([1], tf.uint64), counter=tf.zeros([2], tf.uint64), alg=2, alpha=x
     )
 
 
@@ -34,7 +34,7 @@ def compiled_strings(x):
 
 
 NEVER_RUN = {
-    "ThreeFry": threefry,
+    "ThreeFry": gamma_by_threefry,
     "NCHW_VECT_C": vector_layout,
     "server's files": print_to_a_file,
     "quantized tensor cannot": lambda x: tf.io.serialize_tensor(tf.bitcast(x, tf.qint8)),
@@ -82,7 +82,7 @@ def test_check_and_load_give_all_reasons_at_once(mesh, tmp_path):
 
 def test_a_node_that_no_result_needs_is_not_refused(mesh):
     def with_a_dead_node(x):
-        threefry(x)
+        gamma_by_threefry(x)
         return x + 1
 
     assert list(mesh.function(with_a_dead_node)(tf.zeros([2]))) == [1, 1]

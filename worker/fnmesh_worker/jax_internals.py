@@ -23,6 +23,13 @@ def use_as_compilation_cache(store: object) -> bool:
     return True
 
 
+def load_lapack() -> None:
+    """Finds the routines behind LAPACK's custom calls, which JAX does only when it writes one itself."""
+    from jax._src.lax import linalg
+
+    linalg.initialize_lapack()
+
+
 def silence_plugin_discovery() -> None:
     """Keeps an installed CUDA plugin from logging a traceback when it finds no GPU."""
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)

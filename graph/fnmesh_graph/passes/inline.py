@@ -12,6 +12,7 @@ from fnmesh_graph import definitions, devices, limits, ops
 from fnmesh_graph.attrs import Callee
 from fnmesh_graph.definitions import Lookup
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
+from fnmesh_graph.xla import computations
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, exhausted, invalid
@@ -184,6 +185,9 @@ class _Builder:
             return self._branch(
                 node, [node.attrs["else_branch"], node.attrs["then_branch"]], scope, is_effect
             )
+        if node.op in computations.ATTRS:
+            held = {name: self._computation(node.attrs[name], scope) for name in computations.ATTRS[node.op]}
+            return self._add(replace(node, attrs={**node.attrs, **held}), is_effect)
         if node.op == "IdentityN":
             # Keras passes all its gradients through one, which would bring them all to one device.
             copies = [
@@ -197,6 +201,11 @@ class _Builder:
                 self._effects[node.inputs[0].name] = None
             return _Lowered(node.inputs)
         return self._add(node, is_effect)
+
+    def _computation(self, callee: Callee, scope: _Scope) -> Callee:
+        inner = _Builder(self._library, self._library.graph(callee).args)
+        results = inner.call(callee, Node("", ops.CALL, inner.inputs), _Scope(scope.depth)).outputs
+        return computations.with_graph(callee, inner.finish(results))
 
     def _branch(self, node: Node, branches: Sequence[Callee], scope: _Scope, is_effect: bool) -> _Lowered:
         bodies = []

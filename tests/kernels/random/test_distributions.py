@@ -41,7 +41,7 @@ CASES = [
     case("StatelessRandomUniformV2", [4201, 1001], *KEY, tolerance=0),
     case("StatelessRandomNormalV2", [301, 1001], *KEY),
     *(case("StatelessRandomUniformV2", [7], *KEY, dtype=dtype, tolerance=0) for dtype in FLOATS),
-    *(case("StatelessRandomUniformV2", [2], *KEY[:2], alg) for alg in (2, 9)),
+    case("StatelessRandomUniformV2", [2], *KEY[:2], 9),
     case("StatelessRandomUniformV2", [0, 2], *KEY),
     case("StatelessRandomUniformV2", [-1], *KEY),
     case("StatelessRandomNormal", [3, 3], SEED),

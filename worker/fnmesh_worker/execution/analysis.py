@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,31 @@ def _with_sources(graph: Graph, names: set[str]) -> set[str]:
 def static_args(graph: Graph) -> list[int]:
     deciders = shape_deciders(graph)
     return [position for position, arg in enumerate(graph.args) if arg.name in deciders]
+
+
+def with_constant_operands(graph: Graph) -> Graph:
+    """Tells the bodies of a graph's loops and branches which of their arguments are the same in every call.
+
+    A body that the host drives can then keep its weights in the layout that suits its engine.
+    """
+    constants = {Ref(arg.name): arg for arg in graph.args if arg.is_constant}
+
+    def declared(node: Node, body: Graph) -> Graph:
+        args = [
+            replace(arg, is_constant=True, may_pack=constants[ref].may_pack)
+            if ref in constants and (node.op == ops.CASE or body.passes_through(i))
+            else arg
+            for i, (arg, ref) in enumerate(zip(body.args, node.inputs[node.op == ops.CASE :]))
+        ]
+        return replace(body, args=tuple(args))
+
+    nodes = [
+        replace(node, bodies=tuple(declared(node, body) for body in node.bodies))
+        if node.op in (ops.WHILE, ops.CASE)
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=tuple(nodes))
 
 
 def invariant_pushes(body: Graph) -> dict[int, Ref]:

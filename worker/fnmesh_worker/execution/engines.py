@@ -93,6 +93,9 @@ class Chooser:
             return _SEEDED.reason
         if node.op not in FORMS and node.op not in ("Identity", "IdentityN", "Const", "DynamicStitch"):
             return f"{node.op} has no ONNX form"
+        if node.op == "Where":
+            # Its form is for loops and branches. Elsewhere it would hide how much memory a run needs.
+            return "its size depends on data"
         if node.op == "ResourceGather" and node.inputs[0] not in self._whole:
             return _ROWS.reason
         for dtype in self._used(node):

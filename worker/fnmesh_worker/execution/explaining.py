@@ -33,7 +33,7 @@ def _program(graph: Graph, examples: Examples, refusals: Mapping[str, str]) -> I
     chooser = Chooser(graph, refusals)
     choices = {node.name: chooser.choose(node) for node in graph.nodes if node.name not in chooser.shared}
     for piece in split(graph, refusals).nodes:
-        for body in piece.bodies:
+        for body in map(analysis.with_constant_operands, piece.bodies):
             own = {node: choices[node.name] for node in body.nodes if node.name in choices}
             engine, inputs = Engine(piece.op), _arguments(body, examples)
             if engine is Engine.HOST:

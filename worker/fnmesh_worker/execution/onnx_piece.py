@@ -45,6 +45,9 @@ _WEIGHTED = ops.FUSED_RECURRENT | {
     "MatMul",
     "BatchMatMulV2",
     "Einsum",
+    "XlaConvV2",
+    "XlaDotV2",
+    "XlaEinsum",
 }
 _REARRANGING = (ops.FREE - ops.SHAPE_READERS) | {
     "Cast",

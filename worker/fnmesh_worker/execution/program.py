@@ -9,6 +9,7 @@ from fnmesh_graph import limits, ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos.errors import exhausted
 from fnmesh_worker import inline_budget
+from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.cost_estimate import TimedStep
 from fnmesh_worker.execution.engines import Engine, with_similar
 from fnmesh_worker.execution.loop import Loop
@@ -60,7 +61,7 @@ class Program:
     def _bind_piece(self, piece: Node) -> Step:
         engine, (graph,) = Engine(piece.op), piece.bodies
         if engine is Engine.HOST or (engine is Engine.ONNX and is_trivial(graph)):
-            return Routine(graph, self._bind_on_host)
+            return Routine(analysis.with_constant_operands(graph), self._bind_on_host)
         step = (
             XlaPiece(graph)
             if engine is Engine.XLA

@@ -9,14 +9,24 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.layout import as_axis, as_ints, expect_min_rank, expect_rank
-from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel
+from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel, onnx_form
 from fnmesh_worker.kernels.sparse.coordinates import distinct
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx.values import BOOL, INT64, Value, emit
+from fnmesh_worker.onnx.values import require as require_form
 
 
 @host_kernel("Where")
 def where(x: Tensor) -> Tensor:
     expect_min_rank(x, 1, "the condition")
     return np.argwhere(x)
+
+
+@onnx_form("Where")
+def where_form(x: Value) -> Value:
+    require_form(x.ndim >= 1)
+    mask = x if x.dtype == BOOL else ~ox.equal(x, 0)
+    return ox.transpose(emit("NonZero", [mask], [x.ndim, None], INT64), [1, 0])
 
 
 def labels(values: Tensor) -> Tensor:

@@ -8,7 +8,10 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.arrays.gathering import flat_positions
 from fnmesh_worker.kernels.layout import as_shape, blank, expect_min_rank, expect_rank, expect_shape
-from fnmesh_worker.kernels.registry import Array, State, Static, Xp, kernel, loop_kernel
+from fnmesh_worker.kernels.registry import Array, State, Static, Xp, kernel, loop_kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Value
 from fnmesh_worker.values import rows
 
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "subtract": np.subtract, "min": np.minimum, "max": np.maximum}
@@ -70,6 +73,37 @@ def _flattened(
 def scatter_nd(xp: Xp, indices: Array, updates: Array, shape: Static, *, bad_indices_policy: str) -> Array:
     zeros = blank(xp, as_shape(shape), updates.dtype)
     return scattered(xp, zeros, *_flattened(xp, zeros.shape, indices, updates, bad_indices_policy), "add")
+
+
+@onnx_form("ScatterNd")
+def scatter_nd_form(indices: Value, updates: Value, shape: Value, *, bad_indices_policy: str) -> Value:
+    zeros = ox.full(ox.integers(shape), 0, updates.dtype)
+    return _scattered_form(zeros, indices, updates, bad_indices_policy, "add")
+
+
+@onnx_form("TensorScatterUpdate")
+def scatter_update_form(x: Value, indices: Value, updates: Value, *, bad_indices_policy: str) -> Value:
+    return _scattered_form(x, indices, updates, bad_indices_policy, "none")
+
+
+@onnx_form("TensorScatterAdd")
+def scatter_add_form(x: Value, indices: Value, updates: Value, *, bad_indices_policy: str) -> Value:
+    return _scattered_form(x, indices, updates, bad_indices_policy, "add")
+
+
+def _scattered_form(x: Value, indices: Value, updates: Value, policy: str, reduction: str) -> Value:
+    depth = ox.fixed(indices.shape[-1])
+    values.require(indices.ndim >= 2 and 1 <= depth <= x.ndim and policy in ("", "DEFAULT", "ERROR"))
+    outer, row, count = x.shape[:depth], x.shape[depth:], math.prod(indices.shape[:-1])
+    values.require_equal(updates.shape, indices.shape[:-1] + row)
+    values.require(x.size >= 1)
+    coordinates = ox.reshape(ox.cast(indices, INT64), [count, depth])
+    values.require((coordinates >= 0) & (coordinates < ox.from_elements(list(outer))))
+    positions = ox.sliced(coordinates, 1, 0, 1)
+    for axis in range(1, depth):
+        positions = positions * values.as_vector(outer[axis]) + ox.sliced(coordinates, 1, axis, axis + 1)
+    slots, new = ox.reshape(x, [math.prod(outer), *row]), ox.reshape(updates, [count, *row])
+    return ox.reshape(ox.scatter_rows(slots, positions, new, reduction), x.shape)
 
 
 def _declare_scatters(suffix: str, method: str, *aliases: str) -> None:

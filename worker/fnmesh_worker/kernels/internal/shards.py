@@ -6,7 +6,7 @@ import numpy as np
 
 from fnmesh_graph import ops, shard_ops
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import invalid
+from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tensors import Tensor, describe_shape
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.random.distributions import keyed_stream
@@ -108,7 +108,7 @@ def random_rows(
     shape: Static,
     key: Array,
     counter: Array,
-    alg: Array,
+    alg: Static,
     *,
     dtype: DType,
     op: str,
@@ -119,6 +119,8 @@ def random_rows(
     _has_all_rows(tuple(shape.tolist()), len(shape), rows, broadcasts=False)
     inner = shape[1:].tolist()
     stream = keyed_stream(xp, key, counter, alg)
+    if not isinstance(stream, Stream):
+        raise unimplemented("ThreeFry cannot fill a sharded variable shard by shard; use 'philox'")
     return _DRAWS[op](stream, (stop - start, *inner), dtype, start * math.prod(inner))
 
 

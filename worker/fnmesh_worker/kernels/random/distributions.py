@@ -5,6 +5,7 @@ A seed, a key and counter, a generator's variable, or a node's own sequence give
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
@@ -13,16 +14,16 @@ from fnmesh_graph import support
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.kernels.checks import is_traced, require
 from fnmesh_worker.kernels.random import rejection
-from fnmesh_worker.kernels.random.philox import FLOAT64, Dims, Stream
+from fnmesh_worker.kernels.random.philox import FLOAT64, Stream, per_block
 from fnmesh_worker.kernels.random.sequences import BLOCKS_PER_OUTPUT, SEEDS, SeededSequence, next_stream
+from fnmesh_worker.kernels.random.threefry import ThreeFry
 from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, onnx_form, xla_kernel
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx.host_calls import call_on_host
 from fnmesh_worker.onnx.values import Value
 
-_PHILOX, _AUTO_SELECT = 1, 3
+_PHILOX, _THREEFRY, _AUTO_SELECT = 1, 2, 3
 _MAX_TRIES = 1000  # of TensorFlow's sampler for a truncated normal
 _WRITES = ("resource",)
 
@@ -37,30 +38,49 @@ def _size(shape: Tensor) -> int:
     return math.prod(_dims(shape))
 
 
-def _require_philox(alg: Array) -> None:
+def _is_threefry(alg: Tensor) -> bool:
     if alg.ndim:
         raise invalid(f"the algorithm must be a scalar, not of shape {list(alg.shape)}")
-    if not is_traced(alg):
-        support.check_algorithm(alg)
-    require((alg == _PHILOX) | (alg == _AUTO_SELECT), lambda: f"unsupported algorithm id {alg}; Philox is 1")
+    if alg not in (_PHILOX, _THREEFRY, _AUTO_SELECT):
+        raise invalid(f"unsupported algorithm id {alg}; Philox is 1, and ThreeFry is 2")
+    return bool(alg == _THREEFRY)
 
 
-def keyed_stream(xp: Xp, key: Array, counter: Array, alg: Array) -> Stream:
-    _require_philox(alg)
-    if key.shape != (1,) or counter.ndim != 1 or len(counter) < 2:
-        raise invalid(f"key and counter must have shapes [1] and [2], not {key.shape} and {counter.shape}")
-    return Stream(xp, key[0], counter[0], counter[1])
+def keyed_stream(xp: Xp, key: Array, counter: Array, alg: Tensor) -> Stream | ThreeFry:
+    words = 1 if _is_threefry(alg) else 2
+    if key.shape != (1,) or counter.ndim != 1 or len(counter) < words:
+        raise invalid(
+            f"key and counter must have shapes [1] and [{words}], not {key.shape} and {counter.shape}"
+        )
+    return ThreeFry(xp, key[0], counter[0]) if words == 1 else Stream(xp, key[0], counter[0], counter[1])
 
 
-def _reserve(xp: Xp, state: Array, alg: Array, outputs: Array) -> tuple[Stream, Array]:
-    """Returns a generator's stream, and its state once it has given so many numbers."""
-    _require_philox(alg)
-    if state.dtype != np.int64 or state.ndim != 1 or len(state) < 3:
-        raise invalid(f"a generator's state must be 3 int64 values, not {state.dtype}{list(state.shape)}")
-    low, high, key = state[:3].astype(np.uint64)
+def _state_words(state: Array, count: int) -> Array:
+    if state.dtype != np.int64 or state.ndim != 1 or len(state) < count:
+        raise invalid(
+            f"a generator's state must be {count} int64 values, not {state.dtype}{list(state.shape)}"
+        )
+    return state[:count].astype(np.uint64)
+
+
+def _reserve(xp: Xp, state: Array, outputs: Array) -> tuple[Stream, Array]:
+    """Returns a Philox generator's stream, and its state once it has given so many numbers."""
+    low, high, key = _state_words(state, 3)
     stream = Stream(xp, key, low, high)
     counter = stream.counter_after(xp.asarray(outputs).astype(np.uint64) * BLOCKS_PER_OUTPUT)
     return stream, xp.concatenate([xp.stack(counter).astype(np.int64), state[2:]])
+
+
+def _generate(
+    xp: Xp, state: Array, alg: Tensor, outputs: int, draw: Callable[[Stream | ThreeFry], Array]
+) -> tuple[Array, Array]:
+    """Returns some numbers from a generator, and its state after them."""
+    if not _is_threefry(alg):
+        stream, after = _reserve(xp, state, outputs)
+        return draw(stream), after
+    counter, key = _state_words(state, 2)
+    drawn = draw(generator := ThreeFry(xp, key, counter))
+    return drawn, xp.concatenate([generator.counter.astype(np.int64)[None], state[1:]])
 
 
 @kernel("StatelessRandomGetAlg")
@@ -86,38 +106,38 @@ def get_key_counter_alg(xp: Xp, seed: Array) -> tuple[Array, Array, int]:
 
 
 @kernel("RngReadAndSkip", writes=_WRITES)
-def read_and_skip(xp: Xp, state: Array, alg: Array, delta: Array) -> tuple[Array, Array]:
+def read_and_skip(xp: Xp, state: Array, alg: Static, delta: Array) -> tuple[Array, Array]:
     if delta.ndim:
         raise invalid(f"delta must be a scalar, not of shape {list(delta.shape)}")
-    _, after = _reserve(xp, state, alg, delta)
-    return state[:3], after
+    if not _is_threefry(alg):
+        return state[:3], _reserve(xp, state, delta)[1]
+    counter = _state_words(state, 2)[:1] + delta.astype(np.uint64) * BLOCKS_PER_OUTPUT
+    # The result has room for the longer state of Philox.
+    return xp.pad(state[:2], (0, 1)), xp.concatenate([counter.astype(np.int64), state[1:]])
 
 
 @kernel("RngSkip", writes=_WRITES)
-def skip(xp: Xp, state: Array, alg: Array, delta: Array) -> Array:
+def skip(xp: Xp, state: Array, alg: Static, delta: Array) -> Array:
     return read_and_skip(xp, state, alg, delta)[1]
 
 
-def _declare(
-    draw: Callable[[Stream, Dims, DType], Array], *, seeded: str, keyed: str, generated: str, stateful: str
-) -> None:
-    """Declares the four ops of a distribution that has no parameters."""
+def _declare(method: str, *, seeded: str, keyed: str, generated: str, stateful: str) -> None:
+    """Declares the four ops of a distribution that has no parameters, given the streams' method for it."""
 
-    def fill(stream: Stream, shape: Tensor, dtype: DType) -> Array:
-        return draw(stream, _dims(shape), dtype)
+    def fill(stream: Stream | ThreeFry, shape: Tensor, dtype: DType) -> Array:
+        return getattr(stream, method)(_dims(shape), dtype)
 
     @kernel(seeded)
     def from_seed(xp: Xp, shape: Static, seed: Array, *, dtype: DType) -> Array:
         return fill(Stream.from_seed(xp, seed), shape, dtype)
 
     @kernel(keyed)
-    def from_key(xp: Xp, shape: Static, key: Array, counter: Array, alg: Array, *, dtype: DType) -> Array:
+    def from_key(xp: Xp, shape: Static, key: Array, counter: Array, alg: Static, *, dtype: DType) -> Array:
         return fill(keyed_stream(xp, key, counter, alg), shape, dtype)
 
     @kernel(generated, writes=_WRITES)
-    def from_generator(xp: Xp, state: Array, alg: Array, shape: Static, *, dtype: DType) -> Array:
-        stream, after = _reserve(xp, state, alg, _size(shape))
-        return fill(stream, shape, dtype), after
+    def from_generator(xp: Xp, state: Array, alg: Static, shape: Static, *, dtype: DType) -> Array:
+        return _generate(xp, state, alg, _size(shape), lambda stream: fill(stream, shape, dtype))
 
     @kernel(stateful, ignores=SEEDS)
     def from_sequence(
@@ -142,28 +162,28 @@ def _drawn_on_host(function: Callable[..., Array]) -> Callable[..., Value]:
 
 
 _declare(
-    Stream.uniform,
+    "uniform",
     seeded="StatelessRandomUniform",
     keyed="StatelessRandomUniformV2",
     generated="StatefulUniform",
     stateful="RandomUniform",
 )
 _declare(
-    Stream.normal,
+    "normal",
     seeded="StatelessRandomNormal",
     keyed="StatelessRandomNormalV2",
     generated="StatefulStandardNormalV2",
     stateful="RandomStandardNormal",
 )
 _declare(
-    Stream.truncated_normal,
+    "truncated_normal",
     seeded="StatelessTruncatedNormal",
     keyed="StatelessTruncatedNormalV2",
     generated="StatefulTruncatedNormal",
     stateful="TruncatedNormal",
 )
 _declare(
-    Stream.bits,
+    "bits",
     seeded="StatelessRandomUniformFullInt",
     keyed="StatelessRandomUniformFullIntV2",
     generated="StatefulUniformFullInt",
@@ -171,8 +191,8 @@ _declare(
 )
 
 
-def _integers(stream: Stream, shape: Tensor, minval: Array, maxval: Array) -> Array:
-    return stream.integers(_size(shape), minval, maxval).reshape(_dims(shape))
+def _integers(stream: Stream | ThreeFry, shape: Tensor, minval: Array, maxval: Array) -> Array:
+    return stream.integers(_dims(shape), minval, maxval)
 
 
 @kernel("StatelessRandomUniformInt")
@@ -182,17 +202,16 @@ def integers_from_seed(xp: Xp, shape: Static, seed: Array, minval: Array, maxval
 
 @kernel("StatelessRandomUniformIntV2")
 def integers_from_key(
-    xp: Xp, shape: Static, key: Array, counter: Array, alg: Array, minval: Array, maxval: Array
+    xp: Xp, shape: Static, key: Array, counter: Array, alg: Static, minval: Array, maxval: Array
 ) -> Array:
     return _integers(keyed_stream(xp, key, counter, alg), shape, minval, maxval)
 
 
 @kernel("StatefulUniformInt", writes=_WRITES)
 def integers_from_generator(
-    xp: Xp, state: Array, alg: Array, shape: Static, minval: Array, maxval: Array
+    xp: Xp, state: Array, alg: Static, shape: Static, minval: Array, maxval: Array
 ) -> tuple[Array, Array]:
-    stream, after = _reserve(xp, state, alg, _size(shape))
-    return _integers(stream, shape, minval, maxval), after
+    return _generate(xp, state, alg, _size(shape), lambda stream: _integers(stream, shape, minval, maxval))
 
 
 @kernel("RandomUniformInt", ignores=SEEDS)
@@ -200,6 +219,26 @@ def integers_from_sequence(
     xp: Xp, shape: Static, minval: Array, maxval: Array, *, sequence: SeededSequence | None = None
 ) -> Array:
     return _integers(next_stream(xp, sequence, _size(shape) * BLOCKS_PER_OUTPUT), shape, minval, maxval)
+
+
+@kernel("XlaRngBitGenerator")
+def bit_generator(xp: Xp, alg: Static, state: Array, shape: Static, *, dtype: DType) -> tuple[Array, Array]:
+    """Returns the next state and some bits. A state is a key, and then a counter of one word or two."""
+    if state.shape != (2,) and (state.shape != (3,) or _is_threefry(alg)):
+        raise invalid(
+            f"initial_state must have 2 elements, or 3 for Philox, but has shape {list(state.shape)}"
+        )
+    if _is_threefry(alg):
+        generator = ThreeFry(xp, state[0], state[1])
+        bits = generator.bits(_dims(shape), dtype)
+        return xp.stack([state[0], generator.counter]), bits
+    # With one word of counter, XLA takes the key for the other.
+    stream, wide = (
+        Stream(xp, state[0], state[1], state[2 % len(state)]),
+        np.dtype(f"u{max(4, dtype.itemsize)}"),
+    )
+    counter = stream.counter_after(xp.uint64(-(-_size(shape) // per_block(wide))))
+    return xp.stack([state[0], *counter][: len(state)]), stream.bits(_dims(shape), wide)
 
 
 def _categorical(stream: Stream, logits: Array, num_samples: Tensor) -> Array:
@@ -241,7 +280,8 @@ def gamma_from_seed(shape: Tensor, seed: Tensor, alpha: Tensor) -> Tensor:
 
 @host_kernel("StatelessRandomGammaV3")
 def gamma_from_key(shape: Tensor, key: Tensor, counter: Tensor, alg: Tensor, alpha: Tensor) -> Tensor:
-    return rejection.gamma(keyed_stream(np, key, counter, alg), _dims(shape), alpha)
+    support.check_algorithm(alg)
+    return rejection.gamma(cast(Stream, keyed_stream(np, key, counter, alg)), _dims(shape), alpha)
 
 
 @host_kernel("RandomGamma", ignores=SEEDS)
@@ -275,9 +315,16 @@ def binomial_from_seed(shape: Tensor, seed: Tensor, counts: Tensor, probs: Tenso
 def binomial_from_generator(
     state: Tensor, alg: Tensor, shape: Tensor, counts: Tensor, probs: Tensor
 ) -> tuple[Tensor, Tensor]:
+    support.check_algorithm(alg)
     # TensorFlow's allowance: 50 outputs for each sample, and for three more per set of parameters.
-    stream, after = _reserve(np, state, alg, 50 * (_size(shape) + 3 * np.broadcast(counts, probs).size))
-    return rejection.binomial(stream, _dims(shape), counts, probs), after
+    outputs = 50 * (_size(shape) + 3 * np.broadcast(counts, probs).size)
+    return _generate(
+        np,
+        state,
+        alg,
+        outputs,
+        lambda stream: rejection.binomial(cast(Stream, stream), _dims(shape), counts, probs),
+    )
 
 
 @host_kernel("StatelessParameterizedTruncatedNormal")

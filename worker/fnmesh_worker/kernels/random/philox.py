@@ -180,14 +180,18 @@ class Stream:
         blocks = self.blocks(self.xp.arange(-(-count // per_block(dtype)), dtype=np.uint64))
         return blocks.ravel().view(dtype)[:count].reshape(shape)
 
-    def integers(self, count: int, minval: Array, maxval: Array) -> Array:
-        if minval.ndim or maxval.ndim:
-            raise invalid(f"minval and maxval must be scalars, not of shapes {minval.shape}, {maxval.shape}")
-        if count:
-            require(minval < maxval, lambda: f"need minval < maxval, got {minval} >= {maxval}")
-        unsigned = np.dtype(f"u{minval.dtype.itemsize}")
-        low, high = minval.astype(unsigned), maxval.astype(unsigned)
-        return (low + self.bits((count,), unsigned) % (high - low)).astype(minval.dtype)
+    def integers(self, shape: Dims, minval: Array, maxval: Array) -> Array:
+        return in_range(self.bits(shape, np.dtype(f"u{minval.dtype.itemsize}")), minval, maxval)
+
+
+def in_range(bits: Array, minval: Array, maxval: Array) -> Array:
+    """Turns unsigned random bits into integers from `minval` up to `maxval`."""
+    if minval.ndim or maxval.ndim:
+        raise invalid(f"minval and maxval must be scalars, not of shapes {minval.shape}, {maxval.shape}")
+    if bits.size:
+        require(minval < maxval, lambda: f"need minval < maxval, got {minval} >= {maxval}")
+    low, high = minval.astype(bits.dtype), maxval.astype(bits.dtype)
+    return (low + bits % (high - low)).astype(minval.dtype)
 
 
 def per_block(dtype: DType) -> int:

@@ -1,9 +1,11 @@
 """Random permutations."""
 
 import math
+from typing import cast
 
 import numpy as np
 
+from fnmesh_graph import support
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require
@@ -30,7 +32,8 @@ def shuffle(xp: Xp, value: Array, *, sequence: SeededSequence | None = None) -> 
 
 @host_kernel("StatelessShuffle")
 def stateless_shuffle(value: Tensor, key: Tensor, counter: Tensor, alg: Tensor) -> Tensor:
-    stream = keyed_stream(np, key, counter, alg)
+    support.check_algorithm(alg)
+    stream = cast(Stream, keyed_stream(np, key, counter, alg))
     return value if value.size <= 1 else _swapped(stream, value)
 
 

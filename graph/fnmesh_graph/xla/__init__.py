@@ -1,0 +1,1 @@
+"""What the attributes of the Xla ops hold: dimension numbers, scalar computations and StableHLO modules."""
