@@ -34,6 +34,7 @@ REFUSED = {
 SKIPPED = {
     "MaxPoolGradV2": "it gives zeros for the gradient of `grad`, unlike MaxPoolGrad",
     "DebugGradientIdentity": "its gradient needs TensorFlow's debugger",
+    "XlaSharding": "its gradient works only in a graph",
     "ImageProjectiveTransformV2": "it approximates the gradient by the inverse warp",
     "ImageProjectiveTransformV3": "it approximates the gradient by the inverse warp",
     "BlockLSTM": "it drops the gradients of the gates",

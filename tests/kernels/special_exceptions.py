@@ -32,6 +32,7 @@ WITHOUT_ORACLE = _table(
     ({"nan"}, "TopKV2 ApproxTopK CTCGreedyDecoder FractionalMaxPool MaxPool3D MaxPoolWithArgmax MaxPoolGrad"),
     ({"nan"}, "MaxPoolGradV2 SparseReduceMax SparseReduceMaxSparse CumulativeLogsumexp"),
     ({"nan"}, "MaxPool NthElement QuantizeAndDequantizeV2"),
+    ({"nan"}, "XlaReduce XlaVariadicReduce XlaReduceWindow"),
     (NOT_FINITE, "NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4"),
     (NOT_FINITE, "NonMaxSuppressionV5 NonMaxSuppressionWithOverlaps"),
     (EXTREME, "AdjustHue AdjustSaturation HSVToRGB RGBToHSV"),
