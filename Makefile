@@ -46,9 +46,10 @@ build/tf221/ready: survey/requirements-tf221.txt | .venv/uv
 	$(BIN)/uv pip install --quiet --python build/tf221 --requirements $<
 	@touch $@
 
-generate: .venv/test
+generate: .venv/test build/tf221/ready
 	$(BIN)/python scripts/generate_protos.py
 	$(BIN)/python scripts/generate_signatures.py
+	build/tf221/bin/python scripts/generate_signatures.py --library tensorflow_text
 
 # Pins are kept where they still fit; OPTIONS=--upgrade moves them.
 constraints: .venv/uv

@@ -1,9 +1,7 @@
-"""Regenerates the table of op signatures from the installed TensorFlow's registry.
+"""Regenerates a table of op signatures from the installed TensorFlow's registry."""
 
-Usage: python scripts/generate_signatures.py [OUT]
-"""
-
-import sys
+import argparse
+import importlib
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -11,6 +9,8 @@ from tensorflow.core.framework.op_def_pb2 import OpList
 from tensorflow.python.client import pywrap_tf_session as c_api
 
 TABLE = Path(__file__).resolve().parents[1] / "graph/fnmesh_graph/signatures.txt"
+# The libraries whose own ops have a table each.
+LIBRARY_TABLES = {"tensorflow_text": TABLE.with_name("text_signatures.txt")}
 
 
 def rows() -> list[str]:
@@ -30,5 +30,18 @@ def rows() -> list[str]:
     return sorted(lines)
 
 
+def rows_added_by(library: str) -> list[str]:
+    known = set(rows())
+    importlib.import_module(library)
+    return [row for row in rows() if row not in known]
+
+
 if __name__ == "__main__":
-    Path(sys.argv[1] if sys.argv[1:] else TABLE).write_text("".join(rows()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", nargs="?", type=Path)
+    parser.add_argument(
+        "--library", choices=LIBRARY_TABLES, help="list only the ops that importing this adds"
+    )
+    options = parser.parse_args()
+    found = rows_added_by(options.library) if options.library else rows()
+    (options.out or LIBRARY_TABLES.get(options.library, TABLE)).write_text("".join(found))

@@ -138,7 +138,7 @@ class Library:
 def shared_name(op: str, attrs: Attrs, origin: Origin) -> str | None:
     """Returns the name of the variable or table that a node opens, or None if each call makes its own."""
     name, container = attrs.get("shared_name", ops.ANONYMOUS), attrs.get("container", "")
-    if name == ops.ANONYMOUS:
+    if name == ops.ANONYMOUS or op == ops.SENTENCEPIECE_HANDLE:
         return None
     if not name and op != ops.VARIABLE_HANDLE:
         # A table without a name belongs to its node.
@@ -198,7 +198,11 @@ def check_ops(functions: Iterable[FunctionDef], lookup: Lookup, kernels: Kernels
 
 def no_kernels(places: Mapping[str, str]) -> Error:
     listed = ", ".join(f"{op} (node {place})" for op, place in sorted(places.items()))
-    return unimplemented(f"no kernel for {listed}; `fnmesh ops` lists the supported ops")
+    cures = [
+        *sorted(filter(None, set(map(support.installation, places)))),
+        "`fnmesh ops` lists the supported ops",
+    ]
+    return unimplemented(f"no kernel for {listed}; {'; '.join(cures)}")
 
 
 def _exists(name: str, lookup: Lookup) -> bool:

@@ -124,6 +124,8 @@ DATASET_OPS = frozenset({
 })  # fmt: skip
 # It gathers concurrent calls of a function into batches. Here each runs by itself, as a plain call.
 BATCHED_CALL = "BatchFunction"
+# Its resource is made from an attribute and never changes, so no worker has to store it.
+SENTENCEPIECE_HANDLE = "SentencepieceOp"
 # The passes replace these, so they need no kernel.
 LOWERED = (
     CALLS

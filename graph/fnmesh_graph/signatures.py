@@ -1,6 +1,7 @@
 """Op signatures: argument names, attribute defaults and type rules.
 
-TensorFlow's are in `signatures.txt`, which `scripts/generate_signatures.py` writes.
+TensorFlow's are in `signatures.txt` and tensorflow-text's in `text_signatures.txt`.
+`scripts/generate_signatures.py` writes both.
 """
 
 import functools
@@ -19,16 +20,22 @@ from fnmesh_protos.errors import Error, invalid, not_found
 from fnmesh_protos.tf.graph_pb2 import AttrValue, OpDef
 
 MAX_LIST_LENGTH = 100_000
+SENTENCEPIECE_READERS = frozenset({
+    "SentencepieceTokenizeOp", "SentencepieceTokenizeWithOffsetsOp", "SentencepieceDetokenizeOp",
+    "SentencepieceVocabSizeOp", "SentencepieceIdToStringOp", "SentencepieceStringToIdOp",
+})  # fmt: skip
 # Their signatures call them stateful, but they leave their resource as it is.
 RESOURCE_READERS = frozenset({
     "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp",
-    "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2",
+    "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2", "WordpieceTokenizeWithOffsets",
+    *SENTENCEPIECE_READERS,
 })  # fmt: skip
 
 
 @functools.cache
 def _table() -> dict[str, str]:
-    lines = (files("fnmesh_graph") / "signatures.txt").read_text().splitlines()
+    tables = (files("fnmesh_graph") / name for name in ("signatures.txt", "text_signatures.txt"))
+    lines = [line for table in tables for line in table.read_text().splitlines()]
     return {name: text for name, _, text in (line.partition(" ") for line in lines)}
 
 

@@ -20,6 +20,16 @@ _THREEFRY = 2
 # The ops that have no ThreeFry algorithm, each with the position of the input that chooses one.
 _PHILOX_ONLY = {"StatelessRandomGammaV3": 3, "StatelessShuffle": 3, "StatefulRandomBinomial": 1}
 
+# The ops whose kernels need a library from one of the distribution's extras.
+_EXTRAS = dict.fromkeys([ops.SENTENCEPIECE_HANDLE, *signatures.SENTENCEPIECE_READERS], "text")
+
+
+def installation(op: str) -> str | None:
+    """Says how to get a kernel for an op that lacks one, if an extra has it."""
+    if (extra := _EXTRAS.get(op)) is None:
+        return None
+    return f"install the extra `{extra}` for every worker, with `pip install '.[{extra}]'` in fnmesh's folder"
+
 
 def _cast(attrs: Attrs) -> str | None:
     source, target = attrs["SrcT"], attrs["DstT"]
@@ -93,6 +103,25 @@ _RULES: dict[str, Callable[[Attrs], str | None]] = {
         "output_stream",
         lambda stream: not stream.startswith("file://"),
         "a function cannot write the server's files; print to stderr instead",
+    ),
+    **dict.fromkeys(
+        ["NormalizeUTF8", "NormalizeUTF8WithOffsetsMap"],
+        _unless(
+            "normalization_form",
+            lambda form: form.upper() in ("NFC", "NFD", "NFKC", "NFKD"),
+            "normalization_form is not a known form; use NFC, NFD, NFKC or NFKD",
+        ),
+    ),
+    "TFText>NgramsStringJoin": _unless(
+        "axis", lambda axis: axis == -1, "n-grams can be joined only along the last axis; set axis=-1"
+    ),
+    "TFText>FastSentencepieceTokenize": _unless(
+        "out_type",
+        lambda dtype: dtype != STRING,
+        "the fast SentencePiece op gives only ids; set out_type=int32",
+    ),
+    ops.SENTENCEPIECE_HANDLE: _unless(
+        "model", bool, "SentencepieceOp has no model; set that attribute to the contents of a .model file"
     ),
 }
 

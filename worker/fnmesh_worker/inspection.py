@@ -61,7 +61,7 @@ def _problems(node: NodeDef, functions: set[str], refused: dict[str | None, str]
     if not signatures.is_op(node.op) or node.op in ops.LOWERED or node.op in plugins.EXPANSIONS:
         return
     if node.op not in KERNELS:
-        yield f"op {node.op}"
+        yield "; ".join(filter(None, [f"op {node.op}", support.installation(node.op)]))
     elif node.name in refused:
         yield refused[node.name]
     elif not any(value.HasField("placeholder") for value in node.attr.values()):

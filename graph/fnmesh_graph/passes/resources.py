@@ -149,7 +149,7 @@ class _Body:
     def _visit(self, node: Node) -> None:
         if node.bodies or node.op == ops.RECURSE:
             self._control_flow(node)
-        elif node.op == ops.VARIABLE_HANDLE or node.op in ops.TABLE_HANDLES:
+        elif node.op in (ops.VARIABLE_HANDLE, ops.SENTENCEPIECE_HANDLE) or node.op in ops.TABLE_HANDLES:
             self._open(node)
         elif RESOURCE not in node.dtypes:
             self._use(node)

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import numpy as np
+import unicodedata2
 
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, strings
@@ -45,6 +46,14 @@ _SCRIPTS = """
     Cypro_Minoan Old_Uyghur Tangsa Toto Vithkuqi Kawi Nag_Mundari
 """
 _UNKNOWN_SCRIPT = 103
+# What Unicode 16 added, which RE2 lacks: the first and the last code point of a range, and its script.
+_NEWER_SCRIPTS = (
+    (0x0897, 0x0897, 2), (0x1B4E, 0x1B7F, 62), (0x1C89, 0x1C8A, 8), (0x2427, 0x2429, 0), (0x31E4, 0x31E5, 0),
+    (0xA7CB, 0xA7DC, 25), (0x105C0, 0x105F3, 206), (0x10D40, 0x10D8F, 201), (0x10EC2, 0x10EFC, 2),
+    (0x11380, 0x113E2, 207), (0x116D0, 0x116E3, 28), (0x11BC0, 0x11BF9, 205), (0x11F5A, 0x11F5A, 198),
+    (0x13460, 0x143FA, 71), (0x16100, 0x16139, 202), (0x16D40, 0x16D79, 203), (0x18CFF, 0x18CFF, 191),
+    (0x1CC00, 0x1CEB3, 0), (0x1E5D0, 0x1E5FF, 204), (0x1F8B2, 0x1FBEF, 0),
+)  # fmt: skip
 
 
 def _mark_malformed(error: Any) -> tuple[str, int]:
@@ -177,6 +186,11 @@ def script(points: Tensor) -> Tensor:
 def _script(point: int) -> int:
     if not 0 <= point <= _MAX_CODE_POINT:
         return -1
+    if unicodedata2.category(chr(point)) == "Cn":
+        return _UNKNOWN_SCRIPT
+    for first, last, code in _NEWER_SCRIPTS:
+        if first <= point <= last:
+            return code
     character = chr(point).encode(errors="surrogatepass")
     return next((code for code, regex in _script_regexes() if regex.match(character)), _UNKNOWN_SCRIPT)
 
