@@ -14,10 +14,11 @@ test: .venv/test
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # A slice of what `test` leaves out: one fault of each kind, and the long tests that need no cluster.
-long: .venv/test
+long: .venv/test build/tf221/ready build/text-corpus/ready
 	FNMESH_FAULTS=12 $(BIN)/pytest --quiet tests/faults/test_faults.py
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet -m long tests/server
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_special_values.py tests/gradients/test_ops.py
+	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/kernels/tokenizers tests/models/test_text_models.py
 
 lint: .venv/lint
 	$(BIN)/ruff check .
@@ -44,6 +45,11 @@ build/pretrained/exported: benchmarks/traffic/export_pretrained.py benchmarks/tr
 build/tf221/ready: survey/requirements-tf221.txt | .venv/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/tf221
 	$(BIN)/uv pip install --quiet --python build/tf221 --requirements $<
+	@touch $@
+
+# Django's translations are the real text on which the tokenizers are compared.
+build/text-corpus/ready: | .venv/uv
+	$(INSTALL) --no-deps --target build/text-corpus django==5.2
 	@touch $@
 
 generate: .venv/test build/tf221/ready
