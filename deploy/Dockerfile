@@ -12,14 +12,14 @@ RUN pip install --no-cache-dir --ignore-installed --prefix /installed --constrai
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /installed /usr/local
+COPY deploy/entrypoint.sh /usr/local/bin/entrypoint
+COPY deploy/entrypoint.sh /usr/bin/tensorflow_model_server
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --uid 7420 --user-group --create-home fnmesh \
     && install -d -o fnmesh -g fnmesh -m 0700 /var/lib/fnmesh
 # A number, so that Kubernetes can tell that it is not root.
 USER 7420:7420
 WORKDIR /home/fnmesh
-# gRPC, the link for workers, and metrics with the status page.
-EXPOSE 7420 7421 7422
-ENTRYPOINT ["fnmesh"]
-# It refuses to start without FNMESH_TOKEN.
-CMD ["serve", "--listen=0.0.0.0:7420", "--link-port=7421", "--http=0.0.0.0:7422", "--state=/var/lib/fnmesh/state"]
+# gRPC, the link for workers, and metrics with the status page; then a model server's gRPC and REST.
+EXPOSE 7420 7421 7422 8500 8501
+ENTRYPOINT ["/usr/local/bin/entrypoint"]

@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -180,15 +180,33 @@ class BaseMesh(Generic[V, F, M, D]):
         replace: bool = False,
         warmup: loading.WarmUp | None = None,
         progress: loading.Progress | None = None,
+        replicas: int = 1,
+        batching: Mapping[str, Any] | None = None,
+        watch: bool = False,
     ) -> Steps[M]:
         """Loads a SavedModel, or the newest in a folder of versions. A path is uploaded; a URL is not.
 
         With `replace`, it takes the place of a model of its name in one step, once it is whole and the
         `warmup` calls, `{signature: inputs}`, have succeeded. `progress(done, total)` is told of bytes.
+
+        A model that only reads can have several `replicas`, each on its own worker. With `batching`, which
+        holds TensorFlow Serving's batching parameters, its concurrent calls run together. With `watch`, the
+        coordinator reads the folder itself, and loads each new version that appears in it.
         """
-        request = yield self.transport.compute(lambda: loading.load_request(path_or_url, warmup or {}))
-        request.name, request.replace = name or "", replace
-        return self._model(self, (yield from loading.load(self.transport, request, progress)))
+        if not 1 <= replicas < 1 << 31:
+            raise invalid(
+                f"a model needs at least one replica, and at most one on each worker, not {replicas}"
+            )
+        request = yield self.transport.compute(lambda: loading.load_request(path_or_url, warmup or {}, watch))
+        request.name, request.replace, request.replicas = name or "", replace, replicas
+        if batching is not None:
+            request.batching.CopyFrom(loading.batching_parameters(batching))
+        info = yield from loading.load(self.transport, request, progress)
+        for key, reason in sorted(info.refused_signatures.items()):
+            warnings.warn(
+                f"the signature {key!r} of {info.name!r} was left out: {reason.message}", stacklevel=4
+            )
+        return self._model(self, info)
 
     @waits
     def save(self, prefix: str | os.PathLike[str]) -> Steps[list[str]]:

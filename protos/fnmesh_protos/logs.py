@@ -10,15 +10,15 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from fnmesh_protos.settings import ServerSettings, WorkerSettings
+from fnmesh_protos.settings import Settings
 
 _PACKAGES = ("fnmesh_protos", "fnmesh_graph", "fnmesh_storage", "fnmesh_worker", "fnmesh_server")
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _BARE_WORD = re.compile(r"[\w./:+-]+", re.ASCII)
 
 
-def configure(settings: ServerSettings | WorkerSettings, process_name: str) -> None:
-    """Sets up the process's log. `process_name` is "coordinator" or "worker"."""
+def configure(settings: Settings, process_name: str) -> None:
+    """Sets up the process's log. `process_name` is "coordinator", "worker" or "front end"."""
     handler = logging.StreamHandler()
     handler.setFormatter(_json(process_name) if settings.log_format == "json" else _Text(process_name))
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]

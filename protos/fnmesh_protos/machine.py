@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+# The coordinator sets this for workers that are to share its machine's cores.
+THREADS_VARIABLE = "FNMESH_THREADS"
 _MOUNT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -26,7 +28,7 @@ def memory() -> int:
 @functools.cache
 def cores() -> int:
     """Returns how many threads can run at once. More would only use up a quota sooner, and then stall."""
-    counts = [len(os.sched_getaffinity(0))]
+    counts = [len(os.sched_getaffinity(0)), *map(int, os.environ.get(THREADS_VARIABLE, "").split())]
     for folder in _cgroups("cpu"):
         match _numbers(folder / "cpu.max") or [
             *_numbers(folder / "cpu.cfs_quota_us"),

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from fnmesh_protos.errors import Error, failed_precondition, invalid, not_found, unimplemented
 
+DEFAULT_SIGNATURE = "serving_default"
+WARM_UP_FILE = "assets.extra/tf_serving_warmup_requests"
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # Enough of a file to tell its kind.
 HEAD_BYTES = 64
@@ -46,7 +48,7 @@ def files_to_upload(path: str | os.PathLike[str]) -> list[str]:
         graph = root / find_graph_file(_LocalListing(root), str(root))
         variables = graph.parent / "variables"
         files = [graph, *variables.glob("variables.index"), *sorted(variables.glob("variables.data-*-of-*"))]
-        files += _files_below(graph.parent / "assets", frozenset())
+        files += [*_files_below(graph.parent / "assets", frozenset()), *graph.parent.glob(WARM_UP_FILE)]
         for file in files:
             refuse_lfs_pointer(str(file), _head(file))
     except OSError as error:
@@ -73,18 +75,23 @@ def name_and_version(source: str) -> tuple[str, int | None]:
     return last, None
 
 
+def numbered_versions(folder: Listing) -> dict[int, str]:
+    """Returns the name of each subfolder that is a number, by that number."""
+    return {
+        int(name): name for name in folder.names() if _VERSION.fullmatch(name) and not folder.exists(name)
+    }
+
+
 def find_graph_file(folder: Listing, label: str) -> str:
     """Returns the relative name of the graph file in a model's folder, or in the newest of its numbered
     versions.
     """
     if graph := _graph_file(folder):
         return graph
-    names = folder.names()
-    versions = [name for name in names if _VERSION.fullmatch(name) and not folder.exists(name)]
-    if not versions:
-        raise _explain_folder(label, names)
+    if not (versions := numbered_versions(folder)):
+        raise _explain_folder(label, folder.names())
     # Falling back to an older version would hide a failed export.
-    newest = max(versions, key=int)
+    newest = versions[max(versions)]
     if graph := _graph_file(folder.child(newest)):
         return f"{newest}/{graph}"
     cause = _explain_folder(f"{label}/{newest}", folder.child(newest).names())

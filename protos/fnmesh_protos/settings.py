@@ -1,10 +1,11 @@
-"""What a coordinator or a worker is started with: a module's name, and these as JSON."""
+"""What a coordinator, a worker or a front end is started with: a module's name, and these as JSON."""
 
 import dataclasses
 import importlib.util
 import json
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -13,7 +14,7 @@ from fnmesh_protos.transport.tls import TLS
 
 # Secrets travel in the environment, since every user of a machine can read its command lines.
 SECRET_VARIABLE = "FNMESH_LINK_SECRET"
-# A coordinator's first line of output starts with one of these.
+# The first line of a coordinator's or a front end's output starts with one of these.
 READY_PREFIX = "listening on "
 FAILURE_PREFIX = "failed with "
 
@@ -30,13 +31,14 @@ def module_command(module: str, *args: str) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Settings:
+class Settings:
     module: ClassVar[str]
 
     memory: int = 0  # bytes for each worker, or 0 for no limit
     plugins: tuple[str, ...] = ()
     tls: TLS | None = None
     mutual_tls: bool = False
+    allow_anonymous: bool = False  # lets a server listen beyond loopback with no token
     cpu_devices: int = 1  # for each worker; more than one are virtual
     allow_tf32: bool = False  # lets GPUs multiply float32 with a 10-bit mantissa
     compile_cache: str | None = None  # a folder; empty for none, and None for the user's cache folder
@@ -54,11 +56,53 @@ class _Settings:
             for name, value in json.loads(text).items()
         }
         fields["tls"] = fields["tls"] and TLS(**fields["tls"])
+        if "serving" in fields:
+            fields["serving"] = ServingSettings(**fields["serving"])
         return cls(**fields)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerSettings(_Settings):
+class ServingSettings:
+    """What TensorFlow Serving's flags ask for."""
+
+    # Where the front ends listen. There are none if all three are empty.
+    grpc: str = ""
+    rest: str = ""
+    socket_path: str = ""
+    front_ends: int = 0  # 0 for one to every two workers
+    is_model_server: bool = False  # then its API is open to whoever can reach it, as TensorFlow Serving's is
+    notes: Sequence[str] = ()  # about the flags, for the log
+    rest_seconds: float = 30
+    allows_cors: bool = False
+    grpc_options: str = ""  # NAME=VALUE, with commas
+    ssl_file: str = ""
+    monitoring_file: str = ""
+    checks_methods: bool = False
+
+    # The models to watch: those of `config_file`, or else the one in `base_path`.
+    model_name: str = "default"
+    base_path: str = ""
+    config_file: str = ""
+    config_poll_seconds: float = 0
+    poll_seconds: float = 1  # 0 to look only once
+    tags: str = ""  # with commas; if empty, any graph that is tagged "serve"
+    replicas: int = 0  # 0 for one on every worker
+    allows_early_labels: bool = False  # whether a new label may name a version that is not yet available
+    warm_up_rounds: int = 1
+    load_retries: int = 5
+    load_retry_seconds: float = 60
+
+    batches: bool = False
+    batching_file: str = ""
+    batches_per_model: bool = False  # whether a model's own `batching_params.pbtxt` is read
+
+    @property
+    def has_front_ends(self) -> bool:
+        return bool(self.grpc or self.rest or self.socket_path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(Settings):
     module = "fnmesh_server"
 
     listen: str = ""  # HOST:PORT; if empty, a socket in a folder that only this user can enter
@@ -69,21 +113,27 @@ class ServerSettings(_Settings):
     http: str = ""  # HOST:PORT of the metrics, the probes and the status page
     state: str | None = None
     link_port: int = 0  # for workers
-    allow_anonymous: bool = False
     allow: tuple[str, ...] = ()  # the prefixes below which models and checkpoints may lie
     # The block cache for remote files. Those left out keep their defaults.
     cache_block_bytes: int | None = None
     cache_bytes: int | None = None
     cache_seconds: float | None = None
+    threads: int = 0  # for each of its own workers; 0 for one to each core
+    serving: ServingSettings = ServingSettings()
+
+    @property
+    def is_private(self) -> bool:
+        """Whether only the process that started it can reach it."""
+        return not self.listen and not self.serving.has_front_ends
 
     def shared(self) -> dict[str, Any]:
-        """Returns what the coordinator passes on to the workers that it starts."""
-        common = (field.name for field in dataclasses.fields(_Settings))
+        """Returns what the coordinator passes on to the workers and the front ends that it starts."""
+        common = (field.name for field in dataclasses.fields(Settings))
         return {name: getattr(self, name) for name in common if name != "parent"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(_Settings):
+class WorkerSettings(Settings):
     module = "fnmesh_worker"
 
     coordinator: str = ""  # the address of its internal link; or else
@@ -92,3 +142,12 @@ class WorkerSettings(_Settings):
     listen: str = ""  # for other workers; if empty, a free port on the interface that reaches the coordinator
     advertise: str = ""  # where they reach it, if not there
     gpus: tuple[str, ...] = ()  # those that it owns, as CUDA_VISIBLE_DEVICES names them
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontEndSettings(Settings):
+    module = "fnmesh_server.front_end"
+
+    coordinator: str  # the address of its gRPC service
+    serving: ServingSettings
+    shares_ports: bool = False  # whether other front ends listen at the same addresses

@@ -8,6 +8,8 @@ SMALL_CALL_BYTES = 64 << 10
 MAX_RESULT_MEMORY = 0.5
 # What the arguments of one call may grow by, where a TensorProto repeats its last value.
 MAX_REPEATED_BYTES = 64 << 20
+# The results in one message. Listed values can take several times the bytes of raw ones.
+MAX_UNARY_RESULT_BYTES = (256 << 20) - 1
 MAX_CALL_ID_LENGTH = 256
 
 # A call that keeps losing workers may be the reason why they die.
@@ -34,5 +36,17 @@ MAX_GRAPHS = 1024  # of registered functions, and as many again of single ops
 MAX_PROGRAMS_PER_GRAPH = 64
 MAX_PLANS_PER_PROGRAM = 16
 MAX_SHARDS = 1024  # of one variable
+MAX_WARM_UP_REQUESTS = 1000
+MAX_STATUSES = 64  # of the versions of one model that are not available
+# How many choices of outputs, for one version, can go straight to its replicas.
+MAX_OUTPUT_FILTERS = 16
+# How long a front end may take to put new routes to use, before it is cut off.
+ROUTES_SECONDS = 10
+
+MAX_REST_BYTES = 64 << 20  # of one request's body, once it is decompressed
+MAX_REST_TOTAL_BYTES = 512 << 20  # of the bodies of one front end's requests
+# How long a connection may take to send a request's headers, or stay idle between requests.
+REST_IDLE_SECONDS = 75
+
 # How long a worker may take to find the sizes of a plan's tensors.
 MEASURE_SECONDS = 30

@@ -3,15 +3,11 @@
 import asyncio
 import contextlib
 import functools
-import ipaddress
 import logging
 import os
-import re
 import secrets
 import signal
-import socket
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -24,29 +20,33 @@ from grpc_reflection.v1alpha import reflection
 
 from fnmesh_graph import plugins
 from fnmesh_protos import buffers, logs
-from fnmesh_protos.errors import Error, failed_precondition, invalid
-from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
+from fnmesh_protos.errors import Error, failed_precondition
+from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings, ServingSettings
 from fnmesh_protos.transport import link, rpc
 from fnmesh_protos.transport.link import Security
 from fnmesh_protos.tuning import tune_process
 from fnmesh_protos.v1 import mesh_pb2
-from fnmesh_server import limits
+from fnmesh_server import limits, listening
 from fnmesh_server.api import prediction
 from fnmesh_server.api.admission import Admission
+from fnmesh_server.api.front_ends import FRONT_ENDS, FrontEndService
 from fnmesh_server.api.handlers import HealthChecks, TokenCheck, service_handler
 from fnmesh_server.api.leases import Leases
 from fnmesh_server.api.local_socket import LocalSocketServer
+from fnmesh_server.api.models import Models
 from fnmesh_server.api.service import MeshService
 from fnmesh_server.api.session import Session
+from fnmesh_server.cluster import front_ends
 from fnmesh_server.cluster.links import WorkerLinks
 from fnmesh_server.cluster.supervisor import Supervisor, launchers
 from fnmesh_server.coordinator import Coordinator, clock
 from fnmesh_server.journal.recovery import recover
 from fnmesh_server.journal.writer import JournalWriter
-from fnmesh_server.monitoring.call_stats import CallStats
+from fnmesh_server.monitoring.call_stats import CallStats, NoStats
 from fnmesh_server.monitoring.monitor import MONITOR, Monitor
 from fnmesh_server.monitoring.profiling import Profiler
 from fnmesh_server.planning.cache import PlanCache
+from fnmesh_server.serving import config
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
 from fnmesh_server.transactions.core import Core
@@ -56,13 +56,7 @@ from fnmesh_storage.journal import Journal
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-# A socket's path has about 100 bytes.
-_MAX_FOLDER_LENGTH = 60
-# By default, gRPC cancels requests at random once a thousand wait to be taken.
-_BACKLOG = [
-    ("grpc.server.max_pending_requests", limits.MAX_CALLS),
-    ("grpc.server.max_pending_requests_hard_limit", limits.MAX_CALLS),
-]
+_MESH = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"]
 
 
 def main(settings: ServerSettings) -> NoReturn:
@@ -84,13 +78,19 @@ def main(settings: ServerSettings) -> NoReturn:
 
 
 async def _run(settings: ServerSettings, announcements: TextIO) -> None:
-    token = os.environ.get(rpc.TOKEN_VARIABLE, "") if settings.listen else ""
-    _check_exposure(settings, token)
+    token = "" if settings.is_private else os.environ.get(rpc.TOKEN_VARIABLE, "")
+    for note in settings.serving.notes:
+        log.warning("%s", note)
+    _check_addresses(settings, token)
+    config.check_front_end(settings.serving)
+    first_models, batching = config.read_models(settings.serving), config.read_batching(settings.serving)
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with contextlib.AsyncExitStack() as stack:
-        folder = "" if settings.listen else stack.enter_context(_private_folder())
+        needs_folder = not settings.listen or settings.serving.has_front_ends
+        folder = stack.enter_context(listening.private_folder()) if needs_folder else ""
+        own_front_ends = await stack.enter_async_context(front_ends.running(settings, f"unix:{folder}/mesh"))
         loaded = plugins.load(settings.plugins)
         stack.callback(plugins.stop_coordinator)
         plugins.start_coordinator()
@@ -98,36 +98,41 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         journal = _open_journal(Path(settings.state), catalog) if settings.state else None
         if journal is not None:
             stack.push_async_callback(journal.close)
-        plans, profiler, stats = PlanCache(membership), Profiler(), CallStats()
+        plans, profiler, stats = PlanCache(membership), Profiler(), CallStats(catalog)
         core = Core(catalog, membership, plans, is_durable=journal is not None, clock=clock)
         links, supervisor = WorkerLinks(core, journal, profiler.on_spans), Supervisor(membership)
         # Nobody watches a private mesh, so its calls do not pay for being counted.
+        counter: CallStats | NoStats = NoStats() if settings.is_private else stats
         coordinator = Coordinator(
-            core, links, supervisor, journal, [profiler, stats] if settings.listen else [profiler]
+            core, links, supervisor, journal, [profiler] if settings.is_private else [profiler, stats]
         )
-        admission = Admission(coordinator, catalog, stats.on_refusal if settings.listen else lambda *_: None)
-        monitor = Monitor(catalog, membership, journal, stats, admission.closing, lambda: admission.calls)
-        page_line = ""
+        access = _access(settings)
+        models = Models(coordinator, catalog, membership, access, counter, settings.serving, batching)
+        admission = Admission(coordinator, catalog, models.calls, counter.on_refusal)
+        monitor = Monitor(
+            catalog, membership, journal, stats, admission.closing, lambda: admission.calls, models.routes
+        )
+        page_url = ""
         if settings.http:
             from fnmesh_server.monitoring import web
 
-            url = await stack.enter_async_context(web.serving(settings, token, monitor, plans))
-            page_line = f"status page at {url}\n"
+            page_url = await stack.enter_async_context(web.serving(settings, token, monitor, plans))
         link_address, secret = await _listen_for_workers(settings, folder, links)
         joining = (
-            None
-            if folder
-            else mesh_pb2.JoinResponse(link_port=link.split_address(link_address)[1], secret=secret)
+            mesh_pb2.JoinResponse(link_port=link.split_address(link_address)[1], secret=secret)
+            if settings.listen
+            else None
         )
         own_workers = await stack.enter_async_context(launchers(settings, link_address, secret))
         stack.push_async_callback(supervisor.stop)
         stack.callback(links.stop)
+        stack.push_async_callback(own_front_ends.stop)
         leases = Leases(coordinator, catalog)
         open_session = functools.partial(Session, coordinator, admission, leases)
         local_socket = LocalSocketServer(open_session, admission.closing)
         checks = HealthChecks(admission.closing)
         server = grpc.aio.server(
-            interceptors=[TokenCheck(token)] if token else [], options=[*rpc.SERVER_OPTIONS, *_BACKLOG]
+            interceptors=[TokenCheck(token)] if token else [], options=list(listening.GRPC_OPTIONS.items())
         )
         mesh = MeshService(
             coordinator,
@@ -136,40 +141,50 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             admission,
             open_session,
             profiler,
-            _access(settings),
+            access,
             local_socket.endpoint,
             joining,
+            models,
         )
-        _add_services(
-            server, mesh, prediction.PredictionService(coordinator, catalog, admission), monitor, checks
+        for_front_ends = FrontEndService(
+            catalog, admission, models, counter, functools.partial(_scrape, monitor), secret
         )
+        serving = prediction.ServingApi(models.inference, admission.holding, models.watcher.reload)
+        _add_services(server, mesh, serving, for_front_ends, monitor, checks)
         address = _bind(server, settings, folder)
 
         async def start() -> None:
             await supervisor.start(own_workers)
-            local_socket.endpoint.port = 0 if folder else link.split_address(address)[1]
+            local_socket.endpoint.port = link.split_address(address)[1] if settings.listen else 0
             await local_socket.listen()
             await server.start()
-            for name in (
-                "",
-                *(service.full_name for service in mesh_pb2.DESCRIPTOR.services_by_name.values()),
-            ):
+            await models.watcher.start(first_models)
+            await own_front_ends.wait_until_listening()
+            for name in ("", _MESH.full_name, *prediction.service_names()):
                 await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
             monitor.has_started = True
             # In one write, since a reader may close the pipe after the first line.
-            announcements.write(f"{READY_PREFIX}{address}\n{page_line}")
+            announcements.write(_announcement(settings, address, own_front_ends.serving, page_url))
             announcements.flush()
 
         starting = asyncio.create_task(start())
         starting.add_done_callback(
             lambda _: stopping.set() if starting.cancelled() or starting.exception() else None
         )
-        ticks = [coordinator.tick, leases.tick, local_socket.tick, _memory_trimmer(admission)]
+        ticks = [
+            coordinator.tick,
+            leases.tick,
+            local_socket.tick,
+            models.tick,
+            stats.models.tick,
+            _memory_trimmer(admission),
+        ]
         keeping_time = asyncio.create_task(keep_time(ticks, settings.parent, stopping))
         await stopping.wait()
         if not starting.cancel():
             starting.result()
             await checks.enter_graceful_shutdown()
+            await own_front_ends.stop()  # first, since their requests may need the coordinator
             admission.closing.set()
             # A private mesh has lost its only client, so there is nothing to wait for.
             patience = 0 if settings.parent else limits.SHUTDOWN_SECONDS
@@ -178,34 +193,36 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         keeping_time.cancel()
 
 
-def _check_exposure(settings: ServerSettings, token: str) -> None:
-    tls = settings.tls
-    if (tls is not None and tls.cert is None) or (settings.mutual_tls and (tls is None or tls.ca is None)):
-        raise invalid("TLS needs --tls-cert and --tls-key, and mutual TLS also --tls-ca")
-    if token or settings.mutual_tls or settings.allow_anonymous:
-        return
-    for address, risk in ((settings.listen, "use the mesh"), (settings.http, "see what the mesh holds")):
-        if address and not _is_loopback(address):
-            raise failed_precondition(
-                f"anyone who can reach {address} could {risk}; "
-                f"set {rpc.TOKEN_VARIABLE}, or pass --allow-anonymous"
-            )
+def _check_addresses(settings: ServerSettings, token: str) -> None:
+    listening.check_tls(settings)
+    listening.check_exposure(settings.listen, "use the mesh", settings, token)
+    listening.check_exposure(settings.http, "see what the mesh holds", settings, token)
+    for address in () if settings.serving.is_model_server else (settings.serving.grpc, settings.serving.rest):
+        listening.check_exposure(address, "call the models", settings, token)
 
 
-def _is_loopback(address: str) -> bool:
-    try:
-        found = socket.getaddrinfo(*link.split_address(address))
-    except OSError as error:
-        raise invalid(f"cannot listen on {address}: {error.strerror}") from None
-    return all(ipaddress.ip_address(info[4][0]).is_loopback for info in found)
+def _announcement(settings: ServerSettings, address: str, serving: ServingSettings, page_url: str) -> str:
+    """Returns the lines that say where the mesh can be reached. Programs read the first."""
+    rest_url = serving.rest and f"{'https' if settings.tls else 'http'}://{serving.rest}/v1/models"
+    socket_address = serving.socket_path and f"unix:{serving.socket_path}"
+    first = serving.grpc or socket_address if serving.is_model_server else address
+    others = {
+        "status page at": page_url,
+        "the coordinator is at": address if settings.listen else "",
+        "TensorFlow Serving's gRPC API at": serving.grpc,
+        "REST API at": rest_url,
+    }
+    lines = [
+        READY_PREFIX + first,
+        *(f"{what} {place}" for what, place in others.items() if place not in ("", first)),
+    ]
+    return "".join(f"{line}\n" for line in lines)
 
 
-def _private_folder() -> "tempfile.TemporaryDirectory[str]":
-    parent = tempfile.gettempdir()
-    fits = len(os.fsencode(parent)) <= _MAX_FOLDER_LENGTH and re.fullmatch(r"[\w./-]+", parent, re.ASCII)
-    return tempfile.TemporaryDirectory(
-        prefix="fnmesh-", dir=parent if fits else "/tmp", ignore_cleanup_errors=True
-    )
+async def _scrape(monitor: Monitor) -> bytes:
+    from fnmesh_server.monitoring import metrics  # only now, as its library slows every start
+
+    return await metrics.scrape(monitor)
 
 
 def _open_journal(folder: Path, catalog: Catalog) -> JournalWriter:
@@ -219,9 +236,9 @@ async def _listen_for_workers(settings: ServerSettings, folder: str, links: Work
     contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
     security = Security(secrets.token_bytes(32), *contexts)
     wanted = (
-        f"unix:{folder}/link"
-        if folder
-        else link.join_address(link.split_address(settings.listen)[0], settings.link_port)
+        link.join_address(link.split_address(settings.listen)[0], settings.link_port)
+        if settings.listen
+        else f"unix:{folder}/link"
     )
     try:
         address = await links.listen(wanted, security)
@@ -243,45 +260,32 @@ def _access(settings: ServerSettings) -> Access:
         "max_staleness": settings.cache_seconds,
     }
     cache = BlockCache(**{name: value for name, value in given.items() if value is not None})
-    return Access(settings.allow if settings.listen else ("/", *settings.allow), cache=cache)
+    return Access(("/", *settings.allow) if settings.is_private else settings.allow, cache=cache)
 
 
 def _add_services(
     server: grpc.aio.Server,
     mesh: MeshService,
-    predictions: prediction.PredictionService,
+    serving: prediction.ServingApi,
+    for_front_ends: FrontEndService,
     monitor: Monitor,
     checks: HealthChecks,
 ) -> None:
-    descriptor = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"]
-    serving = service_handler(prediction.DESCRIPTOR, predictions)
-    server.add_generic_rpc_handlers(
-        [
-            service_handler(descriptor, mesh),
-            serving,
-            prediction.UnderOriginalName(serving),
-            service_handler(MONITOR, monitor),
-        ]
-    )
+    own = {_MESH: mesh, MONITOR: monitor, FRONT_ENDS: for_front_ends}
+    server.add_generic_rpc_handlers([*(service_handler(*pair) for pair in own.items()), *serving.handlers()])
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    ours = (service.full_name for service in (descriptor, prediction.DESCRIPTOR, MONITOR))
-    reflection.enable_server_reflection([*ours, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    public = (service.full_name for service in (_MESH, *prediction.SERVICES, MONITOR))
+    reflection.enable_server_reflection([*public, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
 
 def _bind(server: grpc.aio.Server, settings: ServerSettings, folder: str) -> str:
-    address = settings.listen or f"unix:{folder}/mesh"
-    try:
-        if settings.tls is None:
-            port = server.add_insecure_port(address)
-        else:
-            port = server.add_secure_port(
-                address, settings.tls.server_credentials(mutual=settings.mutual_tls)
-            )
-    except RuntimeError:
-        raise failed_precondition(
-            f"cannot listen on {address}: it may be in use; choose another with --listen"
-        ) from None
-    return address if folder else link.join_address(link.split_address(address)[0], port)
+    """Listens in the private folder, if there is one, and where it is asked to.
+
+    Returns the address for clients.
+    """
+    address = listening.bind(server, f"unix:{folder}/mesh", None, "TMPDIR") if folder else ""
+    credentials = settings.tls.server_credentials(mutual=settings.mutual_tls) if settings.tls else None
+    return listening.bind(server, settings.listen, credentials, "--listen") if settings.listen else address
 
 
 def _memory_trimmer(admission: Admission) -> Callable[[], None]:

@@ -10,10 +10,17 @@ T = TypeVar("T")
 
 # Apart from the loop's own pool, so that slow storage cannot hold up registrations.
 _THREADS = ThreadPoolExecutor(64, "storage")
+# Packing this much takes about as long as the trip to a thread and back.
+_LARGE_BYTES = 1 << 20
 
 
 def on_thread(work: Callable[..., T], *args: object) -> "asyncio.Future[T]":
     return asyncio.get_running_loop().run_in_executor(_THREADS, work, *args)
+
+
+async def on_thread_if_large(size: int, work: Callable[..., T], *args: object) -> T:
+    """Does work on so many bytes, off the event loop if that is worth the trip."""
+    return await on_thread(work, *args) if size > _LARGE_BYTES else work(*args)
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:

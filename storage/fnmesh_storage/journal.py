@@ -20,7 +20,7 @@ from fnmesh_protos import buffers
 from fnmesh_protos.errors import Error, data_loss, exhausted, failed_precondition
 from fnmesh_protos.tensors import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"fnms")
 _PIECE_BYTES = 4 << 20
 _LOG_BYTES = 8 << 20
@@ -198,6 +198,9 @@ class Journal:
             total += checksum
         if total != self._checksums:
             raise self._damaged("records are missing")
+        if not is_new and found < FORMAT_VERSION:
+            # The tables are the same. An older fnmesh must not misread the records that will now be written.
+            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         self._write_mark()
         self._make_reserve()
 

@@ -1,6 +1,6 @@
 """Cuts a SavedModel into a function for each signature, and the steps that set it up."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fnmesh_graph import ops
@@ -18,6 +18,7 @@ from fnmesh_storage import object_graph
 from fnmesh_storage.saved_model import Asset, SavedModel
 
 INIT_FUNCTION = "model/init"
+_MOST_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class ModelFunctions:
     restores: Sequence[RestoreStep]  # only for what the signatures and the init op use
     init: FunctionDefLibrary | None
     assets: Sequence[Asset]  # their contents are the arguments of the init function
+    refusals: Mapping[str, Error]  # the signatures that were left out, each with the reason
 
     def everything(self) -> FunctionDefLibrary:
         init = [] if self.init is None else [self.init]
@@ -36,10 +38,13 @@ def function_name(signature: str) -> str:
     return f"signatures/{signature}"
 
 
-def cut_model(model: SavedModel) -> ModelFunctions:
+def cut_model(
+    model: SavedModel, check: Callable[[FunctionDefLibrary], object] | None = None
+) -> ModelFunctions:
     """Cuts a SavedModel into functions.
 
-    A signature's function takes and returns tensors in the order that `flatten` gives.
+    A signature's function takes and returns tensors in the order that `flatten` gives. With `check`, a
+    signature that it refuses, or that cannot be cut, is left out, as long as another remains.
     """
     if not model.signatures:
         raise not_found(
@@ -49,15 +54,20 @@ def cut_model(model: SavedModel) -> ModelFunctions:
     # Serving takes no derivatives, so the ops of gradient functions must not stop it.
     model.graph_def.library.ClearField("gradient")
     importer = Importer(model.graph_def, clear_devices=True)
-    cuts = []
+    cuts, refusals = [], {}
     for key, signature in model.signatures.items():
         inputs, outputs = (
             [info.name for info in flatten(infos).values()] for infos in (signature.inputs, signature.outputs)
         )
         try:
-            cuts.append(importer.cut(function_name(key), inputs, outputs))
+            cut = importer.cut(function_name(key), inputs, outputs)
+            if check is not None:
+                check(cut)
+            cuts.append(cut)
         except Error as error:
-            raise error.at(function=function_name(key)) from None
+            refusals[key] = error.at(function=function_name(key)).with_traceback(None)
+    if refusals and (check is None or not cuts):
+        raise all_reasons(refusals)
     serving = merge(cuts)
     used = _resources(serving)
     assets = {asset.tensor: asset for asset in model.assets}
@@ -72,9 +82,18 @@ def cut_model(model: SavedModel) -> ModelFunctions:
     restores += object_graph.restore_steps(
         model, "model/objects", used - {step.resource for step in restores}
     )
-    functions = ModelFunctions(serving, restores, init, list(assets.values()))
+    functions = ModelFunctions(serving, restores, init, list(assets.values()), refusals)
     _check_restored(model, functions)
     return functions
+
+
+def all_reasons(refusals: Mapping[str, Error]) -> Error:
+    """Returns one error that says why each of some signatures cannot run."""
+    (_, first), *others = refusals.items()
+    for key, other in others[:_MOST_LISTED]:
+        if other.message not in first.message:
+            first.message += f"\nAlso, in the signature {key!r}: {other.message}"
+    return first
 
 
 def _check_restored(model: SavedModel, functions: ModelFunctions) -> None:

@@ -1,6 +1,6 @@
 """Opens the folder of a SavedModel. Nothing here runs its graph."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -75,13 +75,16 @@ class SavedModel:
         self.close()
 
 
-def open_saved_model(folder: Folder) -> SavedModel:
-    """Opens the model in a folder, or the newest of the folder's numbered versions."""
+def open_saved_model(folder: Folder, tags: Collection[str] = ()) -> SavedModel:
+    """Opens the model in a folder, or the newest of the folder's numbered versions.
+
+    `tags` are exactly those of the graph to use. By default, it is one that is tagged for serving.
+    """
     version, _, graph_file = _find_graph_file(folder).rpartition("/")
     if version:
         folder = folder.child(version)
     label = folder.describe(graph_file)
-    meta_graph = _serving_graph(label, _parse(folder, graph_file))
+    meta_graph = _serving_graph(label, _parse(folder, graph_file), set(tags))
     signatures = meta_graph.signature_def
     return SavedModel(
         folder=folder,
@@ -140,12 +143,19 @@ class _PackedTypes:
         return (pb.AssetFileDef if name.endswith(".AssetFileDef") else empty_pb2.Empty).DESCRIPTOR
 
 
-def _serving_graph(label: str, model: pb.SavedModel) -> pb.MetaGraphDef:
+def _serving_graph(label: str, model: pb.SavedModel, wanted: set[str]) -> pb.MetaGraphDef:
     if not model.meta_graphs:
         raise _corrupt(label, "it holds no meta graph (for a frozen graph, use register_graph)")
-    serving = [graph for graph in model.meta_graphs if _SERVE in graph.meta_info_def.tags]
+    tagged = [(graph, set(graph.meta_info_def.tags)) for graph in model.meta_graphs]
+    serving = [graph for graph, own in tagged if (own == wanted if wanted else _SERVE in own)]
     if not serving:
         tags = "; ".join(str(list(graph.meta_info_def.tags)) for graph in model.meta_graphs[:8])
+        if wanted:
+            raise not_found(
+                f"Could not find meta graph def matching supplied tags {sorted(wanted)}: "
+                f"{label} has only {tags}; "
+                "give one of those as --saved_model_tags"
+            )
         raise not_found(f"{label} has no graph tagged {_SERVE!r}, only {tags}; export the model for serving")
     # Further tags mark variants for particular hardware.
     return min(serving, key=lambda graph: len(graph.meta_info_def.tags))

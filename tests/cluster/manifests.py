@@ -1,9 +1,10 @@
 """Reads the files in `deploy/`."""
 
-import json
 import re
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 import yaml
@@ -19,9 +20,17 @@ def instructions(keyword):
     return re.findall(rf"^{keyword} (.*)$", text, re.MULTILINE)
 
 
+def image_arguments(args, variables):
+    """What the image's entrypoint passes to fnmesh, whose place is taken by a script that prints it."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "fnmesh").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        Path(folder, "fnmesh").chmod(0o755)
+        command = [DEPLOY / "entrypoint.sh", *args]
+        return subprocess.check_output(command, env={"PATH": folder, **variables}, text=True).splitlines()
+
+
 def image_command(args=None):
-    (entrypoint,), (default,) = instructions("ENTRYPOINT"), instructions("CMD")
-    return json.loads(entrypoint) + (args or json.loads(default))
+    return ["fnmesh", *image_arguments(args or [], {})]
 
 
 def compose_config(token):

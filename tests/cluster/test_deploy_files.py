@@ -51,12 +51,28 @@ def test_the_image_runs_as_a_user_that_kubernetes_knows_is_not_root():
     assert all(map(int, manifests.instructions("USER")[-1].split(":")))
 
 
+def test_the_image_stands_in_for_tensorflow_servings():
+    ports = "model-server --host=0.0.0.0 --port=8500 --rest_api_port=8501"
+    for args, variables, expected in (
+        ([], {}, "serve --listen=0.0.0.0:7420"),
+        (["worker", "--join=a:1"], {"MODEL_NAME": "m"}, "worker --join=a:1"),
+        ([], {"MODEL_NAME": "m"}, f"{ports} --model_name=m --model_base_path=/models/m"),
+        (
+            ["--a"],
+            {"MODEL_BASE_PATH": "s3://b"},
+            f"{ports} --model_name=model --model_base_path=s3://b/model --a",
+        ),
+    ):
+        assert " ".join(manifests.image_arguments(args, variables)).startswith(expected)
+
+
 @long_test
 def test_the_package_installs_from_what_the_images_context_holds(tmp_path):
     """Its dependencies are left out, but pip still fetches the build backend."""
     context, prefix = tmp_path / "source", tmp_path / "installed"
     context.mkdir()
     for name in (line[1:] for line in (ROOT / ".dockerignore").read_text().split("\n") if line[:1] == "!"):
+        (context / name).parent.mkdir(exist_ok=True)
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, context / name)
     install = manifests.instructions("RUN")[0].replace("/installed", str(prefix))
     variables = os.environ | {"EXTRAS": "ray"}

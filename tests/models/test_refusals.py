@@ -86,3 +86,18 @@ def test_a_node_that_no_result_needs_is_not_refused(mesh):
         return x + 1
 
     assert list(mesh.function(with_a_dead_node)(tf.zeros([2]))) == [1, 1]
+
+
+def test_a_signature_that_cannot_run_is_left_out(mesh, tmp_path):
+    double, read = (tf.function(f, input_signature=[SPEC]) for f in (lambda x: x * 2, NEVER_RUN["ReadFile"]))
+    tf.saved_model.save(tf.Module(), str(tmp_path / "both"), {"serving_default": double, "read": read})
+    with pytest.warns(UserWarning, match="'read' of 'm' was left out: no kernel for ReadFile"):
+        model = mesh.load(tmp_path / "both", name="m")
+    assert (list(model.signatures), list(model.refused_signatures)) == (["serving_default"], ["read"])
+    with refused("UNIMPLEMENTED", "no kernel for ReadFile"):
+        model.signatures["read"]
+
+    tf.saved_model.save(tf.Module(), str(tmp_path / "worse"), {"serving_default": read, "other": double})
+    with refused("UNIMPLEMENTED", "'serving_default' is in service, and its new version cannot run"):
+        mesh.load(tmp_path / "worse", name="m", replace=True)
+    assert model.signatures["serving_default"](x=[1, 2])["output_0"].tolist() == [2, 4]

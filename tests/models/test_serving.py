@@ -51,7 +51,7 @@ def test_predict_and_metadata(mesh, doubler, stub, headers):
     for bad, code in (
         (request("absent"), "NOT_FOUND"),
         (request(version={"value": 2}), "NOT_FOUND"),
-        (request(signature_name="absent"), "NOT_FOUND"),
+        (request(signature_name="absent"), "FAILED_PRECONDITION"),
         (request(""), "INVALID_ARGUMENT"),
         (request(version_label="stable"), "INVALID_ARGUMENT"),
         (request(output_filter=["absent"]), "INVALID_ARGUMENT"),

@@ -11,11 +11,14 @@ from fnmesh_protos.v1.mesh_pb2 import VariableInfo
 from fnmesh_server.monitoring.inventory import take_inventory
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.changes import SetResource
+from fnmesh_server.state.membership import Membership
 from fnmesh_server.state.resources import Resource, ResourceKey, Scope
+from fnmesh_server.workflows.models.replicas import Replicas
 from tests.functions import function, node, unary
 from tests.models.conftest import doubler  # noqa: F401
 from tests.monitoring.support import WORKERS, program
-from tests.server.support import PATIENCE, refused
+from tests.server.support import PATIENCE, eventually, refused
+from tests.serving.conftest import plus  # noqa: F401
 
 HOSTILE = "\"'><img src=x onerror=alert(1)></code><script>alert(2)</script>{{7*7}}&name=#"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -64,6 +67,22 @@ def test_hostile_names_stay_text_and_their_plans_are_drawn(server, page, doubler
     assert "<script>" in page.locator("text").all_text_contents()
 
 
+def test_a_model_shows_its_versions_replicas_and_charts(server, mesh, page, plus):  # noqa: F811
+    model = mesh.load(plus[2], name="charted", replicas=2, batching={})
+    row = page.locator("#models tbody", has_text="charted")
+
+    def has_charts():
+        model.signatures["serving_default"](x=[[1]])
+        page.goto(server.url)
+        return row.locator("figure").count() == 3
+
+    eventually(has_charts)
+    assert row.locator("td.number").first.inner_text() == "2"
+    assert "Rows in a batch mean 1.0" in row.inner_text()
+    assert row.locator("path.first").evaluate_all("all => all.every(path => path.getBBox().x > 0)")
+    model.unload()
+
+
 def test_only_a_function_that_has_run_has_a_picture(server, mesh):
     negate = mesh.register(unary("negate"))
     query = f"plan.svg?namespace={mesh.namespace}&name="
@@ -81,7 +100,7 @@ def test_an_inventory_of_many_variables_lists_few_and_lets_the_loop_turn():
         catalog.apply(SetResource(Resource(ResourceKey(Scope("default"), info.name), size, info)))
 
     async def count_turns():
-        turns, taking = 0, asyncio.create_task(take_inventory(catalog))
+        turns, taking = 0, asyncio.create_task(take_inventory(catalog, Replicas(catalog, Membership(""))))
         while not taking.done():
             turns += 1
             await asyncio.sleep(0)

@@ -61,9 +61,20 @@ def test_a_folder_in_format_1_opens(tmp_path):
     edits = (0, 4, 2, *b"rows", int64, 8, 1, 1, float32, 4, 1, 1)
     row = field(3, device) + field(4, float32) + field(5, 1) + field(6, 4)
     first, second = field(1, b"s") + row + 2 * field(8, field(1, 1)), field(1, b"s\x021") + row
+    signature = field(1, field(1, b"x") + field(2, field(2, float32))) + field(
+        2, field(1, b"y") + field(2, field(2, float32))
+    )
+    serve = same + field(1, field(1, b"signatures/s"))  # the later name wins
+    model = field(2, b"m") + field(3, b"\x01scope") + field(4, 7) + field(6, field(1, serve))
     write_format_1(
         tmp_path,
         [
+            (
+                'model/["default", "m"]',
+                record(default + model + field(7, field(1, b"s") + field(2, signature))),
+            ),
+            ("variable/60", record(field(1, b"\x01scope") + field(2, field(1, b"w") + row) + field(3, 60))),
+            ("value/60", record(b"", (float32, 4, 1, 1), np.float32([8]))),
             ("variable/50", record(default + field(2, first) + field(3, 50))),
             ("value/50", record(b"", (float32, 4, 1, 1), np.float32([5]))),
             ("variable/51", record(default + field(2, second) + field(3, 51))),
@@ -83,7 +94,14 @@ def test_a_folder_in_format_1_opens(tmp_path):
         assert (list(mesh.variables), mesh.variables["s"].read().tolist()) == (["s", "v"], [5, 6])
         assert mesh.call("same", 4.0) == [4]
         assert mesh.call("same", 4.0, call_id="paid") == [9]
+        assert mesh.models["m"].signatures["s"](x=4)["y"] == 4
         mesh.variables["v"].assign([4, 5, 6])
+    with fnmesh.local(workers=1, state=tmp_path) as mesh:
+        assert (mesh.models["m"].version, mesh.models["m"].info.size) == (7, 4)
+        mesh.models["m"].unload()
+    with contextlib.closing(sqlite3.connect(tmp_path / "journal.db")) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+        assert not db.execute("SELECT key FROM pieces WHERE key LIKE 'model/%'").fetchall()
 
 
 def test_a_damaged_folder_is_a_clear_refusal(tmp_path):

@@ -1,11 +1,9 @@
 """The life of a worker's process: it joins a coordinator, and starts afresh if it loses it."""
 
 import asyncio
-import ctypes
 import dataclasses
 import logging
 import os
-import signal
 import sys
 import threading
 import time
@@ -21,7 +19,7 @@ from fnmesh_protos.errors import Error, failed_precondition, unavailable
 from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
 from fnmesh_protos.transport import link, rpc
 from fnmesh_protos.transport.link import Security
-from fnmesh_protos.tuning import tune_process
+from fnmesh_protos.tuning import end_with, tune_process
 from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1.link_pb2 import Join, Kernel, Message
 from fnmesh_worker import devices, disk_cache, kernels
@@ -30,7 +28,6 @@ from fnmesh_worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
 _REJOIN_SECONDS = 1
 # A recursive function takes Python frames and C stack at each level.
 _FRAMES_PER_CALL = 40
@@ -39,10 +36,7 @@ _STACK_BYTES = 64 << 20
 
 def main(settings: WorkerSettings) -> NoReturn:
     logs.configure(settings, "worker")
-    if settings.parent and (prctl := getattr(ctypes.CDLL(None), "prctl", None)):
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a frozen worker would not notice its link closing
-        if os.getppid() != settings.parent:  # it died while this process was starting
-            os._exit(1)
+    end_with(settings.parent)
     sys.setrecursionlimit(_FRAMES_PER_CALL * limits.MAX_RECURSION)
     kernels.load_all()
     threading.stack_size(_STACK_BYTES)

@@ -1,6 +1,6 @@
 """The committed state of a worker's resources, and writes on their way to it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,10 +40,14 @@ class Store:
     def get(self, resource: int) -> Any:
         return self._states.get(resource, MISSING)
 
-    def move(self, resource: int, old: Any, new: Any) -> None:
-        """Replaces a state by its copy on another device, unless another call has done so."""
+    def has_all(self, resources: Iterable[int]) -> bool:
+        return all(map(self._states.__contains__, resources))
+
+    def move(self, resource: int, old: Any, new: Any) -> Any:
+        """Replaces a state by its copy on another device, unless another call has. Returns the one to use."""
         if self._states.get(resource) is old:
             self._states[resource] = new
+        return self._states.get(resource, new)
 
     def prepare(self, states: Mapping[int, Any]) -> Prepared:
         """Sets memory aside for states that are `storable`."""

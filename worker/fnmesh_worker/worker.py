@@ -4,53 +4,49 @@ import asyncio
 import functools
 import gc
 import time
-from typing import Any, TypeAlias
 
-import numpy as np
-
-from fnmesh_protos import buffers, dtypes
+from fnmesh_protos import buffers
 from fnmesh_protos.errors import Error
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.transport.link import Link, Security
 from fnmesh_protos.v1.link_pb2 import Failed, Message, Run, Spans, Transfer
 from fnmesh_protos.values import Portable
 from fnmesh_worker.counters import TOTALS
-from fnmesh_worker.devices import Device
 from fnmesh_worker.failures import as_error
-from fnmesh_worker.memory.budget import Budget, reserve
+from fnmesh_worker.memory.budget import Budget
 from fnmesh_worker.plans.attempt import Attempt, PeerLostError, peer_lost, when_sent
+from fnmesh_worker.plans.direct_calls import DirectCalls
 from fnmesh_worker.plans.peers import Peers
+from fnmesh_worker.plans.runner import Outcome, Runner
 from fnmesh_worker.plans.worker_plan import WorkerPlan
 from fnmesh_worker.profile import Profile
-from fnmesh_worker.store import Store, describe, is_on_wrong_device, is_slow_to_store, storable
+from fnmesh_worker.store import Store, describe
 from fnmesh_worker.threads import on_thread
 from fnmesh_worker.values import opaque
-from fnmesh_worker.values.opaque import variable_value
 
 _HEARTBEAT_SECONDS = 1
 # If a peer has died, the coordinator should learn it first hand, and so give the better error.
 _PEER_GRACE_SECONDS = 0.5
-_QUICK_PACK_BYTES = 4 << 20
-
-
-# A resource, its new state and its device.
-_Write: TypeAlias = tuple[int, Any, Device]
-# The results, what the journal keeps of each write if it asked, and the states to commit.
-_Packed: TypeAlias = tuple[list[Portable], list[tuple[Portable, bool]], dict[int, Any]]
 
 
 class Worker:
     def __init__(self, security: Security, coordinator_host: str, memory_limit: int) -> None:
         self.name = ""
         self.is_retired = False
-        self.peers = Peers(
-            security, coordinator_host, self._on_transfer, self.on_values_lost, self._on_peer_lost
-        )
         # Ends with None when the link closes, or with the coordinator's refusal.
         self.ended: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
         self._budget = Budget(memory_limit)
         self._store = Store(self._budget.limit if self._budget.is_bounded else 0)
-        self._plans: dict[int, asyncio.Future[WorkerPlan]] = {}
+        self._runner = Runner(self._store)
+        self._direct = DirectCalls(self._runner, self._new_attempt, self._on_busy)
+        self.peers = Peers(
+            security,
+            coordinator_host,
+            self._on_transfer,
+            self.on_values_lost,
+            self._on_peer_lost,
+            self._direct,
+        )
         self._attempts: dict[int, Attempt] = {}
         # Messages may overtake each other, so some arrive for attempts that are over.
         self._over: set[int] = set()
@@ -74,12 +70,12 @@ class Worker:
             gc.collect()
             self._holds_garbage = False
         buffers.release_freed_memory()
-        if not self._attempts:
+        if not self._attempts and not self._direct.running:
             self._budget.note_idle(self._store.used)
 
     def has_room(self, size: int) -> bool:
         """Returns whether a link may allocate so much. Variables are reloaded before any plan comes."""
-        return not self._plans or self._budget.has_room(size)
+        return not self._runner.plans or self._budget.has_room(size)
 
     def on_message(self, link: Link, message: Message, values: list[Portable]) -> None:
         self._link = link
@@ -91,9 +87,9 @@ class Worker:
             case "abort":
                 self._abort(message.abort)
             case "install":
-                self._plans[message.install.plan] = on_thread(WorkerPlan, message.install)
+                self._runner.plans[message.install.plan] = on_thread(WorkerPlan, message.install)
             case "forget":
-                self._plans.pop(message.forget, None)
+                self._runner.plans.pop(message.forget, None)
                 self._was_busy = self._holds_garbage = True
             case "oldest_attempt":
                 self._forget_before(message.oldest_attempt)
@@ -125,8 +121,14 @@ class Worker:
         if number < self._oldest or number in self._over:
             return None
         if number not in self._attempts:
-            self._attempts[number] = Attempt(number, self.name, self.peers, self._budget)
+            self._attempts[number] = self._new_attempt(number)
         return self._attempts[number]
+
+    def _new_attempt(self, number: int) -> Attempt:
+        return Attempt(number, self.name, self.peers, self._budget)
+
+    def _on_busy(self, leaves_garbage: bool) -> None:
+        self._was_busy, self._holds_garbage = True, self._holds_garbage or leaves_garbage
 
     def _on_transfer(self, transfer: Transfer, values: list[Portable]) -> None:
         if attempt := self._attempt(transfer.attempt):
@@ -144,58 +146,18 @@ class Worker:
         if attempt := self._attempt(order.attempt):
             if order.profile:
                 attempt.control.profile = Profile(attempt.number)
-            attempt.drive(self._run(attempt, order, self._plans[order.plan], tensors))
+            attempt.drive(self._run(attempt, order, tensors))
         elif order.profile:
             self._link.send(Message(spans=Spans(attempt=order.attempt)))
 
-    async def _run(
-        self, attempt: Attempt, order: Run, plan: "asyncio.Future[WorkerPlan]", tensors: list[Portable]
-    ) -> None:
+    async def _run(self, attempt: Attempt, order: Run, tensors: list[Portable]) -> None:
         try:
-            worker_plan = plan.result() if plan.done() else await asyncio.shield(plan)
-            if order.only_prepare:
-                await attempt.compute(
-                    worker_plan.prepare, [*map(self._store.get, order.resources)], attempt.control
-                )
-                return self._finish(attempt, ([], [], {}), time.perf_counter())
-            inputs = [*map(opaque.from_portable, tensors), *map(self._store.get, order.resources)]
-            for position, device in worker_plan.homes.items():
-                if position >= len(tensors) and is_on_wrong_device(inputs[position], device):
-                    inputs[position] = await self._move_to_device(
-                        order.resources[position - len(tensors)], device
-                    )
-            results, new_states = await worker_plan(inputs, attempt)
-            writes: list[_Write] = []
-            is_slow = worker_plan.uses_gpu or sum(map(_bytes_to_pack, results)) > _QUICK_PACK_BYTES
-            for (position, device), state in zip(worker_plan.written, new_states):
-                if state is not inputs[len(tensors) + position]:
-                    writes.append((order.resources[position], state, device))
-                    is_slow = is_slow or is_slow_to_store(state, worker_plan.is_for_xla)
-            began = time.perf_counter()
-            if is_slow:
-                packed = await attempt.compute(self._pack, order, results, writes, worker_plan.is_for_xla)
-            else:
-                packed = self._pack(order, results, writes, worker_plan.is_for_xla)
-            self._finish(attempt, packed, began)
+            self._finish(attempt, await self._runner.run(attempt, order, tensors))
         except Exception as exception:
             self._fail(attempt, as_error(exception))
 
-    async def _move_to_device(self, resource: int, device: Device) -> Any:
-        state = self._store.get(resource)
-        self._store.move(resource, state, await on_thread(device.put, variable_value(state)))
-        return self._store.get(resource)
-
-    def _pack(self, order: Run, results: list[Any], writes: list[_Write], is_for_xla: bool) -> _Packed:
-        """Makes every copy that the report and the commit need. Any thread may do it."""
-        values, reports, states = [*map(_packed, results)], [], {}
-        for resource, state, device in writes:
-            if order.send_writes:
-                reports.append(self._store.journal_value(resource, state, order.send_whole))
-            states[resource] = storable(state, device, is_for_xla)
-        return values, reports, states
-
-    def _finish(self, attempt: Attempt, packed: _Packed, began: float) -> None:
-        values, reports, states = packed
+    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+        values, reports, states, began = outcome
         message = Message()
         done = message.done
         done.attempt = attempt.number
@@ -257,18 +219,3 @@ class Worker:
         for number in [number for number in self._attempts if number < oldest]:
             self._abort(number)
         self._over = {number for number in self._over if number >= oldest}
-
-
-def _bytes_to_pack(result: Any) -> int:
-    """Returns the new memory that sending a result takes, which is much for a broadcast one."""
-    if type(result) is not np.ndarray or (result.flags.c_contiguous and result.dtype != dtypes.STRING):
-        return 0
-    return result.nbytes if result.nbytes > _QUICK_PACK_BYTES else opaque.size_of(result)
-
-
-def _packed(result: Any) -> Portable:
-    if _bytes_to_pack(result) > _QUICK_PACK_BYTES:
-        result = np.ascontiguousarray(result).reshape(result.shape)
-        if result.dtype == dtypes.STRING:
-            reserve(opaque.size_of(result))
-    return opaque.to_portable(result)

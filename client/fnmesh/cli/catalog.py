@@ -64,8 +64,14 @@ def ls(
         ("Variables", "name", "type", "device"): [
             (v.name, dtypes.name(v.dtype) + describe_shape(v.shape), _place(v)) for v in variables
         ],
-        ("Models", "name", "version", "signatures", "size"): [
-            (m.name, m.version, ", ".join(sorted(m.signatures)), "lost" if m.lost else short_size(m.size))
+        ("Models", "name", "version", "replicas", "signatures", "size"): [
+            (
+                m.name,
+                ", ".join(map(str, m.versions)),
+                m.replicas,
+                ", ".join(sorted(m.signatures)),
+                "lost" if m.lost else short_size(m.size),
+            )
             for m in loaded
         ],
     }

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +25,6 @@ from fnmesh_protos.v1.mesh_pb2 import ModelInfo
 app = typer.Typer()
 
 _NAMED = re.compile(r"\w+=")
-_DEFAULT_SIGNATURE = "serving_default"
 _STEM_LENGTH = 64
 # Where there is no terminal for a bar, a line is logged whenever this much more has been loaded.
 _LOG_BYTES = 256 << 20
@@ -44,7 +44,11 @@ def load(
         list[str] | None,
         typer.Option("--warmup", metavar="INPUT=VALUE", help="An input of a call to try first. Repeatable."),
     ] = None,
-    signature: Annotated[str, typer.Option(help="The signature to warm up.")] = _DEFAULT_SIGNATURE,
+    signature: Annotated[str, typer.Option(help="The signature to warm up.")] = model_files.DEFAULT_SIGNATURE,
+    replicas: Annotated[int, typer.Option(min=1, metavar="N", help="Workers that each hold a copy.")] = 1,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Have the server read the folder, and load each new version.")
+    ] = False,
     as_json: AsJson = False,
     *,
     served: ServedMesh,
@@ -54,7 +58,9 @@ def load(
         {signature: {key: literals.parse(text) for key, text in map(_split, warm_up)}} if warm_up else None
     )
     with served.connect() as mesh:
-        model = load_showing_progress(mesh, source, name=name, replace=replace, warmup=warmup)
+        model = load_showing_progress(
+            mesh, source, name=name, replace=replace, warmup=warmup, replicas=replicas, watch=watch
+        )
     print_model(model.info, as_json)
 
 
@@ -97,7 +103,11 @@ def load_showing_progress(mesh: fnmesh.Mesh, source: str, **options: Any) -> fnm
 
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task("", total=None)
-        return mesh.load(source, progress=advance, **options)
+        with warnings.catch_warnings(record=True) as caught:
+            model = mesh.load(source, progress=advance, **options)
+    for warning in caught:
+        errors.print(plain(f"warning: {warning.message}"), soft_wrap=True)
+    return model
 
 
 @contextlib.contextmanager
@@ -115,7 +125,7 @@ def borrowed_signature(options: AnyMesh, source: str, key: str | None) -> Iterat
             stem = re.sub(r"[^\w.-]", "_", Path(source).name)[:_STEM_LENGTH]
             model = load_showing_progress(mesh, source, name=f"{stem}#{os.urandom(4).hex()}")
             stack.callback(model.unload)
-        only = next(iter(model.signatures)) if len(model.signatures) == 1 else _DEFAULT_SIGNATURE
+        only = next(iter(model.signatures)) if len(model.signatures) == 1 else model_files.DEFAULT_SIGNATURE
         yield model.signatures[key or only]
 
 

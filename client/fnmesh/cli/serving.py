@@ -1,4 +1,4 @@
-"""Commands that become a coordinator or a worker."""
+"""Commands that become a coordinator, a worker or a front end."""
 
 import enum
 import os
@@ -13,12 +13,13 @@ from fnmesh.cli.common import Memory, Plugins, parse_size
 from fnmesh.cli.options import DEFAULT_ADDRESS, TLS_PANEL, TlsFiles, with_group
 from fnmesh_graph import devices
 from fnmesh_protos.errors import invalid
-from fnmesh_protos.settings import ServerSettings, WorkerSettings
+from fnmesh_protos.settings import FrontEndSettings, ServerSettings, ServingSettings, WorkerSettings
 from fnmesh_protos.transport import link
 
 app = typer.Typer()
 
 _DEVICES, _FILES, _MONITORING, _RAY = "Devices", "Files", "Monitoring", "Ray"
+_SERVING = "TensorFlow Serving's API"
 
 
 class _Format(enum.StrEnum):
@@ -56,6 +57,20 @@ MutualTls = Annotated[
 ]
 LogFormat = Annotated[_Format, typer.Option(help="The form of the log's lines.", rich_help_panel=_MONITORING)]
 LogLevel = Annotated[_Level, typer.Option(help="The least that is logged.", rich_help_panel=_MONITORING)]
+
+
+AllowAnonymous = Annotated[
+    bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no token.")
+]
+ServingAddress = Annotated[
+    str,
+    typer.Option(
+        metavar="HOST:PORT", help="Serve its gRPC API here, past the coordinator.", rich_help_panel=_SERVING
+    ),
+]
+RestAddress = Annotated[
+    str, typer.Option(metavar="HOST:PORT", help="Serve its REST API here.", rich_help_panel=_SERVING)
+]
 
 
 def _parse_cache_size(text: str) -> int:
@@ -158,17 +173,39 @@ def serve(
             min=0, max=0xFFFF, metavar="PORT", help="The port for workers' links; 0 takes a free one."
         ),
     ] = 0,
-    allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no token.")
-    ] = False,
+    serving: ServingAddress = "",
+    rest: RestAddress = "",
+    front_ends: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Processes for those two; by default, one to every two workers.",
+            rich_help_panel=_SERVING,
+        ),
+    ] = 0,
+    model_config: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE",
+            help="Its model config, which is read again every second.",
+            rich_help_panel=_SERVING,
+        ),
+    ] = "",
+    batching: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE", help="Its batching parameters, for every model.", rich_help_panel=_SERVING
+        ),
+    ] = "",
+    allow_anonymous: AllowAnonymous = False,
     mutual_tls: MutualTls = False,
     *,
     files: TlsFiles,
 ) -> None:
     """Run a coordinator and its workers, until SIGTERM or Ctrl-C."""
-    link.split_address(listen)
-    if http:
-        link.split_address(http)
+    for address in (listen, *filter(None, (http, serving, rest))):
+        link.split_address(address)
     if ray:
         _check_ray(ray, workers)
     elif cpus is not None:
@@ -193,6 +230,46 @@ def serve(
         log_format=log_format,
         log_level=log_level,
         link_port=link_port,
+        allow_anonymous=allow_anonymous,
+        tls=files.tls,
+        mutual_tls=mutual_tls,
+        serving=ServingSettings(
+            grpc=serving,
+            rest=rest,
+            front_ends=front_ends,
+            config_file=model_config,
+            config_poll_seconds=1,
+            allows_early_labels=True,
+            batches=bool(batching),
+            batching_file=batching,
+        ),
+    )
+    os.execv(sys.executable, settings.command())
+
+
+@app.command("front-end")
+@with_group
+def front_end(
+    join: Annotated[str, typer.Option(metavar="HOST:PORT", help="The coordinator.")],
+    serving: ServingAddress = "",
+    rest: RestAddress = "",
+    log_format: LogFormat = _Format.TEXT,
+    log_level: LogLevel = _Level.WARNING,
+    allow_anonymous: AllowAnonymous = False,
+    mutual_tls: MutualTls = False,
+    *,
+    files: TlsFiles,
+) -> None:
+    """Serve a running mesh's models from this machine, straight from their replicas."""
+    if not (serving or rest):
+        raise invalid("a front end needs an address to listen on; give --serving, --rest or both")
+    for address in (join, *filter(None, (serving, rest))):
+        link.split_address(address)
+    settings = FrontEndSettings(
+        coordinator=join,
+        serving=ServingSettings(grpc=serving, rest=rest),
+        log_format=log_format,
+        log_level=log_level,
         allow_anonymous=allow_anonymous,
         tls=files.tls,
         mutual_tls=mutual_tls,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import grpc
+from google.protobuf import json_format
 
 from fnmesh.steps import Steps
 from fnmesh.transport.base import Transport
@@ -15,6 +16,7 @@ from fnmesh_protos import literals, model_files, tensors
 from fnmesh_protos.errors import Error, failed_precondition, invalid
 from fnmesh_protos.transport import rpc, shared_memory
 from fnmesh_protos.v1.mesh_pb2 import LoadEvent, LoadFrame, LoadRequest, ModelInfo, Value
+from fnmesh_protos.v1.serving_config_pb2 import BatchingParameters
 
 # Takes the bytes done and the bytes in all.
 Progress: TypeAlias = Callable[[int, int], object]
@@ -32,9 +34,9 @@ def locate(path_or_url: str | os.PathLike[str]) -> str:
     return text if model_files.is_url(text) else os.path.join(os.getcwd(), text)
 
 
-def load_request(path_or_url: str | os.PathLike[str], warmup: WarmUp) -> LoadRequest:
-    request = LoadRequest(source=locate(path_or_url))
-    if not model_files.is_url(request.source):
+def load_request(path_or_url: str | os.PathLike[str], warmup: WarmUp, watch: bool = False) -> LoadRequest:
+    request = LoadRequest(source=locate(path_or_url), watch=watch)
+    if not (watch or model_files.is_url(request.source)):
         path = Path(request.source)
         # A link such as `models/current` keeps its own name, which is the model's by default.
         request.source = str(path.resolve() if ".." in path.parts else path)
@@ -55,6 +57,13 @@ def load_request(path_or_url: str | os.PathLike[str], warmup: WarmUp) -> LoadReq
         }
         request.warm_up.add(signature=signature, inputs=values)
     return request
+
+
+def batching_parameters(given: Mapping[str, Any]) -> BatchingParameters:
+    try:
+        return json_format.ParseDict(dict(given), BatchingParameters())
+    except (json_format.ParseError, TypeError, ValueError) as error:
+        raise invalid(f"batching takes parameters such as {{'max_batch_size': 32}}: {error}") from None
 
 
 def load(transport: Transport, request: LoadRequest, progress: Progress | None) -> Steps[ModelInfo]:

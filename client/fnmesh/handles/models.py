@@ -15,6 +15,7 @@ from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
+from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1 import mesh_pb2 as pb
 
 
@@ -95,15 +96,21 @@ def _named(response: pb.CallResponse, results: list[Tensor]) -> dict[str, Tensor
 
 
 class UnknownSignatureError(Error, KeyError):
-    """A model has no signature of a name. It is also a KeyError, as a mapping's failure should be."""
+    """A model has no signature of a name that can be called.
+
+    It is also a KeyError, as a mapping's failure should be.
+    """
 
 
 class Signatures(dict[str, Any]):
-    def __init__(self, model: str, signatures: Mapping[str, Any]) -> None:
+    def __init__(self, model: str, signatures: Mapping[str, Any], refused: Mapping[str, Error]) -> None:
         super().__init__(signatures)
         self._model = model
+        self._refused = refused
 
     def __missing__(self, key: str) -> Any:
+        if (reason := self._refused.get(key)) is not None:
+            raise UnknownSignatureError(reason.code, reason.message, reason.function, reason.node)
         raise UnknownSignatureError(
             StatusCode.NOT_FOUND,
             f"the model {self._model!r} has no signature {key!r}; use one of {', '.join(map(repr, self))}",
@@ -120,11 +127,16 @@ class Model(Handle):
         self.info = info
         self.name: str = info.name
         self.version: int = info.version
+        self.replicas: int = info.replicas
+        # The signatures that cannot run here, each with the reason.
+        self.refused_signatures = {key: rpc.from_failure(own) for key, own in info.refused_signatures.items()}
         found = {
             key: self._signature_class(mesh, info.name, key, info.signatures[key])
             for key in sorted(info.signatures)
         }
-        self.signatures: Mapping[str, Signature] = MappingProxyType(Signatures(info.name, found))
+        self.signatures: Mapping[str, Signature] = MappingProxyType(
+            Signatures(info.name, found, self.refused_signatures)
+        )
 
     def __repr__(self) -> str:
         return f"<fnmesh.Model {self.name!r} version {self.version}: {', '.join(self.signatures)}>"

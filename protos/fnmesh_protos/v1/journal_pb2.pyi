@@ -1,10 +1,11 @@
 from fnmesh_protos.tf import graph_pb2 as _graph_pb2
 from fnmesh_protos.tf import saved_model_pb2 as _saved_model_pb2
 from fnmesh_protos.v1 import mesh_pb2 as _mesh_pb2
+from fnmesh_protos.v1 import serving_config_pb2 as _serving_config_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Mapping as _Mapping
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -48,7 +49,14 @@ class Outcome(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., response: _Optional[bytes] = ..., results_dropped: bool = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("namespace", "name", "scope", "version", "source", "library", "signatures")
+    __slots__ = ("namespace", "name", "scope", "version", "source", "library", "signatures", "replicas", "wanted_replicas", "batching", "other_signatures", "refusals")
+    class Replica(_message.Message):
+        __slots__ = ("scope", "worker")
+        SCOPE_FIELD_NUMBER: _ClassVar[int]
+        WORKER_FIELD_NUMBER: _ClassVar[int]
+        scope: str
+        worker: str
+        def __init__(self, scope: _Optional[str] = ..., worker: _Optional[str] = ...) -> None: ...
     class SignaturesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +64,20 @@ class Model(_message.Message):
         key: str
         value: _saved_model_pb2.SignatureDef
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_saved_model_pb2.SignatureDef, _Mapping]] = ...) -> None: ...
+    class OtherSignaturesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _saved_model_pb2.SignatureDef
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_saved_model_pb2.SignatureDef, _Mapping]] = ...) -> None: ...
+    class RefusalsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _mesh_pb2.Failure
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ...) -> None: ...
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SCOPE_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +85,11 @@ class Model(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     LIBRARY_FIELD_NUMBER: _ClassVar[int]
     SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    WANTED_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    BATCHING_FIELD_NUMBER: _ClassVar[int]
+    OTHER_SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     name: str
     scope: str
@@ -70,4 +97,23 @@ class Model(_message.Message):
     source: str
     library: _graph_pb2.FunctionDefLibrary
     signatures: _containers.MessageMap[str, _saved_model_pb2.SignatureDef]
-    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., scope: _Optional[str] = ..., version: _Optional[int] = ..., source: _Optional[str] = ..., library: _Optional[_Union[_graph_pb2.FunctionDefLibrary, _Mapping]] = ..., signatures: _Optional[_Mapping[str, _saved_model_pb2.SignatureDef]] = ...) -> None: ...
+    replicas: _containers.RepeatedCompositeFieldContainer[Model.Replica]
+    wanted_replicas: int
+    batching: _serving_config_pb2.BatchingParameters
+    other_signatures: _containers.MessageMap[str, _saved_model_pb2.SignatureDef]
+    refusals: _containers.MessageMap[str, _mesh_pb2.Failure]
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., scope: _Optional[str] = ..., version: _Optional[int] = ..., source: _Optional[str] = ..., library: _Optional[_Union[_graph_pb2.FunctionDefLibrary, _Mapping]] = ..., signatures: _Optional[_Mapping[str, _saved_model_pb2.SignatureDef]] = ..., replicas: _Optional[_Iterable[_Union[Model.Replica, _Mapping]]] = ..., wanted_replicas: _Optional[int] = ..., batching: _Optional[_Union[_serving_config_pb2.BatchingParameters, _Mapping]] = ..., other_signatures: _Optional[_Mapping[str, _saved_model_pb2.SignatureDef]] = ..., refusals: _Optional[_Mapping[str, _mesh_pb2.Failure]] = ...) -> None: ...
+
+class Watch(_message.Message):
+    __slots__ = ("namespace", "config", "replicas", "batching", "is_from_config")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    BATCHING_FIELD_NUMBER: _ClassVar[int]
+    IS_FROM_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    config: _serving_config_pb2.ModelConfig
+    replicas: int
+    batching: _serving_config_pb2.BatchingParameters
+    is_from_config: bool
+    def __init__(self, namespace: _Optional[str] = ..., config: _Optional[_Union[_serving_config_pb2.ModelConfig, _Mapping]] = ..., replicas: _Optional[int] = ..., batching: _Optional[_Union[_serving_config_pb2.BatchingParameters, _Mapping]] = ..., is_from_config: bool = ...) -> None: ...

@@ -278,7 +278,7 @@ class Run(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., only_prepare: bool = ...) -> None: ...
 
 class Done(_message.Message):
-    __slots__ = ("attempt", "writes", "awaits_commit")
+    __slots__ = ("attempt", "writes", "awaits_commit", "other_calls")
     class Write(_message.Message):
         __slots__ = ("resource", "dtype", "shape", "size", "edits")
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -295,10 +295,12 @@ class Done(_message.Message):
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
     AWAITS_COMMIT_FIELD_NUMBER: _ClassVar[int]
+    OTHER_CALLS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     writes: _containers.RepeatedCompositeFieldContainer[Done.Write]
     awaits_commit: bool
-    def __init__(self, attempt: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Done.Write, _Mapping]]] = ..., awaits_commit: bool = ...) -> None: ...
+    other_calls: int
+    def __init__(self, attempt: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Done.Write, _Mapping]]] = ..., awaits_commit: bool = ..., other_calls: _Optional[int] = ...) -> None: ...
 
 class Failed(_message.Message):
     __slots__ = ("attempt", "failure", "retry")

@@ -1,5 +1,6 @@
 from fnmesh_protos.tf import graph_pb2 as _graph_pb2
 from fnmesh_protos.tf import tensor_pb2 as _tensor_pb2
+from fnmesh_protos.v1 import serving_config_pb2 as _serving_config_pb2
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -569,7 +570,7 @@ class LoadFrame(_message.Message):
     def __init__(self, request: _Optional[_Union[LoadRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., shared_chunk: _Optional[bytes] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("namespace", "call_id", "name", "source", "files", "replace", "warm_up", "probe", "wants_heartbeats")
+    __slots__ = ("namespace", "call_id", "name", "source", "files", "replace", "warm_up", "probe", "wants_heartbeats", "replicas", "batching", "watch")
     class WarmUp(_message.Message):
         __slots__ = ("signature", "inputs")
         class InputsEntry(_message.Message):
@@ -600,6 +601,9 @@ class LoadRequest(_message.Message):
     WARM_UP_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     WANTS_HEARTBEATS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    BATCHING_FIELD_NUMBER: _ClassVar[int]
+    WATCH_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     call_id: str
     name: str
@@ -609,7 +613,10 @@ class LoadRequest(_message.Message):
     warm_up: _containers.RepeatedCompositeFieldContainer[LoadRequest.WarmUp]
     probe: bytes
     wants_heartbeats: bool
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: bool = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ..., probe: _Optional[bytes] = ..., wants_heartbeats: bool = ...) -> None: ...
+    replicas: int
+    batching: _serving_config_pb2.BatchingParameters
+    watch: bool
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., files: _Optional[_Mapping[str, int]] = ..., replace: bool = ..., warm_up: _Optional[_Iterable[_Union[LoadRequest.WarmUp, _Mapping]]] = ..., probe: _Optional[bytes] = ..., wants_heartbeats: bool = ..., replicas: _Optional[int] = ..., batching: _Optional[_Union[_serving_config_pb2.BatchingParameters, _Mapping]] = ..., watch: bool = ...) -> None: ...
 
 class LoadEvent(_message.Message):
     __slots__ = ("read", "progress", "loaded", "heartbeat")
@@ -662,7 +669,7 @@ class SignatureInfo(_message.Message):
     def __init__(self, inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "version", "source", "signatures", "size", "devices", "lost")
+    __slots__ = ("name", "version", "source", "signatures", "size", "devices", "lost", "replicas", "versions", "refused_signatures")
     class SignaturesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -670,6 +677,13 @@ class ModelInfo(_message.Message):
         key: str
         value: SignatureInfo
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[SignatureInfo, _Mapping]] = ...) -> None: ...
+    class RefusedSignaturesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Failure
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -677,6 +691,9 @@ class ModelInfo(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_SIGNATURES_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     source: str
@@ -684,7 +701,10 @@ class ModelInfo(_message.Message):
     size: int
     devices: _containers.RepeatedScalarFieldContainer[str]
     lost: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., source: _Optional[str] = ..., signatures: _Optional[_Mapping[str, SignatureInfo]] = ..., size: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., lost: bool = ...) -> None: ...
+    replicas: int
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    refused_signatures: _containers.MessageMap[str, Failure]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., source: _Optional[str] = ..., signatures: _Optional[_Mapping[str, SignatureInfo]] = ..., size: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., lost: bool = ..., replicas: _Optional[int] = ..., versions: _Optional[_Iterable[int]] = ..., refused_signatures: _Optional[_Mapping[str, Failure]] = ...) -> None: ...
 
 class ListModelsResponse(_message.Message):
     __slots__ = ("models",)

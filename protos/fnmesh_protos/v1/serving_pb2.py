@@ -22,13 +22,15 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from fnmesh_protos.tf import example_pb2 as fnmesh__protos_dot_tf_dot_example__pb2
 from fnmesh_protos.tf import saved_model_pb2 as fnmesh__protos_dot_tf_dot_saved__model__pb2
 from fnmesh_protos.tf import tensor_pb2 as fnmesh__protos_dot_tf_dot_tensor__pb2
+from fnmesh_protos.v1 import serving_config_pb2 as fnmesh__protos_dot_v1_dot_serving__config__pb2
 from google.protobuf import any_pb2 as google_dot_protobuf_dot_any__pb2
 from google.protobuf import wrappers_pb2 as google_dot_protobuf_dot_wrappers__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66nmesh_protos/v1/serving.proto\x12\x11\x66nmesh.v1.serving\x1a\"fnmesh_protos/tf/saved_model.proto\x1a\x1d\x66nmesh_protos/tf/tensor.proto\x1a\x19google/protobuf/any.proto\x1a\x1egoogle/protobuf/wrappers.proto\"\x8c\x01\n\tModelSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\x07version\x18\x02 \x01(\x0b\x32\x1b.google.protobuf.Int64ValueH\x00\x12\x17\n\rversion_label\x18\x04 \x01(\tH\x00\x12\x16\n\x0esignature_name\x18\x03 \x01(\tB\x10\n\x0eversion_choice\"\xdf\x01\n\x0ePredictRequest\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12=\n\x06inputs\x18\x02 \x03(\x0b\x32-.fnmesh.v1.serving.PredictRequest.InputsEntry\x12\x15\n\routput_filter\x18\x03 \x03(\t\x1a\x45\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.fnmesh.tf.TensorProto:\x02\x38\x01\"\xcd\x01\n\x0fPredictResponse\x12@\n\x07outputs\x18\x01 \x03(\x0b\x32/.fnmesh.v1.serving.PredictResponse.OutputsEntry\x12\x30\n\nmodel_spec\x18\x02 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x1a\x46\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.fnmesh.tf.TensorProto:\x02\x38\x01\"c\n\x17GetModelMetadataRequest\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12\x16\n\x0emetadata_field\x18\x02 \x03(\t\"\xe0\x01\n\x18GetModelMetadataResponse\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12K\n\x08metadata\x18\x02 \x03(\x0b\x32\x39.fnmesh.v1.serving.GetModelMetadataResponse.MetadataEntry\x1a\x45\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.google.protobuf.Any:\x02\x38\x01\"\xac\x01\n\x0fSignatureDefMap\x12K\n\rsignature_def\x18\x01 \x03(\x0b\x32\x34.fnmesh.v1.serving.SignatureDefMap.SignatureDefEntry\x1aL\n\x11SignatureDefEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x32\xd2\x01\n\x11PredictionService\x12P\n\x07Predict\x12!.fnmesh.v1.serving.PredictRequest\x1a\".fnmesh.v1.serving.PredictResponse\x12k\n\x10GetModelMetadata\x12*.fnmesh.v1.serving.GetModelMetadataRequest\x1a+.fnmesh.v1.serving.GetModelMetadataResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66nmesh_protos/v1/serving.proto\x12\x11\x66nmesh.v1.serving\x1a\x1e\x66nmesh_protos/tf/example.proto\x1a\"fnmesh_protos/tf/saved_model.proto\x1a\x1d\x66nmesh_protos/tf/tensor.proto\x1a%fnmesh_protos/v1/serving_config.proto\x1a\x19google/protobuf/any.proto\x1a\x1egoogle/protobuf/wrappers.proto\"\x8c\x01\n\tModelSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\x07version\x18\x02 \x01(\x0b\x32\x1b.google.protobuf.Int64ValueH\x00\x12\x17\n\rversion_label\x18\x04 \x01(\tH\x00\x12\x16\n\x0esignature_name\x18\x03 \x01(\tB\x10\n\x0eversion_choice\"\xdf\x01\n\x0ePredictRequest\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12=\n\x06inputs\x18\x02 \x03(\x0b\x32-.fnmesh.v1.serving.PredictRequest.InputsEntry\x12\x15\n\routput_filter\x18\x03 \x03(\t\x1a\x45\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.fnmesh.tf.TensorProto:\x02\x38\x01\"\xcd\x01\n\x0fPredictResponse\x12@\n\x07outputs\x18\x01 \x03(\x0b\x32/.fnmesh.v1.serving.PredictResponse.OutputsEntry\x12\x30\n\nmodel_spec\x18\x02 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x1a\x46\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.fnmesh.tf.TensorProto:\x02\x38\x01\"\xbd\x02\n\x05Input\x12<\n\x0c\x65xample_list\x18\x01 \x01(\x0b\x32$.fnmesh.v1.serving.Input.ExampleListH\x00\x12T\n\x19\x65xample_list_with_context\x18\x02 \x01(\x0b\x32/.fnmesh.v1.serving.Input.ExampleListWithContextH\x00\x1a\x33\n\x0b\x45xampleList\x12$\n\x08\x65xamples\x18\x01 \x03(\x0b\x32\x12.fnmesh.tf.Example\x1a\x63\n\x16\x45xampleListWithContext\x12$\n\x08\x65xamples\x18\x01 \x03(\x0b\x32\x12.fnmesh.tf.Example\x12#\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x12.fnmesh.tf.ExampleB\x06\n\x04kind\"r\n\x15\x43lassificationRequest\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12\'\n\x05input\x18\x02 \x01(\x0b\x32\x18.fnmesh.v1.serving.Input\"\xe2\x01\n\x14\x43lassificationResult\x12P\n\x0f\x63lassifications\x18\x01 \x03(\x0b\x32\x37.fnmesh.v1.serving.ClassificationResult.Classifications\x1a%\n\x05\x43lass\x12\r\n\x05label\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x02\x1aQ\n\x0f\x43lassifications\x12>\n\x07\x63lasses\x18\x01 \x03(\x0b\x32-.fnmesh.v1.serving.ClassificationResult.Class\"\x83\x01\n\x16\x43lassificationResponse\x12\x37\n\x06result\x18\x01 \x01(\x0b\x32\'.fnmesh.v1.serving.ClassificationResult\x12\x30\n\nmodel_spec\x18\x02 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\"n\n\x11RegressionRequest\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12\'\n\x05input\x18\x02 \x01(\x0b\x32\x18.fnmesh.v1.serving.Input\"t\n\x10RegressionResult\x12\x43\n\x0bregressions\x18\x01 \x03(\x0b\x32..fnmesh.v1.serving.RegressionResult.Regression\x1a\x1b\n\nRegression\x12\r\n\x05value\x18\x01 \x01(\x02\"{\n\x12RegressionResponse\x12\x33\n\x06result\x18\x01 \x01(\x0b\x32#.fnmesh.v1.serving.RegressionResult\x12\x30\n\nmodel_spec\x18\x02 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\"\xcd\x01\n\x15MultiInferenceRequest\x12<\n\x05tasks\x18\x01 \x03(\x0b\x32-.fnmesh.v1.serving.MultiInferenceRequest.Task\x12\'\n\x05input\x18\x02 \x01(\x0b\x32\x18.fnmesh.v1.serving.Input\x1aM\n\x04Task\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12\x13\n\x0bmethod_name\x18\x02 \x01(\t\"\xae\x02\n\x16MultiInferenceResponse\x12\x41\n\x07results\x18\x01 \x03(\x0b\x32\x30.fnmesh.v1.serving.MultiInferenceResponse.Result\x1a\xd0\x01\n\x06Result\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12H\n\x15\x63lassification_result\x18\x02 \x01(\x0b\x32\'.fnmesh.v1.serving.ClassificationResultH\x00\x12@\n\x11regression_result\x18\x03 \x01(\x0b\x32#.fnmesh.v1.serving.RegressionResultH\x00\x42\x08\n\x06result\"c\n\x17GetModelMetadataRequest\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12\x16\n\x0emetadata_field\x18\x02 \x03(\t\"\xe0\x01\n\x18GetModelMetadataResponse\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\x12K\n\x08metadata\x18\x02 \x03(\x0b\x32\x39.fnmesh.v1.serving.GetModelMetadataResponse.MetadataEntry\x1a\x45\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.google.protobuf.Any:\x02\x38\x01\"\xac\x01\n\x0fSignatureDefMap\x12K\n\rsignature_def\x18\x01 \x03(\x0b\x32\x34.fnmesh.v1.serving.SignatureDefMap.SignatureDefEntry\x1aL\n\x11SignatureDefEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\"8\n\x0bStatusProto\x12\x12\n\nerror_code\x18\x01 \x01(\x05\x12\x15\n\rerror_message\x18\x02 \x01(\t\"I\n\x15GetModelStatusRequest\x12\x30\n\nmodel_spec\x18\x01 \x01(\x0b\x32\x1c.fnmesh.v1.serving.ModelSpec\"\xe6\x01\n\x12ModelVersionStatus\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12:\n\x05state\x18\x02 \x01(\x0e\x32+.fnmesh.v1.serving.ModelVersionStatus.State\x12.\n\x06status\x18\x03 \x01(\x0b\x32\x1e.fnmesh.v1.serving.StatusProto\"S\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\t\n\x05START\x10\n\x12\x0b\n\x07LOADING\x10\x14\x12\r\n\tAVAILABLE\x10\x1e\x12\r\n\tUNLOADING\x10(\x12\x07\n\x03\x45ND\x10\x32\"]\n\x16GetModelStatusResponse\x12\x43\n\x14model_version_status\x18\x01 \x03(\x0b\x32%.fnmesh.v1.serving.ModelVersionStatus\"K\n\x13ReloadConfigRequest\x12\x34\n\x06\x63onfig\x18\x01 \x01(\x0b\x32$.fnmesh.v1.serving.ModelServerConfig\"F\n\x14ReloadConfigResponse\x12.\n\x06status\x18\x01 \x01(\x0b\x32\x1e.fnmesh.v1.serving.StatusProto\"\xc5\x04\n\rPredictionLog\x12\x41\n\x0c\x63lassify_log\x18\x02 \x01(\x0b\x32).fnmesh.v1.serving.PredictionLog.ClassifyH\x00\x12?\n\x0bregress_log\x18\x03 \x01(\x0b\x32(.fnmesh.v1.serving.PredictionLog.RegressH\x00\x12N\n\x13multi_inference_log\x18\x04 \x01(\x0b\x32/.fnmesh.v1.serving.PredictionLog.MultiInferenceH\x00\x12?\n\x0bpredict_log\x18\x06 \x01(\x0b\x32(.fnmesh.v1.serving.PredictionLog.PredictH\x00\x1a\x45\n\x08\x43lassify\x12\x39\n\x07request\x18\x01 \x01(\x0b\x32(.fnmesh.v1.serving.ClassificationRequest\x1a@\n\x07Regress\x12\x35\n\x07request\x18\x01 \x01(\x0b\x32$.fnmesh.v1.serving.RegressionRequest\x1aK\n\x0eMultiInference\x12\x39\n\x07request\x18\x01 \x01(\x0b\x32(.fnmesh.v1.serving.MultiInferenceRequest\x1a=\n\x07Predict\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32!.fnmesh.v1.serving.PredictRequestB\n\n\x08log_type2\xf2\x03\n\x11PredictionService\x12P\n\x07Predict\x12!.fnmesh.v1.serving.PredictRequest\x1a\".fnmesh.v1.serving.PredictResponse\x12_\n\x08\x43lassify\x12(.fnmesh.v1.serving.ClassificationRequest\x1a).fnmesh.v1.serving.ClassificationResponse\x12V\n\x07Regress\x12$.fnmesh.v1.serving.RegressionRequest\x1a%.fnmesh.v1.serving.RegressionResponse\x12\x65\n\x0eMultiInference\x12(.fnmesh.v1.serving.MultiInferenceRequest\x1a).fnmesh.v1.serving.MultiInferenceResponse\x12k\n\x10GetModelMetadata\x12*.fnmesh.v1.serving.GetModelMetadataRequest\x1a+.fnmesh.v1.serving.GetModelMetadataResponse2\xe3\x01\n\x0cModelService\x12\x65\n\x0eGetModelStatus\x12(.fnmesh.v1.serving.GetModelStatusRequest\x1a).fnmesh.v1.serving.GetModelStatusResponse\x12l\n\x19HandleReloadConfigRequest\x12&.fnmesh.v1.serving.ReloadConfigRequest\x1a\'.fnmesh.v1.serving.ReloadConfigResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,26 +45,84 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETMODELMETADATARESPONSE_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_SIGNATUREDEFMAP_SIGNATUREDEFENTRY']._loaded_options = None
   _globals['_SIGNATUREDEFMAP_SIGNATUREDEFENTRY']._serialized_options = b'8\001'
-  _globals['_MODELSPEC']._serialized_start=180
-  _globals['_MODELSPEC']._serialized_end=320
-  _globals['_PREDICTREQUEST']._serialized_start=323
-  _globals['_PREDICTREQUEST']._serialized_end=546
-  _globals['_PREDICTREQUEST_INPUTSENTRY']._serialized_start=477
-  _globals['_PREDICTREQUEST_INPUTSENTRY']._serialized_end=546
-  _globals['_PREDICTRESPONSE']._serialized_start=549
-  _globals['_PREDICTRESPONSE']._serialized_end=754
-  _globals['_PREDICTRESPONSE_OUTPUTSENTRY']._serialized_start=684
-  _globals['_PREDICTRESPONSE_OUTPUTSENTRY']._serialized_end=754
-  _globals['_GETMODELMETADATAREQUEST']._serialized_start=756
-  _globals['_GETMODELMETADATAREQUEST']._serialized_end=855
-  _globals['_GETMODELMETADATARESPONSE']._serialized_start=858
-  _globals['_GETMODELMETADATARESPONSE']._serialized_end=1082
-  _globals['_GETMODELMETADATARESPONSE_METADATAENTRY']._serialized_start=1013
-  _globals['_GETMODELMETADATARESPONSE_METADATAENTRY']._serialized_end=1082
-  _globals['_SIGNATUREDEFMAP']._serialized_start=1085
-  _globals['_SIGNATUREDEFMAP']._serialized_end=1257
-  _globals['_SIGNATUREDEFMAP_SIGNATUREDEFENTRY']._serialized_start=1181
-  _globals['_SIGNATUREDEFMAP_SIGNATUREDEFENTRY']._serialized_end=1257
-  _globals['_PREDICTIONSERVICE']._serialized_start=1260
-  _globals['_PREDICTIONSERVICE']._serialized_end=1470
+  _globals['_MODELSPEC']._serialized_start=251
+  _globals['_MODELSPEC']._serialized_end=391
+  _globals['_PREDICTREQUEST']._serialized_start=394
+  _globals['_PREDICTREQUEST']._serialized_end=617
+  _globals['_PREDICTREQUEST_INPUTSENTRY']._serialized_start=548
+  _globals['_PREDICTREQUEST_INPUTSENTRY']._serialized_end=617
+  _globals['_PREDICTRESPONSE']._serialized_start=620
+  _globals['_PREDICTRESPONSE']._serialized_end=825
+  _globals['_PREDICTRESPONSE_OUTPUTSENTRY']._serialized_start=755
+  _globals['_PREDICTRESPONSE_OUTPUTSENTRY']._serialized_end=825
+  _globals['_INPUT']._serialized_start=828
+  _globals['_INPUT']._serialized_end=1145
+  _globals['_INPUT_EXAMPLELIST']._serialized_start=985
+  _globals['_INPUT_EXAMPLELIST']._serialized_end=1036
+  _globals['_INPUT_EXAMPLELISTWITHCONTEXT']._serialized_start=1038
+  _globals['_INPUT_EXAMPLELISTWITHCONTEXT']._serialized_end=1137
+  _globals['_CLASSIFICATIONREQUEST']._serialized_start=1147
+  _globals['_CLASSIFICATIONREQUEST']._serialized_end=1261
+  _globals['_CLASSIFICATIONRESULT']._serialized_start=1264
+  _globals['_CLASSIFICATIONRESULT']._serialized_end=1490
+  _globals['_CLASSIFICATIONRESULT_CLASS']._serialized_start=1370
+  _globals['_CLASSIFICATIONRESULT_CLASS']._serialized_end=1407
+  _globals['_CLASSIFICATIONRESULT_CLASSIFICATIONS']._serialized_start=1409
+  _globals['_CLASSIFICATIONRESULT_CLASSIFICATIONS']._serialized_end=1490
+  _globals['_CLASSIFICATIONRESPONSE']._serialized_start=1493
+  _globals['_CLASSIFICATIONRESPONSE']._serialized_end=1624
+  _globals['_REGRESSIONREQUEST']._serialized_start=1626
+  _globals['_REGRESSIONREQUEST']._serialized_end=1736
+  _globals['_REGRESSIONRESULT']._serialized_start=1738
+  _globals['_REGRESSIONRESULT']._serialized_end=1854
+  _globals['_REGRESSIONRESULT_REGRESSION']._serialized_start=1827
+  _globals['_REGRESSIONRESULT_REGRESSION']._serialized_end=1854
+  _globals['_REGRESSIONRESPONSE']._serialized_start=1856
+  _globals['_REGRESSIONRESPONSE']._serialized_end=1979
+  _globals['_MULTIINFERENCEREQUEST']._serialized_start=1982
+  _globals['_MULTIINFERENCEREQUEST']._serialized_end=2187
+  _globals['_MULTIINFERENCEREQUEST_TASK']._serialized_start=2110
+  _globals['_MULTIINFERENCEREQUEST_TASK']._serialized_end=2187
+  _globals['_MULTIINFERENCERESPONSE']._serialized_start=2190
+  _globals['_MULTIINFERENCERESPONSE']._serialized_end=2492
+  _globals['_MULTIINFERENCERESPONSE_RESULT']._serialized_start=2284
+  _globals['_MULTIINFERENCERESPONSE_RESULT']._serialized_end=2492
+  _globals['_GETMODELMETADATAREQUEST']._serialized_start=2494
+  _globals['_GETMODELMETADATAREQUEST']._serialized_end=2593
+  _globals['_GETMODELMETADATARESPONSE']._serialized_start=2596
+  _globals['_GETMODELMETADATARESPONSE']._serialized_end=2820
+  _globals['_GETMODELMETADATARESPONSE_METADATAENTRY']._serialized_start=2751
+  _globals['_GETMODELMETADATARESPONSE_METADATAENTRY']._serialized_end=2820
+  _globals['_SIGNATUREDEFMAP']._serialized_start=2823
+  _globals['_SIGNATUREDEFMAP']._serialized_end=2995
+  _globals['_SIGNATUREDEFMAP_SIGNATUREDEFENTRY']._serialized_start=2919
+  _globals['_SIGNATUREDEFMAP_SIGNATUREDEFENTRY']._serialized_end=2995
+  _globals['_STATUSPROTO']._serialized_start=2997
+  _globals['_STATUSPROTO']._serialized_end=3053
+  _globals['_GETMODELSTATUSREQUEST']._serialized_start=3055
+  _globals['_GETMODELSTATUSREQUEST']._serialized_end=3128
+  _globals['_MODELVERSIONSTATUS']._serialized_start=3131
+  _globals['_MODELVERSIONSTATUS']._serialized_end=3361
+  _globals['_MODELVERSIONSTATUS_STATE']._serialized_start=3278
+  _globals['_MODELVERSIONSTATUS_STATE']._serialized_end=3361
+  _globals['_GETMODELSTATUSRESPONSE']._serialized_start=3363
+  _globals['_GETMODELSTATUSRESPONSE']._serialized_end=3456
+  _globals['_RELOADCONFIGREQUEST']._serialized_start=3458
+  _globals['_RELOADCONFIGREQUEST']._serialized_end=3533
+  _globals['_RELOADCONFIGRESPONSE']._serialized_start=3535
+  _globals['_RELOADCONFIGRESPONSE']._serialized_end=3605
+  _globals['_PREDICTIONLOG']._serialized_start=3608
+  _globals['_PREDICTIONLOG']._serialized_end=4189
+  _globals['_PREDICTIONLOG_CLASSIFY']._serialized_start=3902
+  _globals['_PREDICTIONLOG_CLASSIFY']._serialized_end=3971
+  _globals['_PREDICTIONLOG_REGRESS']._serialized_start=3973
+  _globals['_PREDICTIONLOG_REGRESS']._serialized_end=4037
+  _globals['_PREDICTIONLOG_MULTIINFERENCE']._serialized_start=4039
+  _globals['_PREDICTIONLOG_MULTIINFERENCE']._serialized_end=4114
+  _globals['_PREDICTIONLOG_PREDICT']._serialized_start=4116
+  _globals['_PREDICTIONLOG_PREDICT']._serialized_end=4177
+  _globals['_PREDICTIONSERVICE']._serialized_start=4192
+  _globals['_PREDICTIONSERVICE']._serialized_end=4690
+  _globals['_MODELSERVICE']._serialized_start=4693
+  _globals['_MODELSERVICE']._serialized_end=4920
 # @@protoc_insertion_point(module_scope)

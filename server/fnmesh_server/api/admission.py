@@ -9,12 +9,12 @@ from typing import Any
 
 import grpc
 
-from fnmesh_protos.errors import Error, exhausted, invalid
+from fnmesh_protos.errors import Error, exhausted, invalid, unavailable
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.transport import rpc
-from fnmesh_protos.v1.mesh_pb2 import CallRequest
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, CancelResponse
 from fnmesh_server import limits
 from fnmesh_server.api import values
+from fnmesh_server.api.model_calls import RoutedCalls
 from fnmesh_server.api.requests import key_of, to_operation
 from fnmesh_server.coordinator import Coordinator, OnAnswer, clock
 from fnmesh_server.state.catalog import Catalog
@@ -22,8 +22,6 @@ from fnmesh_server.state.outcomes import CallKey, Reply, result_bytes
 from fnmesh_server.transactions.operations import Operation, Request
 
 _FOR_EVER_SECONDS = 1e9
-# Listed values can take several times the bytes of raw ones.
-_MAX_UNARY_RESULT_BYTES = rpc.MAX_MESSAGE_BYTES // 8
 
 
 @dataclass(eq=False, slots=True)
@@ -38,16 +36,21 @@ class Ticket:
 
 class Admission:
     def __init__(
-        self, coordinator: Coordinator, catalog: Catalog, on_refusal: Callable[[CallRequest, Error], None]
+        self,
+        coordinator: Coordinator,
+        catalog: Catalog,
+        routed: RoutedCalls,
+        on_refusal: Callable[[CallRequest, Error], None],
     ) -> None:
         """`on_refusal` is told of every request that is refused before it has become a call."""
         self.closing = asyncio.Event()  # set when the server takes no more calls
         self.calls = 0  # in progress
         self.admitted = 0  # ever
-        self.on_refusal = on_refusal
+        self._on_refusal = on_refusal
         self._bytes = 0
         self._coordinator = coordinator
         self._catalog = catalog
+        self._routed = routed
 
     def admit(self, request: CallRequest) -> Ticket:
         """Returns a ticket, which must be closed, or raises the reason for a refusal."""
@@ -58,7 +61,7 @@ class Admission:
             deadline = clock() + seconds if 0 < seconds < _FOR_EVER_SECONDS else None
             return self.open(Ticket(key_of(request), values.declared_bytes(request.args), deadline))
         except Error as error:
-            self.on_refusal(request, error)
+            self._on_refusal(request, error)
             raise
 
     def open(self, ticket: Ticket) -> Ticket:
@@ -83,15 +86,36 @@ class Admission:
         try:
             operation = to_operation(request, ticket.key.namespace, self._catalog, chunked)
         except Error as error:
-            self.on_refusal(request, error)
+            self._on_refusal(request, error)
             raise
-        self._coordinator.submit(Request(operation, ticket.key, ticket.deadline), on_answer)
+        if self._routed.takes(operation):
+            self._routed.start(Request(operation, ticket.key, ticket.deadline), request, chunked, on_answer)
+        else:
+            self._coordinator.submit(Request(operation, ticket.key, ticket.deadline), on_answer)
+
+    async def cancel(self, key: CallKey) -> CancelResponse:
+        response = CancelResponse.FromString((await self._coordinator.cancel(key)).response)
+        if response.cancelled:
+            self._routed.cancel(key)
+        return response
 
     def close(self, ticket: Ticket) -> None:
         self.calls -= 1
         self._bytes -= ticket.size
         if ticket.on_answer is not None:
             self._coordinator.abandon(ticket.on_answer)
+            self._routed.abandon(ticket.on_answer)
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Admits a request of TensorFlow Serving's API, which has so many bytes."""
+        if self.closing.is_set():
+            raise unavailable("the coordinator is shutting down")
+        ticket = self.open(Ticket(CallKey(), size))
+        try:
+            yield
+        finally:
+            self.close(ticket)
 
     async def call(self, request: CallRequest) -> Reply:
         """Runs a call whose results go in one message."""
@@ -106,7 +130,11 @@ class Admission:
             self.close(ticket)
         if isinstance(answer, Error):
             raise answer
-        return fit_one_message(answer)
+        if result_bytes(answer.results) > limits.MAX_UNARY_RESULT_BYTES:
+            raise exhausted(
+                "the call took effect, but its results are too large for one message; use CallStream"
+            )
+        return answer
 
     @contextlib.contextmanager
     def planning(self, request: CallRequest) -> Iterator[Operation]:
@@ -131,9 +159,3 @@ class Admission:
             f"the arguments take {ticket.size:,} bytes and those of other calls {self._bytes:,}, "
             f"but the limit is {limits.MAX_CALL_BYTES:,} in all; send less at once"
         )
-
-
-def fit_one_message(reply: Reply) -> Reply:
-    if result_bytes(reply.results) > _MAX_UNARY_RESULT_BYTES:
-        raise exhausted("the call took effect, but its results are too large for one message; use CallStream")
-    return reply

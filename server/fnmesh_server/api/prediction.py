@@ -1,132 +1,166 @@
-"""TensorFlow Serving's Predict and GetModelMetadata, so that its clients work unchanged."""
+"""TensorFlow Serving's gRPC services, so that its clients work unchanged. Front ends serve them too."""
 
-from collections.abc import Callable, Mapping
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
 import grpc
-import numpy as np
 
 from fnmesh_protos import fields, tensors
-from fnmesh_protos.errors import Error, invalid, not_found
+from fnmesh_protos.errors import Error, exhausted, invalid
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1 import serving_pb2 as pb
+from fnmesh_protos.v1.serving_config_pb2 import ModelConfig
+from fnmesh_server import limits
 from fnmesh_server.api import values
-from fnmesh_server.api.admission import Admission, Ticket, fit_one_message
-from fnmesh_server.api.handlers import parse, takes_bytes
+from fnmesh_server.api.handlers import parse, service_handler, takes_bytes
 from fnmesh_server.api.requests import namespace_of
-from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.state.catalog import Catalog
-from fnmesh_server.state.model import Model
-from fnmesh_server.state.outcomes import CallKey, result_bytes
-from fnmesh_server.tasks import on_thread
-from fnmesh_server.transactions.invocations import call_signature
-from fnmesh_server.transactions.operations import Request
+from fnmesh_server.serving import methods
+from fnmesh_server.serving.inference import Inference, ModelRequest
+from fnmesh_server.serving.routes import Version
+from fnmesh_server.state.outcomes import result_bytes
+from fnmesh_server.tasks import on_thread_if_large
 
-DESCRIPTOR = pb.DESCRIPTOR.services_by_name["PredictionService"]
-
-_ORIGINAL_PACKAGE = "tensorflow.serving"
-_NAMESPACE_HEADER = "fnmesh-namespace"
+SERVICES = tuple(pb.DESCRIPTOR.services_by_name.values())
+NAMESPACE_HEADER = "fnmesh-namespace"
+ORIGINAL_PACKAGE = "tensorflow.serving"
 _SIGNATURES = "signature_def"
-# Packing this much takes about as long as the trip to a thread and back.
-_LARGE_BYTES = 1 << 20
 
-T = TypeVar("T")
+# Holds a place for a request of so many bytes, or refuses it.
+Admit: TypeAlias = Callable[[int], AbstractContextManager[None]]
+Reload: TypeAlias = Callable[[str, Sequence[ModelConfig]], Awaitable[None]]
 
 
-class PredictionService:
-    def __init__(self, coordinator: Coordinator, catalog: Catalog, admission: Admission) -> None:
-        self._coordinator = coordinator
-        self._catalog = catalog
-        self._admission = admission
+class ServingApi:
+    def __init__(self, inference: Inference, admit: Admit, reload: Reload) -> None:
+        self._inference = inference
+        self._admit = admit
+        self._reload = reload
+
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        own = [service_handler(descriptor, self) for descriptor in SERVICES]
+        return [_UnderOriginalName(own), *own]
 
     @takes_bytes
     async def Predict(self, raw: bytes, context: Any) -> bytes:
-        request, inputs = await _off_the_loop_if_large(len(raw), _unpack, raw)
-        await self._admission.check_open(context)
-        # Nothing is awaited until the call is queued, so the version in the answer is the one that ran.
-        model = self._find(request.model_spec, context)
-        signature = model.signature(request.model_spec.signature_name)
-        if unknown := [name for name in request.output_filter if name not in signature.outputs]:
-            raise invalid(
-                f"the signature {signature.key!r} of {model.name!r} has no output {unknown[0]!r}; "
-                f"choose among {', '.join(map(repr, signature.outputs))}"
-            )
-        key = CallKey(model.record.namespace)
-        try:
-            # TensorFlow Serving checks no shapes, and its clients send batches to inputs of a fixed size.
-            call = call_signature(model, signature.key, list(inputs), list(inputs.values()), any_shape=True)
-            ticket = self._admission.open(Ticket(key, result_bytes(inputs.values())))
-        except Error as error:
-            called = mesh_pb2.SignatureCall(model=model.name, signature=signature.key)
-            self._admission.on_refusal(mesh_pb2.CallRequest(namespace=key.namespace, signature=called), error)
-            raise
-        try:
-            reply = fit_one_message(await self._coordinator.run(Request(call, key)))
-        finally:
-            self._admission.close(ticket)
-        wanted = request.output_filter or signature.outputs
-        results = (result for result in reply.results if isinstance(result, np.ndarray))
-        outputs = {name: result for name, result in zip(signature.outputs, results) if name in wanted}
-        size = sum(result.nbytes for result in outputs.values())
-        return await _off_the_loop_if_large(size, _pack, _spec(model, signature.key), outputs)
+        with self._admit(len(raw)):
+            request, inputs = await on_thread_if_large(len(raw), _unpack, raw)
+            spec = request.model_spec
+            routed = _routed(spec, "Predict", context)
+
+            async def work(version: Version) -> bytes:
+                call = methods.predict(version, spec.signature_name, inputs, request.output_filter)
+                outputs = await self._inference.run(call, routed.deadline)
+                if (size := result_bytes(outputs.values())) > limits.MAX_UNARY_RESULT_BYTES:
+                    raise exhausted(
+                        "the call ran, but its outputs are too large for one message; send fewer rows"
+                    )
+                return await on_thread_if_large(size, _pack, version.spec(call.signature), outputs)
+
+            return await self._inference.answer(routed, work)
+
+    async def Classify(self, request: pb.ClassificationRequest, context: Any) -> pb.ClassificationResponse:
+        task = pb.MultiInferenceRequest.Task(model_spec=request.model_spec, method_name=methods.CLASSIFY)
+        (result,) = await self._infer([task], request.input, "Classify", context)
+        return pb.ClassificationResponse(result=result.classification_result, model_spec=result.model_spec)
+
+    async def Regress(self, request: pb.RegressionRequest, context: Any) -> pb.RegressionResponse:
+        task = pb.MultiInferenceRequest.Task(model_spec=request.model_spec, method_name=methods.REGRESS)
+        (result,) = await self._infer([task], request.input, "Regress", context)
+        return pb.RegressionResponse(result=result.regression_result, model_spec=result.model_spec)
+
+    async def MultiInference(
+        self, request: pb.MultiInferenceRequest, context: Any
+    ) -> pb.MultiInferenceResponse:
+        methods.check_tasks(request.tasks)
+        results = await self._infer(request.tasks, request.input, "MultiInference", context)
+        return pb.MultiInferenceResponse(results=results)
 
     async def GetModelMetadata(
         self, request: pb.GetModelMetadataRequest, context: Any
     ) -> pb.GetModelMetadataResponse:
-        model = self._find(request.model_spec, context)
-        if set(request.metadata_field) != {_SIGNATURES}:
-            raise invalid(f"a model has one kind of metadata; set metadata_field to {_SIGNATURES!r}")
-        response = pb.GetModelMetadataResponse(model_spec=_spec(model))
+        if not request.metadata_field:
+            raise invalid(
+                f"GetModelMetadataRequest must specify at least one metadata_field; give {_SIGNATURES}"
+            )
+        if others := set(request.metadata_field) - {_SIGNATURES}:
+            raise invalid(f"Metadata field {min(others)} is not supported; give {_SIGNATURES}")
+        version = self._inference.routes.find(_namespace(context), request.model_spec)
+        response = pb.GetModelMetadataResponse(model_spec=version.spec())
         packed = response.metadata[_SIGNATURES]
-        packed.type_url = f"type.googleapis.com/{_ORIGINAL_PACKAGE}.SignatureDefMap"
-        packed.value = pb.SignatureDefMap(signature_def=model.record.signatures).SerializeToString()
+        packed.type_url = f"type.googleapis.com/{ORIGINAL_PACKAGE}.SignatureDefMap"
+        packed.value = version.definitions().SerializeToString()
         return response
 
-    def _find(self, spec: pb.ModelSpec, context: Any) -> Model:
-        if not spec.name:
-            raise invalid("the request names no model; set model_spec.name")
-        namespace = dict(context.invocation_metadata() or ()).get(_NAMESPACE_HEADER, "")
-        model = self._catalog.model(namespace_of(namespace), spec.name)
-        if spec.version_label:
-            raise invalid(f"no model has the version label {spec.version_label!r}; leave it out")
-        if spec.HasField("version") and spec.version.value != model.record.version:
-            raise not_found(
-                f"version {model.record.version} of {model.name!r} is loaded, not {spec.version.value}; "
-                "leave the version out"
+    async def GetModelStatus(
+        self, request: pb.GetModelStatusRequest, context: Any
+    ) -> pb.GetModelStatusResponse:
+        return self._inference.routes.status(_namespace(context), request.model_spec)
+
+    async def HandleReloadConfigRequest(
+        self, request: pb.ReloadConfigRequest, context: Any
+    ) -> pb.ReloadConfigResponse:
+        if not request.config.HasField("model_config_list"):
+            raise invalid(
+                "ServerModelConfig type not supported by HandleReloadConfigRequest; give a model_config_list"
             )
-        return model
+        await self._reload(_namespace(context), request.config.model_config_list.config)
+        return pb.ReloadConfigResponse(status={})
+
+    async def _infer(
+        self, tasks: Sequence[pb.MultiInferenceRequest.Task], given: pb.Input, api: str, context: Any
+    ) -> list[pb.MultiInferenceResponse.Result]:
+        routed = _routed(tasks[0].model_spec, api, context)
+        with self._admit(given.ByteSize()):
+            return await self._inference.answer(
+                routed, lambda version: self._inference.on_examples(version, tasks, given, routed.deadline)
+            )
 
 
-class UnderOriginalName(grpc.GenericRpcHandler):
+class _UnderOriginalName(grpc.GenericRpcHandler):
     """Answers on TensorFlow Serving's paths. Its package name is not taken, so both can share a process."""
 
-    def __init__(self, handler: grpc.GenericRpcHandler) -> None:
-        self._handler = handler
+    def __init__(self, handlers: Sequence[grpc.GenericRpcHandler]) -> None:
+        self._methods: dict[str, Any] = {}
+        for service, handler in zip(SERVICES, handlers):
+            for method in service.methods:
+                own: Any = SimpleNamespace(method=f"/{service.full_name}/{method.name}")
+                self._methods[f"/{ORIGINAL_PACKAGE}.{service.name}/{method.name}"] = handler.service(own)
 
     def service(self, handler_call_details: Any) -> Any:
-        service, _, method = handler_call_details.method.rpartition("/")
-        if service != f"/{_ORIGINAL_PACKAGE}.{DESCRIPTOR.name}":
-            return None
-        renamed: Any = SimpleNamespace(method=f"/{DESCRIPTOR.full_name}/{method}")
-        return self._handler.service(renamed)
+        return self._methods.get(handler_call_details.method)
 
 
-def _spec(model: Model, signature: str = "") -> pb.ModelSpec:
-    spec = pb.ModelSpec(name=model.name, signature_name=signature)
-    spec.version.value = model.record.version
-    return spec
+def service_names() -> list[str]:
+    """Returns every name under which a health check may ask for these services."""
+    return [name for own in SERVICES for name in (own.name, own.full_name, f"{ORIGINAL_PACKAGE}.{own.name}")]
 
 
-async def _off_the_loop_if_large(size: int, work: Callable[..., T], *args: object) -> T:
-    return await on_thread(work, *args) if size > _LARGE_BYTES else work(*args)
+def _namespace(context: Any) -> str:
+    return namespace_of(dict(context.invocation_metadata() or ()).get(NAMESPACE_HEADER, ""))
+
+
+def _routed(spec: pb.ModelSpec, api: str, context: Any) -> ModelRequest:
+    left = context.time_remaining()
+    return ModelRequest(
+        _namespace(context), spec, api, "GRPC", math.inf if left is None else time.perf_counter() + left
+    )
 
 
 def _unpack(raw: bytes) -> tuple[pb.PredictRequest, dict[str, Tensor]]:
-    request = parse(pb.PredictRequest, raw)
-    values.check_repeats(request.inputs.values())
-    return request, {name: tensors.from_proto(tensor) for name, tensor in request.inputs.items()}
+    request, inputs = parse(pb.PredictRequest, raw), {}
+    name = ""
+    try:
+        values.check_repeats(request.inputs.values())
+        for name, tensor in request.inputs.items():
+            inputs[name] = tensors.from_proto(tensor)
+    except Error as error:
+        error.message = f"tensor parsing error: {name or 'an input'}: {error.message}"
+        raise
+    return request, inputs
 
 
 def _pack(spec: pb.ModelSpec, outputs: Mapping[str, Tensor]) -> bytes:

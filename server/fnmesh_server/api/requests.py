@@ -12,10 +12,15 @@ from fnmesh_server.api import values
 from fnmesh_server.planning import sources
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.outcomes import CallKey
-from fnmesh_server.state.resources import Reference, ResourceKey, ResourceKind, Scope, tensor_key
+from fnmesh_server.state.resources import (
+    DEFAULT_NAMESPACE,
+    Reference,
+    ResourceKey,
+    ResourceKind,
+    Scope,
+    tensor_key,
+)
 from fnmesh_server.transactions import invocations, operations
-
-DEFAULT_NAMESPACE = "default"
 
 
 def namespace_of(given: str) -> str:

@@ -13,6 +13,7 @@ from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server.api import values
 from fnmesh_server.api.admission import Admission
 from fnmesh_server.api.handlers import parse
+from fnmesh_server.api.models import Models
 from fnmesh_server.api.requests import key_of, namespace_of
 from fnmesh_server.api.session import Session
 from fnmesh_server.api.stream import CallStream
@@ -28,7 +29,7 @@ from fnmesh_server.workflows import explaining, proposals, snapshots
 from fnmesh_server.workflows.checkpoints import Checkpoints
 from fnmesh_server.workflows.draining import Drainer
 from fnmesh_server.workflows.functions import FunctionRegistry
-from fnmesh_server.workflows.models import ModelRegistry, WarmUp, describe_model
+from fnmesh_server.workflows.models.warming import WarmUp
 from fnmesh_storage.files import Access
 
 M = TypeVar("M", bound=Message)
@@ -45,13 +46,13 @@ class MeshService:
     access: Access  # the files that the coordinator may read and write
     local_socket: pb.Shortcut
     link: pb.JoinResponse | None  # None for a private mesh
+    models: Models
 
     def __post_init__(self) -> None:
         self._capacity = Capacity(self.catalog, self.membership)
         self._functions = FunctionRegistry(self.coordinator, self.catalog, self.membership)
-        self._models = ModelRegistry(self.coordinator, self.catalog, self.membership)
         self._checkpoints = Checkpoints(self.coordinator, self.catalog, self._capacity, self.access)
-        self._drainer = Drainer(self.coordinator, self.catalog, self.membership)
+        self._drainer = Drainer(self.coordinator, self.catalog, self.membership, self.models.repairer)
 
     async def Call(self, request: pb.CallRequest, context: Any) -> pb.CallResponse:
         await self.admission.check_open(context)
@@ -75,7 +76,7 @@ class MeshService:
     async def Cancel(self, request: pb.CancelRequest, context: Any) -> pb.CancelResponse:
         if not request.call_id:
             raise invalid("give the id of the call to cancel")
-        return pb.CancelResponse.FromString((await self.coordinator.cancel(key_of(request))).response)
+        return await self.admission.cancel(key_of(request))
 
     async def Explain(self, request: pb.CallRequest, context: Any) -> pb.Plan:
         with self.admission.planning(request) as operation:
@@ -162,17 +163,21 @@ class MeshService:
         await self.admission.check_open(context)
         with contextlib.closing(LoadStream(context)) as stream:
             request = await stream.request()
+            if request.watch and request.files:
+                raise invalid("the coordinator reads a watched folder itself; offer no files")
             folder = stream.folder(request) if request.files else self.access.folder(request.source)
             warm_ups = list(map(_warm_up, request.warm_up))
-            loaded = await self._job(pb.ModelInfo, self._models.load, request, folder, warm_ups, stream.send)
+            loaded = await self._job(
+                pb.ModelInfo, self.models.registry.load, request, folder, warm_ups, stream.send
+            )
             await stream.send(pb.LoadEvent(loaded=loaded))
 
     async def Unload(self, request: pb.UnloadRequest, context: Any) -> pb.UnloadResponse:
-        return await self._job(pb.UnloadResponse, self._models.unload, request)
+        return await self._job(pb.UnloadResponse, self.models.registry.unload, request)
 
     async def ListModels(self, request: pb.ListRequest, context: Any) -> pb.ListModelsResponse:
         models = _select(self._namespace(request).models, request.name)
-        return pb.ListModelsResponse(models=(describe_model(self.catalog, model) for model in models))
+        return pb.ListModelsResponse(models=(self.models.replicas.describe(own[max(own)]) for own in models))
 
     async def Save(self, request: pb.CheckpointRequest, context: Any) -> pb.CheckpointResponse:
         await self.admission.check_open(context)

@@ -13,11 +13,10 @@ from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, Notice, ServerFr
 from fnmesh_server import limits
 from fnmesh_server.api.admission import Admission, Ticket
 from fnmesh_server.api.leases import Leases
-from fnmesh_server.api.requests import DEFAULT_NAMESPACE
 from fnmesh_server.coordinator import Coordinator, clock
 from fnmesh_server.failures import as_error
 from fnmesh_server.state.outcomes import CallKey, Reply
-from fnmesh_server.state.resources import Reference, Scope, tensor_key
+from fnmesh_server.state.resources import DEFAULT_NAMESPACE, Reference, Scope, tensor_key
 
 
 class SharedMemoryError(Error):

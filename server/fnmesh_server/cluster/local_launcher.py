@@ -11,19 +11,26 @@ from pathlib import Path
 
 from fnmesh_graph import devices
 from fnmesh_protos.errors import failed_precondition
+from fnmesh_protos.machine import THREADS_VARIABLE
 from fnmesh_protos.settings import SECRET_VARIABLE, ServerSettings, WorkerSettings
 from fnmesh_protos.transport import link
 
 
 class LocalProcess:
     def __init__(
-        self, settings: WorkerSettings, secret: bytes, *, output: int | None = None, files: Sequence[int] = ()
+        self,
+        settings: WorkerSettings,
+        secret: bytes,
+        *,
+        output: int | None = None,
+        files: Sequence[int] = (),
+        threads: int = 0,
     ) -> None:
         """It writes to the descriptor `output`, or else to this process's log, and inherits `files`."""
         # In a session of its own, so that Ctrl-C reaches the coordinator alone and running calls can finish.
         self._process = subprocess.Popen(
             settings.command(),
-            env={**os.environ, SECRET_VARIABLE: secret.hex()},
+            env={**os.environ, SECRET_VARIABLE: secret.hex(), THREADS_VARIABLE: str(threads or "")},
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr if output is None else output,
             stderr=output,
@@ -70,7 +77,10 @@ async def launchers(
         )
         for task in range(settings.workers)
     )
-    return {worker.name: functools.partial(LocalProcess, worker, secret) for worker in workers}
+    return {
+        worker.name: functools.partial(LocalProcess, worker, secret, threads=settings.threads)
+        for worker in workers
+    }
 
 
 def _visible_gpus() -> list[str]:

@@ -16,14 +16,14 @@ from fnmesh_protos.values import Portable
 from fnmesh_server import limits
 from fnmesh_server.state import changes
 from fnmesh_server.state.changes import Change
-from fnmesh_server.state.model import Model
+from fnmesh_server.state.model import Model, Replica
 from fnmesh_server.state.outcomes import RESULTS_DROPPED, CallKey, Reply, result_bytes
 from fnmesh_server.state.resources import Reference, Resource, ResourceKey, ResourceKind, Scope
 from fnmesh_storage import journal
 from fnmesh_storage.journal import Append, Delete, Journal, Put
 
 _HEADER = struct.Struct("<II")
-# Format 1 has no fields for these facts. It marks a private scope, and a shard's number, inside the names.
+# The format has no fields for these facts. It marks a private scope, and a shard's number, inside the names.
 _PRIVATE_MARK, _SHARD_MARK = "\1", "\2"
 
 
@@ -51,12 +51,18 @@ def encode(change: Change) -> Iterator[journal.Change]:
             yield Put(_key("function", namespace, name), _pack(record.SerializeToString()))
         case changes.SetFunction(namespace, name):
             yield Delete(_key("function", namespace, name))
-        case changes.SetModel(namespace, name, Model() as model):
+        case changes.SetModel(model):
             # Protobuf merges messages that follow each other, which spares a copy of the library.
-            scope = journal_pb2.Model(scope=_scope_text(model.scope)).SerializeToString()
-            yield Put(_key("model", namespace, name), _pack(model.record.SerializeToString() + scope))
-        case changes.SetModel(namespace, name):
-            yield Delete(_key("model", namespace, name))
+            places = journal_pb2.Model()
+            for scope, worker in model.replicas:
+                places.replicas.add(scope=_scope_text(scope), worker=worker)
+            yield Put(_model_key(model), _pack(model.record.SerializeToString() + places.SerializeToString()))
+        case changes.DropModel(model):
+            yield Delete(_model_key(model))
+        case changes.SetWatch(namespace, name, journal_pb2.Watch() as watch):
+            yield Put(_key("watch", namespace, name), _pack(watch.SerializeToString()))
+        case changes.SetWatch(namespace, name):
+            yield Delete(_key("watch", namespace, name))
         case changes.KeepOutcome(key, Reply() as reply):
             yield Put(_key("outcome", *key), _outcome_record(key, reply))
         case changes.DropOutcome(key):
@@ -74,8 +80,10 @@ def read_changes(stored: Journal) -> Iterator[Change]:
         entry = Entry(function.definition, function.registrations, function.gradient, function.debug_info)
         yield changes.SetFunction(function.namespace, function.definition.signature.name, entry)
     for encoded, _ in read("model"):
-        model = journal_pb2.Model.FromString(encoded)
-        yield changes.SetModel(model.namespace, model.name, Model(model, _scope_of(model.scope)))
+        yield changes.SetModel(_model(journal_pb2.Model.FromString(encoded)))
+    for encoded, _ in read("watch"):
+        watch = journal_pb2.Watch.FromString(encoded)
+        yield changes.SetWatch(watch.namespace, watch.config.name, watch)
     variables = [journal_pb2.Variable.FromString(encoded) for encoded, _ in read("variable")]
     yield from map(changes.SetResource, _resources(variables))
     for encoded, values in read("outcome"):
@@ -83,6 +91,14 @@ def read_changes(stored: Journal) -> Iterator[Change]:
         reply = Reply(outcome.response, [value for value in values if isinstance(value, np.ndarray)])
         key = CallKey(outcome.namespace, outcome.call_id)
         yield changes.KeepOutcome(key, RESULTS_DROPPED if outcome.results_dropped else reply, wrote=True)
+
+
+def upgrade(stored: Journal, models: Sequence[Model]) -> Iterator[journal.Change]:
+    """Yields the writes that move the models of format 1, whose keys lack a version, to today's keys."""
+    keys = set(stored.keys("model/"))
+    for model in models:
+        if (old := _key("model", model.namespace, model.name)) in keys:
+            yield from (Delete(old), *encode(changes.SetModel(model)))
 
 
 def unpack(record: Tensor) -> tuple[bytes, list[Portable]]:
@@ -100,8 +116,20 @@ def _pack(message: bytes, values: Sequence[Portable] = ()) -> list[bytes | memor
     return [head, bytes(-len(head) % ALIGNMENT), *packed.buffers]
 
 
-def _key(kind: str, namespace: str, name: str) -> str:
-    return f"{kind}/{json.dumps([namespace, name])}"
+def _key(kind: str, *names: str | int) -> str:
+    return f"{kind}/{json.dumps(names)}"
+
+
+def _model_key(model: Model) -> str:
+    return _key("model", model.namespace, model.name, model.version)
+
+
+def _model(record: journal_pb2.Model) -> Model:
+    replicas = [Replica(_scope_of(replica.scope), replica.worker) for replica in record.replicas]
+    replicas = replicas or [Replica(_scope_of(record.scope))]
+    record.ClearField("replicas")
+    record.ClearField("scope")
+    return Model(record, replicas)
 
 
 def _scope_text(scope: Scope) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,39 +9,27 @@ from typing import NamedTuple
 from grpc import StatusCode
 
 from fnmesh_protos.errors import Error
+from fnmesh_protos.model_files import DEFAULT_SIGNATURE
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.v1.front_end_pb2 import Report
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_server.coordinator import clock
-from fnmesh_server.state.model import DEFAULT_SIGNATURE
+from fnmesh_server.monitoring.histograms import Histogram
+from fnmesh_server.monitoring.model_stats import StatsByModel
+from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.outcomes import Reply
-from fnmesh_server.state.resources import (
-    Reference,
-    ResourceKind,
-)
+from fnmesh_server.state.resources import Reference, ResourceKind
 from fnmesh_server.transactions.actions import Send
 from fnmesh_server.transactions.calls import Call
-from fnmesh_server.transactions.operations import (
-    CallFunction,
-    CallSignature,
-)
+from fnmesh_server.transactions.operations import CallFunction, CallSignature
 
 log = logging.getLogger(__name__)
 
 KINDS = ("function", "signature", "variable", "internal")
-BOUNDS = (*(step / 10**power for power in range(4, -2, -1) for step in (1, 2.5, 5)), 100.0, 300.0)
 _RECENT = 25
 _MAX_NAME, _MAX_MESSAGE = 256, 1000
 # The failures that an operator must look into. The others are the caller's business.
 _SERIOUS = ("INTERNAL", "UNKNOWN", "UNAVAILABLE", "DATA_LOSS", "RESOURCE_EXHAUSTED")
-
-
-class Histogram:
-    def __init__(self) -> None:
-        self.counts = [0] * (len(BOUNDS) + 1)
-        self.total = 0.0
-
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(BOUNDS, seconds)] += 1
-        self.total += seconds
 
 
 class RecentCall(NamedTuple):
@@ -60,8 +47,22 @@ class RecentCall(NamedTuple):
     worker: str = ""
 
 
+class NoStats:
+    """Counts nothing."""
+
+    def on_request(self, request: Report.Request) -> None:
+        pass
+
+    def on_batch(self, batch: Report.Batch) -> None:
+        pass
+
+    def on_refusal(self, request: CallRequest, error: Error) -> None:
+        pass
+
+
 class CallStats:
-    def __init__(self) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        self.models = StatsByModel(catalog)
         # Every series starts at zero, or a rate would miss its first event.
         self.calls = {kind: Counter({code.name: 0 for code in StatusCode}) for kind in KINDS}
         self.latency = {kind: Histogram() for kind in KINDS}
@@ -76,9 +77,6 @@ class CallStats:
 
     def on_end(self, call: Call, answer: Reply | Error) -> None:
         now = clock()
-        kind, name = _identify(call)
-        seconds = now - call.arrived_at
-        self.latency[kind].add(seconds)
         # A call that ends early has spent the rest of its time in the phase that it had reached.
         since = call.arrived_at
         for phase, until in zip(
@@ -91,25 +89,52 @@ class CallStats:
             since = until
         for tensor in call.tensors:
             self.argument_bytes += tensor.nbytes
-        ended = RecentCall(
-            time.time(), call.request.key.call_id, call.request.key.namespace, kind, name[:_MAX_NAME], seconds
-        )
-        if isinstance(answer, Error):
-            self._on_failure(ended, answer)
-            return
-        for result in answer.results:
+        for result in () if isinstance(answer, Error) else answer.results:
             self.result_bytes += 0 if isinstance(result, Reference) else result.nbytes
-        self.calls[kind]["OK"] += 1
-        if kind != "internal":
-            self.recent.append(ended)
-        if self._logs_all:
-            log.debug("call succeeded", extra=_fields(ended._replace(worker=",".join(call.workers))))
+        operation, key = call.request.operation, call.request.key
+        if isinstance(operation, CallSignature) and operation.is_routed:
+            return  # its request is counted once it is answered
+        error, (kind, name) = answer if isinstance(answer, Error) else None, _identify(call)
+        ended = RecentCall(
+            time.time(), key.call_id, key.namespace, kind, name[:_MAX_NAME], now - call.arrived_at
+        )
+        self._count(ended, error, call.workers)
+        if isinstance(operation, CallSignature) and (
+            stats := self.models.get(key.namespace, operation.model.name)
+        ):
+            stats.add_request("Call", "Mesh", "OK" if error is None else error.code.name, ended.seconds)
+
+    def on_request(self, request: Report.Request) -> None:
+        """Counts a request that chose its model's version and replica, here or in a front end."""
+        error = rpc.from_failure(request.failure) if request.HasField("failure") else None
+        namespace, name = request.namespace, f"{request.model}/{request.signature}"[:_MAX_NAME]
+        self._count(
+            RecentCall(time.time(), request.call_id, namespace, "signature", name, request.seconds), error
+        )
+        if stats := self.models.get(namespace, request.model):
+            code = "OK" if error is None else error.code.name
+            stats.add_request(request.api, request.entrypoint, code, request.seconds)
+
+    def on_batch(self, batch: Report.Batch) -> None:
+        if stats := self.models.get(batch.namespace, batch.model):
+            stats.add_batch(batch.rows)
 
     def on_refusal(self, request: CallRequest, error: Error) -> None:
         """Counts a request that never became a call."""
         kind, name = _identify_request(request)
         call_id, namespace = request.call_id[:_MAX_NAME], request.namespace[:_MAX_NAME] or "default"
         self._on_failure(RecentCall(time.time(), call_id, namespace, kind, name[:_MAX_NAME], 0), error)
+
+    def _count(self, ended: RecentCall, error: Error | None, workers: Sequence[str] = ()) -> None:
+        self.latency[ended.kind].add(ended.seconds)
+        if error is not None:
+            self._on_failure(ended, error)
+            return
+        self.calls[ended.kind]["OK"] += 1
+        if ended.kind != "internal":
+            self.recent.append(ended)
+        if self._logs_all:
+            log.debug("call succeeded", extra=_fields(ended._replace(worker=",".join(workers))))
 
     def _on_failure(self, ended: RecentCall, error: Error) -> None:
         ended = ended._replace(

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from fnmesh_graph.library import Entry
-from fnmesh_protos.v1.mesh_pb2 import VariableInfo
+from fnmesh_protos.v1.mesh_pb2 import ModelInfo, VariableInfo
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.model import Model
 from fnmesh_server.state.resources import Scope
-from fnmesh_server.workflows.models import describe_model
+from fnmesh_server.workflows.models.replicas import Replicas
 
 T = TypeVar("T")
 
@@ -21,10 +21,10 @@ _BATCH = 200  # entries between two turns of the event loop
 
 
 class HeldModel(NamedTuple):
-    model: Model
-    size: int
-    devices: Sequence[str]
-    lost: bool
+    name: str
+    versions: Sequence[
+        tuple[Model, ModelInfo]
+    ]  # the highest first; none if a watched folder has yet to give one
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Inventory:
     lost: int = 0
 
 
-async def take_inventory(catalog: Catalog) -> Inventory:
+async def take_inventory(catalog: Catalog, replicas: Replicas) -> Inventory:
     """Calls go on while it counts, so the result is not a snapshot."""
     inventory = Inventory()
     for namespace in sorted(catalog.namespaces()):
@@ -59,13 +59,16 @@ async def take_inventory(catalog: Catalog) -> Inventory:
         async for entries in _in_batches(held.library.entries.values()):
             for entry in entries:
                 inventory.functions.add(namespace, entry)
-        for model in list(held.models.values()):
+        for name in sorted({*held.models, *held.watches}):
             await asyncio.sleep(0)
-            info = describe_model(catalog, model)
+            models = sorted(catalog.versions(namespace, name).values(), key=lambda model: -model.version)
+            infos = list(map(replicas.describe, models))
+            lost = sum(info.lost for info in infos)
+            size = sum(info.size for info in infos)
             inventory.models.add(
-                namespace, HeldModel(model, info.size, info.devices, info.lost), info.lost, info.size
+                namespace, HeldModel(name, list(zip(models, infos))), bool(lost or not infos), size
             )
-            inventory.lost += info.lost
+            inventory.lost += lost
         async for keys in _in_batches(catalog.variable_keys(Scope(namespace))):
             for variable in filter(None, map(catalog.describe, keys)):
                 inventory.variables.add(namespace, variable, variable.lost, variable.size)

@@ -1,21 +1,31 @@
-"""The metrics, made when they are scraped. No label holds a name that a client chose."""
+"""The metrics, made when they are scraped. The only names in their labels are those of loaded models."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from fnmesh_protos.v1.status_pb2 import Status
 from fnmesh_server.journal.writer import Totals
-from fnmesh_server.monitoring.call_stats import BOUNDS, CallStats, Histogram
+from fnmesh_server.monitoring.call_stats import CallStats
+from fnmesh_server.monitoring.histograms import Histogram
+from fnmesh_server.monitoring.inventory import take_inventory
 from fnmesh_server.monitoring.monitor import WORKER_STATES, Monitor
+from fnmesh_server.state.resources import DEFAULT_NAMESPACE
 
-_EDGES = (*map(str, BOUNDS), "+Inf")
+_MODEL = ["namespace", "model"]
 
 
-class Scrape(Collector):
+async def scrape(monitor: Monitor) -> bytes:
+    """Returns the metrics in Prometheus's text format."""
+    return generate_latest(
+        _Scrape(monitor, monitor.status(await take_inventory(monitor.catalog, monitor.replicas)))
+    )
+
+
+class _Scrape(Collector):
     """The metrics at one moment."""
 
     def __init__(self, monitor: Monitor, status: Status) -> None:
@@ -23,6 +33,8 @@ class Scrape(Collector):
             *_mesh(status),
             *_calls(monitor.stats),
             *_workers(monitor, status),
+            *_models(monitor),
+            *_as_tensorflow_serving(monitor.stats),
             *(() if monitor.journal is None else _journal(monitor.journal.totals, status)),
             *ProcessCollector(namespace="fnmesh", registry=None).collect(),
         ]
@@ -83,6 +95,61 @@ def _workers(monitor: Monitor, status: Status) -> Iterator[Metric]:
     yield recompiles
 
 
+def _models(monitor: Monitor) -> Iterator[Metric]:
+    replicas = GaugeMetricFamily(
+        "fnmesh_model_replicas",
+        "Replicas of a loaded version that can take calls.",
+        labels=[*_MODEL, "version"],
+    )
+    for model in monitor.catalog.models():
+        replicas.add_metric(
+            [model.namespace, model.name, str(model.version)], len(monitor.replicas.usable(model))
+        )
+    failed = GaugeMetricFamily(
+        "fnmesh_model_failed_versions", "Versions above those in service that did not load.", labels=_MODEL
+    )
+    for watch in monitor.catalog.watches():
+        name = [watch.namespace, watch.config.name]
+        failed.add_metric(name, len(monitor.routes.failures(*name)))
+    requests = CounterMetricFamily(
+        "fnmesh_model_requests_total", "Requests that have ended.", labels=[*_MODEL, "code"]
+    )
+    latency = HistogramMetricFamily(
+        "fnmesh_model_request_seconds",
+        "From a request's arrival to its answer.",
+        labels=[*_MODEL, "api", "entrypoint"],
+    )
+    batches = HistogramMetricFamily("fnmesh_model_batch_rows", "The rows of each batch.", labels=_MODEL)
+    for key, stats in monitor.stats.models.all().items():
+        for code, count in stats.requests.items():
+            requests.add_metric([*key, code], count)
+        for way, histogram in stats.latency.items():
+            latency.add_metric([*key, *way], histogram.buckets(), histogram.total)
+        batches.add_metric(key, stats.batch_rows.buckets(), stats.batch_rows.total)
+    yield from (replicas, failed, requests, latency, batches)
+
+
+def _as_tensorflow_serving(stats: CallStats) -> Iterator[Metric]:
+    """Yields the two metrics that its users' dashboards rest on, for the namespace that its clients reach."""
+    # Its counter's name has no `_total`, which Prometheus's library would add to a counter's.
+    requests = GaugeMetricFamily(
+        ":tensorflow:serving:request_count", "Requests that have ended.", labels=["model_name", "status"]
+    )
+    latency = HistogramMetricFamily(
+        ":tensorflow:serving:request_latency",
+        "The same, in microseconds.",
+        labels=["model_name", "API", "entrypoint"],
+    )
+    for (namespace, name), own in stats.models.all().items():
+        if namespace == DEFAULT_NAMESPACE:
+            for code, count in own.requests.items():
+                requests.add_metric([name, code], count)
+            for (api, entrypoint), histogram in own.latency.items():
+                way = [api.lower() if entrypoint == "REST" else api, entrypoint]
+                latency.add_metric([name, *way], histogram.buckets(1e6), histogram.total * 1e6)
+    yield from (requests, latency)
+
+
 def _journal(totals: Totals, status: Status) -> Iterator[Metric]:
     yield _single("fnmesh_journal_size_bytes", "The journal's files.", status.journal_bytes)
     yield _single("fnmesh_journal_syncs_total", "Synced writes.", totals.syncs)
@@ -109,5 +176,5 @@ def _labelled(name: str, meaning: str, label: str, values: Mapping[str, float]) 
 def _histograms(name: str, meaning: str, label: str, histograms: Mapping[str, Histogram]) -> Metric:
     family = HistogramMetricFamily(name, meaning, labels=[label])
     for key, histogram in histograms.items():
-        family.add_metric([key], list(zip(_EDGES, itertools.accumulate(histogram.counts))), histogram.total)
+        family.add_metric([key], histogram.buckets(), histogram.total)
     return family

@@ -15,6 +15,8 @@ from fnmesh_server.monitoring.call_stats import CallStats, RecentCall
 from fnmesh_server.monitoring.inventory import Inventory, take_inventory
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Member, Membership, WorkerState
+from fnmesh_server.workflows.models.replicas import Replicas
+from fnmesh_server.workflows.models.routing import RoutePublisher
 
 MONITOR = status_pb2.DESCRIPTOR.services_by_name["Monitor"]
 WORKER_STATES = ("up", "draining", "joining", "down")
@@ -28,9 +30,11 @@ class Monitor:
     stats: CallStats
     closing: asyncio.Event
     calls_in_progress: Callable[[], int]
+    routes: RoutePublisher
     has_started: bool = False
 
     def __post_init__(self) -> None:
+        self.replicas = Replicas(self.catalog, self.membership)
         self._version = version("fnmesh")
         self._started_at = time.monotonic()
 
@@ -40,7 +44,7 @@ class Monitor:
         return self.has_started and not self.closing.is_set()
 
     async def GetStatus(self, request: status_pb2.GetStatusRequest, context: Any) -> Status:
-        return self.status(await take_inventory(self.catalog))
+        return self.status(await take_inventory(self.catalog, self.replicas))
 
     def status(self, inventory: Inventory) -> Status:
         return Status(

@@ -15,6 +15,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.tensors import describe_shape
 from fnmesh_protos.tf.graph_pb2 import OpDef
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
+from fnmesh_server.monitoring import charts
 from fnmesh_server.monitoring.inventory import take_inventory
 from fnmesh_server.monitoring.monitor import Monitor
 from fnmesh_server.planning.cache import PlanCache
@@ -56,12 +57,16 @@ class Page:
         ]
 
     async def _page(self, request: web.Request) -> web.Response:
-        inventory = await take_inventory(self._catalog)
+        inventory = await take_inventory(self._catalog, self._monitor.replicas)
         text = self._template.render(
             status=self._monitor.status(inventory),
             inventory=inventory,
             plan_of=self._plan_of,
             entry_of=_entry_of,
+            stats_of=self._monitor.stats.models.get,
+            failures_of=self._monitor.routes.failures,
+            labels_of=self._labels_of,
+            charts_of=charts.of_model,
         )
         return web.Response(text=text, content_type="text/html")
 
@@ -74,7 +79,8 @@ class Page:
         if "model" not in request.query:
             entry = held.library.entries.get(name)
         else:
-            model = held.models.get(request.query["model"])
+            versions = held.models.get(request.query["model"])
+            model = versions[max(versions)] if versions else None
             entry = _entry_of(model, name) if model is not None and name in model.signatures else None
         if entry is None or (plan := self._plan_of(entry)) is None:
             raise web.HTTPNotFound(text="there is no such plan; a function has one once it has been called\n")
@@ -82,6 +88,11 @@ class Page:
             draw = functools.partial(_draw, plan, name)
             self._pictures[plan] = asyncio.get_running_loop().run_in_executor(self._thread, draw)
         return web.Response(text=await asyncio.shield(self._pictures[plan]), content_type="image/svg+xml")
+
+    def _labels_of(self, model: Model) -> list[str]:
+        watch = self._catalog.namespace(model.namespace).watches.get(model.name)
+        named = {} if watch is None else watch.config.version_labels
+        return sorted(label for label, version in named.items() if version == model.version)
 
     def _plan_of(self, entry: Entry) -> Plan | None:
         return self._plans.latest_plan(entry.identity)

@@ -1,6 +1,5 @@
 """The HTTP port: probes for anyone, and the metrics and the status page for those who may use the mesh."""
 
-import base64
 import contextlib
 import hmac
 import ipaddress
@@ -9,14 +8,13 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.settings import ServerSettings
 from fnmesh_protos.transport import link, rpc
-from fnmesh_server.monitoring.inventory import take_inventory
-from fnmesh_server.monitoring.metrics import Scrape
+from fnmesh_server.http import is_our_fault, token_in
+from fnmesh_server.monitoring.metrics import scrape
 from fnmesh_server.monitoring.monitor import Monitor
 from fnmesh_server.monitoring.page import Page
 from fnmesh_server.planning.cache import PlanCache
@@ -40,8 +38,7 @@ async def serving(
     settings: ServerSettings, token: str, monitor: Monitor, plans: PlanCache
 ) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the page's URL."""
-    # Or any stranger's malformed request would write a traceback to the log.
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    logging.getLogger("aiohttp.server").addFilter(is_our_fault)
     runner = web.AppRunner(
         _application(settings, token, monitor, plans),
         access_log=None,
@@ -81,8 +78,7 @@ def _application(settings: ServerSettings, token: str, monitor: Monitor, plans: 
         return web.Response(text="ready\n")
 
     async def metrics(request: web.Request) -> web.Response:
-        scrape = Scrape(monitor, monitor.status(await take_inventory(monitor.catalog)))
-        return web.Response(body=generate_latest(scrape), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(body=await scrape(monitor), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     application = web.Application(middlewares=[guard])
     application.on_response_prepare.append(add_headers)
@@ -106,7 +102,7 @@ def _check_access(request: web.Request, settings: ServerSettings, token: str) ->
     if settings.mutual_tls and not request.get_extra_info("peercert"):
         raise web.HTTPForbidden(text="this mesh needs a client certificate from its authority\n")
     if token:
-        if not hmac.compare_digest(_token_in(request.headers.get("Authorization", "")), token.encode()):
+        if not hmac.compare_digest(token_in(request.headers.get("Authorization", "")), token.encode()):
             raise web.HTTPUnauthorized(
                 text=f"send this mesh's {rpc.TOKEN_VARIABLE} as a bearer token, or as any user's password\n",
                 headers={"WWW-Authenticate": 'Basic realm="fnmesh"'},
@@ -116,21 +112,9 @@ def _check_access(request: web.Request, settings: ServerSettings, token: str) ->
         raise web.HTTPForbidden(text="this mesh has no token, so ask for it as localhost or by its address\n")
 
 
-def _token_in(authorization: str) -> bytes:
-    scheme, _, given = authorization.partition(" ")
-    if scheme.lower() == "basic":
-        with contextlib.suppress(ValueError):
-            return base64.b64decode(given).partition(b":")[2]
-    return given.encode(errors="replace") if scheme.lower() == "bearer" else b""
-
-
 def _is_addressed_to(request: web.Request, address: str) -> bool:
     try:
         host = request.url.host or ""
         return host in ("localhost", link.split_address(address)[0]) or bool(ipaddress.ip_address(host))
     except ValueError:
         return False
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

@@ -18,14 +18,17 @@ class Capacity:
         self._catalog = catalog
         self._membership = membership
 
-    def free(self) -> dict[str, int]:
+    def room(self) -> dict[str, int]:
         """Returns the bytes that each worker can still take, unless it is leaving or may not return."""
-        room = {
+        return {
             name: max(0, (worker.join.memory_limit or _NO_LIMIT) - self._catalog.bytes_held[name])
             for name, worker in self._membership.workers.items()
             if worker.devices and worker.is_staying
         }
-        if not room:
+
+    def free(self) -> dict[str, int]:
+        """Returns the room on the workers, and raises if there is no worker."""
+        if not (room := self.room()):
             raise unavailable("no worker of the mesh is up; start one with `fnmesh worker --join`")
         return room
 

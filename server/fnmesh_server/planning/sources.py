@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -66,9 +67,15 @@ def definition(body: FunctionDef, attrs: Mapping[str, AttrValue]) -> GraphSource
     return function(library, name, attrs)._replace(is_registered=False)
 
 
-def signature(model: Model, called: ModelSignature) -> GraphSource:
+def signature(model: Model, called: ModelSignature, outputs: Sequence[str] = ()) -> GraphSource:
+    """Returns the source of a signature, or of the part of it that some of its outputs need."""
     source = function(model.library, called.function, {})
-    return source._replace(is_model=True, reads_constants=model.only_reads, packs=called.packs)
+    source = source._replace(is_model=True, reads_constants=model.only_reads)
+    if len(outputs) in (0, len(called.outputs)):
+        return source._replace(packs=called.packs)
+    # A part packs no weights, or each choice of outputs would cost another copy of them.
+    kept = tuple(map(called.outputs.index, outputs))
+    return _adapted(source, kept, lambda graph: replace(graph, results=tuple(graph.results[i] for i in kept)))
 
 
 def with_remote_tensors(source: GraphSource, positions: tuple[int, ...], keep: bool) -> GraphSource:
@@ -186,15 +193,15 @@ def _fixed(owner: str, variant: Hashable, args: Sequence[Arg], nodes: Sequence[N
     return GraphSource("", owner, variant, lambda _: graph)
 
 
-# Takes a resource and its destination, and moves the value from the one to the other.
+_ENDS = [Arg("variable", RESOURCE), Arg("destination", RESOURCE)]
+_ADOPT = Node("adopt", ops.ADOPT, (Ref("destination"), Ref("variable")))
+# Each takes a resource and its destination, and gives the value of the one to the other.
+COPY = _fixed(ops.ADOPT, "copy", _ENDS, [_ADOPT])
 MOVE = _fixed(
     ops.ADOPT,
-    None,
-    [Arg("variable", RESOURCE), Arg("destination", RESOURCE)],
-    [
-        Node("adopt", ops.ADOPT, (Ref("destination"), Ref("variable"))),
-        Node("leave", "DestroyResourceOp", (Ref("variable"),), (), _DESTRUCTION),
-    ],
+    "move",
+    _ENDS,
+    [_ADOPT, Node("leave", "DestroyResourceOp", (Ref("variable"),), (), _DESTRUCTION)],
 )
 # Takes the bytes of a Measure message, and gives those of a Measurement.
 MEASURE = _fixed(

@@ -1,22 +1,28 @@
 """What the mesh holds: functions, models, the outcomes of calls, and the name and place of each resource."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fnmesh_graph.library import Library
 from fnmesh_protos.errors import not_found
+from fnmesh_protos.v1.journal_pb2 import Watch
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
 from fnmesh_server.state import changes
-from fnmesh_server.state.model import Model
+from fnmesh_server.state.model import Model, Replica
 from fnmesh_server.state.outcomes import Outcomes
 from fnmesh_server.state.resources import Resource, ResourceKey, ResourceKind, Scope
+
+# Stands for the worker of a resource that has been lost.
+_NOWHERE = ""
 
 
 @dataclass
 class Namespace:
     library: Library = field(default_factory=Library)
-    models: dict[str, Model] = field(default_factory=dict)
+    models: dict[str, dict[int, Model]] = field(default_factory=dict)  # by name, and then by version
+    watches: dict[str, Watch] = field(default_factory=dict)
 
 
 class Catalog:
@@ -27,6 +33,10 @@ class Catalog:
         self.bytes_held: Counter[str] = Counter()  # by worker
         self.leased: dict[str, set[ResourceKey]] = {}  # the remote tensors of each client
         self.version = 0  # changes whenever any resource comes, goes, moves or changes its shape
+        self.model_changes = 0  # counts the changes to models and watches
+        self._places: dict[
+            Scope, Counter[str]
+        ] = {}  # how many resources each worker holds, of a private scope
         self._namespaces: dict[str, Namespace] = {}
         self._scopes: dict[Scope, dict[ResourceKey, Resource]] = {}
         self._keys: dict[int, ResourceKey] = {}  # by number
@@ -43,8 +53,11 @@ class Catalog:
                 self._set(resource)
             case changes.DropResource(resource):
                 self._drop(resource.key)
-            case changes.SetFunction() | changes.SetModel():
-                self._change_namespace(change)
+            case changes.SetFunction(namespace, name, entry):
+                with self._editing(namespace) as held:
+                    held.library.apply({name: entry})
+            case changes.SetModel() | changes.DropModel() | changes.SetWatch():
+                self._change_models(change)
 
     def namespace(self, name: str) -> Namespace:
         """Returns a namespace's functions and models. An unknown namespace is empty."""
@@ -54,11 +67,35 @@ class Catalog:
         return list({*self._namespaces, *(scope.name for scope in self._scopes if not scope.is_private)})
 
     def model(self, namespace: str, name: str) -> Model:
-        models = self.namespace(namespace).models
-        if name not in models:
-            others = f"use one of {', '.join(map(repr, sorted(models)[:20]))}, or " if models else ""
+        """Returns the highest version of a model."""
+        if not (versions := self.versions(namespace, name)):
+            names = sorted(self.namespace(namespace).models)
+            others = f"use one of {', '.join(map(repr, names[:20]))}, or " if names else ""
             raise not_found(f"no model is named {name!r}; {others}load it first")
-        return models[name]
+        return versions[max(versions)]
+
+    def versions(self, namespace: str, name: str) -> Mapping[int, Model]:
+        return self.namespace(namespace).models.get(name, {})
+
+    def current(self, namespace: str, name: str, version: int, id: str) -> Model | None:
+        """Returns one load of a model with the replicas that it has now, or None if it has been unloaded."""
+        model = self.versions(namespace, name).get(version)
+        return model if model is not None and model.id == id else None
+
+    def models(self) -> list[Model]:
+        """Returns every version of every model."""
+        by_name = (versions for held in self._namespaces.values() for versions in held.models.values())
+        return [model for versions in by_name for model in versions.values()]
+
+    def watches(self) -> list[Watch]:
+        return [watch for held in self._namespaces.values() for watch in held.watches.values()]
+
+    def workers_of(self, replica: Replica) -> Collection[str]:
+        """Returns the workers that hold a replica's resources, or else the one that it was given."""
+        return self._places.get(replica.scope) or ([replica.worker] if replica.worker else [])
+
+    def is_lost(self, replica: Replica) -> bool:
+        return _NOWHERE in self._places.get(replica.scope, ())
 
     def get(self, key: ResourceKey) -> Resource | None:
         held = self._scopes.get(key.scope)
@@ -88,16 +125,28 @@ class Catalog:
         first = self.get(key)
         return None if first is None else joined([shard.info for shard in self.shards(first)])
 
-    def _change_namespace(self, change: changes.SetFunction | changes.SetModel) -> None:
-        namespace = self._namespaces.setdefault(change.namespace, Namespace())
-        if isinstance(change, changes.SetFunction):
-            namespace.library.apply({change.name: change.entry})
-        elif change.model is None:
-            del namespace.models[change.name]
-        else:
-            namespace.models[change.name] = change.model
-        if not namespace.library.entries and not namespace.models:
-            del self._namespaces[change.namespace]
+    @contextlib.contextmanager
+    def _editing(self, namespace: str) -> Iterator[Namespace]:
+        held = self._namespaces.setdefault(namespace, Namespace())
+        yield held
+        if not (held.library.entries or held.models or held.watches):
+            del self._namespaces[namespace]
+
+    def _change_models(self, change: changes.SetModel | changes.DropModel | changes.SetWatch) -> None:
+        self.model_changes += 1
+        subject = change if isinstance(change, changes.SetWatch) else change.model
+        with self._editing(subject.namespace) as held:
+            match change:
+                case changes.SetModel(model):
+                    held.models.setdefault(model.name, {})[model.version] = model
+                case changes.DropModel(model):
+                    del held.models[model.name][model.version]
+                    if not held.models[model.name]:
+                        del held.models[model.name]
+                case changes.SetWatch(watch=Watch() as watch):
+                    held.watches[change.name] = watch
+                case changes.SetWatch():
+                    held.watches.pop(change.name, None)
 
     def _set(self, resource: Resource) -> None:
         key, old = resource.key, self.get(resource.key)
@@ -126,6 +175,11 @@ class Catalog:
         self.version += 1
         if not resource.info.lost:
             self.bytes_held[resource.worker] += sign * resource.info.size
+        if (scope := resource.key.scope).is_private:
+            places = self._places.setdefault(scope, Counter())
+            places += Counter({_NOWHERE if resource.info.lost else resource.worker: sign})
+            if not places:
+                del self._places[scope]
 
 
 def joined(shards: Sequence[VariableInfo]) -> VariableInfo:

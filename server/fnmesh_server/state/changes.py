@@ -7,6 +7,7 @@ from the journal and gives each to the same method.
 from typing import NamedTuple, TypeAlias
 
 from fnmesh_graph.library import Entry
+from fnmesh_protos.v1.journal_pb2 import Watch
 from fnmesh_protos.values import Portable
 from fnmesh_server.state.model import Model
 from fnmesh_server.state.outcomes import CallKey, Refusal, Reply
@@ -40,11 +41,21 @@ class SetFunction(NamedTuple):
 
 
 class SetModel(NamedTuple):
-    """Publishes a model under a name, or with None withdraws the one that has it."""
+    """Publishes a version of a model, in place of any that has its number."""
+
+    model: Model
+
+
+class DropModel(NamedTuple):
+    model: Model
+
+
+class SetWatch(NamedTuple):
+    """Has a model follow the versions in a folder, or with None ends that."""
 
     namespace: str
     name: str
-    model: Model | None
+    watch: Watch | None
 
 
 class KeepOutcome(NamedTuple):
@@ -57,4 +68,14 @@ class DropOutcome(NamedTuple):
     key: CallKey
 
 
-Change: TypeAlias = SetResource | DropResource | SetValue | SetFunction | SetModel | KeepOutcome | DropOutcome
+Change: TypeAlias = (
+    SetResource
+    | DropResource
+    | SetValue
+    | SetFunction
+    | SetModel
+    | DropModel
+    | SetWatch
+    | KeepOutcome
+    | DropOutcome
+)

@@ -2,8 +2,9 @@
 
 import contextlib
 import enum
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fnmesh_graph import devices
@@ -21,6 +22,11 @@ class Topology:
 
     def matching(self, request: str) -> list[str]:
         return devices.matching(request, self.devices, replacements=self.replacements)
+
+
+@functools.cache
+def _topology_of(own: tuple[str, ...]) -> Topology:
+    return Topology(own)
 
 
 class WorkerState(enum.StrEnum):
@@ -50,6 +56,11 @@ class Member:
         return devices.parse(self.name).task or 0
 
     @property
+    def topology(self) -> Topology:
+        """Its own devices. A plan for these alone stays valid while other workers come and go."""
+        return _topology_of(tuple(self.devices))
+
+    @property
     def is_up(self) -> bool:
         return self.state is WorkerState.UP
 
@@ -73,6 +84,9 @@ class Membership:
 
     def connected(self) -> list[Member]:
         return [worker for worker in self.workers.values() if worker.state is not WorkerState.DOWN]
+
+    def are_up(self, names: Iterable[str]) -> bool:
+        return all(name in self.workers and self.workers[name].is_up for name in names)
 
     def add(self, name: str) -> Member:
         """Returns the worker of a name. One that is new starts as down."""

@@ -1,22 +1,28 @@
-"""A loaded model: its own library of functions, and a private scope for its variables and tables."""
+"""A loaded model: its own library of functions, and a private scope for each copy of its variables."""
 
-from collections.abc import Mapping
+import copy
+import secrets
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from fnmesh_graph.graph import Arg
 from fnmesh_graph.library import Entry, Library
 from fnmesh_protos import dtypes, tensors
-from fnmesh_protos.errors import not_found
+from fnmesh_protos.errors import Error, not_found
+from fnmesh_protos.model_files import DEFAULT_SIGNATURE
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
 from fnmesh_protos.tf.saved_model_pb2 import SignatureDef
+from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1 import journal_pb2
 from fnmesh_protos.v1.mesh_pb2 import CallResponse
 from fnmesh_server.state import weights
 from fnmesh_server.state.resources import Scope
 from fnmesh_storage import model_functions
 
-DEFAULT_SIGNATURE = "serving_default"
+# In place of a number of replicas: one on every worker that has room.
+EVERY_WORKER = -1
 
 
 @dataclass(frozen=True)
@@ -30,11 +36,23 @@ class ModelSignature:
     packs: frozenset[str]  # the variables that its engine may keep a packed copy of
 
 
+class Replica(NamedTuple):
+    """One copy of a model's variables and tables."""
+
+    scope: Scope
+    worker: str = ""  # where it runs if it has none
+
+
 class Model:
-    def __init__(self, record: journal_pb2.Model, scope: Scope) -> None:
+    """One version of a model."""
+
+    def __init__(self, record: journal_pb2.Model, replicas: Sequence[Replica]) -> None:
         self.record = record
+        self.namespace: str = record.namespace
         self.name: str = record.name
-        self.scope = scope
+        self.version: int = record.version
+        self.id = secrets.token_hex(8)  # tells this load from another of the same version
+        self.replicas = tuple(replicas)
         self.library = Library({item.signature.name: Entry(item) for item in record.library.function})
         self.only_reads = weights.only_reads(record.library.function)
         by_rank = sorted(record.signatures, key=lambda key: (key != DEFAULT_SIGNATURE, key))
@@ -46,15 +64,38 @@ class Model:
             self.signatures[key] = _signature(
                 key, record.signatures[key], self.library.find(function), packs[function]
             )
-        self.main_signature = self.signatures[by_rank[0]]
+
+    @property
+    def main_signature(self) -> ModelSignature:
+        return self.signatures.get(DEFAULT_SIGNATURE) or next(iter(self.signatures.values()))
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether it is meant to have several replicas."""
+        return self.only_reads and self.record.wanted_replicas not in (0, 1)
+
+    def with_replicas(self, replicas: Sequence[Replica]) -> Self:
+        """Returns the same load with other replicas. It shares its library, and so its plans."""
+        changed = copy.copy(self)
+        changed.replicas = tuple(replicas)
+        return changed
+
+    def refuse(self, key: str, reason: Error) -> None:
+        """Leaves a signature out of a model that has not been published."""
+        self.record.other_signatures[key].CopyFrom(self.record.signatures[key])
+        self.record.refusals[key].CopyFrom(rpc.to_failure(reason))
+        del self.record.signatures[key], self.signatures[key]
 
     def signature(self, key: str) -> ModelSignature:
-        if (found := self.signatures.get(key or DEFAULT_SIGNATURE)) is None:
-            raise not_found(
-                f"the model {self.name!r} has no signature {key or DEFAULT_SIGNATURE!r}; "
-                f"use one of {', '.join(map(repr, self.signatures))}"
-            )
-        return found
+        key = key or DEFAULT_SIGNATURE
+        if (found := self.signatures.get(key)) is not None:
+            return found
+        if key in self.record.refusals:
+            raise rpc.from_failure(self.record.refusals[key])
+        raise not_found(
+            f"the model {self.name!r} has no signature {key!r}; "
+            f"use one of {', '.join(map(repr, self.signatures))}"
+        )
 
 
 def _signature(

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from fnmesh_graph import devices
 from fnmesh_protos.v1.mesh_pb2 import RemoteTensor, Value, VariableInfo
 
+DEFAULT_NAMESPACE = "default"
+
 
 def new_id() -> int:
     """Returns an id that no handle from before a restart can have, and that fits a JSON number."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from fnmesh_graph import devices
 from fnmesh_graph.passes.place import Home, with_size_classes
 from fnmesh_graph.passes.resources import KeptResult, Named, ResourceUse
 from fnmesh_graph.passes.shards import ShardLayout
@@ -13,14 +14,24 @@ from fnmesh_protos.errors import Error, data_loss, unavailable
 from fnmesh_server.planning.cache import Build, PlanCache
 from fnmesh_server.planning.planner import Placement, Plan, Program
 from fnmesh_server.state.catalog import Catalog
-from fnmesh_server.state.membership import Membership
-from fnmesh_server.state.resources import Reference, Resource, ResourceKey, ResourceKind, new_id, tensor_key
+from fnmesh_server.state.membership import Member, Membership
+from fnmesh_server.state.resources import (
+    Reference,
+    Resource,
+    ResourceKey,
+    ResourceKind,
+    Scope,
+    new_id,
+    tensor_key,
+)
 from fnmesh_server.transactions import arguments, invocations, operations
 from fnmesh_server.transactions.invocations import Invocation
 from fnmesh_server.transactions.locks import Claims
 from fnmesh_server.transactions.operations import Operation
 
 _ANY_WEIGHT_BYTES = 1 << 20
+# A program is called in several scopes when its model has several replicas.
+_MAX_SCOPES = 64
 
 
 class Location(NamedTuple):
@@ -52,13 +63,13 @@ def aliases_among(references: dict[int, Reference]) -> tuple[tuple[int, int], ..
 
 
 class Binder:
-    """Calls repeat, so it keeps each program's last binding, and that binding's last location."""
+    """Calls repeat, so it keeps each program's last binding in a scope, and that binding's last location."""
 
     def __init__(self, catalog: Catalog, membership: Membership, plans: PlanCache) -> None:
         self._catalog = catalog
         self._membership = membership
         self._plans = plans
-        self._latest: WeakKeyDictionary[Program, tuple[object, Binding]] = WeakKeyDictionary()
+        self._latest: WeakKeyDictionary[Program, dict[Scope, tuple[object, Binding]]] = WeakKeyDictionary()
 
     def widest_claims(self, invocation: Invocation, references: dict[int, Reference]) -> Claims:
         """Returns all that a call might need, so that it keeps its turn while its program is being built."""
@@ -70,7 +81,8 @@ class Binder:
 
     def bind(self, invocation: Invocation, references: dict[int, Reference], program: Program) -> Binding:
         scope = invocation.scope
-        if (latest := self._latest.get(program)) is not None and latest[0] == (scope, references):
+        by_scope = self._latest.setdefault(program, {})
+        if (latest := by_scope.get(scope)) is not None and latest[0] == references:
             return latest[1]
         keys, keeps_results = [], False
         # Whoever frees or moves a model's resources locks its scope, and so waits for the calls that use it.
@@ -91,7 +103,9 @@ class Binder:
         written = (key for key, use in zip(keys, program.resources) if use.written)
         binding = Binding(keys, claims, any(key.kind is ResourceKind.VARIABLE for key in written))
         if not keeps_results:
-            self._latest[program] = (scope, references), binding
+            by_scope[scope] = references, binding
+            if len(by_scope) > _MAX_SCOPES:
+                del by_scope[next(iter(by_scope))]
         return binding
 
     def locate(
@@ -144,6 +158,8 @@ class Binder:
         if invocation.source.is_model and len({home.device for home in homes}) == 1:
             # Nothing has to cross devices, so a model can be planned before its weights have arrived.
             homes = [Home(home.device, _ANY_WEIGHT_BYTES) for home in homes]
+        if invocation.source.is_model and (worker := self._only_worker(invocation, homes)) is not None:
+            topology = worker.topology
         placement = Placement(with_size_classes(homes), tuple(layouts), topology, invocation.strict)
         location = Location(keys, numbers, self._plans.plan(program, placement))
         binding.latest = (state, location) if all_exist else None
@@ -155,6 +171,12 @@ class Binder:
             info = invocations.find(reference, self._catalog).info
             if program is not None and reference.key.kind is ResourceKind.REMOTE_TENSOR:
                 arguments.check_remote(position, program.args[position], info)
+
+    def _only_worker(self, invocation: Invocation, homes: Sequence[Home]) -> Member | None:
+        """Returns the worker that can run all of a model's call, so that it depends on no other."""
+        names = {devices.worker_of(home.device) for home in homes} or {invocation.worker}
+        worker = self._membership.workers.get(names.pop())
+        return worker if worker is not None and not names and (homes or worker.is_staying) else None
 
     def _home(
         self, invocation: Invocation, key: ResourceKey, resource: Resource | None, use: ResourceUse

@@ -17,7 +17,7 @@ from fnmesh_server.state.resources import Reference, ResourceKey
 from fnmesh_server.transactions.arguments import Argument
 from fnmesh_server.transactions.binding import Binding, Location
 from fnmesh_server.transactions.invocations import Invocation
-from fnmesh_server.transactions.operations import Request
+from fnmesh_server.transactions.operations import CallSignature, Request
 
 # Stands for whoever waits for an answer. The core only hands it back.
 Waiter: TypeAlias = Any
@@ -88,6 +88,12 @@ class Call:
     @property
     def title(self) -> str:
         return self.function or type(self.request.operation).__name__
+
+    @property
+    def has_fallback(self) -> bool:
+        """Whether its caller would rather try another replica than wait for a worker to return."""
+        operation = self.request.operation
+        return isinstance(operation, CallSignature) and operation.has_fallback
 
     @property
     def built_program(self) -> Program:

@@ -351,7 +351,7 @@ class Core:
         plan = location.plan.result
         assert plan is not None and call.binding is not None
         call.workers, known = list(plan.parts), self._membership.workers
-        if not all(name in known and known[name].is_up for name in call.workers):
+        if not self._membership.are_up(call.workers):
             call.phase = Phase.AWAITING_WORKER
             return
         for name, part in plan.parts.items():
@@ -465,7 +465,7 @@ class Core:
         for call in self._in_phase(Phase.RUNNING, worker.name):
             assert call.attempt is not None
             error = unavailable(f"the worker {why} during the call").at(worker=worker.name)
-            self.attempt_failed(call.attempt.number, error, retry=self._is_durable)
+            self.attempt_failed(call.attempt.number, error, retry=self._is_durable and not call.has_fallback)
 
     def _lose_values(self, worker: str) -> None:
         for resource in self._catalog.resources_on(worker):

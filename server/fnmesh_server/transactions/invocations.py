@@ -32,6 +32,7 @@ class Invocation(NamedTuple):
     needs_check: bool = False  # whether the arguments come from a client, and must still be checked
     by_shard: bool = False  # whether a reference means one shard, and not its whole variable
     home: str = ""  # the device for new resources, in place of what the graph asks for
+    worker: str = ""  # where a model that uses no resources runs
     new_variable: VariableInfo | None = None  # the variable that it creates, with one shard at least
 
 
@@ -39,9 +40,9 @@ def of_graph_call(call: operations.GraphCall) -> Invocation:
     match call:
         case operations.CallFunction():
             return Invocation(call.source, call.arguments, call.scope, call.strict, needs_check=True)
-        case operations.CallSignature(model, signature):
-            source = sources.signature(model, signature)
-            return Invocation(source, call.arguments, model.scope, call.strict, home=call.home)
+        case operations.CallSignature(model, (scope, worker), signature):
+            source = sources.signature(model, signature, call.outputs)
+            return Invocation(source, call.arguments, scope, call.strict, home=call.home, worker=worker)
         case operations.FillScope():
             return Invocation(call.source, call.arguments, call.scope, by_shard=True, home=call.home)
         case operations.ReadReserved():
@@ -106,7 +107,7 @@ def call_signature(
     args = [Arg(arg.name, arg.dtype) if any_shape else arg for arg in signature.inputs.values()]
     fitted = iter(arguments.fit(ordered, args, explaining=True))
     return operations.CallSignature(
-        model, signature, [None if item is None else next(fitted) for item in ordered]
+        model, model.replicas[0], signature, [None if item is None else next(fitted) for item in ordered]
     )
 
 

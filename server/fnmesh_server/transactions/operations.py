@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fnmesh_protos.v1.mesh_pb2 import NewVariable
 from fnmesh_server.planning.sources import GraphSource
-from fnmesh_server.state.model import Model, ModelSignature
+from fnmesh_server.state.model import Model, ModelSignature, Replica
 from fnmesh_server.state.outcomes import CallKey
 from fnmesh_server.state.resources import Reference, Resource, ResourceKey, Scope
 from fnmesh_server.transactions.arguments import Argument
@@ -23,10 +23,14 @@ class CallFunction(NamedTuple):
 
 class CallSignature(NamedTuple):
     model: Model
+    replica: Replica
     signature: ModelSignature
     arguments: Sequence[Argument]  # already in the signature's order and dtypes
     strict: bool = False
     home: str = ""  # the device to plan for, where the model's variables do not exist yet
+    outputs: tuple[str, ...] = ()  # those to compute, in the signature's order; by default, all
+    is_routed: bool = False  # whether it is one try at a request, or at a batch, that is counted elsewhere
+    has_fallback: bool = False  # whether another replica could run it
 
 
 class FillScope(NamedTuple):

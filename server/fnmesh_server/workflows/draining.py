@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 
 from grpc import StatusCode
 
@@ -13,10 +14,12 @@ from fnmesh_server.planning import bin_packing
 from fnmesh_server.planning.capacity import Capacity
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Member, Membership
+from fnmesh_server.state.resources import Scope
 from fnmesh_server.transactions.operations import (
     MoveResource,
     Request,
 )
+from fnmesh_server.workflows.models.repairing import Repairer
 from fnmesh_server.workflows.staging import StagingLock
 
 log = logging.getLogger(__name__)
@@ -25,7 +28,10 @@ _POLL_SECONDS = 0.02
 
 
 class Drainer:
-    def __init__(self, coordinator: Coordinator, catalog: Catalog, membership: Membership) -> None:
+    def __init__(
+        self, coordinator: Coordinator, catalog: Catalog, membership: Membership, repairer: Repairer
+    ) -> None:
+        self._repairer = repairer
         self._coordinator = coordinator
         self._catalog = catalog
         self._membership = membership
@@ -40,10 +46,11 @@ class Drainer:
         async with self._one_at_a_time:
             worker = self._find(request.worker)
             room = self._room_beside(worker)
-            self._moves(worker)  # refuses at once what would not fit
+            self._moves(worker, self._repairer.spare_scopes())  # refuses at once what would not fit
             replacement = max(room, key=room.__getitem__)
             response = DrainResponse(worker=worker.name, heir=replacement)
             with self._membership.draining(worker, replacement):
+                await self._repairer.vacate()
                 # A call that was planned before may yet make a variable there.
                 while (moves := self._moves(worker)) or self._coordinator.is_running_on(worker.name):
                     for move in moves:
@@ -70,8 +77,9 @@ class Drainer:
         free = self._capacity.free()
         return {name: free[name] for name in others}
 
-    def _moves(self, worker: Member) -> list[MoveResource]:
-        held = [resource for resource in self._catalog.resources_on(worker.name) if not resource.info.lost]
+    def _moves(self, worker: Member, spared: Container[Scope] = ()) -> list[MoveResource]:
+        whole = (resource for resource in self._catalog.resources_on(worker.name) if not resource.info.lost)
+        held = [resource for resource in whole if resource.key.scope not in spared]
         if held and not worker.is_up and not worker.is_supervised:
             raise unavailable(
                 f"{worker.name} is down, so its variables cannot be moved; start a worker to take its place"

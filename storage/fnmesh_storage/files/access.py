@@ -33,6 +33,12 @@ class Access:
         self._cache = cache
         self._options = options or {}
 
+    def with_prefixes(self, *prefixes: str) -> "Access":
+        """Returns a policy that also allows these, and shares the cache."""
+        wider = Access(prefixes, cache=self._cache, options=self._options)
+        wider._prefixes += self._prefixes
+        return wider
+
     def folder(self, path_or_url: str | os.PathLike[str], *, label: str | None = None) -> Folder:
         """Opens a folder that a client named.
 

@@ -1,7 +1,8 @@
 """A folder on any file system. Names are relative to it, and cannot lead out of it."""
 
+import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
@@ -10,9 +11,10 @@ from grpc import StatusCode
 from fnmesh_protos.errors import Error
 from fnmesh_storage.files.base import File, FileSystem, Output, translate_errors
 from fnmesh_storage.files.block_cache import BlockCache, CachedFile
-from fnmesh_storage.files.locations import Location, denied
+from fnmesh_storage.files.locations import LOCAL, Location, denied
 
 _ABSENT = (StatusCode.NOT_FOUND, StatusCode.FAILED_PRECONDITION)
+_MAX_DEPTH = 4  # links may lead in circles
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,24 @@ class Folder:
             if error.code in (*_ABSENT, StatusCode.UNIMPLEMENTED):
                 return []
             raise
+
+    def fingerprint(self, names: Iterable[str], depth: int = _MAX_DEPTH) -> Iterator[object]:
+        """Yields facts about some files and subfolders that change for as long as those are being copied.
+
+        A remote store shows a file only once it is whole, so there its name is enough.
+        """
+        for name in names:
+            try:
+                if not self.exists(name):
+                    child = self.child(name)
+                    yield from child.fingerprint(child.names(), depth - 1) if depth else ()
+                elif self.location.scheme == LOCAL:
+                    found = os.stat(str(self._locate(name)))
+                    yield self.describe(name), found.st_size, found.st_mtime_ns
+                else:
+                    yield self.describe(name)
+            except (Error, OSError) as error:
+                yield str(error)
 
     @contextmanager
     def create(self, name: str) -> Iterator[Output]:

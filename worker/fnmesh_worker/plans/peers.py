@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from fnmesh_protos.errors import Error
 from fnmesh_protos.transport import link
-from fnmesh_protos.transport.link import Link, Security
+from fnmesh_protos.transport.link import Link, Listener, Security
 from fnmesh_protos.v1.link_pb2 import Message, Transfer
 from fnmesh_protos.values import Portable
 
@@ -23,7 +23,10 @@ class Peers:
         on_transfer: Callable[[Transfer, list[Portable]], None],
         on_values_lost: Callable[[Link, Message, Error], None],
         on_lost: Callable[[str], None],
+        front_ends: Listener,
     ) -> None:
+        """Front ends dial the same port as other workers do, and `front_ends` takes what they send."""
+        self._front_ends = front_ends
         self._security = security
         # The coordinator's own workers listen where it does, which may be on every interface.
         self._coordinator_host = coordinator_host
@@ -69,12 +72,19 @@ class Peers:
         return made
 
     def on_message(self, link: Link, message: Message, values: list[Portable]) -> None:
-        self._on_transfer(message.transfer, values)
+        if message.HasField("transfer"):
+            self._on_transfer(message.transfer, values)
+        else:
+            self._front_ends.on_message(link, message, values)
 
     def on_values_lost(self, link: Link, message: Message, error: Error) -> None:
-        self._on_values_lost(link, message, error)
+        if message.HasField("transfer"):
+            self._on_values_lost(link, message, error)
+        else:
+            self._front_ends.on_values_lost(link, message, error)
 
     def on_close(self, link: Link) -> None:
+        self._front_ends.on_close(link)
         if (worker := self._names.pop(link, None)) is not None:
             self._links.pop(worker, None)
             self._on_lost(worker)

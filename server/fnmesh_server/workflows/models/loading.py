@@ -1,6 +1,7 @@
 """Turns the files of a SavedModel into a model that is ready to be called, but not yet published."""
 
 import contextlib
+import functools
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -11,20 +12,19 @@ from fnmesh_graph.library import Entry, Kernels, Library, check_ops
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
+from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.v1 import journal_pb2
 from fnmesh_protos.v1.mesh_pb2 import LoadEvent, Outline
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.planning import sources
 from fnmesh_server.planning.capacity import Capacity
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
-from fnmesh_server.state.model import Model, ModelSignature
-from fnmesh_server.state.resources import ResourceKey
+from fnmesh_server.state.model import Model, ModelSignature, Replica
+from fnmesh_server.state.resources import ResourceKey, Scope
 from fnmesh_server.tasks import on_thread
-from fnmesh_server.transactions.operations import (
-    CallSignature,
-    Goal,
-    Request,
-)
+from fnmesh_server.transactions.operations import CallSignature, Goal, Request
 from fnmesh_server.workflows.partitioning import UnplacedVariables, spread
 from fnmesh_server.workflows.staging import Staging
 from fnmesh_storage import model_functions
@@ -37,7 +37,7 @@ _REPORT_SECONDS = 0.1
 
 
 class Progress:
-    def __init__(self, send: Callable[[LoadEvent], Awaitable[None]]) -> None:
+    def __init__(self, send: Callable[[LoadEvent], Awaitable[None]] | None = None) -> None:
         self.total = 0
         self._done = 0
         self._send = send
@@ -45,7 +45,7 @@ class Progress:
 
     async def advance(self, size: int) -> None:
         self._done += size
-        if self._done == self.total or time.monotonic() >= self._due:
+        if self._send is not None and (self._done == self.total or time.monotonic() >= self._due):
             self._due = time.monotonic() + _REPORT_SECONDS
             await self._send(
                 LoadEvent(progress=LoadEvent.Progress(done_bytes=self._done, total_bytes=self.total))
@@ -67,17 +67,33 @@ class ModelLoader:
     def __init__(self, coordinator: Coordinator, catalog: Catalog, membership: Membership) -> None:
         self._coordinator = coordinator
         self._catalog = catalog
-        self._kernels = membership.fixed_attrs
+        self._membership = membership
         self._capacity = Capacity(catalog, membership)
+
+    async def cut(
+        self, saved: SavedModel, record: journal_pb2.Model, scope: Scope
+    ) -> tuple[Model, ModelFunctions]:
+        """Completes a record with the signatures that can run, and returns a model with one empty replica."""
+        check = functools.partial(_checked_library, kernels=self._membership.fixed_attrs)
+        functions = await on_thread(model_functions.cut_model, saved, check)
+        record.library.CopyFrom(functions.serving)
+        for key, definition in saved.meta_graph.signature_def.items():
+            can_run = key in saved.signatures and key not in functions.refusals
+            (record.signatures if can_run else record.other_signatures)[key].CopyFrom(definition)
+        for key, error in functions.refusals.items():
+            record.refusals[key].CopyFrom(rpc.to_failure(error))
+        room = self._capacity.free()
+        return await on_thread(Model, record, [Replica(scope, max(room, key=room.__getitem__))]), functions
 
     async def set_up(
         self, saved: SavedModel, functions: ModelFunctions, model: Model, staging: Staging, progress: Progress
     ) -> None:
-        """Checks the model's ops, restores its variables, and runs its init op."""
+        """Restores the variables of a model's one replica, and runs its init op."""
         restores, unused = await on_thread(_plan_restores, functions, saved.variables)
         # A restore that only assigns a tensor is done without its function.
-        needed = replace(functions, restores=[item.step for item in restores if not item.is_assignment])
-        library = await on_thread(_checked_library, needed, self._kernels)
+        steps = [item.step for item in restores if not item.is_assignment]
+        needed = replace(functions, serving=FunctionDefLibrary(), restores=steps)
+        library = await on_thread(lambda: _checked_library(needed.everything(), self._membership.fixed_attrs))
         progress.total = sum(item.size for item in restores) + sum(tensor.size for tensor in unused)
         try:
             homes = await self._homes(saved, model, restores)
@@ -133,17 +149,17 @@ class ModelLoader:
         return [homes[restore.step.resource] for restore in restores]
 
 
-def without_inputs(model: Model, signature: ModelSignature) -> CallSignature:
+def without_inputs(model: Model, signature: ModelSignature, replica: Replica | None = None) -> CallSignature:
     """Returns a call of a signature that can be planned or prepared, but not run."""
-    return CallSignature(model, signature, [None] * len(signature.inputs))
+    return CallSignature(model, replica or model.replicas[0], signature, [None] * len(signature.inputs))
 
 
-def _checked_library(functions: ModelFunctions, kernels: Kernels) -> Library:
-    """Returns the model's functions as a library.
+def _checked_library(functions: FunctionDefLibrary, kernels: Kernels) -> Library:
+    """Returns some of the model's functions as a library.
 
     Only the nodes are checked here. Planning reads each function, and finds whatever else is wrong.
     """
-    everything = functions.everything().function
+    everything = functions.function
     library = Library({definition.signature.name: Entry(definition) for definition in everything})
     check_ops(everything, library.find, kernels)
     return library

@@ -1,0 +1,43 @@
+"""Puts together the parts of the coordinator that keep models and answer for them."""
+
+from fnmesh_protos.settings import ServingSettings
+from fnmesh_protos.v1.serving_config_pb2 import BatchingParameters
+from fnmesh_server.api.model_calls import CoreBackend, RoutedCalls
+from fnmesh_server.coordinator import Coordinator
+from fnmesh_server.serving.inference import Inference, Recorder
+from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.membership import Membership
+from fnmesh_server.workflows.models.registry import ModelRegistry
+from fnmesh_server.workflows.models.repairing import Repairer
+from fnmesh_server.workflows.models.replicas import Replicas
+from fnmesh_server.workflows.models.routing import RoutePublisher
+from fnmesh_server.workflows.models.targets import Targets
+from fnmesh_server.workflows.models.watching import Watcher
+from fnmesh_storage.files import Access
+
+
+class Models:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        catalog: Catalog,
+        membership: Membership,
+        access: Access,
+        recorder: Recorder,
+        settings: ServingSettings,
+        batching: BatchingParameters | None,
+    ) -> None:
+        self.replicas = Replicas(catalog, membership)
+        self.targets = Targets(coordinator, catalog, membership)
+        self.routes = RoutePublisher(catalog, membership, self.targets, batching)
+        self.registry = ModelRegistry(coordinator, catalog, membership, self.routes)
+        self.repairer = Repairer(coordinator, catalog, membership, self.registry, self.routes)
+        self.watcher = Watcher(coordinator, catalog, membership, self.registry, self.routes, access, settings)
+        self.backend = CoreBackend(coordinator, catalog, self.replicas, self.routes)
+        self.inference = Inference(self.backend, recorder, settings.checks_methods)
+        self.calls = RoutedCalls(catalog, self.routes, self.backend, self.inference)
+
+    def tick(self) -> None:
+        self.routes.tick()
+        self.repairer.tick()
+        self.watcher.tick()

@@ -1,0 +1,156 @@
+"""A front end's connection to its coordinator, which gives it routes, and runs what it cannot."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+
+from fnmesh_protos import tensors
+from fnmesh_protos.errors import unavailable
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.v1 import front_end_pb2 as pb
+from fnmesh_protos.v1 import serving_pb2
+from fnmesh_protos.v1.serving_config_pb2 import ModelConfig
+from fnmesh_server import limits
+from fnmesh_server.api.prediction import NAMESPACE_HEADER
+from fnmesh_server.front_end.direct import DirectLinks
+from fnmesh_server.serving.inference import VersionGoneError
+from fnmesh_server.serving.methods import ModelCall
+from fnmesh_server.serving.routes import RouteTable
+from fnmesh_server.tasks import first_of, on_thread_if_large
+
+log = logging.getLogger(__name__)
+
+_METHODS = pb.DESCRIPTOR.services_by_name["FrontEnds"].methods_by_name
+_RELOAD = serving_pb2.DESCRIPTOR.services_by_name["ModelService"].methods_by_name["HandleReloadConfigRequest"]
+_REPORT_SECONDS = 0.2
+_RETRY_SECONDS = 0.05
+_MAX_UNREPORTED = 100_000
+
+
+class Uplink:
+    """Is both the backend of a front end's requests, and their recorder."""
+
+    def __init__(
+        self, channel: Any, token: str, direct: DirectLinks, on_routes: Callable[[pb.Routes], None]
+    ) -> None:
+        self.routes = RouteTable(pb.Routes())
+        self._direct = direct
+        self._on_routes = on_routes
+        self._metadata = rpc.credentials(token)
+        self._attach, self._get_metrics, self._reload = (
+            rpc.bind_method(channel, method)
+            for method in (_METHODS["Attach"], _METHODS["GetMetrics"], _RELOAD)
+        )
+        self._forward = channel.unary_unary(f"/{_METHODS['Forward'].containing_service.full_name}/Forward")
+        self._report = pb.Report()
+        self._must_report = asyncio.Event()
+        self._has_new_routes = asyncio.Event()
+
+    async def follow(self) -> None:
+        """Keeps the routes up to date for ever, unless the coordinator refuses this front end."""
+        while True:
+            stream = self._attach(metadata=self._metadata, wait_for_ready=True)
+            reporting = asyncio.create_task(self._send_reports(stream))
+            try:
+                while (routes := await stream.read()) is not grpc.aio.EOF:
+                    self._use(routes)
+            except grpc.RpcError as failure:
+                if refusal := rpc.reported_error(failure):
+                    raise refusal from None
+                log.warning("lost the coordinator: %s", failure.details())
+            finally:
+                reporting.cancel()
+                stream.cancel()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def run(self, call: ModelCall) -> Sequence[Tensor]:
+        if (outputs := await self._direct.run(call)) is not None:
+            return outputs
+        encoded = await on_thread_if_large(sum(x.nbytes for x in call.inputs), _encode, call)
+        raw = await self._ask(self._forward, encoded)
+        if (outputs := await on_thread_if_large(len(raw), _decode, raw)) is not None:
+            return outputs
+        try:
+            async with asyncio.timeout(limits.ROUTES_SECONDS):
+                while self.routes.has(call.version):
+                    self._has_new_routes.clear()
+                    await self._has_new_routes.wait()
+        except TimeoutError:
+            raise unavailable(
+                "the model has changed, and the coordinator has not said how; try again"
+            ) from None
+        raise VersionGoneError
+
+    async def reload(self, namespace: str, models: Sequence[ModelConfig]) -> None:
+        request = serving_pb2.ReloadConfigRequest(config={"model_config_list": {"config": models}})
+        await self._ask(self._reload, request, (NAMESPACE_HEADER, namespace))
+
+    async def metrics(self) -> bytes:
+        return bytes(
+            (await self._ask(self._get_metrics, pb.GetMetricsRequest(report=self._take_report()))).text
+        )
+
+    def on_request(self, ended: pb.Report.Request) -> None:
+        if len(self._report.requests) < _MAX_UNREPORTED:
+            self._report.requests.append(ended)
+
+    def on_batch(self, batch: pb.Report.Batch) -> None:
+        if len(self._report.batches) < _MAX_UNREPORTED:
+            self._report.batches.append(batch)
+
+    def _use(self, routes: pb.Routes) -> None:
+        self.routes, self._report.generation = RouteTable(routes), routes.generation
+        self._direct.update(routes.workers, routes.secret)
+        self._has_new_routes.set()
+        self._must_report.set()
+        self._on_routes(routes)
+
+    def _take_report(self) -> pb.Report:
+        report, self._report = self._report, pb.Report(generation=self._report.generation)
+        return report
+
+    async def _send_reports(self, stream: Any) -> None:
+        await self._must_report.wait()  # the generation must be that of this stream's coordinator
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader learns of it too
+            while True:
+                if self._must_report.is_set() or self._report.requests:
+                    self._must_report.clear()
+                    await stream.write(self._take_report())
+                await first_of(self._must_report.wait(), asyncio.sleep(_REPORT_SECONDS))
+
+    async def _ask(self, method: Any, request: Any, *headers: tuple[str, str]) -> Any:
+        call = method(request, metadata=(*self._metadata, *headers))
+        try:
+            return await call
+        except grpc.RpcError as failure:
+            raise rpc.reported_error(failure) or unavailable(
+                f"cannot reach the coordinator ({failure.details()}); "
+                "the request may or may not have taken effect"
+            ) from None
+        finally:
+            call.cancel()
+
+
+def _encode(call: ModelCall) -> bytes:
+    version = call.version
+    request = pb.ForwardRequest(
+        namespace=version.namespace,
+        model=version.name,
+        version=version.number,
+        id=version.id,
+        signature=call.signature,
+        outputs=call.outputs,
+    )
+    for tensor in call.inputs:
+        tensors.fill_proto(request.inputs.add(), tensor)
+    return request.SerializeToString()
+
+
+def _decode(raw: bytes) -> list[Tensor] | None:
+    response = pb.ForwardResponse.FromString(raw)
+    return None if response.is_gone else [*map(tensors.from_proto, response.outputs)]
