@@ -83,16 +83,16 @@ def static_args(graph: Graph) -> list[int]:
     return [position for position, arg in enumerate(graph.args) if arg.name in deciders]
 
 
-def with_constant_operands(graph: Graph) -> Graph:
+def with_constant_operands(graph: Graph, packs: bool = True) -> Graph:
     """Tells the bodies of a graph's loops and branches which of their arguments are the same in every call.
 
-    A body that the host drives can then keep its weights in the layout that suits its engine.
+    A body that the host drives can then keep its weights in the layout that suits its engine, if it `packs`.
     """
     constants = {Ref(arg.name): arg for arg in graph.args if arg.is_constant}
 
     def declared(node: Node, body: Graph) -> Graph:
         args = [
-            replace(arg, is_constant=True, may_pack=constants[ref].may_pack)
+            replace(arg, is_constant=True, may_pack=packs and constants[ref].may_pack)
             if ref in constants and (node.op == ops.CASE or body.passes_through(i))
             else arg
             for i, (arg, ref) in enumerate(zip(body.args, node.inputs[node.op == ops.CASE :]))

@@ -31,6 +31,7 @@ from fnmesh_worker.values.tensor_lists import TensorList
 
 log = logging.getLogger(__name__)
 
+FAILED = "ONNX Runtime failed"
 # NumPy runs this many simple nodes in the time that it takes to enter a session.
 _FEW_NODES = 3
 # Constant weights of up to this size are copied into the session, where they can be folded.
@@ -100,7 +101,7 @@ class OnnxPiece:
     @functools.cached_property
     def _node_by_node(self) -> Step:
         """The kernels say precisely what is wrong, or else compute a case that a form does not cover."""
-        return self._without({node.name: "ONNX Runtime failed" for node in self._graph.nodes})
+        return self._without({node.name: FAILED for node in self._graph.nodes})
 
     def _variant(self, inputs: Sequence[Any]) -> Step:
         outlines = [_outline(inputs[i], arg, is_static) for i, arg, is_static in self._others]

@@ -13,7 +13,7 @@ from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.cost_estimate import TimedStep
 from fnmesh_worker.execution.engines import Engine, with_similar
 from fnmesh_worker.execution.loop import Loop
-from fnmesh_worker.execution.onnx_piece import OnnxPiece, is_trivial
+from fnmesh_worker.execution.onnx_piece import FAILED, OnnxPiece, is_trivial
 from fnmesh_worker.execution.routine import Routine, Step, on_host
 from fnmesh_worker.execution.split import split
 from fnmesh_worker.execution.xla.must_compile import require_compilable
@@ -61,7 +61,9 @@ class Program:
     def _bind_piece(self, piece: Node) -> Step:
         engine, (graph,) = Engine(piece.op), piece.bodies
         if engine is Engine.HOST or (engine is Engine.ONNX and is_trivial(graph)):
-            return Routine(analysis.with_constant_operands(graph), self._bind_on_host)
+            # A session that failed keeps its own packed weights, and a second copy would double them.
+            packs = FAILED not in self._refusals.values()
+            return Routine(analysis.with_constant_operands(graph, packs), self._bind_on_host)
         step = (
             XlaPiece(graph)
             if engine is Engine.XLA

@@ -28,6 +28,7 @@ from fnmesh_worker.onnx.values import (
     emit_many,
     is_natural,
     require,
+    require_equal,
 )
 
 # The most integers in a tensor whose elements are followed one by one: enough for the paddings of any shape.
@@ -92,8 +93,10 @@ def from_elements(elements: Any, dtype: DType = INT64) -> Value:
 def minimum(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return min(a, b)
-    if a is b:
-        return a
+    if isinstance(a, Size) and isinstance(b, Size):
+        (ours, first), (theirs, second) = a.shifted or (a, 0), b.shifted or (b, 0)
+        if ours is theirs:
+            return a if first <= second else b
     natural = is_natural(a) and is_natural(b)
     return 0 if natural and 0 in (a, b) else Size.of(elementwise("Min", as_vector(a), as_vector(b)), natural)
 
@@ -239,8 +242,24 @@ def sliced(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1, length: Di
         return x
     if x.known is not None and isinstance(start, int) and isinstance(stop, int) and step > 0:
         return constant(x.known[(*[slice(None)] * axis, slice(start, stop, step))])
+    if step == 1 and length is not None and (part := _concatenated_part(x, axis, start, length)) is not None:
+        return part
     bounds = [as_vector(dim) for dim in (start, stop, axis, step)]
     return emit("Slice", [x, *bounds], replaced(x.shape, axis, stop - start if length is None else length))
+
+
+def _concatenated_part(x: Value, axis: int, start: Dim, length: Dim) -> Value | None:
+    """Returns one of two joined tensors, if a slice gives it back. A decoder does that with its cache."""
+    node = x.node
+    if node is None or node.op != "Concat" or node.attrs["axis"] != axis or len(node.inputs) != 2:
+        return None
+    parts: Sequence[Value] = node.inputs
+    for part, offset in zip(parts, (0, parts[0].shape[axis])):
+        if start == offset and length == part.shape[axis]:
+            others = [[*tensor.shape[:axis], *tensor.shape[axis + 1 :]] for tensor in parts]
+            require_equal(*others)  # which the concatenation checks only if something else needs it
+            return part
+    return None
 
 
 def pad(x: Value, widths: Sequence[Sequence[Dim]], fill: Value | None = None, shape: Stated = None) -> Value:

@@ -6,8 +6,12 @@ from fnmesh_protos.dtypes import STRING, VARIANT
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.kernels.registry import Backend
 
-# TensorFlow compiles these, although their shapes depend on data. Here they run outside compiled code.
-_DYNAMIC_OPS = frozenset({"Where", "Unique", "UniqueV2", "DynamicPartition"})
+# TensorFlow compiles these, and here only NumPy has them. They run between the compiled pieces.
+_ON_HOST = frozenset({
+    "Where", "Unique", "UniqueV2", "DynamicPartition", "ListDiff", "NonMaxSuppressionV3",
+    "NonMaxSuppressionV4", "ParameterizedTruncatedNormal", "StatelessParameterizedTruncatedNormal",
+    "ResourceScatterDiv",
+})  # fmt: skip
 
 
 def require_compilable(graph: Graph) -> None:
@@ -25,6 +29,6 @@ def require_compilable(graph: Graph) -> None:
             continue
         used = [*node.dtypes, *(types[ref] for ref in node.inputs)]
         computes_shape = node.name in folded or (node.name in deciders and all(t.kind == "i" for t in used))
-        needs_host = analysis.backend(node) is Backend.HOST and node.op not in _DYNAMIC_OPS
+        needs_host = analysis.backend(node) is Backend.HOST and node.op not in _ON_HOST
         if STRING in used or (needs_host and VARIANT not in used and not computes_shape):
             raise node.origin.blame(support.uncompilable(node.op, on_strings=STRING in used))
