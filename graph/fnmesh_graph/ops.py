@@ -101,7 +101,7 @@ PACKED_ARGS = "_packed_args"
 PACKED_HOMES = "_packed_homes"
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-IFS = frozenset({"If", "StatelessIf", "XlaIf"})
+IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
 WHILES = frozenset({"While", "StatelessWhile", "XlaWhile"})
 VARIABLE_HANDLE = "VarHandleOp"

@@ -68,7 +68,7 @@ def test_a_greedy_loop_is_one_session_that_writes_straight_into_the_carried_cach
     assert update.input[0] in [arg.name for arg in loop.attribute[0].g.input]
 
 
-def test_xlas_own_loop_branch_and_reduction_run_on_a_mesh(mesh):
+def test_xlas_own_loop_and_reduction_run_on_a_mesh(mesh):
     number, vector = tf.TensorSpec([], tf.int32), tf.TensorSpec([3])
 
     def traced(function, *specs):
@@ -78,9 +78,6 @@ def test_xlas_own_loop_branch_and_reduction_run_on_a_mesh(mesh):
     def function(x):
         goes_on, step = (traced(f, number, vector) for f in (lambda i, x: i < 3, lambda i, x: (i + 1, x * 2)))
         _, x = xla.while_loop([0, x], goes_on, step)
-        (x,) = xla.gen_xla_ops.xla_if(
-            x[0] > 0, [x], traced(tf.sin, vector), traced(tf.abs, vector), [x.dtype]
-        )
         return xla.reduce(x, 0.0, [0], traced(tf.add, tf.TensorSpec([]), tf.TensorSpec([])))
 
-    assert_matches_tensorflow(mesh, lambda x: function(x), [np.float32([1, 2, 3])], [np.float32([-1, 2, 3])])
+    assert_matches_tensorflow(mesh, lambda x: function(x), [np.float32([1, 2, 3])])
