@@ -19,10 +19,10 @@ FLOATS = [tf.float16, tf.bfloat16, tf.float64]
 
 USUAL = [
     case("StatelessRandomUniformV2", [3, 5, 3], *KEY, tolerance=0),
-    case("StatefulStandardNormalV2", STATE, 2, [3, 4]),
     case("RngReadAndSkip", STATE, 2, np.uint64(9)),
 ]
 OTHERS = [
+    case("StatefulStandardNormalV2", STATE, 2, [3, 4]),
     *(
         case("StatelessRandomUniformV2", np.int32(shape), *KEY, tolerance=0)
         for shape in ([], [3, 2, 4], [3, 0])

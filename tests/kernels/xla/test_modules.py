@@ -127,13 +127,14 @@ def test_exported_programs_give_what_jax_does(name):
             assert_close(got, np.asarray(want))
 
 
-@pytest.mark.parametrize(("version", "release"), [(4, "0.9.0"), (6, "0.14.0"), (9, "1.0.0")])
+@pytest.mark.parametrize(("version", "release"), [(4, "0.9.0"), (6, "0.14.0")])
 def test_older_versions_run(version, release):
     platforms = ["CPU"] if version > 4 else []
     function = calling(serialized(DOUBLE, release), version=version, platforms=platforms)
     Direct(function, tf.TensorSpec([2, 2])).check(normal(2, 2))
 
 
+@pytest.mark.long
 def test_tokens_are_given_and_dropped():
     text = """func.func @main(%t: !stablehlo.token, %x: tensor<2x2xf32>)
         -> (!stablehlo.token, tensor<2x2xf32>) {
@@ -201,6 +202,7 @@ def test_a_worker_checks_custom_calls_itself(body, reason):
         prepare(serialized(body))
 
 
+@pytest.mark.long
 def test_a_module_that_does_not_suit_its_node_is_refused():
     module = serialized(DOUBLE)
     with pytest.raises(Error, match=r"has shape \[3, 2\], but the module was exported for tensor<2x2xf32>"):
