@@ -57,6 +57,7 @@ generate: .venv/test build/tf221/ready
 	$(BIN)/python scripts/generate_protos.py
 	$(BIN)/python scripts/generate_signatures.py
 	build/tf221/bin/python scripts/generate_signatures.py --library tensorflow_text
+	build/tf221/bin/python scripts/generate_signatures.py --library ydf_tf
 
 # Pins are kept where they still fit; OPTIONS=--upgrade moves them.
 constraints: .venv/uv

@@ -10,7 +10,10 @@ from tensorflow.python.client import pywrap_tf_session as c_api
 
 TABLE = Path(__file__).resolve().parents[1] / "graph/fnmesh_graph/signatures.txt"
 # The libraries whose own ops have a table each.
-LIBRARY_TABLES = {"tensorflow_text": TABLE.with_name("text_signatures.txt")}
+LIBRARY_TABLES = {
+    "tensorflow_text": TABLE.with_name("text_signatures.txt"),
+    "ydf_tf": TABLE.with_name("forest_signatures.txt"),
+}
 
 
 def rows() -> list[str]:

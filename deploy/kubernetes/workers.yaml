@@ -70,8 +70,12 @@ spec:
           volumeMounts:
             - {name: tls, mountPath: /etc/fnmesh/tls, readOnly: true}
             - {name: cache, mountPath: /var/cache/fnmesh}
+            - {name: scratch, mountPath: /tmp}
       volumes:
         - name: tls
           secret: {secretName: fnmesh-tls}
         - name: cache
+          emptyDir: {}
+        # A decision forest is loaded through a temporary folder.
+        - name: scratch
           emptyDir: {}

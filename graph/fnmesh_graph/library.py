@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from fnmesh_graph import definitions, limits, ops, plugins, signatures, support, table_ops  # noqa: F401 (declares an op)
+from fnmesh_graph import asset_ops, definitions, limits, ops, plugins, signatures, support  # noqa: F401 (declares an op)
 from fnmesh_graph.attrs import Attrs
 from fnmesh_graph.definitions import Lookup
 from fnmesh_graph.graph import Origin
@@ -43,7 +43,7 @@ class Entry:
     def mentions(self) -> Mentions:
         found = Mentions(set(), set())
         for node in self.definition.node_def:
-            if node.op != ops.VARIABLE_HANDLE and node.op not in ops.TABLE_HANDLES:
+            if node.op not in ops.PLAIN_HANDLES and node.op not in ops.TABLE_HANDLES:
                 found.callees.update(definitions.callees(node))
             elif any(value.placeholder for value in node.attr.values()):
                 found.resources.add(None)
@@ -142,7 +142,7 @@ def shared_name(op: str, attrs: Attrs, origin: Origin) -> str | None:
         return None
     if not name and op != ops.VARIABLE_HANDLE:
         # A table without a name belongs to its node.
-        name = origin.node if attrs["use_node_name_sharing"] else "/".join(origin)
+        name = origin.node if attrs.get("use_node_name_sharing") else "/".join(origin)
     return f"{container}/{name}" if container else str(name)
 
 

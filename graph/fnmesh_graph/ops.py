@@ -105,6 +105,8 @@ IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
 WHILES = frozenset({"While", "StatelessWhile", "XlaWhile"})
 VARIABLE_HANDLE = "VarHandleOp"
+# They only name a resource, which has no state until another op gives it one.
+PLAIN_HANDLES = frozenset({VARIABLE_HANDLE, "SimpleMLCreateModelResource"})
 TABLE_HANDLES = frozenset({
     "HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2",
     "AnonymousHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors",
@@ -134,7 +136,8 @@ LOWERED = (
     | WHILES
     | COLLECTIVES
     | DATASET_OPS
-    | {VARIABLE_HANDLE, BATCHED_CALL, "SymbolicGradient"}
+    | PLAIN_HANDLES
+    | {BATCHED_CALL, "SymbolicGradient"}
 )
 
 # They look at a tensor's shape and not at its elements.

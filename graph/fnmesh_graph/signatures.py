@@ -1,7 +1,7 @@
 """Op signatures: argument names, attribute defaults and type rules.
 
-TensorFlow's are in `signatures.txt` and tensorflow-text's in `text_signatures.txt`.
-`scripts/generate_signatures.py` writes both.
+TensorFlow's are in `signatures.txt`, tensorflow-text's in `text_signatures.txt`, and those of decision
+forests in `forest_signatures.txt`. `scripts/generate_signatures.py` writes them.
 """
 
 import functools
@@ -24,17 +24,21 @@ SENTENCEPIECE_READERS = frozenset({
     "SentencepieceTokenizeOp", "SentencepieceTokenizeWithOffsetsOp", "SentencepieceDetokenizeOp",
     "SentencepieceVocabSizeOp", "SentencepieceIdToStringOp", "SentencepieceStringToIdOp",
 })  # fmt: skip
+FOREST_READERS = frozenset({"SimpleMLInferenceOpWithHandle", "SimpleMLInferenceLeafIndexOpWithHandle"})
 # Their signatures call them stateful, but they leave their resource as it is.
 RESOURCE_READERS = frozenset({
     "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp",
     "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2", "WordpieceTokenizeWithOffsets",
-    *SENTENCEPIECE_READERS,
+    *SENTENCEPIECE_READERS, *FOREST_READERS,
 })  # fmt: skip
 
 
 @functools.cache
 def _table() -> dict[str, str]:
-    tables = (files("fnmesh_graph") / name for name in ("signatures.txt", "text_signatures.txt"))
+    tables = (
+        files("fnmesh_graph") / name
+        for name in ("signatures.txt", "text_signatures.txt", "forest_signatures.txt")
+    )
     lines = [line for table in tables for line in table.read_text().splitlines()]
     return {name: text for name, _, text in (line.partition(" ") for line in lines)}
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from fnmesh_graph import asset_ops, definitions, ops, signatures
 from fnmesh_graph import attrs as attr_values
-from fnmesh_graph import definitions, ops, signatures
 from fnmesh_graph.attrs import Attrs
 from fnmesh_graph.xla import dimensions, modules
 from fnmesh_protos import dtypes, tensors
@@ -21,7 +21,10 @@ _THREEFRY = 2
 _PHILOX_ONLY = {"StatelessRandomGammaV3": 3, "StatelessShuffle": 3, "StatefulRandomBinomial": 1}
 
 # The ops whose kernels need a library from one of the distribution's extras.
-_EXTRAS = dict.fromkeys([ops.SENTENCEPIECE_HANDLE, *signatures.SENTENCEPIECE_READERS], "text")
+_EXTRAS = {
+    **dict.fromkeys([ops.SENTENCEPIECE_HANDLE, *signatures.SENTENCEPIECE_READERS], "text"),
+    **dict.fromkeys([asset_ops.LOAD_FOREST, *signatures.FOREST_READERS], "forests"),
+}
 
 
 def installation(op: str) -> str | None:

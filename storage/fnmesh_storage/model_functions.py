@@ -73,7 +73,8 @@ def cut_model(
     assets = {asset.tensor: asset for asset in model.assets}
     init = None
     if model.init_op is not None:
-        init = importer.cut(INIT_FUNCTION, [], [], [model.init_op], assets=list(assets))
+        filenames = [asset.filename for asset in assets.values()]
+        init = importer.cut(INIT_FUNCTION, [], [], [model.init_op], assets=list(assets), filenames=filenames)
         used |= _resources(init)
     restores = []
     if model.variables is not None and model.saver_def is not None:

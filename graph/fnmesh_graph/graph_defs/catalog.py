@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from google.protobuf import text_format
 
-from fnmesh_graph import attrs, signatures, table_ops
+from fnmesh_graph import asset_ops, attrs, ops, signatures
 from fnmesh_graph.graph_defs.nodes import ARG, ImportedNode
 from fnmesh_graph.library import no_kernels
 from fnmesh_protos.errors import invalid, not_found
@@ -14,7 +14,7 @@ from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrar
 REF_VARIABLES = frozenset({"Variable", "VariableV2"})
 REF_TABLES = frozenset({"HashTable", "MutableHashTable", "MutableHashTableOfTensors"})
 _TABLES = REF_TABLES | {f"{op}V2" for op in REF_TABLES} | {"MutableDenseHashTableV2"}
-RESOURCES = REF_VARIABLES | _TABLES | {"VarHandleOp"}
+RESOURCES = REF_VARIABLES | _TABLES | ops.PLAIN_HANDLES
 
 _REF_OFFSET = 100
 _PRIVATE_OPS = {
@@ -24,7 +24,7 @@ _PRIVATE_OPS = {
         output_arg { name: "outputs" type_attr: "T" number_attr: "num_outs" }""",
         OpDef(),
     ),
-    table_ops.INITIALIZE_FROM_TEXT: signatures.signature(table_ops.INITIALIZE_FROM_TEXT),
+    **{op: signatures.signature(op) for op in (asset_ops.INITIALIZE_FROM_TEXT, asset_ops.LOAD_FOREST)},
 }
 
 

@@ -1,6 +1,6 @@
 """The passes that take a cut to modern functions, in their order."""
 
-from collections.abc import Set
+from collections.abc import Mapping
 
 from fnmesh_graph.graph import Ref
 from fnmesh_graph.graph_defs import assets, calls, refs, selection, upgrades
@@ -21,10 +21,12 @@ PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 _OLD_OPS = SWITCHES | ENTERS | refs.VARIABLES | upgrades.OPS | {"TensorArrayV3", "StackV2"}
 
 
-def convert(name: str, cut: Cut, catalog: Catalog, contents: Set[Ref] = frozenset()) -> list[FunctionDef]:
+def convert(
+    name: str, cut: Cut, catalog: Catalog, contents: Mapping[Ref, str] | None = None
+) -> list[FunctionDef]:
     """Returns the branches and loop bodies, and then the function.
 
-    `contents` are the arguments that hold assets.
+    `contents` are the arguments that hold assets, with the names of their files.
     """
     if unfed := [node.name for node in cut.nodes if node.op in PLACEHOLDERS]:
         listed = ", ".join(map(repr, unfed[:20])) + (", ..." if unfed[20:] else "")
@@ -33,7 +35,7 @@ def convert(name: str, cut: Cut, catalog: Catalog, contents: Set[Ref] = frozense
     cut = upgrades.upgrade(cut, catalog)
     cut = refs.lower_refs(cut, catalog)
     cut = lower_stacks(cut, catalog)
-    cut = assets.read_from_contents(cut, contents)
+    cut = assets.read_from_contents(cut, contents or {})
     cut, loops = assign_regions(cut, catalog)
     cut = selection.prune(lower_arrays(cut, catalog))
     collector = FunctionCollector(name, catalog)

@@ -83,14 +83,18 @@ class Importer:
         targets: Sequence[str] = (),
         *,
         assets: Sequence[str] = (),
+        filenames: Sequence[str] = (),
     ) -> FunctionDefLibrary:
         """Returns the function `name` from the inputs to the outputs, after all the functions that it needs.
 
         Tensors are named `x` or `x:0`. `targets` are nodes to run for their effects. `assets` are tensors
         that hold the path of a file: they follow the inputs as arguments, and take the file's contents.
+        A decision forest also needs their `filenames`.
         """
         cut = self._select([*inputs, *assets], outputs, targets)
-        contents = {arg.output for arg in cut.args[len(inputs) :]}
+        contents = dict(
+            itertools.zip_longest((arg.output for arg in cut.args[len(inputs) :]), filenames, fillvalue="")
+        )
         return self._library(conversion.convert(name, cut, self._catalog, contents))
 
     def restore_steps(self, name: str, restore_op: str) -> list[RestoreStep]:

@@ -149,7 +149,7 @@ class _Body:
     def _visit(self, node: Node) -> None:
         if node.bodies or node.op == ops.RECURSE:
             self._control_flow(node)
-        elif node.op in (ops.VARIABLE_HANDLE, ops.SENTENCEPIECE_HANDLE) or node.op in ops.TABLE_HANDLES:
+        elif node.op in ops.PLAIN_HANDLES | {ops.SENTENCEPIECE_HANDLE} or node.op in ops.TABLE_HANDLES:
             self._open(node)
         elif RESOURCE not in node.dtypes:
             self._use(node)
@@ -182,7 +182,7 @@ class _Body:
         self._shared.devices[key] = self._shared.devices.get(key) or node.device
         self._shared.handles.setdefault(key, []).append(node.name)
         self._handles[Ref(node.name)] = key
-        if node.op == ops.VARIABLE_HANDLE:
+        if node.op in ops.PLAIN_HANDLES:
             self._dropped[node.name] = node.after
             if is_open(node.attrs.get("shape", ())):
                 self._shared.resizing.add(key)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from grpc import StatusCode
 
 from fnmesh_graph import signatures
-from fnmesh_graph.table_ops import INITIALIZE_FROM_TEXT
+from fnmesh_graph.asset_ops import INITIALIZE_FROM_TEXT
 from fnmesh_worker.kernels.registry import KERNELS, BoundKernel
 from fnmesh_worker.values.opaque import MISSING, from_portable, to_portable
 from tests.kernels import oracle

@@ -23,7 +23,7 @@ from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 
 # Their signatures call them stateful, but running them once more or less changes no result.
 _WITHOUT_EFFECT = (
-    signatures.RESOURCE_READERS | ops.DATASET_OPS | ops.TABLE_HANDLES | {ops.VARIABLE_HANDLE, "Assert"}
+    signatures.RESOURCE_READERS | ops.DATASET_OPS | ops.TABLE_HANDLES | ops.PLAIN_HANDLES | {"Assert"}
 )
 # What the inputs of dataset ops must be, by name. Any other is a tensor, or is captured.
 _KINDS: dict[str, type] = {

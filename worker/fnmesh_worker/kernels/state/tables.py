@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
+from fnmesh_graph.asset_ops import INITIALIZE_FROM_TEXT
 from fnmesh_graph.attrs import as_bytes
-from fnmesh_graph.table_ops import INITIALIZE_FROM_TEXT
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import Error, failed_precondition, invalid, not_found, unimplemented
