@@ -52,10 +52,7 @@ def test_an_export_serves_every_length_from_one_session(mesh, tagger, tmp_path, 
     serve = mesh.load(tmp_path).signatures["serving_default"]
     for ids in (sentences(4, 1, 3), sentences(7), sentences(2, 2)):
         assert_same(serve(ids=ids)["output_0"], tagger(ids))
-    assert {piece.engine for piece in serve.explain().pieces} <= {"ONNX Runtime", "NumPy"}
-    assert not [
-        piece for piece in serve.explain().pieces if "Cudnn" in piece.reason or "suit" in piece.reason
-    ]
+    assert [piece.engine for piece in serve.explain().pieces] == ["ONNX Runtime"]
 
 
 @pytest.mark.long

@@ -49,6 +49,20 @@ def reverse_sequence(xp: Xp, x: Array, lengths: Array, *, seq_dim: int, batch_di
     return xp.moveaxis(sequences[xp.arange(len(lengths))[:, None], sources], (0, 1), (batch_dim, seq_dim))
 
 
+@onnx_form("ReverseSequence")
+def reverse_sequence_form(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -> Value:
+    values.require(seq_dim != batch_dim and 0 <= seq_dim < x.ndim and 0 <= batch_dim < x.ndim)
+    order = [batch_dim, seq_dim, *(axis for axis in range(x.ndim) if axis not in (batch_dim, seq_dim))]
+    batch, length, *rest = (x.shape[axis] for axis in order)
+    values.require_equal(lengths.shape, [batch])
+    steps, ends = ox.arange(length), ox.with_new_axes(ox.cast(lengths, values.INT64), [1])
+    values.require((ends >= 0) & (ends <= values.as_vector(length)))
+    starts = ox.with_new_axes(ox.arange(batch), [1]) * values.as_vector(length)
+    rows = ox.reshape(ox.transpose(x, order), [batch * length, *rest])
+    taken = ox.take(rows, starts + ox.where(steps < ends, ends - 1 - steps, steps))
+    return ox.transpose(taken, [order.index(axis) for axis in range(x.ndim)])
+
+
 @kernel("Roll")
 def roll(xp: Xp, x: Array, shift: Array, axes: Static) -> Array:
     expect_min_rank(x, 1, "input")

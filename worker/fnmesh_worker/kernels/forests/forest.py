@@ -4,15 +4,13 @@ That op gives categories as integers and marks missing booleans. The library's `
 this fills its datasets directly.
 """
 
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fnmesh_protos import machine
-from fnmesh_protos.errors import data_loss, invalid, unimplemented
+from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tensors import Tensor
 
 _MISSING = -1
@@ -38,22 +36,11 @@ class _Feature(NamedTuple):
 
 
 class Forest:
-    def __init__(self, files: Mapping[str, bytes]) -> None:
-        """`files` are those of the model's folder, by their names without a prefix."""
+    def __init__(self, folder: str) -> None:
         from ydf.cc import ydf as native
 
         self._native, self._cores = native, machine.cores()
-        # The library reads a model only from a folder.
-        with tempfile.TemporaryDirectory(prefix="fnmesh-forest-") as folder:
-            for name, content in files.items():
-                (Path(folder) / name).write_bytes(content)
-            try:
-                self._model = native.LoadModel(folder, "")
-            except Exception as error:
-                cause = str(error).replace(folder, "assets")[:300]
-                raise data_loss(
-                    f"the decision forest cannot be read: {cause}; copy the model again"
-                ) from None
+        self._model = native.LoadModel(folder, "")
         self._spec = self._model.data_spec()
         self._features = self._features_by_kind()
         self.classes = self._classes()

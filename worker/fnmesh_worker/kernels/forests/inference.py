@@ -1,7 +1,7 @@
 """The ops that load a decision forest and apply it."""
 
-import functools
 import importlib.util
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +12,13 @@ from fnmesh_protos import tensors
 from fnmesh_protos.errors import failed_precondition, invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.forests import loading
 from fnmesh_worker.kernels.forests.forest import Examples, Forest
 from fnmesh_worker.kernels.registry import Function, State, host_kernel
 from fnmesh_worker.memory import budget
 from fnmesh_worker.values.opaque import Opaque
 
-# A loaded forest and its engine take about this many times the bytes of its files.
+# A loaded forest and its engine are taken to need this many times the bytes of its files.
 _GROWTH = 8
 
 
@@ -31,6 +32,8 @@ class _Files(Opaque, kind="decision forest"):
 
     def __init__(self, names: Tensor, contents: Tensor) -> None:
         self._names, self._contents = names, contents
+        self._forest: Forest | None = None
+        self._lock = threading.Lock()
 
     def parts(self) -> tuple[Any, ...]:
         return self._names, self._contents
@@ -39,12 +42,14 @@ class _Files(Opaque, kind="decision forest"):
     def from_parts(cls, *parts: Any) -> "_Files":
         return cls(*parts)
 
-    @functools.cached_property
-    def forest(self) -> Forest:
-        files = {name.decode(): content for name, content in zip(self._names, self._contents)}
-        require(all(map(asset_ops.FOREST_FILE.fullmatch, files)), "a forest has no file of that name")
-        budget.reserve(_GROWTH * sum(map(len, files.values())))
-        return Forest(files)
+    def forest(self, is_new: bool = False) -> Forest:
+        with self._lock:
+            if self._forest is None:
+                files = {name.decode(): content for name, content in zip(self._names, self._contents)}
+                require(all(map(asset_ops.FOREST_FILE.fullmatch, files)), "a forest has no file of that name")
+                budget.reserve(_GROWTH * sum(map(len, files.values())))
+                self._forest = loading.load(files, is_new)
+            return self._forest
 
 
 @_kernel(asset_ops.LOAD_FOREST, writes=["model_handle"])
@@ -53,7 +58,7 @@ def load(state: State, contents: list[Tensor], *, names: tuple[str, ...]) -> _Fi
     files = _Files(
         tensors.strings([name.encode() for name in names]), tensors.strings([x.item() for x in contents])
     )
-    _forest(files)
+    files.forest(is_new=True)
     return files
 
 
@@ -62,7 +67,7 @@ def _forest(state: Any) -> Forest:
         raise failed_precondition(
             "the resource holds no decision forest; load the SavedModel that has its files"
         )
-    return state.forest
+    return state.forest()
 
 
 def _examples(
