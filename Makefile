@@ -19,7 +19,8 @@ long: .venv/test build/tf221/ready build/text-corpus/ready
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet -m long tests/server tests/serving
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_special_values.py tests/gradients/test_ops.py
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile tests/kernels/xla tests/kernels/random/test_threefry.py
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/kernels/tokenizers tests/models/test_text_models.py
+	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/kernels/tokenizers tests/models/test_text_models.py \
+		tests/models/test_forests.py tests/models/test_gpu_exports.py tests/kernels/recurrent/test_cudnn.py
 
 lint: .venv/lint
 	$(BIN)/ruff check .

@@ -163,6 +163,9 @@ NEVER_RUN = {
     "in a file": lambda x: next(iter(rows(x).cache("a"))),
     "cannot be cached": lambda x: next(iter(rows(x).map(lambda row: tf.random.normal([])).cache())),
     "may never end": lambda x: next(iter(positive(x).repeat())),
+    "repeat its numbers": lambda x: (
+        rows(x).concatenate(rows(x)).reduce(0.0, lambda y, _: y + tf.random.normal([], seed=1))
+    ),
     "cannot be a result": rows,
 }
 

@@ -87,6 +87,7 @@ class _Function:
     has_effects: bool
 
     def __call__(self, scope: Scope, args: Values) -> Sequence[Any]:
+        self.lowering.note_use(self.graph)
         results = self.lowering.copy(scope, self.graph, [*args, *self.captured])
         return results if self.gives_dataset else _tensors(results)
 
@@ -95,6 +96,7 @@ class _Lowering:
     def __init__(self, graph: Graph, lookup: Lookup) -> None:
         self._lookup = lookup
         self._graphs: dict[Any, Graph] = {}
+        self._used: set[Graph] = set()
         self._depth = self._count = 0
         inputs = (arg for op in self._effects(graph) for arg in signatures.signature(op).input_arg)
         self._writes = any(arg.type == DT_RESOURCE for arg in inputs)
@@ -142,6 +144,19 @@ class _Lowering:
                 return all(sources)
         graph = self._graph_of(node)
         return any(sources) or (graph is not None and "RepeatDataset" in self._reach(graph))
+
+    def note_use(self, function: Graph) -> None:
+        """Refuses a second copy of a node with seeds, which would draw the same numbers as the first."""
+        if function in self._used:
+            for node in function.walk():
+                if (node.attrs.get("seed") or node.attrs.get("seed2")) and signatures.signature(
+                    node.op
+                ).is_stateful:
+                    cause = "a random op with seeds would repeat its numbers, as its dataset is used at two places"
+                    raise node.origin.blame(
+                        unimplemented(f"{cause}; use a stateless op or a tf.random.Generator")
+                    )
+        self._used.add(function)
 
     def copy(self, scope: Scope, graph: Graph, args: Sequence[Any]) -> list[Any]:
         """Adds a graph's nodes to a scope. Arguments and results are tensors, datasets or iterators."""
