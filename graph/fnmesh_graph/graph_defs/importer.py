@@ -92,9 +92,7 @@ class Importer:
         A decision forest also needs their `filenames`.
         """
         cut = self._select([*inputs, *assets], outputs, targets)
-        contents = dict(
-            itertools.zip_longest((arg.output for arg in cut.args[len(inputs) :]), filenames, fillvalue="")
-        )
+        contents = dict(zip((arg.output for arg in cut.args[len(inputs) :]), filenames or assets))
         return self._library(conversion.convert(name, cut, self._catalog, contents))
 
     def restore_steps(self, name: str, restore_op: str) -> list[RestoreStep]:

@@ -162,6 +162,7 @@ def test_attributes_that_are_not_honoured_are_refused(attrs):
     assert oracle._run_kernel(given, oracle._run_on_host).code.name == "UNIMPLEMENTED"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("counts", [{"num_params": 24}, {"num_params_weights": 24, "num_params_biases": 24}])
 def test_weights_go_to_their_canonical_form_and_back(counts):
     params, version = inputs_of("gru", 2, 2)[3], "V2" * (len(counts) - 1)

@@ -152,7 +152,7 @@ class _Lowering:
                 if (node.attrs.get("seed") or node.attrs.get("seed2")) and signatures.signature(
                     node.op
                 ).is_stateful:
-                    cause = "a random op with seeds would repeat its numbers, as its dataset is used at two places"
+                    cause = "a random op with seeds would repeat its numbers in this pipeline"
                     raise node.origin.blame(
                         unimplemented(f"{cause}; use a stateless op or a tf.random.Generator")
                     )
