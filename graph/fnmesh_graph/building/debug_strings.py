@@ -120,6 +120,8 @@ def _dtype(number: int) -> str:
     if number not in tensor_pb2.DataType.values():
         return f"dtype {number}"
     name = tensor_pb2.DataType.Name(number)
+    if name.startswith("DT_Q"):  # `from_enum` gives the plain integers that hold it
+        return name.removeprefix("DT_").lower()
     try:
         return dtypes.name(dtypes.from_enum(number)) + ("_ref" if name.endswith("_REF") else "")
     except Error:
