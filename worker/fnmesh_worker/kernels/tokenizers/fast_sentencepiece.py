@@ -63,7 +63,6 @@ class _Encoder:
                     raise MalformedError("a replacement lies outside its pool")
                 budget.reserve(batches.TOKEN_BYTES * (end - start))
                 result += self._replacements[start:end]
-                string_arrays.require_room(len(result), "the normalized text")
             else:
                 result.append(text[at])
                 at += 1

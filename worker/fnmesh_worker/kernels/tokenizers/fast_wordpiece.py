@@ -53,6 +53,7 @@ class _Model:
         self.spaced_entries = [
             entry if is_suffix else b" " + entry for entry, is_suffix in zip(fields.texts(12), self.is_suffix)
         ]
+        self._cached_word = functools.lru_cache(_CACHED_PARTS)(self._one_word)
         self._cached_scan = functools.lru_cache(_CACHED_PARTS)(self._scan)
 
     def failure(self, node: int) -> tuple[Sequence[int], int] | None:
@@ -67,7 +68,7 @@ class _Model:
 
     def tokenize(self, text: bytes) -> Sequence[Token]:
         if not self._splits_words:
-            return self._one_word(text)
+            return (self._cached_word if len(text) <= _LONGEST_CACHED_PART else self._one_word)(text)
         if not self.indicator:
             return self._scan(text)[0]
         tokens: list[Token] = []
