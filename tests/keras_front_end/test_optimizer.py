@@ -1,12 +1,12 @@
-"""The row-wise Adagrad, against NumPy and against Keras's own."""
+"""The row-wise Adagrad and the lazy Adam, against NumPy and against Keras's own."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from fnmesh.tensorflow import RowwiseAdagrad
-from tests.keras_front_end.support import assert_same_weights, batch, classifier
+from fnmesh.tensorflow import LazyAdam, RowwiseAdagrad
+from tests.keras_front_end.support import assert_same_weights, batch, built_on, classifier
 
 
 @pytest.mark.parametrize("where", ["eager", "traced", "mesh"])
@@ -51,3 +51,50 @@ def test_a_dense_gradient_of_a_table_shares_its_accumulators():
     )
     RowwiseAdagrad(1.0).apply([tf.constant(gradient)], [table])
     np.testing.assert_allclose(table.numpy(), -gradient / np.sqrt(5.1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_lazy_adam_is_adam_on_the_rows_of_a_batch_and_leaves_the_others(amsgrad):
+    rng = np.random.default_rng(0)
+    ours, theirs = (keras.Variable(np.ones((6, 2), "f")) for _ in range(2))
+    lazy, plain = (kind(0.1, beta_2=0.5, amsgrad=amsgrad) for kind in (LazyAdam, keras.optimizers.Adam))
+    plain.build([theirs])
+    for ids in ([1, 5, 1], [5, 0, 0, 0], [], [1, 5]):
+        values = tf.constant(rng.standard_normal((len(ids), 2), np.float32))
+        gradient = tf.IndexedSlices(values, tf.constant(ids, tf.int32), tf.constant(ours.shape))
+        before = [(state, state.numpy()) for state in (theirs, *plain.variables[2:])]
+        lazy.apply([gradient], [ours])
+        plain.apply([tf.convert_to_tensor(gradient)], [theirs])
+        for state, old in before:
+            state.assign(np.where(np.isin(range(6), ids)[:, None], state.numpy(), old))
+    for got, want in zip((ours, *lazy.variables), (theirs, *plain.variables), strict=True):
+        np.testing.assert_allclose(got.numpy(), want.numpy(), atol=1e-6)
+
+
+def test_lazy_adam_trains_a_sharded_table(mesh):
+    theirs = classifier(LazyAdam(0.01))
+    ours, _ = built_on(mesh, lambda: classifier(LazyAdam(0.01)), shards=2)
+    for seed in (0, 0, 1):
+        for model in (ours, theirs):
+            model.train_on_batch(*batch(seed))
+    assert_same_weights(ours, theirs)
+
+
+def test_a_sharded_table_takes_a_regularizer_a_constraint_clipping_and_averaging(mesh):
+    def build():
+        keras.utils.set_random_seed(1)
+        table = keras.layers.Embedding(
+            300,
+            3,
+            embeddings_regularizer=keras.regularizers.L1L2(0.01, 0.01),
+            embeddings_constraint=keras.constraints.MaxNorm(0.3),
+        )
+        model = keras.Sequential([keras.Input((3,), dtype="int32"), table, keras.layers.Flatten()])
+        model.compile(keras.optimizers.SGD(0.5, global_clipnorm=0.2, use_ema=True, ema_momentum=0.5), "mse")
+        return model
+
+    theirs, (ours, _) = build(), built_on(mesh, build, shards=2)
+    ids, targets = batch()[0], np.ones((8, 9), "f")
+    got, want = (model.fit(ids, targets, epochs=3, shuffle=False, verbose=0) for model in (ours, theirs))
+    np.testing.assert_allclose(got.history["loss"], want.history["loss"], rtol=1e-5)
+    assert_same_weights(ours, theirs)

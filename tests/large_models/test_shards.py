@@ -139,6 +139,22 @@ def test_keras_trains_a_sharded_embedding(mesh, name):
     assert_as_in_tensorflow(mesh, step, IDS)
 
 
+def test_reductions_over_any_axes(mesh):
+    table = tf.Variable(table_values(shape=(ROWS, 2, 3)))
+    kinds = (tf.reduce_sum, tf.reduce_mean, tf.reduce_max, tf.reduce_prod, tf.math.reduce_euclidean_norm)
+
+    def reduce():
+        results = [kind(table, axes, keepdims=axes == 0) for kind in kinds for axes in (None, 0, [-3, 2])]
+        results += [tf.nn.l2_loss(table), tf.reduce_any(table > 1.49), tf.reduce_all(table > 0.6, 0)]
+        results.append(tf.gather(tf.reduce_min(table, 2), IDS))
+        # Each shard's own sum would overflow in half precision.
+        results.append(tf.reduce_mean(tf.cast(table * 30_000, tf.float16)) > 20_000)
+        table.assign(table / tf.reduce_max(table, 1, keepdims=True))
+        return results
+
+    assert_as_in_tensorflow(mesh, reduce)
+
+
 def test_seeded_lookups_and_updates_match_numpy(mesh):
     random = np.random.default_rng(7)
     for shards in (2, 5, ROWS):
@@ -157,7 +173,7 @@ def test_seeded_lookups_and_updates_match_numpy(mesh):
     ("use", "node"),
     [
         (lambda table: tf.matmul(tf.ones([1, ROWS]), table, name="scores"), "scores"),
-        (lambda table: tf.reduce_sum(table, name="total"), "total"),
+        (lambda table: tf.reduce_mean(tf.cast(table, tf.int32), name="mean"), "mean"),
         (lambda table: tf.gather(table, [0], axis=1, name="column"), "column"),
         (lambda table: tf.multiply(table, 2.0, name="doubled"), "doubled"),
     ],

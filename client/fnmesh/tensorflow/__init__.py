@@ -2,7 +2,7 @@
 
 from fnmesh.tensorflow.exporting import export_checkpoint, export_saved_model
 from fnmesh.tensorflow.functions import MeshFunction
-from fnmesh.tensorflow.optimizers import RowwiseAdagrad
+from fnmesh.tensorflow.optimizers import LazyAdam, RowwiseAdagrad
 from fnmesh.tensorflow.scopes import Scope
 
-__all__ = ["MeshFunction", "RowwiseAdagrad", "Scope", "export_checkpoint", "export_saved_model"]
+__all__ = ["LazyAdam", "MeshFunction", "RowwiseAdagrad", "Scope", "export_checkpoint", "export_saved_model"]

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from fnmesh.tensorflow import paths, taking_over
 from fnmesh.tensorflow.functions import MeshFunction
+from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.remote_resources import RemoteResources
 from fnmesh_protos.errors import unimplemented
 
@@ -56,6 +57,9 @@ class _LoopMaker:
             )
         run_steps_on(self.on_mesh, model)  # it may have gained models since it was tracked
         taking_over.take_over_variables(self.on_mesh, model)
+        if kind == "train":
+            optimizer = model.optimizer
+            optimizer.finalize_variable_values = functools.partial(_finalize, self.on_mesh, optimizer)
         step = _Step(self.on_mesh, model, getattr(model, f"{kind}_step"))
         self._loop = functools.partial(_predictions if kind == "predict" else self._last_logs, step)
         setattr(model, f"{kind}_function", self._loop)
@@ -79,6 +83,23 @@ def run_steps_on(on_mesh: RemoteResources, item: Any, is_tracked: bool = False) 
             always = is_root and not (model.built and model.weights)
             for kind in ("train", "test", "predict"):
                 setattr(model, f"make_{kind}_function", _LoopMaker(on_mesh, model, kind, always))
+
+
+def _finalize(on_mesh: RemoteResources, optimizer: Any, variables: Sequence[Any]) -> None:
+    """Ends a `fit`, where moving averages replace the weights.
+
+    Those of a sharded one must stay on the mesh.
+    """
+
+    def finalize() -> None:
+        type(optimizer).finalize_variable_values(optimizer, variables)
+
+    remotes = [on_mesh.remote(keras_internals.unwrap(variable)) for variable in variables]
+    averages = any(getattr(own, "use_ema", False) for own in paths.instances(optimizer, keras.Optimizer))
+    if averages and any(remote is not None and remote.shards for remote in remotes):
+        MeshFunction(on_mesh.mesh, finalize)()
+    else:
+        finalize()
 
 
 def _open_specs(batches: Any) -> Any:

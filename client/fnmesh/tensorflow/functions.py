@@ -15,7 +15,7 @@ from fnmesh.steps import Steps, waits
 from fnmesh.tensorflow import cleanup, copies
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.remote_resources import Use, owner_of, remote_resources_of
-from fnmesh.tensorflow.traces import arguments, device_requests, naming, relaxing, seeds
+from fnmesh.tensorflow.traces import arguments, device_requests, naming, relaxing, seeds, summaries
 from fnmesh.tensorflow.variables import to_array
 from fnmesh_graph.building import node_frames, stacks
 from fnmesh_protos import literals
@@ -37,6 +37,7 @@ class _Trace:
     outputs: Any  # the structure of the results, with symbolic tensors in it
     leaves: Sequence[tuple[Any, Any]]  # each of its leaves, and the dtype of those that are tensors
     seeding: object  # the `set_seed` that its random ops started from
+    summaries: summaries.Summaries
     # The captures as they are sent, and the copies among them, as of a version of `RemoteResources`.
     captured: Sequence[Any] = ()
     followed: Sequence[copies.Copy] = ()
@@ -120,6 +121,7 @@ class MeshFunction:
         values = [
             leaf if dtype is None else tf.constant(next(results), dtype) for leaf, dtype in trace.leaves
         ]
+        trace.summaries.write(results)
         if isinstance(trace.outputs, tf.Tensor):
             return values[0]
         return tf.nest.pack_sequence_as(trace.outputs, values, expand_composites=True)
@@ -230,7 +232,8 @@ class MeshFunction:
             if tensor.dtype != tf.resource and not isinstance(capture, np.ndarray)
         ]
         has_seeds = seeds.has_seeds(concrete)
-        library, names = naming.library_of(concrete, read_from_variables=kept, is_private=has_seeds)
+        own_summaries = summaries.Summaries(concrete)
+        library, names = naming.library_of(concrete, kept, is_private=has_seeds, summaries=own_summaries)
         main = library.function[-1].signature
         resources = [capture for capture in captures if not isinstance(capture, np.ndarray)]
         requests = {
@@ -253,12 +256,14 @@ class MeshFunction:
             if on_mesh.copy_of(capture) is not None and _may_write(library.function[-1], arg.name)
         ]
         seeding = tensorflow_internals.seeding() if has_seeds else _UNSEEDED
-        trace = _Trace(shapes, function, captures, written, outputs, typed, seeding)
+        trace = _Trace(shapes, function, captures, written, outputs, typed, seeding, own_summaries)
         cleanup.when_dropped(trace, functools.partial(on_mesh.unregister, library))
         return trace
 
     def _capture(self, tensor: Any) -> Any:
         """Returns a variable or a table to put on the mesh, or an array to send with each call."""
+        if summaries.is_writer(tensor):
+            return summaries.PLACEHOLDER
         if tensor.dtype == tf.resource:
             return owner_of(tensor)
         value = to_array(tensor)

@@ -1,4 +1,4 @@
-"""An optimizer whose cost follows the rows that a batch touches. Keras's own rewrite the whole table."""
+"""Optimizers whose cost follows the rows that a batch touches. Keras's own rewrite the whole table."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,11 +52,43 @@ class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
             accumulator.assign(total)
             variable.assign_sub(rate * gradient / tf.sqrt(total + self.epsilon))
             return
-        # A row that a batch has twice gets one update, from the sum, which each of its repeats carries.
-        # So no shape depends on the data, and the step is compiled.
-        ids, count = gradient.indices, tf.size(gradient.indices)
-        groups = tf.unique(ids).idx
-        summed = tf.gather(tf.math.unsorted_segment_sum(gradient.values, groups, count), groups)
+        ids, summed = gradient.indices, _summed_rows(gradient)
         total = tf.gather(accumulator, ids) + squared(summed)
         accumulator.scatter_update(tf.IndexedSlices(total, ids))
         variable.scatter_sub(tf.IndexedSlices(rate * gradient.values / tf.sqrt(total + self.epsilon), ids))
+
+
+class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
+    """An Adam that reads and writes only the rows of a sparse gradient.
+
+    The other rows keep their moments and do not move. Dense gradients work as in Keras.
+    """
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        if not isinstance(gradient, tf.IndexedSlices):
+            super().update_step(gradient, variable, learning_rate)
+            return
+        gradient = tf.cast(gradient, variable.dtype)
+        ids, summed = gradient.indices, _summed_rows(gradient)
+        slots = [slot.value for slot in keras_internals.adam_slots(self, variable)]
+        momentum, velocity, *largest = (tf.gather(slot, ids) for slot in slots)
+        momentum += (summed - momentum) * (1 - self.beta_1)
+        velocity += (tf.square(summed) - velocity) * (1 - self.beta_2)
+        rows = [momentum, velocity, *(tf.maximum(old, velocity) for old in largest)]
+        for slot, new in zip(slots, rows):
+            slot.scatter_update(tf.IndexedSlices(new, ids))
+        step = tf.cast(self.iterations + 1, variable.dtype)
+        first, second = (1 - tf.cast(beta, variable.dtype) ** step for beta in (self.beta_1, self.beta_2))
+        rate = tf.cast(learning_rate, variable.dtype) * tf.sqrt(second) / first
+        moved = tf.gather(variable, ids) - rate * momentum / (tf.sqrt(rows[-1]) + self.epsilon)
+        variable.scatter_update(tf.IndexedSlices(moved, ids))
+
+
+def _summed_rows(gradient: Any) -> Any:
+    """Returns, for each row of a sparse gradient, the sum of all the rows that have its index.
+
+    So a row that a batch has twice gets one update, which each of its repeats carries. No shape then depends
+    on the data, and the step is compiled.
+    """
+    groups = tf.unique(gradient.indices).idx
+    return tf.gather(tf.math.unsorted_segment_sum(gradient.values, groups, tf.size(groups)), groups)

@@ -40,6 +40,16 @@ def adagrad_accumulator(optimizer: Any, variable: Any) -> Any:
     return optimizer._accumulators[optimizer._get_variable_index(variable)]
 
 
+def adam_slots(optimizer: Any, variable: Any) -> list[Any]:
+    """Returns a variable's momentum and velocity, and with `amsgrad` its largest velocity."""
+    kinds = (
+        optimizer._momentums,
+        optimizer._velocities,
+        *([optimizer._velocity_hats] if optimizer.amsgrad else []),
+    )
+    return [kind[optimizer._get_variable_index(variable)] for kind in kinds]
+
+
 def compiled_metrics(model: Any) -> list[Any]:
     """Returns the metrics that `compile` was given, which Keras lists only after the first step."""
     kinds = ("metrics", "weighted_metrics") if model.compiled else ()

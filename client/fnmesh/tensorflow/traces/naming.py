@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fnmesh.tensorflow.traces.summaries import Summaries
 from fnmesh_graph import definitions
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, NameAttrList, NodeDef
 from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
@@ -16,7 +17,10 @@ _LINKS = ("backward_function_name", "forward_function_name")
 
 
 def library_of(
-    concrete: Any, read_from_variables: Sequence[int] = (), is_private: bool = False
+    concrete: Any,
+    read_from_variables: Sequence[int] = (),
+    is_private: bool = False,
+    summaries: Summaries | None = None,
 ) -> tuple[FunctionDefLibrary, dict[str, str]]:
     """Returns the functions that a concrete function needs, itself last, and the new name of each.
 
@@ -27,6 +31,8 @@ def library_of(
     known = {item.signature.name: FunctionDef.FromString(item.SerializeToString()) for item in traced}
     for position in read_from_variables:
         _read_from_variable(known[concrete.function_def.signature.name], position)
+    if summaries is not None:
+        summaries.rewrite(known[concrete.function_def.signature.name], known.values())
     if is_private:
         known[concrete.function_def.signature.name].attr["_instance"].s = uuid.uuid4().bytes
     names: dict[str, str] = {}

@@ -18,7 +18,7 @@ _KEYED_RANDOM = frozenset(
 _SCATTERS = frozenset({"ScatterNd", "UnsortedSegmentSum"})
 # Ops that make a tensor of any size from little, with the position of the input that gives the size.
 _MAKERS = (
-    {"Fill": 0, "BroadcastTo": 1}
+    {"Fill": 0, "BroadcastTo": 1, "Tile": 1}
     | dict.fromkeys(_FRESH_RANDOM | _KEYED_RANDOM, 0)
     | dict.fromkeys(_SCATTERS, 2)
 )
@@ -153,7 +153,9 @@ class Splitter:
             return False
         if node.op in _MAKERS:
             size = small_constant(node.inputs[_MAKERS[node.op]], self.nodes)
-            return size is None or (size.shape in ((), (rank,)) and size.flat[0] == rows)
+            if size is None:
+                return node.op != "Tile"  # whose multiples are a size only if they repeat a single row
+            return size.shape in ((), (rank,)) and size.flat[0] == rows
         if (ref, rank, rows) not in self._made:
             self._made[ref, rank, rows] = node.op in ops.ELEMENTWISE and any(
                 self._is_made(source, layout, depth - 1) for source in node.inputs
@@ -168,9 +170,9 @@ class Splitter:
         if node.op in ops.ELEMENTWISE:
             columns.update((i, self.parts(node, ref, layout)) for i, ref in enumerate(node.inputs))
         elif node.op not in _KEYED_RANDOM:
-            at, is_even = _MAKERS[node.op], node.op in ("Fill", "BroadcastTo")
+            at, is_even = _MAKERS[node.op], node.op in ("Fill", "BroadcastTo", "Tile")
             columns[at] = self._narrow(node, shard_ops.SHAPE_OF_ROWS, node.inputs[at], layout, is_even)
-        if node.op == "BroadcastTo":
+        if node.op in ("BroadcastTo", "Tile"):
             columns[0] = self.parts(node, node.inputs[0], layout)
         elif node.op in _SCATTERS:
             columns.update(self.route(node, layout))

@@ -8,8 +8,9 @@ import numpy as np
 
 from fnmesh_graph import ops, shard_ops
 from fnmesh_graph.graph import Graph, Node, Ref
-from fnmesh_graph.passes.constants import is_row_gather, small_constant
+from fnmesh_graph.passes.constants import is_row_gather
 from fnmesh_graph.passes.grouping import rewire
+from fnmesh_graph.passes.shards.reductions import REDUCTIONS, reduce
 from fnmesh_graph.passes.shards.splitter import ShardLayout, Split, Splitter, assembled
 from fnmesh_protos import tensors
 from fnmesh_protos.dtypes import RESOURCE, DType
@@ -19,7 +20,6 @@ _ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubV
 _DENSE_UPDATES = ("ResourceApply", "DestroyResourceOp")
 _ROW_UPDATES = ("ResourceScatter", "ResourceSparseApply", "TensorScatter")
 _SHAPE_READERS = frozenset({"Shape", "VariableShape", "Size", "Rank"})
-_REDUCTIONS = frozenset({"All", "Any", "Max", "Mean", "Min", "Prod", "Sum"})
 # All shards would give the same answer.
 _QUESTIONS = frozenset({"VarIsInitializedOp", "DisableCopyOnRead"})
 
@@ -83,8 +83,10 @@ class _Body:
             raise assembled(node.op)
         elif node.op in ("GatherNd", "ResourceGatherNd") or is_row_gather(node, self._splitter.nodes):
             self._gather(node, first)
-        elif node.op in _REDUCTIONS and self._keeps_only_rows(node, len(first.layout.shape)):
-            self._reduce_rows(node, first)
+        elif node.op in REDUCTIONS:
+            reduce(self._splitter, node, first)
+            if (split := self._splits.get(Ref(node.name))) is not None:
+                self._renamed[node.name] = tuple(ref.name for ref in split.refs)
         elif node.op in _SHAPE_READERS and not first.is_computed:
             self._shape(node, first.layout.shape)
         elif node.op in _QUESTIONS:
@@ -139,23 +141,6 @@ class _Body:
         splitter.add(
             replace(node, op=shard_ops.STITCH, inputs=inputs, attrs=attrs, beside=(), must_compile=False)
         )
-
-    def _keeps_only_rows(self, reduction: Node, rank: int) -> bool:
-        axes = small_constant(reduction.inputs[1], self._splitter.nodes)
-        return rank > 1 and axes is not None and sorted(axes.ravel() % rank) == list(range(1, rank))
-
-    def _reduce_rows(self, node: Node, source: Split) -> None:
-        """Reduces each row of a sharded value.
-
-        One number for each row may come together. Keras asks for that when it divides a gradient.
-        """
-        splitter, count, index_type = self._splitter, len(source.refs), np.dtype(np.int32)
-        parts = splitter.on_shards(node, source.layout, [source.refs, [node.inputs[1]] * count])
-        zero = tensors.to_proto(np.zeros((), index_type))
-        axis = splitter.add_beside(node, "Const", [], [index_type], dtype=index_type, value=zero)
-        inputs = tuple(Ref(part.name) for part in (*parts, axis))
-        attrs = {"N": count, "T": node.dtypes[0], "Tidx": index_type}
-        splitter.add(replace(node, op="ConcatV2", inputs=inputs, attrs=attrs))
 
     def _shape(self, node: Node, shape: tuple[int, ...]) -> None:
         value = {"Size": math.prod(shape), "Rank": len(shape)}.get(node.op, shape)
