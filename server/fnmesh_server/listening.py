@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import re
+import resource
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -45,6 +46,14 @@ def check_exposure(address: str, risk: str, settings: Settings, token: str) -> N
             f"anyone who can reach {address} could {risk}; "
             f"set {rpc.TOKEN_VARIABLE}, or pass --allow-anonymous"
         )
+
+
+def allow_many_connections() -> int:
+    """Raises this process's limit on open files, which is often only 1,024, and returns the new one."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def private_folder() -> "tempfile.TemporaryDirectory[str]":

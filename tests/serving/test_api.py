@@ -1,5 +1,6 @@
 """TensorFlow Serving's gRPC and REST APIs, on one server."""
 
+import asyncio
 import gzip
 import http.client
 import json
@@ -19,9 +20,11 @@ from tensorflow_serving.apis import (
     regression_pb2,
 )
 
+from fnmesh_protos.settings import ServingSettings
 from fnmesh_server import limits
+from fnmesh_server.front_end.rest import RestApi
 from tests.server.certificates import Authority
-from tests.server.support import eventually, long_test, run_to_end
+from tests.server.support import PATIENCE, eventually, long_test, run_to_end
 from tests.serving.support import Client, ModelServer, failure_of, predict_request
 
 CLASSIFY, REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
@@ -147,7 +150,7 @@ def test_status_metadata_and_health(server):
     shape = {"dim": [{"size": "-1", "name": ""}], "unknown_rank": False}
     heads = described["metadata"]["signature_def"]["signature_def"]["heads"]
     assert heads["inputs"] == {"ids": {"dtype": "DT_INT32", "tensor_shape": shape, "name": "ids:0"}}
-    assert heads.keys() == {"inputs", "outputs", "method_name"}
+    assert (heads.keys(), heads["defaults"]) == ({"inputs", "outputs", "method_name", "defaults"}, {})
     assert (
         "__saved_model_init_op"
         in server.rest("assorted/metadata")[1]["metadata"]["signature_def"]["signature_def"]
@@ -193,14 +196,17 @@ def test_large_tensors_come_back_whole(server):
         ("half:predict", b"", 400, "JSON Parse error: The document is empty"),
         ("half:predict", b"instances = [1]", 400, "JSON Parse error: Invalid value"),
         ("half:predict", b'{"instances": ["\xff"]}', 400, "JSON Parse error"),
-        ("half:predict", b"[" * 100_000, 400, "nested too deeply"),
-        ("half:predict", b'{"inputs": ' + b"[" * 40 + b"]" * 40 + b"}", 400, "nested more than 32"),
+        ("half:predict", b"[" * 100_000, 400, "exceeds maximum recursion depth"),
+        ("half:predict", b'{"inputs": ' + b"[" * 40 + b"]" * 40 + b"}", 400, "at most 32 levels"),
         ("half:predict", [], 400, "Is not object"),
         ("half:predict", {}, 400, "Missing 'inputs' or 'instances' key"),
         ("half:predict", {"inputs": [1], "instances": [1]}, 400, "only one of"),
         ("half:predict", {"instances": []}, 400, "No values in 'instances' array"),
         ("half:predict", {"instances": ["1"]}, 400, "Type: String is not of expected type: float"),
-        ("half:predict", {"instances": [[1], [1, 2]]}, 400, "unexpected size: 2"),
+        ("half:predict", {"inputs": [[1], [1, 2]]}, 400, "unexpected size: 2"),
+        ("half:predict", {"instances": [[1], [1, 2]]}, 400, "Expecting tensor size: 1 but got: 2 at item 1"),
+        ("half:predict", {"instances": [1, 2, [3]]}, 400, "Expecting shape [] but got: [1] at item 2"),
+        ("half:predict", {"instances": [[1], {"x": [1]}]}, 400, "Expecting value/list but got object"),
         ("half:predict", {"instances": [{"b": 1}]}, 400, "does not have named input"),
         ("half:predict", {"signature_name": 1}, 400, "'signature_name' key must be a string value."),
         ("half:predict", b'{"signature_name": "\\udc00"}', 400, ""),
@@ -208,7 +214,9 @@ def test_large_tensors_come_back_whole(server):
         ("half:predict", {"signature_name": "heads", "instances": [1.5]}, 400, "expected type: int32"),
         ("half:predict", {"signature_name": "heads", "instances": [1 << 31]}, 400, "expected type: int32"),
         ("half:predict", {"signature_name": "heads", "instances": [9]}, 400, "not in [0, 2)"),
-        ("half:regress", {"examples": [{"x": [[1]]}]}, 400, "unexpected JSON type"),
+        ("half:regress", {"examples": [{"x": [[1]]}]}, 400, "unexpected JSON type: Array"),
+        ("half:regress", {"examples": [{"x": [1, 1.0]}]}, 400, "feature: x expecting type: int64"),
+        ("half:regress", {"context": []}, 400, "Example must be JSON object"),
         ("half:regress", {"examples": [{"x": 1 << 63}]}, 400, "Only int64"),
         ("half/labels/b:predict", {}, 400, "Unrecognized servable version label"),
         (f"half/versions/{1 << 64}:predict", {}, 400, "Failed to convert version"),
@@ -247,6 +255,22 @@ def test_large_and_slow_requests_are_refused(server):
             assert server.predict("half")[0] == 124
             assert status in connection.recv(4096)
     assert endless.getresponse().status == 504
+
+
+def test_the_oldest_silent_connection_makes_room_for_a_new_one():
+    async def connect_thrice():
+        api = RestApi(None, None, ServingSettings(rest="127.0.0.1:0"), "", "", None, max_unproven=2)
+        host, _, port = (await api.listen(None, shares_port=False)).rpartition(":")
+        oldest, *others = [await asyncio.open_connection(host, port) for _ in range(3)]
+        assert await oldest[0].read() == b""
+        for reader, writer in others:
+            writer.write(b"GET / HTTP/1.0\r\n\r\n")
+            assert b" 404 " in await reader.read()
+        for _, writer in (oldest, *others):
+            writer.close()
+        await api.stop(1)
+
+    asyncio.run(asyncio.wait_for(connect_thrice(), PATIENCE))
 
 
 def test_a_request_that_expires_stops_its_work(server):

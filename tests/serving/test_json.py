@@ -4,6 +4,7 @@ import contextlib
 import json
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -48,6 +49,14 @@ def test_strings_come_back_exactly(items, name):
 def test_characters_that_span_two_blocks_come_back():
     items = ["€".encode() * 100_000]
     assert there_and_back("y", tensors.strings(items)).tolist() == items
+
+
+def test_a_default_does_not_hide_a_misspelt_input():
+    signature = Signature("s", "", {"scale": np.dtype(np.float32)}, {"scale": np.float32(1)}, ("y",))
+    assert json_requests.predict_inputs({"inputs": {}}, signature) == {}
+    assert json_requests.predict_inputs({"inputs": {"scale": 2, "spare": 3}}, signature) == {"scale": 2}
+    with pytest.raises(Error, match="does not have named input: 'scael'"):
+        json_requests.predict_inputs({"inputs": {"scael": 2}}, signature)
 
 
 @QUICK

@@ -1,9 +1,11 @@
 """Replicas: how calls are spread over them, and what happens when their workers die or leave."""
 
+import http.client
 import json
 import os
 import random
 import shutil
+import socket
 import time
 
 import numpy as np
@@ -13,7 +15,16 @@ import tensorflow as tf
 
 from tests.models.conftest import doubler  # noqa: F401
 from tests.models.support import memory_used
-from tests.server.support import Command, Server, await_workers, eventually, free_port, long_test, refused
+from tests.server.support import (
+    PATIENCE,
+    Command,
+    Server,
+    await_workers,
+    eventually,
+    free_port,
+    long_test,
+    refused,
+)
 from tests.serving import exports
 from tests.serving.support import Client, ModelServer, failure_of, predict_request, under_load
 
@@ -95,7 +106,12 @@ def test_a_death_or_a_drain_fails_no_request(assorted, tmp_path):
         assert (mesh.models["m"].replicas, len(mesh.models["m"].info.devices)) == (1, 1)
 
 
-def test_a_lone_worker_and_a_front_end_come_back(tmp_path, plus):
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_lone_worker_and_a_front_end_come_back_and_a_stop_lets_a_body_arrive(tmp_path, plus):
     exports.publish(plus[2], tmp_path / "base/1")
     with ModelServer(f"--model_base_path={tmp_path}/base", "--file_system_poll_wait_seconds=0") as server:
         (front_end,) = server.children("fnmesh_server.front_end")
@@ -103,9 +119,19 @@ def test_a_lone_worker_and_a_front_end_come_back(tmp_path, plus):
         assert server.predict("default") == (1, {"y": [3]})
         front_end.kill()
         psutil.wait_procs([front_end], 1)
-        assert server.stub.Predict(predict_request("default"), 60, wait_for_ready=True).outputs[
-            "y"
-        ].float_val == [3]
+        answer = server.stub.Predict(predict_request("default"), 60, wait_for_ready=True)
+        assert answer.outputs["y"].float_val == [3]
+
+        body, upload = b'{"instances": [2]}', http.client.HTTPConnection("127.0.0.1", server.rest_port)
+        headers = {"Content-Length": str(len(body)), "Expect": "100-continue"}
+        upload.request("POST", "/v1/models/default:predict", headers=headers)
+        assert b" 100 " in upload.sock.recv(100)
+        server.process.terminate()
+        eventually(lambda: not is_listening(server.rest_port))
+        upload.send(body)
+        response = upload.getresponse()
+        assert (json.load(response), response.will_close) == ({"predictions": [3]}, True)
+        assert server.process.wait(PATIENCE) == 0
 
 
 @long_test

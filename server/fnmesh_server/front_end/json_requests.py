@@ -1,6 +1,7 @@
 """Reads the JSON of TensorFlow Serving's REST requests. Errors keep the key words of its messages."""
 
 import base64
+import math
 import reprlib
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import rapidjson
 
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import Error, invalid, unimplemented
+from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.example_pb2 import Example, Feature
 from fnmesh_protos.v1.serving_pb2 import Input
@@ -23,8 +24,10 @@ _BLOCK = 1 << 16
 _JSON_TYPES = {bool: "Boolean", int: "Number", float: "Number", str: "String", list: "Array", dict: "Object"}
 # By NumPy's kind of dtype. Every other takes any number.
 _ALLOWED_TYPES: dict[str, set[type]] = {"O": {str, dict}, "b": {bool}, "i": {int}, "u": {int}}
+_FEATURE_KINDS = {bool: "int64", int: "int64", float: "float", str: "bytes"}
 _URL_SAFE = str.maketrans("-_", "+/")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_TOO_DEEP = f"the nesting exceeds maximum recursion depth; give a tensor at most {tensors.MAX_RANK} levels"
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel = 2
 
@@ -42,9 +45,7 @@ def parse(body: bytes) -> Document:
     try:
         document = rapidjson.load(stream, chunk_size=_BLOCK)
     except RecursionError:
-        raise invalid(
-            f"JSON Parse error: it is nested too deeply; a tensor has at most {tensors.MAX_RANK} levels"
-        ) from None
+        raise invalid(f"JSON Parse error: {_TOO_DEEP}") from None
     except ValueError as error:
         place, _, cause = str(error).partition(": ")
         raise invalid(f"JSON Parse error: {cause} ({place})") from None
@@ -68,10 +69,7 @@ def predict_inputs(document: Document, signature: Signature) -> dict[str, Tensor
     elif "inputs" not in document:
         raise invalid("Missing 'inputs' or 'instances' key")
     elif _is_object(columns := document["inputs"]):
-        if missing := [
-            name for name in signature.inputs if name not in columns and name not in signature.defaults
-        ]:
-            raise invalid(f"Missing named input: {missing[0]} in 'inputs' object.")
+        _check_columns(columns, signature)
     elif (name := _only_input(signature)) is None:
         raise invalid(f"inputs is a plain value/list, but expecting an object with {_names(signature)}")
     else:
@@ -81,9 +79,52 @@ def predict_inputs(document: Document, signature: Signature) -> dict[str, Tensor
         try:
             inputs[name] = to_tensor(columns[name], signature.inputs[name])
         except Error as error:
-            error.message = f"Failed to process the input {name!r}. Error: {error.message}"
+            uneven = _uneven_row(columns[name]) if "instances" in document else ""
+            error.message = f"Failed to process the input {name!r}. Error: {uneven or error.message}"
             raise
     return inputs
+
+
+def _check_columns(columns: dict[str, Any], signature: Signature) -> None:
+    absent = [name for name in signature.inputs if name not in columns]
+    if missing := [name for name in absent if name not in signature.defaults]:
+        raise invalid(f"Missing named input: {missing[0]} in 'inputs' object.")
+    # A spare key is ignored, as in TensorFlow Serving, unless it may be a misspelling that a default hides.
+    if absent:
+        _check_names(columns, signature)
+
+
+def _check_names(given: dict[str, Any], signature: Signature) -> None:
+    if unknown := [name for name in given if name not in signature.inputs]:
+        raise invalid(
+            f"JSON object: does not have named input: {_shown(unknown[0])}; give {_names(signature)}"
+        )
+
+
+def _uneven_row(rows: list[Any]) -> str:
+    """Says how the first row that is unlike the others differs, or nothing if all are alike."""
+    first = _apparent_shape(rows[0])
+    for index, row in enumerate(rows):
+        if _is_object(row) and not _is_object(rows[0]):
+            return f"Expecting value/list but got object at item {index} of input list"
+        if (shape := _apparent_shape(row)) != first:
+            sizes = math.prod(first), math.prod(shape)
+            problem = (
+                f"Expecting shape {first} but got: {shape}"
+                if sizes[0] == sizes[1]
+                else f"Expecting tensor size: {sizes[0]} but got: {sizes[1]}"
+            )
+            return f"{problem} at item {index} of 'instances'; give every instance the same shape"
+    return ""
+
+
+def _apparent_shape(value: Any) -> list[int]:
+    """Returns the lengths of the first list at each level."""
+    shape = []
+    while isinstance(value, list):
+        shape.append(len(value))
+        value = value[0] if value else None
+    return shape
 
 
 def _columns_of_rows(rows: Any, signature: Signature) -> dict[str, Any]:
@@ -97,10 +138,7 @@ def _columns_of_rows(rows: Any, signature: Signature) -> dict[str, Any]:
                 f"instances is a plain list, but expecting list of objects with {_names(signature)}"
             )
         return {name: rows}
-    if unknown := [name for name in rows[0] if name not in signature.inputs]:
-        raise invalid(
-            f"JSON object: does not have named input: {_shown(unknown[0])}; give {_names(signature)}"
-        )
+    _check_names(rows[0], signature)
     names = {name for name in signature.inputs if name in rows[0] or name not in signature.defaults}
     for index, row in enumerate(rows):
         if not isinstance(row, dict):
@@ -136,7 +174,7 @@ def to_tensor(value: Any, dtype: DType) -> Tensor:
     level = [value]
     while level and isinstance(level[0], list):
         if len(shape) == tensors.MAX_RANK:
-            raise invalid(f"the lists are nested more than {tensors.MAX_RANK} deep")
+            raise invalid(_TOO_DEEP)
         shape.append(size := len(level[0]))
         inner: list[Any] = []
         for item in level:
@@ -160,7 +198,7 @@ def to_tensor(value: Any, dtype: DType) -> Tensor:
 def _fill(block: Tensor, values: list[Any]) -> None:
     dtype = block.dtype
     if dtype.kind == "c":
-        raise unimplemented(f"JSON cannot hold {type_name(dtype)} numbers; use gRPC")
+        raise invalid(f"JSON cannot hold the tensor type: {type_name(dtype)}; use gRPC")
     allowed = _ALLOWED_TYPES.get(dtype.kind, {int, float})
     if not allowed.issuperset(map(type, values)):
         raise _wrong_type(next(value for value in values if type(value) not in allowed), dtype)
@@ -195,19 +233,24 @@ def _to_bytes(value: str | dict[str, Any]) -> bytes:
 def _wrong_type(value: Any, dtype: DType) -> Error:
     if isinstance(value, list):
         return invalid(f"Encountered list at unexpected level: {_shown(value)}; nest all values equally deep")
-    kind = _JSON_TYPES.get(type(value), "Null")
-    return invalid(f"JSON Value: {_shown(value)} Type: {kind} is not of expected type: {type_name(dtype)}")
+    return invalid(
+        f"JSON Value: {_shown(value)} Type: {_json_type(value)} is not of expected type: {type_name(dtype)}"
+    )
+
+
+def _json_type(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), "Null")
 
 
 def examples(document: Document) -> Input:
     """Returns the input of a request to classify or to regress."""
-    if not isinstance(listed := document.get("examples"), list) or not listed:
-        raise invalid(
-            "When method is classify or regress, key 'examples' is expected, with a list of objects"
-        )
     given = Input()
     if "context" in document:
         _fill_example(given.example_list_with_context.context, document["context"])
+    if not isinstance(listed := document.get("examples"), list) or not listed:
+        raise invalid(
+            "When method is classify or regress, key 'examples' is expected, with a list/array of objects"
+        )
     target = given.example_list_with_context if "context" in document else given.example_list
     for value in listed:
         _fill_example(target.examples.add(), value)
@@ -225,24 +268,35 @@ def _fill_example(example: Example, value: Any) -> None:
 
 
 def _fill_feature(feature: Feature, name: str, values: list[Any]) -> None:
-    """JSON has one kind of number, so a feature is of floats if any of its values has a decimal point."""
-    kinds = set(map(type, values))
-    try:
-        if not kinds:
-            feature.SetInParent()
-        elif kinds <= {int, bool}:
-            feature.int64_list.value.extend(map(int, values))
-        elif kinds <= {int, float}:
-            feature.float_list.value.extend(values)
-        elif kinds <= {str, dict}:
-            feature.bytes_list.value.extend(map(_to_bytes, values))
-        else:
+    """JSON has one kind of number, so only a decimal point or an exponent makes a float."""
+    if not values:
+        feature.SetInParent()
+        return
+    kind = _feature_kind(name, values[0])
+    for value in values:
+        if (other := _feature_kind(name, value)) != kind:
             raise invalid(
-                f"Feature: {name} has element with unexpected JSON type: {_shown(values)}; "
-                "give numbers or strings, in one flat list"
+                f"Unexpected element type in feature: {name} expecting type: {kind} but got: {other}; "
+                "give all its values one type, and write each float with a decimal point"
             )
-    except (ValueError, OverflowError):
-        raise invalid(f"Feature: {name} has a number that is too large. Only int64 is supported.") from None
+    if kind == "bytes":
+        feature.bytes_list.value.extend(map(_to_bytes, values))
+    elif kind == "float":
+        feature.float_list.value.extend(values)
+    else:
+        try:
+            feature.int64_list.value.extend(map(int, values))
+        except (ValueError, OverflowError):
+            raise invalid(f"Feature: {name} has too large a number. Only int64_t is supported.") from None
+
+
+def _feature_kind(name: str, value: Any) -> str:
+    if kind := _FEATURE_KINDS.get(type(value)) or ("bytes" if _is_base64(value) else ""):
+        return kind
+    raise invalid(
+        f"Feature: {name} has element with unexpected JSON type: {_json_type(value)}; "
+        "give numbers or strings, in one flat list"
+    )
 
 
 def _shown(value: Any) -> str:

@@ -11,7 +11,7 @@ from google.protobuf import json_format
 from grpc import StatusCode
 
 from fnmesh_protos import dtypes
-from fnmesh_protos.errors import Error, invalid, unimplemented
+from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.serving_pb2 import GetModelStatusResponse, ModelVersionStatus, MultiInferenceResponse
 from fnmesh_server.serving.routes import Version
@@ -67,9 +67,6 @@ def metadata(version: Version) -> bytes:
         )
         for message in (version.spec(), version.definitions())
     )
-    for definition in definitions["signature_def"].values():
-        if not definition["defaults"]:
-            del definition["defaults"]
     return _dumps({"model_spec": spec, "metadata": {"signature_def": definitions}}, orjson.OPT_INDENT_2)
 
 
@@ -97,7 +94,7 @@ def _check_rows(outputs: Mapping[str, Tensor]) -> None:
 def _encodable(name: str, tensor: Tensor) -> Any:
     """Returns a tensor as something that orjson writes, with the fewest digits that give each float back."""
     if tensor.dtype.kind == "c":
-        raise unimplemented(f"the output {name!r} is complex, which JSON cannot hold; use gRPC")
+        raise invalid(f"the output {name!r} has the tensor type: {tensor.dtype}, which JSON lacks; use gRPC")
     if tensor.dtype == dtypes.STRING:
         items: Iterator[object] = (_text(item, name.endswith(_BYTES_SUFFIX)) for item in tensor.flat)
     else:

@@ -84,6 +84,7 @@ class _FrontEnd:
         self._serving = settings.serving
         self._token = os.environ.get(rpc.TOKEN_VARIABLE, "")
         self._admission = _Admission()
+        self._max_files = listening.allow_many_connections()
         self._has_started, self._is_ready, self._stopping = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._checks = HealthChecks(self._stopping)
 
@@ -126,6 +127,7 @@ class _FrontEnd:
             self._token,
             config.read_metrics_path(serving),
             uplink.metrics,
+            max_unproven=self._max_files // 2,
         )
         if serving.rest:
             try:

@@ -1,13 +1,14 @@
 """TensorFlow Serving's REST API."""
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import math
 import re
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -63,6 +64,8 @@ _CORS_HEADERS = {
 }
 # JSON takes about this many times as long to read or write as a copy of its bytes, or of its tensors', does.
 _JSON_COST = 8
+# What is left to the requests when a stalled body has used up the time to stop. To aiohttp, 0 means for ever.
+_LAST_SECONDS = 0.1
 
 
 class _BodyError(Error):
@@ -81,10 +84,12 @@ class RestApi:
     token: str
     metrics_path: str
     metrics: Callable[[], Awaitable[bytes]]
+    max_unproven: int  # so that slow senders cannot use up the files that gRPC and other clients need
 
     def __post_init__(self) -> None:
         self._headers = _HEADERS | (_CORS_HEADERS if self.settings.allows_cors else {})
         self._body_bytes = 0  # of the requests in progress
+        self._arriving: set[asyncio.Future[None]] = set()  # one for each body that is still being sent
         self._unproven: dict[object, asyncio.TimerHandle] = {}  # connections that have yet to send a request
 
     async def listen(self, context: ssl.SSLContext | None, shares_port: bool) -> str:
@@ -104,11 +109,17 @@ class RestApi:
 
     async def stop(self, patience: float) -> None:
         self._listener.close()
+        deadline = time.monotonic() + patience
+        # aiohttp reads no more from a connection once it is closing, even in the middle of a request.
+        if self._arriving:
+            await asyncio.wait(self._arriving, timeout=patience)
         self._server.pre_shutdown()
-        await self._server.shutdown(patience)
+        await self._server.shutdown(max(deadline - time.monotonic(), _LAST_SECONDS))
 
     def _accept(self) -> Any:
         """aiohttp closes a connection that idles after a request, but not one that never sends its first."""
+        if len(self._unproven) >= self.max_unproven:
+            self._close_unproven(next(iter(self._unproven)))
         connection = self._server()
         loop = asyncio.get_running_loop()
         self._unproven[connection] = loop.call_later(
@@ -117,7 +128,7 @@ class RestApi:
         return connection
 
     def _close_unproven(self, connection: Any) -> None:
-        del self._unproven[connection]
+        self._unproven.pop(connection).cancel()
         connection.force_close()
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
@@ -131,14 +142,16 @@ class RestApi:
                 return web.Response(
                     body=await self.metrics(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
                 )
-            return web.Response(body=await self._answer(request), headers=self._headers)
+            response = web.Response(body=await self._answer(request), headers=self._headers)
         except Exception as exception:
             error = as_error(exception)
             status = error.status if isinstance(error, _BodyError) else _STATUSES.get(error.code, 500)
             response = web.Response(body=json_responses.error(error), status=status, headers=self._headers)
             if not request.content.at_eof():
                 response.force_close()
-            return response
+        if not self._listener.is_serving():
+            response.force_close()  # so that the client takes its next request elsewhere
+        return response
 
     def _check_token(self, request: web.BaseRequest) -> None:
         given = request.headers.get("Authorization", "")
@@ -162,13 +175,23 @@ class RestApi:
         deadline = time.perf_counter() + seconds if seconds > 0 else math.inf
         body = bytearray()
         try:
-            await self._read(request, body)
+            with self._awaiting_body():
+                await self._read(request, body)
             with self.admit(len(body)):
                 return await self._infer(
                     ModelRequest(namespace, spec, verb.title(), "REST", deadline), bytes(body)
                 )
         finally:
             self._body_bytes -= len(body)
+
+    @contextlib.contextmanager
+    def _awaiting_body(self) -> Iterator[None]:
+        self._arriving.add(arrival := asyncio.Future[None]())
+        try:
+            yield
+        finally:
+            self._arriving.remove(arrival)
+            arrival.set_result(None)
 
     async def _read(self, request: web.BaseRequest, body: bytearray) -> None:
         """Reads the body as it is decompressed, and refuses it as soon as it passes a limit."""

@@ -95,8 +95,12 @@ class RouteTable:
         wanted = f"Latest({spec.name})" if number is None else f"Specific({spec.name}, {number})"
         if versions:
             cure = f"ask for one of the versions {_listed(versions)}"
-        elif (namespace, spec.name) in self._models:
-            cure = "no version is available, and the model's status says why"
+        elif (model := self._models.get((namespace, spec.name))) is not None:
+            cure = (
+                "no version is available, and the model's status says why"
+                if model.statuses
+                else "its base path has no version; export the model there, to a folder named by a number"
+            )
         else:
             names = {name: None for (own, name), held in self._versions.items() if held and own == namespace}
             cure = f"use one of the models {_listed(names)}" if names else "load the model first"
