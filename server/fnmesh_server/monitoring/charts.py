@@ -1,14 +1,16 @@
 """Turns a model's last minutes into the lines of small charts, which the status page draws as SVG."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fnmesh_graph.pictures.labels import short_duration
-from fnmesh_server.monitoring.model_stats import PERIOD_SECONDS, PERIODS, Period
+from fnmesh_server.monitoring.model_stats import PERIOD_SECONDS, Period
 
 # The template's `viewBox` has the same size.
 _WIDTH, _HEIGHT = 300, 60
+_PERIODS_A_MINUTE = 60 // PERIOD_SECONDS
 
 
 class Line(NamedTuple):
@@ -39,19 +41,22 @@ def _chart(
     title: str, show: Callable[[float], str], series: dict[str, tuple[str, Sequence[float | None]]]
 ) -> Chart:
     top = max((value for _, values in series.values() for value in values if value), default=0)
-    lines = [
-        Line(name, style, "–" if values[-1] is None else show(values[-1]), _path(values, top or 1))  # noqa: RUF001
-        for name, (style, values) in series.items()
-    ]
-    return Chart(title, show(top) if top else "", PERIODS * PERIOD_SECONDS // 60, lines)
+    # A chart grows by the minute, or a new model's lines would huddle at its right edge.
+    minutes = math.ceil(max(len(values) for _, values in series.values()) / _PERIODS_A_MINUTE)
+    lines = []
+    for name, (style, values) in series.items():
+        latest = "–" if values[-1] is None else show(values[-1])  # noqa: RUF001
+        path = _path(values, top, minutes * _PERIODS_A_MINUTE) if any(values) else ""
+        lines.append(Line(name, style, latest, path))
+    return Chart(title, show(top) if top else "", minutes, lines)
 
 
-def _path(values: Sequence[float | None], top: float) -> str:
+def _path(values: Sequence[float | None], top: float, periods: int) -> str:
     """Returns a line that ends at the right edge, and has gaps where there is no value."""
     steps = []
-    for index, (before, value) in enumerate(itertools.pairwise([None, *values]), PERIODS - len(values)):
+    for index, (before, value) in enumerate(itertools.pairwise([None, *values]), periods - len(values)):
         if value is not None:
-            point = f"{index * _WIDTH / (PERIODS - 1):.1f} {_HEIGHT * (1 - value / top):.1f}"
+            point = f"{index * _WIDTH / (periods - 1):.1f} {_HEIGHT * (1 - value / top):.1f}"
             steps.append(f"M{point}h0" if before is None else f"L{point}")
     return "".join(steps)
 

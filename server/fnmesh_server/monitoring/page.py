@@ -16,7 +16,7 @@ from fnmesh_protos.tensors import describe_shape
 from fnmesh_protos.tf.graph_pb2 import OpDef
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
 from fnmesh_server.monitoring import charts
-from fnmesh_server.monitoring.inventory import take_inventory
+from fnmesh_server.monitoring.inventory import HeldModel, take_inventory
 from fnmesh_server.monitoring.monitor import Monitor
 from fnmesh_server.planning.cache import PlanCache
 from fnmesh_server.planning.planner import Plan
@@ -61,6 +61,7 @@ class Page:
         text = self._template.render(
             status=self._monitor.status(inventory),
             inventory=inventory,
+            models=sorted(inventory.models.entries(), key=lambda entry: self._concern(*entry), reverse=True),
             plan_of=self._plan_of,
             entry_of=_entry_of,
             stats_of=self._monitor.stats.models.get,
@@ -88,6 +89,15 @@ class Page:
             draw = functools.partial(_draw, plan, name)
             self._pictures[plan] = asyncio.get_running_loop().run_in_executor(self._thread, draw)
         return web.Response(text=await asyncio.shield(self._pictures[plan]), content_type="image/svg+xml")
+
+    def _concern(self, namespace: str, held: HeldModel) -> tuple[bool, bool]:
+        """Ranks a model that is in trouble first, and then one that is taking requests."""
+        stats = self._monitor.stats.models.get(namespace, held.name)
+        is_down = not held.versions or any(info.lost for _, info in held.versions)
+        return (
+            is_down or bool(self._monitor.routes.failures(namespace, held.name)),
+            bool(stats and stats.history and stats.history[-1].rate),
+        )
 
     def _labels_of(self, model: Model) -> list[str]:
         watch = self._catalog.namespace(model.namespace).watches.get(model.name)
