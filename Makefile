@@ -11,7 +11,7 @@ demo: .venv/fnmesh
 	$(BIN)/fnmesh run examples/variable_add.pbtxt 1 2@/job:worker/task:1 --explain
 
 test: .venv/test
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # A slice of what `test` leaves out: one fault of each kind, and the long tests that need no cluster.
 long: .venv/test build/tf221/ready build/text-corpus/ready

@@ -202,6 +202,32 @@ def test_fit_evaluate_and_predict_run_on_the_mesh(mesh, steps_per_execution):
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
 
 
+def test_the_steps_of_one_execution_are_one_call(mesh, monkeypatch):
+    class Counting(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.total = self.add_weight((), "zeros")
+
+        def call(self, x):
+            return x
+
+        def train_step(self, x):
+            return {"total": self.total.assign(2 * self.total + tf.reduce_sum(x))}
+
+    def totals(model):
+        seen = []
+        model.compile("sgd", steps_per_execution=3)
+        watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs))
+        model.fit(np.arange(11.0), batch_size=2, shuffle=False, verbose=0, callbacks=[watch])
+        return seen
+
+    (ours, _), calls, call = built_on(mesh, Counting), [], mesh.call
+    monkeypatch.setattr(mesh, "call", lambda function, *args: calls.append(args) or call(function, *args))
+    assert totals(ours) == totals(Counting())
+    # Three batches, two in a stack of the same size, and the short one.
+    assert [args[0].shape for args in calls] == [(3, 2), (3, 2), (1,)]
+
+
 def test_fit_follows_an_optimizer_and_metrics_that_were_made_outside_the_scope(mesh):
     def history(model):
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -12,26 +12,8 @@ from fnmesh.tensorflow import paths, taking_over
 from fnmesh.tensorflow.functions import MeshFunction
 from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.remote_resources import RemoteResources
+from fnmesh.tensorflow.stepping import Step
 from fnmesh_protos.errors import unimplemented
-
-
-class _Step:
-    """Runs one of a model's steps on the mesh, so that its callbacks see what they would in Keras."""
-
-    def __init__(self, on_mesh: RemoteResources, model: keras.Model, step: Callable[[Any], Any]) -> None:
-        self._wrap = functools.partial(MeshFunction, on_mesh.mesh, step, relaxes=True)
-        self._function = self._wrap()
-        self._is_eager = bool(model.run_eagerly)
-
-    def __call__(self, batch: Any, declared: Any = None) -> Any:
-        if self._is_eager:
-            self._function = self._wrap()  # Keras would run the step's Python code again
-        self._function.declared = declared
-        results = self._function(_with_nones(batch))
-        # Nobody can call `pull` on this function, and a callback may read or write these.
-        for copy in self._function.written_copies():
-            copy.pull()
-        return results
 
 
 class _LoopMaker:
@@ -60,13 +42,15 @@ class _LoopMaker:
         if kind == "train":
             optimizer = model.optimizer
             optimizer.finalize_variable_values = functools.partial(_finalize, self.on_mesh, optimizer)
-        step = _Step(self.on_mesh, model, getattr(model, f"{kind}_step"))
+        step = Step(self.on_mesh.mesh, getattr(model, f"{kind}_step"), bool(model.run_eagerly))
         self._loop = functools.partial(_predictions if kind == "predict" else self._last_logs, step)
         setattr(model, f"{kind}_function", self._loop)
 
-    def _last_logs(self, step: _Step, batches: Iterator[Any]) -> Any:
-        declared = _open_specs(batches)
-        logs = [step(batch, declared) for batch in itertools.islice(batches, self._model.steps_per_execution)]
+    def _last_logs(self, step: Step, batches: Iterator[Any]) -> Any:
+        declared, count = _open_specs(batches), self._model.steps_per_execution
+        if count == 1:
+            return step(next(batches), declared)
+        logs = step.run_all(itertools.islice(batches, count), declared)
         if not logs:
             raise StopIteration  # which is how Keras learns that an epoch is over
         return logs[-1]
@@ -112,15 +96,8 @@ def _open_specs(batches: Any) -> Any:
     return specs if any(not spec.shape[1:].is_fully_defined() for spec in dense if spec.shape.rank) else None
 
 
-def _predictions(step: _Step, batches: Sequence[Any]) -> Any:
+def _predictions(step: Step, batches: Sequence[Any]) -> Any:
     outputs = [step(batch) for batch in batches]
     if len(outputs) == 1:
         return outputs[0]
     return tf.nest.map_structure(lambda *parts: keras.ops.concatenate(parts), *outputs)
-
-
-def _with_nones(batch: Any) -> Any:
-    """Keras passes an absent input through a dataset as an empty Optional."""
-    return tf.nest.map_structure(
-        lambda item: None if isinstance(item, tf.experimental.Optional) else item, batch
-    )

@@ -1,0 +1,108 @@
+"""Runs the steps of a Keras model on a mesh, several in one call where `steps_per_execution` allows."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fnmesh.tensorflow.functions import MeshFunction
+from fnmesh.tensorflow.traces import arguments
+from fnmesh.tensorflow.variables import to_array
+
+# The most that the batches of one call hold together.
+_STACK_BYTES = 64 << 20
+
+
+class Step:
+    """One of a model's steps. Its callbacks see what they would in Keras."""
+
+    def __init__(self, mesh: Any, step: Callable[[Any], Any], is_eager: bool) -> None:
+        self._wrap = functools.partial(MeshFunction, mesh, relaxes=True)
+        self._step, self._is_eager = step, is_eager
+        self._single, self._loop = self._wrap(step), self._wrap(_in_loop(step))
+        self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
+
+    def __call__(self, batch: Any, declared: Any = None) -> Any:
+        if self._is_eager:
+            self._single = self._wrap(self._step)  # Keras would run the step's Python code again
+        self._single.declared = declared
+        return _call(self._single, _with_nones(batch))
+
+    def run_all(self, batches: Iterable[Any], declared: Any) -> list[Any]:
+        """Returns the results of each call. Neighbouring batches of one shape go together."""
+        if self._is_eager or declared is not None:
+            return [self(batch, declared) for batch in batches]
+        results = []
+        for (kind, most), alike in itertools.groupby(map(_with_nones, batches), _outline):
+            while group := list(itertools.islice(alike, most)):  # noqa: B031, since each turn goes on in it
+                results.append(self(group[0]) if len(group) == 1 else self._run_stacked(kind, group))
+        return results
+
+    def _run_stacked(self, kind: Hashable, batches: Sequence[Any]) -> Any:
+        # The last stack of an epoch is padded, so that it needs no trace of its own.
+        size = self._stack_sizes[kind] = max(self._stack_sizes.get(kind, 0), len(batches))
+        stacked = tf.nest.map_structure(functools.partial(_stack, size), *batches)
+        return _call(self._loop, stacked, np.int32(len(batches)))
+
+
+def _call(function: MeshFunction, *args: Any) -> Any:
+    results = function(*args)
+    # Nobody can call `pull` on this function, and a callback may read or write these.
+    for copy in function.written_copies():
+        copy.pull()
+    return results
+
+
+def _in_loop(step: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+    """Returns a function that steps through the first `count` batches of a stack, for the last logs."""
+    traced = tf.function(step)
+
+    def steps(stacked: Any, count: Any) -> Any:
+        def batch(index: Any) -> Any:
+            return tf.nest.map_structure(lambda own: None if own is None else own[index], stacked)
+
+        logs = traced.get_concrete_function(batch(0)).structured_outputs
+        zeros = [tf.zeros([n or 0 for n in log.shape or ()], log.dtype) for log in _tensors(logs)]
+        _, last = tf.while_loop(
+            lambda index, _: index < count,
+            lambda index, _: (index + 1, _tensors(traced(batch(index)))),
+            (0, zeros),
+            (tf.TensorShape(()), [log.shape for log in _tensors(logs)]),
+        )
+        values = iter(last)
+        return tf.nest.map_structure(
+            lambda log: log if log is None else next(values), logs, expand_composites=True
+        )
+
+    return steps
+
+
+def _tensors(logs: Any) -> list[Any]:
+    return [log for log in tf.nest.flatten(logs, expand_composites=True) if log is not None]
+
+
+def _outline(batch: Any) -> tuple[Hashable, int]:
+    """Returns what the batches of a stack must have in common, and how many such a stack may hold."""
+    tensors: list[Any] = []
+    shapes: list[Any] = []
+    key = arguments.split(batch, tensors, shapes)
+    if not all(leaf is None or isinstance(leaf, tf.Tensor) for leaf in tf.nest.flatten(batch)):
+        return None, 1
+    return (key, *shapes), max(1, _STACK_BYTES // (1 + sum(tensor.nbytes for tensor in tensors)))
+
+
+def _stack(size: int, *leaves: Any) -> Any:
+    if leaves[0] is None:
+        return None
+    arrays = list(map(to_array, leaves))
+    return np.stack(arrays + arrays[:1] * (size - len(arrays)))
+
+
+def _with_nones(batch: Any) -> Any:
+    """Keras passes an absent input through a dataset as an empty Optional."""
+    return tf.nest.map_structure(
+        lambda item: None if isinstance(item, tf.experimental.Optional) else item, batch
+    )
