@@ -8,7 +8,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
+from fnmesh_server.monitoring import charts
 from fnmesh_server.monitoring.inventory import take_inventory
+from fnmesh_server.monitoring.model_stats import Period
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.changes import SetResource
 from fnmesh_server.state.membership import Membership
@@ -81,6 +83,14 @@ def test_a_model_shows_its_versions_replicas_and_charts(server, mesh, page, plus
     assert "Rows in a batch mean 1.0" in row.inner_text()
     assert row.locator("path.first").evaluate_all("all => all.every(path => path.getBBox().x > 0)")
     model.unload()
+
+
+def test_a_chart_grows_by_the_minute_and_draws_no_line_for_no_failures():
+    for periods, minutes in ((12, 1), (24, 2), (60, 5)):
+        rates, _ = charts.of_model([Period(3, 0, 0.1, 0.2, None)] * periods)
+        every, failed = (line.path for line in rates.lines)
+        assert (rates.minutes, failed) == (minutes, "")
+        assert every.startswith("M0.0 0.0") and every.endswith("L300.0 0.0")
 
 
 def test_only_a_function_that_has_run_has_a_picture(server, mesh):

@@ -119,6 +119,7 @@ def test_a_lone_worker_and_a_front_end_come_back_and_a_stop_lets_a_body_arrive(t
         assert server.predict("default") == (1, {"y": [3]})
         front_end.kill()
         psutil.wait_procs([front_end], 1)
+        eventually(lambda: is_listening(server.rest_port))  # or gRPC's pauses between tries would grow
         answer = server.stub.Predict(predict_request("default"), 60, wait_for_ready=True)
         assert answer.outputs["y"].float_val == [3]
 
