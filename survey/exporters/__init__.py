@@ -1,0 +1,1 @@
+"""One module for each library. Each runs in the environment that has its library."""
