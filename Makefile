@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 # Every process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test long lint installs benchmark traffic generate constraints
+.PHONY: demo test long lint installs benchmark traffic survey generate constraints
 
 demo: .venv/fnmesh
 	$(BIN)/fnmesh run examples/variable_add.pbtxt 1 2@/job:worker/task:1 --explain
@@ -36,6 +36,14 @@ benchmark: .venv/benchmark
 
 traffic: .venv/test build/pretrained/exported
 	$(BIN)/python -m benchmarks.traffic
+
+survey: .venv/test build/tf221/ready build/surveyor/ready
+	$(BIN)/python -m survey $(OPTIONS)
+
+build/surveyor/ready: survey/requirements.txt survey/requirements-tf221.txt | .venv/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/surveyor
+	$(BIN)/uv pip install --quiet --python build/surveyor --requirements $<
+	@touch $@
 
 build/pretrained/exported: benchmarks/traffic/export_pretrained.py benchmarks/traffic/requirements.txt | .venv/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/exporter

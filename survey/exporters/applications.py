@@ -27,8 +27,10 @@ RANGES = {
 
 def application(name: str) -> Export:
     build = getattr(keras.applications, name)
-    model = build(include_top=False, weights=None, input_shape=(None, None, 3), pooling="avg")
-    sizes = (1, 128, 128), (1, 224, 224), (3, 97, 131)
+    side, sizes = None, [(1, 128, 128), (1, 224, 224), (3, 97, 131)]
+    if name == "NASNetMobile":  # its layers depend on the size of the image
+        side, sizes = 128, [(rows, 128, 128) for rows in (1, 2, 3)]
+    model = build(include_top=False, weights=None, input_shape=(side, side, 3), pooling="avg")
     return from_keras(model, requests(lambda *size: {"image": pixels(*size, 3) * RANGES[name]}, *sizes))
 
 

@@ -46,6 +46,7 @@ def jax2tf_decoder() -> Export:
     apply, parameters = initialize(flax_decoder, ids(1, 8))
     variables = tf.nest.map_structure(tf.Variable, parameters)
     convert = jax2tf.convert(apply, polymorphic_shapes=[None, "rows, length"], with_gradient=False)
+    convert = tf.function(convert, autograph=False)
     calls = requests(lambda *size: {"tokens": ids(*size)}, (1, 16), (4, 50), (2, 128))
     return from_function(lambda tokens: convert(variables, tokens), tf.nest.flatten(variables), calls)
 

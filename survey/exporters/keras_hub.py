@@ -102,7 +102,7 @@ def segformer() -> Export:
 
 def deeplab_v3() -> Export:
     encoder = models.ResNetBackbone(
-        [32], [7], [32, 64, 128], [1, 1, 1], [1, 2, 2], "basic_block", image_shape=(128, 128, 3)
+        [64], [7], [64, 64, 128], [1, 1, 1], [1, 2, 2], "basic_block", image_shape=(128, 128, 3)
     )
     body = models.DeepLabV3Backbone(
         encoder,

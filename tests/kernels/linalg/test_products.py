@@ -38,6 +38,24 @@ CASES = [
         for adj_x in [False, True]
     ),
     case("BatchMatMulV3", np.full((2, 2, 3), 100, np.int8), np.full((3, 2), -99, np.int8), Tout=np.int32),
+    *(
+        case(
+            "BatchMatMulV3",
+            integers(128, *left, low=-128, dtype=np.int8).astype(a),
+            integers(128, *right, low=-128, dtype=np.int8, seed=1).astype(b),
+            adj_x=adjoint,
+            adj_y=adjoint,
+            Tout=np.int32,
+        )
+        for a, b, left, right, adjoint in [
+            (np.int8, np.int8, (2, 5, 300), (300, 40), False),
+            (np.uint8, np.int8, (2, 1, 70, 3), (3, 4, 70), True),
+            (np.int8, np.uint8, (3, 70), (2, 70, 4), False),
+            (np.int8, np.int8, (2, 3, 0), (0, 4), False),
+            (np.int8, np.int8, (0, 3, 2), (2, 4), False),
+            (np.int8, np.int8, (2, 3), (4, 2), False),
+        ]
+    ),
     einsum("ij,jk->ik", (2, 3), (3, 4)),
     einsum("ij,jk->ik", (2, 1), (3, 4)),
     einsum("abc,cde->abde", (4, 16, 16), (16, 4, 8)),

@@ -45,6 +45,7 @@ _WEIGHTED = ops.FUSED_RECURRENT | {
     "DepthwiseConv2dNative",
     "MatMul",
     "BatchMatMulV2",
+    "BatchMatMulV3",
     "Einsum",
     "XlaConvV2",
     "XlaDotV2",

@@ -30,6 +30,10 @@ def _operand(xp: Xp, x: Array) -> Array:
     return widened(x) if xp is np else x
 
 
+def _is_quantized(a: DType, b: DType, result: DType | None) -> bool:
+    return a in (np.int8, np.uint8) and b in (np.int8, np.uint8) and result == np.int32
+
+
 def _matmul(xp: Xp, a: Array, b: Array, a_is_transposed: bool) -> Array:
     if a.shape[-1] != b.shape[-2]:
         raise invalid(
@@ -65,6 +69,10 @@ def equal_batch_matmul(xp: Xp, x: Array, y: Array, *, adj_x: bool, adj_y: bool) 
 def batch_matmul(xp: Xp, x: Array, y: Array, *, adj_x: bool, adj_y: bool, Tout: DType | None = None) -> Array:
     if x.ndim < 2 or y.ndim < 2:
         raise invalid(f"x and y must have rank 2 or more, but have shapes {x.shape} and {y.shape}")
+    if xp is np and _is_quantized(x.dtype, y.dtype, Tout):
+        # BLAS has no integers, and float64 holds these sums exactly.
+        exact = batch_matmul(xp, x.astype(np.float64), y.astype(np.float64), adj_x=adj_x, adj_y=adj_y)
+        return exact.astype(np.int64).astype(Tout)
     if Tout is not None and not x.dtype == y.dtype == Tout:
         x, y = x.astype(Tout), y.astype(Tout)
     return _matmul(xp, conjugate(x.mT) if adj_x else x, conjugate(y.mT) if adj_y else y, adj_x)
@@ -82,9 +90,32 @@ def equal_batch_matmul_form(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> 
     return batch_matmul_form(x, y, adj_x=adj_x, adj_y=adj_y)
 
 
+def _unsigned(x: Value, is_transposed: bool) -> tuple[Value, Value]:
+    """Returns bytes and their zero point. Without VNNI, ONNX Runtime's products of signed bytes saturate."""
+    if is_transposed:
+        x = ox.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+    zero = values.constant(np.uint8(128 if x.dtype == np.int8 else 0))
+    if x.dtype == np.uint8:
+        return x, zero
+    if x.known is not None:
+        return values.constant(x.known.view(np.uint8) ^ np.uint8(128)), zero
+    return values.elementwise("BitwiseXor", ox.cast(x, zero.dtype), zero), zero
+
+
+def _quantized_product(x: Value, y: Value, adj_x: bool, adj_y: bool) -> Value:
+    (a, a_zero), (b, b_zero) = _unsigned(x, adj_x), _unsigned(y, adj_y)
+    values.require_equal([a.shape[-1]], [b.shape[-2]])
+    values.require(a.shape[-1] >= 1)  # ONNX Runtime leaves a sum of no terms unwritten
+    shape = [*(values.broadcast_shapes([a.shape[:-2], b.shape[:-2]]) or ()), a.shape[-2], b.shape[-1]]
+    return values.emit("MatMulInteger", [a, b, a_zero, b_zero], shape, values.INT32)
+
+
 @onnx_form("BatchMatMulV2", "BatchMatMulV3")
 def batch_matmul_form(x: Value, y: Value, *, adj_x: bool, adj_y: bool, Tout: DType | None = None) -> Value:
-    values.require(x.ndim >= 2 and y.ndim >= 2 and x.dtype == y.dtype)
+    values.require(x.ndim >= 2 and y.ndim >= 2)
+    if _is_quantized(x.dtype, y.dtype, Tout):
+        return _quantized_product(x, y, adj_x, adj_y)
+    values.require(x.dtype == y.dtype)
     values.require(Tout is None or Tout == x.dtype or Tout in HALVES)
     return ox.matmul(x, y, adj_x, adj_y)
 
