@@ -51,6 +51,29 @@ def test_fused_normalization_is_accurate_far_from_zero(engines, offset):
     np.testing.assert_allclose(got, exact, atol=1e-5 + 1e-6 * offset)
 
 
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_a_transposed_convolution_in_single_steps_is_a_convolution(engines, padding):
+    def spread(x):
+        rows, height, width, _ = tf.unstack(tf.shape(x))
+        shape = [rows, height + 2 * (padding == "VALID"), width + (padding == "VALID"), 5]
+        return tf.nn.conv2d_transpose(x, noise(3, 2, 5, 4), shape, 1, padding)
+
+    direct = Direct(spread, tf.TensorSpec([None, None, None, 4]))
+    for shape in ((1, 1, 1, 4), (2, 7, 6, 4)):
+        direct.check(noise(*shape))
+    assert (engines.onnx_ops["Conv"], engines.onnx_ops["ConvTranspose"]) == (1, 0)
+
+
+@pytest.mark.parametrize("scale", [(4,), (1, 1, 4), (4, 1), (1,), (2, 1, 1, 4)], ids=str)
+def test_what_follows_a_1d_convolution_keeps_its_axes(engines, scale):
+    def layer(x):
+        y = tf.nn.bias_add(tf.nn.conv1d(x, noise(3, 8, 4), 1, "SAME"), noise(4))
+        return tf.nn.relu(noise(*scale) * y + noise(1, 4))
+
+    Direct(layer, tf.TensorSpec([None, 4, 8])).check(noise(3, 4, 8))
+    engines.assert_one_session()
+
+
 def test_an_op_with_no_form_runs_between_sessions_and_nothing_compiles(engines):
     direct = Direct(lambda x: dense(tf.math.digamma(dense(x) + 2)), ROWS)
     for rows in range(1, 12):

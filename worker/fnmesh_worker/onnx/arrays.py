@@ -168,6 +168,24 @@ def with_new_axes(x: Value, axes: Sequence[int]) -> Value:
     return emit("Unsqueeze", [x, constant(list(axes), INT64)], shape) if axes else x
 
 
+def before_squeeze(op: str, x: Value, *rows: Value) -> Value | None:
+    """Moves an elementwise op with constant rows ahead of the Squeeze that ends a 1-D convolution.
+
+    There ONNX Runtime can merge it into the convolution. Returns None for any other `x` or rows.
+    """
+    if x.node is None or x.node.op != "Squeeze" or x.dims is None or len(x.dims) != 3:
+        return None
+    wide, axes = x.node.inputs
+    if known(axes).tolist() != [1] or not all(
+        row.known is not None and row.ndim <= 3 and row.shape[-1:] == (row.size,) == x.shape[-1:]
+        for row in rows
+    ):
+        return None
+    return emit(
+        "Squeeze", [elementwise(op, wide, *(reshape(row, [row.size]) for row in rows)), axes], x.shape
+    )
+
+
 def transpose(x: Value, order: Sequence[int]) -> Value:
     require(sorted(order) == list(range(x.ndim)))
     if list(order) == sorted(order):

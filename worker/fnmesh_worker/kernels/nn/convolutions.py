@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
+import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.nn import convolution_lowerings as lowerings
@@ -278,6 +279,12 @@ class _ConvolutionForm(_Convolution):
         grouped, groups, window = self._open_plan(channels, lengths, filters.shape)
         grad = to_channels_first(grad, self.layout)
         values.require_equal(grad.shape, [batch, grouped[-1], *window.outputs])
+        if groups == 1 and filters.known is not None and (mirror := window.mirrored()) is not None:
+            # ONNX Runtime's Conv is several times as fast as its ConvTranspose.
+            flipped = np.flip(filters.known.reshape(grouped), tuple(range(len(lengths)))).swapaxes(-1, -2)
+            weights = _onnx_filters(values.constant(flipped), flipped.shape)
+            y = emit("Conv", [grad, weights], [batch, channels, *lengths], **mirror)
+            return from_channels_first(y, self.layout)
         spread = emit(
             "ConvTranspose",
             [grad, _onnx_filters(filters, grouped)],

@@ -74,6 +74,13 @@ class OpenWindow:
         require(max(self.dilations) == 1 and all(map(operator.ge, self.sizes, self.strides)))
         return {**attrs, "auto_pad": "SAME_UPPER"}
 
+    def mirrored(self) -> dict[str, Any] | None:
+        """Returns the attributes of a convolution by flipped filters that transposes this one, if any."""
+        widths = [size - 1 - pair[side] for side in (0, 1) for size, pair in zip(self.sizes, self.pads)]
+        if max(self.strides + self.dilations) > 1 or not all(isinstance(n, int) and n >= 0 for n in widths):
+            return None
+        return {"kernel_shape": self.sizes, "pads": tuple(widths)}
+
     def taps(self, x: Value) -> Iterator[Value]:
         """Yields what each position in the window sees at every stop, for an input with its channels last."""
         padded = ox.pad(x, [(0, 0), *self.pads, (0, 0)])
