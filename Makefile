@@ -21,6 +21,7 @@ long: .venv/test build/tf221/ready build/text-corpus/ready
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile tests/kernels/xla tests/kernels/random/test_threefry.py
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/kernels/tokenizers tests/models/test_text_models.py \
 		tests/models/test_forests.py tests/models/test_gpu_exports.py tests/kernels/recurrent/test_cudnn.py
+	$(BIN)/python -m survey --again keras_examples/captcha_ocr keras_examples/pointnet keras_hub/llama keras_hub/t5
 
 lint: .venv/lint
 	$(BIN)/ruff check .

@@ -39,8 +39,11 @@ def table(results: Mapping[Path, Result]) -> str:
     summary = f"{agreed} of {len(results)} models agree."
     if ratios := [ratio for ratio in map(time_ratio, results.values()) if ratio]:
         summary += (
-            f" fnmesh takes {statistics.geometric_mean(ratios):.2f} times TensorFlow's time, by the geometric mean,"
+            f" fnmesh takes {statistics.geometric_mean(ratios):.2f} times TensorFlow's time,"
+            " by the geometric mean,"
             f" and over {SLOW} times for {sum(ratio > SLOW for ratio in ratios)} of them."
         )
-    head = "| Model | Weights | Verdict | Error | fnmesh, ms | TensorFlow, ms | Ratio |\n|---|---|---|--:|--:|--:|--:|"
-    return "\n".join([summary, "", head, *(row(*item) for item in results.items())])
+    head = "| Model | Weights | Verdict | Error | fnmesh, ms | TensorFlow, ms | Ratio |"
+    return "\n".join(
+        [summary, "", head, "|---" * 3 + "|--:" * 4 + "|", *(row(*item) for item in results.items())]
+    )
