@@ -6,7 +6,7 @@ import keras
 
 from survey.exporters.common import Export, from_keras, main, pixels, requests
 
-# The families that scale their own input take pixels up to 255.
+# The largest value of a pixel that each takes.
 RANGES = {
     "ConvNeXtTiny": 255,
     "DenseNet121": 1,
@@ -20,7 +20,7 @@ RANGES = {
     "NASNetMobile": 1,
     "ResNet50": 1,
     "ResNet50V2": 1,
-    "VGG16": 1,
+    "VGG16": 255,
     "Xception": 1,
 }
 

@@ -132,7 +132,7 @@ def gpt2_generate(beams: int) -> Export:
 
 
 def whisper_generate() -> Export:
-    calls = speech()
+    calls = speech()[:2]  # transformers can export this only for one shape
     calls[1]["input_features"][:] = -1  # silence, since all noise is transcribed alike
     return pretrained(hf.TFAutoModelForSpeechSeq2Seq, WHISPER, generate, calls)
 
