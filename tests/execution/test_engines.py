@@ -74,6 +74,24 @@ def test_what_follows_a_1d_convolution_keeps_its_axes(engines, scale):
     engines.assert_one_session()
 
 
+@pytest.mark.parametrize(
+    ("apply", "shape"),
+    [
+        (lambda x: tf.nn.conv3d(x, noise(3, 3, 3, 32, 32) / 30, [1] * 5, "VALID"), (1, 4, 4, 4, 32)),
+        (lambda x: tf.nn.conv2d(x, noise(3, 3, 65, 67) / 30, 1, "VALID"), (1, 5, 5, 65)),
+        (lambda x: x @ tf.transpose(noise(2, 200, 100) / 30, [0, 2, 1]), (2, 5, 100)),
+    ],
+    ids=["3-D", "odd channels", "batch of matrices"],
+)
+def test_rearranged_weights_that_no_kernel_packs_outlive_the_build(engines, apply, shape):
+    direct = Direct(apply, tf.TensorSpec([None, *shape[1:]]))
+    direct.check(noise(*shape))
+    litter = [np.full(1 << 14, np.nan, np.float32) for _ in range(500)]  # over whatever the build freed
+    direct.check(noise(*shape))
+    del litter
+    engines.assert_one_session()
+
+
 def test_an_op_with_no_form_runs_between_sessions_and_nothing_compiles(engines):
     direct = Direct(lambda x: dense(tf.math.digamma(dense(x) + 2)), ROWS)
     for rows in range(1, 12):
