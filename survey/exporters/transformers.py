@@ -133,7 +133,7 @@ def gpt2_generate(beams: int) -> Export:
 
 def whisper_generate() -> Export:
     calls = speech()[:2]  # transformers can export this only for one shape
-    calls[1]["input_features"][:] = -1  # silence, since all noise is transcribed alike
+    calls[1]["input_features"] *= 3.5  # all faint noise is transcribed alike
     return pretrained(hf.TFAutoModelForSpeechSeq2Seq, WHISPER, generate, calls)
 
 

@@ -41,6 +41,7 @@ _LARGE_INPUT = 1 << 17
 # ONNX Runtime rearranges the weights of these for speed, if they are constants.
 _WEIGHTED = ops.FUSED_RECURRENT | {
     "Conv2D",
+    "Conv2DBackpropInput",
     "Conv3D",
     "DepthwiseConv2dNative",
     "MatMul",
