@@ -37,7 +37,7 @@ class Step:
             return [self(batch, declared) for batch in batches]
         results = []
         for (kind, most), alike in itertools.groupby(map(_with_nones, batches), _outline):
-            while group := list(itertools.islice(alike, most)):  # noqa: B031, since each turn goes on in it
+            while group := list(itertools.islice(alike, most)):
                 results.append(self(group[0]) if len(group) == 1 else self._run_stacked(kind, group))
         return results
 

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from fnmesh_protos.dtypes import BFLOAT16
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_worker.onnx import runtime
@@ -38,8 +36,7 @@ def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) ->
             else:
                 tensor.data_location = pb.Tensor.EXTERNAL
                 tensor.external_data.add(key="location", value=value.name)
-                # A session keeps only contiguous weights alive, and some kernels read them at every run.
-                weights[value.name] = np.ascontiguousarray(array)
+                weights[value.name] = array
     return runtime.Model(model, weights, writer.has_loop)
 
 

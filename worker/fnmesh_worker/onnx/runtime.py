@@ -108,21 +108,14 @@ class Session:
         if arena_bytes:
             _register_arena(arena_bytes)
             options.add_session_config_entry("session.use_env_allocators", "1")
-        # The session reads these where they lie, for as long as it lives.
-        self._shared = {name: x for name, x in model.weights.items() if x.flags.c_contiguous}
-        if self._shared:
-            contents = [x.reshape(-1).view(np.uint8) for x in self._shared.values()]
+        # The session reads these where they lie, for as long as it lives. It never copies one, and does not
+        # say which of them a kernel has packed, so even those must be kept.
+        self._weights = {name: _contiguous(x) for name, x in model.weights.items()}
+        if self._weights:
+            contents = [x.reshape(-1).view(np.uint8) for x in self._weights.values()]
             options.add_external_initializers_from_files_in_memory(
-                [*self._shared], contents, [*map(len, contents)]
+                [*self._weights], contents, [*map(len, contents)]
             )
-        # It copies these while it is made, so their rearranged values need not be kept.
-        copied = {
-            name: onnxruntime.OrtValue.ortvalue_from_numpy(_contiguous(x))
-            for name, x in model.weights.items()
-            if name not in self._shared
-        }
-        if copied:
-            options.add_external_initializers([*copied], [*copied.values()])
         try:
             self._session = onnxruntime.InferenceSession(
                 model.message.SerializeToString(),
@@ -155,8 +148,8 @@ def _register_arena(size: int) -> None:
 
 def _contiguous(array: Tensor) -> Tensor:
     """Copies a transposed array in slabs that fit the processor's cache, which takes half the time."""
-    if array.ndim < 2:
-        return array.copy()
+    if array.ndim < 2 or array.flags.c_contiguous:
+        return np.ascontiguousarray(array)
     copy = np.empty(array.shape, array.dtype)
     for start in range(0, array.shape[1], _SLAB):
         copy[:, start : start + _SLAB] = array[:, start : start + _SLAB]
