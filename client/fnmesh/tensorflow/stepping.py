@@ -86,11 +86,11 @@ def _tensors(logs: Any) -> list[Any]:
 
 def _outline(batch: Any) -> tuple[Hashable, int]:
     """Returns what the batches of a stack must have in common, and how many such a stack may hold."""
+    if not all(leaf is None or isinstance(leaf, tf.Tensor) for leaf in tf.nest.flatten(batch)):
+        return None, 1
     tensors: list[Any] = []
     shapes: list[Any] = []
     key = arguments.split(batch, tensors, shapes)
-    if not all(leaf is None or isinstance(leaf, tf.Tensor) for leaf in tf.nest.flatten(batch)):
-        return None, 1
     return (key, *shapes), max(1, _STACK_BYTES // (1 + sum(tensor.nbytes for tensor in tensors)))
 
 
