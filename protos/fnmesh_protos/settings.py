@@ -112,6 +112,7 @@ class ServerSettings(Settings):
     cpus: float = 1  # that Ray reserves for each worker
     http: str = ""  # HOST:PORT of the metrics, the probes and the status page
     state: str | None = None
+    tokens: str = ""  # the file of tokens and quotas
     link_port: int = 0  # for workers
     allow: tuple[str, ...] = ()  # the prefixes below which models and checkpoints may lie
     # The block cache for remote files. Those left out keep their defaults.

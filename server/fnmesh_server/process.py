@@ -36,6 +36,8 @@ from fnmesh_server.api.local_socket import LocalSocketServer
 from fnmesh_server.api.models import Models
 from fnmesh_server.api.service import MeshService
 from fnmesh_server.api.session import Session
+from fnmesh_server.auth import audit
+from fnmesh_server.auth.guard import FileGuard, Guard
 from fnmesh_server.cluster import front_ends
 from fnmesh_server.cluster.links import WorkerLinks
 from fnmesh_server.cluster.supervisor import Supervisor, launchers
@@ -79,9 +81,10 @@ def main(settings: ServerSettings) -> NoReturn:
 
 async def _run(settings: ServerSettings, announcements: TextIO) -> None:
     token = "" if settings.is_private else os.environ.get(rpc.TOKEN_VARIABLE, "")
+    guard = FileGuard(token, Path(settings.tokens)) if settings.tokens else Guard(token)
     for note in settings.serving.notes:
         log.warning("%s", note)
-    _check_addresses(settings, token)
+    _check_addresses(settings, guard.own_token)
     config.check_front_end(settings.serving)
     first_models, batching = config.read_models(settings.serving), config.read_batching(settings.serving)
     stopping = asyncio.Event()
@@ -90,7 +93,10 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
     async with contextlib.AsyncExitStack() as stack:
         needs_folder = not settings.listen or settings.serving.has_front_ends
         folder = stack.enter_context(listening.private_folder()) if needs_folder else ""
-        own_front_ends = await stack.enter_async_context(front_ends.running(settings, f"unix:{folder}/mesh"))
+        own_front_ends = await stack.enter_async_context(
+            front_ends.running(settings, f"unix:{folder}/mesh", guard.own_token)
+        )
+        stack.callback(audit.flush)
         loaded = plugins.load(settings.plugins)
         stack.callback(plugins.stop_coordinator)
         plugins.start_coordinator()
@@ -108,7 +114,10 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         )
         access = _access(settings)
         models = Models(coordinator, catalog, membership, access, counter, settings.serving, batching)
-        admission = Admission(coordinator, catalog, models.calls, counter.on_refusal)
+        guard.on_change = models.routes.announce
+        admission = Admission(
+            coordinator, catalog, models.calls, counter.on_refusal, guard.quotas if settings.tokens else None
+        )
         monitor = Monitor(
             catalog, membership, journal, stats, admission.closing, lambda: admission.calls, models.routes
         )
@@ -116,7 +125,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         if settings.http:
             from fnmesh_server.monitoring import web
 
-            page_url = await stack.enter_async_context(web.serving(settings, token, monitor, plans))
+            page_url = await stack.enter_async_context(web.serving(settings, guard, monitor, plans))
         link_address, secret = await _listen_for_workers(settings, folder, links)
         joining = (
             mesh_pb2.JoinResponse(link_port=link.split_address(link_address)[1], secret=secret)
@@ -132,7 +141,8 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         local_socket = LocalSocketServer(open_session, admission.closing)
         checks = HealthChecks(admission.closing)
         server = grpc.aio.server(
-            interceptors=[TokenCheck(token)] if token else [], options=list(listening.GRPC_OPTIONS.items())
+            interceptors=[TokenCheck(guard)] if guard.needs_token else [],
+            options=list(listening.GRPC_OPTIONS.items()),
         )
         mesh = MeshService(
             coordinator,
@@ -142,14 +152,14 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             open_session,
             profiler,
             access,
-            local_socket.endpoint,
+            local_socket,
             joining,
             models,
         )
         for_front_ends = FrontEndService(
-            catalog, admission, models, counter, functools.partial(_scrape, monitor), secret
+            catalog, admission, models, counter, functools.partial(_scrape, monitor), secret, guard
         )
-        serving = prediction.ServingApi(models.inference, admission.holding, models.watcher.reload)
+        serving = prediction.ServingApi(models.inference, admission.holding, models.reload)
         _add_services(server, mesh, serving, for_front_ends, monitor, checks)
         address = _bind(server, settings, folder)
 
@@ -173,6 +183,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         )
         ticks = [
             coordinator.tick,
+            guard.refresh,
             leases.tick,
             local_socket.tick,
             models.tick,

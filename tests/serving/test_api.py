@@ -22,6 +22,7 @@ from tensorflow_serving.apis import (
 
 from fnmesh_protos.settings import ServingSettings
 from fnmesh_server import limits
+from fnmesh_server.auth.guard import Guard
 from fnmesh_server.front_end.rest import RestApi
 from tests.server.certificates import Authority
 from tests.server.support import PATIENCE, eventually, long_test, run_to_end
@@ -259,7 +260,7 @@ def test_large_and_slow_requests_are_refused(server):
 
 def test_the_oldest_silent_connection_makes_room_for_a_new_one():
     async def connect_thrice():
-        api = RestApi(None, None, ServingSettings(rest="127.0.0.1:0"), "", "", None, max_unproven=2)
+        api = RestApi(None, None, ServingSettings(rest="127.0.0.1:0"), Guard(""), "", None, max_unproven=2)
         host, _, port = (await api.listen(None, shares_port=False)).rpartition(":")
         oldest, *others = [await asyncio.open_connection(host, port) for _ in range(3)]
         assert await oldest[0].read() == b""

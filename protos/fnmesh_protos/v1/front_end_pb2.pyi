@@ -1,6 +1,7 @@
 from fnmesh_protos.tf import saved_model_pb2 as _saved_model_pb2
 from fnmesh_protos.tf import tensor_pb2 as _tensor_pb2
 from fnmesh_protos.v1 import mesh_pb2 as _mesh_pb2
+from fnmesh_protos.v1 import policy_pb2 as _policy_pb2
 from fnmesh_protos.v1 import serving_pb2 as _serving_pb2
 from fnmesh_protos.v1 import serving_config_pb2 as _serving_config_pb2
 from google.protobuf.internal import containers as _containers
@@ -12,7 +13,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Routes(_message.Message):
-    __slots__ = ("generation", "models", "workers", "secret", "has_started", "is_ready")
+    __slots__ = ("generation", "models", "workers", "secret", "has_started", "is_ready", "policy")
     class Model(_message.Message):
         __slots__ = ("namespace", "name", "versions", "labels", "statuses")
         class LabelsEntry(_message.Message):
@@ -99,13 +100,15 @@ class Routes(_message.Message):
     SECRET_FIELD_NUMBER: _ClassVar[int]
     HAS_STARTED_FIELD_NUMBER: _ClassVar[int]
     IS_READY_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
     generation: int
     models: _containers.RepeatedCompositeFieldContainer[Routes.Model]
     workers: _containers.ScalarMap[str, str]
     secret: bytes
     has_started: bool
     is_ready: bool
-    def __init__(self, generation: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Routes.Model, _Mapping]]] = ..., workers: _Optional[_Mapping[str, str]] = ..., secret: _Optional[bytes] = ..., has_started: bool = ..., is_ready: bool = ...) -> None: ...
+    policy: _policy_pb2.Policy
+    def __init__(self, generation: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Routes.Model, _Mapping]]] = ..., workers: _Optional[_Mapping[str, str]] = ..., secret: _Optional[bytes] = ..., has_started: bool = ..., is_ready: bool = ..., policy: _Optional[_Union[_policy_pb2.Policy, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("generation", "requests", "batches")
@@ -146,7 +149,7 @@ class Report(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., requests: _Optional[_Iterable[_Union[Report.Request, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Report.Batch, _Mapping]]] = ...) -> None: ...
 
 class ForwardRequest(_message.Message):
-    __slots__ = ("namespace", "model", "version", "id", "signature", "outputs", "inputs")
+    __slots__ = ("namespace", "model", "version", "id", "signature", "outputs", "inputs", "caller")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -154,6 +157,7 @@ class ForwardRequest(_message.Message):
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     model: str
     version: int
@@ -161,7 +165,8 @@ class ForwardRequest(_message.Message):
     signature: str
     outputs: _containers.RepeatedScalarFieldContainer[str]
     inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
-    def __init__(self, namespace: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., id: _Optional[str] = ..., signature: _Optional[str] = ..., outputs: _Optional[_Iterable[str]] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ...) -> None: ...
+    caller: str
+    def __init__(self, namespace: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., id: _Optional[str] = ..., signature: _Optional[str] = ..., outputs: _Optional[_Iterable[str]] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., caller: _Optional[str] = ...) -> None: ...
 
 class ForwardResponse(_message.Message):
     __slots__ = ("outputs", "is_gone")

@@ -37,16 +37,18 @@ class Variable(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., info: _Optional[_Union[_mesh_pb2.VariableInfo, _Mapping]] = ..., resource: _Optional[int] = ..., edit_bytes: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("namespace", "call_id", "response", "results_dropped")
+    __slots__ = ("namespace", "call_id", "response", "results_dropped", "owner")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     RESULTS_DROPPED_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     call_id: str
     response: bytes
     results_dropped: bool
-    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., response: _Optional[bytes] = ..., results_dropped: bool = ...) -> None: ...
+    owner: str
+    def __init__(self, namespace: _Optional[str] = ..., call_id: _Optional[str] = ..., response: _Optional[bytes] = ..., results_dropped: bool = ..., owner: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("namespace", "name", "scope", "version", "source", "library", "signatures", "replicas", "wanted_replicas", "batching", "other_signatures", "refusals")

@@ -16,6 +16,9 @@ from fnmesh_server import limits
 from fnmesh_server.api import values
 from fnmesh_server.api.model_calls import RoutedCalls
 from fnmesh_server.api.requests import key_of, to_operation
+from fnmesh_server.auth.callers import ANYONE, CALLER
+from fnmesh_server.auth.calls import check_call
+from fnmesh_server.auth.quotas import Quotas
 from fnmesh_server.coordinator import Coordinator, OnAnswer, clock
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.outcomes import CallKey, Reply, result_bytes
@@ -41,8 +44,12 @@ class Admission:
         catalog: Catalog,
         routed: RoutedCalls,
         on_refusal: Callable[[CallRequest, Error], None],
+        quotas: Quotas | None,
     ) -> None:
-        """`on_refusal` is told of every request that is refused before it has become a call."""
+        """`on_refusal` is told of every request that is refused before it has become a call.
+
+        `quotas` is None for a mesh that has no file of tokens.
+        """
         self.closing = asyncio.Event()  # set when the server takes no more calls
         self.calls = 0  # in progress
         self.admitted = 0  # ever
@@ -51,6 +58,7 @@ class Admission:
         self._coordinator = coordinator
         self._catalog = catalog
         self._routed = routed
+        self._quotas = quotas
 
     def admit(self, request: CallRequest) -> Ticket:
         """Returns a ticket, which must be closed, or raises the reason for a refusal."""
@@ -59,7 +67,12 @@ class Admission:
             if seconds < 0 or math.isnan(seconds):
                 raise invalid("the timeout must be a number of seconds, or 0 for none")
             deadline = clock() + seconds if 0 < seconds < _FOR_EVER_SECONDS else None
-            return self.open(Ticket(key_of(request), values.declared_bytes(request.args), deadline))
+            key = key_of(request)
+            if (caller := CALLER.get()) is not ANYONE:
+                caller.require_namespace(key.namespace, "Call")
+                check_call(caller, request, key.namespace, self._catalog)
+                request.client_id = caller.client(request.client_id)
+            return self.open(Ticket(key, values.declared_bytes(request.args), deadline))
         except Error as error:
             self._on_refusal(request, error)
             raise
@@ -73,6 +86,8 @@ class Admission:
             is_bounded = calls <= 2 * limits.MAX_CALLS and total <= 2 * limits.MAX_CALL_BYTES
             if not (is_bounded and self._coordinator.knows(ticket.key)):
                 raise self._no_room(ticket)
+        if self._quotas is not None:
+            self._quotas.enter(ticket.key.namespace, ticket.size, self._coordinator.knows(ticket.key))
         self.calls, self._bytes, self.admitted = calls, total, self.admitted + 1
         return ticket
 
@@ -102,16 +117,18 @@ class Admission:
     def close(self, ticket: Ticket) -> None:
         self.calls -= 1
         self._bytes -= ticket.size
+        if self._quotas is not None:
+            self._quotas.leave(ticket.key.namespace, ticket.size)
         if ticket.on_answer is not None:
             self._coordinator.abandon(ticket.on_answer)
             self._routed.abandon(ticket.on_answer)
 
     @contextlib.contextmanager
-    def holding(self, size: int) -> Iterator[None]:
+    def holding(self, namespace: str, size: int) -> Iterator[None]:
         """Admits a request of TensorFlow Serving's API, which has so many bytes."""
         if self.closing.is_set():
             raise unavailable("the coordinator is shutting down")
-        ticket = self.open(Ticket(CallKey(), size))
+        ticket = self.open(Ticket(CallKey(namespace), size))
         try:
             yield
         finally:

@@ -11,6 +11,8 @@ from fnmesh_protos.v1.serving_pb2 import ModelSpec
 from fnmesh_server.api.admission import Admission
 from fnmesh_server.api.handlers import parse, takes_bytes
 from fnmesh_server.api.models import Models
+from fnmesh_server.auth.callers import CALLER
+from fnmesh_server.auth.guard import Guard
 from fnmesh_server.serving import methods
 from fnmesh_server.serving.inference import Recorder, VersionGoneError
 from fnmesh_server.state.catalog import Catalog
@@ -28,6 +30,7 @@ class FrontEndService:
     recorder: Recorder
     metrics: Callable[[], Awaitable[bytes]]
     secret: bytes  # of the workers' links
+    guard: Guard
 
     async def Attach(self, context: Any) -> None:
         with self.models.routes.subscribe() as subscription:
@@ -40,8 +43,9 @@ class FrontEndService:
 
     @takes_bytes
     async def Forward(self, raw: bytes, context: Any) -> bytes:
-        with self.admission.holding(len(raw)):
+        with self.admission.holding("", len(raw)):  # the front end has counted it against its quota
             request = await on_thread_if_large(len(raw), parse, pb.ForwardRequest, raw)
+            CALLER.set(self.guard.named(request.caller))
             try:
                 outputs = await self._run(request, len(raw))
             except VersionGoneError:
@@ -70,12 +74,12 @@ class FrontEndService:
         return await self.models.backend.run(call)
 
     async def _send_routes(self, context: Any, subscription: Subscription) -> None:
-        # Protobuf merges messages that follow each other.
-        secret = pb.Routes(secret=self.secret).SerializeToString()
         while True:
             await subscription.is_stale.wait()
             subscription.is_stale.clear()
-            await context.write(self.models.routes.routes.SerializeToString() + secret)
+            # Protobuf merges messages that follow each other.
+            secrets = pb.Routes(secret=self.secret, policy=self.guard.policy).SerializeToString()
+            await context.write(self.models.routes.routes.SerializeToString() + secrets)
 
     async def _take_reports(self, context: Any, subscription: Subscription) -> None:
         while isinstance(raw := await context.read(), bytes):

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import hmac
+import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeVar
@@ -15,7 +15,11 @@ from grpc_health.v1 import health
 
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.transport import rpc
+from fnmesh_server.auth import rules
+from fnmesh_server.auth.callers import ANYONE, CALLER, RevokedError
+from fnmesh_server.auth.guard import Guard
 from fnmesh_server.failures import as_error
+from fnmesh_server.state.resources import DEFAULT_NAMESPACE
 from fnmesh_server.tasks import first_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,7 +45,8 @@ def service_handler(descriptor: ServiceDescriptor, service: object) -> grpc.Gene
     """Serves each RPC that `service` has a method for.
 
     A method takes the request and the context. One for a stream of requests takes only the context, and
-    reads and writes bytes itself. One for a stream of responses is a generator.
+    reads and writes bytes itself. One for a stream of responses is a generator. A request that is parsed
+    here is refused if its token is not for its namespace; a method that parses its own must see to that.
     """
     handlers = {
         method.name: _handler(method, getattr(service, method.name))
@@ -54,22 +59,39 @@ def service_handler(descriptor: ServiceDescriptor, service: object) -> grpc.Gene
 def _handler(descriptor: MethodDescriptor, method: Callable[..., Any]) -> Any:
     request_kind = message_factory.GetMessageClass(descriptor.input_type)
     is_raw = getattr(method, "takes_bytes", False)
+    has_namespace = "namespace" in descriptor.input_type.fields_by_name
+
+    def request_in(raw: bytes) -> Any:
+        request: Any = parse(request_kind, raw)
+        if has_namespace:
+            CALLER.get().require_namespace(request.namespace or DEFAULT_NAMESPACE, descriptor.name)
+        return request
+
+    async def answer(raw: Any, context: Any) -> bytes | None:
+        if is_raw:
+            encoded: bytes = await method(raw, context)
+            return encoded
+        if descriptor.client_streaming:
+            response = await method(context)
+        elif inspect.isasyncgenfunction(method):
+            async with contextlib.aclosing(method(request_in(raw), context)) as items:
+                async for item in items:
+                    await context.write(item.SerializeToString())
+            return None
+        else:
+            response = await method(request_in(raw), context)
+        return None if response is None else bytes(response.SerializeToString())
 
     async def handle(raw: Any, context: Any) -> bytes | None:
         try:
-            if is_raw:
-                answer: bytes = await method(raw, context)
-                return answer
-            if descriptor.client_streaming:
-                response = await method(context)
-            elif inspect.isasyncgenfunction(method):
-                async with contextlib.aclosing(method(parse(request_kind, raw), context)) as items:
-                    async for item in items:
-                        await context.write(item.SerializeToString())
-                return None
-            else:
-                response = await method(parse(request_kind, raw), context)
-            return None if response is None else bytes(response.SerializeToString())
+            if (caller := CALLER.get()) is ANYONE:
+                return await answer(raw, context)
+            async with caller.until_revoked():
+                return await answer(raw, context)
+        except RevokedError:
+            # With no failure in the trailers, the client sends the request again, and is judged anew.
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the token has been revoked or changed")
+            raise
         except Error as error:
             await _abort(context, error)
         except grpc.aio.BaseError:
@@ -91,32 +113,28 @@ async def _abort(context: Any, error: Error) -> NoReturn:
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
-    """Refuses a request without the token before reading it. Health checks need none."""
+    """Judges a request's token and role before reading it, and sets `CALLER`. Health checks need no token."""
 
-    def __init__(self, token: str) -> None:
-        ((self._header, expected),) = rpc.credentials(token)
-        self._expected = expected.encode()
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        given = dict(handler_call_details.invocation_metadata or ()).get(self._header, "")
-        is_probe = handler_call_details.method.startswith("/grpc.health.v1.Health/")
-        if is_probe or hmac.compare_digest(given.encode(errors="replace"), self._expected):
-            return await continuation(handler_call_details)
-        problem = "the token is wrong" if given else "this mesh needs a token"
+        if not (method := handler_call_details.method).startswith("/grpc.health.v1.Health/"):
+            action = method.rpartition("/")[2]
+            given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+            try:
+                caller = self._guard.identify(given, action)
+                rules.check(caller, action)
+            except Error as error:
+                return grpc.stream_stream_rpc_method_handler(functools.partial(_refuse, error))
+            CALLER.set(caller)
+        return await continuation(handler_call_details)
 
-        async def refuse(requests: Any, context: Any) -> NoReturn:
-            await _abort(
-                context,
-                Error(
-                    grpc.StatusCode.UNAUTHENTICATED,
-                    f"{problem}; set {rpc.TOKEN_VARIABLE}, pass token= in Python, "
-                    "or send the header 'authorization: Bearer TOKEN'",
-                ),
-            )
 
-        return grpc.stream_stream_rpc_method_handler(refuse)
+async def _refuse(error: Error, requests: Any, context: Any) -> NoReturn:
+    await _abort(context, error)
 
 
 class HealthChecks(health.aio.HealthServicer):  # type: ignore[misc]

@@ -14,6 +14,7 @@ from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_protos.v1.serving_pb2 import ModelSpec
 from fnmesh_server import limits
 from fnmesh_server.api.requests import to_operation
+from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.coordinator import Coordinator, OnAnswer, clock
 from fnmesh_server.serving.inference import Inference, ModelRequest, VersionGoneError
 from fnmesh_server.serving.methods import ModelCall
@@ -97,7 +98,8 @@ class CoreBackend:
         )
         self._busy[worker] += 1
         try:
-            reply = await self._coordinator.run(Request(operation, CallKey(model.namespace, call.call_id)))
+            key = CallKey(model.namespace, call.call_id, CALLER.get().name)
+            reply = await self._coordinator.run(Request(operation, key))
         finally:
             self._busy[worker] -= 1
         return [result for result in reply.results if isinstance(result, np.ndarray)]

@@ -1,8 +1,12 @@
 """Puts together the parts of the coordinator that keep models and answer for them."""
 
+from collections.abc import Sequence
+
 from fnmesh_protos.settings import ServingSettings
-from fnmesh_protos.v1.serving_config_pb2 import BatchingParameters
+from fnmesh_protos.v1.serving_config_pb2 import BatchingParameters, ModelConfig
 from fnmesh_server.api.model_calls import CoreBackend, RoutedCalls
+from fnmesh_server.auth.callers import CALLER
+from fnmesh_server.auth.calls import check_path
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.serving.inference import Inference, Recorder
 from fnmesh_server.state.catalog import Catalog
@@ -27,6 +31,7 @@ class Models:
         settings: ServingSettings,
         batching: BatchingParameters | None,
     ) -> None:
+        self._access = access
         self.replicas = Replicas(catalog, membership)
         self.targets = Targets(coordinator, catalog, membership)
         self.routes = RoutePublisher(catalog, membership, self.targets, batching)
@@ -36,6 +41,15 @@ class Models:
         self.backend = CoreBackend(coordinator, catalog, self.replicas, self.routes)
         self.inference = Inference(self.backend, recorder, settings.checks_methods)
         self.calls = RoutedCalls(catalog, self.routes, self.backend, self.inference)
+
+    async def reload(self, namespace: str, models: Sequence[ModelConfig], authorization: str) -> None:
+        """Applies the model config that a client has sent."""
+        caller, action = CALLER.get(), "HandleReloadConfigRequest"
+        for model in models:
+            check_path(caller, self._access, action, namespace, model.base_path)
+        # Before it is applied, since it stays in force even if its models then fail to load.
+        caller.changed(action, namespace, ",".join(model.name for model in models))
+        await self.watcher.reload(namespace, models)
 
     def tick(self) -> None:
         self.routes.tick()

@@ -17,7 +17,7 @@ from fnmesh_protos.v1.serving_config_pb2 import ModelConfig
 from fnmesh_server import limits
 from fnmesh_server.api import values
 from fnmesh_server.api.handlers import parse, service_handler, takes_bytes
-from fnmesh_server.api.requests import namespace_of
+from fnmesh_server.api.requests import permitted_namespace
 from fnmesh_server.serving import methods
 from fnmesh_server.serving.inference import Inference, ModelRequest
 from fnmesh_server.serving.routes import Version
@@ -29,9 +29,10 @@ NAMESPACE_HEADER = "fnmesh-namespace"
 ORIGINAL_PACKAGE = "tensorflow.serving"
 _SIGNATURES = "signature_def"
 
-# Holds a place for a request of so many bytes, or refuses it.
-Admit: TypeAlias = Callable[[int], AbstractContextManager[None]]
-Reload: TypeAlias = Callable[[str, Sequence[ModelConfig]], Awaitable[None]]
+# Holds a place in a namespace for a request of so many bytes, or refuses it.
+Admit: TypeAlias = Callable[[str, int], AbstractContextManager[None]]
+# Takes a namespace, its new models, and the request's authorization header.
+Reload: TypeAlias = Callable[[str, Sequence[ModelConfig], str], Awaitable[None]]
 
 
 class ServingApi:
@@ -46,10 +47,11 @@ class ServingApi:
 
     @takes_bytes
     async def Predict(self, raw: bytes, context: Any) -> bytes:
-        with self._admit(len(raw)):
+        namespace = _namespace(context, "Predict")
+        with self._admit(namespace, len(raw)):
             request, inputs = await on_thread_if_large(len(raw), _unpack, raw)
             spec = request.model_spec
-            routed = _routed(spec, "Predict", context)
+            routed = _routed(namespace, spec, "Predict", context)
 
             async def work(version: Version) -> bytes:
                 call = methods.predict(version, spec.signature_name, inputs, request.output_filter)
@@ -88,7 +90,7 @@ class ServingApi:
             )
         if others := set(request.metadata_field) - {_SIGNATURES}:
             raise invalid(f"Metadata field {min(others)} is not supported; give {_SIGNATURES}")
-        version = self._inference.routes.find(_namespace(context), request.model_spec)
+        version = self._inference.routes.find(_namespace(context, "GetModelMetadata"), request.model_spec)
         response = pb.GetModelMetadataResponse(model_spec=version.spec())
         packed = response.metadata[_SIGNATURES]
         packed.type_url = f"type.googleapis.com/{ORIGINAL_PACKAGE}.SignatureDefMap"
@@ -98,7 +100,7 @@ class ServingApi:
     async def GetModelStatus(
         self, request: pb.GetModelStatusRequest, context: Any
     ) -> pb.GetModelStatusResponse:
-        return self._inference.routes.status(_namespace(context), request.model_spec)
+        return self._inference.routes.status(_namespace(context, "GetModelStatus"), request.model_spec)
 
     async def HandleReloadConfigRequest(
         self, request: pb.ReloadConfigRequest, context: Any
@@ -107,14 +109,17 @@ class ServingApi:
             raise invalid(
                 "ServerModelConfig type not supported by HandleReloadConfigRequest; give a model_config_list"
             )
-        await self._reload(_namespace(context), request.config.model_config_list.config)
+        namespace = _namespace(context, "HandleReloadConfigRequest")
+        await self._reload(
+            namespace, request.config.model_config_list.config, _header(context, "authorization")
+        )
         return pb.ReloadConfigResponse(status={})
 
     async def _infer(
         self, tasks: Sequence[pb.MultiInferenceRequest.Task], given: pb.Input, api: str, context: Any
     ) -> list[pb.MultiInferenceResponse.Result]:
-        routed = _routed(tasks[0].model_spec, api, context)
-        with self._admit(given.ByteSize()):
+        routed = _routed(_namespace(context, api), tasks[0].model_spec, api, context)
+        with self._admit(routed.namespace, given.ByteSize()):
             return await self._inference.answer(
                 routed, lambda version: self._inference.on_examples(version, tasks, given, routed.deadline)
             )
@@ -139,14 +144,18 @@ def service_names() -> list[str]:
     return [name for own in SERVICES for name in (own.name, own.full_name, f"{ORIGINAL_PACKAGE}.{own.name}")]
 
 
-def _namespace(context: Any) -> str:
-    return namespace_of(dict(context.invocation_metadata() or ()).get(NAMESPACE_HEADER, ""))
+def _header(context: Any, name: str) -> str:
+    return str(dict(context.invocation_metadata() or ()).get(name, ""))
 
 
-def _routed(spec: pb.ModelSpec, api: str, context: Any) -> ModelRequest:
+def _namespace(context: Any, action: str) -> str:
+    return permitted_namespace(_header(context, NAMESPACE_HEADER), action)
+
+
+def _routed(namespace: str, spec: pb.ModelSpec, api: str, context: Any) -> ModelRequest:
     left = context.time_remaining()
     return ModelRequest(
-        _namespace(context), spec, api, "GRPC", math.inf if left is None else time.perf_counter() + left
+        namespace, spec, api, "GRPC", math.inf if left is None else time.perf_counter() + left
     )
 
 

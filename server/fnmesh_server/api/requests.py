@@ -9,6 +9,7 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_server import limits
 from fnmesh_server.api import values
+from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.planning import sources
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.outcomes import CallKey
@@ -28,10 +29,16 @@ def namespace_of(given: str) -> str:
     return given or DEFAULT_NAMESPACE
 
 
+def permitted_namespace(given: str, action: str) -> str:
+    """Returns the namespace of a request that no handler has parsed, if its token is for that one."""
+    CALLER.get().require_namespace(namespace := namespace_of(given), action)
+    return namespace
+
+
 def key_of(request: Any) -> CallKey:
     if len(request.call_id) > limits.MAX_CALL_ID_LENGTH:
         raise invalid(f"a call id may have at most {limits.MAX_CALL_ID_LENGTH} characters")
-    return CallKey(namespace_of(getattr(request, "namespace", "")), request.call_id)
+    return CallKey(namespace_of(getattr(request, "namespace", "")), request.call_id, CALLER.get().name)
 
 
 def to_operation(

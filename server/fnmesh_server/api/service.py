@@ -13,11 +13,14 @@ from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server.api import values
 from fnmesh_server.api.admission import Admission
 from fnmesh_server.api.handlers import parse
+from fnmesh_server.api.local_socket import LocalSocketServer
 from fnmesh_server.api.models import Models
-from fnmesh_server.api.requests import key_of, namespace_of
+from fnmesh_server.api.requests import key_of, namespace_of, permitted_namespace
 from fnmesh_server.api.session import Session
 from fnmesh_server.api.stream import CallStream
 from fnmesh_server.api.upload import LoadStream
+from fnmesh_server.auth.callers import CALLER
+from fnmesh_server.auth.calls import check_path
 from fnmesh_server.coordinator import Coordinator, Transaction
 from fnmesh_server.monitoring.profiling import Profiler
 from fnmesh_server.planning.capacity import Capacity
@@ -44,7 +47,7 @@ class MeshService:
     open_session: Callable[..., Session]
     profiler: Profiler
     access: Access  # the files that the coordinator may read and write
-    local_socket: pb.Shortcut
+    local_socket: LocalSocketServer
     link: pb.JoinResponse | None  # None for a private mesh
     models: Models
 
@@ -71,7 +74,7 @@ class MeshService:
 
     async def OpenShortcut(self, request: pb.OpenShortcutRequest, context: Any) -> pb.Shortcut:
         """Says where the local socket is. The RPC keeps the name under which it was released."""
-        return self.local_socket
+        return self.local_socket.endpoint_for(CALLER.get())
 
     async def Cancel(self, request: pb.CancelRequest, context: Any) -> pb.CancelResponse:
         if not request.call_id:
@@ -101,7 +104,7 @@ class MeshService:
     async def Profile(self, context: Any) -> None:
         if not isinstance(raw := await context.read(), bytes):
             raise invalid("a profile starts with a request")
-        namespace = namespace_of(parse(pb.ProfileRequest, raw).namespace)
+        namespace = permitted_namespace(parse(pb.ProfileRequest, raw).namespace, "Profile")
         await self.profiler.record(
             namespace, context.read(), lambda events: context.write(events.SerializeToString())
         )
@@ -163,6 +166,9 @@ class MeshService:
         await self.admission.check_open(context)
         with contextlib.closing(LoadStream(context)) as stream:
             request = await stream.request()
+            namespace = permitted_namespace(request.namespace, "Load")
+            if not request.files:
+                check_path(CALLER.get(), self.access, "Load", namespace, request.source)
             if request.watch and request.files:
                 raise invalid("the coordinator reads a watched folder itself; offer no files")
             folder = stream.folder(request) if request.files else self.access.folder(request.source)
@@ -181,15 +187,18 @@ class MeshService:
 
     async def Save(self, request: pb.CheckpointRequest, context: Any) -> pb.CheckpointResponse:
         await self.admission.check_open(context)
+        self._check_prefix("Save", request)
         return await self._job(pb.CheckpointResponse, self._checkpoints.save, request)
 
     async def Restore(self, request: pb.CheckpointRequest, context: Any) -> pb.CheckpointResponse:
         await self.admission.check_open(context)
+        self._check_prefix("Restore", request)
         return await self._job(pb.CheckpointResponse, self._checkpoints.restore, request)
 
     async def Join(self, request: pb.JoinRequest, context: Any) -> pb.JoinResponse:
         if self.link is None:
             raise invalid("a private mesh takes no other workers; start the coordinator with `fnmesh serve`")
+        CALLER.get().changed("Join", subject=context.peer())
         return self.link
 
     async def Drain(self, request: pb.DrainRequest, context: Any) -> pb.DrainResponse:
@@ -200,15 +209,29 @@ class MeshService:
         self, response: type[M], work: Callable[..., Awaitable[None]], request: Any, *args: Any
     ) -> M:
         """Runs `work(transaction, namespace, request, *args)` once for the request's call id."""
-        key = key_of(request)
+        key, caller = key_of(request), CALLER.get()
 
-        def run(transaction: Transaction) -> Awaitable[None]:
-            return work(transaction, key.namespace, request, *args)
+        async def run(transaction: Transaction) -> None:
+            action = work.__name__.title()
+            await work(transaction, key.namespace, request, *args)
+            caller.changed(action, key.namespace if hasattr(request, "namespace") else "", _subject(request))
 
         return parse(response, await self.coordinator.run_job(key, run))
 
+    def _check_prefix(self, action: str, request: pb.CheckpointRequest) -> None:
+        folder = request.prefix.rpartition("/")[0] or "."
+        check_path(CALLER.get(), self.access, action, namespace_of(request.namespace), folder)
+
     def _namespace(self, request: Any) -> Namespace:
         return self.catalog.namespace(namespace_of(request.namespace))
+
+
+def _subject(request: Any) -> str:
+    """Returns what a job's request is about, for the audit log."""
+    if isinstance(request, pb.RegisterRequest):
+        return ",".join(function.signature.name for function in request.library.function[-1:])
+    fields = ("name", "function", "source", "prefix", "worker")
+    return next(filter(None, (getattr(request, field, "") for field in fields)), "")
 
 
 def _select(entries: dict[str, Any], name: str) -> list[Any]:

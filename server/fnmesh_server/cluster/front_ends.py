@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 
 from fnmesh_protos.errors import unavailable
 from fnmesh_protos.settings import READY_PREFIX, FrontEndSettings, ServerSettings, ServingSettings
+from fnmesh_protos.transport import rpc
 from fnmesh_server import limits, listening
 from fnmesh_server.tasks import on_thread
 
@@ -22,9 +23,12 @@ _POLL_SECONDS = 0.2
 
 
 class FrontEnds:
-    def __init__(self, settings: ServerSettings, serving: ServingSettings, coordinator: str) -> None:
+    def __init__(
+        self, settings: ServerSettings, serving: ServingSettings, coordinator: str, token: str
+    ) -> None:
         """`serving` has the ports that are reserved, and `coordinator` is the address that they attach to."""
         self.serving = serving
+        self._environment = {**os.environ, rpc.TOKEN_VARIABLE: token}
         count = serving.front_ends or math.ceil(settings.workers / _WORKERS_PER_FRONT_END) or 1
         # A Unix socket cannot be shared, so the first has it.
         others = dataclasses.replace(serving, socket_path="")
@@ -54,7 +58,7 @@ class FrontEnds:
     async def _keep_running(self, settings: FrontEndSettings, first_start: "asyncio.Future[bool]") -> None:
         while True:
             try:
-                await _run(settings, first_start)
+                await _run(settings, self._environment, first_start)
             except OSError as error:
                 log.error("cannot start a front end: %s", error)
             if not first_start.done():
@@ -64,11 +68,17 @@ class FrontEnds:
             await asyncio.sleep(_RESTART_SECONDS)
 
 
-async def _run(settings: FrontEndSettings, first_start: "asyncio.Future[bool]") -> None:
+async def _run(
+    settings: FrontEndSettings, environment: dict[str, str], first_start: "asyncio.Future[bool]"
+) -> None:
     """Runs one process to its end. If this is cancelled, the process is asked to end."""
     # In a session of its own, so that Ctrl-C reaches the coordinator alone.
     process = subprocess.Popen(
-        settings.command(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
+        settings.command(),
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
     )
     assert process.stdout is not None
     try:
@@ -87,7 +97,7 @@ async def _run(settings: FrontEndSettings, first_start: "asyncio.Future[bool]") 
 
 
 @contextlib.asynccontextmanager
-async def running(settings: ServerSettings, coordinator: str) -> AsyncIterator[FrontEnds]:
+async def running(settings: ServerSettings, coordinator: str, token: str) -> AsyncIterator[FrontEnds]:
     """Reserves their ports at once, and runs them for the block.
 
     They listen once the first models are loaded.
@@ -97,7 +107,9 @@ async def running(settings: ServerSettings, coordinator: str) -> AsyncIterator[F
         ("--port", "--rest_api_port") if settings.serving.is_model_server else ("--serving", "--rest"),
     )
     with listening.reserved(wanted.grpc, flags[0]) as grpc, listening.reserved(wanted.rest, flags[1]) as rest:
-        front_ends = FrontEnds(settings, dataclasses.replace(wanted, grpc=grpc, rest=rest), coordinator)
+        front_ends = FrontEnds(
+            settings, dataclasses.replace(wanted, grpc=grpc, rest=rest), coordinator, token
+        )
         try:
             yield front_ends
         finally:

@@ -25,6 +25,9 @@ from fnmesh_protos.v1.front_end_pb2 import Routes
 from fnmesh_server import limits, listening
 from fnmesh_server.api import prediction
 from fnmesh_server.api.handlers import HealthChecks, TokenCheck
+from fnmesh_server.auth import audit
+from fnmesh_server.auth.guard import Guard
+from fnmesh_server.auth.quotas import Quotas
 from fnmesh_server.front_end.direct import DirectLinks
 from fnmesh_server.front_end.relay import Relay
 from fnmesh_server.front_end.rest import RestApi
@@ -51,21 +54,24 @@ def main(settings: FrontEndSettings) -> NoReturn:
 class _Admission:
     """Bounds the requests in progress, and their bytes, as the coordinator bounds its calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, quotas: Quotas) -> None:
+        self._quotas = quotas
         self._calls = self._bytes = self._admitted = 0
 
     @contextlib.contextmanager
-    def holding(self, size: int) -> Iterator[None]:
+    def holding(self, namespace: str, size: int) -> Iterator[None]:
         is_too_large = self._bytes + size > limits.MAX_CALL_BYTES and size > limits.SMALL_CALL_BYTES
         if is_too_large or self._calls >= limits.MAX_CALLS:
             raise exhausted(
                 f"{self._calls:,} requests with {self._bytes:,} bytes are already in progress; try again"
             )
+        self._quotas.enter(namespace, size)
         self._calls, self._bytes, self._admitted = self._calls + 1, self._bytes + size, self._admitted + 1
         try:
             yield
         finally:
             self._calls, self._bytes = self._calls - 1, self._bytes - size
+            self._quotas.leave(namespace, size)
 
     async def trim_memory(self) -> None:
         """Gives freed memory back to the system after each second without requests that follows some."""
@@ -83,7 +89,8 @@ class _FrontEnd:
         self._settings = settings
         self._serving = settings.serving
         self._token = os.environ.get(rpc.TOKEN_VARIABLE, "")
-        self._admission = _Admission()
+        self._guard = Guard(self._token)
+        self._admission = _Admission(self._guard.quotas)
         self._max_files = listening.allow_many_connections()
         self._has_started, self._is_ready, self._stopping = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._checks = HealthChecks(self._stopping)
@@ -109,6 +116,7 @@ class _FrontEnd:
             following.result()
 
     def _on_routes(self, routes: Routes) -> None:
+        self._guard.apply(routes.policy if routes.HasField("policy") else None)
         if routes.has_started:
             self._has_started.set()
         if routes.is_ready:
@@ -124,7 +132,7 @@ class _FrontEnd:
             inference,
             self._admission.holding,
             serving,
-            self._token,
+            self._guard,
             config.read_metrics_path(serving),
             uplink.metrics,
             max_unproven=self._max_files // 2,
@@ -144,6 +152,7 @@ class _FrontEnd:
         await self._checks.enter_graceful_shutdown()
         patience = limits.SHUTDOWN_SECONDS
         await asyncio.gather(server.stop(patience), *([rest.stop(patience)] if serving.rest else []))
+        audit.flush()
 
     def _grpc_server(self, api: prediction.ServingApi, channel: Any) -> grpc.aio.Server:
         options = {
@@ -151,7 +160,7 @@ class _FrontEnd:
             "grpc.so_reuseport": int(self._settings.shares_ports),
             **config.grpc_options(self._serving),
         }
-        interceptors = [TokenCheck(self._token)] if self._token else []
+        interceptors = [TokenCheck(self._guard)] if self._guard.needs_token else []
         server = grpc.aio.server(interceptors=interceptors, options=list(options.items()))
         server.add_generic_rpc_handlers(api.handlers())
         # Whoever may use the mesh can run any function on it, which TensorFlow Serving's port does not allow.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import logging
 import math
 import re
@@ -19,14 +18,17 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from fnmesh_protos.errors import Error, exhausted, invalid, not_found
 from fnmesh_protos.settings import ServingSettings
-from fnmesh_protos.transport import link, rpc
+from fnmesh_protos.transport import link
 from fnmesh_protos.v1.serving_pb2 import ModelSpec, MultiInferenceRequest
 from fnmesh_server import limits
 from fnmesh_server.api.prediction import NAMESPACE_HEADER, Admit
-from fnmesh_server.api.requests import namespace_of
+from fnmesh_server.api.requests import permitted_namespace
+from fnmesh_server.auth import rules
+from fnmesh_server.auth.callers import CALLER
+from fnmesh_server.auth.guard import Guard
 from fnmesh_server.failures import as_error
 from fnmesh_server.front_end import json_requests, json_responses
-from fnmesh_server.http import is_our_fault, token_in
+from fnmesh_server.http import is_our_fault
 from fnmesh_server.serving import methods
 from fnmesh_server.serving.inference import Inference, ModelRequest
 from fnmesh_server.serving.routes import Version
@@ -39,6 +41,14 @@ _PATHS = {
         rf"/v1/models/(?P<name>[^/:]+){_CHOICE}:(?P<verb>classify|regress|predict)", re.I | re.A
     ),
     "GET": re.compile(rf"/v1/models(?:/(?P<name>[^/:]+))?{_CHOICE}(?:/(?P<verb>metadata))?", re.I | re.A),
+}
+# The RPC that each verb stands for.
+_RPCS = {
+    "": "GetModelStatus",
+    "metadata": "GetModelMetadata",
+    "predict": "Predict",
+    "classify": "Classify",
+    "regress": "Regress",
 }
 _METHODS = {"classify": methods.CLASSIFY, "regress": methods.REGRESS}
 _STATUSES = {
@@ -81,7 +91,7 @@ class RestApi:
     inference: Inference
     admit: Admit
     settings: ServingSettings
-    token: str
+    guard: Guard
     metrics_path: str
     metrics: Callable[[], Awaitable[bytes]]
     max_unproven: int  # so that slow senders cannot use up the files that gRPC and other clients need
@@ -137,8 +147,9 @@ class RestApi:
         try:
             if request.method == "OPTIONS" and self.settings.allows_cors:
                 return web.Response(headers=self._headers)
-            self._check_token(request)
+            CALLER.set(self.guard.identify(request.headers.get("Authorization", ""), "REST"))
             if request.path == self.metrics_path:
+                rules.check(CALLER.get(), "/metrics")
                 return web.Response(
                     body=await self.metrics(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
                 )
@@ -153,12 +164,6 @@ class RestApi:
             response.force_close()  # so that the client takes its next request elsewhere
         return response
 
-    def _check_token(self, request: web.BaseRequest) -> None:
-        given = request.headers.get("Authorization", "")
-        if self.token and not hmac.compare_digest(token_in(given), self.token.encode()):
-            problem = f"send this mesh's {rpc.TOKEN_VARIABLE} in the header 'Authorization: Bearer TOKEN'"
-            raise Error(StatusCode.UNAUTHENTICATED, problem)
-
     async def _answer(self, request: web.BaseRequest) -> bytes:
         path, seconds = request.rel_url.raw_path, self.settings.rest_seconds
         if request.method not in _PATHS or not (found := _PATHS[request.method].fullmatch(path)):
@@ -167,8 +172,10 @@ class RestApi:
                 f"Malformed request: {request.method} {path}; "
                 "GET /v1/models/NAME, or POST /v1/models/NAME:predict"
             )
-        namespace, spec = namespace_of(request.headers.get(NAMESPACE_HEADER, "")), _spec(found)
-        if not (verb := (found["verb"] or "").lower()):
+        verb = (found["verb"] or "").lower()
+        rules.check(CALLER.get(), action := _RPCS[verb])
+        namespace, spec = permitted_namespace(request.headers.get(NAMESPACE_HEADER, ""), action), _spec(found)
+        if not verb:
             return json_responses.status(self.inference.routes.status(namespace, spec))
         if verb == "metadata":
             return json_responses.metadata(self.inference.routes.find(namespace, spec))
@@ -177,10 +184,8 @@ class RestApi:
         try:
             with self._awaiting_body():
                 await self._read(request, body)
-            with self.admit(len(body)):
-                return await self._infer(
-                    ModelRequest(namespace, spec, verb.title(), "REST", deadline), bytes(body)
-                )
+            with self.admit(namespace, len(body)):
+                return await self._infer(ModelRequest(namespace, spec, action, "REST", deadline), bytes(body))
         finally:
             self._body_bytes -= len(body)
 

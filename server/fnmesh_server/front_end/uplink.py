@@ -17,6 +17,7 @@ from fnmesh_protos.v1 import serving_pb2
 from fnmesh_protos.v1.serving_config_pb2 import ModelConfig
 from fnmesh_server import limits
 from fnmesh_server.api.prediction import NAMESPACE_HEADER
+from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.front_end.direct import DirectLinks
 from fnmesh_server.serving.inference import VersionGoneError
 from fnmesh_server.serving.methods import ModelCall
@@ -71,7 +72,9 @@ class Uplink:
     async def run(self, call: ModelCall) -> Sequence[Tensor]:
         if (outputs := await self._direct.run(call)) is not None:
             return outputs
-        encoded = await on_thread_if_large(sum(x.nbytes for x in call.inputs), _encode, call)
+        encoded = await on_thread_if_large(
+            sum(x.nbytes for x in call.inputs), _encode, call, CALLER.get().name
+        )
         raw = await self._ask(self._forward, encoded)
         if (outputs := await on_thread_if_large(len(raw), _decode, raw)) is not None:
             return outputs
@@ -86,9 +89,12 @@ class Uplink:
             ) from None
         raise VersionGoneError
 
-    async def reload(self, namespace: str, models: Sequence[ModelConfig]) -> None:
+    async def reload(self, namespace: str, models: Sequence[ModelConfig], authorization: str) -> None:
+        """Passes a request on with its sender's own token, so that the coordinator judges and logs that."""
         request = serving_pb2.ReloadConfigRequest(config={"model_config_list": {"config": models}})
-        await self._ask(self._reload, request, (NAMESPACE_HEADER, namespace))
+        await self._ask(
+            self._reload, request, ((NAMESPACE_HEADER, namespace), ("authorization", authorization))
+        )
 
     async def metrics(self) -> bytes:
         return bytes(
@@ -123,8 +129,8 @@ class Uplink:
                     await stream.write(self._take_report())
                 await first_of(self._must_report.wait(), asyncio.sleep(_REPORT_SECONDS))
 
-    async def _ask(self, method: Any, request: Any, *headers: tuple[str, str]) -> Any:
-        call = method(request, metadata=(*self._metadata, *headers))
+    async def _ask(self, method: Any, request: Any, headers: Sequence[tuple[str, str]] = ()) -> Any:
+        call = method(request, metadata=headers or self._metadata)
         try:
             return await call
         except grpc.RpcError as failure:
@@ -136,7 +142,7 @@ class Uplink:
             call.cancel()
 
 
-def _encode(call: ModelCall) -> bytes:
+def _encode(call: ModelCall, caller: str) -> bytes:
     version = call.version
     request = pb.ForwardRequest(
         namespace=version.namespace,
@@ -145,6 +151,7 @@ def _encode(call: ModelCall) -> bytes:
         id=version.id,
         signature=call.signature,
         outputs=call.outputs,
+        caller=caller,
     )
     for tensor in call.inputs:
         tensors.fill_proto(request.inputs.add(), tensor)

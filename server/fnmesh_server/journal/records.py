@@ -64,9 +64,9 @@ def encode(change: Change) -> Iterator[journal.Change]:
         case changes.SetWatch(namespace, name):
             yield Delete(_key("watch", namespace, name))
         case changes.KeepOutcome(key, Reply() as reply):
-            yield Put(_key("outcome", *key), _outcome_record(key, reply))
+            yield Put(_outcome_key(key), _outcome_record(key, reply))
         case changes.DropOutcome(key):
-            yield Delete(_key("outcome", *key))
+            yield Delete(_outcome_key(key))
 
 
 def read_changes(stored: Journal) -> Iterator[Change]:
@@ -89,7 +89,7 @@ def read_changes(stored: Journal) -> Iterator[Change]:
     for encoded, values in read("outcome"):
         outcome = journal_pb2.Outcome.FromString(encoded)
         reply = Reply(outcome.response, [value for value in values if isinstance(value, np.ndarray)])
-        key = CallKey(outcome.namespace, outcome.call_id)
+        key = CallKey(outcome.namespace, outcome.call_id, outcome.owner)
         yield changes.KeepOutcome(key, RESULTS_DROPPED if outcome.results_dropped else reply, wrote=True)
 
 
@@ -118,6 +118,10 @@ def _pack(message: bytes, values: Sequence[Portable] = ()) -> list[bytes | memor
 
 def _key(kind: str, *names: str | int) -> str:
     return f"{kind}/{json.dumps(names)}"
+
+
+def _outcome_key(key: CallKey) -> str:
+    return _key("outcome", *key) if key.owner else _key("outcome", key.namespace, key.call_id)
 
 
 def _model_key(model: Model) -> str:
@@ -172,6 +176,7 @@ def _outcome_record(key: CallKey, reply: Reply) -> list[bytes | memoryview]:
     record = journal_pb2.Outcome(
         namespace=key.namespace,
         call_id=key.call_id,
+        owner=key.owner,
         response=reply.response + CallResponse(results=references).SerializeToString(),
         results_dropped=result_bytes(tensors) > limits.MAX_OUTCOME_BYTES,
     )

@@ -1,4 +1,4 @@
-"""Counts what all the namespaces hold, and picks the entries that the status page lists."""
+"""Counts what the caller's namespaces hold, and picks the entries that the status page lists."""
 
 import asyncio
 import heapq
@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from fnmesh_graph.library import Entry
 from fnmesh_protos.v1.mesh_pb2 import ModelInfo, VariableInfo
+from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.model import Model
 from fnmesh_server.state.resources import Scope
@@ -54,7 +55,7 @@ class Inventory:
 async def take_inventory(catalog: Catalog, replicas: Replicas) -> Inventory:
     """Calls go on while it counts, so the result is not a snapshot."""
     inventory = Inventory()
-    for namespace in sorted(catalog.namespaces()):
+    for namespace in sorted(filter(CALLER.get().sees, catalog.namespaces())):
         held = catalog.namespace(namespace)
         async for entries in _in_batches(held.library.entries.values()):
             for entry in entries:

@@ -10,6 +10,7 @@ from typing import Any
 
 from fnmesh_protos.v1 import status_pb2
 from fnmesh_protos.v1.status_pb2 import Status
+from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.journal.writer import JournalWriter
 from fnmesh_server.monitoring.call_stats import CallStats, RecentCall
 from fnmesh_server.monitoring.inventory import Inventory, take_inventory
@@ -82,8 +83,9 @@ class Monitor:
 
 
 def _newest_first(calls: Iterable[RecentCall]) -> list[Status.Call]:
-    described = []
-    for call in calls:
+    """Returns those of the calls that the caller may see."""
+    described, caller = [], CALLER.get()
+    for call in (call for call in calls if caller.sees(call.namespace)):
         fields = call._asdict()
         described.append(Status.Call(ended={"seconds": int(fields.pop("time"))}, **fields))
     return described[::-1]

@@ -15,6 +15,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.tensors import describe_shape
 from fnmesh_protos.tf.graph_pb2 import OpDef
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
+from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.monitoring import charts
 from fnmesh_server.monitoring.inventory import HeldModel, take_inventory
 from fnmesh_server.monitoring.monitor import Monitor
@@ -76,6 +77,7 @@ class Page:
 
     async def _picture(self, request: web.Request) -> web.Response:
         namespace, name = request.query.get("namespace", ""), request.query.get("name", "")
+        CALLER.get().require_namespace(namespace, request.path)
         held = self._catalog.namespace(namespace)
         if "model" not in request.query:
             entry = held.library.entries.get(name)

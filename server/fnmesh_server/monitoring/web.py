@@ -1,19 +1,22 @@
 """The HTTP port: probes for anyone, and the metrics and the status page for those who may use the mesh."""
 
 import contextlib
-import hmac
 import ipaddress
 import logging
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
+from grpc import StatusCode
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from fnmesh_protos.errors import failed_precondition
+from fnmesh_protos.errors import Error, failed_precondition
 from fnmesh_protos.settings import ServerSettings
 from fnmesh_protos.transport import link, rpc
-from fnmesh_server.http import is_our_fault, token_in
+from fnmesh_server.auth import rules
+from fnmesh_server.auth.callers import CALLER
+from fnmesh_server.auth.guard import Guard
+from fnmesh_server.http import is_our_fault
 from fnmesh_server.monitoring.metrics import scrape
 from fnmesh_server.monitoring.monitor import Monitor
 from fnmesh_server.monitoring.page import Page
@@ -35,12 +38,12 @@ _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 @contextlib.asynccontextmanager
 async def serving(
-    settings: ServerSettings, token: str, monitor: Monitor, plans: PlanCache
+    settings: ServerSettings, guard: Guard, monitor: Monitor, plans: PlanCache
 ) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the page's URL."""
     logging.getLogger("aiohttp.server").addFilter(is_our_fault)
     runner = web.AppRunner(
-        _application(settings, token, monitor, plans),
+        _application(settings, guard, monitor, plans),
         access_log=None,
         max_line_size=_MAX_URL_BYTES,
         shutdown_timeout=1,
@@ -59,12 +62,19 @@ async def serving(
         await runner.cleanup()
 
 
-def _application(settings: ServerSettings, token: str, monitor: Monitor, plans: PlanCache) -> web.Application:
+def _application(
+    settings: ServerSettings, guard: Guard, monitor: Monitor, plans: PlanCache
+) -> web.Application:
     @web.middleware
-    async def guard(request: web.Request, handler: _Handler) -> web.StreamResponse:
-        if request.path not in _PROBES:
-            _check_access(request, settings, token)
-        return await handler(request)
+    async def check(request: web.Request, handler: _Handler) -> web.StreamResponse:
+        try:
+            if request.path not in _PROBES:
+                _check_access(request, settings, guard)
+            return await handler(request)
+        except Error as error:
+            if error.code is StatusCode.PERMISSION_DENIED:
+                raise web.HTTPForbidden(text=f"{error}\n") from None
+            raise
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
@@ -80,7 +90,7 @@ def _application(settings: ServerSettings, token: str, monitor: Monitor, plans: 
     async def metrics(request: web.Request) -> web.Response:
         return web.Response(body=await scrape(monitor), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    application = web.Application(middlewares=[guard])
+    application = web.Application(middlewares=[check])
     application.on_response_prepare.append(add_headers)
     application.add_routes(
         [web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)]
@@ -98,15 +108,20 @@ def _tls(settings: ServerSettings) -> ssl.SSLContext | None:
     return context
 
 
-def _check_access(request: web.Request, settings: ServerSettings, token: str) -> None:
+def _check_access(request: web.Request, settings: ServerSettings, guard: Guard) -> None:
     if settings.mutual_tls and not request.get_extra_info("peercert"):
         raise web.HTTPForbidden(text="this mesh needs a client certificate from its authority\n")
-    if token:
-        if not hmac.compare_digest(token_in(request.headers.get("Authorization", "")), token.encode()):
+    if guard.needs_token:
+        try:
+            caller = guard.identify(request.headers.get("Authorization", ""), request.path)
+        except Error:
             raise web.HTTPUnauthorized(
                 text=f"send this mesh's {rpc.TOKEN_VARIABLE} as a bearer token, or as any user's password\n",
                 headers={"WWW-Authenticate": 'Basic realm="fnmesh"'},
-            )
+            ) from None
+        CALLER.set(caller)
+        if request.match_info.http_exception is None:
+            rules.check(caller, request.path)
     elif not (settings.mutual_tls or settings.allow_anonymous or _is_addressed_to(request, settings.http)):
         # Only loopback protects this mesh, and any web site can point a name of its own at loopback.
         raise web.HTTPForbidden(text="this mesh has no token, so ask for it as localhost or by its address\n")

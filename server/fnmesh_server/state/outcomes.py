@@ -20,6 +20,7 @@ class CallKey(NamedTuple):
 
     namespace: str = ""
     call_id: str = ""
+    owner: str = ""  # the name of the token that sent it, if that is from a file of tokens
 
 
 class Reply(NamedTuple):

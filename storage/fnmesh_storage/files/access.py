@@ -39,6 +39,11 @@ class Access:
         wider._prefixes += self._prefixes
         return wider
 
+    def allows_below(self, name: str, path_or_url: str) -> bool:
+        """Returns whether a place lies in the folder of a name, directly below one of the prefixes."""
+        location = parse(path_or_url)
+        return any(prefix.child(name).resolved().contains(location) for prefix in self._prefixes)
+
     def folder(self, path_or_url: str | os.PathLike[str], *, label: str | None = None) -> Folder:
         """Opens a folder that a client named.
 
