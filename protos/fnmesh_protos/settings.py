@@ -4,12 +4,13 @@ import dataclasses
 import importlib.util
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from fnmesh_protos.errors import failed_precondition
+from fnmesh_protos.errors import failed_precondition, invalid
 from fnmesh_protos.transport.tls import TLS
 
 # Secrets travel in the environment, since every user of a machine can read its command lines.
@@ -28,6 +29,20 @@ def module_command(module: str, *args: str) -> list[str]:
         )
     # -P, so that a file in the working directory cannot stand in for a library.
     return [sys.executable, "-P", "-m", module, *args]
+
+
+def task_jobs(jobs: str, workers: int) -> list[str]:
+    """Returns the job of each worker's task, given text such as `worker=2,ps=1`, or none for the default."""
+    pairs = [re.fullmatch(r"\s*([A-Za-z]\w*)=([1-9]\d{0,3})\s*", part, re.ASCII) for part in jobs.split(",")]
+    counts = {pair[1]: int(pair[2]) for pair in pairs if pair and pair[1] != "localhost"}
+    if jobs and len(counts) < len(pairs):
+        raise invalid(
+            f"{jobs!r} is not a list of jobs; name each once with its number of tasks, as in worker=2,ps=1, "
+            "and name none localhost, which is the client's"
+        )
+    if not jobs and not workers:
+        raise invalid("there are no workers to be TensorFlow's tasks; give --workers or --tensorflow-jobs")
+    return [job for job, count in (counts or {"worker": workers}).items() for _ in range(count)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +136,8 @@ class ServerSettings(Settings):
     cache_seconds: float | None = None
     threads: int = 0  # for each of its own workers; 0 for one to each core
     serving: ServingSettings = ServingSettings()
+    tensorflow: str = ""  # HOST:PORT of the first task for TensorFlow's own clients; port 0 takes free ones
+    tensorflow_jobs: str = ""  # see `task_jobs`
 
     @property
     def is_private(self) -> bool:

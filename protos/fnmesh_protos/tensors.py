@@ -181,6 +181,16 @@ def from_bytes(content: Any, dtype: DType, count: int) -> Tensor:
     return raw.view(dtype)
 
 
+def only_message(proto: TensorProto) -> bytes:
+    """Returns the serialized message that a scalar of dtype resource or variant holds."""
+    listed = [*proto.resource_handle_val, *proto.variant_val]
+    if proto.tensor_shape.dim or not (proto.tensor_content or len(listed) == 1):
+        raise unimplemented("a tensor of resource handles or of variants must be a scalar that has a value")
+    # The content is packed as that of a string tensor is.
+    content = proto.tensor_content
+    return bytes(_split_strings(content, 1)[0]) if content else listed[0].SerializeToString()
+
+
 def _listed_values(proto: TensorProto, dtype: DType) -> Tensor:
     if dtype == STRING:
         return strings(list(proto.string_val))

@@ -48,5 +48,11 @@ MAX_REST_TOTAL_BYTES = 512 << 20  # of the bodies of one front end's requests
 # How long a connection may take to send a request's headers, or stay idle between requests.
 REST_IDLE_SECONDS = 75
 
+# For TensorFlow's own clients.
+MAX_CONTEXTS = 1024
+SMALL_TENSOR_BYTES = 64 << 10  # up to this, the coordinator holds a client's tensor, and not a worker
+MAX_READ_AHEAD_BYTES = 64 << 20  # of one stream's requests, beyond the latest
+CLIENT_PROBE_SECONDS = 2  # how long a client may be silent before its port is tried
+
 # How long a worker may take to find the sizes of a plan's tensors.
 MEASURE_SECONDS = 30

@@ -36,7 +36,7 @@ def check_tls(settings: Settings) -> None:
 def is_protected(address: str, settings: Settings, token: str) -> bool:
     """Returns whether only those who are trusted with the mesh can use an address."""
     return bool(
-        token or settings.mutual_tls or settings.allow_anonymous or not address or _is_loopback(address)
+        token or settings.mutual_tls or settings.allow_anonymous or not address or is_loopback(address)
     )
 
 
@@ -99,7 +99,7 @@ def reserved(address: str, flag: str) -> Iterator[str]:
         yield link.join_address(link.split_address(address)[0], holder.getsockname()[1])
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     return all(ipaddress.ip_address(info[4][0]).is_loopback for info in _resolve(address))
 
 

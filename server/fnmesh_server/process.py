@@ -42,6 +42,8 @@ from fnmesh_server.cluster import front_ends
 from fnmesh_server.cluster.links import WorkerLinks
 from fnmesh_server.cluster.supervisor import Supervisor, launchers
 from fnmesh_server.coordinator import Coordinator, clock
+from fnmesh_server.eager import service as eager
+from fnmesh_server.eager.contexts import Contexts
 from fnmesh_server.journal.recovery import recover
 from fnmesh_server.journal.writer import JournalWriter
 from fnmesh_server.monitoring.call_stats import CallStats, NoStats
@@ -136,6 +138,8 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         stack.push_async_callback(supervisor.stop)
         stack.callback(links.stop)
         stack.push_async_callback(own_front_ends.stop)
+        contexts = Contexts(coordinator, catalog, membership)
+        tasks = await stack.enter_async_context(eager.serving(settings, contexts))
         leases = Leases(coordinator, catalog)
         open_session = functools.partial(Session, coordinator, admission, leases)
         local_socket = LocalSocketServer(open_session, admission.closing)
@@ -174,7 +178,9 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
                 await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
             monitor.has_started = True
             # In one write, since a reader may close the pipe after the first line.
-            announcements.write(_announcement(settings, address, own_front_ends.serving, page_url))
+            announcements.write(
+                _announcement(settings, address, own_front_ends.serving, page_url) + eager.announcement(tasks)
+            )
             announcements.flush()
 
         starting = asyncio.create_task(start())
@@ -185,6 +191,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             coordinator.tick,
             guard.refresh,
             leases.tick,
+            contexts.tick,
             local_socket.tick,
             models.tick,
             stats.models.tick,
@@ -206,6 +213,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
 
 def _check_addresses(settings: ServerSettings, token: str) -> None:
     listening.check_tls(settings)
+    eager.check_address(settings)
     listening.check_exposure(settings.listen, "use the mesh", settings, token)
     listening.check_exposure(settings.http, "see what the mesh holds", settings, token)
     for address in () if settings.serving.is_model_server else (settings.serving.grpc, settings.serving.rest):

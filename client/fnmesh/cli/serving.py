@@ -13,13 +13,19 @@ from fnmesh.cli.common import Memory, Plugins, parse_size
 from fnmesh.cli.options import DEFAULT_ADDRESS, TLS_PANEL, TlsFiles, with_group
 from fnmesh_graph import devices
 from fnmesh_protos.errors import invalid
-from fnmesh_protos.settings import FrontEndSettings, ServerSettings, ServingSettings, WorkerSettings
+from fnmesh_protos.settings import (
+    FrontEndSettings,
+    ServerSettings,
+    ServingSettings,
+    WorkerSettings,
+    task_jobs,
+)
 from fnmesh_protos.transport import link
 
 app = typer.Typer()
 
 _DEVICES, _FILES, _MONITORING, _RAY = "Devices", "Files", "Monitoring", "Ray"
-_SERVING = "TensorFlow Serving's API"
+_SERVING, _TENSORFLOW = "TensorFlow Serving's API", "TensorFlow's own clients"
 
 
 class _Format(enum.StrEnum):
@@ -198,14 +204,34 @@ def serve(
             metavar="FILE", help="Its batching parameters, for every model.", rich_help_panel=_SERVING
         ),
     ] = "",
+    tensorflow: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Be their cluster, with a port for each task from this one upward.",
+            rich_help_panel=_TENSORFLOW,
+        ),
+    ] = "",
+    tensorflow_jobs: Annotated[
+        str,
+        typer.Option(
+            metavar="LIST",
+            help="The workers' jobs, such as worker=2,ps=1; by default, all are in the job 'worker'.",
+            rich_help_panel=_TENSORFLOW,
+        ),
+    ] = "",
     allow_anonymous: AllowAnonymous = False,
     mutual_tls: MutualTls = False,
     *,
     files: TlsFiles,
 ) -> None:
     """Run a coordinator and its workers, until SIGTERM or Ctrl-C."""
-    for address in (listen, *filter(None, (http, serving, rest))):
+    for address in (listen, *filter(None, (http, serving, rest, tensorflow))):
         link.split_address(address)
+    if tensorflow:
+        task_jobs(tensorflow_jobs, workers)
+    elif tensorflow_jobs:
+        raise invalid("--tensorflow-jobs names the tasks of --tensorflow; add that, or leave it out")
     if ray:
         _check_ray(ray, workers)
     elif cpus is not None:
@@ -227,6 +253,8 @@ def serve(
         ray=ray,
         cpus=cpus or 1,
         http=http,
+        tensorflow=tensorflow,
+        tensorflow_jobs=tensorflow_jobs,
         log_format=log_format,
         log_level=log_level,
         link_port=link_port,

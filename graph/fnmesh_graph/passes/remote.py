@@ -13,6 +13,23 @@ from fnmesh_graph.passes.resources import KeptResult
 from fnmesh_protos.dtypes import RESOURCE
 from fnmesh_protos.tensors import is_open
 
+# Gives back a value of at most `limit` bytes. It stores a larger one, and gives an empty tensor.
+KEEP_IF_LARGE = ops.internal(
+    "_KeepIfLarge",
+    'input_arg { name: "resource" type: DT_RESOURCE } input_arg { name: "value" type_attr: "T" } '
+    'output_arg { name: "small" type_attr: "T" } attr { name: "T" type: "type" } '
+    'attr { name: "limit" type: "int" } is_stateful: true',
+)
+# A tensor list or an optional, to and from the bytes of TensorFlow's VariantTensorDataProto.
+ENCODE_VARIANT = ops.internal(
+    "_EncodeVariant",
+    'input_arg { name: "value" type: DT_VARIANT } output_arg { name: "data" type: DT_UINT8 }',
+)
+DECODE_VARIANT = ops.internal(
+    "_DecodeVariant",
+    'input_arg { name: "data" type: DT_UINT8 } output_arg { name: "value" type: DT_VARIANT }',
+)
+
 
 def read_args(graph: Graph, positions: Collection[int]) -> Graph:
     """Turns the arguments at those positions into resources that hold them."""

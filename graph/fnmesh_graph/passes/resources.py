@@ -19,6 +19,9 @@ from fnmesh_protos.tensors import is_open
 # For each op, the names of the resource inputs that it writes.
 Writes: TypeAlias = Mapping[str, Sequence[str]]
 
+# An attribute with which a handle op opens the resource argument at a position, in place of one by name.
+PASSED = "_passed"
+
 _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "Snapshot"})
 
 
@@ -165,7 +168,9 @@ class _Body:
 
     def _open(self, node: Node) -> None:
         key: _Key
-        if isinstance(kept := node.attrs.get("shared_name"), KeptResult):
+        if PASSED in node.attrs:
+            key = Passed(node.attrs[PASSED])
+        elif isinstance(kept := node.attrs.get("shared_name"), KeptResult):
             key = kept
         elif (name := shared_name(node.op, node.attrs, node.origin)) is not None:
             if name:  # TensorFlow takes the empty name for one shared variable

@@ -29,4 +29,5 @@ class Leases:
         for client in [client for client in away if self._seconds_away[client] > limits.LEASE_SECONDS]:
             del self._seconds_away[client]
             for key in list(self._catalog.leased.get(client, ())):
-                self.release(client, key)
+                if not key.scope.is_private:  # the owner of such a scope frees it
+                    self.release(client, key)

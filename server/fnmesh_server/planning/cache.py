@@ -130,8 +130,9 @@ class PlanCache:
 
     def forget(self, owners: Container[Hashable]) -> None:
         """Drops all that was built for some functions. Calls in progress keep what they have."""
-        for key in [key for key in self._registered if key[0] in owners]:
-            self._registered.pop(key).is_evicted = True
+        for builds in (self._registered, self._unregistered):
+            for key in [key for key in builds if key[0] in owners]:
+                builds.pop(key).is_evicted = True
         self._pinned = {owner: callees for owner, callees in self._pinned.items() if owner not in owners}
 
     def plans(self) -> Iterator[Plan]:

@@ -39,6 +39,7 @@ import fnmesh_worker.xla  # noqa: F401
 from fnmesh_graph import signatures, support
 from fnmesh_graph.attrs import Attrs
 from fnmesh_graph.ops import SHAPE_READERS
+from fnmesh_graph.passes.remote import KEEP_IF_LARGE
 from fnmesh_graph.passes.varying import ShapeRule
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, DType
@@ -88,7 +89,7 @@ class Kernel:
 # They never look at the elements of their inputs, which may therefore stay on their device.
 METADATA_ONLY_OPS = SHAPE_READERS | {
     "Const", "Identity", "IdentityN", "NoOp", "StopGradient", "ReadVariableOp", "AssignVariableOp",
-    "VarIsInitializedOp", "DisableCopyOnRead", "DestroyResourceOp",
+    "VarIsInitializedOp", "DisableCopyOnRead", "DestroyResourceOp", KEEP_IF_LARGE,
 }  # fmt: skip
 
 _STRING_OVERHEAD = 64  # bytes, for the object and the references to it

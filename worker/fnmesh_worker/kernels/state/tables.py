@@ -4,6 +4,7 @@ An op that makes a handle gets the resource's state as an extra last input, and 
 """
 
 import codecs
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from grpc import StatusCode
 
 from fnmesh_graph.asset_ops import INITIALIZE_FROM_TEXT
 from fnmesh_graph.attrs import as_bytes
-from fnmesh_protos import dtypes
+from fnmesh_protos import dtypes, murmur
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import Error, failed_precondition, invalid, not_found, unimplemented
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape, strings
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import State, host_kernel
-from fnmesh_worker.kernels.text import hashes, string_arrays
+from fnmesh_worker.kernels.text import string_arrays
 from fnmesh_worker.values.opaque import MISSING
 from fnmesh_worker.values.table_state import Cell, CellType, Flavor, Table, TableType, pairs
 
@@ -228,13 +229,8 @@ def _buckets(table_type: TableType, keys: Tensor, values: Tensor) -> tuple[Tenso
 
 
 def _bucket_hash(key: list[Any]) -> int:
-    codes: list[int] = [hashes.murmur64(part) if isinstance(part, bytes) else part for part in key]
-    if len(codes) == 1:
-        return codes[0]
-    state = 0
-    for code in codes:
-        state ^= (code + 0x9E3779B97F4A7800 + (state << 10) + (state >> 4)) & hashes.MASK64
-    return state
+    codes: list[int] = [murmur.murmur64(part) if isinstance(part, bytes) else part for part in key]
+    return codes[0] if len(codes) == 1 else functools.reduce(murmur.combine, codes, 0)
 
 
 @host_kernel("InitializeTableV2", writes=_TABLE)

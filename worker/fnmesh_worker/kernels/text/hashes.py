@@ -10,6 +10,7 @@ from siphash24 import siphash24  # type: ignore[import-not-found, unused-ignore]
 
 from fnmesh_protos.dtypes import STRING
 from fnmesh_protos.errors import invalid
+from fnmesh_protos.murmur import MASK64, MULTIPLIER, murmur64
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import host_kernel
@@ -17,24 +18,7 @@ from fnmesh_worker.kernels.text import string_arrays
 
 Hash = Callable[[bytes], int]
 
-MASK64 = (1 << 64) - 1
-_MURMUR_MULTIPLIER = 0xC6A4A7935BD1E995
-_MURMUR_SEED = 0xDECAFCAFFE
-
 fingerprint64: Hash = farmhash.fingerprint64
-
-
-def murmur64(item: bytes) -> int:
-    """Computes MurmurHash64A with TensorFlow's seed, which is wider than the libraries allow."""
-    whole = len(item) // 8 * 8
-    state = _MURMUR_SEED ^ (len(item) * _MURMUR_MULTIPLIER & MASK64)
-    for (word,) in struct.iter_unpack("<Q", item[:whole]):
-        word = word * _MURMUR_MULTIPLIER & MASK64
-        state = (state ^ (word ^ word >> 47) * _MURMUR_MULTIPLIER) * _MURMUR_MULTIPLIER & MASK64
-    if whole < len(item):
-        state = (state ^ int.from_bytes(item[whole:], "little")) * _MURMUR_MULTIPLIER & MASK64
-    state = (state ^ state >> 47) * _MURMUR_MULTIPLIER & MASK64
-    return state ^ state >> 47
 
 
 def keyed_hash(key: Sequence[int]) -> Hash:
@@ -53,7 +37,7 @@ def chain_fingerprints(first: Tensor, second: Tensor) -> Tensor:
     def mix(words: Tensor) -> Tensor:
         return np.asarray(words ^ words >> 47)
 
-    multiplier = np.uint64(_MURMUR_MULTIPLIER)
+    multiplier = np.uint64(MULTIPLIER)
     combined = (first ^ multiplier ^ mix(second * multiplier) * multiplier) * multiplier
     return mix(mix(combined) * multiplier)
 

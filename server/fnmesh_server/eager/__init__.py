@@ -1,0 +1,1 @@
+"""Serves TensorFlow's own distributed protocol, by turning what a client enqueues into calls of the core."""

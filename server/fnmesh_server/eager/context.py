@@ -1,0 +1,341 @@
+"""One client's state on the mesh, and what each of its operations does to that."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+
+from fnmesh_graph import devices
+from fnmesh_graph.components.private_ops import public_name
+from fnmesh_graph.passes.remote import DECODE_VARIANT, ENCODE_VARIANT
+from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.errors import Error, invalid, unimplemented
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.tf import eager_pb2 as pb
+from fnmesh_protos.tf.graph_pb2 import AttrValue
+from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE, DT_VARIANT, ResourceHandleProto, TensorProto
+from fnmesh_server.coordinator import Coordinator, clock
+from fnmesh_server.eager.client import RETURN_OUTPUTS, Client
+from fnmesh_server.eager.cluster import Cluster, foreign_device
+from fnmesh_server.eager.executable import Executable, is_small
+from fnmesh_server.eager.functions import Component, Functions
+from fnmesh_server.eager.rendezvous import Edge, Rendezvous, Sent
+from fnmesh_server.eager.streams import Order
+from fnmesh_server.eager.values import Handle, Packed, Resources, Stored, Value, dtype_of, shape_of
+from fnmesh_server.state.catalog import Catalog
+from fnmesh_server.state.resources import Reference
+from fnmesh_server.transactions.operations import ReadVariable, Request
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Context:
+    """All the tasks of a cluster share it, so a value that goes from one to another only changes its name."""
+
+    def __init__(self, id: int, client: Client, coordinator: Coordinator, catalog: Catalog) -> None:
+        self.id = id
+        self.client = client
+        self.views: dict[str, int] = {}  # of the cluster, for each worker that takes part
+        self.keep_alive = 0  # seconds, or 0 for no limit
+        self.used_at = clock()
+        self.functions = Functions(coordinator, Cluster(client.task))
+        self.rendezvous = Rendezvous()
+        self.order = Order()
+        self._coordinator = coordinator
+        self._resources = Resources(coordinator, catalog)
+        self._values: dict[tuple[int, int], tuple[Value, str]] = {}  # each with its device
+        self._working: set[asyncio.Task[object]] = set()
+        self._borrowing = asyncio.Lock()
+        self._is_closed = False
+        # Eager copies use the context's id as their step, which is a signed number.
+        self._own_step = id - (id >> 63 << 64)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Opens a block that ends with an error if the context is closed meanwhile."""
+        task = asyncio.current_task()
+        assert task is not None
+        self.used_at = clock()
+        self._working.add(task)
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self._is_closed or task.uncancel():
+                raise
+            raise Error(StatusCode.ABORTED, "the context was closed during the call") from None
+        finally:
+            self._working.discard(task)
+
+    def leave(self, worker: str) -> None:
+        """Frees what belongs to one task."""
+        own = {
+            label for label, name in self.functions.cluster.devices.items() if name.startswith(f"{worker}/")
+        }
+        self._values = {id: held for id, held in self._values.items() if held[1] not in own}
+        for task in set(map(devices.worker_of, own)):
+            self._resources.free_all(task)
+        self.functions.leave(worker)
+        del self.views[worker]
+
+    async def close(self) -> None:
+        self._is_closed = True
+        for task in self._working:
+            task.cancel()
+        while self._working:
+            await asyncio.sleep(0.01)
+        for worker in list(self.views):
+            self.leave(worker)
+        self.rendezvous = Rendezvous()
+        self._resources.free_all()
+        await self.client.close()
+
+    async def enqueue(self, worker: str, item: pb.QueueItem, response: pb.QueueResponse) -> None:
+        match item.WhichOneof("item"):
+            case "operation":
+                await self._run(item.operation, response)
+            case "handle_to_decref":
+                self._values.pop((item.handle_to_decref.op_id, item.handle_to_decref.output_num), None)
+            case "send_tensor":
+                label = self.functions.cluster.label(item.send_tensor.device_name)
+                for number, proto in enumerate(item.send_tensor.tensors):
+                    value = await self._place(await self._decode(proto, label), label)
+                    self._values[item.send_tensor.op_id, number] = value, label
+            case "send_packed_handle":
+                self._values[item.send_packed_handle.op_id, 0] = await self._pack(item.send_packed_handle), ""
+            case "register_function":
+                self.functions.register(worker, item.register_function)
+            case "remove_function":
+                self.functions.remove(worker, item.remove_function.function_name)
+            case "cleanup_function":
+                self.rendezvous.clean_up(item.cleanup_function.step_id)
+            case None:
+                raise unimplemented(
+                    "the queue holds a kind of item that is newer than this version of fnmesh"
+                )
+
+    async def run_component(self, request: pb.RunComponentFunctionRequest) -> pb.RunComponentFunctionResponse:
+        operation, response = request.operation, pb.RunComponentFunctionResponse()
+        label = self.functions.cluster.label(operation.device)
+        inputs = await self._inputs(operation, label)
+        component = await self.functions.component(operation)
+        outputs = await component.flow(inputs, _Step(self, component, operation.func_step_id, label))
+        if operation.id != RETURN_OUTPUTS and len(request.output_num) != len(outputs):
+            raise invalid(f"the function has {len(outputs)} outputs, and {len(request.output_num)} are named")
+        for number, value in zip(request.output_num, outputs) if operation.id != RETURN_OUTPUTS else ():
+            self._values[operation.id, number] = value, label
+        await self._describe(operation, outputs, response)
+        return response
+
+    async def call(self, executable: Executable, inputs: Sequence[Value]) -> list[Value]:
+        return await executable(inputs, self._resources, self._coordinator)
+
+    async def receive(self, step: int, edge: Edge, key: str) -> Value | None:
+        cluster = self.functions.cluster
+        if edge.source in cluster.devices:
+            return (await self.rendezvous.receive(step, key)).value
+        if not cluster.is_client(edge.source):
+            raise foreign_device(edge.source)
+        response = await self.client.receive(step, key)
+        return None if response.is_dead else await self._decode(response.tensor, edge.destination)
+
+    async def encode(self, value: Value, proto: TensorProto) -> Tensor | None:
+        """Writes a value for the client. A large array is returned, for the caller to add as the content."""
+        if isinstance(value, Packed):
+            raise invalid("a packed handle cannot be copied to the client")
+        if isinstance(value, Handle):
+            proto.MergeFrom(_handle_tensor(value))
+            return None
+        if value.dtype == dtypes.VARIANT:
+            data = await self._convert(ENCODE_VARIANT, value, _BYTE, self._label_of(value))
+            proto.MergeFrom(TensorProto(dtype=DT_VARIANT, tensor_shape={}))
+            proto.variant_val.add().MergeFromString((await self._fetch(data)).tobytes())
+            return None
+        array = await self._fetch(value)
+        if array.dtype == dtypes.STRING or is_small(array):
+            tensors.fill_proto(proto, array)
+            return None
+        proto.MergeFrom(TensorProto(dtype=dtypes.to_enum(array.dtype)))
+        proto.tensor_shape.CopyFrom(tensors.shape_to_proto(array.shape))
+        return array
+
+    async def _run(self, operation: pb.Operation, response: pb.QueueResponse) -> None:
+        label = self.functions.cluster.label(operation.device)
+        inputs = await self._inputs(operation, label)
+        name, outputs, labels = public_name(operation.name), list[Value](), [label]
+        if name == "Send":
+            if len(inputs) != 1:
+                raise invalid(f"_Send takes one input, but is given {len(inputs)}")
+            sent = Sent(inputs[0], operation.attrs.get("T", AttrValue()).type)
+            self.rendezvous.send(self._own_step, Edge.of(operation.attrs).key(), sent)
+        elif name == "Recv":
+            edge = Edge.of(operation.attrs)
+            if (value := await self.receive(self._own_step, edge, edge.key())) is not None:
+                outputs = [await self._place(value, label)]
+        else:
+            executable = await self.functions.executable(operation)
+            outputs, labels = await self._call_with_borrowed(executable, inputs, label), executable.labels
+        for number, held in enumerate(zip(outputs, labels)) if operation.id != RETURN_OUTPUTS else ():
+            self._values[operation.id, number] = held
+        if operation.is_function:
+            response.device.extend(labels)
+        await self._describe(operation, outputs, response)
+
+    async def _describe(
+        self,
+        operation: pb.Operation,
+        outputs: Sequence[Value],
+        response: pb.QueueResponse | pb.RunComponentFunctionResponse,
+    ) -> None:
+        for value in outputs:
+            if operation.id != RETURN_OUTPUTS:
+                response.shape.append(tensors.shape_to_proto(shape_of(value)))
+            elif (content := await self.encode(value, proto := response.tensor.add())) is not None:
+                proto.tensor_content = content.tobytes()
+
+    async def _inputs(self, operation: pb.Operation, label: str) -> list[Value]:
+        return [
+            await self._decode(given.tensor, label)
+            if given.HasField("tensor")
+            else self._find(given.remote_handle)
+            for given in operation.op_inputs
+        ]
+
+    def _find(self, handle: pb.RemoteTensorHandle) -> Value:
+        if (held := self._values.get((handle.op_id, handle.output_num))) is None:
+            raise invalid(
+                f"output {handle.output_num} of operation {handle.op_id} is not on the task: "
+                "the operation failed, or its task has left the cluster"
+            )
+        return held[0]
+
+    async def _pack(self, given: pb.SendPackedHandleOp) -> Value:
+        parts = [
+            await self._decode(part.local_handle.tensor, "")
+            if part.HasField("local_handle")
+            else self._find(part.remote_handle)
+            for part in given.handles
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        if not parts or not all(isinstance(part, Handle) for part in parts):
+            raise unimplemented("only variables can be packed; pass each tensor as an argument of its own")
+        return Packed(tuple(part for part in parts if isinstance(part, Handle)))
+
+    async def _decode(self, proto: TensorProto, label: str) -> Value:
+        if proto.dtype == DT_VARIANT:
+            data = np.frombuffer(tensors.only_message(proto), _BYTE)
+            return await self._convert(DECODE_VARIANT, data, dtypes.VARIANT, label)
+        if proto.dtype != DT_RESOURCE:
+            return tensors.from_proto(proto)
+        try:
+            return Handle(ResourceHandleProto.FromString(tensors.only_message(proto)))
+        except DecodeError:
+            raise invalid("the bytes of a resource handle are damaged") from None
+
+    async def _place(self, value: Value, label: str) -> Value:
+        """Brings a large tensor to a device, so that it need not travel there for every use."""
+        is_elsewhere = isinstance(value, Stored) and self._label_of(value) != label
+        if is_elsewhere or (isinstance(value, np.ndarray) and not is_small(value)):
+            return await self._convert("Snapshot", value, dtype_of(value), label)
+        return value
+
+    def _label_of(self, value: Value) -> str:
+        """Returns the device that holds a stored tensor, or any if that has left the cluster."""
+        resource = self._resources.find(value.key) if isinstance(value, Stored) else None
+        known = self.functions.cluster.devices
+        return next((label for label in known if resource and known[label] == resource.info.device), "")
+
+    async def _convert(self, op: str, value: Value, dtype: dtypes.DType, label: str) -> Value:
+        label = self.functions.cluster.label(label)
+        return (await self.call(await self.functions.conversion(op, dtype_of(value), dtype, label), [value]))[
+            0
+        ]
+
+    async def _fetch(self, value: Value) -> Tensor:
+        if isinstance(value, Stored):
+            reply = await self._coordinator.run(Request(ReadVariable(Reference(value.key))))
+            (value,) = (result for result in reply.results if isinstance(result, np.ndarray))
+        assert isinstance(value, np.ndarray)
+        return value
+
+    async def _call_with_borrowed(
+        self, executable: Executable, inputs: list[Value], label: str
+    ) -> list[Value]:
+        """Calls a function with copies of the client's variables, and writes back those that it changes."""
+        is_client = self.functions.cluster.is_client
+        keys = [
+            self._resources.key_of(value)
+            if isinstance(value, Handle) and is_client(value.proto.device)
+            else None
+            for value in inputs
+        ]
+        borrowed = {key: value for key, value in zip(keys, inputs) if key and isinstance(value, Handle)}
+        if not borrowed or executable.is_idle:
+            return await self.call(executable, inputs)
+        async with self._borrowing:  # or two tasks could each undo the other's update
+            copies = {key: await self._borrow(handle, label) for key, handle in borrowed.items()}
+            outputs = await self.call(executable, [copies[k].copy if k else v for k, v in zip(keys, inputs)])
+            for loan in copies.values():
+                await self._give_back(loan, label)
+        originals = {id(loan.copy): loan.original for loan in copies.values()}
+        return [originals.get(id(value), value) for value in outputs]
+
+    async def _borrow(self, handle: Handle, label: str) -> "_Loan":
+        if not handle.proto.dtypes_and_shapes:
+            raise unimplemented(
+                f"a task cannot use the client's {handle.proto.maybe_type_name or 'resource'}; make it on a "
+                "task, or call the function from the client's device"
+            )
+        dtype = handle.proto.dtypes_and_shapes[0].dtype
+        (proto,) = await self.client.run("ReadVariableOp", dtype, handle.proto.device, _handle_tensor(handle))
+        copy = Handle(ResourceHandleProto(device=label, name=self._resources.new_name()))
+        loan = _Loan(
+            handle, self._resources.owning(copy, self._resources.key_of(copy)), tensors.from_proto(proto)
+        )
+        await self._on_variable("AssignVariableOp", loan, label, loan.value)
+        return loan
+
+    async def _give_back(self, loan: "_Loan", label: str) -> None:
+        (value,) = await self._on_variable("ReadVariableOp", loan, label)
+        if (proto := tensors.to_proto(await self._fetch(value))) != tensors.to_proto(loan.value):
+            handle = _handle_tensor(loan.original)
+            await self.client.run("AssignVariableOp", proto.dtype, loan.original.proto.device, handle, proto)
+
+    async def _on_variable(self, op: str, loan: "_Loan", label: str, *inputs: Value) -> list[Value]:
+        attrs = {"dtype": AttrValue(type=dtypes.to_enum(loan.value.dtype))}
+        executable = await self.functions.executable(pb.Operation(name=op, device=label, attrs=attrs))
+        return await self.call(executable, [loan.copy, *inputs])
+
+
+class _Loan(NamedTuple):
+    """A variable of the client's, its copy on a task, and the value that both had at first."""
+
+    original: Handle
+    copy: Handle
+    value: Tensor
+
+
+class _Step(NamedTuple):
+    """One run of a component."""
+
+    context: Context
+    component: Component
+    id: int
+    label: str
+
+    async def run(self, segment: str, inputs: Sequence[Value]) -> Sequence[Value]:
+        return await self.context.call(self.component.segments[segment], inputs)
+
+    def send(self, key: str, sent: Sent) -> None:
+        self.context.rendezvous.send(self.id, key, sent)
+
+    async def receive(self, edge: Edge, key: str) -> Value | None:
+        return await self.context.receive(self.id, edge, key)
+
+
+def _handle_tensor(handle: Handle) -> TensorProto:
+    return TensorProto(dtype=DT_RESOURCE, tensor_shape={}, resource_handle_val=[handle.proto])
