@@ -53,6 +53,16 @@ ADOPT = internal(
     'input_arg { name: "resource" type: DT_RESOURCE } input_arg { name: "source" type: DT_RESOURCE } '
     "is_stateful: true",
 )
+# The same, but later commits to the source leave the new resource as it is.
+PIN = internal(
+    "_Pin",
+    'input_arg { name: "resource" type: DT_RESOURCE } input_arg { name: "source" type: DT_RESOURCE } '
+    "is_stateful: true",
+)
+# The state that a resource has once an asynchronous step holds its locks. It is a step of a component.
+LATEST = internal("_Latest")
+# Every node after it runs in a later stage than every node before it. `cut` removes it.
+BARRIER = internal("_Barrier")
 
 _TYPE = ' attr { name: "T" type: "type" }'
 _COUNT = ' attr { name: "N" type: "int" }'
@@ -99,6 +109,13 @@ COLLECTIVES = REDUCTIONS | GATHERS | BROADCAST_SENDS | BROADCAST_RECEIVES | {BRO
 PARALLEL_DEVICES = "_parallel_devices"
 PACKED_ARGS = "_packed_args"
 PACKED_HOMES = "_packed_homes"
+# Attributes of a training step's call: see `Parallelism` in the coordinator's `planning/parallelism.py`.
+REPLICAS = "_replicas"
+BATCH_AXES = "_batch_axes"
+FIXED_BATCH = "_fixed_batch"
+MAX_STALENESS = "_max_staleness"
+# The name of a BroadcastTo of a mean over the batch, for which each replica takes the mean of its own rows.
+REPLICA_MEAN = "ReplicaMean"
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 IFS = frozenset({"If", "StatelessIf"})

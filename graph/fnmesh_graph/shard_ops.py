@@ -1,4 +1,4 @@
-"""The ops with which a plan uses a variable whose rows are split among devices."""
+"""The ops with which a plan uses a variable, or a batch, whose rows are split among devices."""
 
 from fnmesh_graph.ops import internal
 
@@ -41,10 +41,20 @@ STITCH = internal(
 ROWS_OF = internal("_RowsOf", _OPERAND)
 SHAPE_OF_ROWS = internal("_ShapeOfRows", _OPERAND)
 # A shard's part of what a stateless random op would give, without the rest.
-RANDOM_ROWS = internal(
-    "_RandomRows",
+_RANDOM = (
     'input_arg { name: "shape" type_attr: "Tshape" } input_arg { name: "key" type: DT_UINT64 } '
     'input_arg { name: "counter" type: DT_UINT64 } input_arg { name: "alg" type: DT_INT32 } '
     'output_arg { name: "y" type_attr: "dtype" } attr { name: "dtype" type: "type" } '
-    'attr { name: "Tshape" type: "type" } attr { name: "op" type: "string" }' + _SHARD,
+    'attr { name: "Tshape" type: "type" } attr { name: "op" type: "string" }'
 )
+RANDOM_ROWS = internal("_RandomRows", _RANDOM + _SHARD)
+
+# A tensor with no elements, whose shape is a batch's rows, a replica's first row, its rows, and 0.
+_EXTENT = ' input_arg { name: "extent" type: DT_BOOL }'
+# A replica's part of a tensor. With `broadcasts`, one that lacks the axis, or has one row, stays whole.
+BATCH_ROWS = internal(
+    "_BatchRows",
+    'input_arg { name: "x" type_attr: "T" } output_arg { name: "y" type_attr: "T" }'
+    ' attr { name: "axis" type: "int" } attr { name: "broadcasts" type: "bool" }' + _T + _EXTENT,
+)
+RANDOM_BATCH_ROWS = internal("_RandomBatchRows", _RANDOM + _EXTENT)

@@ -167,7 +167,14 @@ class _Cutter:
             if node.op == "Const" and not node.after:
                 self._constants[node.name] = node
                 continue
-            if not node.device:
+            if node.op == ops.BARRIER:
+                yield replace(node, device="")
+                continue
+            if node.op == ops.LATEST:  # it waits, as a receive does, and so cannot be part of a stage
+                self._parts[node.name] = {node.device: node}
+                self._outputs[node.name, node.device] = list(node.outputs)
+                node = replace(node, device="", homes=(node.device,))
+            elif not node.device:
                 self._split(node)
             places[node.name] = node.device
             self._homes.update((ref, output_device(node, ref)) for ref in node.outputs)
@@ -229,8 +236,11 @@ class _Cutter:
 
     def _find_levels(self) -> dict[str, int]:
         levels: dict[str, int] = {}
+        floor = 0
         for node in self._nodes:
-            level = max((levels[name] + (name in self._parts) for name in node.after), default=0)
+            if node.op == ops.BARRIER:
+                floor = max(levels.values(), default=0) + 1
+            level = max([floor, *(levels[name] + (name in self._parts) for name in node.after)])
             for device, ref in self._uses(node):
                 crosses = ref.name in self._parts or self._homes.get(ref, "") not in ("", device)
                 level = max(level, levels.get(ref.name, 0) + crosses)
