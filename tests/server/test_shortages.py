@@ -93,7 +93,8 @@ def test_a_stalled_upload_without_a_timeout_is_refused_in_the_end(mesh):
 
 
 def test_an_idle_snapshot_is_ended_only_when_others_wait_for_it(capfd):
-    with Server(workers=1) as server, server.connect() as mesh:
+    """The worker has no room to pin the table, so the snapshot holds its lock."""
+    with Server("--memory", 120 << 20, workers=1) as server, server.connect() as mesh:
         table = mesh.variable("table", np.zeros((64 << 10, 1024), np.int8))
         tables = [table] * 4  # more than the connection's buffers take
         closed, patient = mesh.snapshot(tables), mesh.snapshot(tables)
@@ -104,7 +105,7 @@ def test_an_idle_snapshot_is_ended_only_when_others_wait_for_it(capfd):
         assert sum(len(rows) for *_, rows in patient) > 3 * table.shape[0]
         idle = mesh.snapshot(tables)
         next(idle)
-        table.assign_rows([0], 1, timeout=PATIENCE)
+        table.delete()
         with refused("ABORTED", "while other calls waited"):
             list(idle)
     assert "Traceback" not in capfd.readouterr().err

@@ -44,10 +44,10 @@ class Store:
         return all(map(self._states.__contains__, resources))
 
     def move(self, resource: int, old: Any, new: Any) -> Any:
-        """Replaces a state by its copy on another device, unless another call has. Returns the one to use."""
+        """Replaces a state by its copy on another device, unless the state has changed. Returns the copy."""
         if self._states.get(resource) is old:
             self._states[resource] = new
-        return self._states.get(resource, new)
+        return new
 
     def prepare(self, states: Mapping[int, Any]) -> Prepared:
         """Sets memory aside for states that are `storable`."""

@@ -86,6 +86,14 @@ class Worker:
                 self._commit(message.commit)
             case "abort":
                 self._abort(message.abort)
+            case "pin":
+                if attempt := self._attempt(message.pin.attempt):
+                    attempt.pinned = {
+                        key: opaque.pinned(self._store.get(key)) for key in message.pin.resources
+                    }
+            case "turn":
+                if attempt := self._attempts.get(message.turn):
+                    attempt.take_turn()
             case "install":
                 self._runner.plans[message.install.plan] = on_thread(WorkerPlan, message.install)
             case "forget":
@@ -157,14 +165,17 @@ class Worker:
             self._fail(attempt, as_error(exception))
 
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
-        values, reports, states, began = outcome
+        values, reported, reports, states, began = outcome
+        attempt.pinned = {}
         message = Message()
         done = message.done
         done.attempt = attempt.number
         if states:
             attempt.prepared = self._store.prepare(states)
-            for resource, state in states.items():
-                describe(done.writes.add(resource=resource), state, attempt.prepared.sizes[resource])
+            for resource in reported:
+                describe(
+                    done.writes.add(resource=resource), states[resource], attempt.prepared.sizes[resource]
+                )
             for write, (value, is_edits) in zip(done.writes, reports):
                 write.edits = is_edits
                 values.append(value)

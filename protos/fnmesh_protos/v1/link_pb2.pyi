@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "spans", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "retire", "transfer")
+    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "spans", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "retire", "pin", "turn", "transfer")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,8 @@ class Message(_message.Message):
     PEERS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     RETIRE_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     join: Join
@@ -48,8 +50,10 @@ class Message(_message.Message):
     peers: Peers
     refusal: _mesh_pb2.Failure
     retire: bool
+    pin: Pin
+    turn: int
     transfer: Transfer
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retire: bool = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retire: bool = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., turn: _Optional[int] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("secret", "probe")
@@ -250,17 +254,19 @@ class Measurement(_message.Message):
     def __init__(self, input_bytes: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[_Union[_mesh_pb2.Plan.Piece, _Mapping]]] = ...) -> None: ...
 
 class Install(_message.Message):
-    __slots__ = ("plan", "components", "written")
+    __slots__ = ("plan", "components", "written", "deferred")
     PLAN_FIELD_NUMBER: _ClassVar[int]
     COMPONENTS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    DEFERRED_FIELD_NUMBER: _ClassVar[int]
     plan: int
     components: _containers.RepeatedCompositeFieldContainer[Component]
     written: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, plan: _Optional[int] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ..., written: _Optional[_Iterable[int]] = ...) -> None: ...
+    deferred: int
+    def __init__(self, plan: _Optional[int] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ..., written: _Optional[_Iterable[int]] = ..., deferred: _Optional[int] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "only_prepare")
+    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "only_prepare", "copying", "is_pinned")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +274,8 @@ class Run(_message.Message):
     SEND_WHOLE_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     ONLY_PREPARE_FIELD_NUMBER: _ClassVar[int]
+    COPYING_FIELD_NUMBER: _ClassVar[int]
+    IS_PINNED_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     plan: int
     resources: _containers.RepeatedScalarFieldContainer[int]
@@ -275,7 +283,40 @@ class Run(_message.Message):
     send_whole: _containers.RepeatedScalarFieldContainer[int]
     profile: bool
     only_prepare: bool
-    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., only_prepare: bool = ...) -> None: ...
+    copying: Copying
+    is_pinned: bool
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., only_prepare: bool = ..., copying: _Optional[_Union[Copying, _Mapping]] = ..., is_pinned: bool = ...) -> None: ...
+
+class Copying(_message.Message):
+    __slots__ = ("before", "after", "dropped", "unreported")
+    class Delivery(_message.Message):
+        __slots__ = ("resource", "source", "destination", "channel")
+        RESOURCE_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        DESTINATION_FIELD_NUMBER: _ClassVar[int]
+        CHANNEL_FIELD_NUMBER: _ClassVar[int]
+        resource: int
+        source: str
+        destination: str
+        channel: int
+        def __init__(self, resource: _Optional[int] = ..., source: _Optional[str] = ..., destination: _Optional[str] = ..., channel: _Optional[int] = ...) -> None: ...
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    UNREPORTED_FIELD_NUMBER: _ClassVar[int]
+    before: _containers.RepeatedCompositeFieldContainer[Copying.Delivery]
+    after: _containers.RepeatedCompositeFieldContainer[Copying.Delivery]
+    dropped: _containers.RepeatedScalarFieldContainer[int]
+    unreported: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, before: _Optional[_Iterable[_Union[Copying.Delivery, _Mapping]]] = ..., after: _Optional[_Iterable[_Union[Copying.Delivery, _Mapping]]] = ..., dropped: _Optional[_Iterable[int]] = ..., unreported: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Pin(_message.Message):
+    __slots__ = ("attempt", "resources")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    resources: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, attempt: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("attempt", "writes", "awaits_commit", "other_calls")

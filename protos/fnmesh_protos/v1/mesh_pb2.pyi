@@ -228,16 +228,18 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., worker: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
 class ClientFrame(_message.Message):
-    __slots__ = ("tag", "call", "chunk", "notice")
+    __slots__ = ("tag", "call", "chunk", "notice", "after_call_id")
     TAG_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     tag: int
     call: CallRequest
     chunk: bytes
     notice: Notice
-    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ...) -> None: ...
+    after_call_id: str
+    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., after_call_id: _Optional[str] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("namespace", "client_id", "settled_call_ids", "dropped_tensors", "wants_heartbeats")
@@ -453,7 +455,7 @@ class ListFunctionsResponse(_message.Message):
     def __init__(self, functions: _Optional[_Iterable[_Union[FunctionInfo, _Mapping]]] = ...) -> None: ...
 
 class VariableInfo(_message.Message):
-    __slots__ = ("name", "id", "device", "dtype", "shape", "size", "lost", "shards")
+    __slots__ = ("name", "id", "device", "dtype", "shape", "size", "lost", "shards", "copies")
     class Shard(_message.Message):
         __slots__ = ("rows", "device")
         ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -469,6 +471,7 @@ class VariableInfo(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
     device: str
@@ -477,7 +480,8 @@ class VariableInfo(_message.Message):
     size: int
     lost: bool
     shards: _containers.RepeatedCompositeFieldContainer[VariableInfo.Shard]
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., lost: bool = ..., shards: _Optional[_Iterable[_Union[VariableInfo.Shard, _Mapping]]] = ...) -> None: ...
+    copies: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., lost: bool = ..., shards: _Optional[_Iterable[_Union[VariableInfo.Shard, _Mapping]]] = ..., copies: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListVariablesResponse(_message.Message):
     __slots__ = ("variables",)

@@ -27,6 +27,7 @@ class SharedMemoryError(Error):
 class _OpenCall:
     ticket: Ticket
     request: CallRequest
+    after_call_id: str
     upload: Assembler | None = None  # while chunks of its arguments are still to come
 
 
@@ -77,7 +78,7 @@ class Session:
         try:
             # A call that comes while the server closes is not answered, so its client sends it again.
             if kind == "call" and not self._admission.closing.is_set():
-                self._on_call(tag, frame.call)
+                self._on_call(tag, frame.call, frame.after_call_id)
             elif kind == "chunk" and tag in self.uploads:
                 self._on_chunk(tag, frame.chunk)
         except Exception as exception:
@@ -140,8 +141,8 @@ class Session:
         for id in notice.dropped_tensors:
             self._leases.release(self._client or "", tensor_key(Scope(namespace), id))
 
-    def _on_call(self, tag: int, request: CallRequest) -> None:
-        call = self._calls[tag] = _OpenCall(self._admission.admit(request), request)
+    def _on_call(self, tag: int, request: CallRequest, after_call_id: str) -> None:
+        call = self._calls[tag] = _OpenCall(self._admission.admit(request), request, after_call_id)
         try:
             upload = Assembler(request.args, shares_memory=self._shares_memory)
         except Error as error:
@@ -171,9 +172,34 @@ class Session:
 
     def _start(self, tag: int, upload: Assembler) -> None:
         call = self._calls[tag]
+        if call.after_call_id and not self._coordinator.knows(call.ticket.key):
+            self._await_predecessor(tag, upload)
+            return
         self._admission.start(
             call.ticket, call.request, upload.tensors(), functools.partial(self._on_answer, tag)
         )
+
+    def _await_predecessor(self, tag: int, upload: Assembler) -> None:
+        call = self._calls[tag]
+        key, call.after_call_id = call.ticket.key._replace(call_id=call.after_call_id), ""
+
+        def go_on(answer: Reply | Error | None) -> None:
+            try:
+                if not isinstance(answer, Reply):
+                    message = (
+                        "the call had no effect, as the one that it follows is not known to have succeeded"
+                    )
+                    raise Error(StatusCode.ABORTED, message)
+                if self._calls.get(tag) is call:
+                    self._start(tag, upload)
+            except Exception as exception:
+                self._refuse(tag, as_error(exception))
+
+        if self._coordinator.knows(key):
+            call.ticket.on_answer = go_on
+            self._coordinator.join(key, go_on)
+        else:
+            go_on(None)
 
     def _refuse(self, tag: int, error: Error) -> None:
         self.release(tag)

@@ -149,7 +149,7 @@ def _name_text(name: str, shard: int) -> str:
 
 
 def _variable_record(resource: Resource) -> journal_pb2.Variable:
-    key, number, info, edit_bytes, _ = resource
+    key, number, info, edit_bytes = resource[:4]
     record = journal_pb2.Variable(
         namespace=_scope_text(key.scope), info=info, resource=number, edit_bytes=edit_bytes
     )

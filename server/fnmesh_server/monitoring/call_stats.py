@@ -14,7 +14,7 @@ from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.front_end_pb2 import Report
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_server.coordinator import clock
-from fnmesh_server.monitoring.histograms import Histogram
+from fnmesh_server.monitoring.histograms import STEPS, Histogram
 from fnmesh_server.monitoring.model_stats import StatsByModel
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.outcomes import Reply
@@ -67,6 +67,7 @@ class CallStats:
         self.calls = {kind: Counter({code.name: 0 for code in StatusCode}) for kind in KINDS}
         self.latency = {kind: Histogram() for kind in KINDS}
         self.phases = {phase: Histogram() for phase in ("lock", "queue", "run", "commit")}
+        self.staleness = Histogram(STEPS)
         self.argument_bytes = self.result_bytes = 0
         self.recent: deque[RecentCall] = deque(maxlen=_RECENT)
         self.errors: deque[RecentCall] = deque(maxlen=_RECENT)
@@ -87,6 +88,8 @@ class CallStats:
                 break
             phase.add(until - since)
             since = until
+        if call.max_staleness and call.reply is not None:
+            self.staleness.add(call.staleness)
         for tensor in call.tensors:
             self.argument_bytes += tensor.nbytes
         for result in () if isinstance(answer, Error) else answer.results:

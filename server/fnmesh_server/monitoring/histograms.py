@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 SECONDS = (*(step / 10**power for power in range(4, -2, -1) for step in (1, 2.5, 5)), 100.0, 300.0)
 ROWS = tuple(1 << power for power in range(13))
+STEPS = (0, 1, 2, 3, 4, 8, 16, 32, 64)
 
 
 class Histogram:

@@ -59,6 +59,12 @@ def _calls(stats: CallStats) -> Iterator[Metric]:
     yield calls
     yield _histograms("fnmesh_call_seconds", "From a call's arrival to its answer.", "kind", stats.latency)
     yield _histograms("fnmesh_call_phase_seconds", "The time in each phase of a call.", "phase", stats.phases)
+    yield HistogramMetricFamily(
+        "fnmesh_step_staleness",
+        "For each asynchronous step, the steps that were still to commit when it read its weights.",
+        buckets=stats.staleness.buckets(),
+        sum_value=stats.staleness.total,
+    )
     moved = {"arguments": stats.argument_bytes, "results": stats.result_bytes}
     yield _labelled("fnmesh_call_bytes_total", "Tensors that calls took and gave.", "direction", moved)
 

@@ -3,8 +3,9 @@
 These are pure functions. `cache.py` sees that each runs only once.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from fnmesh_graph import devices, library, ops, portable
 from fnmesh_graph.graph import Arg, Graph, Variation
 from fnmesh_graph.passes.collectives import lower_collectives
 from fnmesh_graph.passes.cut import Component, cut
+from fnmesh_graph.passes.data_parallel import State, distribute
 from fnmesh_graph.passes.lookups import read_only_rows
+from fnmesh_graph.passes.overlap import divide_step
 from fnmesh_graph.passes.place import Home, place
 from fnmesh_graph.passes.prune import prune
 from fnmesh_graph.passes.resources import Named, ResourceUse, Writes, resolve
@@ -20,7 +23,9 @@ from fnmesh_graph.passes.shards import ShardLayout, shard
 from fnmesh_graph.passes.varying import ShapeRule, has_open_shapes, mark_varying
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import unimplemented
+from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1 import link_pb2
+from fnmesh_server.planning.parallelism import Parallelism
 from fnmesh_server.planning.sources import GraphSource
 from fnmesh_server.state.membership import Topology
 
@@ -35,15 +40,27 @@ class Program:
     result_count: int
     writes: bool
     variation: Variation  # of its nodes, unless their shapes depend on data
+    parallelism: Parallelism | None = None
+
+
+class Replicas(NamedTuple):
+    """The devices of a data-parallel step."""
+
+    devices: tuple[str, ...]
+    replicated: tuple[int, ...]  # the positions of the resources that each of them has a copy of
+    splits_batch: bool  # otherwise each computes all of it
 
 
 class Placement(NamedTuple):
     """The facts that a plan depends on besides its program."""
 
-    homes: tuple[Home, ...]  # one for each resource, or for each of its shards
+    homes: tuple[Home, ...]  # one for each resource, or for each of its shards or replicas
     layouts: tuple[tuple[int, ShardLayout], ...]  # the position and the layout of each sharded resource
     topology: Topology
     strict: bool
+    replicas: Replicas | None = None
+    # For an asynchronous step, whose `homes` come twice: the worker for its gradient, or "" for any.
+    gradient_worker: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,8 @@ class Plan:
     homes: Sequence[str]  # the device of each resource, or of each of its shards
     transfers: Sequence[tuple[str, str, str]]  # the tensor, and the devices from which and to which it goes
     parts: Mapping[str, PlanPart]  # by worker
+    # Makes the plan's tensor arguments from the call's.
+    feed: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None = None
 
 
 def make_program(source: GraphSource, inlined: Graph, aliases: Mapping[int, int], kernels: Writes) -> Program:
@@ -81,7 +100,8 @@ def make_program(source: GraphSource, inlined: Graph, aliases: Mapping[int, int]
         )
     resolved = resolve(graph, aliases, kernels)
     lowered = read_only_rows(lower_collectives(resolved.graph))
-    variation = Variation.ARGUMENTS if has_open_shapes(lowered.args) else Variation.NONE
+    args = source.parallelism.as_compiled(lowered.args) if source.parallelism else lowered.args
+    variation = Variation.ARGUMENTS if has_open_shapes(args) else Variation.NONE
     if source.reads_constants:
         lowered = _with_constant_states(lowered, resolved.resources, source.packs)
     return Program(
@@ -91,13 +111,22 @@ def make_program(source: GraphSource, inlined: Graph, aliases: Mapping[int, int]
         len(graph.results),
         any(resource.written for resource in resolved.resources),
         Variation.MODEL if source.is_model else variation,
+        source.parallelism,
     )
 
 
 def make_plan(number: int, program: Program, placement: Placement, rules: Mapping[str, ShapeRule]) -> Plan:
     """Runs the passes that depend on where the resources are."""
-    homes, layouts, topology, strict = placement
+    homes, layouts, topology, strict, replicas, gradient_worker = placement
+    feed, deferred = None, 0
+    if replicas is not None:
+        assert program.parallelism is not None
+        if replicas.splits_batch:
+            feed = functools.partial(program.parallelism.split, count=len(replicas.devices))
+        program, layouts = _with_replicas(program, replicas, layouts)
     program = _with_shards(program, dict(layouts))
+    if gradient_worker is not None:
+        program, deferred = _with_deferred_update(program, gradient_worker), len(program.resources)
     placed = place(program.graph, homes, topology.devices, strict=strict, replacements=topology.replacements)
     placed = mark_varying(placed, rules, program.variation)
     written = [i for i, resource in enumerate(program.resources) if resource.written]
@@ -114,8 +143,8 @@ def make_plan(number: int, program: Program, placement: Placement, rules: Mappin
         for node in component.graph.walk()
         if node.op == ops.SEND
     ]
-    parts = {worker: _part(number, program, own, written) for worker, own in by_worker.items()}
-    return Plan(number, placed, settled, transfers, parts)
+    parts = {worker: _part(number, program, own, written, deferred) for worker, own in by_worker.items()}
+    return Plan(number, placed, settled, transfers, parts, feed)
 
 
 def _with_constant_states(graph: Graph, resources: Sequence[ResourceUse], packs: Container[str]) -> Graph:
@@ -127,6 +156,30 @@ def _with_constant_states(graph: Graph, resources: Sequence[ResourceUse], packs:
         for arg, resource in zip(graph.args[first:], resources)
     ]
     return replace(graph, args=(*graph.args[:first], *states))
+
+
+def _with_replicas(
+    program: Program, replicas: Replicas, layouts: Sequence[tuple[int, ShardLayout]]
+) -> tuple[Program, tuple[tuple[int, ShardLayout], ...]]:
+    """Returns the program with a resource for each copy, and the layouts at their new positions."""
+    assert program.parallelism is not None
+    replicated = set(replicas.replicated)
+    counts = [len(replicas.devices) if i in replicated else 1 for i in range(len(program.resources))]
+    graph = distribute(
+        program.graph,
+        program.parallelism.batch_axes if replicas.splits_batch else (),
+        [State(i in replicated, resource.written) for i, resource in enumerate(program.resources)],
+        replicas.devices,
+    )
+    resources = [resource for resource, count in zip(program.resources, counts) for _ in range(count)]
+    moved = tuple((sum(counts[:position]), layout) for position, layout in layouts)
+    return replace(program, graph=graph, resources=resources), moved
+
+
+def _with_deferred_update(program: Program, worker: str) -> Program:
+    stale = [replace(resource, written=False) for resource in program.resources]
+    graph = divide_step(program.graph, len(stale), worker)
+    return replace(program, graph=graph, resources=[*stale, *program.resources])
 
 
 def _with_shards(program: Program, layouts: Mapping[int, ShardLayout]) -> Program:
@@ -143,7 +196,7 @@ def _with_shards(program: Program, layouts: Mapping[int, ShardLayout]) -> Progra
 
 
 def _part(
-    plan: int, program: Program, components: Mapping[str, Component], written: Sequence[int]
+    plan: int, program: Program, components: Mapping[str, Component], written: Sequence[int], deferred: int
 ) -> PlanPart:
     tensor_count = len(program.graph.args) - len(program.resources)
     args = sorted({i for component in components.values() for i in component.args})
@@ -166,6 +219,7 @@ def _part(
             for i in results
             if i >= program.result_count
         ],
+        deferred=sum(i >= len(program.graph.args) - deferred for i in args),
     )
     resources = [i - tensor_count for i in args[len(tensors) :]]
     return PlanPart(

@@ -23,7 +23,8 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary
-from fnmesh_server.planning import gradients
+from fnmesh_server.planning import gradients, parallelism
+from fnmesh_server.planning.parallelism import Parallelism
 from fnmesh_server.state.model import Model, ModelSignature
 
 _INDEX, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
@@ -33,6 +34,7 @@ _PARALLEL_ATTRS = {
     ops.PACKED_ARGS: "list(int)",
     ops.PACKED_HOMES: "list(string)",
 }
+_ATTRS_OF_CALLS = _PARALLEL_ATTRS | parallelism.ATTRS
 
 
 class GraphSource(NamedTuple):
@@ -49,15 +51,21 @@ class GraphSource(NamedTuple):
     is_model: bool = False  # whether it is a signature of a loaded model
     reads_constants: bool = False  # whether nothing can write to its resources
     packs: Container[str] = ()  # the names of those resources that its engine may keep a copy of
+    parallelism: Parallelism | None = None
 
 
 def function(library: Library, name: str, given: Mapping[str, AttrValue]) -> GraphSource:
-    attrs = {key: given[key] for key in given if key not in _PARALLEL_ATTRS} if given else {}
+    attrs = {key: given[key] for key in given if key not in _ATTRS_OF_CALLS} if given else {}
     variant = tuple([(key, attrs[key].SerializeToString(deterministic=True)) for key in sorted(attrs)])
     # The attributes are parsed from their bytes, as a part of a request would keep all of it alive.
     build = functools.partial(_build, name, variant)
     source = GraphSource(name, library.entry(name).identity, variant, build, library, is_registered=True)
-    return source if len(attrs) == len(given) else _with_components(source, given)
+    if len(attrs) == len(given):
+        return source
+    if any(key in given for key in _PARALLEL_ATTRS):
+        return _with_components(source, given)
+    wanted = parallelism.from_attrs(given)
+    return source._replace(parallelism=wanted, adapter=wanted)
 
 
 def definition(body: FunctionDef, attrs: Mapping[str, AttrValue]) -> GraphSource:
@@ -85,6 +93,8 @@ def with_remote_tensors(source: GraphSource, positions: tuple[int, ...], keep: b
         graph = remote.read_args(graph, positions)
         return remote.keep_results(graph) if keep else graph
 
+    if positions and source.parallelism and source.parallelism.batch_axes:
+        raise invalid("a remote tensor cannot be an argument of a step that has replicas; read it first")
     return _adapted(source, (positions, keep), adapt)
 
 
@@ -150,6 +160,12 @@ def assign(dtype: DType, shards: int = 1) -> GraphSource:
 @functools.lru_cache(256)
 def destroy(shards: int) -> GraphSource:
     return _on_each_shard("DestroyResourceOp", _DESTRUCTION, shards)
+
+
+@functools.lru_cache(16)
+def pin(count: int) -> GraphSource:
+    """Returns a graph that takes `count` pairs of a new resource and the one whose state it is to keep."""
+    return _on_each_shard(ops.PIN, {}, count, takes={"source": RESOURCE})
 
 
 @functools.cache

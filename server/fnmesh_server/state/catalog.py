@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fnmesh_graph import devices
 from fnmesh_graph.library import Library
 from fnmesh_protos.errors import not_found
 from fnmesh_protos.v1.journal_pb2 import Watch
@@ -123,6 +124,10 @@ class Catalog:
     def describe(self, key: ResourceKey) -> VariableInfo | None:
         """Describes a variable as its users know it, with its shards joined."""
         first = self.get(key)
+        if first is not None and first.copies:
+            info = first.with_info().info
+            info.copies.extend(first.copies)
+            return info
         return None if first is None else joined([shard.info for shard in self.shards(first)])
 
     @contextlib.contextmanager
@@ -150,7 +155,8 @@ class Catalog:
 
     def _set(self, resource: Resource) -> None:
         key, old = resource.key, self.get(resource.key)
-        if old is None or old.info is not resource.info or old.number != resource.number:
+        is_same = old is not None and (old.number, old.copies) == (resource.number, resource.copies)
+        if old is None or old.info is not resource.info or not is_same:
             self._drop(key)
             self._drop(self._keys.get(resource.number, key))
             self._keys[resource.number] = key
@@ -174,7 +180,8 @@ class Catalog:
     def _account(self, resource: Resource, sign: int) -> None:
         self.version += 1
         if not resource.info.lost:
-            self.bytes_held[resource.worker] += sign * resource.info.size
+            for device in (resource.info.device, *resource.copies):
+                self.bytes_held[devices.worker_of(device)] += sign * resource.info.size
         if (scope := resource.key.scope).is_private:
             places = self._places.setdefault(scope, Counter())
             places += Counter({_NOWHERE if resource.info.lost else resource.worker: sign})

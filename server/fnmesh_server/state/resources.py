@@ -2,6 +2,7 @@
 
 import enum
 import secrets
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fnmesh_graph import devices
@@ -30,6 +31,7 @@ class ResourceKind(enum.IntEnum):
     VARIABLE = 0  # or a table; only these are listed and journalled
     REMOTE_TENSOR = 1  # a result that was left on a worker, named by its id
     DESTINATION = 2  # the copy that a move makes on another worker
+    SNAPSHOT = 3  # a value as it was at one moment, on the device of its variable
 
 
 class ResourceKey(NamedTuple):
@@ -56,10 +58,17 @@ class Resource(NamedTuple):
     info: VariableInfo
     edit_bytes: int = 0  # the size of the edits in the journal since its last whole value
     client_id: str = ""  # the client that holds the lease, for a remote tensor
+    # The other devices that hold the same value under the same number. The journal does not list them.
+    copies: tuple[str, ...] = ()
 
     @property
     def worker(self) -> str:
         return devices.worker_of(self.info.device)
+
+    def held_on(self, holders: Sequence[str]) -> "Resource":
+        """Returns the entry of the same value on these devices, of which the first is its home."""
+        moved = self if holders[0] == self.info.device else self.with_info(device=holders[0])
+        return moved._replace(copies=tuple(holders[1:]))
 
     def with_info(self, **fields: object) -> "Resource":
         info = VariableInfo()

@@ -34,7 +34,7 @@ def fit(arguments: Sequence[Argument], signature: Sequence[Arg], *, explaining: 
         try:
             takes_variable = arg.dtype == RESOURCE and arg.holds is None
             if takes_variable != (
-                isinstance(argument, Reference) and argument.key.kind is ResourceKind.VARIABLE
+                isinstance(argument, Reference) and argument.key.kind is not ResourceKind.REMOTE_TENSOR
             ):
                 raise invalid(
                     "must be a variable"

@@ -4,19 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fnmesh_graph.devices import worker_of
 from fnmesh_graph.passes.resources import KeptResult
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.transport import wire
-from fnmesh_protos.v1.link_pb2 import Done, Message
+from fnmesh_protos.v1.link_pb2 import Done, Message, Pin
 from fnmesh_protos.v1.mesh_pb2 import CallResponse, VariableInfo
 from fnmesh_protos.values import Portable
-from fnmesh_server.planning.planner import Program
+from fnmesh_server.planning.planner import Plan, Program
 from fnmesh_server.state.catalog import Catalog, joined
 from fnmesh_server.state.changes import Change, DropResource, SetResource, SetValue
 from fnmesh_server.state.outcomes import Reply
 from fnmesh_server.state.resources import Reference, Resource, ResourceKey, ResourceKind, new_id
-from fnmesh_server.transactions import operations
+from fnmesh_server.transactions import copies, operations
 from fnmesh_server.transactions.actions import Send
+from fnmesh_server.transactions.binding import Location
 from fnmesh_server.transactions.calls import Attempt, Call
 from fnmesh_server.transactions.operations import Goal
 
@@ -24,22 +26,42 @@ from fnmesh_server.transactions.operations import Goal
 _EDIT_OVERHEAD = 16 << 10
 
 
-def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
-    keys, numbers, _ = attempt.location
-    needs_values = attempt.is_recorded and not isinstance(call.request.operation, operations.MoveResource)
+def workers_of(plan: Plan, location: Location) -> list[str]:
+    return list(
+        {**plan.parts, **dict.fromkeys(copies.workers_of(location.copies))} if location.copies else plan.parts
+    )
+
+
+def pins(attempt: Attempt) -> Iterator[Send]:
+    """Yields the messages with which the workers keep the present values for an asynchronous step."""
     for worker, part in attempt.plan.parts.items():
+        numbers = dict.fromkeys(attempt.location.numbers[i] for i in part.resources)
+        yield Send(worker, Message(pin=Pin(attempt=attempt.number, resources=numbers)))
+
+
+def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
+    keys, numbers, plan = attempt.location.keys, attempt.location.numbers, attempt.plan
+    needs_values = attempt.is_recorded and not isinstance(call.request.operation, operations.MoveResource)
+    only_prepares = call.request.goal is Goal.PREPARE
+    tensors = call.tensors if plan.feed is None or only_prepares else plan.feed(call.tensors)
+    copying = (
+        copies.instructions(attempt.location.copies) if attempt.location.copies and not only_prepares else {}
+    )
+    for worker in call.workers:
         message = Message()
         run = message.run
-        run.attempt, run.plan = attempt.number, attempt.plan.id
+        run.attempt = attempt.number
+        if worker in copying:
+            run.copying.CopyFrom(copying[worker])
+        if (part := plan.parts.get(worker)) is None:
+            yield Send(worker, message)
+            continue
+        run.plan, run.is_pinned, run.only_prepare = plan.id, attempt.is_early, only_prepares
         run.resources.extend([numbers[i] for i in part.resources])
         if needs_values:
             run.send_writes = True
             run.send_whole.extend(numbers[i] for i in part.resources if _wants_whole(catalog.get(keys[i])))
-        if call.request.goal is Goal.PREPARE:
-            run.only_prepare = True
-            yield Send(worker, message)
-        else:
-            yield Send(worker, message, [call.tensors[i] for i in part.tensors])
+        yield Send(worker, message, () if only_prepares else [tensors[i] for i in part.tensors])
 
 
 def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -> tuple[list[Change], Reply]:
@@ -50,9 +72,13 @@ def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -
         return [DropResource(resource) for resource in filter(None, map(catalog.get, keys))], Reply()
     if isinstance(operation, operations.MoveResource):
         (resource,) = filter(None, map(catalog.get, keys))
-        moved = resource.with_info(device=attempt.plan.homes[1 - keys.index(resource.key)])
+        home = attempt.plan.homes[1 - keys.index(resource.key)]
+        others = [device for device in resource.copies if worker_of(device) != worker_of(home)]
+        moved = resource.held_on([home, *others])
         return [SetResource(moved), SetValue(moved.number, Reference(moved.key, info=moved.info))], Reply()
     changes = list(_writes(call, attempt, catalog)) if program.writes else []
+    if attempt.location.copies and call.request.goal is Goal.RUN:
+        changes = copies.with_new_holders(changes, attempt.location.copies, catalog)
     made = {
         change.resource.key: change.resource.info for change in changes if isinstance(change, SetResource)
     }
@@ -82,8 +108,8 @@ def _wants_whole(resource: Resource | None) -> bool:
 
 def _results(attempt: Attempt, program: Program) -> list[Tensor]:
     results: list[Portable | None] = [None] * program.result_count
-    for worker, (_, values) in attempt.reports.items():
-        positions = attempt.plan.parts[worker].results
+    for worker, part in attempt.plan.parts.items():
+        positions, values = part.results, attempt.reports[worker][1]
         # A result may outlive the call, and must not keep the written values in its message alive.
         shares_buffer = len(values) > len(positions)
         for position, value in zip(positions, values):
@@ -92,10 +118,11 @@ def _results(attempt: Attempt, program: Program) -> list[Tensor]:
 
 
 def _writes(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Change]:
-    keys, numbers, _ = attempt.location
-    positions = {number: position for position, number in enumerate(numbers)}
-    for worker, (done, values) in attempt.reports.items():
-        written = values[len(attempt.plan.parts[worker].results) :]
+    keys = attempt.location.keys
+    positions = {number: position for position, number in enumerate(attempt.location.numbers)}
+    for worker, part in attempt.plan.parts.items():
+        done, values = attempt.reports[worker]
+        written = values[len(part.results) :]
         for index, write in enumerate(done.writes):
             position = positions[write.resource]
             key, old, edit_bytes = keys[position], catalog.get(keys[position]), 0

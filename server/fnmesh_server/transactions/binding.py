@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ from fnmesh_graph.passes.resources import KeptResult, Named, ResourceUse
 from fnmesh_graph.passes.shards import ShardLayout
 from fnmesh_protos.errors import Error, data_loss, unavailable
 from fnmesh_server.planning.cache import Build, PlanCache
-from fnmesh_server.planning.planner import Placement, Plan, Program
+from fnmesh_server.planning.planner import Placement, Plan, Program, Replicas
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Member, Membership
 from fnmesh_server.state.resources import (
@@ -24,7 +24,8 @@ from fnmesh_server.state.resources import (
     new_id,
     tensor_key,
 )
-from fnmesh_server.transactions import arguments, invocations, operations
+from fnmesh_server.transactions import arguments, copies, invocations, operations
+from fnmesh_server.transactions.copies import CopyPlan
 from fnmesh_server.transactions.invocations import Invocation
 from fnmesh_server.transactions.locks import Claims
 from fnmesh_server.transactions.operations import Operation
@@ -35,11 +36,13 @@ _MAX_SCOPES = 64
 
 
 class Location(NamedTuple):
-    """The resources of a call with each sharded one spread out, and the plan for where they lie."""
+    """The resources of a call, each shard and each replica by itself, and the plan for where they lie."""
 
     keys: Sequence[ResourceKey]
     numbers: Sequence[int]
     plan: Build[Plan]
+    copies: Sequence[CopyPlan] = ()
+    up: Sequence[bool] = ()  # if it has copies, which workers were up when it was found
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +51,20 @@ class Binding:
     claims: Claims
     writes_state: bool  # whether the program writes anything that a journal would keep
     latest: tuple[Hashable, Location] | None = None  # the last location, and the state that it holds for
+
+
+@dataclass
+class _Found:
+    """The parts of a location, while they are being collected."""
+
+    replicas: tuple[str, ...] = ()
+    keys: list[ResourceKey] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    homes: list[Home] = field(default_factory=list)
+    layouts: list[tuple[int, ShardLayout]] = field(default_factory=list)
+    replicated: list[int] = field(default_factory=list)
+    copies: list[CopyPlan] = field(default_factory=list)
+    all_exist: bool = True
 
 
 def references_of(invocation: Invocation) -> dict[int, Reference]:
@@ -109,49 +126,48 @@ class Binder:
         return binding
 
     def locate(
-        self, operation: Operation, invocation: Invocation, program: Build[Program], binding: Binding
+        self,
+        operation: Operation,
+        invocation: Invocation,
+        program: Build[Program],
+        binding: Binding,
+        rows: int = 0,
+        gradient_worker: str | None = None,
     ) -> Location:
-        """Finds the resources of a call that holds its locks, or raises the reason why it cannot run."""
-        topology = self._membership.topology
+        """Finds the resources of a call as they are now, or raises the reason why it cannot run.
+
+        `rows` is the size of a data-parallel step's batch, and `gradient_worker` is as in `Placement`.
+        """
+        topology, parallelism = self._membership.topology, invocation.source.parallelism
+        wanted = parallelism.replicas if parallelism else 1
         state = (
             self._catalog.version,
             topology,
             invocation.strict,
             invocation.by_shard,
             invocation.needs_check,
+            min(rows, wanted),
+            gradient_worker,
         )
         if binding.latest is not None and binding.latest[0] == state:
-            plan = binding.latest[1].plan
-            if plan.error is None and not plan.is_evicted:
-                return binding.latest[1]
+            latest = binding.latest[1]
+            if (
+                latest.plan.error is None
+                and not latest.plan.is_evicted
+                and (not latest.up or latest.up == self._up())
+            ):
+                return latest
         assert program.result is not None
         self.check(invocation, program.result)
         if not topology.devices:
             raise no_workers()
-        keys: list[ResourceKey] = []
-        numbers, homes, layouts, all_exist = [], [], [], True
-        for position, (whole, use) in enumerate(zip(binding.keys, program.result.resources)):
-            first = self._catalog.get(whole)
-            info = invocation.new_variable if first is None else first.info
-            rows = [] if info is None or invocation.by_shard else [shard.rows for shard in info.shards]
-            for key in [whole._replace(shard=i) for i in range(len(rows))] or [whole]:
-                resource = self._catalog.get(key)
-                if (
-                    resource is not None
-                    and resource.info.lost
-                    and not isinstance(operation, operations.DeleteVariable)
-                ):
-                    raise _lost(resource, operation)
-                all_exist = all_exist and resource is not None and not resource.info.lost
-                keys.append(key)
-                numbers.append(new_id() if resource is None else resource.number)
-                homes.append(self._home(invocation, key, resource, use))
-            if info is not None and len(rows) > 1:
-                bounds, own = (
-                    (0, *itertools.accumulate(rows)),
-                    tuple(home.device for home in homes[-len(rows) :]),
-                )
-                layouts.append((position, ShardLayout((bounds[-1], *info.shape[1:]), bounds, own)))
+        found = _Found()
+        if wanted > 1:
+            held = filter(copies.may_replicate, map(self._catalog.get, binding.keys))
+            found.replicas = copies.choose_replicas(wanted, filter(None, held), self._membership)
+        for position, (key, use) in enumerate(zip(binding.keys, program.result.resources)):
+            self._find(found, position, key, use, operation, invocation)
+        keys, numbers, homes = found.keys, found.numbers, found.homes
         if isinstance(operation, operations.MoveResource):
             # A resource keeps its number when it moves, so that its values in the journal still hold.
             numbers = [numbers[keys.index(operation.resource.key)]] * len(keys)
@@ -160,10 +176,65 @@ class Binder:
             homes = [Home(home.device, _ANY_WEIGHT_BYTES) for home in homes]
         if invocation.source.is_model and (worker := self._only_worker(invocation, homes)) is not None:
             topology = worker.topology
-        placement = Placement(with_size_classes(homes), tuple(layouts), topology, invocation.strict)
-        location = Location(keys, numbers, self._plans.plan(program, placement))
-        binding.latest = (state, location) if all_exist else None
+        if gradient_worker is not None:
+            keys, numbers, homes = keys * 2, numbers * 2, homes * 2
+        count = len(found.replicas)
+        placement = Placement(
+            with_size_classes(homes),
+            tuple(found.layouts),
+            topology,
+            invocation.strict,
+            Replicas(found.replicas, tuple(found.replicated), rows >= count) if count > 1 else None,
+            gradient_worker,
+        )
+        up = self._up() if found.copies or wanted > 1 else ()
+        location = Location(keys, numbers, self._plans.plan(program, placement), found.copies, up)
+        binding.latest = (state, location) if found.all_exist else None
         return location
+
+    def _find(
+        self,
+        found: _Found,
+        position: int,
+        whole: ResourceKey,
+        use: ResourceUse,
+        operation: Operation,
+        invocation: Invocation,
+    ) -> None:
+        """Adds one of a program's resources: each of its shards, or each copy that the call computes with."""
+        first = self._catalog.get(whole)
+        info = invocation.new_variable if first is None else first.info
+        rows = [] if info is None or invocation.by_shard else [shard.rows for shard in info.shards]
+        for key in [whole._replace(shard=i) for i in range(len(rows))] or [whole]:
+            resource = self._catalog.get(key)
+            is_lost = resource is not None and resource.info.lost
+            if resource is not None and is_lost and not isinstance(operation, operations.DeleteVariable):
+                raise _lost(resource, operation)
+            found.all_exist = found.all_exist and resource is not None and not is_lost
+            homes = [self._home(invocation, key, resource, use)]
+            if resource is not None and found.replicas and copies.may_replicate(first):
+                found.copies.append(
+                    copies.for_replicas(resource, use.written, found.replicas, self._membership)
+                )
+                found.replicated.append(position)
+                homes = [Home(device, resource.info.size) for device in found.replicas]
+            elif (
+                resource is not None
+                and resource.copies
+                and not isinstance(operation, operations.MoveResource)
+            ):
+                found.copies.append(copies.for_one_copy(resource, use.written, self._membership))
+                homes = [Home(found.copies[-1].source, resource.info.size)]
+            found.keys += [key] * len(homes)
+            found.numbers += [new_id() if resource is None else resource.number] * len(homes)
+            found.homes += homes
+        if info is not None and len(rows) > 1:
+            bounds = (0, *itertools.accumulate(rows))
+            own = tuple(home.device for home in found.homes[-len(rows) :])
+            found.layouts.append((position, ShardLayout((bounds[-1], *info.shape[1:]), bounds, own)))
+
+    def _up(self) -> list[bool]:
+        return [worker.is_up for worker in self._membership.workers.values()]
 
     def check(self, invocation: Invocation, program: Program | None) -> None:
         """Refuses a reference to what does not exist, and a remote tensor that does not fit the program."""
@@ -183,7 +254,7 @@ class Binder:
     ) -> Home:
         if resource is not None and not resource.info.lost:
             return Home(resource.info.device, resource.info.size)
-        if isinstance(use.key, KeptResult):
+        if isinstance(use.key, KeptResult) or key.kind is ResourceKind.SNAPSHOT:
             return Home("")
         new = invocation.new_variable
         request = (invocation.home or use.device) if new is None else new.shards[key.shard].device
@@ -200,6 +271,10 @@ def _lost(resource: Resource, operation: Operation) -> Error:
         message = (
             f"the model {operation.model.name!r} lost its variable {resource.key.name!r} with a worker; "
             f"load it again with replace=True, {prevention}"
+        )
+    elif resource.key.kind is ResourceKind.SNAPSHOT:
+        return unavailable("a worker died with its part of the snapshot; try again").at(
+            worker=resource.worker
         )
     elif resource.key.kind is ResourceKind.REMOTE_TENSOR:
         message = "a remote tensor was lost with its worker; compute it again"

@@ -50,6 +50,7 @@ class Attempt:
     plan: Plan
     location: Location
     is_recorded: bool  # whether it commits through the journal
+    is_early: bool = False  # whether it is an asynchronous step that began before its call held its locks
     reports: dict[str, tuple[Done, list[Portable]]] = field(default_factory=dict)  # by worker
 
 
@@ -70,6 +71,11 @@ class Call:
     binding: Binding | None = None
     tensors: Sequence[Tensor] = ()
     workers: Sequence[str] = ()  # those that its plan needs
+
+    # For an asynchronous step that began early: where its gradient is computed, as in `Placement`, and
+    # how many steps were still to commit before it.
+    gradient_worker: str | None = None
+    staleness: int = 0
 
     attempt: Attempt | None = None
     tries: int = 0
@@ -94,6 +100,12 @@ class Call:
         """Whether its caller would rather try another replica than wait for a worker to return."""
         operation = self.request.operation
         return isinstance(operation, CallSignature) and operation.has_fallback
+
+    @property
+    def max_staleness(self) -> int:
+        """How many steps may be ahead of it when it begins. It is 0 unless it is an asynchronous step."""
+        parallelism = self.invocation and self.invocation.source.parallelism
+        return parallelism.max_staleness if parallelism else 0
 
     @property
     def built_program(self) -> Program:

@@ -14,29 +14,26 @@ from typing import Any
 
 from grpc import StatusCode
 
-from fnmesh_graph.building import node_frames
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.link_pb2 import Done, Join, Message, Peers, Welcome
 from fnmesh_protos.v1.mesh_pb2 import CancelResponse
 from fnmesh_protos.values import Portable
 from fnmesh_server import limits
-from fnmesh_server.failures import as_error
+from fnmesh_server.failures import as_error, with_source
 from fnmesh_server.planning.cache import Build, PlanCache
 from fnmesh_server.state.catalog import Catalog
-from fnmesh_server.state.changes import Change, DropOutcome, KeepOutcome, SetFunction, SetResource
+from fnmesh_server.state.changes import Change, DropOutcome, KeepOutcome, SetFunction
 from fnmesh_server.state.membership import Member, Membership
 from fnmesh_server.state.outcomes import CANCELLED, CallKey, Reply
-from fnmesh_server.state.resources import ResourceKind
-from fnmesh_server.transactions import actions, attempts
+from fnmesh_server.transactions import actions, attempts, copies
 from fnmesh_server.transactions.actions import Action, Respond, Send
 from fnmesh_server.transactions.binding import Location, no_workers
 from fnmesh_server.transactions.calls import Answer, Attempt, Call, Phase, Planned, Waiter
 from fnmesh_server.transactions.locks import Locks
 from fnmesh_server.transactions.operations import Goal, Job, Request, Reserve
+from fnmesh_server.transactions.overlapping import AsynchronousSteps
 from fnmesh_server.transactions.planning import CallPlanner, locks_its_binding
-
-_SOURCE_FRAMES = 5
 
 
 class Core:
@@ -56,6 +53,7 @@ class Core:
         self._clock = clock
         self._planner = CallPlanner(catalog, membership, plans)
         self._locks: Locks[Call] = Locks()
+        self._steps = AsynchronousSteps(self._locks, membership)
         self._actions: deque[Action] = deque()
         self._ready: deque[Call] = deque()  # calls that hold their locks, and may be able to go on
         self._calls: dict[Call, None] = {}  # in the order of their arrival
@@ -119,6 +117,9 @@ class Core:
         if request.deadline is not None:
             self._actions.append(actions.SetTimer(call, request.deadline - call.arrived_at))
         self._wake(self._locks.acquire(call, claims))
+        if call.max_staleness and request.goal is Goal.RUN:
+            self._steps.calls[call] = None
+            self._begin_steps_early()
 
     def join(self, key: CallKey, waiter: Waiter, request: Request | None = None) -> bool:
         """Has a retry wait for the first request, or gives it the outcome. Returns False for a new key."""
@@ -294,8 +295,24 @@ class Core:
 
     def _wake(self, calls: list[Call]) -> None:
         for call in calls:
-            call.phase = Phase.PLANNING
-        self._ready += calls
+            if call.attempt is None or not self._give_turn(call, call.attempt):
+                call.phase = Phase.PLANNING if self._locks.holds(call) else Phase.QUEUED
+                self._ready.append(call)
+
+    def _begin_steps_early(self) -> None:
+        for call in self._steps.may_begin():
+            location = self._planner.locate_if_ready(call)
+            if location is not None and location.plan.result is not None:
+                self._dispatch(call, location, is_early=True)
+
+    def _give_turn(self, call: Call, attempt: Attempt) -> bool:
+        """Lets a step that began early do its update, unless its variables have moved since."""
+        if self._planner.locate_if_ready(call) != attempt.location:
+            self._abort_attempt(call)
+            return False
+        call.locked_at = call.dispatched_at
+        self._actions += (Send(name, Message(turn=attempt.number)) for name in attempt.plan.parts)
+        return True
 
     def _advance(self, call: Call) -> None:
         """Takes a call that holds its locks as far as it can go without waiting."""
@@ -323,6 +340,7 @@ class Core:
                 return
             if locks_its_binding(call) and not self._narrow_locks(call):
                 return
+        call.gradient_worker, call.staleness = None, 0
         location = None if request.goal is Goal.PROGRAM else self._planner.locate(call)
         if location is not None and location.plan.result is None:
             self._await(call, location.plan)
@@ -347,19 +365,20 @@ class Core:
         self._wake([*self._locks.release(call), *self._locks.acquire(call, call.binding.claims)])
         return False
 
-    def _dispatch(self, call: Call, location: Location) -> None:
+    def _dispatch(self, call: Call, location: Location, is_early: bool = False) -> None:
         plan = location.plan.result
         assert plan is not None and call.binding is not None
-        call.workers, known = list(plan.parts), self._membership.workers
+        call.workers, known = attempts.workers_of(plan, location), self._membership.workers
         if not self._membership.are_up(call.workers):
-            call.phase = Phase.AWAITING_WORKER
+            call.phase = Phase.QUEUED if is_early else Phase.AWAITING_WORKER
             return
         for name, part in plan.parts.items():
             if plan.id not in known[name].plans:
                 known[name].plans.add(plan.id)
                 self._actions.append(Send(name, part.install))
         is_recorded = self._is_durable and call.binding.writes_state and call.request.goal is Goal.RUN
-        attempt = call.attempt = Attempt(self._next_attempt, plan, location, is_recorded)
+        attempt = call.attempt = Attempt(self._next_attempt, plan, location, is_recorded, is_early)
+        self._actions += attempts.pins(attempt) if is_early else ()
         self._by_attempt[attempt.number] = call
         self._next_attempt += 1
         call.phase, call.tries, call.dispatched_at = Phase.RUNNING, call.tries + 1, self._clock()
@@ -428,11 +447,16 @@ class Core:
         del self._calls[call]
         self._by_key.pop(request.key, None)
         if isinstance(answer, Error):
-            answer = self._with_source(answer.at(function=call.function or None), request.key.namespace)
+            library = self._catalog.namespace(request.key.namespace).library
+            answer = with_source(answer.at(function=call.function or None), library)
         if not isinstance(request.operation, Reserve | Job) and request.goal >= Goal.PREPARE:
             assert not isinstance(answer, Planned)
             self._actions.append(actions.Ended(call, answer))
         self._wake(self._locks.release(call))
+        if call in self._steps.calls:
+            self._steps.end(call)
+        if self._steps.calls:
+            self._begin_steps_early()
         for waiter in call.cancellers:
             self.cancel(request.key, waiter)
         for waiter, own in call.waiters.items():
@@ -441,14 +465,6 @@ class Core:
                 self.submit(own, waiter)  # it finds the outcome, or else tries for itself
             else:
                 self._actions.append(Respond(waiter, answer))
-
-    def _with_source(self, error: Error, namespace: str) -> Error:
-        """Adds the lines of the user's code that made the failing node, if they came with the function."""
-        entry = self._catalog.namespace(namespace).library.entries.get(error.function or "")
-        frames = node_frames(entry.debug_info, error.function or "", error.node or "") if entry else []
-        lines = [f'  File "{f.file}", line {f.line}, in {f.function}\n    {f.code}'.rstrip() for f in frames]
-        error.source = error.source or "\n".join(lines[-_SOURCE_FRAMES:]) or None
-        return error
 
     # What follows from a change among the workers.
 
@@ -463,16 +479,14 @@ class Core:
         # A waiting call looks again, since its variables may just have been lost.
         self._wake(self._in_phase(Phase.AWAITING_WORKER, worker.name))
         for call in self._in_phase(Phase.RUNNING, worker.name):
-            assert call.attempt is not None
-            error = unavailable(f"the worker {why} during the call").at(worker=worker.name)
-            self.attempt_failed(call.attempt.number, error, retry=self._is_durable and not call.has_fallback)
+            if (attempt := call.attempt) is not None:
+                error = unavailable(f"the worker {why} during the call").at(worker=worker.name)
+                may_survive = self._is_durable or attempt.is_early or bool(attempt.location.copies)
+                self.attempt_failed(attempt.number, error, retry=may_survive and not call.has_fallback)
 
     def _lose_values(self, worker: str) -> None:
-        for resource in self._catalog.resources_on(worker):
-            if not resource.info.lost and not (
-                self._is_durable and resource.key.kind is ResourceKind.VARIABLE
-            ):
-                self._catalog.apply(SetResource(resource.with_info(lost=True)))
+        for change in copies.after_loss(worker, self._catalog, self._is_durable):
+            self._catalog.apply(change)
 
     def _reload_joining_workers(self) -> None:
         for name in [name for name, awaited in self._joining.items() if not awaited]:

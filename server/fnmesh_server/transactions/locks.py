@@ -1,5 +1,6 @@
 """Locks on resources: all at once, first come first served, shared for reading and exclusive for writing."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -53,6 +54,20 @@ class Locks(Generic[Owner]):
         del self._lacking[owner]
         self._leave(owner, claims)
         return self._grant(claims)
+
+    def holds(self, owner: Owner) -> bool:
+        return not self._lacking[owner]
+
+    def ahead_of(self, owner: Owner, most: int) -> set[Owner]:
+        """Returns the owners that get a lock before it does. It stops once it has found more than `most`."""
+        found: set[Owner] = set()
+        for resource in self._claims[owner]:
+            if owner in (waiting := self._waiting.get(resource, ())):
+                for other in itertools.chain(self._holders[resource], waiting):
+                    if other is owner or len(found) > most:
+                        break
+                    found.add(other)
+        return found
 
     def is_held(self, resource: Hashable) -> bool:
         return resource in self._holders

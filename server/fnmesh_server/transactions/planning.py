@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fnmesh_protos.errors import Error
 from fnmesh_server.planning.cache import Build, PlanCache
 from fnmesh_server.planning.capacity import Capacity
 from fnmesh_server.state.catalog import Catalog
@@ -57,7 +58,18 @@ class CallPlanner:
 
     def locate(self, call: Call) -> Location:
         assert call.invocation is not None and call.program is not None and call.binding is not None
-        return self._binder.locate(call.request.operation, call.invocation, call.program, call.binding)
+        parallelism = call.invocation.source.parallelism
+        rows = parallelism.rows(call.tensors) if parallelism else 0
+        return self._binder.locate(
+            call.request.operation, call.invocation, call.program, call.binding, rows, call.gradient_worker
+        )
+
+    def locate_if_ready(self, call: Call) -> Location | None:
+        """Locates a step ahead of its turn. If that fails, its turn will give the error."""
+        try:
+            return self.locate(call)
+        except Error:
+            return None
 
     def _lower(self, call: Call, invocation: Invocation) -> Invocation:
         call.invocation, call.references = invocation, binding.references_of(invocation)

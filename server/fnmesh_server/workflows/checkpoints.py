@@ -1,14 +1,18 @@
 """Saves a namespace's variables to a TensorFlow checkpoint, and restores them from one."""
 
 import asyncio
+import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+
+from grpc import StatusCode
 
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1.mesh_pb2 import CheckpointRequest, CheckpointResponse, VariableInfo
+from fnmesh_server import limits
 from fnmesh_server.coordinator import Coordinator, Transaction
 from fnmesh_server.planning.capacity import Capacity
 from fnmesh_server.state.catalog import Catalog
@@ -44,20 +48,36 @@ class Checkpoints:
     async def save(self, transaction: Transaction, namespace: str, request: CheckpointRequest) -> None:
         scope, (folder, prefix) = Scope(namespace), self._access.split(request.prefix)
         async with self._coordinator.reserve({_PrefixLock(folder.location, prefix): True}):
-            keys = sorted(self._catalog.variable_keys(scope))
-            async with self._coordinator.reserve(dict.fromkeys(keys, False)):
-                infos = list(filter(None, map(self._catalog.describe, keys)))
-                saved = [info for info in infos if info.dtype not in snapshots.NOT_TENSORS]
-                stopped = threading.Event()
-                writing = on_thread(self._write, transaction, folder, prefix, scope, saved, stopped)
+            for tries in itertools.count(1):
                 try:
-                    await asyncio.wait([writing])
-                finally:
-                    stopped.set()
-                    await uninterrupted(writing)
-        skipped = [info.name for info in infos if info.dtype in snapshots.NOT_TENSORS]
-        await transaction.commit(
-            [], CheckpointResponse(variables=[info.name for info in saved], skipped=skipped)
+                    response = await self._save_once(transaction, scope, folder, prefix)
+                    break
+                except Error as error:
+                    # The death of a worker takes its pins, also where the variables outlive it.
+                    if (
+                        error.code is not StatusCode.UNAVAILABLE
+                        or not error.worker
+                        or tries == limits.MAX_TRIES
+                    ):
+                        raise
+        await transaction.commit([], response)
+
+    async def _save_once(
+        self, transaction: Transaction, scope: Scope, folder: Folder, prefix: str
+    ) -> CheckpointResponse:
+        keys = sorted(self._catalog.variable_keys(scope))
+        async with snapshots.one_moment(self._coordinator, self._catalog, keys) as moment:
+            infos = {key: moment.describe(key) for key in moment.shards}
+            saved = {key: info for key, info in infos.items() if info.dtype not in snapshots.NOT_TENSORS}
+            stopped = threading.Event()
+            writing = on_thread(self._write, transaction, folder, prefix, moment, saved, stopped)
+            try:
+                await asyncio.wait([writing])
+            finally:
+                stopped.set()
+                await uninterrupted(writing)
+        return CheckpointResponse(
+            variables=[key.name for key in saved], skipped=[key.name for key in infos if key not in saved]
         )
 
     async def restore(self, transaction: Transaction, namespace: str, request: CheckpointRequest) -> None:
@@ -87,14 +107,14 @@ class Checkpoints:
         transaction: Transaction,
         folder: Folder,
         prefix: str,
-        scope: Scope,
-        infos: Sequence[VariableInfo],
+        moment: snapshots.Moment,
+        infos: Mapping[ResourceKey, VariableInfo],
         stopped: threading.Event,
     ) -> None:
         """Runs on a thread, and asks the event loop for one block at a time."""
 
-        def blocks(name: str) -> Iterator[Tensor]:
-            remaining = snapshots.blocks(self._coordinator, self._catalog, ResourceKey(scope, name))
+        def blocks(key: ResourceKey) -> Iterator[Tensor]:
+            remaining = moment.blocks(key)
 
             async def read() -> Tensor | None:
                 return await anext(remaining, None)
@@ -108,10 +128,8 @@ class Checkpoints:
             transaction.begin_commit()
 
         with write_bundle(folder, prefix) as writer:
-            for info in infos:
+            for key, info in infos.items():
                 homes = [(shard.rows, shard.device) for shard in info.shards] or [(0, info.device)]
-                writer.add_blocks(
-                    info.name, dtypes.from_enum(info.dtype), info.shape, blocks(info.name), homes
-                )
+                writer.add_blocks(info.name, dtypes.from_enum(info.dtype), info.shape, blocks(key), homes)
             # The end of this block replaces the checkpoint, after which a cancellation must not succeed.
             asyncio.run_coroutine_threadsafe(begin_commit(), self._loop).result()

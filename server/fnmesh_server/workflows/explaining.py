@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,10 @@ async def explain(coordinator: Coordinator, catalog: Catalog, operation: Operati
     assert plan is not None
     outlines = [outline_of(catalog.get(key)) for key in planned.keys]
     components = [component for part in plan.parts.values() for component in part.install.install.components]
+    if plan.feed is not None:
+        tensors = plan.feed(planned.tensors)
+        program = replace(planned.program, args=plan.placed.args)
+        planned = planned._replace(program=program, arguments=tensors, tensors=tensors)
     measured = await measure(coordinator, plan.placed, planned, outlines, components=components)
     described = describe(plan, name, measured.input_bytes)
     described.pieces.extend(measured.pieces)

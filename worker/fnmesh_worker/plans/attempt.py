@@ -46,7 +46,11 @@ class Attempt:
         self._budget = budget
         self.prepared: Prepared | None = None
         self.sent_to: set[str] = set()
-        self._worker = worker
+        # For an asynchronous step: the states when it began, and whether its call holds its locks by now.
+        self.pinned: dict[int, Any] = {}
+        self._has_turn = False
+        self._awaiting_turn: list[asyncio.Future[None]] = []
+        self.worker = worker
         self._peers = peers
         self._pending: set[asyncio.Future[Any]] = set()
         # By channel and sequence: values that nobody has asked for yet, and those asked for in vain so far.
@@ -105,13 +109,23 @@ class Attempt:
         for future in self._pending:
             future.cancel()
 
+    def take_turn(self) -> None:
+        self._has_turn = True
+        for waiting in self._awaiting_turn:
+            waiting.set_result(None)
+
+    async def await_turn(self) -> None:
+        if not self._has_turn:
+            self._awaiting_turn.append(waiting := asyncio.get_running_loop().create_future())
+            await waiting
+
     async def send(self, channels: Sequence[int], source: str, target: str, values: Sequence[Any]) -> None:
         """Waits for nothing but a first connection, and copies from a GPU."""
         began = time.perf_counter()
         sequences = [self._sent.get(channel, 0) for channel in channels]
         self._sent.update(zip(channels, [sequence + 1 for sequence in sequences]))
         worker, streaming = worker_of(target), None
-        if worker == self._worker:
+        if worker == self.worker:
             for channel, sequence, value in zip(channels, sequences, values):
                 self.deliver(channel, sequence, value)
         else:

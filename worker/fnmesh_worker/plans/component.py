@@ -96,7 +96,12 @@ def _bind(node: Node, device: str) -> _Step:
                 await _limit_lead(node, device, attempt, wait=step > _STEPS_AHEAD)
         return values
 
+    async def latest(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
+        await attempt.await_turn()
+        return [read() for read in inputs]
+
     steps: dict[str, _Step] = {
+        ops.LATEST: latest,
         ops.RECEIVE: receive,
         ops.SHARED_CASE: branch,
         ops.SHARED_WHILE: loop,

@@ -1,6 +1,7 @@
 """Runs an order on the worker's plans and values, as far as its results and its new states."""
 
 import asyncio
+import functools
 import time
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,8 +10,9 @@ import numpy as np
 from fnmesh_protos import dtypes
 from fnmesh_protos.v1.link_pb2 import Run
 from fnmesh_protos.values import Portable
-from fnmesh_worker.devices import Device
+from fnmesh_worker.devices import HOST, Device
 from fnmesh_worker.memory.budget import reserve
+from fnmesh_worker.plans import copying
 from fnmesh_worker.plans.attempt import Attempt
 from fnmesh_worker.plans.worker_plan import WorkerPlan
 from fnmesh_worker.store import Store, is_on_wrong_device, is_slow_to_store, storable
@@ -20,13 +22,16 @@ from fnmesh_worker.values.opaque import variable_value
 
 _QUICK_PACK_BYTES = 4 << 20
 
-# A resource, its new state and its device.
-_Write: TypeAlias = tuple[int, Any, Device]
+# The new state and the device of each resource.
+_Writes: TypeAlias = dict[int, tuple[Any, Device]]
 
 
 class Outcome(NamedTuple):
     results: list[Portable]
-    journal_values: list[tuple[Portable, bool]]  # of each write if the order asked, and whether it is edits
+    reported: list[int]  # the written resources, without those that are another worker's copies
+    journal_values: list[
+        tuple[Portable, bool]
+    ]  # of each of those if the order asked, and whether it is edits
     states: dict[int, Any]  # to commit
     packed_from: float  # when the copies for all these began, by `time.perf_counter`
 
@@ -42,37 +47,79 @@ class Runner:
         return plan is not None and plan.done() and self._store.has_all(order.resources)
 
     async def run(self, attempt: Attempt, order: Run, tensors: list[Portable]) -> Outcome:
+        if order.HasField("copying"):
+            return await self._run_with_copies(attempt, order, tensors)
+        return await self._finish(attempt, order, *await self._compute(attempt, order, tensors, {}))
+
+    async def _run_with_copies(self, attempt: Attempt, order: Run, tensors: list[Portable]) -> Outcome:
+        received = await copying.exchange(attempt, order.copying.before, self._store.get)
+        plan, results, writes = await self._compute(attempt, order, tensors, received)
+        writes = received | writes
+        writes |= await copying.exchange(
+            attempt,
+            order.copying.after,
+            lambda resource: writes[resource][0] if resource in writes else self._store.get(resource),
+        )
+        writes |= dict.fromkeys(order.copying.dropped, (opaque.MISSING, HOST))
+        return await self._finish(attempt, order, plan, results, writes)
+
+    async def _compute(
+        self, attempt: Attempt, order: Run, tensors: list[Portable], received: _Writes
+    ) -> tuple[WorkerPlan | None, list[Any], _Writes]:
+        """Runs the order's plan, if it has one. `received` holds the states that the store lacks."""
+        if not order.plan:
+            return None, [], {}
         building = self.plans[order.plan]
         plan = building.result() if building.done() else await asyncio.shield(building)
-        states = [*map(self._store.get, order.resources)]
+        states = [*map(attempt.pinned.get if order.is_pinned else self._store.get, order.resources)]
+        if received:
+            states = [received.get(number, (state,))[0] for number, state in zip(order.resources, states)]
         if order.only_prepare:
             await attempt.compute(plan.prepare, states, attempt.control)
-            return Outcome([], [], {}, time.perf_counter())
+            return plan, [], {}
+        if plan.deferred:
+            late = order.resources[-plan.deferred :]
+            states[-plan.deferred :] = [functools.partial(self._store.get, number) for number in late]
+            if not order.is_pinned:
+                attempt.take_turn()
         inputs = [*map(opaque.from_portable, tensors), *states]
         for position, device in plan.homes.items():
             if position >= len(tensors) and is_on_wrong_device(inputs[position], device):
                 resource = order.resources[position - len(tensors)]
                 inputs[position] = await self._move_to_device(resource, inputs[position], device)
         results, new_states = await plan(inputs, attempt)
-        writes: list[_Write] = []
-        is_slow = plan.uses_gpu or sum(map(_bytes_to_pack, results)) > _QUICK_PACK_BYTES
-        for (position, device), state in zip(plan.written, new_states):
-            if state is not inputs[len(tensors) + position]:
-                writes.append((order.resources[position], state, device))
-                is_slow = is_slow or is_slow_to_store(state, plan.is_for_xla)
-        if is_slow:
-            return await attempt.compute(self._pack, order, results, writes, plan.is_for_xla)
-        return self._pack(order, results, writes, plan.is_for_xla)
+        writes = {
+            order.resources[position]: (state, device)
+            for (position, device), state in zip(plan.written, new_states)
+            if state is not inputs[len(tensors) + position]
+        }
+        return plan, results, writes
+
+    async def _finish(
+        self, attempt: Attempt, order: Run, plan: WorkerPlan | None, results: list[Any], writes: _Writes
+    ) -> Outcome:
+        is_for_xla = plan is None or plan.is_for_xla
+        if (
+            plan is None
+            or plan.uses_gpu
+            or sum(map(_bytes_to_pack, results)) > _QUICK_PACK_BYTES
+            or any(is_slow_to_store(state, is_for_xla) for state, _ in writes.values())
+        ):
+            return await attempt.compute(self._pack, order, results, writes, is_for_xla)
+        return self._pack(order, results, writes, is_for_xla)
 
     async def _move_to_device(self, resource: int, state: Any, device: Device) -> Any:
-        return self._store.move(resource, state, await on_thread(device.put, variable_value(state)))
+        moved = await on_thread(device.put, variable_value(state))
+        return self._store.move(resource, state, moved)
 
-    def _pack(self, order: Run, results: list[Any], writes: list[_Write], is_for_xla: bool) -> Outcome:
+    def _pack(self, order: Run, results: list[Any], writes: _Writes, is_for_xla: bool) -> Outcome:
         """Makes every copy that the report and the commit need. Any thread may do it."""
         began = time.perf_counter()
-        outcome = Outcome([*map(_packed, results)], [], {}, began)
-        for resource, state, device in writes:
-            if order.send_writes:
+        unreported = set(order.copying.unreported)
+        reported = [resource for resource in writes if resource not in unreported]
+        outcome = Outcome([*map(_packed, results)], reported, [], {}, began)
+        for resource, (state, device) in writes.items():
+            if order.send_writes and resource not in unreported:
                 outcome.journal_values.append(self._store.journal_value(resource, state, order.send_whole))
             outcome.states[resource] = storable(state, device, is_for_xla)
         return outcome

@@ -31,6 +31,7 @@ class WorkerPlan:
         }
         self._sources = [sources[position] for position in sorted(sources)]
         self._result_count = len(sources) - len(install.written)
+        self.deferred = install.deferred
         self.uses_gpu = any(device.is_gpu for device in own)
         # What it writes is most likely read by its own next call, and so by the same engine.
         self.is_for_xla = self.uses_gpu or not any(

@@ -1,7 +1,7 @@
 """Values that are not plain arrays: tensor lists, optionals, and the states of tables and variables."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -55,6 +55,11 @@ class Editable(Opaque):
         """Returns a variable's value as one array, on the device where it lies."""
         return np.asarray(self)
 
+    def pinned(self) -> "Editable":
+        """Returns an equal state that later commits leave as it is, given one that is committed."""
+        copy: Editable = self.from_parts(*self.parts())
+        return copy
+
     def prepare(self) -> Any:
         """Does whatever part of the commit could fail, such as a copy, and gives the state to commit."""
         return self
@@ -79,8 +84,8 @@ MISSING = Missing()
 
 
 def to_portable(value: Any) -> Portable:
-    if type(value) is np.ndarray:
-        return value
+    if type(value) in (np.ndarray, Composite):
+        return cast(Portable, value)
     if isinstance(value, Opaque):
         return Composite(value.kind, tuple(map(to_portable, value.parts())))
     return np.asarray(value)
@@ -101,6 +106,11 @@ def size_of(value: Any) -> int:
     if isinstance(value, Composite):
         return sum(map(size_of, value.parts))
     return int(value.nbytes + (sum(map(len, value.flat)) if value.dtype == dtypes.STRING else 0))
+
+
+def pinned(state: Any) -> Any:
+    """Returns a committed state in a form that later commits leave as it is."""
+    return state.pinned() if isinstance(state, Editable) else state
 
 
 def class_of(kind: str) -> type[Opaque]:

@@ -1,7 +1,9 @@
 """Reads and writes rows of a variable, at a cost that follows the rows and not the variable."""
 
+import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from fnmesh_worker.values.opaque import Editable, variable_value
 # Below this size, copying a variable is quicker than keeping its edits apart.
 _SMALL_BYTES = 1 << 16
 _COPIED_IN_A_SECOND = 1 << 30
+_LOCKED_BYTES = 4 << 20
 _NO_IDS = np.empty(0, np.int64)
 
 
@@ -23,6 +26,8 @@ class _Base:
     array: Any  # NumPy's, unless it is on a GPU
     source: Any  # the value that the array views, until it is copied
     private: bool  # whether nothing else has seen the array, so that a commit may write into it
+    pins: "weakref.WeakSet[PinnedRows]" = field(default_factory=weakref.WeakSet)
+    lock: threading.Lock = field(default_factory=threading.Lock)  # keeps a commit and a pin's read apart
 
     @property
     def on_gpu(self) -> bool:
@@ -83,10 +88,7 @@ class EditedRows(Editable, kind="rows"):
     def gather(self, ids: Tensor) -> Tensor:
         flat = ids.ravel()
         found: Tensor = self._base.take(flat)
-        if len(self._ids):
-            at = np.searchsorted(self._ids, flat).clip(max=len(self._ids) - 1)
-            edited = self._ids[at] == flat
-            found[edited] = self._values[at[edited]]
+        _overlay(found, flat, self._ids, self._values)
         return found.reshape(ids.shape + self.shape[1:])
 
     def assign(self, ids: Tensor, values: Tensor) -> "EditedRows":
@@ -123,9 +125,77 @@ class EditedRows(Editable, kind="rows"):
         prepared._write = prepared._base.prepare_write(self._ids, self._values)
         return prepared
 
+    def pinned(self) -> "EditedRows":
+        return PinnedRows(self._base)
+
     def commit(self) -> "EditedRows":
-        self._base.array = self._write()
-        return EditedRows(self._base)
+        base = self._base
+        with base.lock:
+            if pins := list(base.pins):
+                old = base.take(self._ids)
+                for pin in pins:
+                    pin.keep(self._ids, old)
+            base.array = self._write()
+        return EditedRows(base)
+
+
+class PinnedRows(EditedRows):
+    """A committed value that stays as it is. Each later commit hands it the rows that it overwrites."""
+
+    def __init__(self, base: _Base) -> None:
+        super().__init__(base)
+        # Sorted ids and their rows, oldest first. Each is more than twice the size of the next.
+        self._kept: list[tuple[Tensor, Tensor]] = []
+        base.pins.add(self)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes for _, values in self._kept)
+
+    @property
+    def commits_in_place(self) -> bool:
+        return True
+
+    def keep(self, ids: Tensor, values: Tensor) -> None:
+        while self._kept and len(self._kept[-1][0]) <= 2 * len(ids):
+            older_ids, older_values = self._kept.pop()
+            ids, first = np.unique(np.concatenate([older_ids, ids]), return_index=True)
+            values = np.concatenate([older_values, values])[first]
+        self._kept.append((ids, values))
+
+    def gather(self, ids: Tensor) -> Tensor:
+        flat = ids.ravel()
+        with self._base.lock:
+            found: Tensor = self._base.take(flat)
+            kept = list(self._kept)
+        for own_ids, values in reversed(kept):
+            _overlay(found, flat, own_ids, values)
+        return found.reshape(ids.shape + self.shape[1:])
+
+    def whole(self) -> Any:
+        inline_budget.require(self._base.array.nbytes / _COPIED_IN_A_SECOND)
+        # In blocks, so that no commit waits long for the lock.
+        count = 1 + self._base.array.nbytes // _LOCKED_BYTES
+        return np.concatenate([self.gather(ids) for ids in np.array_split(np.arange(self.shape[0]), count)])
+
+    def assign(self, ids: Tensor, values: Tensor) -> EditedRows:
+        return _as_rows(self.whole()).assign(ids, values)
+
+    def edits_since(self, committed: Any) -> None:
+        return None
+
+    def pinned(self) -> EditedRows:
+        return self
+
+    prepare = commit = pinned
+
+
+def _overlay(found: Tensor, wanted: Tensor, ids: Tensor, values: Tensor) -> None:
+    """Replaces those of the rows that were `found` for `wanted` whose ids are among the sorted `ids`."""
+    if len(ids):
+        at = np.searchsorted(ids, wanted).clip(max=len(ids) - 1)
+        edited = ids[at] == wanted
+        found[edited] = values[at[edited]]
 
 
 def _as_rows(state: Any) -> EditedRows:

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import itertools
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -93,6 +94,8 @@ class Table(Editable, kind="table"):
     _layers: tuple[Edits, ...]
     size: int
     _nbytes: int
+    # The pinned states that share the base. While there are any, a commit copies it.
+    _pins: "weakref.WeakSet[Table]" = dataclasses.field(default_factory=weakref.WeakSet)
 
     @classmethod
     def holding(cls, table_type: TableType, entries: dict[Cell, Cell]) -> "Table":
@@ -119,7 +122,7 @@ class Table(Editable, kind="table"):
         layers = list(self._layers)
         while layers and len(layers[-1]) <= 2 * len(edits):
             edits = {**layers.pop(), **edits}
-        return Table(self.type, self._base, (*layers, edits), size, nbytes) if edits else self
+        return Table(self.type, self._base, (*layers, edits), size, nbytes, self._pins) if edits else self
 
     def _fold_into(self, entries: dict[Cell, Cell]) -> dict[Cell, Cell]:
         for layer in self._layers:
@@ -137,7 +140,13 @@ class Table(Editable, kind="table"):
     def nbytes(self) -> int:
         return self._nbytes
 
+    def pinned(self) -> "Table":
+        self._pins.add(pin := dataclasses.replace(self))
+        return pin
+
     def commit(self) -> "Table":
+        if self._layers and self._pins:
+            return Table(self.type, self._fold_into(dict(self._base)), (), self.size, self._nbytes)
         self._fold_into(self._base)
         return dataclasses.replace(self, _layers=())
 

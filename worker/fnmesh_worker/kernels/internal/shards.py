@@ -12,11 +12,13 @@ from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.random.distributions import keyed_stream
 from fnmesh_worker.kernels.random.philox import Stream
 from fnmesh_worker.kernels.registry import Array, State, Static, Xp, host_kernel, kernel, loop_kernel
+from fnmesh_worker.values import opaque
 
-_DRAWS = {
-    "StatelessRandomUniformV2": Stream.uniform,
-    "StatelessRandomNormalV2": Stream.normal,
-    "StatelessTruncatedNormalV2": Stream.truncated_normal,
+# The method of a stream that each op draws with.
+DRAWS = {
+    "StatelessRandomUniformV2": "uniform",
+    "StatelessRandomNormalV2": "normal",
+    "StatelessTruncatedNormalV2": "truncated_normal",
 }
 
 
@@ -121,9 +123,14 @@ def random_rows(
     stream = keyed_stream(xp, key, counter, alg)
     if not isinstance(stream, Stream):
         raise unimplemented("ThreeFry cannot fill a sharded variable shard by shard; use 'philox'")
-    return _DRAWS[op](stream, (stop - start, *inner), dtype, start * math.prod(inner))
+    return getattr(stream, DRAWS[op])((stop - start, *inner), dtype, start * math.prod(inner))
 
 
 @host_kernel(ops.ADOPT, writes=["resource"])
 def adopt(state: State, source: State) -> State:
     return source
+
+
+@host_kernel(ops.PIN, writes=["resource"])
+def pin(state: State, source: State) -> State:
+    return opaque.pinned(source)
