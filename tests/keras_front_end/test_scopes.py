@@ -222,7 +222,7 @@ def test_the_steps_of_one_execution_are_one_call(mesh, monkeypatch):
         return seen
 
     (ours, _), calls, call = built_on(mesh, Counting), [], mesh.call
-    monkeypatch.setattr(mesh, "call", lambda function, *args: calls.append(args) or call(function, *args))
+    monkeypatch.setattr(mesh, "call", lambda name, *args, attrs: calls.append(args) or call(name, *args))
     assert totals(ours) == totals(Counting())
     # Three batches, two in a stack of the same size, and the short one.
     assert [args[0].shape for args in calls] == [(3, 2), (3, 2), (1,)]

@@ -33,7 +33,7 @@ def call_request(
         call_id=call_id,
         keep_results=keep,
         client_id=transport.connection.client_id if keep else None,
-        attrs=attrs and {key: to_attr_value(value) for key, value in attrs.items()},
+        attrs={key: to_attr_value(value) for key, value in attrs.items()} if attrs else None,
         strict_placement=strict_placement,
     )
 
@@ -46,6 +46,10 @@ def explain(transport: Transport, request: CallRequest, args: Sequence[Any]) -> 
 
 def first_result(response: CallResponse, results: list[Tensor]) -> Tensor:
     return results[0]
+
+
+def all_results(response: CallResponse, results: list[Tensor]) -> list[Tensor]:
+    return results
 
 
 def no_result(response: CallResponse, results: list[Tensor]) -> None:

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fnmesh.handles import requests
 from fnmesh.handles.functions import Function
 from fnmesh.steps import Steps, waits
 from fnmesh.tensorflow import cleanup, copies
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.remote_resources import Use, owner_of, remote_resources_of
-from fnmesh.tensorflow.traces import arguments, device_requests, naming, relaxing, seeds, summaries
+from fnmesh.tensorflow.traces import arguments, device_requests, naming, relaxing, replicas, seeds, summaries
+from fnmesh.tensorflow.traces.replicas import Batch, Strategy
 from fnmesh.tensorflow.variables import to_array
 from fnmesh_graph.building import node_frames, stacks
 from fnmesh_protos import literals
@@ -38,6 +40,8 @@ class _Trace:
     leaves: Sequence[tuple[Any, Any]]  # each of its leaves, and the dtype of those that are tensors
     seeding: object  # the `set_seed` that its random ops started from
     summaries: summaries.Summaries
+    strategy: Strategy
+    batch: Batch
     # The captures as they are sent, and the copies among them, as of a version of `RemoteResources`.
     captured: Sequence[Any] = ()
     followed: Sequence[copies.Copy] = ()
@@ -47,12 +51,30 @@ class _Trace:
         """As in TensorFlow, `set_seed` starts its sequences again. That takes a new function on the mesh."""
         return self.seeding is _UNSEEDED or self.seeding is tensorflow_internals.seeding()
 
+    def attrs(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        """The batch that was traced gets compiled code. Any other takes the engine for sizes that vary."""
+        return self.strategy.attrs(self.batch.axes, self.batch.sizes(tensors) == {self.batch.rows})
+
+    def results(self, arrays: Sequence[Any]) -> Any:
+        """Returns what the function does, given the results of its call, and writes its summaries."""
+        remaining = iter(arrays)
+        values = [
+            leaf if dtype is None else tf.constant(next(remaining), dtype) for leaf, dtype in self.leaves
+        ]
+        self.summaries.write(remaining)
+        if isinstance(self.outputs, tf.Tensor):
+            return values[0]
+        return tf.nest.pack_sequence_as(self.outputs, values, expand_composites=True)
+
 
 class MeshFunction:
     """Takes and returns what the function does. From its first call, its variables live on the mesh."""
 
-    def __init__(self, mesh: Any, function: Callable[..., Any], relaxes: bool = False) -> None:
+    def __init__(
+        self, mesh: Any, function: Callable[..., Any], relaxes: bool = False, batch_axis: int = 0
+    ) -> None:
         """`relaxes` says that the function is written to be traced with open sizes, as Keras's steps are."""
+        self._batch_axis = batch_axis
         self._traces: dict[Hashable, list[_Trace]] = {}
         functools.update_wrapper(self, function, updated=())
         self._mesh, self.is_async = mesh, mesh.is_async
@@ -80,7 +102,18 @@ class MeshFunction:
     def explain(self, *args: Any, **kwargs: Any) -> Steps[Any]:
         """Returns the plan for a call. As a call does, it puts the variables on the mesh."""
         trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
-        return (yield Function(self._mesh, trace.function.signature).explain(*tensors, *trace.captured))
+        function = Function(self._mesh, trace.function.signature)
+        return (yield function.explain(*tensors, *trace.captured, attrs=trace.attrs(tensors)))
+
+    def start(self, args: Sequence[Any], after: Any = None) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
+        """Sends a call, which runs only if the future `after` succeeds. It is for the blocking client.
+
+        Returns the call's future, and a function that makes the function's results from the future's.
+        """
+        trace, tensors = self._prepare(tuple(args), {})
+        request = requests.call_request(self._mesh.transport, trace.function, attrs=trace.attrs(tensors))
+        given = [*tensors, *trace.captured]
+        return self._mesh.transport.submit(request, given, requests.all_results, None, after), trace.results
 
     @waits
     def pull(self) -> Steps[None]:
@@ -93,6 +126,11 @@ class MeshFunction:
         """Copies the client's values to the mesh."""
         for copy in self._copies():
             yield self._mesh.transport.compute(copy.push)
+
+    @property
+    def writes_copies(self) -> bool:
+        """Whether its calls may write any of the client's own variables or tables."""
+        return any(trace.written for trace in self._all_traces())
 
     def written_copies(self) -> list[copies.Copy]:
         """Returns the copies of the client's variables and tables that its calls may write."""
@@ -117,14 +155,9 @@ class MeshFunction:
     @waits
     def _call(self, args: Any, kwargs: Any) -> Steps[Any]:
         trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
-        results = iter((yield self._mesh.call(trace.function, *tensors, *trace.captured)))
-        values = [
-            leaf if dtype is None else tf.constant(next(results), dtype) for leaf, dtype in trace.leaves
-        ]
-        trace.summaries.write(results)
-        if isinstance(trace.outputs, tf.Tensor):
-            return values[0]
-        return tf.nest.pack_sequence_as(trace.outputs, values, expand_composites=True)
+        return trace.results(
+            (yield self._mesh.call(trace.function, *tensors, *trace.captured, attrs=trace.attrs(tensors)))
+        )
 
     def _add_to_trace(self, args: Any, kwargs: Any) -> Any:
         if not device_requests.is_noting():
@@ -139,11 +172,11 @@ class MeshFunction:
         tensors: list[Any] = []
         shapes: list[Any] = []
         key = arguments.split(structure, tensors, shapes)
-        if (trace := self._find(key, shapes)) is None:
+        if (trace := self._find(key, tensors, shapes)) is None:
             with self._remote_resources.lock:
-                if (trace := self._find(key, shapes)) is None:
+                if (trace := self._find(key, tensors, shapes)) is None:
                     earlier = [trace for trace in self._traces.get(key, ()) if trace.is_current()]
-                    trace = self._trace_openly(structure, tensors, shapes, earlier)
+                    trace = self._new_trace(structure, tensors, shapes, earlier)
                     self._traces[key] = [*earlier, trace]
         if trace.version != self._remote_resources.version:
             self._bind(trace)
@@ -161,38 +194,64 @@ class MeshFunction:
             trace.followed = list(filter(None, map(on_mesh.copy_of, resources)))
             trace.version = on_mesh.version
 
-    def _find(self, key: Hashable, shapes: list[Any]) -> _Trace | None:
+    def _find(self, key: Hashable, tensors: list[Any], shapes: list[Any]) -> _Trace | None:
         """Returns the oldest trace that fits, so that equal calls always run the same function."""
         for trace in self._traces.get(key, ()):
-            if relaxing.covers(trace.shapes, shapes) and trace.is_current():
+            if (
+                relaxing.covers(trace.shapes, shapes)
+                and trace.is_current()
+                and len(trace.batch.sizes(tensors)) < 2
+            ):
                 return trace
         return None
 
-    def _trace_openly(
+    def _new_trace(
         self, structure: Any, tensors: list[Any], shapes: list[Any], earlier: list[_Trace]
     ) -> _Trace:
-        """Leaves open the sizes that have varied or are declared open, unless the function needs them."""
+        """Leaves open the sizes that have varied or are declared open, unless the function needs them.
+
+        If it turns out to use a scope that has replicas, it is traced again, with the batch's size open.
+        """
         wide = relaxing.as_declared(self.declared, shapes)
         wide = relaxing.relaxed(earlier[-1].shapes, wide) if earlier else wide
-        obstacle = None
-        if wide != shapes and not self._needs_sizes:
-            try:
-                with contextlib.nullcontext() if self._relaxes_freely else relaxing.refusing_open_sizes():
-                    traced = self._trace(structure, wide)
-            except Exception as error:  # whatever the user's code makes of a size that is None
-                obstacle = str(error).strip().rpartition("\n")[2].strip() or type(error).__name__
+        traced, obstacle, consequence = None, "", "will be traced and compiled for each shape"
+        with tensorflow_internals.noting_traces() as forget:
+            if wide != shapes and not self._needs_sizes:
+                traced, obstacle = self._try_trace(structure, wide)
+            if traced is None:
+                traced, wide = self._trace(structure, shapes), shapes
+        handles = (
+            x for x in traced[0].captured_inputs if x.dtype == tf.resource and not summaries.is_writer(x)
+        )
+        strategy, batch = self._remote_resources.strategy_for(map(owner_of, handles)), Batch()
+        wanted = Batch.among(tensors, shapes, self._batch_axis) if strategy.replicas > 1 else batch
+        if wanted.axes and not (obstacle or self._needs_sizes):
+            forget()  # a `tf.function` would answer with what it has traced
+            with replicas.normalizing_by_replica():
+                split, obstacle = self._try_trace(structure, wanted.opened(wide))
+            if split is None:
+                consequence = "will run its whole batch on every replica"
             else:
-                return self._install(*traced, tensors, wide)
-        trace = self._install(*self._trace(structure, shapes), tensors, shapes)
-        if obstacle is not None:
+                traced, wide, batch = split, wanted.opened(wide), wanted
+        trace = self._install(traced[0], traced[1], tensors, wide, strategy, batch)
+        if obstacle:
             self._needs_sizes = True
             warnings.warn(
-                f"{getattr(self, '__name__', 'the function')} will be traced and compiled for each shape, "
+                f"{getattr(self, '__name__', 'the function')} {consequence}, "
                 f"because it cannot be traced with a size left open ({obstacle}); "
                 "use tf.shape(x) in place of x.shape",
                 stacklevel=9,
             )
         return trace
+
+    def _try_trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, str]:
+        """Returns what `_trace` does for shapes with open sizes, or else None and the reason."""
+        try:
+            with contextlib.nullcontext() if self._relaxes_freely else relaxing.refusing_open_sizes():
+                traced = self._trace(structure, shapes)
+        except Exception as error:  # whatever the user's code makes of a size that is None
+            return None, str(error).strip().rpartition("\n")[2].strip() or type(error).__name__
+        return traced, ""
 
     def _trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, Any]:
         """Returns the concrete function, and the structure of its results."""
@@ -222,7 +281,15 @@ class MeshFunction:
                 concrete = tf.function(call, autograph=False).get_concrete_function(*specs)
         return concrete, outputs[0]
 
-    def _install(self, concrete: Any, outputs: Any, tensors: list[Any], shapes: list[Any]) -> _Trace:
+    def _install(
+        self,
+        concrete: Any,
+        outputs: Any,
+        tensors: list[Any],
+        shapes: list[Any],
+        strategy: Strategy,
+        batch: Batch,
+    ) -> _Trace:
         """Registers a trace and puts what it captures on the mesh, or does neither."""
         on_mesh = self._remote_resources
         captures = [self._capture(tensor) for tensor in concrete.captured_inputs]
@@ -233,7 +300,9 @@ class MeshFunction:
         ]
         has_seeds = seeds.has_seeds(concrete)
         own_summaries = summaries.Summaries(concrete)
-        library, names = naming.library_of(concrete, kept, is_private=has_seeds, summaries=own_summaries)
+        library, names = naming.library_of(
+            concrete, kept, is_private=has_seeds, summaries=own_summaries, with_shapes=strategy.replicas > 1
+        )
         main = library.function[-1].signature
         resources = [capture for capture in captures if not isinstance(capture, np.ndarray)]
         requests = {
@@ -256,7 +325,9 @@ class MeshFunction:
             if on_mesh.copy_of(capture) is not None and _may_write(library.function[-1], arg.name)
         ]
         seeding = tensorflow_internals.seeding() if has_seeds else _UNSEEDED
-        trace = _Trace(shapes, function, captures, written, outputs, typed, seeding, own_summaries)
+        trace = _Trace(
+            shapes, function, captures, written, outputs, typed, seeding, own_summaries, strategy, batch
+        )
         cleanup.when_dropped(trace, functools.partial(on_mesh.unregister, library))
         return trace
 

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.private_api.keras_internals import unwrap
+from fnmesh.tensorflow.traces.replicas import Strategy
 
 TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
 _OWNERS = (
@@ -95,7 +96,8 @@ def instances(root: Any, kind: type) -> list[Any]:
 class TrackedObjects:
     """The objects that a scope tracks. It lasts while the Scope or any object does, and keeps none alive."""
 
-    def __init__(self, scope: object, prefix: str, attach: bool | None) -> None:
+    def __init__(self, scope: object, prefix: str, attach: bool | None, strategy: Strategy) -> None:
+        self.strategy = strategy
         self._scope = weakref.ref(scope)
         self._prefix = prefix
         self._attach = attach

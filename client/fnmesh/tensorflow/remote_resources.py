@@ -6,7 +6,7 @@ import gc
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from fnmesh.handles.variables import Variable
 from fnmesh.tensorflow import attaching, cleanup, copies, paths
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.traces import device_requests, naming
+from fnmesh.tensorflow.traces.replicas import Strategy
 from fnmesh.tensorflow.variables import FEW_ELEMENTS, PREVIEW_BYTES, MeshVariable, to_array
 from fnmesh_protos.errors import Error, failed_precondition, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
@@ -137,6 +138,13 @@ class RemoteResources:
                 for variable in made:
                     if id(variable) not in named and variable.remote is None:
                         variable.become_ordinary()
+
+    def strategy_for(self, resources: Iterable[Any]) -> Strategy:
+        """Returns the strategy of the newest scope that has one and tracks any of the resources."""
+        ids = set(map(id, resources))
+        with self.lock:
+            wanted = (tracked for tracked in reversed(self.scopes) if tracked.strategy != Strategy())
+            return next((tracked.strategy for tracked in wanted if ids & tracked.walk().keys()), Strategy())
 
     def create_with(self, variable: MeshVariable) -> None:
         """Makes a variable that eager code needs, with the rest of its scope, unless it has no name yet."""

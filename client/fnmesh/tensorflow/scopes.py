@@ -8,19 +8,31 @@ import keras
 import numpy as np
 
 from fnmesh.handles.variables import Variable
-from fnmesh.tensorflow import fitting, paths
+from fnmesh.tensorflow import paths
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.remote_resources import RemoteResources, is_built_on_mesh, remote_resources_of
+from fnmesh.tensorflow.traces.replicas import Strategy
+from fnmesh.tensorflow.training import fitting
+from fnmesh.tensorflow.training.sharing import Ledger, SharedDataset
 from fnmesh_protos.errors import failed_precondition, invalid
 
 
 class Scope:
     """Variables that are made in its block have no value on the client. It may be entered again."""
 
-    def __init__(self, mesh: Any, name: str = "", attach: bool | None = None) -> None:
+    def __init__(
+        self,
+        mesh: Any,
+        name: str = "",
+        attach: bool | None = None,
+        replicas: int = 1,
+        asynchronous: bool = False,
+        max_staleness: int | None = None,
+    ) -> None:
+        strategy = Strategy.of(replicas, asynchronous, max_staleness)
         self._remote_resources = remote_resources_of(mesh)
         self._roots: dict[str, Any] = {}
-        self._tracked = paths.TrackedObjects(self, f"{name}/" if name else "", attach)
+        self._tracked = paths.TrackedObjects(self, f"{name}/" if name else "", attach, strategy)
         with self._remote_resources.lock:
             self._remote_resources.scopes.append(self._tracked)
         self._blocks: list[contextlib.AbstractContextManager[object]] = []
@@ -62,6 +74,18 @@ class Scope:
                     f"the variable {remote.name!r} is on the mesh already; call shard() before its first use"
                 )
         self._remote_resources.sharded.append((weakref.ref(table), shards))
+
+    def share(self, dataset: Any, name: str = "dataset") -> SharedDataset:
+        """Divides a dataset of batches among the feeders that share it under this name, which is tracked.
+
+        Each epoch trains on every batch once, even if a feeder dies. Every feeder must get the same batches
+        from its dataset, in the same order.
+        """
+        with self:
+            ledger = Ledger()
+        shared = SharedDataset(self._remote_resources.mesh, dataset, ledger)
+        self.track(**{name: ledger})
+        return shared
 
     def variables(self) -> dict[str, Variable]:
         """Returns the mesh's side of all that is tracked, by name. What is not there yet is made now."""

@@ -124,10 +124,18 @@ class BlockingTransport(Transport):
         return answer
 
     def submit(
-        self, request: CallRequest, args: Sequence[Any], finish: Finish[T], timeout: float | None
+        self,
+        request: CallRequest,
+        args: Sequence[Any],
+        finish: Finish[T],
+        timeout: float | None,
+        after: CallFuture[Any] | None = None,
     ) -> CallFuture[T]:
+        """With `after`, the call runs only if that one succeeds, and is ABORTED otherwise."""
         self.connection.check_open()
         call = PendingCall(self.connection, request, args, finish, timeout, self.connection.shares_memory)
+        if after is not None and (not after.done() or after.cancelled() or after.exception()):
+            call.frame.after_call_id = after.call_id
         call.copy_arguments()
         return self._start(call)
 

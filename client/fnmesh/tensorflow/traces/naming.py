@@ -21,13 +21,15 @@ def library_of(
     read_from_variables: Sequence[int] = (),
     is_private: bool = False,
     summaries: Summaries | None = None,
+    with_shapes: bool = False,
 ) -> tuple[FunctionDefLibrary, dict[str, str]]:
     """Returns the functions that a concrete function needs, itself last, and the new name of each.
 
     The tensor arguments at the positions `read_from_variables` become resources. A private function gets a
     name that no equal one has, and so shares no state with them.
+    `with_shapes` declares the shape of every output.
     """
-    traced = (*concrete.graph.as_graph_def().library.function, concrete.function_def)
+    traced = (*concrete.graph.as_graph_def(add_shapes=with_shapes).library.function, concrete.function_def)
     known = {item.signature.name: FunctionDef.FromString(item.SerializeToString()) for item in traced}
     for position in read_from_variables:
         _read_from_variable(known[concrete.function_def.signature.name], position)

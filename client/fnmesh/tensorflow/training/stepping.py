@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,44 +16,55 @@ from fnmesh.tensorflow.variables import to_array
 _STACK_BYTES = 64 << 20
 
 
-class Step:
-    """One of a model's steps. Its callbacks see what they would in Keras."""
+class Call(NamedTuple):
+    function: MeshFunction
+    args: tuple[Any, ...]
 
-    def __init__(self, mesh: Any, step: Callable[[Any], Any], is_eager: bool) -> None:
-        self._wrap = functools.partial(MeshFunction, mesh, relaxes=True)
-        self._step, self._is_eager = step, is_eager
-        self._single, self._loop = self._wrap(step), self._wrap(_in_loop(step))
-        self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
+    def run(self) -> Any:
+        return self.finish(self.function(*self.args))
 
-    def __call__(self, batch: Any, declared: Any = None) -> Any:
-        if self._is_eager:
-            self._single = self._wrap(self._step)  # Keras would run the step's Python code again
-        self._single.declared = declared
-        return _call(self._single, _with_nones(batch))
-
-    def run_all(self, batches: Iterable[Any], declared: Any) -> list[Any]:
-        """Returns the results of each call. Neighbouring batches of one shape go together."""
-        if self._is_eager or declared is not None:
-            return [self(batch, declared) for batch in batches]
-        results = []
-        for (kind, most), alike in itertools.groupby(map(_with_nones, batches), _outline):
-            while group := list(itertools.islice(alike, most)):
-                results.append(self(group[0]) if len(group) == 1 else self._run_stacked(kind, group))
+    def finish(self, results: Any) -> Any:
+        # Nobody can call `pull` on this function, and a callback may read or write these.
+        for copy in self.function.written_copies():
+            copy.pull()
         return results
 
-    def _run_stacked(self, kind: Hashable, batches: Sequence[Any]) -> Any:
+
+class Step:
+    """One of a model's steps."""
+
+    def __init__(self, mesh: Any, step: Callable[[Any], Any], is_eager: bool, may_stack: bool) -> None:
+        self.body, self.is_eager = step, is_eager
+        self._wrap = functools.partial(MeshFunction, mesh, relaxes=True)
+        self._may_stack = may_stack and not is_eager
+        self._single, self._loop = self._wrap(step), self._wrap(_in_loop(step), batch_axis=1)
+        self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
+
+    def calls(self, batches: Sequence[Any], declared: Any = None) -> list[Call]:
+        """Returns the calls that run the step on each batch.
+
+        Neighbouring batches of one shape go together.
+        """
+        batches = list(map(with_nones, batches))
+        if len(batches) == 1 or declared is not None or not self._may_stack:
+            return [self._alone(batch, declared) for batch in batches]
+        calls = []
+        for (kind, most), alike in itertools.groupby(batches, _outline):
+            while group := list(itertools.islice(alike, most)):
+                calls.append(self._alone(group[0], None) if len(group) == 1 else self._stacked(kind, group))
+        return calls
+
+    def _alone(self, batch: Any, declared: Any) -> Call:
+        if self.is_eager:
+            self._single = self._wrap(self.body)  # Keras would run the step's Python code again
+        self._single.declared = declared
+        return Call(self._single, (batch,))
+
+    def _stacked(self, kind: Hashable, batches: Sequence[Any]) -> Call:
         # The last stack of an epoch is padded, so that it needs no trace of its own.
         size = self._stack_sizes[kind] = max(self._stack_sizes.get(kind, 0), len(batches))
         stacked = tf.nest.map_structure(functools.partial(_stack, size), *batches)
-        return _call(self._loop, stacked, np.int32(len(batches)))
-
-
-def _call(function: MeshFunction, *args: Any) -> Any:
-    results = function(*args)
-    # Nobody can call `pull` on this function, and a callback may read or write these.
-    for copy in function.written_copies():
-        copy.pull()
-    return results
+        return Call(self._loop, (stacked, np.int32(len(batches))))
 
 
 def _in_loop(step: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
@@ -101,8 +112,10 @@ def _stack(size: int, *leaves: Any) -> Any:
     return np.stack(arrays + arrays[:1] * (size - len(arrays)))
 
 
-def _with_nones(batch: Any) -> Any:
+def with_nones(batch: Any) -> Any:
     """Keras passes an absent input through a dataset as an empty Optional."""
+    if type(batch) is tuple and all(isinstance(item, tf.Tensor) for item in batch):
+        return batch  # the usual batch is spared `tf.nest`, which takes as long as a small step
     return tf.nest.map_structure(
         lambda item: None if isinstance(item, tf.experimental.Optional) else item, batch
     )

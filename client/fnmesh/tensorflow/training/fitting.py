@@ -1,7 +1,7 @@
 """Makes a Keras model's `fit`, `evaluate` and `predict` run their steps on a mesh."""
 
 import functools
-import itertools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,8 +12,10 @@ from fnmesh.tensorflow import paths, taking_over
 from fnmesh.tensorflow.functions import MeshFunction
 from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.remote_resources import RemoteResources
-from fnmesh.tensorflow.stepping import Step
-from fnmesh_protos.errors import unimplemented
+from fnmesh.tensorflow.training.feeding import Feeder, OneAtATime, Prefetching, Sharing, watches_batches
+from fnmesh.tensorflow.training.sharing import SharedDataset
+from fnmesh.tensorflow.training.stepping import Step
+from fnmesh_protos.errors import invalid, unimplemented
 
 
 class _LoopMaker:
@@ -23,6 +25,7 @@ class _LoopMaker:
         """Unless `always`, the model runs on the client for as long as none of its state is on a mesh."""
         self.on_mesh, self._model, self._kind, self._always = on_mesh, model, kind, always
         self._loop: Callable[[Any], Any] | None = None
+        self._fitting: Feeder | None = None  # that of the `fit` in progress
 
     def __call__(self, force: bool = False) -> None:
         model, kind = self._model, self._kind
@@ -42,18 +45,34 @@ class _LoopMaker:
         if kind == "train":
             optimizer = model.optimizer
             optimizer.finalize_variable_values = functools.partial(_finalize, self.on_mesh, optimizer)
-        step = Step(self.on_mesh.mesh, getattr(model, f"{kind}_step"), bool(model.run_eagerly))
-        self._loop = functools.partial(_predictions if kind == "predict" else self._last_logs, step)
+        # Steps that share a call would share its turn, and so could not overlap with those of other feeders.
+        may_stack = not self.on_mesh.strategy_for(map(keras_internals.unwrap, model.weights)).max_staleness
+        step = Step(self.on_mesh.mesh, getattr(model, f"{kind}_step"), bool(model.run_eagerly), may_stack)
+        self._loop = functools.partial(_predictions if kind == "predict" else self._next_logs, step)
         setattr(model, f"{kind}_function", self._loop)
 
-    def _last_logs(self, step: Step, batches: Iterator[Any]) -> Any:
-        declared, count = _open_specs(batches), self._model.steps_per_execution
-        if count == 1:
-            return step(next(batches), declared)
-        logs = step.run_all(itertools.islice(batches, count), declared)
-        if not logs:
-            raise StopIteration  # which is how Keras learns that an epoch is over
-        return logs[-1]
+    def _next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
+        # `train_on_batch` gives a generator, and a callback may call it in the middle of a `fit`.
+        feeder = None if inspect.isgenerator(batches) else self._fitting
+        return (feeder or OneAtATime(self._model)).next_logs(step, batches)
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the model's `fit`, to choose a feeder by its arguments."""
+        model, own_fit = self._model, type(self._model).fit
+        given = inspect.signature(own_fit).bind(model, *args, **kwargs)
+        feeder: Feeder = OneAtATime(model)
+        if isinstance(shared := given.arguments.get("x"), SharedDataset):
+            if given.arguments.get("steps_per_epoch") or kwargs.get("steps_per_epoch"):
+                raise invalid("a shared dataset takes no steps_per_epoch; share dataset.take(steps)")
+            given.arguments["x"], feeder = shared.dataset, Sharing(model, shared)
+        elif own_fit is keras.Model.fit and not watches_batches(given.arguments.get("callbacks")):
+            feeder = Prefetching(model)
+        outer, self._fitting = self._fitting, feeder
+        try:
+            return own_fit(*given.args, **given.kwargs)
+        finally:
+            self._fitting = outer
+            feeder.close()
 
 
 def run_steps_on(on_mesh: RemoteResources, item: Any, is_tracked: bool = False) -> None:
@@ -67,6 +86,7 @@ def run_steps_on(on_mesh: RemoteResources, item: Any, is_tracked: bool = False) 
             always = is_root and not (model.built and model.weights)
             for kind in ("train", "test", "predict"):
                 setattr(model, f"make_{kind}_function", _LoopMaker(on_mesh, model, kind, always))
+            model.fit = model.make_train_function.fit
 
 
 def _finalize(on_mesh: RemoteResources, optimizer: Any, variables: Sequence[Any]) -> None:
@@ -86,18 +106,8 @@ def _finalize(on_mesh: RemoteResources, optimizer: Any, variables: Sequence[Any]
         finalize()
 
 
-def _open_specs(batches: Any) -> Any:
-    """Returns the specs of a dataset whose batches differ in more than their number of rows, or else None.
-
-    Otherwise the full batches get code that is compiled for their shape, which runs faster.
-    """
-    specs = getattr(batches, "element_spec", None)
-    dense = [spec for spec in tf.nest.flatten(specs) if isinstance(spec, tf.TensorSpec)]
-    return specs if any(not spec.shape[1:].is_fully_defined() for spec in dense if spec.shape.rank) else None
-
-
 def _predictions(step: Step, batches: Sequence[Any]) -> Any:
-    outputs = [step(batch) for batch in batches]
+    outputs = [call.run() for batch in batches for call in step.calls([batch])]
     if len(outputs) == 1:
         return outputs[0]
     return tf.nest.map_structure(lambda *parts: keras.ops.concatenate(parts), *outputs)

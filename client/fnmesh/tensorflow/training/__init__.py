@@ -1,0 +1,1 @@
+"""Runs the steps of Keras models on a mesh, and feeds them."""

@@ -1,0 +1,180 @@
+"""Feeds one `fit` or `evaluate`: it takes batches from Keras's iterator, and gives Keras each step's logs."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import grpc
+import keras
+import tensorflow as tf
+
+from fnmesh.tensorflow.training.sharing import SharedDataset
+from fnmesh.tensorflow.training.stepping import Call, Step, with_nones
+from fnmesh_protos.errors import Error
+
+# How many executions are sent before the one that Keras waits for has ended.
+_AHEAD = 2
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+
+class Feeder(Protocol):
+    def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
+        """Runs one execution.
+
+        It raises StopIteration when an epoch is over, which is how Keras learns that.
+        """
+
+    def close(self) -> None: ...
+
+
+class OneAtATime:
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+
+    def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
+        return [call.run() for call in _next_calls(self._model, step, batches)][-1]
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass
+class _Sent:
+    call: Call
+    is_last: bool  # of its execution
+    future: Any = None
+    to_results: Any = None
+
+
+class Prefetching:
+    """Sends the next steps of an epoch while one runs. Each starts only when the one before has succeeded."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._sent: deque[_Sent] = deque()
+        self._batches: Iterator[Any] | None = None
+        self._ahead = self._given = 0  # the executions that are sent, and those of this epoch that have ended
+        self._per_epoch = math.inf
+        self._obstacle: Exception | None = None  # what fetching or tracing the next execution raised
+
+    def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
+        if steps := self._model.history.params["steps"]:
+            self._per_epoch = math.ceil(steps / self._model.steps_per_execution)
+        if batches is not self._batches or self._given >= self._per_epoch:
+            self.close()
+            self._batches, self._given = batches, 0
+        while self._obstacle is None and self._has_room(step):
+            self._fetch(step, batches)
+        if not self._sent:
+            assert self._obstacle is not None
+            if self._per_epoch == math.inf:
+                self._per_epoch = self._given + 1  # Keras will make no later epoch longer than this one
+            raise self._obstacle
+        while not (sent := self._finish_oldest())[0].is_last:
+            pass
+        self._ahead, self._given = self._ahead - 1, self._given + 1
+        return sent[1]
+
+    def close(self) -> None:
+        """Cancels the steps that Keras has not asked for. Any that has already committed did so whole."""
+        while self._sent:
+            self._sent.pop().future.cancel()
+        self._ahead, self._obstacle = 0, None
+
+    def _has_room(self, step: Step) -> bool:
+        if not self._sent:
+            return True
+        # The client's own variables travel before and after each step.
+        may_run_ahead = not (
+            step.is_eager or self._model.stop_training or self._sent[-1].call.function.writes_copies
+        )
+        return may_run_ahead and self._ahead <= _AHEAD and self._given + self._ahead < self._per_epoch
+
+    def _fetch(self, step: Step, batches: Iterator[Any]) -> None:
+        count = len(self._sent)
+        try:
+            for call in _next_calls(self._model, step, batches):
+                self._sent.append(self._send(_Sent(call, False), self._sent[-1] if self._sent else None))
+        except Exception as exception:
+            self._obstacle = exception
+        if len(self._sent) > count:
+            self._sent[-1].is_last = True
+            self._ahead += 1
+
+    def _send(self, sent: _Sent, previous: _Sent | None) -> _Sent:
+        sent.future, sent.to_results = sent.call.function.start(sent.call.args, previous and previous.future)
+        return sent
+
+    def _finish_oldest(self) -> tuple[_Sent, Any]:
+        try:
+            arrays = self._sent[0].future.wait()
+        except Error as error:
+            if error.code is not grpc.StatusCode.ABORTED:
+                raise
+            # It overtook the step before it, or came after that one's outcome was dropped.
+            for previous, sent in itertools.pairwise([None, *self._sent]):
+                assert sent is not None
+                self._send(sent, previous)
+            arrays = self._sent[0].future.wait()
+        sent = self._sent.popleft()
+        return sent, sent.call.finish(sent.to_results(arrays))
+
+
+class Sharing:
+    """Gives Keras a step for every batch of a shared dataset, and runs only this feeder's."""
+
+    def __init__(self, model: keras.Model, shared: SharedDataset) -> None:
+        self._model, self._shared = model, shared
+        self._batches: Iterator[Any] | None = None
+        self._epoch: Iterator[list[Any]] = iter(())
+        self._logs: Any = {}
+
+    def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
+        if batches is not self._batches:
+            self._batches = batches
+            self._epoch = self._shared.epoch(map(with_nones, batches), step.body, relaxes=True)
+        reached = list(itertools.islice(self._epoch, self._model.steps_per_execution))
+        if not reached:
+            raise StopIteration
+        self._logs = [self._logs, *itertools.chain.from_iterable(reached)][-1]
+        return self._logs
+
+    def close(self) -> None:
+        pass
+
+
+def watches_batches(callbacks: Any) -> bool:
+    """Returns whether any callback may look at the model, or change it, between two steps of an epoch."""
+    return isinstance(callbacks, keras.callbacks.CallbackList) or any(
+        map(_watches, tf.nest.flatten(callbacks or []))
+    )
+
+
+def _watches(callback: Any) -> bool:
+    known = keras.callbacks
+    if type(callback) in (known.ModelCheckpoint, known.BackupAndRestore):
+        return bool(callback.save_freq != "epoch")
+    hooks = (getattr(getattr(callback, name), "__func__", None) for name in _BATCH_HOOKS)
+    defaults = (getattr(known.Callback, name) for name in _BATCH_HOOKS)
+    return type(callback) is not known.ProgbarLogger and any(
+        own is not default for own, default in zip(hooks, defaults)
+    )
+
+
+def _next_calls(model: keras.Model, step: Step, batches: Iterator[Any]) -> Sequence[Call]:
+    if not (taken := list(itertools.islice(batches, model.steps_per_execution))):
+        raise StopIteration
+    return step.calls(taken, _open_specs(batches))
+
+
+def _open_specs(batches: Any) -> Any:
+    """Returns the specs of a dataset whose batches differ in more than their number of rows, or else None.
+
+    Otherwise the full batches get code that is compiled for their shape, which runs faster.
+    """
+    specs = getattr(batches, "element_spec", None)
+    dense = [spec for spec in tf.nest.flatten(specs) if isinstance(spec, tf.TensorSpec)]
+    return specs if any(not spec.shape[1:].is_fully_defined() for spec in dense if spec.shape.rank) else None
