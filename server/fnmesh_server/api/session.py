@@ -1,5 +1,6 @@
 """The coordinator's side of the call protocol, without I/O. gRPC and the local socket both use it."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, Notice, ServerFr
 from fnmesh_server import limits
 from fnmesh_server.api.admission import Admission, Ticket
 from fnmesh_server.api.leases import Leases
+from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.coordinator import Coordinator, clock
 from fnmesh_server.failures import as_error
 from fnmesh_server.state.outcomes import CallKey, Reply
@@ -131,15 +133,15 @@ class Session:
             self._leases.sessions[self._client] -= 1
 
     def _on_notice(self, notice: Notice) -> None:
-        namespace = notice.namespace or DEFAULT_NAMESPACE
+        namespace, caller = notice.namespace or DEFAULT_NAMESPACE, CALLER.get()
         if notice.client_id and self._client is None:
-            self._client = notice.client_id
+            self._client = caller.client(notice.client_id)
             self._leases.sessions[self._client] += 1
         self._wants_heartbeats |= notice.wants_heartbeats
         for call_id in notice.settled_call_ids:
-            self._coordinator.forget_outcome(CallKey(namespace, call_id))
+            self._coordinator.forget_outcome(CallKey(namespace, call_id, caller.name))
         for id in notice.dropped_tensors:
-            self._leases.release(self._client or "", tensor_key(Scope(namespace), id))
+            self._leases.release(self._client or caller.client(""), tensor_key(Scope(namespace), id))
 
     def _on_call(self, tag: int, request: CallRequest, after_call_id: str) -> None:
         call = self._calls[tag] = _OpenCall(self._admission.admit(request), request, after_call_id)
@@ -196,8 +198,10 @@ class Session:
                 self._refuse(tag, as_error(exception))
 
         if self._coordinator.knows(key):
-            call.ticket.on_answer = go_on
-            self._coordinator.join(key, go_on)
+            # The answer comes in whatever context ended the other call, and this one must keep its caller.
+            context = contextvars.copy_context()
+            call.ticket.on_answer = lambda answer: context.run(go_on, answer)
+            self._coordinator.join(key, call.ticket.on_answer)
         else:
             go_on(None)
 

@@ -32,6 +32,7 @@ class Catalog:
     def __init__(self) -> None:
         self.outcomes = Outcomes()
         self.bytes_held: Counter[str] = Counter()  # by worker
+        self.bytes_in: Counter[Scope] = Counter()
         self.leased: dict[str, set[ResourceKey]] = {}  # the remote tensors of each client
         self.version = 0  # changes whenever any resource comes, goes, moves or changes its shape
         self.model_changes = 0  # counts the changes to models and watches
@@ -182,7 +183,10 @@ class Catalog:
         if not resource.info.lost:
             for device in (resource.info.device, *resource.copies):
                 self.bytes_held[devices.worker_of(device)] += sign * resource.info.size
-        if (scope := resource.key.scope).is_private:
+        self.bytes_in[scope := resource.key.scope] += sign * resource.footprint
+        if not self.bytes_in[scope]:
+            del self.bytes_in[scope]
+        if scope.is_private:
             places = self._places.setdefault(scope, Counter())
             places += Counter({_NOWHERE if resource.info.lost else resource.worker: sign})
             if not places:

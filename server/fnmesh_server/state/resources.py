@@ -65,6 +65,11 @@ class Resource(NamedTuple):
     def worker(self) -> str:
         return devices.worker_of(self.info.device)
 
+    @property
+    def footprint(self) -> int:
+        """The bytes that it takes on all its workers."""
+        return 0 if self.info.lost else self.info.size * (1 + len(self.copies))
+
     def held_on(self, holders: Sequence[str]) -> "Resource":
         """Returns the entry of the same value on these devices, of which the first is its home."""
         moved = self if holders[0] == self.info.device else self.with_info(device=holders[0])

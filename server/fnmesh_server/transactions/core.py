@@ -34,6 +34,7 @@ from fnmesh_server.transactions.locks import Locks
 from fnmesh_server.transactions.operations import Goal, Job, Request, Reserve
 from fnmesh_server.transactions.overlapping import AsynchronousSteps
 from fnmesh_server.transactions.planning import CallPlanner, locks_its_binding
+from fnmesh_server.transactions.quotas import MemoryQuotas
 
 
 class Core:
@@ -45,14 +46,17 @@ class Core:
         *,
         is_durable: bool,
         clock: Callable[[], float],
+        quotas: MemoryQuotas | None = None,
     ) -> None:
         self._catalog = catalog
         self._membership = membership
         self._plans = plans
         self._is_durable = is_durable
         self._clock = clock
+        self._quotas = quotas
         self._planner = CallPlanner(catalog, membership, plans)
         self._locks: Locks[Call] = Locks()
+        self.is_locked, self.locked = self._locks.is_held, self._locks.held
         self._steps = AsynchronousSteps(self._locks, membership)
         self._actions: deque[Action] = deque()
         self._ready: deque[Call] = deque()  # calls that hold their locks, and may be able to go on
@@ -87,9 +91,6 @@ class Core:
 
     def is_idle(self) -> bool:
         return not self._calls and not self._by_waiter and not self._by_attempt and self._locks.is_idle()
-
-    def is_locked(self, what: Hashable) -> bool:
-        return self._locks.is_held(what)
 
     def delays_others(self, reservation: Waiter) -> bool:
         return self._locks.is_awaited(self._by_waiter[reservation])
@@ -164,7 +165,7 @@ class Core:
     def forget_plans(self, owners: Container[Hashable]) -> None:
         """Drops the plans of functions that will not be called again."""
         self._plans.forget(owners)
-        self._uninstall_unused_plans()
+        self._actions += self._planner.uninstall_unused(self._calls)
 
     # Events from jobs.
 
@@ -251,11 +252,8 @@ class Core:
         # A job with no other changes, such as a save, has had its effect whether or not that is recorded.
         if error is None or (job_waiter is not None and all(isinstance(c, KeepOutcome) for c in changes)):
             self._apply(call, changes, reply, job_waiter)
-        elif job_waiter is not None:
-            self._actions.append(Respond(job_waiter, error))
         else:
-            self._abort_attempt(call)
-            self._end(call, error)
+            self._refuse_commit(call, error, job_waiter)
         for awaited in self._joining.values():
             awaited.discard(call)
         self._reload_joining_workers()
@@ -289,7 +287,7 @@ class Core:
                     self.fail(call, error.at(worker=worker.name))
         for key in self._catalog.outcomes.tick():
             self.forget_outcome(key)
-        self._uninstall_unused_plans()
+        self._actions += self._planner.uninstall_unused(self._calls)
 
     # The steps of a call.
 
@@ -412,11 +410,20 @@ class Core:
     ) -> None:
         if call.request.key.call_id:
             changes = [*changes, KeepOutcome(call.request.key, reply, wrote)]
-        if is_recorded and changes:
+        if self._quotas and (error := self._quotas.refusal(call, changes, self._recording.values())):
+            self._refuse_commit(call, error, job_waiter)
+        elif is_recorded and changes:
             self._recording[call] = changes, reply, job_waiter
             self._actions.append(actions.Record(call, changes))
         else:
             self._apply(call, changes, reply, job_waiter)
+
+    def _refuse_commit(self, call: Call, error: Error, job_waiter: Waiter) -> None:
+        if job_waiter is not None:
+            self._actions.append(Respond(job_waiter, error))
+        else:
+            self._abort_attempt(call)
+            self._end(call, error)
 
     def _apply(self, call: Call, changes: Sequence[Change], reply: Reply, job_waiter: Waiter) -> None:
         """Gives the changes of a committed call to the catalog and the workers. A job goes on afterwards."""
@@ -496,12 +503,3 @@ class Core:
                 resource.number for resource in self._catalog.resources_on(name) if not resource.info.lost
             ]
             self._actions.append(actions.Reload(name, stored))
-
-    def _uninstall_unused_plans(self) -> None:
-        in_use = {plan.id for plan in self._plans.plans()}
-        for program in {call.program for call in self._calls if call.program is not None}:
-            in_use.update(plan.id for plan in program.plans())
-        in_use.update(call.attempt.plan.id for call in self._by_attempt.values() if call.attempt is not None)
-        for worker in self._membership.connected():
-            self._actions += (Send(worker.name, Message(forget=plan)) for plan in worker.plans - in_use)
-            worker.plans &= in_use

@@ -72,6 +72,10 @@ class Locks(Generic[Owner]):
     def is_held(self, resource: Hashable) -> bool:
         return resource in self._holders
 
+    def held(self) -> list[Hashable]:
+        """Returns all that anyone holds, which includes all that anyone waits for."""
+        return list(self._holders)
+
     def is_awaited(self, owner: Owner) -> bool:
         """Returns whether others wait for anything that the owner holds."""
         return any(resource in self._waiting for resource in self._claims[owner])

@@ -40,6 +40,7 @@ class FillScope(NamedTuple):
     arguments: Sequence[Argument]
     scope: Scope
     home: str
+    namespace: str = ""  # the one whose quota bounds the scope
 
 
 class ReadReserved(NamedTuple):
@@ -112,6 +113,7 @@ class Request(NamedTuple):
     key: CallKey = CallKey()
     deadline: float | None = None  # by the core's clock
     goal: Goal = Goal.RUN
+    may_write: bool = True  # if not, it is refused unless its program leaves every variable and table alone
 
 
 def variable_claims(operation: VariableCall) -> dict[ResourceKey | Scope, bool]:

@@ -1,16 +1,21 @@
 """Takes a call through planning: from its operation to a graph, a program, a binding and a plan."""
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
+from grpc import StatusCode
 
 from fnmesh_protos.errors import Error
+from fnmesh_protos.v1.link_pb2 import Message
 from fnmesh_server.planning.cache import Build, PlanCache
 from fnmesh_server.planning.capacity import Capacity
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
+from fnmesh_server.state.resources import ResourceKind
 from fnmesh_server.transactions import arguments, binding, invocations, operations
-from fnmesh_server.transactions.binding import Binder, Location
+from fnmesh_server.transactions.actions import Send
+from fnmesh_server.transactions.binding import Binder, Binding, Location
 from fnmesh_server.transactions.calls import Call
 from fnmesh_server.transactions.invocations import Invocation
 from fnmesh_server.transactions.locks import Claims
@@ -71,6 +76,16 @@ class CallPlanner:
         except Error:
             return None
 
+    def uninstall_unused(self, calls: Collection[Call]) -> Iterator[Send]:
+        """Has the workers forget the plans that neither the cache nor any of the calls in progress holds."""
+        in_use = {plan.id for plan in self._plans.plans()}
+        for program in {call.program for call in calls if call.program is not None}:
+            in_use.update(plan.id for plan in program.plans())
+        in_use.update(call.attempt.plan.id for call in calls if call.attempt is not None)
+        for worker in self._membership.connected():
+            yield from (Send(worker.name, Message(forget=plan)) for plan in worker.plans - in_use)
+            worker.plans &= in_use
+
     def _lower(self, call: Call, invocation: Invocation) -> Invocation:
         call.invocation, call.references = invocation, binding.references_of(invocation)
         call.graph = self._plans.graph(invocation.source)
@@ -90,8 +105,21 @@ class CallPlanner:
         else:
             explaining = call.request.goal is not Goal.RUN
             call.tensors = arguments.fit(invocation.arguments, program.args, explaining=explaining)
-        call.binding = self._binder.bind(invocation, call.references, program)
+        bound = self._binder.bind(invocation, call.references, program)
+        if bound.writes_state and not call.request.may_write:
+            raise _may_not_write(call, bound)
+        call.binding = bound
         return None
+
+
+def _may_not_write(call: Call, bound: Binding) -> Error:
+    uses = zip(bound.keys, call.built_program.resources)
+    name = next(key.name for key, use in uses if use.written and key.kind is ResourceKind.VARIABLE)
+    return Error(
+        StatusCode.PERMISSION_DENIED,
+        f"the token {call.request.key.owner!r} may only call what writes nothing, and this writes {name!r}; "
+        "ask the mesh's operator for one with the role write",
+    )
 
 
 def locks_its_binding(call: Call) -> bool:

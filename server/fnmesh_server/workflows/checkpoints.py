@@ -85,7 +85,7 @@ class Checkpoints:
         scope, (folder, prefix), catalog = Scope(namespace), self._access.split(request.prefix), self._catalog
         async with (
             self._coordinator.reserve({_PrefixLock(folder.location, prefix): True}),
-            Staging(self._coordinator, catalog) as staging,
+            Staging(self._coordinator, catalog, namespace=namespace) as staging,
         ):
             with await on_thread(BundleReader, folder, prefix) as reader:
                 await on_thread(reader.check_files)

@@ -49,13 +49,18 @@ class Staging:
         coordinator: Coordinator,
         catalog: Catalog,
         on_stored: Callable[[int], Awaitable[None]] | None = None,
+        namespace: str = "",
     ) -> None:
-        """`on_stored` is told the size of each block that has reached its worker."""
+        """`on_stored` is told the size of each block that has reached its worker.
+
+        The scope may hold no more than the quota of `namespace`.
+        """
         self.scope = new_private_scope()
         self.kept = False
         self._coordinator = coordinator
         self._catalog = catalog
         self._on_stored = on_stored
+        self._namespace = namespace
         self._in_flight: deque[tuple[asyncio.Future[Answer], int]] = deque()
         self._lock: AbstractAsyncContextManager[object] = coordinator.reserve({StagingLock(self.scope): True})
 
@@ -90,9 +95,8 @@ class Staging:
                 return None
 
     async def start(self, source: GraphSource, given: Sequence[Argument], device: str, size: int) -> None:
-        self._in_flight.append(
-            (self._coordinator.start(Request(FillScope(source, given, self.scope, device))), size)
-        )
+        fill = FillScope(source, given, self.scope, device, self._namespace)
+        self._in_flight.append((self._coordinator.start(Request(fill)), size))
         while self._in_flight and (
             self._in_flight[0][0].done()
             or len(self._in_flight) > _MAX_CALLS_IN_FLIGHT

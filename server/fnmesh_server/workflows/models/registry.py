@@ -184,7 +184,7 @@ class ModelRegistry:
         What it holds goes with `stack`, unless `stagings` are kept.
         """
         first = await stack.enter_async_context(
-            Staging(self._coordinator, self._catalog, load.progress.advance)
+            Staging(self._coordinator, self._catalog, load.progress.advance, load.namespace)
         )
         stagings.append(first)
         saved = stack.enter_context(await on_thread(open_saved_model, load.folder, load.tags))
