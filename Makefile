@@ -10,12 +10,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/fnmesh
 	$(BIN)/fnmesh run examples/variable_add.pbtxt 1 2@/job:worker/task:1 --explain
 
-test: .venv/test
+test: .venv/test build/postgres/ready
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # A slice of what `test` leaves out: one fault of each kind, and the long tests that need no cluster.
-long: .venv/test build/tf221/ready build/text-corpus/ready
+long: .venv/test build/postgres/ready build/tf221/ready build/text-corpus/ready
 	FNMESH_FAULTS=12 $(BIN)/pytest --quiet tests/faults/test_faults.py
+	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/faults/test_failovers.py tests/standby
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet -m long tests/server tests/serving
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_special_values.py tests/gradients/test_ops.py
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile tests/kernels/xla tests/kernels/random/test_threefry.py
@@ -57,6 +58,11 @@ build/tf221/ready: survey/requirements-tf221.txt | .venv/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/tf221
 	$(BIN)/uv pip install --quiet --python build/tf221 --requirements $<
 	@touch $@
+
+# The tests start this PostgreSQL themselves. Where there is no micromamba, those that need it skip.
+build/postgres/ready:
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(CURDIR)/build/postgres --override-channels --channel conda-forge postgresql=18 && touch $@; fi
 
 # Django's translations are the real text on which the tokenizers are compared.
 build/text-corpus/ready: | .venv/uv

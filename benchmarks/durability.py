@@ -1,11 +1,13 @@
 """The cost of `--state`: small writes from several client processes, with and without it.
 
-    python benchmarks/durability.py [--clients 8] [--seconds 5] [--folder DIR]
+    python benchmarks/durability.py [--clients 8] [--seconds 5] [--folder DIR] [--database URL]
 
 The folder must be on the disk of interest: a sync in a RAM-backed /tmp costs nothing.
+A database, which should hold no other mesh, adds a column for the journal in PostgreSQL.
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import statistics
@@ -68,29 +70,29 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=5, help=f"for each of {ROUNDS} rounds")
     parser.add_argument("--folder", default=".")
+    parser.add_argument("--database", metavar="URL")
     options = parser.parse_args()
     spawning = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory(dir=options.folder) as folder,
         spawning.Manager() as manager,
         spawning.Pool(options.clients) as pool,
-        fnmesh.local() as volatile,
-        fnmesh.local(state=Path(folder, "state")) as durable,
+        contextlib.ExitStack() as stack,
     ):
+        states = {"in memory": None, "folder": Path(folder, "state")}
+        states |= {"PostgreSQL": options.database} if options.database else {}
+        meshes = [stack.enter_context(fnmesh.local(state=state)) for state in states.values()]
         barrier = manager.Barrier(options.clients)
         print(f"{options.clients} clients; one sync takes {sync_seconds(Path(folder)) * 1000:.2f} ms")
-        print(f"{'calls a second':<20}{'in memory':>10}{'--state':>10}{'ratio':>8}")
+        print(f"{'calls a second':<20}", *(f"{name:>14}" for name in states))
         for label, variables in (("separate variables", options.clients), ("one variable", 1)):
-            # The two meshes take turns, so that a slow spell of the machine falls on both.
+            # The meshes take turns, so that a slow spell of the machine falls on all.
             rounds = [
-                [
-                    rate(mesh, pool, barrier, options.clients, variables, options.seconds)
-                    for mesh in (volatile, durable)
-                ]
+                [rate(mesh, pool, barrier, options.clients, variables, options.seconds) for mesh in meshes]
                 for _ in range(ROUNDS)
             ]
-            without, with_state = map(statistics.median, zip(*rounds))
-            print(f"{label:<20}{without:>10.0f}{with_state:>10.0f}{with_state / without:>8.2f}", flush=True)
+            rates = list(map(statistics.median, zip(*rounds)))
+            print(f"{label:<20}", *(f"{own:>7.0f} ({own / rates[0]:.2f})" for own in rates), flush=True)
 
 
 if __name__ == "__main__":

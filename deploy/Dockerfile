@@ -8,7 +8,7 @@ ARG EXTRAS=""
 WORKDIR /source
 COPY . .
 RUN pip install --no-cache-dir --ignore-installed --prefix /installed --constraint constraints.txt \
-    ".[text,forests${EXTRAS:+,$EXTRAS}]"
+    ".[text,forests,postgres${EXTRAS:+,$EXTRAS}]"
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /installed /usr/local

@@ -19,6 +19,22 @@ def own_compile_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def postgres():
+    """A server that all tests share. A test that stops it starts it again."""
+    from tests.postgres import Postgres
+
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", "database"])
+def state_place(request, tmp_path):
+    """Each kind of place for a mesh's state."""
+    is_folder = request.param == "folder"
+    return str(tmp_path / "state") if is_folder else request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(scope="session")
 def shared_mesh():
     with fnmesh.local(workers=2) as mesh:
         yield mesh

@@ -19,7 +19,7 @@ PACKAGES = {
 }
 CLIENT_PACKAGES = CLIENT["tool"]["hatch"]["build"]["only-include"]
 # Imported only by users who have them already, or who asked for an extra.
-OPTIONAL = {"tensorflow", "keras", "ray", "sentencepiece", "ydf", "yggdrasil_decision_forests"}
+OPTIONAL = {"tensorflow", "keras", "psycopg", "ray", "sentencepiece", "ydf", "yggdrasil_decision_forests"}
 
 
 def requirements(lines):

@@ -12,7 +12,6 @@ from fnmesh.transport.asynchronous import AsyncTransport
 from fnmesh.transport.blocking import CallFuture
 from fnmesh.transport.connection import FIRST_CONTACT_SECONDS, Connection
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.v1.mesh_pb2 import ListWorkersRequest
 
 T = TypeVar("T")
 
@@ -55,7 +54,7 @@ class Mesh(Asynchronous, BaseMesh[Variable, Function, Model, ParallelDevice]):
 
     async def __aenter__(self) -> Self:
         try:
-            await self.transport.request("ListWorkers", ListWorkersRequest(), FIRST_CONTACT_SECONDS)
+            await self.transport.greet(FIRST_CONTACT_SECONDS)
         except BaseException:
             await self._transports.pop(asyncio.get_running_loop()).close()
             raise

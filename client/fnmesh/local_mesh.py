@@ -12,7 +12,7 @@ from grpc import StatusCode
 from fnmesh.mesh import Mesh
 from fnmesh.transport.connection import Connection
 from fnmesh_protos.errors import Error, invalid, unavailable
-from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings
+from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings, checked_state, is_database
 
 _STOP_SECONDS = 10
 
@@ -31,9 +31,9 @@ def local(
 ) -> Mesh:
     """Starts a coordinator and workers that end with the mesh's `with` block, or with this process.
 
-    Only this user can reach them. With `state`, a folder, what they hold outlives them. `memory` limits
-    the bytes on each worker, and `plugins` names modules for them to import. Models and checkpoints may
-    be at any local path, and at the URLs below the prefixes in `allow`.
+    Only this user can reach them. With `state`, a folder or a postgresql:// URL, what they hold outlives
+    them. `memory` limits the bytes on each worker, and `plugins` names modules for them to import. Models
+    and checkpoints may be at any local path, and at the URLs below the prefixes in `allow`.
 
     Each worker gets `gpus` GPUs of its own, and `cpu_devices` CPU devices. `allow_tf32` lets GPUs multiply
     float32 less precisely. Compiled code is kept in the folder `compile_cache`, or nowhere if that is "".
@@ -48,7 +48,7 @@ def local(
         raise invalid(f"a worker needs at least one CPU device, not {cpu_devices}")
     settings = ServerSettings(
         workers=workers,
-        state=None if state is None else os.path.abspath(state),
+        state=None if state is None else _place(os.fspath(state)),
         memory=int(memory or 0),
         plugins=tuple(plugins),
         allow=tuple(allow),
@@ -74,6 +74,10 @@ def local(
         connection,
         weakref.finalize(connection, _stop, process, Path(address.removeprefix("unix:")).parent, os.getpid()),
     )
+
+
+def _place(state: str) -> str:
+    return state if is_database(checked_state(state)) else os.path.abspath(state)
 
 
 def _await_address(process: "subprocess.Popen[bytes]") -> str:

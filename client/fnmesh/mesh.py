@@ -14,7 +14,6 @@ from fnmesh.transport.connection import FIRST_CONTACT_SECONDS, Connection
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.transport.tls import TLS
-from fnmesh_protos.v1.mesh_pb2 import ListWorkersRequest
 
 if TYPE_CHECKING:
     from fnmesh.tensorflow import MeshFunction, Scope
@@ -86,13 +85,14 @@ def connect(
     token: str | None = None,
     tls: TLS | bool | str | os.PathLike[str] | None = None,
 ) -> Mesh:
-    """Connects to a running coordinator. The token defaults to FNMESH_TOKEN.
+    """Connects to a coordinator, or to the leader among several, as in "a:7420,b:7420".
 
-    `tls` is True to trust the system's authorities, the path of one to trust, or a `fnmesh.TLS`.
+    The token defaults to FNMESH_TOKEN. `tls` is True to trust the system's authorities, the path of one to
+    trust, or a `fnmesh.TLS`.
     """
     mesh = Mesh(Connection(address, namespace, token, tls))
     try:
-        mesh.transport.request("ListWorkers", ListWorkersRequest(), FIRST_CONTACT_SECONDS)
+        mesh.transport.greet(FIRST_CONTACT_SECONDS)
     except Error:
         mesh.close()
         raise

@@ -17,7 +17,21 @@ from fnmesh_protos.transport.tls import TLS
 SECRET_VARIABLE = "FNMESH_LINK_SECRET"
 # The first line of a coordinator's or a front end's output starts with one of these.
 READY_PREFIX = "listening on "
+STANDBY_PREFIX = "standing by on "  # the line for READY_PREFIX follows when it leads
 FAILURE_PREFIX = "failed with "
+# How long a standby waits for a silent leader, unless the leader was given another length.
+LEASE_SECONDS = 5.0
+
+
+def is_database(place: str) -> bool:
+    return place.startswith(("postgresql://", "postgres://"))
+
+
+def checked_state(place: str) -> str:
+    """Returns the place, unless it is a URL of another kind, which would become a folder of that name."""
+    if not is_database(place) and (scheme := re.match(r"[a-zA-Z][\w+.-]*://|postgres(ql)?:/", place)):
+        raise invalid(f"state cannot be kept at {scheme[0]}...; give a folder, or a postgresql:// URL")
+    return place
 
 
 def module_command(module: str, *args: str) -> list[str]:
@@ -126,7 +140,9 @@ class ServerSettings(Settings):
     ray: str = ""  # the address of a Ray cluster to run the workers on
     cpus: float = 1  # that Ray reserves for each worker
     http: str = ""  # HOST:PORT of the metrics, the probes and the status page
-    state: str | None = None
+    state: str | None = None  # a folder, or a database's URL
+    lease_seconds: float = LEASE_SECONDS
+    has_led: bool = False  # whether this process has been a leader, and has started again as a standby
     tokens: str = ""  # the file of tokens and quotas
     link_port: int = 0  # for workers
     allow: tuple[str, ...] = ()  # the prefixes below which models and checkpoints may lie
@@ -155,7 +171,7 @@ class WorkerSettings(Settings):
     module = "fnmesh_worker"
 
     coordinator: str = ""  # the address of its internal link; or else
-    join: str = ""  # the address of its gRPC service
+    join: str = ""  # the address of its gRPC service, or with commas, those of several coordinators
     name: str = ""
     listen: str = ""  # for other workers; if empty, a free port on the interface that reaches the coordinator
     advertise: str = ""  # where they reach it, if not there
@@ -166,6 +182,6 @@ class WorkerSettings(Settings):
 class FrontEndSettings(Settings):
     module = "fnmesh_server.front_end"
 
-    coordinator: str  # the address of its gRPC service
+    coordinator: str  # the address of its gRPC service, or with commas, those of several
     serving: ServingSettings
     shares_ports: bool = False  # whether other front ends listen at the same addresses

@@ -10,16 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import Message
+from grpc import StatusCode
 
 from fnmesh_graph.library import Library
 from fnmesh_protos.errors import Error
+from fnmesh_server.cluster.gate import Gate
 from fnmesh_server.cluster.links import WorkerLinks
+from fnmesh_server.cluster.roster import Roster
 from fnmesh_server.cluster.supervisor import Supervisor
 from fnmesh_server.failures import as_error
-from fnmesh_server.journal.writer import JournalWriter
+from fnmesh_server.journal.writer import JournalWriter, Write
 from fnmesh_server.planning.cache import Build
 from fnmesh_server.state.changes import Change, SetValue
-from fnmesh_server.state.outcomes import CANCELLED, CallKey, Reply
+from fnmesh_server.state.outcomes import CANCELLED, CallKey, Refusal, Reply
 from fnmesh_server.transactions import actions
 from fnmesh_server.transactions.calls import Answer, Call, Planned
 from fnmesh_server.transactions.core import Core
@@ -29,6 +32,10 @@ from fnmesh_server.transactions.operations import Goal, Job, Operation, Request,
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_DATABASE_AWAY = Refusal(
+    StatusCode.DEADLINE_EXCEEDED, "the call ran out of time while the database was away, and had no effect"
+)
 
 clock = time.perf_counter
 # The core's waiters are callbacks here. Each is called once, and must not block.
@@ -49,8 +56,12 @@ class Coordinator:
         links: WorkerLinks,
         supervisor: Supervisor,
         journal: JournalWriter | None,
+        roster: Roster,
+        gate: Gate,
         observers: Sequence[Observer],
     ) -> None:
+        self.gate = gate
+        self._roster = roster
         self._core = core
         self._links = links
         self._supervisor = supervisor
@@ -61,6 +72,7 @@ class Coordinator:
         self._is_performing = False
         # What to cancel when a call ends: its timer, its uploads, or a job's task.
         self._pending: dict[Call, list[asyncio.TimerHandle | asyncio.Task[None]]] = {}
+        self._writes: dict[Call, Write] = {}  # those that are on their way to the journal
         links.on_event = self._perform_actions
         self.knows, self.is_locked, self.is_running_on = core.knows, core.is_locked, core.is_running_on
 
@@ -83,12 +95,14 @@ class Coordinator:
 
     def tick(self) -> None:
         self._report(self._core.tick, self._links.heard_from() | self._supervisor.computing())
+        self._roster.save()
         if self._journal is not None:
             self._journal.flush()
 
     async def retire_worker(self, name: str) -> None:
         self._links.retire(name)
         self._report(self._core.retire_worker, name)
+        self._roster.save()
         await self._supervisor.retire(name)
 
     # The same, for coroutines. Cancelling one abandons what it waits for.
@@ -105,7 +119,10 @@ class Coordinator:
         return _expect(Planned, await self.start(Request(operation, goal=goal)))
 
     async def cancel(self, key: CallKey) -> Reply:
-        return _expect(Reply, await self._await(self._core.cancel, key))
+        answer = self._await(self._core.cancel, key)
+        for call in [call for call in self._writes if call.request.key == key]:
+            self._withdraw(call, Error(*CANCELLED))
+        return _expect(Reply, await answer)
 
     async def run_job(self, key: CallKey, work: Callable[["Transaction"], Awaitable[None]]) -> bytes:
         """Runs a workflow once for its key, and returns the response that it commits."""
@@ -171,9 +188,9 @@ class Coordinator:
                 for observer in self._observers:
                     observer.on_end(call, answer)
             case actions.SetTimer(call, seconds):
-                self._pending[call] = [self._loop.call_later(seconds, self._report, self._core.expire, call)]
+                self._pending[call] = [self._loop.call_later(seconds, self._expire, call)]
             case actions.Record(call, changes) if self._journal is not None:
-                self._journal.write(changes, functools.partial(self._report, self._core.recorded, call))
+                self._writes[call] = self._journal.write(changes, functools.partial(self._on_recorded, call))
             case actions.RecordLater(change) if self._journal is not None:
                 self._journal.write_later(change)
             case actions.Compute(build):
@@ -204,6 +221,19 @@ class Coordinator:
                 self._core.recorded(call, error)
             case actions.Compute(build):
                 self._core.computed(build, error)
+
+    def _on_recorded(self, call: Call, error: Error | None) -> None:
+        del self._writes[call]
+        self._report(self._core.recorded, call, error)
+
+    def _expire(self, call: Call) -> None:
+        self._report(self._core.expire, call)
+        self._withdraw(call, Error(*_DATABASE_AWAY))
+
+    def _withdraw(self, call: Call, error: Error) -> None:
+        """Stops a call that is committing, if its record turns out to be waiting for the database."""
+        if self._journal is not None and call in self._writes:
+            self._journal.withdraw(self._writes[call], error)
 
     def _dispatch(self, call: Call, orders: Sequence[actions.Send]) -> None:
         for observer in self._observers:

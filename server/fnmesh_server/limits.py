@@ -17,6 +17,8 @@ MAX_TRIES = 3
 WORKER_WAIT_SECONDS = 60
 WORKER_START_SECONDS = 45
 SILENCE_SECONDS = 10
+# How long a new coordinator holds calls back for the workers that its predecessor had.
+REATTACH_SECONDS = 3
 SHUTDOWN_SECONDS = 25
 # The time between heartbeats on a stream that has work in progress.
 HEARTBEAT_SECONDS = 1
@@ -42,6 +44,8 @@ MAX_STATUSES = 64  # of the versions of one model that are not available
 MAX_OUTPUT_FILTERS = 16
 # How long a front end may take to put new routes to use, before it is cut off.
 ROUTES_SECONDS = 10
+# How long a front end holds a request to a model that only reads, while it has no leader to pass it to.
+FAILOVER_SECONDS = 15
 
 MAX_REST_BYTES = 64 << 20  # of one request's body, once it is decompressed
 MAX_REST_TOTAL_BYTES = 512 << 20  # of the bodies of one front end's requests

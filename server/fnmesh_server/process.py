@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
 import secrets
 import signal
+import socket
 import sys
+import urllib.parse
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -21,7 +23,14 @@ from grpc_reflection.v1alpha import reflection
 from fnmesh_graph import plugins
 from fnmesh_protos import buffers, logs
 from fnmesh_protos.errors import Error, failed_precondition
-from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings, ServingSettings
+from fnmesh_protos.settings import (
+    FAILURE_PREFIX,
+    READY_PREFIX,
+    STANDBY_PREFIX,
+    ServerSettings,
+    ServingSettings,
+    is_database,
+)
 from fnmesh_protos.transport import link, rpc
 from fnmesh_protos.transport.link import Security
 from fnmesh_protos.tuning import tune_process
@@ -39,12 +48,14 @@ from fnmesh_server.api.session import Session
 from fnmesh_server.auth import audit
 from fnmesh_server.auth.guard import FileGuard, Guard
 from fnmesh_server.cluster import front_ends
+from fnmesh_server.cluster.gate import Gate
+from fnmesh_server.cluster.leadership import Election, Leadership
 from fnmesh_server.cluster.links import WorkerLinks
+from fnmesh_server.cluster.roster import Roster
 from fnmesh_server.cluster.supervisor import Supervisor, launchers
-from fnmesh_server.coordinator import Coordinator, clock
+from fnmesh_server.coordinator import Coordinator, Observer, clock
 from fnmesh_server.eager import service as eager
 from fnmesh_server.eager.contexts import Contexts
-from fnmesh_server.journal.recovery import recover
 from fnmesh_server.journal.writer import JournalWriter
 from fnmesh_server.monitoring.call_stats import CallStats, NoStats
 from fnmesh_server.monitoring.monitor import MONITOR, Monitor
@@ -53,9 +64,10 @@ from fnmesh_server.planning.cache import PlanCache
 from fnmesh_server.serving import config
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
+from fnmesh_server.tasks import first_of
 from fnmesh_server.transactions.core import Core
 from fnmesh_storage.files import Access, BlockCache
-from fnmesh_storage.journal import Journal
+from fnmesh_storage.journal import SupersededError, UnreachableError
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +82,9 @@ def main(settings: ServerSettings) -> NoReturn:
     announcements, sys.stdout = sys.stdout, sys.stderr
     status = 0
     try:
-        uvloop.run(_run(settings, announcements))
+        if standby := uvloop.run(_run(settings, announcements)):
+            # All that it holds is stale, so the process is replaced.
+            os.execv(sys.executable, standby.command())
     except Error as error:
         status = 1
         if settings.parent:
@@ -81,7 +95,8 @@ def main(settings: ServerSettings) -> NoReturn:
     os._exit(status)  # a planner's thread may be deep in a large graph
 
 
-async def _run(settings: ServerSettings, announcements: TextIO) -> None:
+async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSettings | None:
+    """Serves until it is stopped, or else superseded. Then it returns the settings with which to stand by."""
     token = "" if settings.is_private else os.environ.get(rpc.TOKEN_VARIABLE, "")
     guard = FileGuard(token, Path(settings.tokens)) if settings.tokens else Guard(token)
     for note in settings.serving.notes:
@@ -102,18 +117,22 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         loaded = plugins.load(settings.plugins)
         stack.callback(plugins.stop_coordinator)
         plugins.start_coordinator()
-        catalog, membership = Catalog(), Membership(version("fnmesh"), loaded)
-        journal = _open_journal(Path(settings.state), catalog) if settings.state else None
+        catalog, membership = Catalog(), Membership(loaded)
+        leadership = (Election if is_database(settings.state or "") else Leadership)(settings)
+        stack.push_async_callback(leadership.resign)
+        journal = JournalWriter(leadership.step_down) if settings.state else None
         if journal is not None:
             stack.push_async_callback(journal.close)
+        roster = Roster(catalog, membership, journal)
+        gate = Gate(leadership, roster, clock)
         plans, profiler, stats = PlanCache(membership), Profiler(), CallStats(catalog)
         core = Core(catalog, membership, plans, is_durable=journal is not None, clock=clock)
-        links, supervisor = WorkerLinks(core, journal, profiler.on_spans), Supervisor(membership)
+        links = WorkerLinks(core, journal, catalog.stamps, leadership, roster, profiler.on_spans)
+        supervisor = Supervisor(membership)
         # Nobody watches a private mesh, so its calls do not pay for being counted.
         counter: CallStats | NoStats = NoStats() if settings.is_private else stats
-        coordinator = Coordinator(
-            core, links, supervisor, journal, [profiler] if settings.is_private else [profiler, stats]
-        )
+        observers: list[Observer] = [profiler] if settings.is_private else [profiler, stats]
+        coordinator = Coordinator(core, links, supervisor, journal, roster, gate, observers)
         access = _access(settings)
         models = Models(coordinator, catalog, membership, access, counter, settings.serving, batching)
         guard.on_change = models.routes.announce
@@ -121,7 +140,14 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             coordinator, catalog, models.calls, counter.on_refusal, guard.quotas if settings.tokens else None
         )
         monitor = Monitor(
-            catalog, membership, journal, stats, admission.closing, lambda: admission.calls, models.routes
+            catalog,
+            membership,
+            journal,
+            stats,
+            admission.closing,
+            lambda: admission.calls,
+            models.routes,
+            leadership,
         )
         page_url = ""
         if settings.http:
@@ -145,7 +171,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         local_socket = LocalSocketServer(open_session, admission.closing)
         checks = HealthChecks(admission.closing)
         server = grpc.aio.server(
-            interceptors=[TokenCheck(guard)] if guard.needs_token else [],
+            interceptors=[*[TokenCheck(guard)] * guard.needs_token, *[gate] * (journal is not None)],
             options=list(listening.GRPC_OPTIONS.items()),
         )
         mesh = MeshService(
@@ -167,26 +193,41 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
         _add_services(server, mesh, serving, for_front_ends, monitor, checks)
         address = _bind(server, settings, folder)
 
+        def announce(lines: str) -> None:
+            # In one write, since a reader may close the pipe after the first line.
+            with contextlib.suppress(BrokenPipeError):
+                announcements.write(lines)
+                announcements.flush()
+
         async def start() -> None:
+            if leadership.is_elected:
+                await server.start()  # so that clients and probes learn that it stands by
+            await leadership.win(_public_name(address), lambda: announce(f"{STANDBY_PREFIX}{address}\n"))
+            if journal is not None:
+                for change in await journal.open(leadership.open_journal):
+                    catalog.apply(change)
+                roster.restore()
             await supervisor.start(own_workers)
             local_socket.endpoint.port = link.split_address(address)[1] if settings.listen else 0
             await local_socket.listen()
-            await server.start()
+            if joining is not None:
+                joining.epoch = leadership.epoch
+            gate.has_started = True
+            roster.start_waiting()
+            if not leadership.is_elected:
+                await server.start()
             await models.watcher.start(first_models)
             await own_front_ends.wait_until_listening()
             for name in ("", _MESH.full_name, *prediction.service_names()):
                 await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
             monitor.has_started = True
-            # In one write, since a reader may close the pipe after the first line.
-            announcements.write(
+            announce(
                 _announcement(settings, address, own_front_ends.serving, page_url) + eager.announcement(tasks)
             )
-            announcements.flush()
 
+        await checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
         starting = asyncio.create_task(start())
-        starting.add_done_callback(
-            lambda _: stopping.set() if starting.cancelled() or starting.exception() else None
-        )
+        starting.add_done_callback(functools.partial(_on_started, leadership, stopping))
         ticks = [
             coordinator.tick,
             guard.refresh,
@@ -197,9 +238,15 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             stats.models.tick,
             _memory_trimmer(admission),
         ]
-        keeping_time = asyncio.create_task(keep_time(ticks, settings.parent, stopping))
-        await stopping.wait()
-        if not starting.cancel():
+        background = asyncio.create_task(
+            first_of(keep_time(ticks, settings.parent, stopping), gate.publish_status(checks.set))
+        )
+        await first_of(stopping.wait(), leadership.is_superseded.wait())
+        if leadership.is_superseded.is_set() or not starting.done():
+            starting.cancel()
+            admission.closing.set()
+            await server.stop(None)  # its clients send their calls to the next leader
+        else:
             starting.result()
             await checks.enter_graceful_shutdown()
             await own_front_ends.stop()  # first, since their requests may need the coordinator
@@ -208,7 +255,30 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> None:
             patience = 0 if settings.parent else limits.SHUTDOWN_SECONDS
             finishing = asyncio.wait([asyncio.create_task(local_socket.finish())], timeout=patience)
             await asyncio.gather(server.stop(patience), finishing)
-        keeping_time.cancel()
+        background.cancel()
+    if stopping.is_set() or settings.parent:
+        return None
+    return dataclasses.replace(
+        settings,
+        listen=address,
+        http=urllib.parse.urlsplit(page_url).netloc,
+        serving=own_front_ends.serving,
+        has_led=True,
+    )
+
+
+def _on_started(leadership: Leadership, stopping: asyncio.Event, starting: "asyncio.Task[None]") -> None:
+    if starting.cancelled() or (error := starting.exception()) is None:
+        return
+    if leadership.epoch and isinstance(error, UnreachableError | SupersededError):
+        leadership.step_down(f"cannot take over: {error}")
+    else:
+        stopping.set()
+
+
+def _public_name(address: str) -> str:
+    """Returns how the other users of a database will refer to this coordinator."""
+    return link.dialable(address, socket.gethostname())
 
 
 def _check_addresses(settings: ServerSettings, token: str) -> None:
@@ -242,12 +312,6 @@ async def _scrape(monitor: Monitor) -> bytes:
     from fnmesh_server.monitoring import metrics  # only now, as its library slows every start
 
     return await metrics.scrape(monitor)
-
-
-def _open_journal(folder: Path, catalog: Catalog) -> JournalWriter:
-    journal = Journal(folder)
-    recover(journal, catalog)
-    return JournalWriter(journal)
 
 
 async def _listen_for_workers(settings: ServerSettings, folder: str, links: WorkerLinks) -> tuple[str, bytes]:

@@ -33,12 +33,13 @@ def image_command(args=None):
     return ["fnmesh", *image_arguments(args or [], {})]
 
 
-def compose_config(token):
+def compose_config(token, file="compose.yaml"):
     if not shutil.which("docker-compose"):
         pytest.skip("docker-compose is not installed")
     # It may be a Python program of the system's, which must not see this project's packages.
     variables = {name: value for name, value in environment(token).items() if name != "PYTHONPATH"}
-    command = ["docker-compose", "--file", DEPLOY / "compose.yaml", "--profile", "monitoring", "config"]
+    variables["PGPASSWORD"] = token
+    command = ["docker-compose", "--file", DEPLOY / file, "--profile", "monitoring", "config"]
     return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 

@@ -15,20 +15,21 @@ from tests.server.support import ROOT, long_test
 KUBERNETES = "1.32"  # the first in which a pod's index label is stable
 
 
-@pytest.mark.parametrize("folder", ["kubernetes", "kuberay"])
-def test_the_manifests_follow_the_schemas_of_kubernetes(folder):
+@pytest.mark.parametrize(("folder", "count"), [("kubernetes", 4), ("kuberay", 4), ("standby/kubernetes", 7)])
+def test_the_manifests_follow_the_schemas_of_kubernetes(folder, count):
     found = [item for (kind, _), item in manifests.objects(folder).items() if kind != "RayCluster"]
     if folder == "kuberay":  # the validator has no schema for a RayCluster, but has one for its pods
         pod = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "ray"}}
         found += [pod | {"template": group["template"]} for group in manifests.ray_groups()]
-    assert len(found) == 4
+    assert len(found) == count
     for item in found:
         kubernetes_validate.validate(item, KUBERNETES, strict=True)
 
 
-def test_the_compose_file_needs_a_token_and_publishes_on_loopback_only():
-    assert "set FNMESH_TOKEN" in manifests.compose_config(token="").stderr
-    checked = manifests.compose_config(token="secret")
+@pytest.mark.parametrize("file", ["compose.yaml", "standby/compose.yaml"])
+def test_a_compose_file_needs_a_token_and_publishes_on_loopback_only(file):
+    assert "to a secret of your own" in manifests.compose_config("", file).stderr
+    checked = manifests.compose_config("secret", file)
     assert checked.returncode == 0, checked.stderr
     services = yaml.safe_load(checked.stdout)["services"].values()
     ports = [port for service in services for port in service.get("ports", [])]
@@ -38,6 +39,16 @@ def test_the_compose_file_needs_a_token_and_publishes_on_loopback_only():
 def test_the_services_of_compose_come_back_after_a_reboot():
     services = yaml.safe_load((manifests.DEPLOY / "compose.yaml").read_text())["services"]
     assert {service["restart"] for service in services.values()} == {"unless-stopped"}
+
+
+def test_the_workers_of_both_kinds_of_mesh_differ_only_in_whom_they_join():
+    plain, standby = (
+        (manifests.DEPLOY / folder / "workers.yaml").read_text().splitlines()
+        for folder in ("kubernetes", "standby/kubernetes")
+    )
+    assert [line for line in plain if "--join" not in line] == [
+        line for line in standby if "--join" not in line
+    ]
 
 
 def test_rays_nodes_can_reach_a_head_that_waits_for_them():

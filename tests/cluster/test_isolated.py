@@ -6,11 +6,13 @@ import sys
 import pytest
 
 from tests.cluster import isolation
-from tests.server.support import ROOT
+from tests.server.support import ROOT, long_test
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("name", ["on_ray", "across_hosts", "deployments"])
+@pytest.mark.parametrize(
+    "name", ["on_ray", "across_hosts", "deployments", pytest.param("standby", marks=long_test)]
+)
 def test_inside_namespaces(name, tmp_path):
     if not isolation.is_possible():
         pytest.skip("no network namespace can be made here")

@@ -137,6 +137,8 @@ class Load:
         ]
         self._transfer = register(mesh, transfer, *self.variables, [0]).name
         self._total = register(mesh, total, *self.variables[:2]).name
+        self.reader = register(mesh, lambda b: b.read(), self.variables[1]).name
+        self.highest_balance = 0  # at least one acknowledged call has returned it
         self._ids = itertools.count()
         self.stopping = threading.Event()
         self.acknowledged = {}  # the balance that each call returned
@@ -149,13 +151,26 @@ class Load:
 
     def _call(self, mesh, id):
         try:
-            self.acknowledged[id] = int(mesh.call(self._transfer, *self.variables, [id])[0])
+            balance = self.acknowledged[id] = int(mesh.call(self._transfer, *self.variables, [id])[0])
+            self.highest_balance = max(self.highest_balance, balance)
             assert id % 4 or mesh.call(self._total, *self.variables[:2]) == [0]
         except fnmesh.Error as error:
             if not any(text in error.message for text in REFUSALS):
                 raise
             if id not in self.acknowledged:
                 self.without_effect.append(id)
+
+    def check(self):
+        """Asserts that exactly the acknowledged calls have taken effect, each once and one at a time."""
+        a, b, *ledgers = (variable.read() for variable in self.variables)
+        count = len(self.acknowledged)
+        print(f"{count} calls acknowledged and {len(self.without_effect)} refused")
+        expected = np.zeros(MAX_CALLS, np.int8)
+        expected[list(self.acknowledged)] = 1
+        for ledger in ledgers:
+            np.testing.assert_array_equal(ledger, expected)
+        assert (a, b) == (-count, count)
+        assert sorted(self.acknowledged.values()) == list(range(1, count + 1))
 
     def await_progress(self, clients, calls):
         goal = len(self.acknowledged) + calls
@@ -187,13 +202,5 @@ def transfer_under_faults(disk):
         load.stopping.set()
         for client in clients:
             client.result()
-        a, b, *ledgers = (variable.read() for variable in load.variables)
-
-    count = len(load.acknowledged)
-    print(f"{count} calls acknowledged and {len(load.without_effect)} refused, under {Counter(kinds)}")
-    expected = np.zeros(MAX_CALLS, np.int8)
-    expected[list(load.acknowledged)] = 1
-    for ledger in ledgers:
-        np.testing.assert_array_equal(ledger, expected)
-    assert (a, b) == (-count, count)
-    assert sorted(load.acknowledged.values()) == list(range(1, count + 1))
+        print(f"under {Counter(kinds)}")
+        load.check()

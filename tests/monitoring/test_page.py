@@ -110,7 +110,7 @@ def test_an_inventory_of_many_variables_lists_few_and_lets_the_loop_turn():
         catalog.apply(SetResource(Resource(ResourceKey(Scope("default"), info.name), size, info)))
 
     async def count_turns():
-        turns, taking = 0, asyncio.create_task(take_inventory(catalog, Replicas(catalog, Membership(""))))
+        turns, taking = 0, asyncio.create_task(take_inventory(catalog, Replicas(catalog, Membership())))
         while not taking.done():
             turns += 1
             await asyncio.sleep(0)

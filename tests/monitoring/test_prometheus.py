@@ -27,6 +27,11 @@ def test_every_alert_has_a_unit_test_that_passes():
     assert tested == [rule["alert"] for rule in RULES]
 
 
+def test_the_alerts_for_a_standby_pass_their_unit_test():
+    promtool("test", "rules", FOLDER / "standby_alerts_test.yml")
+    promtool("check", "config", "--syntax-only", FOLDER / "standby.yml")
+
+
 def test_the_metrics_follow_the_conventions(server):
     promtool("check", "metrics", text=server.get("metrics").text)
 

@@ -1,32 +1,20 @@
+"""What is particular to the journal in a folder. `test_journals.py` has what both kinds share."""
+
 import contextlib
 import os
 import random
 import shutil
 import sqlite3
-import subprocess
-import sys
-import time
 
 import pytest
 
 from fnmesh_protos.errors import Error
-from fnmesh_storage.journal import FORMAT_VERSION, Append, Delete, Journal, Put
+from fnmesh_storage.journal import FORMAT_VERSION, Append, Delete, FolderJournal, Put
 from tests.mutation import mutate_bytes
-
-WRITER = """
-import sys
-from pathlib import Path
-from fnmesh_storage.journal import Journal, Put
-
-journal = Journal(Path(sys.argv[1]))
-for count in range(1, 100_000):
-    journal.write([Put(key, [count.to_bytes(4) * 50_000]) for key in "ab"])
-    print(count, flush=True)
-"""
 
 
 def opened(folder):
-    return contextlib.closing(Journal(folder))
+    return contextlib.closing(FolderJournal(folder))
 
 
 def contents(folder):
@@ -36,7 +24,7 @@ def contents(folder):
 
 def assert_refused(folder, code, words):
     with pytest.raises(Error, match=words) as caught:
-        Journal(folder)
+        FolderJournal(folder)
     assert caught.value.code.name == code
 
 
@@ -64,29 +52,8 @@ def crashed(folder, tmp_path):
     return tmp_path / "crashed"
 
 
-def test_records_come_back_in_order_whatever_their_size(tmp_path):
-    blobs = [random.Random(0).randbytes(size) for size in (0, 1, 4 << 20, (8 << 20) + 1)]
-    with opened(tmp_path) as journal:
-        journal.write([Append("sizes", [blob[:3], memoryview(blob)[3:]]) for blob in blobs])
-        journal.write([Put("old", [b"1"]), Append("old", [b"2"]), Put("old", [b"3"]), Put("gone", [b"4"])])
-        journal.write([Delete("gone"), Delete("never")])
-    assert contents(tmp_path) == {"sizes": blobs, "old": [b"3"]}
-
-
 def test_only_its_owner_can_read_the_state(crashed, folder):
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *crashed.iterdir()))
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_kill_at_any_instant_keeps_whole_batches_and_all_that_were_acknowledged(tmp_path, seed):
-    with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path], stdout=subprocess.PIPE) as writer:
-        first = writer.stdout.readline()
-        time.sleep(random.Random(seed).uniform(0, 0.2))
-        writer.kill()
-        acknowledged = int((first + writer.stdout.read()).split()[-1])
-    found = contents(tmp_path)
-    assert found["a"] == found["b"]
-    assert int.from_bytes(found["a"][0][:4]) in (acknowledged, acknowledged + 1)
 
 
 @pytest.mark.parametrize("missing", [1, 100, 10_000])

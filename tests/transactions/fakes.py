@@ -11,9 +11,10 @@ from fnmesh_graph import ops, portable
 from fnmesh_graph.graph import Ref
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.errors import Error, failed_precondition
-from fnmesh_protos.transport import rpc
+from fnmesh_protos.transport import link_versions, rpc
 from fnmesh_protos.v1.link_pb2 import Failed, Join, Kernel, Message
 from fnmesh_storage.journal import Append, Put
+from fnmesh_storage.journal.base import Summary
 
 INT = np.dtype(np.int64)
 MODULUS = 1_000_003
@@ -79,7 +80,7 @@ class FakeWorker:
         kernels = [
             Kernel(op=name, writes=WRITES.get(name, ())) for name in (*KERNELS, "Const", "VarHandleOp")
         ]
-        return Join(version="test", name=self.name, devices=["device:CPU:0"], kernels=kernels)
+        return Join(link=link_versions.OWN, name=self.name, devices=["device:CPU:0"], kernels=kernels)
 
     def receive(self):
         message, values = self.inbox.popleft()
@@ -167,5 +168,8 @@ class FakeJournal:
     def records(self, key):
         return self._records.get(key, [])
 
-    def read(self, record):
-        return record
+    def scan(self, prefix):
+        return [record for key in self.keys(prefix) for record in self._records[key]]
+
+    def summaries(self, prefix, size):
+        return [Summary(key, self._records[key][-1][:size].tobytes(), 0) for key in self.keys(prefix)]

@@ -97,9 +97,10 @@ class Simulation:
         assert (found, held) == (self._model.values, {})
         catalogs = [self._catalog]
         if self._is_durable:
-            recover(self._journal, recovered := Catalog())
+            recovered = self._recovered()
             assert sorted(recovered.resources()) == sorted(self._catalog.resources())
             assert {r.key.name: self._stored(r.number) for r in recovered.resources()} == self._model.values
+            assert recovered.stamps == self._catalog.stamps
             catalogs.append(recovered)
         for catalog in catalogs:
             assert (
@@ -229,11 +230,17 @@ class Simulation:
 
     # The world around the core.
 
+    def _recovered(self):
+        catalog = Catalog()
+        for change in recover(self._journal):
+            catalog.apply(change)
+        return catalog
+
     def _start_coordinator(self):
-        self._catalog, membership = Catalog(), Membership("test")
-        recover(self._journal, self._catalog)
+        self._catalog, membership = self._recovered(), Membership()
         for name in WORKERS:
             membership.add(name).is_supervised = True
+        membership.restore([resource.info.device for resource in self._catalog.resources()], {})
         plans = PlanCache(membership)
         self._core = Core(
             self._catalog, membership, plans, is_durable=self._is_durable, clock=lambda: self._now

@@ -16,7 +16,7 @@ from tests.transactions.model import SCOPE, WORKERS, Intent
 
 
 def new_core(catalog, membership=None):
-    membership = membership or Membership("test")
+    membership = membership or Membership()
     return Core(catalog, membership, PlanCache(membership), is_durable=True, clock=lambda: 1.0)
 
 
@@ -45,8 +45,8 @@ def test_readers_overlap_but_do_not_overtake_a_writer():
 
 
 def test_a_call_waits_only_so_long_for_its_worker():
-    catalog, membership = Catalog(), Membership("test")
-    membership.expect(f"{WORKERS[0]}/device:CPU:0")
+    catalog, membership = Catalog(), Membership()
+    membership.restore([f"{WORKERS[0]}/device:CPU:0"], {})
     core = new_core(catalog, membership)
     core.submit(Request(Intent(1, "read", ("v",)).operation(catalog)), "reader")
     for _ in range(limits.WORKER_WAIT_SECONDS):

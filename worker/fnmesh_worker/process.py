@@ -1,4 +1,4 @@
-"""The life of a worker's process: it joins a coordinator, and starts afresh if it loses it."""
+"""The life of a worker's process: it joins a coordinator, and if it was started by itself, each next one."""
 
 import asyncio
 import dataclasses
@@ -6,9 +6,8 @@ import logging
 import os
 import sys
 import threading
-import time
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 import uvloop
@@ -17,17 +16,19 @@ from fnmesh_graph import limits, plugins
 from fnmesh_protos import logs
 from fnmesh_protos.errors import Error, failed_precondition, unavailable
 from fnmesh_protos.settings import SECRET_VARIABLE, WorkerSettings
-from fnmesh_protos.transport import link, rpc
+from fnmesh_protos.transport import link, link_versions
 from fnmesh_protos.transport.link import Security
 from fnmesh_protos.tuning import end_with, tune_process
-from fnmesh_protos.v1 import mesh_pb2
 from fnmesh_protos.v1.link_pb2 import Join, Kernel, Message
-from fnmesh_worker import devices, disk_cache, kernels
+from fnmesh_worker import devices, disk_cache, joining, kernels
+from fnmesh_worker.joining import Invitation
 from fnmesh_worker.kernels.registry import KERNELS, fixed_attrs, shape_rule
+from fnmesh_worker.plans.retained import Retained
 from fnmesh_worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
+_RELEASE = version("fnmesh")  # now, since a later one may be installed while it runs
 _REJOIN_SECONDS = 1
 # A recursive function takes Python frames and C stack at each level.
 _FRAMES_PER_CALL = 40
@@ -46,89 +47,107 @@ def main(settings: WorkerSettings) -> NoReturn:
         disk_cache.enable(settings.compile_cache)
         settings = dataclasses.replace(settings, plugins=tuple(plugins.load(settings.plugins)))
         plugins.start_worker()
-        address, secret = (
-            _ask_to_join(settings)
-            if settings.join
-            else (settings.coordinator, bytes.fromhex(os.environ[SECRET_VARIABLE]))
-        )
-        uvloop.run(_serve(settings, device_names, address, secret))
+        uvloop.run(_Process(settings, device_names).run())
     except (Error, OSError) as error:
         log.error("%s", error)
     os._exit(1)
 
 
-def _ask_to_join(settings: WorkerSettings) -> tuple[str, bytes]:
-    """Waits for the coordinator, and gets the address and the secret of its internal link."""
-    method = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"].methods_by_name["Join"]
-    metadata = rpc.credentials(os.environ.get(rpc.TOKEN_VARIABLE))
-    said = ""
-    with rpc.open_channel(settings.join, settings.tls) as channel:
+class _Process:
+    """Threads may be deep in compiled code, so the process is ended, never unwound."""
+
+    def __init__(self, settings: WorkerSettings, device_names: list[str]) -> None:
+        self._settings = settings
+        self._device_names = device_names
+        self._name = settings.name
+        self._retained = Retained(settings.memory, outlives_coordinator=bool(settings.join))
+        # The latest coordinator's. They go on serving front ends until the next coordinator is found.
+        self._latest: tuple[Worker, asyncio.Server] | None = None
+
+    async def run(self) -> NoReturn:
+        settings = self._settings
+        if not settings.join:
+            await self._serve(Invitation(settings.coordinator, bytes.fromhex(os.environ[SECRET_VARIABLE])))
+            os._exit(0)
+        successor = None
         while True:
             try:
-                answer = rpc.bind_method(channel, method)(
-                    mesh_pb2.JoinRequest(), timeout=10, metadata=metadata
-                )
-                return link.join_address(
-                    link.split_address(settings.join)[0], answer.link_port
-                ), answer.secret
-            except grpc.RpcError as error:
-                if refusal := rpc.reported_error(error):
-                    raise refusal from None
-                if error.details() != said:
-                    said = error.details() or ""
-                    log.warning("waiting for the coordinator at %s: %s", settings.join, said)
-            time.sleep(_REJOIN_SECONDS)
+                successor = await self._serve(successor or await joining.find_leader(settings))
+                log.warning("lost the coordinator; joining again")
+            except Error as error:
+                if error.code is not grpc.StatusCode.UNAVAILABLE:
+                    log.error("%s", error)
+                    os._exit(1)
+                log.warning("%s", error)
+                successor = None
+                await asyncio.sleep(_REJOIN_SECONDS)
 
+    async def _serve(self, invitation: Invitation) -> Invitation | None:
+        """Works for a coordinator until its link closes, or its successor is found, which is returned."""
+        worker, uplink = await self._attach(invitation)
+        beating, successor = asyncio.create_task(worker.send_heartbeats(uplink)), None
+        if invitation.epoch:
+            finding = asyncio.create_task(
+                joining.find_successor(self._settings, invitation.epoch, lambda: worker.lease_renewed_at)
+            )
+            ends: list[asyncio.Future[Any]] = [worker.ended, finding]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if not finding.cancel():
+                successor = finding.result()
+                uplink.send(Message(later_epoch=successor.epoch))
+        refusal = None if successor else await worker.ended
+        if worker.is_retired:
+            os._exit(0)
+        beating.cancel()
+        uplink.finish()  # nothing more is read from it
+        worker.detach()
+        self._name = worker.name or self._name
+        if refusal is not None:
+            raise refusal
+        return successor
 
-async def _serve(
-    settings: WorkerSettings, device_names: list[str], coordinator: str, secret: bytes
-) -> NoReturn:
-    contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
-    security = Security(secret, *contexts)
-    worker = Worker(security, coordinator.rpartition(":")[0].strip("[]"), settings.memory)
-    try:
-        uplink = await link.dial(coordinator, worker, security, worker.has_room)
-    except OSError as error:
-        problem = (
-            f"cannot reach the coordinator's link at {coordinator}: {str(error) or 'no answer'}; "
-            "open that port (--link-port) to this machine"
+    async def _attach(self, invitation: Invitation) -> tuple[Worker, link.Link]:
+        settings, coordinator = self._settings, invitation.address
+        contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
+        security = Security(invitation.secret, *contexts)
+        worker = Worker(security, coordinator.rpartition(":")[0].strip("[]"), self._retained)
+        try:
+            uplink = await link.dial(coordinator, worker, security, worker.has_room)
+        except OSError as error:
+            raise unavailable(
+                f"cannot reach the coordinator's link at {coordinator}: {str(error) or 'no answer'}; "
+                "open that port (--link-port) to this machine"
+            ) from None
+        if self._latest is not None:
+            for part in self._latest:
+                part.close()
+        if uplink.closed:
+            raise unavailable(f"the coordinator's link at {coordinator} closed at once")
+        host = uplink.local_host if settings.join else ""
+        listen = settings.listen or link.join_address(host, 0)
+        try:
+            server, address = await link.listen(listen, worker.peers, security, worker.has_room)
+        except OSError as error:
+            raise failed_precondition(
+                f"cannot listen for other workers at {listen}: {error}; choose another --listen"
+            ) from None
+        self._latest = worker, server
+        address = link.dialable(address, host) if settings.join else address
+        uplink.send(Message(join=self._introduction(settings.advertise or address)))
+        return worker, uplink
+
+    def _introduction(self, address: str) -> Join:
+        return Join(
+            version=_RELEASE,
+            link=link_versions.OWN,
+            name=self._name,
+            pid=os.getpid(),
+            address=address,
+            devices=self._device_names,
+            memory_limit=self._settings.memory,
+            plugins=self._settings.plugins,
+            kernels=[
+                Kernel(op=op, writes=kernel.writes, fixed_attrs=fixed_attrs(op), **shape_rule(op)._asdict())
+                for op, kernel in KERNELS.items()
+            ],
         )
-        if not settings.join:
-            raise unavailable(problem) from None
-        log.warning("%s", problem)
-        await asyncio.sleep(_REJOIN_SECONDS)
-        os.execv(sys.executable, settings.command())
-    listen = settings.listen or link.join_address(uplink.local_host, 0)
-    try:
-        _, address = await link.listen(listen, worker.peers, security, worker.has_room)
-    except OSError as error:
-        raise failed_precondition(
-            f"cannot listen for other workers at {listen}: {error}; choose another --listen"
-        ) from None
-    join = Join(
-        version=version("fnmesh"),
-        name=settings.name,
-        pid=os.getpid(),
-        address=settings.advertise
-        or (link.dialable(address, uplink.local_host) if settings.join else address),
-        devices=device_names,
-        memory_limit=settings.memory,
-        plugins=settings.plugins,
-        kernels=[
-            Kernel(op=op, writes=kernel.writes, fixed_attrs=fixed_attrs(op), **shape_rule(op)._asdict())
-            for op, kernel in KERNELS.items()
-        ],
-    )
-    uplink.send(Message(join=join))
-    beating = asyncio.create_task(worker.send_heartbeats(uplink))
-    refusal = await worker.ended
-    beating.cancel()
-    # Threads may be deep in compiled code, so the process is replaced or ended, not unwound.
-    if worker.is_retired:
-        os._exit(0)
-    if refusal is not None:
-        log.error("%s", refusal)
-    if settings.join and (refusal is None or refusal.code is grpc.StatusCode.UNAVAILABLE):
-        log.warning("lost the coordinator; joining again")
-        os.execv(sys.executable, dataclasses.replace(settings, name=worker.name or settings.name).command())
-    os._exit(int(refusal is not None))

@@ -28,6 +28,7 @@ class Prepared:
     states: Mapping[int, Any]
     sizes: Mapping[int, int]
     growth: int
+    stamp: int = 0  # names the write, as the journal does. 0 is equal to no stamp
 
 
 class Store:
@@ -35,6 +36,7 @@ class Store:
         self._limit = limit
         self._states: dict[int, Any] = {}
         self._sizes: dict[int, int] = {}
+        self._stamps: dict[int, int] = {}
         self.used = 0  # committed or set aside
 
     def get(self, resource: int) -> Any:
@@ -49,7 +51,7 @@ class Store:
             self._states[resource] = new
         return new
 
-    def prepare(self, states: Mapping[int, Any]) -> Prepared:
+    def prepare(self, states: Mapping[int, Any], stamp: int = 0) -> Prepared:
         """Sets memory aside for states that are `storable`."""
         sizes = {resource: opaque.size_of(state) for resource, state in states.items()}
         growth = max(0, sum(size - self._sizes.get(resource, 0) for resource, size in sizes.items()))
@@ -60,7 +62,7 @@ class Store:
                 f"{self._limit:,} are free; delete variables, use another worker, or raise --memory"
             )
         self.used += growth
-        return Prepared(states, sizes, growth)
+        return Prepared(states, sizes, growth, stamp)
 
     def abort(self, prepared: Prepared) -> None:
         self.used -= prepared.growth
@@ -71,9 +73,17 @@ class Store:
             self.used += prepared.sizes[resource] - self._sizes.pop(resource, 0)
             if state is MISSING:
                 self._states.pop(resource, None)
+                self._stamps.pop(resource, None)
             else:
                 self._states[resource] = state.commit() if isinstance(state, Editable) else state
-                self._sizes[resource] = prepared.sizes[resource]
+                self._sizes[resource], self._stamps[resource] = prepared.sizes[resource], prepared.stamp
+
+    def keep_only(self, stamps: Mapping[int, int]) -> None:
+        """Drops every value that was not made by the write with its resource's stamp."""
+        others = [
+            resource for resource, own in self._stamps.items() if not own or own != stamps.get(resource)
+        ]
+        self.commit(Prepared(dict.fromkeys(others, MISSING), dict.fromkeys(others, 0), 0))
 
     def journal_value(self, resource: int, state: Any, whole: Container[int]) -> tuple[Portable, bool]:
         """Returns a new state as the journal keeps it, and whether that is only the edits to the committed
@@ -87,7 +97,7 @@ class Store:
             return Composite(state.kind, tuple(map(opaque.to_portable, edits))), True
         return opaque.to_portable(state), False
 
-    def restore(self, resource: int, value: Portable, is_edits: bool) -> None:
+    def restore(self, resource: int, value: Portable, is_edits: bool, stamp: int = 0) -> None:
         """Takes back what `journal_value` gave. What was once committed is not subject to the limit.
 
         The state stays on the host until a call says which device it belongs to.
@@ -98,7 +108,7 @@ class Store:
             state = editable.edited(self.get(resource), *map(opaque.from_portable, value.parts))
         else:
             state = opaque.from_portable(value)
-        self.commit(Prepared({resource: storable(state, HOST)}, {resource: opaque.size_of(state)}, 0))
+        self.commit(Prepared({resource: storable(state, HOST)}, {resource: opaque.size_of(state)}, 0, stamp))
 
 
 def describe(write: Done.Write, state: Any, size: int) -> None:

@@ -3,24 +3,25 @@
 import asyncio
 import functools
 import gc
+import sys
 import time
 
 from fnmesh_protos import buffers
 from fnmesh_protos.errors import Error
-from fnmesh_protos.transport import rpc
+from fnmesh_protos.transport import link_versions, rpc
 from fnmesh_protos.transport.link import Link, Security
-from fnmesh_protos.v1.link_pb2 import Failed, Message, Run, Spans, Transfer
+from fnmesh_protos.v1.link_pb2 import Failed, Lacking, Message, Run, Spans, Transfer, Welcome
 from fnmesh_protos.values import Portable
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.failures import as_error
-from fnmesh_worker.memory.budget import Budget
 from fnmesh_worker.plans.attempt import Attempt, PeerLostError, peer_lost, when_sent
 from fnmesh_worker.plans.direct_calls import DirectCalls
 from fnmesh_worker.plans.peers import Peers
+from fnmesh_worker.plans.retained import Retained
 from fnmesh_worker.plans.runner import Outcome, Runner
 from fnmesh_worker.plans.worker_plan import WorkerPlan
 from fnmesh_worker.profile import Profile
-from fnmesh_worker.store import Store, describe
+from fnmesh_worker.store import describe
 from fnmesh_worker.threads import on_thread
 from fnmesh_worker.values import opaque
 
@@ -30,13 +31,16 @@ _PEER_GRACE_SECONDS = 0.5
 
 
 class Worker:
-    def __init__(self, security: Security, coordinator_host: str, memory_limit: int) -> None:
+    """The worker as one coordinator knows it. Only what is `Retained` passes on to the next."""
+
+    def __init__(self, security: Security, coordinator_host: str, retained: Retained) -> None:
         self.name = ""
         self.is_retired = False
         # Ends with None when the link closes, or with the coordinator's refusal.
         self.ended: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
-        self._budget = Budget(memory_limit)
-        self._store = Store(self._budget.limit if self._budget.is_bounded else 0)
+        self.lease_renewed_at = time.monotonic()
+        self._retained, self._kept_plans = retained, retained.plans
+        self._budget, self._store = retained.budget, retained.store
         self._runner = Runner(self._store)
         self._direct = DirectCalls(self._runner, self._new_attempt, self._on_busy)
         self.peers = Peers(
@@ -60,10 +64,27 @@ class Worker:
         while not link.closed:
             link.send(Message(heartbeat=TOTALS.read()))
             await asyncio.sleep(_HEARTBEAT_SECONDS)
+            if self._kept_plans is not None and self._kept_plans.drop_unwanted(self._store.has_all):
+                self._on_busy(leaves_garbage=True)
             idle_for = 0 if self._was_busy else idle_for + 1
             self._was_busy = False
             if idle_for == 1:
                 self._tidy()
+
+    def detach(self) -> None:
+        """Stops the work of a coordinator that has gone. Front ends are still served."""
+        for attempt in self._attempts.values():
+            attempt.stop()
+            if attempt.prepared is not None:
+                self._retained.undecided.append(attempt.prepared)
+        self._attempts, self._oldest = {}, sys.maxsize
+        self.peers.close()
+
+    def close(self) -> None:
+        """Hands its plans on, after which it refuses the calls of the old coordinator's front ends."""
+        if self._kept_plans is not None:
+            self._kept_plans.keep(self._runner.plans)
+        self._runner.plans.clear()
 
     def _tidy(self) -> None:
         if self._holds_garbage:
@@ -95,20 +116,30 @@ class Worker:
                 if attempt := self._attempts.get(message.turn):
                     attempt.take_turn()
             case "install":
+                if self._kept_plans is not None:
+                    self._kept_plans.on_install(message.install)
                 self._runner.plans[message.install.plan] = on_thread(WorkerPlan, message.install)
             case "forget":
+                if self._kept_plans is not None:
+                    self._kept_plans.on_forget(message.forget)
                 self._runner.plans.pop(message.forget, None)
                 self._was_busy = self._holds_garbage = True
             case "oldest_attempt":
                 self._forget_before(message.oldest_attempt)
             case "restore":
                 self._was_busy = True
-                self._store.restore(message.restore.resource, values[0], message.restore.edits)
-                link.send(Message(restored=message.restore.resource))
+                restore = message.restore
+                self._store.restore(restore.resource, values[0], restore.edits, restore.stamp)
+                link.send(Message(restored=restore.resource))
+            case "keep":
+                self._on_busy(leaves_garbage=True)
+                link.send(Message(lacking=Lacking(resources=self._retained.reconcile(message.keep.stamps))))
+            case "lease_renewed":
+                self.lease_renewed_at = time.monotonic()
             case "peers":
                 self.peers.update(message.peers.addresses)
             case "welcome":
-                self.name = message.welcome.name
+                self._on_welcome(link, message.welcome)
             case "retire":
                 self.is_retired = True
                 link.finish()
@@ -124,6 +155,15 @@ class Worker:
     def on_close(self, link: Link) -> None:
         if not self.ended.done():
             self.ended.set_result(None)
+
+    def _on_welcome(self, link: Link, welcome: Welcome) -> None:
+        """A coordinator of the link's first version checks nothing, so the worker does too."""
+        try:
+            link_versions.check(coordinator=welcome.link, worker=link_versions.OWN)
+        except Error as error:
+            self.ended.set_result(error)
+            link.close()
+        self.name = welcome.name
 
     def _attempt(self, number: int) -> Attempt | None:
         if number < self._oldest or number in self._over:
@@ -151,6 +191,8 @@ class Worker:
 
     def _start(self, order: Run, tensors: list[Portable]) -> None:
         self._was_busy = True
+        if self._kept_plans is not None:
+            self._kept_plans.on_run(order, self._runner.plans)
         if attempt := self._attempt(order.attempt):
             if order.profile:
                 attempt.control.profile = Profile(attempt.number)
@@ -160,18 +202,20 @@ class Worker:
 
     async def _run(self, attempt: Attempt, order: Run, tensors: list[Portable]) -> None:
         try:
-            self._finish(attempt, await self._runner.run(attempt, order, tensors))
+            self._finish(
+                attempt, await self._runner.run(attempt, order, tensors), order.stamp or order.attempt
+            )
         except Exception as exception:
             self._fail(attempt, as_error(exception))
 
-    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+    def _finish(self, attempt: Attempt, outcome: Outcome, stamp: int) -> None:
         values, reported, reports, states, began = outcome
         attempt.pinned = {}
         message = Message()
         done = message.done
         done.attempt = attempt.number
         if states:
-            attempt.prepared = self._store.prepare(states)
+            attempt.prepared = self._store.prepare(states, stamp)
             for resource in reported:
                 describe(
                     done.writes.add(resource=resource), states[resource], attempt.prepared.sizes[resource]

@@ -4,7 +4,6 @@ import enum
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,13 +13,16 @@ from fnmesh.cli.options import DEFAULT_ADDRESS, TLS_PANEL, TlsFiles, with_group
 from fnmesh_graph import devices
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.settings import (
+    LEASE_SECONDS,
     FrontEndSettings,
     ServerSettings,
     ServingSettings,
     WorkerSettings,
+    checked_state,
+    is_database,
     task_jobs,
 )
-from fnmesh_protos.transport import link
+from fnmesh_protos.transport import leaders, link
 
 app = typer.Typer()
 
@@ -65,6 +67,7 @@ LogFormat = Annotated[_Format, typer.Option(help="The form of the log's lines.",
 LogLevel = Annotated[_Level, typer.Option(help="The least that is logged.", rich_help_panel=_MONITORING)]
 
 
+Join = Annotated[str, typer.Option(metavar="HOST:PORT", help="The coordinator, or several with commas.")]
 AllowAnonymous = Annotated[
     bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no token.")
 ]
@@ -112,8 +115,21 @@ def serve(
         str, typer.Option(metavar="HOST:PORT", help="Where clients connect; port 0 takes a free one.")
     ] = DEFAULT_ADDRESS,
     state: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Keep functions, variables and models here, across crashes."),
+        str | None,
+        typer.Option(
+            metavar="DIR|URL",
+            help="Keep functions, variables and models across crashes: in a folder, or in a postgresql:// "
+            "database, which standby coordinators can share.",
+        ),
+    ] = None,
+    lease: Annotated[
+        float | None,
+        typer.Option(
+            min=1,
+            max=3600,
+            metavar="SECONDS",
+            help=f"How long a standby waits if this coordinator falls silent; {LEASE_SECONDS:g} by default.",
+        ),
     ] = None,
     memory: Memory = None,
     plugins: Plugins = None,
@@ -236,10 +252,13 @@ def serve(
         _check_ray(ray, workers)
     elif cpus is not None:
         raise invalid("--cpus reserves CPUs through Ray; add --ray, or leave it out")
+    if lease is not None and not is_database(state or ""):
+        raise invalid("--lease is for coordinators that share a database; add --state postgresql://...")
     settings = ServerSettings(
         workers=workers,
         listen=listen,
-        state=None if state is None else os.fspath(state),
+        state=None if state is None else checked_state(state or "."),
+        lease_seconds=lease or LEASE_SECONDS,
         memory=memory or 0,
         plugins=tuple(plugins or ()),
         allow=tuple(allow or ()),
@@ -278,7 +297,7 @@ def serve(
 @app.command("front-end")
 @with_group
 def front_end(
-    join: Annotated[str, typer.Option(metavar="HOST:PORT", help="The coordinator.")],
+    join: Join,
     serving: ServingAddress = "",
     rest: RestAddress = "",
     log_format: LogFormat = _Format.TEXT,
@@ -291,7 +310,7 @@ def front_end(
     """Serve a running mesh's models from this machine, straight from their replicas."""
     if not (serving or rest):
         raise invalid("a front end needs an address to listen on; give --serving, --rest or both")
-    for address in (join, *filter(None, (serving, rest))):
+    for address in (*leaders.split(join), *filter(None, (serving, rest))):
         link.split_address(address)
     settings = FrontEndSettings(
         coordinator=join,
@@ -308,7 +327,7 @@ def front_end(
 @app.command()
 @with_group
 def worker(
-    join: Annotated[str, typer.Option(metavar="HOST:PORT", help="The coordinator.")],
+    join: Join,
     task: Annotated[
         int | None,
         typer.Option(min=0, metavar="N", help="Its number in the mesh; by default, the first free one."),
@@ -334,8 +353,8 @@ def worker(
     *,
     files: TlsFiles,
 ) -> None:
-    """Add a worker to a running mesh. It joins again whenever it loses the coordinator."""
-    for address in filter(None, (join, listen, advertise)):
+    """Add a worker to a running mesh. It outlives its coordinator, and attaches to the next one."""
+    for address in (*leaders.split(join), *filter(None, (listen, advertise))):
         link.split_address(address)
     settings = WorkerSettings(
         join=join,

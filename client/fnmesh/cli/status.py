@@ -36,6 +36,7 @@ def status(as_json: AsJson = False, *, served: WholeMesh) -> None:
 def _report(found: Status) -> Iterator[RenderableType]:
     state = f"a journal of {short_size(found.journal_bytes)}" if found.durable else "no state folder"
     readiness = "ready" if found.ready else "not ready"
+    readiness += f", leading in epoch {found.epoch}" if found.epoch else ""
     yield plain(
         f"fnmesh {found.version}: {readiness}, up for {short_duration(found.uptime_seconds)}, {state}"
     )

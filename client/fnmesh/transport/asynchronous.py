@@ -21,7 +21,7 @@ class AsyncTransport(Asynchronous, Transport):
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def close(self) -> None:
-        for channel in self._channels.values():
+        for channel in self.channels.give_up():
             await channel.close()
         if others := self._tasks - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=CANCEL_PATIENCE_SECONDS)

@@ -3,29 +3,23 @@
 import abc
 import asyncio
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
 
 from fnmesh.steps import Steps, waits
+from fnmesh.transport.channels import Channels
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.retries import PAUSE_SECONDS, RECONNECT_SECONDS, Retries
 from fnmesh.transport.session import Finish, PendingCall
 from fnmesh.transport.streams import CallStreams
 from fnmesh_protos.errors import Error, unavailable
-from fnmesh_protos.transport import rpc
-from fnmesh_protos.v1 import mesh_pb2, status_pb2
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, CancelRequest
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, CancelRequest, ListWorkersRequest
 
 CANCEL_PATIENCE_SECONDS = 2
-_METHODS = {
-    method.name: method
-    for file in (mesh_pb2, status_pb2)
-    for service in file.DESCRIPTOR.services_by_name.values()
-    for method in service.methods
-}
+# A standby shows that the address is right, and that there may soon be a leader.
+ELECTION_SECONDS = 15
 
 
 class Transport(abc.ABC):
@@ -36,12 +30,7 @@ class Transport(abc.ABC):
     def __init__(self, connection: Connection, api: Any) -> None:
         """`api` is `grpc` or `grpc.aio`."""
         self.connection = connection
-        # Each is a connection of its own, so that small calls wait neither for large ones nor for a model.
-        self._channels = {
-            use: rpc.open_channel(connection.address, connection.tls, api)
-            for use in ("small", "large", "files")
-        }
-        self._bound = functools.cache(lambda name, use: rpc.bind_method(self._channels[use], _METHODS[name]))
+        self.channels = Channels(connection, api, self)
         self._small, self._large = CallStreams(self, "small"), CallStreams(self, "large")
 
     # What differs between the two.
@@ -86,7 +75,17 @@ class Transport(abc.ABC):
     def open(self, method: str, request: Any, use: str = "small") -> Any:
         """Starts an RPC. `request` is a message, or for a stream of them, what `new_outbox` gave."""
         self.connection.check_open()
-        return self._bound(method, use)(request, metadata=self.connection.metadata)
+        return self.channels.start(method, use, lambda own: own(request, metadata=self.connection.metadata))
+
+    @waits
+    def greet(self, patience: float) -> Steps[None]:
+        """Makes sure that a leader can be reached."""
+        try:
+            yield self.request("ListWorkers", ListWorkersRequest(), patience)
+        except Error as error:
+            if error.code is not grpc.StatusCode.UNAVAILABLE or not self.connection.has_met_standby:
+                raise
+            yield self.request("ListWorkers", ListWorkersRequest(), ELECTION_SECONDS)
 
     @waits
     def request(self, method: str, request: Any, patience: float = RECONNECT_SECONDS) -> Steps[Any]:

@@ -88,11 +88,11 @@ class BlockingTransport(Transport):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, grpc)
         self.hold, self.drop = self._small.hold, self._small.drop
-        self._sockets = LocalSockets(connection, self._ask_for_endpoint, self._small.wake)
+        self._sockets = LocalSockets(connection, self.channels, self._ask_for_endpoint, self._small.wake)
 
     def close(self) -> None:
         self.connection.closed = True
-        for channel in self._channels.values():
+        for channel in self.channels.give_up():
             channel.close()
         self._sockets.close()
 
@@ -177,5 +177,7 @@ class BlockingTransport(Transport):
         return self._start(call).wait()
 
     def _ask_for_endpoint(self) -> Any:
-        ask = self._bound("OpenShortcut", "small")
-        return ask.future(OpenShortcutRequest(), metadata=self.connection.metadata)
+        request, metadata = OpenShortcutRequest(), self.connection.metadata
+        return self.channels.start(
+            "OpenShortcut", "small", lambda own: own.future(request, metadata=metadata)
+        )

@@ -12,7 +12,7 @@ import grpc
 
 from fnmesh.transport import proxies
 from fnmesh_protos.errors import Error, failed_precondition, unavailable
-from fnmesh_protos.transport import rpc
+from fnmesh_protos.transport import leaders, rpc
 from fnmesh_protos.transport.tls import TLS
 
 # A wrong address should fail soon, and a server that is just starting should not.
@@ -45,10 +45,12 @@ class Connection:
     ) -> None:
         """`has_ended` says that the coordinator is known to be gone for good."""
         self.address = address
+        self.addresses = leaders.split(address)
         self.namespace = namespace
         self.metadata = rpc.credentials(os.environ.get(rpc.TOKEN_VARIABLE) if token is None else token)
         self.shares_memory = shares_memory
         self.closed = False
+        self.has_met_standby = False
         self.tls = tls if isinstance(tls, TLS) else TLS(None if tls is True else tls) if tls else None
         self.settled: deque[str] = (
             deque()
@@ -78,6 +80,7 @@ class Connection:
             return reported
         if failure.code() not in _TRANSIENT:
             return Error(failure.code(), f"{self.address}: {failure.details()}")
+        self.has_met_standby |= failure.details() == leaders.STANDING_BY
         if self._has_ended():
             return unavailable("the mesh's coordinator has died; start another mesh")
         if out_of_patience and proxies.is_cut(failure):
@@ -93,8 +96,10 @@ class Connection:
         """
         if re.match(r"https?://", self.address):
             return "an address is HOST:PORT, with no http://"
+        if details == leaders.STANDING_BY:
+            return "no leader is there, only a standby; list all the coordinators, as in a:7420,b:7420"
         # For a host's name, gRPC reports one of its addresses, and another may have answered.
-        if "Connection refused" in details and f":{self.address}:" in details:
+        if "Connection refused" in details and any(f":{address}:" in details for address in self.addresses):
             return "nothing listens there; start `fnmesh serve`, or give its address"
         for sign, advice in _CAUSES.items():
             if sign in details.lower():

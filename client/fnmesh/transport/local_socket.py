@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from fnmesh.transport.channels import Channels
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.session import PendingCall, Session
 from fnmesh_protos.transport import local_socket
@@ -95,9 +96,13 @@ if sys.platform == "linux":
 class LocalSockets:
     """The sockets of one connection. There are none unless the coordinator is on this machine."""
 
-    def __init__(self, connection: Connection, ask: Callable[[], Any], wake: Callable[[int], None]) -> None:
+    def __init__(
+        self, connection: Connection, channels: Channels, ask: Callable[[], Any], wake: Callable[[int], None]
+    ) -> None:
         """`ask` returns a future for the socket's endpoint, and `wake` has a stream send the notices."""
         self._connection = connection
+        self._channels = channels
+        channels.on_switch = self._leave_coordinator
         self._ask = ask
         self._wake = wake
         self._is_possible = sys.platform == "linux"
@@ -124,6 +129,11 @@ class LocalSockets:
         for open_one in list(self._all):
             open_one.interrupt()
 
+    def _leave_coordinator(self) -> None:
+        """Has the calls in progress go on by a stream, which reaches the new leader."""
+        self.close()
+        self._endpoint, self._is_possible = None, sys.platform == "linux"
+
     def _open(self) -> LocalSocket | None:
         connection = self._connection
         if (asked := self._endpoint) is None:
@@ -135,7 +145,7 @@ class LocalSockets:
         try:
             endpoint = asked.result()
             # A client that connects through a proxy is never switched to the local socket.
-            if endpoint.port and not connection.address.endswith(f":{endpoint.port}"):
+            if endpoint.port and not self._channels.address.endswith(f":{endpoint.port}"):
                 raise ConnectionRefusedError
             self._all.add(
                 opened := LocalSocket(endpoint.name, endpoint.secret, Session(connection, self._wake))

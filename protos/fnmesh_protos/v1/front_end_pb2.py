@@ -30,7 +30,7 @@ from fnmesh_protos.v1 import serving_pb2 as fnmesh__protos_dot_v1_dot_serving__p
 from fnmesh_protos.v1 import serving_config_pb2 as fnmesh__protos_dot_v1_dot_serving__config__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n fnmesh_protos/v1/front_end.proto\x12\x13\x66nmesh.v1.front_end\x1a\"fnmesh_protos/tf/saved_model.proto\x1a\x1d\x66nmesh_protos/tf/tensor.proto\x1a\x1b\x66nmesh_protos/v1/mesh.proto\x1a\x1d\x66nmesh_protos/v1/policy.proto\x1a\x1e\x66nmesh_protos/v1/serving.proto\x1a%fnmesh_protos/v1/serving_config.proto\"\xee\t\n\x06Routes\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x31\n\x06models\x18\x02 \x03(\x0b\x32!.fnmesh.v1.front_end.Routes.Model\x12\x39\n\x07workers\x18\x03 \x03(\x0b\x32(.fnmesh.v1.front_end.Routes.WorkersEntry\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\x12\x13\n\x0bhas_started\x18\x05 \x01(\x08\x12\x10\n\x08is_ready\x18\x06 \x01(\x08\x12(\n\x06policy\x18\x07 \x01(\x0b\x32\x18.fnmesh.v1.policy.Policy\x1a\x86\x02\n\x05Model\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x35\n\x08versions\x18\x03 \x03(\x0b\x32#.fnmesh.v1.front_end.Routes.Version\x12=\n\x06labels\x18\x04 \x03(\x0b\x32-.fnmesh.v1.front_end.Routes.Model.LabelsEntry\x12\x37\n\x08statuses\x18\x05 \x03(\x0b\x32%.fnmesh.v1.serving.ModelVersionStatus\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\xd7\x04\n\x07Version\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12G\n\nsignatures\x18\x03 \x03(\x0b\x32\x33.fnmesh.v1.front_end.Routes.Version.SignaturesEntry\x12R\n\x10other_signatures\x18\x04 \x03(\x0b\x32\x38.fnmesh.v1.front_end.Routes.Version.OtherSignaturesEntry\x12\x43\n\x08refusals\x18\x05 \x03(\x0b\x32\x31.fnmesh.v1.front_end.Routes.Version.RefusalsEntry\x12\x37\n\x08\x62\x61tching\x18\x06 \x01(\x0b\x32%.fnmesh.v1.serving.BatchingParameters\x12\x33\n\x07targets\x18\x07 \x03(\x0b\x32\".fnmesh.v1.front_end.Routes.Target\x1aJ\n\x0fSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x1aO\n\x14OtherSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x1a\x43\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.fnmesh.v1.Failure:\x02\x38\x01\x1an\n\x06Target\x12\x11\n\tsignature\x18\x01 \x01(\t\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x0e\n\x06worker\x18\x03 \x01(\t\x12\x0c\n\x04plan\x18\x04 \x01(\x04\x12\x11\n\tresources\x18\x05 \x03(\x04\x12\x0f\n\x07tensors\x18\x06 \x03(\r\x1a.\n\x0cWorkersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe9\x02\n\x06Report\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x35\n\x08requests\x18\x02 \x03(\x0b\x32#.fnmesh.v1.front_end.Report.Request\x12\x32\n\x07\x62\x61tches\x18\x03 \x03(\x0b\x32!.fnmesh.v1.front_end.Report.Batch\x1a\xa6\x01\n\x07Request\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tsignature\x18\x03 \x01(\t\x12\x0b\n\x03\x61pi\x18\x04 \x01(\t\x12\x12\n\nentrypoint\x18\x05 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x06 \x01(\t\x12\x0f\n\x07seconds\x18\x07 \x01(\x01\x12#\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x12.fnmesh.v1.Failure\x1a\x37\n\x05\x42\x61tch\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04rows\x18\x03 \x01(\x04\"\xab\x01\n\x0e\x46orwardRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\n\n\x02id\x18\x04 \x01(\t\x12\x11\n\tsignature\x18\x05 \x01(\t\x12\x0f\n\x07outputs\x18\x06 \x03(\t\x12&\n\x06inputs\x18\x07 \x03(\x0b\x32\x16.fnmesh.tf.TensorProto\x12\x0e\n\x06\x63\x61ller\x18\x08 \x01(\t\"K\n\x0f\x46orwardResponse\x12\'\n\x07outputs\x18\x01 \x03(\x0b\x32\x16.fnmesh.tf.TensorProto\x12\x0f\n\x07is_gone\x18\x02 \x01(\x08\"@\n\x11GetMetricsRequest\x12+\n\x06report\x18\x01 \x01(\x0b\x32\x1b.fnmesh.v1.front_end.Report\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\x0c\x32\x88\x02\n\tFrontEnds\x12\x46\n\x06\x41ttach\x12\x1b.fnmesh.v1.front_end.Report\x1a\x1b.fnmesh.v1.front_end.Routes(\x01\x30\x01\x12T\n\x07\x46orward\x12#.fnmesh.v1.front_end.ForwardRequest\x1a$.fnmesh.v1.front_end.ForwardResponse\x12]\n\nGetMetrics\x12&.fnmesh.v1.front_end.GetMetricsRequest\x1a\'.fnmesh.v1.front_end.GetMetricsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n fnmesh_protos/v1/front_end.proto\x12\x13\x66nmesh.v1.front_end\x1a\"fnmesh_protos/tf/saved_model.proto\x1a\x1d\x66nmesh_protos/tf/tensor.proto\x1a\x1b\x66nmesh_protos/v1/mesh.proto\x1a\x1d\x66nmesh_protos/v1/policy.proto\x1a\x1e\x66nmesh_protos/v1/serving.proto\x1a%fnmesh_protos/v1/serving_config.proto\"\x82\n\n\x06Routes\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x31\n\x06models\x18\x02 \x03(\x0b\x32!.fnmesh.v1.front_end.Routes.Model\x12\x39\n\x07workers\x18\x03 \x03(\x0b\x32(.fnmesh.v1.front_end.Routes.WorkersEntry\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\x12\x13\n\x0bhas_started\x18\x05 \x01(\x08\x12\x10\n\x08is_ready\x18\x06 \x01(\x08\x12(\n\x06policy\x18\x07 \x01(\x0b\x32\x18.fnmesh.v1.policy.Policy\x1a\x86\x02\n\x05Model\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x35\n\x08versions\x18\x03 \x03(\x0b\x32#.fnmesh.v1.front_end.Routes.Version\x12=\n\x06labels\x18\x04 \x03(\x0b\x32-.fnmesh.v1.front_end.Routes.Model.LabelsEntry\x12\x37\n\x08statuses\x18\x05 \x03(\x0b\x32%.fnmesh.v1.serving.ModelVersionStatus\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\xeb\x04\n\x07Version\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12G\n\nsignatures\x18\x03 \x03(\x0b\x32\x33.fnmesh.v1.front_end.Routes.Version.SignaturesEntry\x12R\n\x10other_signatures\x18\x04 \x03(\x0b\x32\x38.fnmesh.v1.front_end.Routes.Version.OtherSignaturesEntry\x12\x43\n\x08refusals\x18\x05 \x03(\x0b\x32\x31.fnmesh.v1.front_end.Routes.Version.RefusalsEntry\x12\x37\n\x08\x62\x61tching\x18\x06 \x01(\x0b\x32%.fnmesh.v1.serving.BatchingParameters\x12\x33\n\x07targets\x18\x07 \x03(\x0b\x32\".fnmesh.v1.front_end.Routes.Target\x12\x12\n\nonly_reads\x18\x08 \x01(\x08\x1aJ\n\x0fSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x1aO\n\x14OtherSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x1a\x43\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.fnmesh.v1.Failure:\x02\x38\x01\x1an\n\x06Target\x12\x11\n\tsignature\x18\x01 \x01(\t\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x0e\n\x06worker\x18\x03 \x01(\t\x12\x0c\n\x04plan\x18\x04 \x01(\x04\x12\x11\n\tresources\x18\x05 \x03(\x04\x12\x0f\n\x07tensors\x18\x06 \x03(\r\x1a.\n\x0cWorkersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe9\x02\n\x06Report\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x35\n\x08requests\x18\x02 \x03(\x0b\x32#.fnmesh.v1.front_end.Report.Request\x12\x32\n\x07\x62\x61tches\x18\x03 \x03(\x0b\x32!.fnmesh.v1.front_end.Report.Batch\x1a\xa6\x01\n\x07Request\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tsignature\x18\x03 \x01(\t\x12\x0b\n\x03\x61pi\x18\x04 \x01(\t\x12\x12\n\nentrypoint\x18\x05 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x06 \x01(\t\x12\x0f\n\x07seconds\x18\x07 \x01(\x01\x12#\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x12.fnmesh.v1.Failure\x1a\x37\n\x05\x42\x61tch\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04rows\x18\x03 \x01(\x04\"\xab\x01\n\x0e\x46orwardRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\n\n\x02id\x18\x04 \x01(\t\x12\x11\n\tsignature\x18\x05 \x01(\t\x12\x0f\n\x07outputs\x18\x06 \x03(\t\x12&\n\x06inputs\x18\x07 \x03(\x0b\x32\x16.fnmesh.tf.TensorProto\x12\x0e\n\x06\x63\x61ller\x18\x08 \x01(\t\"K\n\x0f\x46orwardResponse\x12\'\n\x07outputs\x18\x01 \x03(\x0b\x32\x16.fnmesh.tf.TensorProto\x12\x0f\n\x07is_gone\x18\x02 \x01(\x08\"@\n\x11GetMetricsRequest\x12+\n\x06report\x18\x01 \x01(\x0b\x32\x1b.fnmesh.v1.front_end.Report\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\x0c\x32\x88\x02\n\tFrontEnds\x12\x46\n\x06\x41ttach\x12\x1b.fnmesh.v1.front_end.Report\x1a\x1b.fnmesh.v1.front_end.Routes(\x01\x30\x01\x12T\n\x07\x46orward\x12#.fnmesh.v1.front_end.ForwardRequest\x1a$.fnmesh.v1.front_end.ForwardResponse\x12]\n\nGetMetrics\x12&.fnmesh.v1.front_end.GetMetricsRequest\x1a\'.fnmesh.v1.front_end.GetMetricsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,37 +48,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROUTES_WORKERSENTRY']._loaded_options = None
   _globals['_ROUTES_WORKERSENTRY']._serialized_options = b'8\001'
   _globals['_ROUTES']._serialized_start=256
-  _globals['_ROUTES']._serialized_end=1518
+  _globals['_ROUTES']._serialized_end=1538
   _globals['_ROUTES_MODEL']._serialized_start=494
   _globals['_ROUTES_MODEL']._serialized_end=756
   _globals['_ROUTES_MODEL_LABELSENTRY']._serialized_start=711
   _globals['_ROUTES_MODEL_LABELSENTRY']._serialized_end=756
   _globals['_ROUTES_VERSION']._serialized_start=759
-  _globals['_ROUTES_VERSION']._serialized_end=1358
-  _globals['_ROUTES_VERSION_SIGNATURESENTRY']._serialized_start=1134
-  _globals['_ROUTES_VERSION_SIGNATURESENTRY']._serialized_end=1208
-  _globals['_ROUTES_VERSION_OTHERSIGNATURESENTRY']._serialized_start=1210
-  _globals['_ROUTES_VERSION_OTHERSIGNATURESENTRY']._serialized_end=1289
-  _globals['_ROUTES_VERSION_REFUSALSENTRY']._serialized_start=1291
-  _globals['_ROUTES_VERSION_REFUSALSENTRY']._serialized_end=1358
-  _globals['_ROUTES_TARGET']._serialized_start=1360
-  _globals['_ROUTES_TARGET']._serialized_end=1470
-  _globals['_ROUTES_WORKERSENTRY']._serialized_start=1472
-  _globals['_ROUTES_WORKERSENTRY']._serialized_end=1518
-  _globals['_REPORT']._serialized_start=1521
-  _globals['_REPORT']._serialized_end=1882
-  _globals['_REPORT_REQUEST']._serialized_start=1659
-  _globals['_REPORT_REQUEST']._serialized_end=1825
-  _globals['_REPORT_BATCH']._serialized_start=1827
-  _globals['_REPORT_BATCH']._serialized_end=1882
-  _globals['_FORWARDREQUEST']._serialized_start=1885
-  _globals['_FORWARDREQUEST']._serialized_end=2056
-  _globals['_FORWARDRESPONSE']._serialized_start=2058
-  _globals['_FORWARDRESPONSE']._serialized_end=2133
-  _globals['_GETMETRICSREQUEST']._serialized_start=2135
-  _globals['_GETMETRICSREQUEST']._serialized_end=2199
-  _globals['_GETMETRICSRESPONSE']._serialized_start=2201
-  _globals['_GETMETRICSRESPONSE']._serialized_end=2235
-  _globals['_FRONTENDS']._serialized_start=2238
-  _globals['_FRONTENDS']._serialized_end=2502
+  _globals['_ROUTES_VERSION']._serialized_end=1378
+  _globals['_ROUTES_VERSION_SIGNATURESENTRY']._serialized_start=1154
+  _globals['_ROUTES_VERSION_SIGNATURESENTRY']._serialized_end=1228
+  _globals['_ROUTES_VERSION_OTHERSIGNATURESENTRY']._serialized_start=1230
+  _globals['_ROUTES_VERSION_OTHERSIGNATURESENTRY']._serialized_end=1309
+  _globals['_ROUTES_VERSION_REFUSALSENTRY']._serialized_start=1311
+  _globals['_ROUTES_VERSION_REFUSALSENTRY']._serialized_end=1378
+  _globals['_ROUTES_TARGET']._serialized_start=1380
+  _globals['_ROUTES_TARGET']._serialized_end=1490
+  _globals['_ROUTES_WORKERSENTRY']._serialized_start=1492
+  _globals['_ROUTES_WORKERSENTRY']._serialized_end=1538
+  _globals['_REPORT']._serialized_start=1541
+  _globals['_REPORT']._serialized_end=1902
+  _globals['_REPORT_REQUEST']._serialized_start=1679
+  _globals['_REPORT_REQUEST']._serialized_end=1845
+  _globals['_REPORT_BATCH']._serialized_start=1847
+  _globals['_REPORT_BATCH']._serialized_end=1902
+  _globals['_FORWARDREQUEST']._serialized_start=1905
+  _globals['_FORWARDREQUEST']._serialized_end=2076
+  _globals['_FORWARDRESPONSE']._serialized_start=2078
+  _globals['_FORWARDRESPONSE']._serialized_end=2153
+  _globals['_GETMETRICSREQUEST']._serialized_start=2155
+  _globals['_GETMETRICSREQUEST']._serialized_end=2219
+  _globals['_GETMETRICSRESPONSE']._serialized_start=2221
+  _globals['_GETMETRICSRESPONSE']._serialized_end=2255
+  _globals['_FRONTENDS']._serialized_start=2258
+  _globals['_FRONTENDS']._serialized_end=2522
 # @@protoc_insertion_point(module_scope)

@@ -35,7 +35,7 @@ class Routes(_message.Message):
         statuses: _containers.RepeatedCompositeFieldContainer[_serving_pb2.ModelVersionStatus]
         def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[Routes.Version, _Mapping]]] = ..., labels: _Optional[_Mapping[str, int]] = ..., statuses: _Optional[_Iterable[_Union[_serving_pb2.ModelVersionStatus, _Mapping]]] = ...) -> None: ...
     class Version(_message.Message):
-        __slots__ = ("id", "number", "signatures", "other_signatures", "refusals", "batching", "targets")
+        __slots__ = ("id", "number", "signatures", "other_signatures", "refusals", "batching", "targets", "only_reads")
         class SignaturesEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class Routes(_message.Message):
         REFUSALS_FIELD_NUMBER: _ClassVar[int]
         BATCHING_FIELD_NUMBER: _ClassVar[int]
         TARGETS_FIELD_NUMBER: _ClassVar[int]
+        ONLY_READS_FIELD_NUMBER: _ClassVar[int]
         id: str
         number: int
         signatures: _containers.MessageMap[str, _saved_model_pb2.SignatureDef]
@@ -71,7 +72,8 @@ class Routes(_message.Message):
         refusals: _containers.MessageMap[str, _mesh_pb2.Failure]
         batching: _serving_config_pb2.BatchingParameters
         targets: _containers.RepeatedCompositeFieldContainer[Routes.Target]
-        def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., signatures: _Optional[_Mapping[str, _saved_model_pb2.SignatureDef]] = ..., other_signatures: _Optional[_Mapping[str, _saved_model_pb2.SignatureDef]] = ..., refusals: _Optional[_Mapping[str, _mesh_pb2.Failure]] = ..., batching: _Optional[_Union[_serving_config_pb2.BatchingParameters, _Mapping]] = ..., targets: _Optional[_Iterable[_Union[Routes.Target, _Mapping]]] = ...) -> None: ...
+        only_reads: bool
+        def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., signatures: _Optional[_Mapping[str, _saved_model_pb2.SignatureDef]] = ..., other_signatures: _Optional[_Mapping[str, _saved_model_pb2.SignatureDef]] = ..., refusals: _Optional[_Mapping[str, _mesh_pb2.Failure]] = ..., batching: _Optional[_Union[_serving_config_pb2.BatchingParameters, _Mapping]] = ..., targets: _Optional[_Iterable[_Union[Routes.Target, _Mapping]]] = ..., only_reads: bool = ...) -> None: ...
     class Target(_message.Message):
         __slots__ = ("signature", "outputs", "worker", "plan", "resources", "tensors")
         SIGNATURE_FIELD_NUMBER: _ClassVar[int]

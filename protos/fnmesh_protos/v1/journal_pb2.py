@@ -28,13 +28,15 @@ from fnmesh_protos.v1 import mesh_pb2 as fnmesh__protos_dot_v1_dot_mesh__pb2
 from fnmesh_protos.v1 import serving_config_pb2 as fnmesh__protos_dot_v1_dot_serving__config__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66nmesh_protos/v1/journal.proto\x12\x11\x66nmesh.v1.journal\x1a\x1c\x66nmesh_protos/tf/graph.proto\x1a\"fnmesh_protos/tf/saved_model.proto\x1a\x1b\x66nmesh_protos/v1/mesh.proto\x1a%fnmesh_protos/v1/serving_config.proto\"\xa1\x01\n\x08\x46unction\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12*\n\ndefinition\x18\x02 \x01(\x0b\x32\x16.fnmesh.tf.FunctionDef\x12\x15\n\rregistrations\x18\x03 \x01(\x04\x12\x10\n\x08gradient\x18\x04 \x01(\t\x12-\n\ndebug_info\x18\x05 \x01(\x0b\x32\x19.fnmesh.tf.GraphDebugInfo\"j\n\x08Variable\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.fnmesh.v1.VariableInfo\x12\x10\n\x08resource\x18\x03 \x01(\x04\x12\x12\n\nedit_bytes\x18\x04 \x01(\x04\"g\n\x07Outcome\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x10\n\x08response\x18\x03 \x01(\x0c\x12\x17\n\x0fresults_dropped\x18\x04 \x01(\x08\x12\r\n\x05owner\x18\x05 \x01(\t\"\xdb\x05\n\x05Model\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x0e\n\x06source\x18\x05 \x01(\t\x12.\n\x07library\x18\x06 \x01(\x0b\x32\x1d.fnmesh.tf.FunctionDefLibrary\x12<\n\nsignatures\x18\x07 \x03(\x0b\x32(.fnmesh.v1.journal.Model.SignaturesEntry\x12\x32\n\x08replicas\x18\x08 \x03(\x0b\x32 .fnmesh.v1.journal.Model.Replica\x12\x17\n\x0fwanted_replicas\x18\t \x01(\x05\x12\x37\n\x08\x62\x61tching\x18\n \x01(\x0b\x32%.fnmesh.v1.serving.BatchingParameters\x12G\n\x10other_signatures\x18\x0b \x03(\x0b\x32-.fnmesh.v1.journal.Model.OtherSignaturesEntry\x12\x38\n\x08refusals\x18\x0c \x03(\x0b\x32&.fnmesh.v1.journal.Model.RefusalsEntry\x1a(\n\x07Replica\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x1aJ\n\x0fSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x1aO\n\x14OtherSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x1a\x43\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.fnmesh.v1.Failure:\x02\x38\x01\"\xad\x01\n\x05Watch\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12.\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x1e.fnmesh.v1.serving.ModelConfig\x12\x10\n\x08replicas\x18\x03 \x01(\x05\x12\x37\n\x08\x62\x61tching\x18\x04 \x01(\x0b\x32%.fnmesh.v1.serving.BatchingParameters\x12\x16\n\x0eis_from_config\x18\x05 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66nmesh_protos/v1/journal.proto\x12\x11\x66nmesh.v1.journal\x1a\x1c\x66nmesh_protos/tf/graph.proto\x1a\"fnmesh_protos/tf/saved_model.proto\x1a\x1b\x66nmesh_protos/v1/mesh.proto\x1a%fnmesh_protos/v1/serving_config.proto\"\xa1\x01\n\x08\x46unction\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12*\n\ndefinition\x18\x02 \x01(\x0b\x32\x16.fnmesh.tf.FunctionDef\x12\x15\n\rregistrations\x18\x03 \x01(\x04\x12\x10\n\x08gradient\x18\x04 \x01(\t\x12-\n\ndebug_info\x18\x05 \x01(\x0b\x32\x19.fnmesh.tf.GraphDebugInfo\"j\n\x08Variable\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12%\n\x04info\x18\x02 \x01(\x0b\x32\x17.fnmesh.v1.VariableInfo\x12\x10\n\x08resource\x18\x03 \x01(\x04\x12\x12\n\nedit_bytes\x18\x04 \x01(\x04\"\x16\n\x05Value\x12\r\n\x05stamp\x18\x01 \x01(\x06\"\x90\x01\n\x06Roster\x12\x0e\n\x06joined\x18\x01 \x03(\t\x12\x41\n\x0creplacements\x18\x02 \x03(\x0b\x32+.fnmesh.v1.journal.Roster.ReplacementsEntry\x1a\x33\n\x11ReplacementsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"g\n\x07Outcome\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x10\n\x08response\x18\x03 \x01(\x0c\x12\x17\n\x0fresults_dropped\x18\x04 \x01(\x08\x12\r\n\x05owner\x18\x05 \x01(\t\"\xdb\x05\n\x05Model\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x0e\n\x06source\x18\x05 \x01(\t\x12.\n\x07library\x18\x06 \x01(\x0b\x32\x1d.fnmesh.tf.FunctionDefLibrary\x12<\n\nsignatures\x18\x07 \x03(\x0b\x32(.fnmesh.v1.journal.Model.SignaturesEntry\x12\x32\n\x08replicas\x18\x08 \x03(\x0b\x32 .fnmesh.v1.journal.Model.Replica\x12\x17\n\x0fwanted_replicas\x18\t \x01(\x05\x12\x37\n\x08\x62\x61tching\x18\n \x01(\x0b\x32%.fnmesh.v1.serving.BatchingParameters\x12G\n\x10other_signatures\x18\x0b \x03(\x0b\x32-.fnmesh.v1.journal.Model.OtherSignaturesEntry\x12\x38\n\x08refusals\x18\x0c \x03(\x0b\x32&.fnmesh.v1.journal.Model.RefusalsEntry\x1a(\n\x07Replica\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x1aJ\n\x0fSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x1aO\n\x14OtherSignaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.fnmesh.tf.SignatureDef:\x02\x38\x01\x1a\x43\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.fnmesh.v1.Failure:\x02\x38\x01\"\xad\x01\n\x05Watch\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12.\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x1e.fnmesh.v1.serving.ModelConfig\x12\x10\n\x08replicas\x18\x03 \x01(\x05\x12\x37\n\x08\x62\x61tching\x18\x04 \x01(\x0b\x32%.fnmesh.v1.serving.BatchingParameters\x12\x16\n\x0eis_from_config\x18\x05 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fnmesh_protos.v1.journal_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ROSTER_REPLACEMENTSENTRY']._loaded_options = None
+  _globals['_ROSTER_REPLACEMENTSENTRY']._serialized_options = b'8\001'
   _globals['_MODEL_SIGNATURESENTRY']._loaded_options = None
   _globals['_MODEL_SIGNATURESENTRY']._serialized_options = b'8\001'
   _globals['_MODEL_OTHERSIGNATURESENTRY']._loaded_options = None
@@ -45,18 +47,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FUNCTION']._serialized_end=349
   _globals['_VARIABLE']._serialized_start=351
   _globals['_VARIABLE']._serialized_end=457
-  _globals['_OUTCOME']._serialized_start=459
-  _globals['_OUTCOME']._serialized_end=562
-  _globals['_MODEL']._serialized_start=565
-  _globals['_MODEL']._serialized_end=1296
-  _globals['_MODEL_REPLICA']._serialized_start=1030
-  _globals['_MODEL_REPLICA']._serialized_end=1070
-  _globals['_MODEL_SIGNATURESENTRY']._serialized_start=1072
-  _globals['_MODEL_SIGNATURESENTRY']._serialized_end=1146
-  _globals['_MODEL_OTHERSIGNATURESENTRY']._serialized_start=1148
-  _globals['_MODEL_OTHERSIGNATURESENTRY']._serialized_end=1227
-  _globals['_MODEL_REFUSALSENTRY']._serialized_start=1229
-  _globals['_MODEL_REFUSALSENTRY']._serialized_end=1296
-  _globals['_WATCH']._serialized_start=1299
-  _globals['_WATCH']._serialized_end=1472
+  _globals['_VALUE']._serialized_start=459
+  _globals['_VALUE']._serialized_end=481
+  _globals['_ROSTER']._serialized_start=484
+  _globals['_ROSTER']._serialized_end=628
+  _globals['_ROSTER_REPLACEMENTSENTRY']._serialized_start=577
+  _globals['_ROSTER_REPLACEMENTSENTRY']._serialized_end=628
+  _globals['_OUTCOME']._serialized_start=630
+  _globals['_OUTCOME']._serialized_end=733
+  _globals['_MODEL']._serialized_start=736
+  _globals['_MODEL']._serialized_end=1467
+  _globals['_MODEL_REPLICA']._serialized_start=1201
+  _globals['_MODEL_REPLICA']._serialized_end=1241
+  _globals['_MODEL_SIGNATURESENTRY']._serialized_start=1243
+  _globals['_MODEL_SIGNATURESENTRY']._serialized_end=1317
+  _globals['_MODEL_OTHERSIGNATURESENTRY']._serialized_start=1319
+  _globals['_MODEL_OTHERSIGNATURESENTRY']._serialized_end=1398
+  _globals['_MODEL_REFUSALSENTRY']._serialized_start=1400
+  _globals['_MODEL_REFUSALSENTRY']._serialized_end=1467
+  _globals['_WATCH']._serialized_start=1470
+  _globals['_WATCH']._serialized_end=1643
 # @@protoc_insertion_point(module_scope)

@@ -36,6 +36,27 @@ class Variable(_message.Message):
     edit_bytes: int
     def __init__(self, namespace: _Optional[str] = ..., info: _Optional[_Union[_mesh_pb2.VariableInfo, _Mapping]] = ..., resource: _Optional[int] = ..., edit_bytes: _Optional[int] = ...) -> None: ...
 
+class Value(_message.Message):
+    __slots__ = ("stamp",)
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    stamp: int
+    def __init__(self, stamp: _Optional[int] = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("joined", "replacements")
+    class ReplacementsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    REPLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    joined: _containers.RepeatedScalarFieldContainer[str]
+    replacements: _containers.ScalarMap[int, int]
+    def __init__(self, joined: _Optional[_Iterable[str]] = ..., replacements: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
 class Outcome(_message.Message):
     __slots__ = ("namespace", "call_id", "response", "results_dropped", "owner")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]

@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "spans", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "retire", "pin", "turn", "transfer")
+    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "spans", "lacking", "later_epoch", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "keep", "lease_renewed", "retire", "pin", "turn", "transfer")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,8 @@ class Message(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    LACKING_FIELD_NUMBER: _ClassVar[int]
+    LATER_EPOCH_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     INSTALL_FIELD_NUMBER: _ClassVar[int]
     FORGET_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +30,8 @@ class Message(_message.Message):
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    LEASE_RENEWED_FIELD_NUMBER: _ClassVar[int]
     RETIRE_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +43,8 @@ class Message(_message.Message):
     heartbeat: Counters
     restored: int
     spans: Spans
+    lacking: Lacking
+    later_epoch: int
     welcome: Welcome
     install: Install
     forget: int
@@ -49,11 +55,13 @@ class Message(_message.Message):
     restore: Restore
     peers: Peers
     refusal: _mesh_pb2.Failure
+    keep: Keep
+    lease_renewed: bool
     retire: bool
     pin: Pin
     turn: int
     transfer: Transfer
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retire: bool = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., turn: _Optional[int] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., lacking: _Optional[_Union[Lacking, _Mapping]] = ..., later_epoch: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., lease_renewed: bool = ..., retire: bool = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., turn: _Optional[int] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("secret", "probe")
@@ -63,9 +71,18 @@ class Hello(_message.Message):
     probe: bytes
     def __init__(self, secret: _Optional[bytes] = ..., probe: _Optional[bytes] = ...) -> None: ...
 
+class LinkVersion(_message.Message):
+    __slots__ = ("number", "oldest_peer")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_PEER_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    oldest_peer: int
+    def __init__(self, number: _Optional[int] = ..., oldest_peer: _Optional[int] = ...) -> None: ...
+
 class Join(_message.Message):
-    __slots__ = ("version", "name", "pid", "address", "devices", "memory_limit", "kernels", "plugins")
+    __slots__ = ("version", "link", "name", "pid", "address", "devices", "memory_limit", "kernels", "plugins")
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    LINK_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +91,7 @@ class Join(_message.Message):
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     PLUGINS_FIELD_NUMBER: _ClassVar[int]
     version: str
+    link: LinkVersion
     name: str
     pid: int
     address: str
@@ -81,7 +99,7 @@ class Join(_message.Message):
     memory_limit: int
     kernels: _containers.RepeatedCompositeFieldContainer[Kernel]
     plugins: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[str] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., plugins: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., link: _Optional[_Union[LinkVersion, _Mapping]] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., plugins: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Kernel(_message.Message):
     __slots__ = ("op", "writes", "static_inputs", "follows_data", "fixed_attrs")
@@ -148,10 +166,31 @@ class Spans(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Spans.Span, _Mapping]]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "link")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    LINK_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    link: LinkVersion
+    def __init__(self, name: _Optional[str] = ..., link: _Optional[_Union[LinkVersion, _Mapping]] = ...) -> None: ...
+
+class Keep(_message.Message):
+    __slots__ = ("stamps",)
+    class StampsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
+    stamps: _containers.ScalarMap[int, int]
+    def __init__(self, stamps: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
+class Lacking(_message.Message):
+    __slots__ = ("resources",)
+    RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    resources: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, resources: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Peers(_message.Message):
     __slots__ = ("addresses",)
@@ -266,13 +305,14 @@ class Install(_message.Message):
     def __init__(self, plan: _Optional[int] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ..., written: _Optional[_Iterable[int]] = ..., deferred: _Optional[int] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "only_prepare", "copying", "is_pinned")
+    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "stamp", "only_prepare", "copying", "is_pinned")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
     SEND_WRITES_FIELD_NUMBER: _ClassVar[int]
     SEND_WHOLE_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
     ONLY_PREPARE_FIELD_NUMBER: _ClassVar[int]
     COPYING_FIELD_NUMBER: _ClassVar[int]
     IS_PINNED_FIELD_NUMBER: _ClassVar[int]
@@ -282,10 +322,11 @@ class Run(_message.Message):
     send_writes: bool
     send_whole: _containers.RepeatedScalarFieldContainer[int]
     profile: bool
+    stamp: int
     only_prepare: bool
     copying: Copying
     is_pinned: bool
-    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., only_prepare: bool = ..., copying: _Optional[_Union[Copying, _Mapping]] = ..., is_pinned: bool = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., stamp: _Optional[int] = ..., only_prepare: bool = ..., copying: _Optional[_Union[Copying, _Mapping]] = ..., is_pinned: bool = ...) -> None: ...
 
 class Copying(_message.Message):
     __slots__ = ("before", "after", "dropped", "unreported")
@@ -354,12 +395,14 @@ class Failed(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., failure: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., retry: bool = ...) -> None: ...
 
 class Restore(_message.Message):
-    __slots__ = ("resource", "edits")
+    __slots__ = ("resource", "edits", "stamp")
     RESOURCE_FIELD_NUMBER: _ClassVar[int]
     EDITS_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
     resource: int
     edits: bool
-    def __init__(self, resource: _Optional[int] = ..., edits: bool = ...) -> None: ...
+    stamp: int
+    def __init__(self, resource: _Optional[int] = ..., edits: bool = ..., stamp: _Optional[int] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("attempt", "channels", "sequences")

@@ -522,12 +522,14 @@ class JoinRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class JoinResponse(_message.Message):
-    __slots__ = ("link_port", "secret")
+    __slots__ = ("link_port", "secret", "epoch")
     LINK_PORT_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     link_port: int
     secret: bytes
-    def __init__(self, link_port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+    epoch: int
+    def __init__(self, link_port: _Optional[int] = ..., secret: _Optional[bytes] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("call_id", "worker")

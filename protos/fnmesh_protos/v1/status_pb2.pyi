@@ -14,7 +14,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("version", "uptime_seconds", "ready", "durable", "journal_bytes", "workers", "functions", "models", "variables", "lost", "calls_in_progress", "calls", "recent_calls", "recent_errors")
+    __slots__ = ("version", "uptime_seconds", "ready", "durable", "epoch", "standing_by", "journal_bytes", "workers", "functions", "models", "variables", "lost", "calls_in_progress", "calls", "recent_calls", "recent_errors")
     class Worker(_message.Message):
         __slots__ = ("name", "state", "pid", "devices", "memory_used", "memory_limit", "resident_bytes", "gpu_bytes", "restarts", "compiles")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +72,8 @@ class Status(_message.Message):
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STANDING_BY_FIELD_NUMBER: _ClassVar[int]
     JOURNAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +88,8 @@ class Status(_message.Message):
     uptime_seconds: float
     ready: bool
     durable: bool
+    epoch: int
+    standing_by: bool
     journal_bytes: int
     workers: _containers.RepeatedCompositeFieldContainer[Status.Worker]
     functions: int
@@ -96,4 +100,4 @@ class Status(_message.Message):
     calls: _containers.ScalarMap[str, int]
     recent_calls: _containers.RepeatedCompositeFieldContainer[Status.Call]
     recent_errors: _containers.RepeatedCompositeFieldContainer[Status.Call]
-    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., ready: bool = ..., durable: bool = ..., journal_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Status.Worker, _Mapping]]] = ..., functions: _Optional[int] = ..., models: _Optional[int] = ..., variables: _Optional[int] = ..., lost: _Optional[int] = ..., calls_in_progress: _Optional[int] = ..., calls: _Optional[_Mapping[str, int]] = ..., recent_calls: _Optional[_Iterable[_Union[Status.Call, _Mapping]]] = ..., recent_errors: _Optional[_Iterable[_Union[Status.Call, _Mapping]]] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., ready: bool = ..., durable: bool = ..., epoch: _Optional[int] = ..., standing_by: bool = ..., journal_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Status.Worker, _Mapping]]] = ..., functions: _Optional[int] = ..., models: _Optional[int] = ..., variables: _Optional[int] = ..., lost: _Optional[int] = ..., calls_in_progress: _Optional[int] = ..., calls: _Optional[_Mapping[str, int]] = ..., recent_calls: _Optional[_Iterable[_Union[Status.Call, _Mapping]]] = ..., recent_errors: _Optional[_Iterable[_Union[Status.Call, _Mapping]]] = ...) -> None: ...

@@ -91,6 +91,20 @@ class Admission:
         self.calls, self._bytes, self.admitted = calls, total, self.admitted + 1
         return ticket
 
+    def when_allowed(
+        self, ticket: Ticket, request: CallRequest, start: Callable[[], None], refuse: Callable[[Error], None]
+    ) -> None:
+        """Starts a call at once, or when the gate opens. It is refused if its deadline comes first."""
+        gate = self._coordinator.gate
+        if gate.is_open() or gate.is_open(only_reads := self._is_for_constant_model(ticket, request)):
+            start()
+        else:
+            gate.hold(ticket, only_reads, ticket.deadline, start, refuse)
+
+    def _is_for_constant_model(self, ticket: Ticket, request: CallRequest) -> bool:
+        versions = self._catalog.versions(ticket.key.namespace, request.signature.model).values()
+        return bool(versions) and all(model.only_reads for model in versions)
+
     def start(
         self, ticket: Ticket, request: CallRequest, chunked: Mapping[int, Tensor], on_answer: OnAnswer
     ) -> None:
@@ -119,6 +133,7 @@ class Admission:
         self._bytes -= ticket.size
         if self._quotas is not None:
             self._quotas.leave(ticket.key.namespace, ticket.size)
+        self._coordinator.gate.drop(ticket)
         if ticket.on_answer is not None:
             self._coordinator.abandon(ticket.on_answer)
             self._routed.abandon(ticket.on_answer)
@@ -138,10 +153,13 @@ class Admission:
         """Runs a call whose results go in one message."""
         answered: asyncio.Future[Reply | Error] = asyncio.Future()
         ticket = self.admit(request)
+
+        def on_answer(answer: Reply | Error) -> None:
+            if not answered.done():
+                answered.set_result(answer)
+
         try:
-            self.start(
-                ticket, request, {}, lambda answer: None if answered.done() else answered.set_result(answer)
-            )
+            self.when_allowed(ticket, request, lambda: self.start(ticket, request, {}, on_answer), on_answer)
             answer = await answered
         finally:
             self.close(ticket)

@@ -86,6 +86,8 @@ class CoreBackend:
     async def _run_on(
         self, model: Model, replica: Replica, call: ModelCall, has_fallback: bool
     ) -> list[Tensor]:
+        if not model.only_reads:
+            await self._coordinator.gate.opened()
         signature, worker = model.signature(call.signature), self._worker(replica)
         operation = CallSignature(
             model,

@@ -174,6 +174,11 @@ class Session:
 
     def _start(self, tag: int, upload: Assembler) -> None:
         call = self._calls[tag]
+        submit, refuse = functools.partial(self._submit, tag, upload), functools.partial(self._refuse, tag)
+        self._admission.when_allowed(call.ticket, call.request, submit, refuse)
+
+    def _submit(self, tag: int, upload: Assembler) -> None:
+        call = self._calls[tag]
         if call.after_call_id and not self._coordinator.knows(call.ticket.key):
             self._await_predecessor(tag, upload)
             return
@@ -193,7 +198,7 @@ class Session:
                     )
                     raise Error(StatusCode.ABORTED, message)
                 if self._calls.get(tag) is call:
-                    self._start(tag, upload)
+                    self._submit(tag, upload)
             except Exception as exception:
                 self._refuse(tag, as_error(exception))
 

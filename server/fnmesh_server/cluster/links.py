@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fnmesh_protos import buffers, machine
 from fnmesh_protos.errors import Error
@@ -11,11 +11,14 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.transport import link as links
 from fnmesh_protos.transport import rpc, shared_memory
 from fnmesh_protos.transport.link import Link, Security
-from fnmesh_protos.v1.link_pb2 import Join, Message, Restore, Spans
+from fnmesh_protos.v1.link_pb2 import Join, Keep, Message, Restore, Spans
 from fnmesh_protos.values import Portable
 from fnmesh_server import limits
+from fnmesh_server.cluster.leadership import Leadership
+from fnmesh_server.cluster.roster import Roster
 from fnmesh_server.journal.writer import JournalWriter
 from fnmesh_server.transactions.core import Core
+from fnmesh_storage.journal import SupersededError
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +27,28 @@ _UNCOUNTED_BYTES = 1 << 20
 
 class WorkerLinks:
     def __init__(
-        self, core: Core, journal: JournalWriter | None, on_spans: Callable[[str, Spans], None]
+        self,
+        core: Core,
+        journal: JournalWriter | None,
+        stamps: Mapping[int, int],
+        leadership: Leadership,
+        roster: Roster,
+        on_spans: Callable[[str, Spans], None],
     ) -> None:
+        """`stamps` says which write made each value in the journal."""
         self.on_event: Callable[[], None]  # has the shell perform the actions that an event caused
         self._core = core
         self._journal = journal
+        self._stamps = stamps
+        self._leadership = leadership
+        self._roster = roster
         self._on_spans = on_spans
         self._budget = ResultBudget(int(limits.MAX_RESULT_MEMORY * machine.memory()))
         self._links: dict[str, Link] = {}
         self._names: dict[Link, str] = {}
         self._reloads: dict[str, asyncio.Task[None]] = {}
-        self._restored: dict[str, asyncio.Event] = {}
+        self._replies: dict[str, asyncio.Queue[Message]] = {}  # to the messages of a reload
+        leadership.on_renewal = self._announce_renewal
 
     async def listen(self, address: str, security: Security) -> str:
         self._server, bound = await links.listen(address, self, security)
@@ -83,8 +97,10 @@ class WorkerLinks:
             if (worker := self._names.get(link)) is None:
                 if kind == "join":
                     self._join(link, message.join)
-            elif kind == "restored":
-                self._restored[worker].set()
+            elif kind in ("lacking", "restored"):
+                self._replies[worker].put_nowait(message)
+            elif kind == "later_epoch":
+                self._leadership.step_down()
             elif kind == "spans":
                 self._on_spans(worker, message.spans)
             else:
@@ -102,6 +118,10 @@ class WorkerLinks:
             self._core.lose_worker(worker, "died")
             self.on_event()
 
+    def _announce_renewal(self) -> None:
+        for link in self._links.values():
+            link.send(Message(lease_renewed=True))
+
     def _join(self, link: Link, join: Join) -> None:
         try:
             name = self._core.admit_worker(join)
@@ -110,6 +130,7 @@ class WorkerLinks:
             link.finish()
         else:
             self._links[name], self._names[link], link.allocate = link, name, self._budget.allocate
+            self._roster.save()
 
     def _forget(self, worker: str) -> Link | None:
         if (reloading := self._reloads.pop(worker, None)) is not None:
@@ -119,20 +140,27 @@ class WorkerLinks:
         return link
 
     async def _reload(self, worker: str, numbers: Sequence[int]) -> None:
-        restored = self._restored[worker] = asyncio.Event()
+        """Has the worker keep those of its values that are the journal's, and sends it the others."""
+        replies = self._replies[worker] = asyncio.Queue()
         try:
-            for number in numbers:
+            stamps = {number: self._stamps.get(number, 0) for number in numbers}
+            self.send(worker, Message(keep=Keep(stamps=stamps)))
+            for number in (lacking := (await replies.get()).lacking.resources):
                 assert self._journal is not None
                 is_edits = False
-                async for value in self._journal.values(number):
-                    self.send(worker, Message(restore=Restore(resource=number, edits=is_edits)), [value])
-                    await restored.wait()  # so that no more than one value is in flight
-                    restored.clear()
+                async for value, is_last in self._journal.values(number):
+                    restore = Restore(resource=number, edits=is_edits, stamp=stamps[number] if is_last else 0)
+                    self.send(worker, Message(restore=restore), [value])
+                    await replies.get()  # so that no more than one value is in flight
                     is_edits = True
+        except SupersededError:
+            self._leadership.step_down()
         except Exception as error:
             self._core.lose_worker(worker, f"could not be reloaded: {error}")
         else:
-            log.info("%s is up", worker)
+            log.info(
+                "%s is up", worker, extra={"kept": len(numbers) - len(lacking), "reloaded": len(lacking)}
+            )
             self._core.reloaded(worker)
         self.on_event()
 

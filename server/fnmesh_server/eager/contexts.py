@@ -35,6 +35,10 @@ class Contexts:
 
     def devices_of(self, worker: str) -> list[str]:
         """Returns the CPU devices, such as `device:CPU:0`, of a worker or of the one that replaced it."""
+        if not self._coordinator.gate.has_started:
+            raise unavailable(
+                "the coordinator is starting or standing by; use the tasks of the one that leads"
+            )
         topology, task = self._membership.topology, devices.parse(worker).task or 0
         prefix = f"{devices.worker_name(topology.replacements.get(task, task))}/"
         found = [

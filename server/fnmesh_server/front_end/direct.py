@@ -82,18 +82,15 @@ class _Worker:
 
 
 class DirectLinks:
-    def __init__(self, security: Security, coordinator_host: str) -> None:
+    def __init__(self, security: Security) -> None:
         """`security` lacks the secret, which comes with the routes."""
         self._security = security
-        self._coordinator_host = coordinator_host
         self._workers: dict[str, tuple[_Worker, asyncio.Task[None]]] = {}
         self._attempts = itertools.count(1)
 
-    def update(self, addresses: Mapping[str, str], secret: bytes) -> None:
+    def update(self, addresses: Mapping[str, str], secret: bytes, coordinator_host: str) -> None:
         """Connects to the workers that are up, and leaves any other, whose calls are then tried elsewhere."""
-        wanted = {
-            name: links.dialable(address, self._coordinator_host) for name, address in addresses.items()
-        }
+        wanted = {name: links.dialable(address, coordinator_host) for name, address in addresses.items()}
         for name, (worker, connecting) in list(self._workers.items()):
             if wanted.get(name) != worker.address or secret != self._security.secret:
                 connecting.cancel()

@@ -8,7 +8,7 @@ import signal
 import ssl
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import grpc
 import uvloop
@@ -28,6 +28,7 @@ from fnmesh_server.api.handlers import HealthChecks, TokenCheck
 from fnmesh_server.auth import audit
 from fnmesh_server.auth.guard import Guard
 from fnmesh_server.auth.quotas import Quotas
+from fnmesh_server.front_end.coordinators import Coordinators
 from fnmesh_server.front_end.direct import DirectLinks
 from fnmesh_server.front_end.relay import Relay
 from fnmesh_server.front_end.rest import RestApi
@@ -102,16 +103,14 @@ class _FrontEnd:
             listening.check_exposure(address, "call the models", settings, self._token)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
-        is_local = settings.coordinator.startswith("unix:")
-        channel = rpc.open_channel(settings.coordinator, None if is_local else settings.tls, grpc.aio)
+        coordinators = Coordinators(settings)
         contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
-        host = "127.0.0.1" if is_local else settings.coordinator.rpartition(":")[0].strip("[]")
-        uplink = Uplink(channel, self._token, DirectLinks(Security(b"", *contexts), host), self._on_routes)
+        uplink = Uplink(coordinators, self._token, DirectLinks(Security(b"", *contexts)), self._on_routes)
         following = asyncio.create_task(uplink.follow())
         following.add_done_callback(lambda _: self._stopping.set())
         await first_of(self._has_started.wait(), self._stopping.wait())
         if not self._stopping.is_set():
-            await self._serve(uplink, channel, contexts[0])
+            await self._serve(uplink, coordinators, contexts[0])
         if following.done():
             following.result()
 
@@ -122,10 +121,12 @@ class _FrontEnd:
         if routes.is_ready:
             self._is_ready.set()
 
-    async def _serve(self, uplink: Uplink, channel: Any, context: ssl.SSLContext | None) -> None:
+    async def _serve(
+        self, uplink: Uplink, coordinators: Coordinators, context: ssl.SSLContext | None
+    ) -> None:
         serving, inference = self._serving, Inference(uplink, uplink, self._serving.checks_methods)
         server = self._grpc_server(
-            prediction.ServingApi(inference, self._admission.holding, uplink.reload), channel
+            prediction.ServingApi(inference, self._admission.holding, uplink.reload), coordinators
         )
         places = self._bind(server)
         rest = RestApi(
@@ -154,7 +155,7 @@ class _FrontEnd:
         await asyncio.gather(server.stop(patience), *([rest.stop(patience)] if serving.rest else []))
         audit.flush()
 
-    def _grpc_server(self, api: prediction.ServingApi, channel: Any) -> grpc.aio.Server:
+    def _grpc_server(self, api: prediction.ServingApi, coordinators: Coordinators) -> grpc.aio.Server:
         options = {
             **listening.GRPC_OPTIONS,
             "grpc.so_reuseport": int(self._settings.shares_ports),
@@ -165,7 +166,7 @@ class _FrontEnd:
         server.add_generic_rpc_handlers(api.handlers())
         # Whoever may use the mesh can run any function on it, which TensorFlow Serving's port does not allow.
         if listening.is_protected(self._serving.grpc, self._settings, self._token):
-            server.add_generic_rpc_handlers([Relay(channel)])
+            server.add_generic_rpc_handlers([Relay(coordinators)])
         health_pb2_grpc.add_HealthServicer_to_server(self._checks, server)
         ours = (service.full_name for service in prediction.SERVICES)
         reflection.enable_server_reflection([*ours, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

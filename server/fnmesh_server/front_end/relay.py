@@ -6,19 +6,21 @@ from typing import Any
 
 import grpc
 
+from fnmesh_server.front_end.coordinators import Coordinators
+
 _SERVICES = ("/fnmesh.v1.Mesh/", "/fnmesh.v1.Monitor/")
 
 
 class Relay(grpc.GenericRpcHandler):
-    def __init__(self, channel: Any) -> None:
-        self._channel = channel
+    def __init__(self, coordinators: Coordinators) -> None:
+        self._coordinators = coordinators
 
     def service(self, handler_call_details: Any) -> Any:
         if not (method := handler_call_details.method).startswith(_SERVICES):
             return None
 
         async def handle(requests: Any, context: Any) -> None:
-            await _relay(self._channel.stream_stream(method), context)
+            await _relay(self._coordinators.channel.stream_stream(method), context)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 

@@ -1,10 +1,12 @@
 """Encodes changes as the journal's records, and decodes them. `docs/state.md` describes the format."""
 
+import contextlib
 import json
 import struct
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from fnmesh_graph.library import Entry
 from fnmesh_protos.buffers import ALIGNMENT
@@ -21,8 +23,10 @@ from fnmesh_server.state.outcomes import RESULTS_DROPPED, CallKey, Reply, result
 from fnmesh_server.state.resources import Reference, Resource, ResourceKey, ResourceKind, Scope
 from fnmesh_storage import journal
 from fnmesh_storage.journal import Append, Delete, Journal, Put
+from fnmesh_storage.journal.base import Summary
 
 _HEADER = struct.Struct("<II")
+_STAMP_BYTES = 64  # enough of a value's record to hold its message
 # The format has no fields for these facts. It marks a private scope, and a shard's number, inside the names.
 _PRIVATE_MARK, _SHARD_MARK = "\1", "\2"
 
@@ -34,8 +38,9 @@ def value_key(number: int) -> str:
 def encode(change: Change) -> Iterator[journal.Change]:
     """Yields the writes that store a change. Remote tensors are not durable, and yield none."""
     match change:
-        case changes.SetValue(number, value, is_edits) if not isinstance(value, Reference):
-            yield (Append if is_edits else Put)(value_key(number), _pack(b"", [value]))
+        case changes.SetValue(number, value, is_edits, stamp):
+            message = journal_pb2.Value(stamp=stamp).SerializeToString()
+            yield (Append if is_edits else Put)(value_key(number), _pack(message, [value]))
         case changes.SetResource(resource) if resource.key.kind is ResourceKind.VARIABLE:
             yield Put(f"variable/{resource.number}", _pack(_variable_record(resource).SerializeToString()))
         case changes.DropResource(resource) if resource.key.kind is ResourceKind.VARIABLE:
@@ -63,6 +68,9 @@ def encode(change: Change) -> Iterator[journal.Change]:
             yield Put(_key("watch", namespace, name), _pack(watch.SerializeToString()))
         case changes.SetWatch(namespace, name):
             yield Delete(_key("watch", namespace, name))
+        case changes.SetRoster(joined, replacements):
+            roster = journal_pb2.Roster(joined=joined, replacements=replacements)
+            yield Put("roster/", _pack(roster.SerializeToString()))
         case changes.KeepOutcome(key, Reply() as reply):
             yield Put(_outcome_key(key), _outcome_record(key, reply))
         case changes.DropOutcome(key):
@@ -73,7 +81,7 @@ def read_changes(stored: Journal) -> Iterator[Change]:
     """Yields the changes that rebuild the catalog. Values stay in the journal until their workers join."""
 
     def read(kind: str) -> Iterator[tuple[bytes, list[Portable]]]:
-        return (unpack(stored.read(stored.records(key)[0])) for key in stored.keys(f"{kind}/"))
+        return map(unpack, stored.scan(f"{kind}/"))
 
     for encoded, _ in read("function"):
         function = journal_pb2.Function.FromString(encoded)
@@ -86,6 +94,11 @@ def read_changes(stored: Journal) -> Iterator[Change]:
         yield changes.SetWatch(watch.namespace, watch.config.name, watch)
     variables = [journal_pb2.Variable.FromString(encoded) for encoded, _ in read("variable")]
     yield from map(changes.SetResource, _resources(variables))
+    for summary in stored.summaries("value/", _STAMP_BYTES):
+        yield changes.SetStamp(int(summary.key.removeprefix("value/")), _stamp(summary))
+    for encoded, _ in read("roster"):
+        roster = journal_pb2.Roster.FromString(encoded)
+        yield changes.SetRoster(tuple(roster.joined), dict(roster.replacements))
     for encoded, values in read("outcome"):
         outcome = journal_pb2.Outcome.FromString(encoded)
         reply = Reply(outcome.response, [value for value in values if isinstance(value, np.ndarray)])
@@ -114,6 +127,17 @@ def _pack(message: bytes, values: Sequence[Portable] = ()) -> list[bytes | memor
     packed = wire.pack(values)
     head = _HEADER.pack(len(message), len(packed.layout)) + message + packed.layout
     return [head, bytes(-len(head) % ALIGNMENT), *packed.buffers]
+
+
+def _stamp(summary: Summary) -> int:
+    """Returns the stamp of a stored value. The checksums stand in for one that an earlier release left out.
+
+    Damage only gives a stamp that no worker has, so the value is read, and then the damage is found.
+    """
+    with contextlib.suppress(struct.error, DecodeError):
+        message = summary.head[_HEADER.size :][: _HEADER.unpack_from(summary.head)[0]]
+        return journal_pb2.Value.FromString(message).stamp or summary.checksums
+    return 0
 
 
 def _key(kind: str, *names: str | int) -> str:

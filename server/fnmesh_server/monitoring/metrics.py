@@ -29,22 +29,32 @@ class _Scrape(Collector):
     """The metrics at one moment."""
 
     def __init__(self, monitor: Monitor, status: Status) -> None:
-        self._metrics = [
-            *_mesh(status),
-            *_calls(monitor.stats),
-            *_workers(monitor, status),
-            *_models(monitor),
-            *_as_tensorflow_serving(monitor.stats),
-            *(() if monitor.journal is None else _journal(monitor.journal.totals, status)),
-            *ProcessCollector(namespace="fnmesh", registry=None).collect(),
-        ]
+        self._metrics = [*_coordinator(monitor, status)]
+        if not status.standing_by:  # or it would report a mesh with no workers
+            self._metrics += [
+                *_mesh(status),
+                *_calls(monitor.stats),
+                *_workers(monitor, status),
+                *_models(monitor),
+                *_as_tensorflow_serving(monitor.stats),
+                *(() if monitor.journal is None else _journal(monitor.journal.totals, status)),
+            ]
 
     def collect(self) -> Iterable[Metric]:
         return self._metrics
 
 
-def _mesh(status: Status) -> Iterator[Metric]:
+def _coordinator(monitor: Monitor, status: Status) -> Iterator[Metric]:
     yield _labelled("fnmesh_info", "The coordinator's version.", "version", {status.version: 1})
+    leads = monitor.is_ready and monitor.leadership.is_certain
+    yield _single("fnmesh_leader", "Whether it is ready, and holds the lease if there is one.", leads)
+    can_take_over = status.standing_by and not monitor.leadership.is_database_away
+    yield _single("fnmesh_standby", "Whether it stands by, and can reach the database.", can_take_over)
+    yield _single("fnmesh_epoch", "Its number among the leaders of its database, or 0.", status.epoch)
+    yield from ProcessCollector(namespace="fnmesh", registry=None).collect()
+
+
+def _mesh(status: Status) -> Iterator[Metric]:
     yield _single("fnmesh_calls_in_progress", "Calls that are queued or running.", status.calls_in_progress)
     held = {"function": status.functions, "model": status.models, "variable": status.variables}
     yield _labelled("fnmesh_objects", "What the namespaces hold.", "kind", held)

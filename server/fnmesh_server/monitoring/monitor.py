@@ -11,6 +11,7 @@ from typing import Any
 from fnmesh_protos.v1 import status_pb2
 from fnmesh_protos.v1.status_pb2 import Status
 from fnmesh_server.auth.callers import CALLER
+from fnmesh_server.cluster.leadership import Leadership
 from fnmesh_server.journal.writer import JournalWriter
 from fnmesh_server.monitoring.call_stats import CallStats, RecentCall
 from fnmesh_server.monitoring.inventory import Inventory, take_inventory
@@ -32,6 +33,7 @@ class Monitor:
     closing: asyncio.Event
     calls_in_progress: Callable[[], int]
     routes: RoutePublisher
+    leadership: Leadership
     has_started: bool = False
 
     def __post_init__(self) -> None:
@@ -52,6 +54,8 @@ class Monitor:
             version=self._version,
             uptime_seconds=time.monotonic() - self._started_at,
             ready=self.is_ready,
+            epoch=self.leadership.epoch,
+            standing_by=self.leadership.is_standing_by,
             durable=self.journal is not None,
             journal_bytes=0 if self.journal is None else self.journal.size(),
             workers=map(self._describe, self.membership.workers.values()),

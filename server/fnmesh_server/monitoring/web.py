@@ -83,6 +83,8 @@ def _application(
         return web.Response(text="alive\n")
 
     async def readyz(request: web.Request) -> web.Response:
+        if monitor.leadership.is_standing_by:
+            raise web.HTTPServiceUnavailable(text="standing by\n")
         if not monitor.is_ready:
             raise web.HTTPServiceUnavailable(text="stopping\n" if monitor.has_started else "starting\n")
         return web.Response(text="ready\n")

@@ -46,6 +46,7 @@ class Version:
         self.name = name
         self.number: int = described.number
         self.id: str = described.id
+        self.only_reads: bool = described.only_reads
         self.batching = BatchingPolicy.of(described.batching) if described.HasField("batching") else None
         self.targets: dict[tuple[str, tuple[str, ...]], list[Routes.Target]] = defaultdict(list)
         for target in described.targets:

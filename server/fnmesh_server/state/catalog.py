@@ -34,6 +34,10 @@ class Catalog:
         self.bytes_held: Counter[str] = Counter()  # by worker
         self.bytes_in: Counter[Scope] = Counter()
         self.leased: dict[str, set[ResourceKey]] = {}  # the remote tensors of each client
+        self.stamps: dict[
+            int, int
+        ] = {}  # by a resource's number, the write that made its value in the journal
+        self.roster = changes.SetRoster((), {})
         self.version = 0  # changes whenever any resource comes, goes, moves or changes its shape
         self.model_changes = 0  # counts the changes to models and watches
         self._places: dict[
@@ -49,12 +53,15 @@ class Catalog:
                 self.outcomes.keep(*change)
             case changes.DropOutcome():
                 self.outcomes.drop(change.key)
-            case changes.SetValue():
-                pass  # the workers hold the values
+            case changes.SetValue() | changes.SetStamp():  # the workers hold the values
+                self.stamps[change.number] = change.stamp
+            case changes.SetRoster():
+                self.roster = change
             case changes.SetResource(resource):
                 self._set(resource)
             case changes.DropResource(resource):
                 self._drop(resource.key)
+                self.stamps.pop(resource.number, None)
             case changes.SetFunction(namespace, name, entry):
                 with self._editing(namespace) as held:
                     held.library.apply({name: entry})

@@ -4,6 +4,7 @@ A commit writes its changes to the journal and then gives each to `Catalog.apply
 from the journal and gives each to the same method.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from fnmesh_graph.library import Entry
@@ -11,7 +12,7 @@ from fnmesh_protos.v1.journal_pb2 import Watch
 from fnmesh_protos.values import Portable
 from fnmesh_server.state.model import Model
 from fnmesh_server.state.outcomes import CallKey, Refusal, Reply
-from fnmesh_server.state.resources import Reference, Resource
+from fnmesh_server.state.resources import Resource
 
 
 class SetResource(NamedTuple):
@@ -25,11 +26,19 @@ class DropResource(NamedTuple):
 
 
 class SetValue(NamedTuple):
-    """Journals a value, or edits to one, that a worker has prepared. A reference means no new bytes."""
+    """Journals a value, or edits to one, that a worker has prepared."""
 
     number: int
-    value: Portable | Reference
+    value: Portable
     is_edits: bool = False
+    stamp: int = 0  # the number of the attempt that wrote it
+
+
+class SetStamp(NamedTuple):
+    """Notes which write made a resource's stored value. Only recovery needs it, as it reads no values."""
+
+    number: int
+    stamp: int
 
 
 class SetFunction(NamedTuple):
@@ -58,6 +67,11 @@ class SetWatch(NamedTuple):
     watch: Watch | None
 
 
+class SetRoster(NamedTuple):
+    joined: Sequence[str]  # the workers that were started by themselves, and are connected
+    replacements: Mapping[int, int]  # for each drained task, its stand-in
+
+
 class KeepOutcome(NamedTuple):
     key: CallKey
     answer: Reply | Refusal
@@ -72,6 +86,8 @@ Change: TypeAlias = (
     SetResource
     | DropResource
     | SetValue
+    | SetStamp
+    | SetRoster
     | SetFunction
     | SetModel
     | DropModel

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from fnmesh_graph import devices
 from fnmesh_graph.passes.varying import ShapeRule
 from fnmesh_protos.errors import failed_precondition, unavailable
+from fnmesh_protos.transport import link_versions
 from fnmesh_protos.v1.link_pb2 import Counters, Join
 
 
@@ -71,15 +72,14 @@ class Member:
 
 
 class Membership:
-    def __init__(self, version: str, plugins: Sequence[str] = ()) -> None:
-        """A worker may join only if it has this version of fnmesh and these plugins."""
+    def __init__(self, plugins: Sequence[str] = ()) -> None:
+        """A worker may join only if it has these plugins."""
         self.workers: dict[str, Member] = {}  # in the order of their tasks
         self.kernels: dict[str, Sequence[str]] = {}  # the resource inputs that each op writes
         self.fixed_attrs: dict[str, Sequence[str]] = {}  # of each op, those that must keep their defaults
         self.shape_rules: dict[str, ShapeRule] = {}
         self.topology = Topology()
         self._replacements: dict[int, int] = {}
-        self._version = version
         self._plugins = sorted(plugins)
 
     def connected(self) -> list[Member]:
@@ -95,12 +95,17 @@ class Membership:
             self.workers = dict(sorted(self.workers.items(), key=lambda item: item[1].task))
         return self.workers[name]
 
-    def expect(self, device: str) -> None:
-        """Notes a device that holds durable variables, whose worker has yet to join."""
-        worker = self.add(devices.worker_of(device))
-        if device not in worker.devices:
+    def restore(self, held_on: Iterable[str], replacements: Mapping[int, int]) -> None:
+        """Notes the devices that hold durable variables, whose workers have yet to join, and past drains."""
+        for device in dict.fromkeys(held_on):
+            worker = self.add(devices.worker_of(device))
             worker.devices = (*worker.devices, device)
-            self._update_topology()
+        self._replacements = dict(replacements)
+        self._update_topology()
+
+    def replacements_of_removed(self) -> dict[int, int]:
+        present = {worker.task for worker in self.workers.values()}
+        return {task: to for task, to in self._replacements.items() if task not in present}
 
     def admit(self, join: Join) -> Member:
         """Gives a joining process its name, or raises the reason why it may not join."""
@@ -141,11 +146,7 @@ class Membership:
                 self._update_topology()
 
     def _name_for(self, join: Join) -> Member:
-        if join.version != self._version:
-            raise failed_precondition(
-                f"the worker runs fnmesh {join.version} and the coordinator {self._version}; "
-                "install one version on both"
-            )
+        link_versions.check(coordinator=link_versions.OWN, worker=join.link)
         if sorted(join.plugins) != self._plugins:
             raise failed_precondition(
                 f"the worker needs the coordinator's plugins, {self._plugins}; pass each with --plugin"

@@ -84,7 +84,7 @@ class Resource(NamedTuple):
 
 
 class Reference(NamedTuple):
-    """Stands for a value that stays on its worker: as an argument, as a result, or as a journalled value."""
+    """Stands for a value that stays on its worker: as an argument or as a result."""
 
     key: ResourceKey
     id: int = 0  # that of the variable, or 0 for whichever has the name

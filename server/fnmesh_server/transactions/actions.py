@@ -76,7 +76,7 @@ class StopJob(NamedTuple):
 
 
 class Reload(NamedTuple):
-    """Sends a worker the journal's values of these resources. Report `reloaded`, or `lose_worker`."""
+    """Has a worker hold the journal's values of just these resources. Report `reloaded` or `lose_worker`."""
 
     worker: str
     numbers: Sequence[int]

@@ -58,6 +58,8 @@ def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
             continue
         run.plan, run.is_pinned, run.only_prepare = plan.id, attempt.is_early, only_prepares
         run.resources.extend([numbers[i] for i in part.resources])
+        if isinstance(operation := call.request.operation, operations.MoveResource):
+            run.stamp = catalog.stamps.get(operation.resource.number, 0)
         if needs_values:
             run.send_writes = True
             run.send_whole.extend(numbers[i] for i in part.resources if _wants_whole(catalog.get(keys[i])))
@@ -75,7 +77,7 @@ def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -
         home = attempt.plan.homes[1 - keys.index(resource.key)]
         others = [device for device in resource.copies if worker_of(device) != worker_of(home)]
         moved = resource.held_on([home, *others])
-        return [SetResource(moved), SetValue(moved.number, Reference(moved.key, info=moved.info))], Reply()
+        return [SetResource(moved)], Reply()
     changes = list(_writes(call, attempt, catalog)) if program.writes else []
     if attempt.location.copies and call.request.goal is Goal.RUN:
         changes = copies.with_new_holders(changes, attempt.location.copies, catalog)
@@ -130,7 +132,7 @@ def _writes(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Change]:
                 yield from () if old is None else [DropResource(old)]
                 continue
             if written and key.kind is ResourceKind.VARIABLE:
-                yield SetValue(write.resource, written[index], write.edits)
+                yield SetValue(write.resource, written[index], write.edits, attempt.number)
                 if write.edits and old is not None:
                     edit_bytes = old.edit_bytes + wire.pack([written[index]]).size + _EDIT_OVERHEAD
             if old is None:

@@ -16,7 +16,7 @@ from grpc import StatusCode
 
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.transport import rpc
-from fnmesh_protos.v1.link_pb2 import Done, Join, Message, Peers, Welcome
+from fnmesh_protos.v1.link_pb2 import Done, Join, Message
 from fnmesh_protos.v1.mesh_pb2 import CancelResponse
 from fnmesh_protos.values import Portable
 from fnmesh_server import limits
@@ -26,10 +26,12 @@ from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.changes import Change, DropOutcome, KeepOutcome, SetFunction
 from fnmesh_server.state.membership import Member, Membership
 from fnmesh_server.state.outcomes import CANCELLED, CallKey, Reply
+from fnmesh_server.state.resources import new_id
 from fnmesh_server.transactions import actions, attempts, copies
 from fnmesh_server.transactions.actions import Action, Respond, Send
 from fnmesh_server.transactions.binding import Location, no_workers
 from fnmesh_server.transactions.calls import Answer, Attempt, Call, Phase, Planned, Waiter
+from fnmesh_server.transactions.greetings import greetings
 from fnmesh_server.transactions.locks import Locks
 from fnmesh_server.transactions.operations import Goal, Job, Request, Reserve
 from fnmesh_server.transactions.overlapping import AsynchronousSteps
@@ -65,12 +67,10 @@ class Core:
         self._by_waiter: dict[Waiter, Call] = {}
         self._by_attempt: dict[int, Call] = {}
         self._by_build: dict[Build[Any], list[Call]] = {}
-        self._next_attempt = 1
+        self._next_attempt = new_id() << 10  # it stamps values, so no other coordinator may have used it
         # What is on its way to the journal: the changes, the reply, and for a job, whom to tell.
         self._recording: dict[Call, tuple[Sequence[Change], Reply, Waiter]] = {}
         self._joining: dict[str, set[Call]] = {}  # for each worker, the records that its reload waits for
-        for resource in catalog.resources():
-            membership.expect(resource.info.device)
 
     def next_action(self) -> Action | None:
         """Returns the next action, or None when there is nothing to do until another event."""
@@ -189,11 +189,7 @@ class Core:
     def admit_worker(self, join: Join) -> str:
         """Returns the name of a worker that has connected, or raises the reason why it may not join."""
         worker = self._membership.admit(join)
-        addresses = {other.name: other.join.address for other in self._membership.connected()}
-        self._actions.append(Send(worker.name, Message(welcome=Welcome(name=worker.name))))
-        for name in addresses:
-            news = addresses if name == worker.name else {worker.name: join.address}
-            self._actions.append(Send(name, Message(peers=Peers(addresses=news))))
+        self._actions += greetings(worker, self._membership.connected())
         # The calls that were being recorded when it died are part of its state.
         self._joining[worker.name] = set(self._recording)
         self._reload_joining_workers()

@@ -21,7 +21,11 @@ from tests.cluster.inside.hosts import TOKEN, certify
 from tests.server.functions import Accounts, move
 from tests.server.support import PATIENCE, await_workers, environment, eventually, long_test
 
-SECRETS = {("fnmesh-token", "token"): TOKEN, ("ray-token", "token"): "0123456789abcdef"}
+SECRETS = {
+    ("fnmesh-token", "token"): TOKEN,
+    ("fnmesh-database", "password"): "secret",
+    ("ray-token", "token"): "0123456789abcdef",
+}
 
 
 class Platform:

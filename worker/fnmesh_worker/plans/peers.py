@@ -46,6 +46,9 @@ class Peers:
         for name in addresses:
             self._links.pop(name, None)
 
+    def close(self) -> None:
+        self.update(dict(self._addresses))
+
     async def link_to(self, worker: str) -> Link:
         """Raises OSError if the worker cannot be reached."""
         if worker not in self._links:

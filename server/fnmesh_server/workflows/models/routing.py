@@ -214,6 +214,7 @@ def describe_version(model: Model, batching: BatchingParameters | None = None) -
         other_signatures=model.record.other_signatures,
         refusals=model.record.refusals,
         batching=batching,
+        only_reads=model.only_reads,
     )
 
 

@@ -1,4 +1,4 @@
-"""A durable map from keys to lists of records, in SQLite. `docs/state.md` describes the format.
+"""The journal in a folder, in SQLite. `docs/state.md` describes the format.
 
 SQLite makes each batch atomic and drops a torn tail. On top of that, every piece of data has a checksum,
 the database holds the sum of those checksums, and a separate file holds the number of the last batch
@@ -9,20 +9,16 @@ import fcntl
 import os
 import sqlite3
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
 
 import google_crc32c
 
-from fnmesh_protos import buffers
 from fnmesh_protos.errors import Error, data_loss, exhausted, failed_precondition
-from fnmesh_protos.tensors import Tensor
+from fnmesh_storage.journal.base import FORMAT_VERSION, Append, Change, Delete, Journal, Piece, Summary, cut
 
-FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"fnms")
-_PIECE_BYTES = 4 << 20
 _LOG_BYTES = 8 << 20
 _MARK = struct.Struct("<QI")
 _SCHEMA = f"""
@@ -40,30 +36,14 @@ _SCHEMA = f"""
 """
 
 
-class Put(NamedTuple):
-    """Replaces a key's records with one, given as buffers that follow each other."""
+class FolderJournal(Journal):
+    """An open state folder."""
 
-    key: str
-    data: Sequence[bytes | memoryview]
-
-
-class Append(NamedTuple):
-    key: str
-    data: Sequence[bytes | memoryview]
-
-
-class Delete(NamedTuple):
-    key: str
-
-
-Change: TypeAlias = Put | Append | Delete
-
-
-class Journal:
-    """An open state folder. Only one thread at a time may use it."""
-
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, upgrades: bool = True) -> None:
+        """Without `upgrades`, an older format keeps its number, so the journal must only be read."""
+        self.name = str(folder)
         self._folder = folder
+        self._upgrades = upgrades
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._mark = os.open(folder / "acknowledged", os.O_RDWR | os.O_CREAT, 0o600)
@@ -71,7 +51,7 @@ class Journal:
             raise failed_precondition(
                 f"cannot keep state in {folder}: {error.strerror}; give a folder that you can write"
             ) from None
-        self._batch = self._checksums = 0
+        self.batch = self._checksums = 0
         self._db: sqlite3.Connection | None = None
         try:
             self._lock()
@@ -86,8 +66,7 @@ class Journal:
             self._db.close()
         os.close(self._mark)
 
-    def write(self, changes: Sequence[Change]) -> None:
-        """Applies all the changes and syncs them, or raises RESOURCE_EXHAUSTED having applied none."""
+    def write(self, changes: Iterable[Change]) -> None:
         if self._try_batch(changes):
             return
         # What earlier batches deleted is free only once the log is folded in.
@@ -105,7 +84,6 @@ class Journal:
             )
 
     def size(self) -> int:
-        """Returns the bytes of its database and log. Any thread may ask."""
         total = 0
         for name in ("journal.db", "journal.db-wal"):
             with suppress(OSError):
@@ -118,7 +96,6 @@ class Journal:
             return [key for (key,) in self._connection.execute(query, (prefix, prefix + "\U0010ffff"))]
 
     def records(self, key: str) -> list[int]:
-        """Positions from which `read` gets the key's records, oldest first."""
         with self._reading():
             return [
                 row
@@ -127,19 +104,28 @@ class Journal:
                 )
             ]
 
-    def read(self, position: int) -> Tensor:
-        """Returns a record's bytes, aligned."""
-        query = "SELECT key, start, size, checksum, data FROM pieces WHERE id = ?"
+    def summaries(self, prefix: str, size: int) -> list[Summary]:
+        query = """
+            SELECT key, substr(data, 1, ?), checksums FROM pieces JOIN (
+                SELECT max(id * (start = 0)) AS last, sum(checksum) AS checksums FROM pieces
+                WHERE key >= ? AND key < ? GROUP BY key
+            ) ON id = last
+        """
         with self._reading():
-            record, filled = None, 0
-            while record is None or filled < len(record):
-                key, start, size, checksum, data = self._connection.execute(query, (position,)).fetchone()
-                if start != filled or checksum != _checksum(key, start, size, data):
-                    raise self._damaged(f"a record of {key!r} fails its checksum")
-                record = buffers.allocate(size) if record is None else record
-                record.data[start : start + len(data)] = data
-                filled, position = filled + len(data), position + 1
-            return record
+            rows = self._connection.execute(query, (size, prefix, prefix + "\U0010ffff"))
+            return [Summary(key, head or b"", checksums) for key, head, checksums in rows]
+
+    def _piece(self, position: int) -> Piece | None:
+        return next(self._select("WHERE id = ?", position), None)
+
+    def _pieces_under(self, prefix: str) -> Iterator[Piece]:
+        ids = "SELECT id FROM pieces WHERE key >= ? AND key < ?"  # so that no data is sorted
+        return self._select(f"WHERE id IN ({ids}) ORDER BY id", prefix, prefix + "\U0010ffff")
+
+    def _select(self, clause: str, *parameters: object) -> Iterator[Piece]:
+        with self._reading():
+            query = f"SELECT key, start, size, checksum, data FROM pieces {clause}"
+            yield from map(Piece._make, self._connection.execute(query, parameters))
 
     @property
     def _connection(self) -> sqlite3.Connection:
@@ -186,25 +172,18 @@ class Journal:
             db.executescript(_SCHEMA)
         if (verdict := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
             raise self._damaged(verdict)
-        self._batch, self._checksums = db.execute("SELECT batch, checksums FROM head").fetchone()
-        if self._batch < acknowledged:
-            raise self._damaged(f"it ends at batch {self._batch}, but batch {acknowledged} was acknowledged")
-        total = 0
-        for key, start, size, checksum, data in db.execute(
-            "SELECT key, start, size, checksum, data FROM pieces"
-        ):
-            if checksum != _checksum(key, start, size, data):
-                raise self._damaged(f"a record of {key!r} fails its checksum")
-            total += checksum
-        if total != self._checksums:
+        self.batch, self._checksums = db.execute("SELECT batch, checksums FROM head").fetchone()
+        if self.batch < acknowledged:
+            raise self._damaged(f"it ends at batch {self.batch}, but batch {acknowledged} was acknowledged")
+        if sum(self._checked(piece).checksum for piece in self._select("")) != self._checksums:
             raise self._damaged("records are missing")
-        if not is_new and found < FORMAT_VERSION:
+        if self._upgrades and not is_new and found < FORMAT_VERSION:
             # The tables are the same. An older fnmesh must not misread the records that will now be written.
             db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         self._write_mark()
         self._make_reserve()
 
-    def _try_batch(self, changes: Sequence[Change], max_pages: int | None = None) -> bool:
+    def _try_batch(self, changes: Iterable[Change], max_pages: int | None = None) -> bool:
         """Writes a batch, and returns False if there is no room for it."""
         db, checksums = self._connection, self._checksums
         try:
@@ -214,7 +193,7 @@ class Journal:
                     checksums -= self._delete(change.key)
                 if not isinstance(change, Delete):
                     checksums += self._insert(change.key, change.data)
-            db.execute("UPDATE head SET batch = ?, checksums = ?", (self._batch + 1, checksums))
+            db.execute("UPDATE head SET batch = ?, checksums = ?", (self.batch + 1, checksums))
             if max_pages is not None and self._pages_in_use() > max_pages:
                 return False
             db.execute("COMMIT")
@@ -224,7 +203,7 @@ class Journal:
             return False
         finally:
             db.rollback()  # unless it was committed
-        self._batch, self._checksums = self._batch + 1, checksums
+        self.batch, self._checksums = self.batch + 1, checksums
         self._write_mark()
         return True
 
@@ -237,13 +216,10 @@ class Journal:
         return sum(checksum for (checksum,) in found)
 
     def _insert(self, key: str, data: Sequence[bytes | memoryview]) -> int:
-        size, start, checksums = sum(map(len, data)), 0, 0
-        for piece in _pieces(data):
-            checksum = _checksum(key, start, size, piece)
-            self._connection.execute(
-                "INSERT INTO pieces VALUES (NULL, ?, ?, ?, ?, ?)", (key, start, size, checksum, piece)
-            )
-            start, checksums = start + len(piece), checksums + checksum
+        checksums = 0
+        for piece in cut(key, data):
+            self._connection.execute("INSERT INTO pieces VALUES (NULL, ?, ?, ?, ?, ?)", piece)
+            checksums += piece.checksum
         return checksums
 
     def _pages_in_use(self) -> int:
@@ -281,7 +257,7 @@ class Journal:
         # Neither synced nor required: a mark that lags only makes the check weaker.
         with suppress(OSError):
             os.pwrite(
-                self._mark, _MARK.pack(self._batch, google_crc32c.value(self._batch.to_bytes(8, "little"))), 0
+                self._mark, _MARK.pack(self.batch, google_crc32c.value(self.batch.to_bytes(8, "little"))), 0
             )
 
     @contextmanager
@@ -305,23 +281,3 @@ class Journal:
 
 def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
-
-
-def _checksum(key: str, start: int, size: int, data: bytes) -> int:
-    return int(
-        google_crc32c.extend(google_crc32c.value(key.encode() + struct.pack("<qq", start, size)), data)
-    )
-
-
-def _pieces(data: Sequence[bytes | memoryview]) -> Iterator[bytes]:
-    pending: list[memoryview] = []
-    room, is_first = _PIECE_BYTES, True
-    for buffer in data:
-        rest = memoryview(buffer)
-        while len(rest) >= room:
-            yield b"".join([*pending, rest[:room]])
-            pending, rest, room, is_first = [], rest[room:], _PIECE_BYTES, False
-        pending.append(rest)
-        room -= len(rest)
-    if is_first or room < _PIECE_BYTES:
-        yield b"".join(pending)
