@@ -14,6 +14,7 @@ from fnmesh_graph import signatures
 from fnmesh_protos import tensors
 from fnmesh_protos.errors import Error, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, NodeDef
+from fnmesh_protos.tf.tensor_pb2 import DT_FLOAT
 
 _RENAMED = {
     "_Send": "Send",
@@ -26,6 +27,11 @@ _RENAMED = {
 _ONEDNN_PREFIXES = ("_MklNative", "_Mkl")
 # Attributes that have their default values are left out of what the client sends.
 _DEFAULT_EPSILON, _DEFAULT_LAYER_NORM_EPSILON, _DEFAULT_ALPHA = 1e-4, 1e-3, 0.2
+_OWN_DEFAULTS = {
+    "_MklSoftmax": {"T": AttrValue(type=DT_FLOAT)},
+    "_MklSwish": {"T": AttrValue(type=DT_FLOAT)},
+    "_MklDequantize": {"mode": AttrValue(s=b"SCALED")},
+}
 
 # The tensor that replaces each output of a node, by the output's name. The empty name stands for any.
 _Outputs: TypeAlias = Mapping[str, str]
@@ -47,6 +53,8 @@ def with_public_ops(function: FunctionDef) -> FunctionDef:
     copy.CopyFrom(function)
     replaced: dict[str, _Outputs] = {}
     for node in [node for node in copy.node_def if node.op.startswith("_")]:
+        defaults = _OWN_DEFAULTS.get(node.op, {})
+        node.MergeFrom(NodeDef(attr={name: defaults[name] for name in defaults if name not in node.attr}))
         node.op = public_name(node.op)
         if node.op in ("MaxPoolGrad", "MaxPool3DGrad"):
             del node.input[3]  # oneDNN's record of the forward pass

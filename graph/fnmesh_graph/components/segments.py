@@ -9,7 +9,7 @@ becomes a While op again, inside a segment.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -188,18 +188,36 @@ class _Segmenter:
             order = ordering.topological(sources)
         except ordering.Cycle:
             raise invalid("a loop needs its own result") from None
-        flow = {node.name: node.op for node in self._flow}
-        bits: dict[Ref, int] = {}
+        flow = {node.name for node in self._flow}
+        bits: dict[Hashable, int] = {}
         frontiers = [0] * len(members)
         for number in order:
             for source in sources[number]:
                 frontiers[number] |= frontiers[source]
             for node in members[number]:
                 for ref in (*node.inputs, *(Ref(name, -1) for name in node.after)):
-                    if ref.name in flow:
-                        edge = ref if flow[ref.name] in SWITCHES else Ref(ref.name)
-                        frontiers[number] |= 1 << bits.setdefault(edge, len(bits))
+                    for event in self._events(ref) if ref.name in flow else ():
+                        frontiers[number] |= 1 << bits.setdefault(event, len(bits))
         return {name: frontiers[number] for name, number in numbers.items()}
+
+    def _events(self, ref: Ref) -> list[Hashable]:
+        """Returns what the output of a flow node adds to a frontier.
+
+        The variables of a loop count as one, since none of them waits for anything in its own iteration.
+        """
+        node, frame = self._nodes[ref.name], self._frames[ref.name]
+        if self._is_loop_variable(node) or (node.op == "Enter" and node.flag("is_constant")):
+            return [frame]
+        if node.op not in SWITCHES:
+            return [ref.name]
+        value, selector = (self._nodes[source.name] for source in node.inputs)
+        is_loop_switch = self._is_loop_variable(value) and selector.op in ("LoopCond", "Recv")
+        return [frame, (frame, node.inputs[1], ref.output)] if is_loop_switch else [ref]
+
+    def _is_loop_variable(self, node: ImportedNode) -> bool:
+        # The client adds a loop that only counts steps, which is alive even where the real one is dead.
+        is_real_merge = node.op == "Merge" and not node.name.startswith("_cloop")
+        return is_real_merge and any(self._nodes[ref.name].op == "NextIteration" for ref in node.inputs)
 
     def _defer(self) -> None:
         """Moves each free node into the one segment that uses it, and drops the constants that none uses."""

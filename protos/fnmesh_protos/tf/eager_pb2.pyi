@@ -54,16 +54,18 @@ class ServerDef(_message.Message):
     def __init__(self, cluster: _Optional[_Union[ClusterDef, _Mapping]] = ..., job_name: _Optional[str] = ..., task_index: _Optional[int] = ...) -> None: ...
 
 class RemoteTensorHandle(_message.Message):
-    __slots__ = ("op_id", "output_num", "device", "dtype")
+    __slots__ = ("op_id", "output_num", "device", "op_device", "dtype")
     OP_ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_NUM_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    OP_DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     op_id: int
     output_num: int
     device: str
+    op_device: str
     dtype: _tensor_pb2.DataType
-    def __init__(self, op_id: _Optional[int] = ..., output_num: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ...) -> None: ...
+    def __init__(self, op_id: _Optional[int] = ..., output_num: _Optional[int] = ..., device: _Optional[str] = ..., op_device: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ...) -> None: ...
 
 class Operation(_message.Message):
     __slots__ = ("id", "name", "attrs", "device", "is_component_function", "func_step_id", "is_function", "op_inputs")

@@ -1,8 +1,12 @@
 """The calls that go from the mesh to a client, which is itself a server in its cluster."""
 
 import asyncio
+import contextlib
+import hashlib
+import itertools
 import secrets
 import urllib.parse
+import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -10,13 +14,13 @@ import grpc
 from google.protobuf.message import Message
 
 from fnmesh_graph import devices
-from fnmesh_protos.errors import Error, unavailable
+from fnmesh_protos.errors import Error, invalid, unavailable
 from fnmesh_protos.tf import eager_pb2 as pb
-from fnmesh_protos.tf.graph_pb2 import AttrValue
+from fnmesh_protos.tf.graph_pb2 import FunctionDef
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_protos.transport import link, rpc
 from fnmesh_server.eager.cluster import task_name
-from fnmesh_server.eager.functions import op_function
+from fnmesh_server.eager.values import OnClient
 
 M = TypeVar("M", bound=Message)
 
@@ -53,6 +57,13 @@ class Client:
         self._channel: Any = None
         self._has_listened = False
         self._registered: set[str] = set()
+        self._device = f"{self.task}/device:CPU:0"
+        self._ids = itertools.count(RETURN_OUTPUTS - 1, -1)  # the client's own are positive
+        self._garbage: list[pb.QueueItem] = []  # any thread may add to it
+
+    @property
+    def holds_garbage(self) -> bool:
+        return bool(self._garbage)
 
     async def has_ended(self) -> bool:
         """Returns whether the client's port was open once, and is refused now. Silence proves nothing."""
@@ -75,32 +86,67 @@ class Client:
         request = pb.RecvTensorRequest(step_id=step, rendezvous_key=key, request_id=secrets.randbits(62) + 1)
         return await self._call(f"/{WORKER_SERVICE}/RecvTensor", request, pb.RecvTensorResponse)
 
-    async def run(self, op: str, dtype: Any, device: str, *inputs: TensorProto) -> Sequence[TensorProto]:
-        """Runs an op on one of the client's variables.
-
-        It goes as a component, since a plain op would queue behind what the client is waiting for.
-        """
-        name = f"fnmesh_{op}_{dtype}"
+    async def run(
+        self,
+        function: FunctionDef,
+        callees: Sequence[FunctionDef],
+        inputs: Sequence[pb.Operation.Input],
+        keeps_outputs: bool,
+    ) -> Sequence[TensorProto | OnClient]:
+        """Runs a function on the client, as a component: an op could queue behind what it waits for."""
+        digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
+        name = function.signature.name = f"fnmesh_{digest[:32]}"
         if name not in self._registered:
-            function = op_function(op, {"dtype": AttrValue(type=dtype)}, name)
-            function.signature.is_stateful = True
             registering = pb.EnqueueRequest(context_id=self._context_id)
-            registering.queue.add(register_function={"function_def": function, "is_component_function": True})
+            given = {
+                "function_def": function,
+                "library": {"function": callees},
+                "is_component_function": True,
+            }
+            registering.queue.add(register_function=given)
             await self._call(f"/{EAGER_SERVICE}/Enqueue", registering, pb.EnqueueResponse)
             self._registered.add(name)
+        id, outputs = next(self._ids) if keeps_outputs else RETURN_OUTPUTS, function.signature.output_arg
+        step = -1 - secrets.randbits(62)  # its own, since an error aborts all transfers of its step
         operation = pb.Operation(
-            id=RETURN_OUTPUTS,
+            id=id,
             name=name,
-            device=device,
-            op_inputs=[{"tensor": tensor} for tensor in inputs],
+            device=self._device,
+            op_inputs=inputs,
             is_function=True,
             is_component_function=True,
-            func_step_id=self._context_id - (self._context_id >> 63 << 64),
+            func_step_id=step,
         )
-        request = pb.RunComponentFunctionRequest(context_id=self._context_id, operation=operation)
-        request.output_num.extend([0] if op == "ReadVariableOp" else [])
+        request = pb.RunComponentFunctionRequest(
+            context_id=self._context_id, operation=operation, output_num=range(len(outputs))
+        )
         method = f"/{EAGER_SERVICE}/RunComponentFunction"
-        return (await self._call(method, request, pb.RunComponentFunctionResponse)).tensor
+        try:
+            response = await self._call(method, request, pb.RunComponentFunctionResponse)
+        finally:
+            self._garbage.append(pb.QueueItem(cleanup_function={"step_id": step}))
+        if len(response.shape if keeps_outputs else response.tensor) != len(outputs):
+            raise invalid("the client has answered with the wrong number of outputs")
+        if not keeps_outputs:
+            return response.tensor
+        held = []
+        for number, (output, shape) in enumerate(zip(outputs, response.shape)):
+            handle = pb.RemoteTensorHandle(
+                op_id=id, output_num=number, dtype=output.type, device=self._device
+            )
+            held.append(OnClient(handle, tuple(dim.size for dim in shape.dim)))
+            weakref.finalize(
+                held[-1], self._garbage.append, pb.QueueItem(handle_to_decref=handle)
+            ).atexit = False
+        return held
+
+    async def collect_garbage(self) -> None:
+        """Tells the client which of the values and steps that it holds for the mesh are no longer needed."""
+        if queue := [self._garbage.pop() for _ in range(len(self._garbage))]:
+            request = pb.EnqueueRequest(context_id=self._context_id, queue=queue)
+            with contextlib.suppress(Error, TimeoutError):  # it has gone, and they with it
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    await self._call(f"/{EAGER_SERVICE}/Enqueue", request, pb.EnqueueResponse)
 
     async def _call(self, method: str, request: Message, kind: type[M]) -> M:
         if not self._port:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -19,13 +19,15 @@ from fnmesh_protos.tf import eager_pb2 as pb
 from fnmesh_protos.tf.graph_pb2 import AttrValue
 from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE, DT_VARIANT, ResourceHandleProto, TensorProto
 from fnmesh_server.coordinator import Coordinator, clock
+from fnmesh_server.eager.alternation import ClientOp
 from fnmesh_server.eager.client import RETURN_OUTPUTS, Client
 from fnmesh_server.eager.cluster import Cluster, foreign_device
 from fnmesh_server.eager.executable import Executable, is_small
-from fnmesh_server.eager.functions import Component, Functions
+from fnmesh_server.eager.functions import Component, Functions, Program, op_function
+from fnmesh_server.eager.lending import Loans
 from fnmesh_server.eager.rendezvous import Edge, Rendezvous, Sent
 from fnmesh_server.eager.streams import Order
-from fnmesh_server.eager.values import Handle, Packed, Resources, Stored, Value, dtype_of, shape_of
+from fnmesh_server.eager.values import Handle, OnClient, Packed, Resources, Stored, Value, dtype_of, shape_of
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.resources import Reference
 from fnmesh_server.transactions.operations import ReadVariable, Request
@@ -49,7 +51,7 @@ class Context:
         self._resources = Resources(coordinator, catalog)
         self._values: dict[tuple[int, int], tuple[Value, str]] = {}  # each with its device
         self._working: set[asyncio.Task[object]] = set()
-        self._borrowing = asyncio.Lock()
+        self._loans = Loans(self._resources)
         self._is_closed = False
         # Eager copies use the context's id as their step, which is a signed number.
         self._own_step = id - (id >> 63 << 64)
@@ -122,7 +124,7 @@ class Context:
         label = self.functions.cluster.label(operation.device)
         inputs = await self._inputs(operation, label)
         component = await self.functions.component(operation)
-        outputs = await component.flow(inputs, _Step(self, component, operation.func_step_id, label))
+        outputs = await component.flow(inputs, _Step(self, component, operation.func_step_id))
         if operation.id != RETURN_OUTPUTS and len(request.output_num) != len(outputs):
             raise invalid(f"the function has {len(outputs)} outputs, and {len(request.output_num)} are named")
         for number, value in zip(request.output_num, outputs) if operation.id != RETURN_OUTPUTS else ():
@@ -131,7 +133,39 @@ class Context:
         return response
 
     async def call(self, executable: Executable, inputs: Sequence[Value]) -> list[Value]:
+        if not executable.is_idle and (lent := [*filter(self._is_clients_handle, inputs)]):
+            return await self._loans.call(executable, inputs, lent, self)
+        inputs = [await self._take(v) if isinstance(v, OnClient) else v for v in inputs]
         return await executable(inputs, self._resources, self._coordinator)
+
+    async def call_op(
+        self, op: str, attrs: dict[str, AttrValue], label: str, inputs: Sequence[Value]
+    ) -> list[Value]:
+        program = await self.functions.program(pb.Operation(name=op, device=label, attrs=attrs), ())
+        return await self.call_program(program, inputs)
+
+    async def call_program(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
+        if isinstance(program, Executable):
+            return await self.call(program, inputs)
+        return await program(inputs, self)
+
+    async def call_client(self, op: ClientOp, inputs: Sequence[Value]) -> list[Value]:
+        if any(isinstance(value, Handle) and not self._is_clients_handle(value) for value in inputs):
+            raise unimplemented(
+                f"{op.op} runs on the client, and cannot use a variable or a table that is on a task; "
+                "use that outside the dataset, and loop over an iterator"
+            )
+        outputs = await self._run_on_client(op, inputs)
+        return [out if isinstance(out, OnClient) else await self._decode(out, "") for out in outputs]
+
+    def on_client(self, inputs: Sequence[Value]) -> tuple[int, ...]:
+        """Returns the positions of the inputs that only the client can use. It can lend its variables."""
+        return tuple(
+            position
+            for position, value in enumerate(inputs)
+            if isinstance(value, OnClient)
+            or (self._is_clients_handle(value) and "::Var" not in value.proto.maybe_type_name)
+        )
 
     async def receive(self, step: int, edge: Edge, key: str) -> Value | None:
         cluster = self.functions.cluster
@@ -146,15 +180,18 @@ class Context:
         """Writes a value for the client. A large array is returned, for the caller to add as the content."""
         if isinstance(value, Packed):
             raise invalid("a packed handle cannot be copied to the client")
+        value = await self._take(value) if isinstance(value, OnClient) else value
         if isinstance(value, Handle):
-            proto.MergeFrom(_handle_tensor(value))
+            proto.MergeFrom(
+                TensorProto(dtype=DT_RESOURCE, tensor_shape={}, resource_handle_val=[value.proto])
+            )
             return None
-        if value.dtype == dtypes.VARIANT:
+        if dtype_of(value) == dtypes.VARIANT:
             data = await self._convert(ENCODE_VARIANT, value, _BYTE, self._label_of(value))
             proto.MergeFrom(TensorProto(dtype=DT_VARIANT, tensor_shape={}))
-            proto.variant_val.add().MergeFromString((await self._fetch(data)).tobytes())
+            proto.variant_val.add().MergeFromString((await self.fetch(data)).tobytes())
             return None
-        array = await self._fetch(value)
+        array = await self.fetch(value)
         if array.dtype == dtypes.STRING or is_small(array):
             tensors.fill_proto(proto, array)
             return None
@@ -176,8 +213,9 @@ class Context:
             if (value := await self.receive(self._own_step, edge, edge.key())) is not None:
                 outputs = [await self._place(value, label)]
         else:
-            executable = await self.functions.executable(operation)
-            outputs, labels = await self._call_with_borrowed(executable, inputs, label), executable.labels
+            program = await self.functions.program(operation, self.on_client(inputs))
+            outputs = await self.call_program(program, inputs)
+            labels = program.labels if isinstance(program, Executable) else [label] * len(outputs)
         for number, held in enumerate(zip(outputs, labels)) if operation.id != RETURN_OUTPUTS else ():
             self._values[operation.id, number] = held
         if operation.is_function:
@@ -193,8 +231,30 @@ class Context:
         for value in outputs:
             if operation.id != RETURN_OUTPUTS:
                 response.shape.append(tensors.shape_to_proto(shape_of(value)))
-            elif (content := await self.encode(value, proto := response.tensor.add())) is not None:
-                proto.tensor_content = content.tobytes()
+            else:
+                await self._encode_whole(value, response.tensor.add())
+
+    async def _encode_whole(self, value: Value, proto: TensorProto) -> None:
+        if (content := await self.encode(value, proto)) is not None:
+            proto.tensor_content = content.tobytes()
+
+    async def _run_on_client(self, op: ClientOp, inputs: Sequence[Value]) -> Sequence[TensorProto | OnClient]:
+        given = [pb.Operation.Input() for _ in inputs]
+        for value, item in zip(inputs, given):
+            if isinstance(value, OnClient):
+                item.remote_handle.CopyFrom(value.handle)
+            else:
+                await self._encode_whole(value, item.tensor)
+        function = op_function(op.op, op.attrs)
+        return await self.client.run(function, self.functions.callees(function), given, op.keeps_outputs)
+
+    async def _take(self, value: OnClient) -> Value:
+        """Returns a copy of what the client holds for the mesh."""
+        identity = ClientOp("Identity", {"T": AttrValue(type=value.handle.dtype)}, keeps_outputs=False)
+        return (await self.call_client(identity, [value]))[0]
+
+    def _is_clients_handle(self, value: Value) -> TypeGuard[Handle]:
+        return isinstance(value, Handle) and self.functions.cluster.is_client(value.proto.device)
 
     async def _inputs(self, operation: pb.Operation, label: str) -> list[Value]:
         return [
@@ -255,68 +315,13 @@ class Context:
             0
         ]
 
-    async def _fetch(self, value: Value) -> Tensor:
+    async def fetch(self, value: Value) -> Tensor:
         if isinstance(value, Stored):
             reply = await self._coordinator.run(Request(ReadVariable(Reference(value.key))))
             (value,) = (result for result in reply.results if isinstance(result, np.ndarray))
-        assert isinstance(value, np.ndarray)
+        if not isinstance(value, np.ndarray):
+            raise invalid("a handle or a dataset is given where a tensor is needed")
         return value
-
-    async def _call_with_borrowed(
-        self, executable: Executable, inputs: list[Value], label: str
-    ) -> list[Value]:
-        """Calls a function with copies of the client's variables, and writes back those that it changes."""
-        is_client = self.functions.cluster.is_client
-        keys = [
-            self._resources.key_of(value)
-            if isinstance(value, Handle) and is_client(value.proto.device)
-            else None
-            for value in inputs
-        ]
-        borrowed = {key: value for key, value in zip(keys, inputs) if key and isinstance(value, Handle)}
-        if not borrowed or executable.is_idle:
-            return await self.call(executable, inputs)
-        async with self._borrowing:  # or two tasks could each undo the other's update
-            copies = {key: await self._borrow(handle, label) for key, handle in borrowed.items()}
-            outputs = await self.call(executable, [copies[k].copy if k else v for k, v in zip(keys, inputs)])
-            for loan in copies.values():
-                await self._give_back(loan, label)
-        originals = {id(loan.copy): loan.original for loan in copies.values()}
-        return [originals.get(id(value), value) for value in outputs]
-
-    async def _borrow(self, handle: Handle, label: str) -> "_Loan":
-        if not handle.proto.dtypes_and_shapes:
-            raise unimplemented(
-                f"a task cannot use the client's {handle.proto.maybe_type_name or 'resource'}; make it on a "
-                "task, or call the function from the client's device"
-            )
-        dtype = handle.proto.dtypes_and_shapes[0].dtype
-        (proto,) = await self.client.run("ReadVariableOp", dtype, handle.proto.device, _handle_tensor(handle))
-        copy = Handle(ResourceHandleProto(device=label, name=self._resources.new_name()))
-        loan = _Loan(
-            handle, self._resources.owning(copy, self._resources.key_of(copy)), tensors.from_proto(proto)
-        )
-        await self._on_variable("AssignVariableOp", loan, label, loan.value)
-        return loan
-
-    async def _give_back(self, loan: "_Loan", label: str) -> None:
-        (value,) = await self._on_variable("ReadVariableOp", loan, label)
-        if (proto := tensors.to_proto(await self._fetch(value))) != tensors.to_proto(loan.value):
-            handle = _handle_tensor(loan.original)
-            await self.client.run("AssignVariableOp", proto.dtype, loan.original.proto.device, handle, proto)
-
-    async def _on_variable(self, op: str, loan: "_Loan", label: str, *inputs: Value) -> list[Value]:
-        attrs = {"dtype": AttrValue(type=dtypes.to_enum(loan.value.dtype))}
-        executable = await self.functions.executable(pb.Operation(name=op, device=label, attrs=attrs))
-        return await self.call(executable, [loan.copy, *inputs])
-
-
-class _Loan(NamedTuple):
-    """A variable of the client's, its copy on a task, and the value that both had at first."""
-
-    original: Handle
-    copy: Handle
-    value: Tensor
 
 
 class _Step(NamedTuple):
@@ -325,17 +330,15 @@ class _Step(NamedTuple):
     context: Context
     component: Component
     id: int
-    label: str
 
     async def run(self, segment: str, inputs: Sequence[Value]) -> Sequence[Value]:
-        return await self.context.call(self.component.segments[segment], inputs)
+        program = await self.context.functions.segment(
+            self.component, segment, self.context.on_client(inputs)
+        )
+        return await self.context.call_program(program, inputs)
 
     def send(self, key: str, sent: Sent) -> None:
         self.context.rendezvous.send(self.id, key, sent)
 
     async def receive(self, edge: Edge, key: str) -> Value | None:
         return await self.context.receive(self.id, edge, key)
-
-
-def _handle_tensor(handle: Handle) -> TensorProto:
-    return TensorProto(dtype=DT_RESOURCE, tensor_shape={}, resource_handle_val=[handle.proto])

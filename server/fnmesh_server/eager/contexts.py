@@ -111,11 +111,13 @@ class Contexts:
             self._trimmed_for = used_at
             buffers.release_freed_memory()
         for context in self._by_id.values():
-            if clock() - context.used_at > limits.CLIENT_PROBE_SECONDS and context not in self._chores:
-                chore = self._chores[context] = asyncio.create_task(self._close_if_abandoned(context))
+            is_silent = clock() - context.used_at > limits.CLIENT_PROBE_SECONDS
+            if (is_silent or context.client.holds_garbage) and context not in self._chores:
+                chore = self._chores[context] = asyncio.create_task(self._look_after(context))
                 chore.add_done_callback(lambda _, context=context: self._chores.pop(context))  # type: ignore[misc]
 
-    async def _close_if_abandoned(self, context: Context) -> None:
+    async def _look_after(self, context: Context) -> None:
+        await context.client.collect_garbage()
         has_lapsed = 0 < context.keep_alive < clock() - context.used_at
         if has_lapsed or await context.client.has_ended():
             log.info(

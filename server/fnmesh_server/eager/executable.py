@@ -7,7 +7,7 @@ for each result, in which the result stays if it is large.
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from fnmesh_protos.tf.tensor_pb2 import ResourceHandleProto
 from fnmesh_server import limits
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.eager.cluster import Cluster, foreign_device
-from fnmesh_server.eager.values import Handle, Packed, Resources, Stored, Value, dtype_of, shape_of
+from fnmesh_server.eager.values import Handle, OnClient, Packed, Resources, Stored, Value, dtype_of, shape_of
 from fnmesh_server.planning.sources import GraphSource
 from fnmesh_server.state.resources import Reference, ResourceKey
 from fnmesh_server.transactions.arguments import Argument
@@ -50,8 +50,11 @@ class Executable:
         self, graph: Graph, cluster: Cluster, label: str, owner: Hashable, is_function: bool
     ) -> None:
         """`owner` identifies its plans in the cache."""
-        self._cluster, self._label, self._args = cluster, label, graph.args
+        self._cluster, self.label, self._args = cluster, label, graph.args
         origins, self.labels, checks = self._trace_results(graph)
+        # A model whose layers are on other tasks leaves its backward pass unplaced. That goes to the weights.
+        products = (node for node in graph.walk() if node.op in ops.CONTRACTIONS)
+        self._is_spread = any(cluster.label(node.device, label) != label for node in products)
         self._returned = {ref.name for ref in origins}
         self._opened: dict[Hashable, _Opened] = {}
         graph = self._pinned(replace(graph, effects=graph.effects + checks))
@@ -76,10 +79,23 @@ class Executable:
         graph = prune(_with_tables_stored(replace(graph, results=tuple(computed)), origins))
         self._dtypes = graph.result_dtypes()
         self.is_idle = not computed and all(node.op in _IDLE_OPS for node in graph.nodes)
+        self._has_seeds = any(node.attrs.get("seed") or node.attrs.get("seed2") for node in graph.walk())
+        self._learns_shapes = False
         self._source = GraphSource("", owner, self, lambda _: graph, is_registered=is_function)
+
+    def expect_steady_shapes(self) -> Self:
+        """Takes the shapes of the first inputs for declared, as a segment's are unknown but seldom vary.
+
+        Other shapes get a second plan. A node with seeds would start its sequence anew there.
+        """
+        self._learns_shapes = not self._has_seeds
+        return self
 
     async def __call__(self, inputs: Sequence[Value], resources: Resources, core: Coordinator) -> list[Value]:
         self._check(inputs)
+        if self._learns_shapes:
+            self._learns_shapes = False
+            self._args = tuple(replace(arg, shape=shape_of(value)) for arg, value in zip(self._args, inputs))
         values: list[Value] = [self._open(opened, resources) for opened in self._opened.values()]
         values += inputs
         computed = [] if self.is_idle else await self._compute(values, resources, core)
@@ -94,6 +110,7 @@ class Executable:
             elif isinstance(value, Stored):
                 arguments.append(Reference(value.key))
             else:
+                assert not isinstance(value, OnClient)
                 handles = value.parts if isinstance(value, Packed) else [value]
                 arguments += [Reference(resources.key_of(handle)) for handle in handles]
         kinds = tuple(map(_kind, values[len(self._opened) :], self._args))
@@ -142,7 +159,7 @@ class Executable:
                     break
                 (ref,) = node.inputs
             origins.append(ref)
-            labels.append(self._cluster.label(request, self._label))
+            labels.append(self._cluster.label(request, self.label))
         return origins, labels, tuple(checks)
 
     def _pinned(self, graph: Graph, is_body: bool = False) -> Graph:
@@ -150,13 +167,14 @@ class Executable:
         nodes = []
         for node in graph.nodes:
             try:
-                label = self._cluster.label(node.device, self._label)
+                label = self._cluster.label(node.device, self.label)
             except Error as error:
                 raise node.origin.blame(error) from None
             if node.op in _HANDLE_OPS:
                 node = self._as_argument(node, label, not is_body and node.name in self._returned)
-            # A node that asks only to be beside another, such as an update, is left to the placer.
-            device = "" if node.beside and not node.device else self._cluster.devices[label]
+            # The placer decides for a node that asks only to be beside another, such as an update.
+            is_free = not node.device and node.op not in _HANDLE_OPS and (node.beside or self._is_spread)
+            device = "" if is_free else self._cluster.devices[label]
             bodies = tuple(self._pinned(body, is_body=True) for body in node.bodies)
             nodes.append(replace(node, device=device, bodies=bodies))
         return replace(graph, nodes=tuple(nodes))
@@ -177,7 +195,7 @@ class Executable:
 
     def _adapt(self, kinds: Sequence[Hashable], graph: Graph) -> Graph:
         """Returns the graph for inputs of some kinds: see `_kind`."""
-        args = [replace(arg, shape=None) if k in _MISFITS else arg for arg, k in zip(graph.args, kinds)]
+        args = [replace(arg, shape=None) if k in _MISFITS else arg for arg, k in zip(self._args, kinds)]
         stored = [position for position, kind in enumerate(kinds) if kind in (_STORED, _STORED_MISFIT)]
         graph = remote.read_args(replace(graph, args=tuple(args)), stored)
         homes = [self._device_of(kind) for kind in kinds]

@@ -48,7 +48,11 @@ def check_address(settings: ServerSettings) -> None:
 
 def announcement(cluster: dict[str, list[str]]) -> str:
     """Returns the line that tells a client of the tasks, in a form that a shell takes."""
-    return f"TF_CONFIG='{json.dumps({'cluster': cluster})}'\n" if cluster else ""
+    if not cluster:
+        return ""
+    # TensorFlow's resolver cannot connect without a master, which becomes the program's default device.
+    config = {"cluster": cluster, "session_master": next(iter(cluster.values()))[0]}
+    return f"TF_CONFIG='{json.dumps(config)}'\n"
 
 
 @contextlib.asynccontextmanager

@@ -15,6 +15,7 @@ import numpy as np
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.tf.eager_pb2 import RemoteTensorHandle
 from fnmesh_protos.tf.tensor_pb2 import ResourceHandleProto
 from fnmesh_server.coordinator import Coordinator
 from fnmesh_server.state.catalog import Catalog
@@ -40,21 +41,33 @@ class Handle:
     proto: ResourceHandleProto
 
 
+@dataclass(eq=False)
+class OnClient:
+    """A dataset, an iterator or a queue, which the client holds for the mesh."""
+
+    handle: RemoteTensorHandle
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.from_enum(self.handle.dtype)
+
+
 class Packed(NamedTuple):
     """Handles on several devices that a function takes as one argument."""
 
     parts: tuple[Handle, ...]
 
 
-Value: TypeAlias = Tensor | Stored | Handle | Packed
+Value: TypeAlias = Tensor | Stored | Handle | Packed | OnClient
 
 
 def dtype_of(value: Value) -> DType:
-    return value.dtype if isinstance(value, np.ndarray | Stored) else dtypes.RESOURCE
+    return value.dtype if isinstance(value, np.ndarray | Stored | OnClient) else dtypes.RESOURCE
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
-    return value.shape if isinstance(value, np.ndarray | Stored) else ()
+    return value.shape if isinstance(value, np.ndarray | Stored | OnClient) else ()
 
 
 class Resources:
