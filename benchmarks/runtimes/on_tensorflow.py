@@ -1,5 +1,6 @@
 """The workloads on two TensorFlow servers."""
 
+import contextlib
 import socket
 import subprocess
 import sys
@@ -22,7 +23,8 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def measure(name):
+def calls(name, devices):
+    """Returns a function that calls the workload from each device."""
     body, args = workloads.ALL[name](workloads.Variables(workloads.on))
     function = tf.function(body)
     function.get_concrete_function(*args)
@@ -34,25 +36,37 @@ def measure(name):
 
         return call
 
+    return list(map(call_from, devices))
+
+
+def measure(name):
     # TensorFlow's hops depend on where the call is made from, so it gets the better of the two.
-    calls = [call_from(device) for device in ("/job:worker/task:0", "/job:localhost")]
-    remote, local = map(timing.latency, calls)
+    both = calls(name, ["/job:worker/task:0", "/job:localhost"])
+    remote, local = map(timing.latency, both)
     figures = remote | {key: min(remote[key], local[key]) for key in ("median", "p99")}
-    return figures | ({"rate": max(map(timing.rate, calls))} if name in SMALL else {})
+    return figures | ({"rate": max(map(timing.rate, both))} if name in SMALL else {})
 
 
-def run(names):
-    addresses, began = [free_address(), free_address()], time.perf_counter()
-    servers = [
+@contextlib.contextmanager
+def servers():
+    """Yields the addresses and the processes of two servers."""
+    addresses = [free_address(), free_address()]
+    processes = [
         subprocess.Popen([sys.executable, "-c", SERVER, str(task), *addresses], stderr=subprocess.DEVNULL)
         for task in range(2)
     ]
     try:
+        yield addresses, processes
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def run(names):
+    began = time.perf_counter()
+    with servers() as (addresses, processes):
         tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": addresses}))
         with workloads.on(1):
             (tf.constant(1) + 1).numpy()
-        start, idle = time.perf_counter() - began, psutil.Process(servers[0].pid).memory_info().rss
+        start, idle = time.perf_counter() - began, psutil.Process(processes[0].pid).memory_info().rss
         return {"start": start, "idle": idle, "workloads": {name: measure(name) for name in names}}
-    finally:
-        for server in servers:
-            server.kill()

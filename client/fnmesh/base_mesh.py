@@ -20,7 +20,7 @@ from fnmesh.steps import Steps, waits
 from fnmesh.transport.base import Transport
 from fnmesh_graph import graph_defs
 from fnmesh_protos import tensors
-from fnmesh_protos.errors import invalid
+from fnmesh_protos.errors import failed_precondition, invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.graph_pb2 import GraphDebugInfo
 from fnmesh_protos.v1 import mesh_pb2 as pb
@@ -79,6 +79,15 @@ class BaseMesh(Generic[V, F, M, D]):
             )
             for w in listed
         ]
+
+    @waits
+    def cluster_spec(self) -> Steps[dict[str, list[str]]]:
+        """Returns the addresses of each job's tasks, as `tf.train.ClusterSpec` takes them."""
+        if not (jobs := (yield self.transport.request("ListWorkers", pb.ListWorkersRequest())).jobs):
+            raise failed_precondition(
+                "the mesh has no tasks for TensorFlow's client; start it with tensorflow=True or --tensorflow"
+            )
+        return {job.name: list(job.addresses) for job in jobs}
 
     @waits
     def drain(self, worker: str | Worker) -> Steps[Drained]:

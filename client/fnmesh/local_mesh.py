@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from grpc import StatusCode
@@ -12,7 +12,14 @@ from grpc import StatusCode
 from fnmesh.mesh import Mesh
 from fnmesh.transport.connection import Connection
 from fnmesh_protos.errors import Error, invalid, unavailable
-from fnmesh_protos.settings import FAILURE_PREFIX, READY_PREFIX, ServerSettings, checked_state, is_database
+from fnmesh_protos.settings import (
+    FAILURE_PREFIX,
+    READY_PREFIX,
+    ServerSettings,
+    checked_state,
+    is_database,
+    task_jobs,
+)
 
 _STOP_SECONDS = 10
 
@@ -28,6 +35,7 @@ def local(
     cpu_devices: int = 1,
     allow_tf32: bool = False,
     compile_cache: str | os.PathLike[str] | None = None,
+    tensorflow: bool | Mapping[str, int] = False,
 ) -> Mesh:
     """Starts a coordinator and workers that end with the mesh's `with` block, or with this process.
 
@@ -37,6 +45,9 @@ def local(
 
     Each worker gets `gpus` GPUs of its own, and `cpu_devices` CPU devices. `allow_tf32` lets GPUs multiply
     float32 less precisely. Compiled code is kept in the folder `compile_cache`, or nowhere if that is "".
+
+    With `tensorflow`, each worker is also a task for TensorFlow's own client, on a loopback port that any
+    user of this machine can reach: see `cluster_spec`. It is True, or jobs such as {"worker": 2, "ps": 1}.
     """
     if workers < 1:
         raise invalid(f"a mesh needs at least one worker, not {workers}")
@@ -46,6 +57,9 @@ def local(
         raise invalid(f"gpus is the number for each worker, so it cannot be {gpus}")
     if cpu_devices < 1:
         raise invalid(f"a worker needs at least one CPU device, not {cpu_devices}")
+    jobs = ",".join(f"{job}={n}" for job, n in tensorflow.items()) if isinstance(tensorflow, Mapping) else ""
+    if (tasks := len(task_jobs(jobs, workers))) > workers:
+        raise invalid(f"the jobs have {tasks} tasks, and each needs a worker; pass workers={tasks}")
     settings = ServerSettings(
         workers=workers,
         state=None if state is None else _place(os.fspath(state)),
@@ -56,6 +70,8 @@ def local(
         cpu_devices=cpu_devices,
         allow_tf32=allow_tf32,
         compile_cache=None if compile_cache is None else os.fspath(compile_cache),
+        tensorflow="127.0.0.1:0" if tensorflow else "",
+        tensorflow_jobs=jobs,
         parent=os.getpid(),
     )
     # In a session of its own, the coordinator outlives a signal to this process's group, and so can clean up.

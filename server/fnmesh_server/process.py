@@ -185,6 +185,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
             local_socket,
             joining,
             models,
+            tasks,
         )
         for_front_ends = FrontEndService(
             catalog, admission, models, counter, functools.partial(_scrape, monitor), secret, guard

@@ -2,7 +2,6 @@
 
 import faulthandler
 import json
-import os
 import sys
 import time
 import traceback
@@ -25,7 +24,7 @@ tf.config.experimental_connect_to_cluster(
     tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec()
 )
 for name in sys.argv[1:] or PROGRAMS:
-    faulthandler.dump_traceback_later(int(os.environ.get("PAT", 90)), exit=True)
+    faulthandler.dump_traceback_later(90, exit=True)
     failure, began = "", time.perf_counter()
     try:
         PROGRAMS[name](on)

@@ -512,10 +512,19 @@ class WorkerInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., alive: bool = ..., devices: _Optional[_Iterable[str]] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class ListWorkersResponse(_message.Message):
-    __slots__ = ("workers",)
+    __slots__ = ("workers", "jobs")
+    class Job(_message.Message):
+        __slots__ = ("name", "addresses")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        addresses: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerInfo]
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ...) -> None: ...
+    jobs: _containers.RepeatedCompositeFieldContainer[ListWorkersResponse.Job]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., jobs: _Optional[_Iterable[_Union[ListWorkersResponse.Job, _Mapping]]] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
     __slots__ = ()

@@ -29,5 +29,4 @@ class Leases:
         for client in [client for client in away if self._seconds_away[client] > limits.LEASE_SECONDS]:
             del self._seconds_away[client]
             for key in list(self._catalog.leased.get(client, ())):
-                if not key.scope.is_private:  # the owner of such a scope frees it
-                    self.release(client, key)
+                self.release(client, key)

@@ -50,6 +50,7 @@ class MeshService:
     local_socket: LocalSocketServer
     link: pb.JoinResponse | None  # None for a private mesh
     models: Models
+    tasks: dict[str, list[str]]  # the addresses for TensorFlow's own clients, by job
 
     def __post_init__(self) -> None:
         self._capacity = Capacity(self.catalog, self.membership)
@@ -149,7 +150,7 @@ class MeshService:
         return pb.ListVariablesResponse(variables=filter(None, map(self.catalog.describe, keys)))
 
     async def ListWorkers(self, request: pb.ListWorkersRequest, context: Any) -> pb.ListWorkersResponse:
-        response = pb.ListWorkersResponse()
+        response = pb.ListWorkersResponse(jobs=[{"name": j, "addresses": a} for j, a in self.tasks.items()])
         for name, worker in self.membership.workers.items():
             response.workers.add(
                 name=name,

@@ -81,7 +81,7 @@ class Resources:
         self._serials = itertools.count()
 
     def new_key(self) -> ResourceKey:
-        return ResourceKey(self.scope, str(next(self._serials)), kind=ResourceKind.REMOTE_TENSOR)
+        return ResourceKey(self.scope, str(next(self._serials)), kind=ResourceKind.TRANSIENT)
 
     def new_name(self) -> str:
         """Returns a name for an anonymous resource."""
@@ -89,7 +89,7 @@ class Resources:
 
     def key_of(self, handle: Handle) -> ResourceKey:
         name = f"{handle.proto.device}/{handle.proto.container}/{handle.proto.name}"
-        return ResourceKey(self.scope, name, kind=ResourceKind.REMOTE_TENSOR)
+        return ResourceKey(self.scope, name, kind=ResourceKind.TRANSIENT)
 
     def find(self, key: ResourceKey) -> Resource | None:
         return self._catalog.get(key)

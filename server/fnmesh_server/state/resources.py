@@ -32,6 +32,7 @@ class ResourceKind(enum.IntEnum):
     REMOTE_TENSOR = 1  # a result that was left on a worker, named by its id
     DESTINATION = 2  # the copy that a move makes on another worker
     SNAPSHOT = 3  # a value as it was at one moment, on the device of its variable
+    TRANSIENT = 4  # a tensor, a variable or a table of a TensorFlow client, which ends with its context
 
 
 class ResourceKey(NamedTuple):

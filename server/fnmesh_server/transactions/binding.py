@@ -278,6 +278,8 @@ def _lost(resource: Resource, operation: Operation) -> Error:
         )
     elif resource.key.kind is ResourceKind.REMOTE_TENSOR:
         message = "a remote tensor was lost with its worker; compute it again"
+    elif resource.key.kind is ResourceKind.TRANSIENT:
+        message = "a tensor, a variable or a table was lost with its task's worker; make it again"
     else:
         message = (
             f"the variable {resource.key.name!r} was lost with its worker; restore it, or "
