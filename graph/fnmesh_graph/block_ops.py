@@ -1,4 +1,4 @@
-"""Ops that move a large variable in and out of a worker, a block of rows at a time."""
+"""Ops that move a resource in and out of a worker: a large variable by blocks of rows, and any as bytes."""
 
 from fnmesh_graph.ops import internal
 
@@ -22,6 +22,16 @@ READ_ROWS = internal(
     input_arg { name: "stop" type: DT_INT64 }
     output_arg { name: "block" type_attr: "dtype" }
     attr { name: "dtype" type: "type" }
+    is_stateful: true
+    """,
+)
+# Gives the state of any resource as a journal keeps it.
+PACK_STATE = internal(
+    "_PackState",
+    """
+    input_arg { name: "resource" type: DT_RESOURCE }
+    output_arg { name: "layout" type: DT_UINT8 }
+    output_arg { name: "payload" type: DT_UINT8 }
     is_stateful: true
     """,
 )

@@ -73,6 +73,7 @@ class Coordinator:
         # What to cancel when a call ends: its timer, its uploads, or a job's task.
         self._pending: dict[Call, list[asyncio.TimerHandle | asyncio.Task[None]]] = {}
         self._writes: dict[Call, Write] = {}  # those that are on their way to the journal
+        self.locked = core.locked
         links.on_event = self._perform_actions
         self.knows, self.is_locked, self.is_running_on = core.knows, core.is_locked, core.is_running_on
 

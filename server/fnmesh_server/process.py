@@ -57,6 +57,7 @@ from fnmesh_server.coordinator import Coordinator, Observer, clock
 from fnmesh_server.eager import service as eager
 from fnmesh_server.eager.contexts import Contexts
 from fnmesh_server.journal.writer import JournalWriter
+from fnmesh_server.monitoring.auditing import CallAuditor
 from fnmesh_server.monitoring.call_stats import CallStats, NoStats
 from fnmesh_server.monitoring.monitor import MONITOR, Monitor
 from fnmesh_server.monitoring.profiling import Profiler
@@ -66,6 +67,7 @@ from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
 from fnmesh_server.tasks import first_of
 from fnmesh_server.transactions.core import Core
+from fnmesh_server.transactions.quotas import MemoryQuotas
 from fnmesh_storage.files import Access, BlockCache
 from fnmesh_storage.journal import SupersededError, UnreachableError
 
@@ -126,12 +128,14 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
         roster = Roster(catalog, membership, journal)
         gate = Gate(leadership, roster, clock)
         plans, profiler, stats = PlanCache(membership), Profiler(), CallStats(catalog)
-        core = Core(catalog, membership, plans, is_durable=journal is not None, clock=clock)
+        quotas = MemoryQuotas(catalog, guard.quotas.memory) if settings.tokens else None
+        core = Core(catalog, membership, plans, is_durable=journal is not None, clock=clock, quotas=quotas)
         links = WorkerLinks(core, journal, catalog.stamps, leadership, roster, profiler.on_spans)
         supervisor = Supervisor(membership)
         # Nobody watches a private mesh, so its calls do not pay for being counted.
         counter: CallStats | NoStats = NoStats() if settings.is_private else stats
         observers: list[Observer] = [profiler] if settings.is_private else [profiler, stats]
+        observers += [CallAuditor()] if settings.tokens else []
         coordinator = Coordinator(core, links, supervisor, journal, roster, gate, observers)
         access = _access(settings)
         models = Models(coordinator, catalog, membership, access, counter, settings.serving, batching)

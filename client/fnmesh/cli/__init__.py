@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 import fnmesh
-from fnmesh.cli import catalog, copying, draining, model_server, models, running, serving, status, support
+from fnmesh.cli import (
+    backups,
+    catalog,
+    copying,
+    draining,
+    model_server,
+    models,
+    running,
+    serving,
+    status,
+    support,
+    tokens,
+)
 from fnmesh.cli.common import errors
 from fnmesh.reports.tables import plain
 from fnmesh_protos.errors import Error
@@ -16,7 +28,19 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (running, serving, model_server, status, draining, copying, models, catalog, support):
+for group in (
+    running,
+    serving,
+    model_server,
+    status,
+    draining,
+    copying,
+    models,
+    catalog,
+    backups,
+    tokens,
+    support,
+):
     app.add_typer(group.app)
 
 

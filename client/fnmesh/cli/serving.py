@@ -4,6 +4,7 @@ import enum
 import os
 import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -236,6 +237,10 @@ def serve(
             rich_help_panel=_TENSORFLOW,
         ),
     ] = "",
+    tokens: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Tokens with roles, and quotas; `fnmesh token` makes it."),
+    ] = None,
     allow_anonymous: AllowAnonymous = False,
     mutual_tls: MutualTls = False,
     *,
@@ -276,6 +281,7 @@ def serve(
         tensorflow_jobs=tensorflow_jobs,
         log_format=log_format,
         log_level=log_level,
+        tokens="" if tokens is None else os.fspath(tokens),
         link_port=link_port,
         allow_anonymous=allow_anonymous,
         tls=files.tls,

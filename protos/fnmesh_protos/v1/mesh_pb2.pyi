@@ -560,6 +560,39 @@ class DrainResponse(_message.Message):
     bytes: int
     def __init__(self, worker: _Optional[str] = ..., heir: _Optional[str] = ..., variables: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
+class BackupRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class BackupFrame(_message.Message):
+    __slots__ = ("key", "data", "summary")
+    class Summary(_message.Message):
+        __slots__ = ("format", "functions", "models", "variables", "bytes", "workers", "lost", "delayed")
+        FORMAT_FIELD_NUMBER: _ClassVar[int]
+        FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+        MODELS_FIELD_NUMBER: _ClassVar[int]
+        VARIABLES_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        WORKERS_FIELD_NUMBER: _ClassVar[int]
+        LOST_FIELD_NUMBER: _ClassVar[int]
+        DELAYED_FIELD_NUMBER: _ClassVar[int]
+        format: int
+        functions: int
+        models: int
+        variables: int
+        bytes: int
+        workers: _containers.RepeatedScalarFieldContainer[str]
+        lost: _containers.RepeatedScalarFieldContainer[str]
+        delayed: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, format: _Optional[int] = ..., functions: _Optional[int] = ..., models: _Optional[int] = ..., variables: _Optional[int] = ..., bytes: _Optional[int] = ..., workers: _Optional[_Iterable[str]] = ..., lost: _Optional[_Iterable[str]] = ..., delayed: _Optional[_Iterable[str]] = ...) -> None: ...
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    data: bytes
+    summary: BackupFrame.Summary
+    def __init__(self, key: _Optional[str] = ..., data: _Optional[bytes] = ..., summary: _Optional[_Union[BackupFrame.Summary, _Mapping]] = ...) -> None: ...
+
 class SignatureCall(_message.Message):
     __slots__ = ("model", "signature", "inputs", "any_shape")
     MODEL_FIELD_NUMBER: _ClassVar[int]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -16,13 +16,13 @@ from fnmesh_server import limits
 from fnmesh_server.api import values
 from fnmesh_server.api.model_calls import RoutedCalls
 from fnmesh_server.api.requests import key_of, to_operation
-from fnmesh_server.auth.callers import ANYONE, CALLER
+from fnmesh_server.auth.callers import ANYONE, CALLER, Caller
 from fnmesh_server.auth.calls import check_call
 from fnmesh_server.auth.quotas import Quotas
 from fnmesh_server.coordinator import Coordinator, OnAnswer, clock
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.outcomes import CallKey, Reply, result_bytes
-from fnmesh_server.transactions.operations import Operation, Request
+from fnmesh_server.transactions.operations import Goal, Operation, Request
 
 _FOR_EVER_SECONDS = 1e9
 
@@ -35,6 +35,8 @@ class Ticket:
     size: int
     deadline: float | None = None
     on_answer: OnAnswer | None = None  # set while it waits for the core
+    # A call may be started later, from the task of some other request.
+    caller: Caller = field(default_factory=CALLER.get)
 
 
 class Admission:
@@ -117,10 +119,11 @@ class Admission:
         except Error as error:
             self._on_refusal(request, error)
             raise
+        wanted = Request(operation, ticket.key, ticket.deadline, Goal.RUN, ticket.caller.may_write)
         if self._routed.takes(operation):
-            self._routed.start(Request(operation, ticket.key, ticket.deadline), request, chunked, on_answer)
+            self._routed.start(wanted, request, chunked, ticket.caller, on_answer)
         else:
-            self._coordinator.submit(Request(operation, ticket.key, ticket.deadline), on_answer)
+            self._coordinator.submit(wanted, on_answer)
 
     async def cancel(self, key: CallKey) -> CancelResponse:
         response = CancelResponse.FromString((await self._coordinator.cancel(key)).response)
@@ -148,6 +151,17 @@ class Admission:
             yield
         finally:
             self.close(ticket)
+
+    @contextlib.contextmanager
+    def counting(self, key: CallKey) -> Iterator[None]:
+        """Counts a job or a snapshot among the calls of its namespace's quota."""
+        if self._quotas is not None:
+            self._quotas.enter(key.namespace, 0, self._coordinator.knows(key))
+        try:
+            yield
+        finally:
+            if self._quotas is not None:
+                self._quotas.leave(key.namespace, 0)
 
     async def call(self, request: CallRequest) -> Reply:
         """Runs a call whose results go in one message."""

@@ -14,7 +14,7 @@ from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_protos.v1.serving_pb2 import ModelSpec
 from fnmesh_server import limits
 from fnmesh_server.api.requests import to_operation
-from fnmesh_server.auth.callers import CALLER
+from fnmesh_server.auth.callers import CALLER, Caller
 from fnmesh_server.coordinator import Coordinator, OnAnswer, clock
 from fnmesh_server.serving.inference import Inference, ModelRequest, VersionGoneError
 from fnmesh_server.serving.methods import ModelCall
@@ -100,8 +100,8 @@ class CoreBackend:
         )
         self._busy[worker] += 1
         try:
-            key = CallKey(model.namespace, call.call_id, CALLER.get().name)
-            reply = await self._coordinator.run(Request(operation, key))
+            key = CallKey(model.namespace, call.call_id, (caller := CALLER.get()).name)
+            reply = await self._coordinator.run(Request(operation, key, may_write=caller.may_write))
         finally:
             self._busy[worker] -= 1
         return [result for result in reply.results if isinstance(result, np.ndarray)]
@@ -129,7 +129,12 @@ class RoutedCalls:
         )
 
     def start(
-        self, request: Request, given: CallRequest, chunked: Mapping[int, Tensor], on_answer: OnAnswer
+        self,
+        request: Request,
+        given: CallRequest,
+        chunked: Mapping[int, Tensor],
+        caller: Caller,
+        on_answer: OnAnswer,
     ) -> None:
         first, key = request.operation, request.key
         assert isinstance(first, CallSignature)
@@ -137,6 +142,7 @@ class RoutedCalls:
         routed = ModelRequest(key.namespace, spec, "Call", "Mesh", request.deadline or math.inf, key.call_id)
 
         async def work(version: Version) -> Reply:
+            CALLER.set(caller)
             operation = (
                 first
                 if version.id == first.model.id

@@ -26,9 +26,11 @@ from fnmesh_server.monitoring.profiling import Profiler
 from fnmesh_server.planning.capacity import Capacity
 from fnmesh_server.state.catalog import Catalog, Namespace
 from fnmesh_server.state.membership import Membership
+from fnmesh_server.state.outcomes import CallKey
 from fnmesh_server.state.resources import Reference, ResourceKey, Scope
 from fnmesh_server.tasks import first_of
-from fnmesh_server.workflows import explaining, proposals, snapshots
+from fnmesh_server.transactions.quotas import QuotaError
+from fnmesh_server.workflows import backups, explaining, proposals, snapshots
 from fnmesh_server.workflows.checkpoints import Checkpoints
 from fnmesh_server.workflows.draining import Drainer
 from fnmesh_server.workflows.functions import FunctionRegistry
@@ -98,17 +100,14 @@ class MeshService:
     async def Snapshot(self, request: pb.SnapshotRequest, context: Any) -> None:
         scope = Scope(namespace_of(request.namespace))
         variables = [values.reference_to(ref, scope) for ref in request.variables]
-        await snapshots.snapshot(
-            self.coordinator, self.catalog, variables, lambda block: context.write(block.SerializeToString())
-        )
+        with self.admission.counting(CallKey(scope.name)):
+            await snapshots.snapshot(self.coordinator, self.catalog, variables, _sender(context))
 
     async def Profile(self, context: Any) -> None:
         if not isinstance(raw := await context.read(), bytes):
             raise invalid("a profile starts with a request")
         namespace = permitted_namespace(parse(pb.ProfileRequest, raw).namespace, "Profile")
-        await self.profiler.record(
-            namespace, context.read(), lambda events: context.write(events.SerializeToString())
-        )
+        await self.profiler.record(namespace, context.read(), _sender(context))
 
     async def Register(self, request: pb.RegisterRequest, context: Any) -> pb.RegisterResponse:
         return await self._job(pb.RegisterResponse, self._functions.register, request)
@@ -206,18 +205,27 @@ class MeshService:
         await self.admission.check_open(context)
         return await self._job(pb.DrainResponse, self._drainer.drain, request)
 
+    async def Backup(self, request: pb.BackupRequest, context: Any) -> None:
+        await self.admission.check_open(context)
+        CALLER.get().changed("Backup", subject=context.peer())
+        await backups.Backup(self.coordinator, self.catalog, self.membership, _sender(context)).run()
+
     async def _job(
         self, response: type[M], work: Callable[..., Awaitable[None]], request: Any, *args: Any
     ) -> M:
         """Runs `work(transaction, namespace, request, *args)` once for the request's call id."""
-        key, caller = key_of(request), CALLER.get()
+        key, caller, action = key_of(request), CALLER.get(), work.__name__.title()
+        namespace = key.namespace if hasattr(request, "namespace") else ""  # a drain is for the whole mesh
 
         async def run(transaction: Transaction) -> None:
-            action = work.__name__.title()
-            await work(transaction, key.namespace, request, *args)
-            caller.changed(action, key.namespace if hasattr(request, "namespace") else "", _subject(request))
+            try:
+                await work(transaction, key.namespace, request, *args)
+            except QuotaError as error:
+                raise caller.refused(action, namespace, error) from None
+            caller.changed(action, namespace, _subject(request))
 
-        return parse(response, await self.coordinator.run_job(key, run))
+        with self.admission.counting(key._replace(namespace=namespace)):
+            return parse(response, await self.coordinator.run_job(key, run))
 
     def _check_prefix(self, action: str, request: pb.CheckpointRequest) -> None:
         folder = request.prefix.rpartition("/")[0] or "."
@@ -225,6 +233,10 @@ class MeshService:
 
     def _namespace(self, request: Any) -> Namespace:
         return self.catalog.namespace(namespace_of(request.namespace))
+
+
+def _sender(context: Any) -> Callable[[Message], Awaitable[None]]:
+    return lambda message: context.write(message.SerializeToString())
 
 
 def _subject(request: Any) -> str:

@@ -1,6 +1,5 @@
 """The coordinator's side of the call protocol, without I/O. gRPC and the local socket both use it."""
 
-import contextvars
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -203,10 +202,8 @@ class Session:
                 self._refuse(tag, as_error(exception))
 
         if self._coordinator.knows(key):
-            # The answer comes in whatever context ended the other call, and this one must keep its caller.
-            context = contextvars.copy_context()
-            call.ticket.on_answer = lambda answer: context.run(go_on, answer)
-            self._coordinator.join(key, call.ticket.on_answer)
+            call.ticket.on_answer = go_on
+            self._coordinator.join(key, go_on)
         else:
             go_on(None)
 

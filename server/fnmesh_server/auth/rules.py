@@ -38,6 +38,7 @@ _RULES = {
     "Save": _WRITE,
     "Restore": _WRITE,
     "Drain": _OPERATOR,
+    "Backup": _OPERATOR,
     "Join": _WORKER,
     # Front ends are given the secret of the workers' links, so they count as workers.
     "Attach": _WORKER,

@@ -97,7 +97,7 @@ class CallStats:
         operation, key = call.request.operation, call.request.key
         if isinstance(operation, CallSignature) and operation.is_routed:
             return  # its request is counted once it is answered
-        error, (kind, name) = answer if isinstance(answer, Error) else None, _identify(call)
+        error, (kind, name) = answer if isinstance(answer, Error) else None, identify(call)
         ended = RecentCall(
             time.time(), key.call_id, key.namespace, kind, name[:_MAX_NAME], now - call.arrived_at
         )
@@ -156,7 +156,7 @@ class CallStats:
             log.log(level, "call failed", extra=_fields(ended))
 
 
-def _identify(call: Call) -> tuple[str, str]:
+def identify(call: Call) -> tuple[str, str]:
     """Returns a call's kind, and the name of what it calls."""
     operation = call.request.operation
     if call.request.key.namespace:

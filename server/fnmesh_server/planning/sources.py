@@ -219,6 +219,8 @@ MOVE = _fixed(
     _ENDS,
     [_ADOPT, Node("leave", "DestroyResourceOp", (Ref("variable"),), (), _DESTRUCTION)],
 )
+# Takes a resource, and gives the description and the bytes of its value.
+PACK = _on_each_shard(block_ops.PACK_STATE, {}, 1, gives=(_BYTE, _BYTE))
 # Takes the bytes of a Measure message, and gives those of a Measurement.
 MEASURE = _fixed(
     ops.MEASURE, None, [Arg("request", _BYTE)], [Node("measure", ops.MEASURE, (Ref("request"),), (_BYTE,))]

@@ -51,10 +51,14 @@ class Moment:
     async def blocks(self, key: ResourceKey) -> AsyncIterator[Tensor]:
         """Yields the rows of a variable."""
         for shard in self.shards[key]:
-            for source, *bounds in _reads(shard.info):
-                (rows,) = (await self.read(shard, source, *bounds)).results
-                assert isinstance(rows, np.ndarray)
+            async for rows in self.blocks_of(shard):
                 yield rows
+
+    async def blocks_of(self, shard: Resource) -> AsyncIterator[Tensor]:
+        for source, *bounds in _reads(shard.info):
+            (rows,) = (await self.read(shard, source, *bounds)).results
+            assert isinstance(rows, np.ndarray)
+            yield rows
 
 
 @contextlib.asynccontextmanager
@@ -103,7 +107,7 @@ async def snapshot(
             start = 0
             async for rows in moment.blocks(variable.key):
                 block = Block(variable=variable.key.name, start=start, rows=tensors.to_proto(rows))
-                await _unless_stalled(send(block), moment.delays_others)
+                await unless_stalled(send(block), moment.delays_others)
                 start += len(rows) if rows.ndim else 0
 
 
@@ -122,7 +126,7 @@ def _reads(info: VariableInfo) -> Iterator[tuple[Any, ...]]:
         )
 
 
-async def _unless_stalled(sending: Awaitable[None], delays_others: Callable[[], bool]) -> None:
+async def unless_stalled(sending: Awaitable[None], delays_others: Callable[[], bool]) -> None:
     """Waits for the client to take a block: for as long as it likes, unless other calls wait too."""
     task, stalled_seconds = asyncio.ensure_future(sending), 0
     try:

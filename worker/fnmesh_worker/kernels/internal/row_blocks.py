@@ -1,12 +1,13 @@
-"""Fills a large variable from a checkpoint, and reads it for one, in blocks of rows."""
+"""Fills a large variable from a checkpoint, and reads any resource for a checkpoint or a backup."""
 
 import numpy as np
 
-from fnmesh_graph.block_ops import FILL_ROWS, READ_ROWS
+from fnmesh_graph.block_ops import FILL_ROWS, PACK_STATE, READ_ROWS
+from fnmesh_protos.transport import wire
 from fnmesh_worker import devices
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import Array, State, host_kernel
-from fnmesh_worker.values import rows
+from fnmesh_worker.values import opaque, rows
 from fnmesh_worker.values.filling import Filling
 
 
@@ -23,3 +24,9 @@ def read_rows(state: State, start: Array, stop: Array) -> Array:
     if isinstance(state, rows.EditedRows) or devices.on_gpu(state):
         return rows.gather(np, state, np.arange(start, min(stop, state.shape[0])))
     return np.asarray(state)[start:stop]
+
+
+@host_kernel(PACK_STATE)
+def pack_state(state: State) -> tuple[Array, Array]:
+    layout, buffers, _ = wire.pack([opaque.to_portable(state)])
+    return np.frombuffer(layout, np.uint8), np.frombuffer(b"".join(buffers), np.uint8)

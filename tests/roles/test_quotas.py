@@ -1,0 +1,136 @@
+"""A namespace cannot take more than its quota, and its neighbours do not notice it trying."""
+
+import numpy as np
+import pytest
+
+from fnmesh import op
+from tests.roles.support import Guarded, fetch, wait_at
+from tests.server.functions import register
+from tests.server.support import eventually, long_test, refused
+
+
+def kib(count):
+    return np.zeros(count << 10, np.uint8)
+
+
+def resize(variable, count):
+    variable.mesh.run_op("AssignVariableOp", variable, kib(count))
+
+
+def fill(size):
+    return op.Fill(size, np.uint8(0))
+
+
+def insert(keys):
+    table = op.MutableHashTableV2(key_dtype=np.int64, value_dtype=np.int64, shared_name="table")
+    op.LookupTableInsertV2(table, keys, keys)
+
+
+@pytest.fixture
+def limited(server, connect, namespace):
+    """Sets the namespace's quota, and connects with a token that is newer, so that the quota is in force."""
+
+    def limited(*flags):
+        server.edit("quota", "set", namespace, *flags)
+        return connect("write")
+
+    return limited
+
+
+def test_everything_that_a_namespace_keeps_counts_against_its_memory(server, connect, limited):
+    mesh = limited("--memory", "10KiB")
+    first, filling = mesh.variable("first", kib(6)), register(mesh, fill, np.int32([1]))
+    inserting = register(mesh, insert, np.arange(1000))
+    (kept,) = filling(np.int32([3 << 10]), keep=True)
+    for grow in (
+        lambda: mesh.variable("second", kib(2)),
+        lambda: resize(first, 8),
+        lambda: filling(np.int32([2 << 10]), keep=True),
+        lambda: inserting(np.arange(1000)),
+    ):
+        with refused("RESOURCE_EXHAUSTED", "holds 9,216 of its quota of 10,240"):
+            grow()
+    assert (list(mesh.variables), len(first.read())) == (["first"], 6 << 10)
+    assert server.logged(
+        message="refused", token=mesh.name, code="RESOURCE_EXHAUSTED", action="CreateVariable"
+    )
+    assert len(filling(np.int32([1 << 20]))[0]) == 1 << 20
+    connect("write", "unlimited").variable(mesh.namespace, kib(100))
+    mesh.variable("second", kib(1))
+    lowered = limited("--memory", "1KiB")
+    lowered.variables["first"].assign(kib(6) + 1)
+    resize(lowered.variables["first"], 5)
+    lowered.variables["first"].delete()
+    assert kept.read().size == 3 << 10
+
+
+def test_arguments_past_the_memory_are_refused_before_they_are_sent_on(limited):
+    with refused("RESOURCE_EXHAUSTED", "the arguments take"):
+        limited("--memory", "1MiB").variable("large", kib(2048))
+
+
+def test_a_restore_needs_room_only_for_what_it_leaves(server, limited):
+    mesh = limited("--memory", "10KiB")
+    prefix, saved = server.files / mesh.namespace / "saved", mesh.variable("saved", kib(8))
+    mesh.save(prefix)
+    assert mesh.restore(prefix) == ["saved"]
+    saved.delete()
+    other = mesh.variable("other", kib(4))
+    with refused("RESOURCE_EXHAUSTED", "needs 8,192 more bytes"):
+        mesh.restore(prefix)
+    other.delete()
+    with refused("RESOURCE_EXHAUSTED", "the new values take 8,192 bytes"):
+        limited("--memory", "4KiB").restore(prefix)
+    assert not mesh.variables
+    assert server.logged(message="refused", token=mesh.name, action="Restore")
+
+
+def test_a_model_counts_until_it_is_unloaded(limited, counting_model):
+    mesh = limited("--memory", "30")
+    mesh.load(counting_model, name="first")
+    model = mesh.load(counting_model, name="first", replace=True)
+    for grow in (lambda: mesh.load(counting_model, name="second"), lambda: mesh.variable("v", np.zeros(2))):
+        with refused("RESOURCE_EXHAUSTED", "holds 16 of"):
+            grow()
+    assert list(mesh.models) == ["first"]
+    model.unload()
+    mesh.variable("v", np.zeros(2))
+
+
+def test_calls_past_the_quota_are_refused_and_others_go_on(server, connect, limited, gate):
+    mesh, neighbour = limited("--calls", 2), connect("write", "unlimited")
+    waiting = register(mesh, wait_at, gate.path)
+    running = [waiting.submit(gate.path, call_id=f"call {i}") for i in range(2)]
+    gate.await_arrivals(2)
+    for more in (lambda: waiting(gate.path), lambda: list(mesh.snapshot([])), waiting.remove):
+        with refused("RESOURCE_EXHAUSTED", "quota of 2 calls"):
+            more()
+    retry = waiting.submit(gate.path, call_id="call 0")
+    assert neighbour.run_op("Neg", 1.0) == [-1]
+    gate.open()
+    assert [call.result() for call in (*running, retry)] == [[1]] * 3
+    assert waiting(gate.path) == [1]
+    assert server.logged(message="refused", token=mesh.name, code="RESOURCE_EXHAUSTED")
+
+
+def test_a_front_end_enforces_the_quota(server, limited):
+    mesh = limited("--memory", "1KiB")
+
+    def status(rows):
+        return fetch(
+            server.rest, "/v1/models/absent:predict", mesh.token, mesh.namespace, {"instances": rows}
+        )[0]
+
+    eventually(lambda: status([0]) == 404)
+    assert status([0] * 100_000) == 429
+
+
+@long_test
+def test_calls_that_share_a_sync_cannot_pass_the_quota_together(tmp_path):
+    with Guarded(tmp_path, "--state", tmp_path / "state") as server:
+        server.edit("quota", "set", "*", "--memory", "10KiB")
+        with server.connect(token=server.new_token("writer", "write")) as mesh:
+            variables = [mesh.variable(str(i), kib(0)) for i in range(40)]
+            growing = register(mesh, lambda v, x: op.AssignVariableOp(v, x), variables[0], kib(1))
+            calls = [growing.submit(variable, kib(1)) for variable in variables]
+            assert sum(call.exception() is None for call in calls) == 10
