@@ -16,6 +16,8 @@ import pytest
 from tests.server.support import PATIENCE, ROOT, eventually, free_port
 
 PROGRAMS = ROOT / "build/postgres/bin"
+# It refuses to run as root. Popen's own `user` would fork this process, which gRPC's threads do not survive.
+_AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] if os.geteuid() == 0 else []
 
 
 class Postgres:
@@ -25,13 +27,11 @@ class Postgres:
                 "PostgreSQL is not installed; install micromamba, and run `make build/postgres/ready`"
             )
         self.host, self.port = host, port or free_port()
-        # It refuses to run as root.
-        self._as_user = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
         self._programs, self._process = PROGRAMS.resolve(), None
 
     def __enter__(self):
         self._folder = Path(tempfile.mkdtemp(prefix="fnmesh-postgres-"))
-        if self._as_user:
+        if _AS_NOBODY:
             os.chown(self._folder, 65534, 65534)
             if not all(folder.stat().st_mode & stat.S_IXOTH for folder in self._programs.parents):
                 # The checkout is in a folder that only root can enter.
@@ -80,8 +80,8 @@ class Postgres:
 
     def _run(self, program, *args):
         with (self._folder / "log").open("a") as log:
-            command = [self._programs / program, "-D", self._folder / "data", *args]
-            return subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log, **self._as_user)
+            command = [*_AS_NOBODY, self._programs / program, "-D", self._folder / "data", *args]
+            return subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
 
     def _answers(self):
         assert self._process.poll() is None, self.log

@@ -1,6 +1,7 @@
-"""With a state folder, killing processes loses nothing and repeats nothing."""
+"""With state in a folder or a database, killing processes loses nothing and repeats nothing."""
 
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,19 +18,24 @@ from tests.server.support import (
     await_workers,
     eventually,
     is_gone,
+    long_test,
     refused,
     run_to_end,
 )
 
 
-@pytest.fixture(scope="module")
-def state(tmp_path_factory):
-    return tmp_path_factory.mktemp("state")
+@pytest.fixture(scope="module", params=["folder", pytest.param("database", marks=long_test)])
+def state(request, tmp_path_factory):
+    is_folder = request.param == "folder"
+    return (
+        tmp_path_factory.mktemp("state") if is_folder else request.getfixturevalue("postgres").new_database()
+    )
 
 
 @pytest.fixture(scope="module")
 def server(state, tmp_path_factory):
-    with Server("--state", state, "--allow", tmp_path_factory.getbasetemp()) as server:
+    lease = () if isinstance(state, Path) else ("--lease", 1)
+    with Server("--state", state, *lease, "--allow", tmp_path_factory.getbasetemp()) as server:
         yield server
 
 
@@ -128,6 +134,7 @@ def test_a_call_that_crashes_workers_ends_in_an_error(accounts):
     assert accounts.read() == (100, 0)
 
 
+@pytest.mark.parametrize("state", ["folder"], indirect=True)
 def test_a_second_coordinator_is_refused(state, accounts):
     second = run_to_end("serve", "--workers", 0, "--listen", "127.0.0.1:0", "--state", state)
     assert second.returncode == 1
@@ -135,6 +142,7 @@ def test_a_second_coordinator_is_refused(state, accounts):
     assert accounts.read() == (100, 0)
 
 
+@pytest.mark.parametrize("state", ["folder"], indirect=True)
 def test_disk_use_follows_the_state_and_not_the_calls(state, mesh):
     def fill(rows, ids, value):
         rows.scatter_update(ids, value)

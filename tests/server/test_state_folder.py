@@ -10,7 +10,7 @@ import numpy as np
 
 import fnmesh
 from tests.server.small_disk import run_on_small_disk
-from tests.server.support import refused
+from tests.server.support import long_test, refused, run_to_end
 
 
 def field(number, value):
@@ -52,7 +52,7 @@ def write_format_1(folder, records):
     (folder / "acknowledged").write_bytes(batch + struct.pack("<I", google_crc32c.value(batch)))
 
 
-def test_a_folder_in_format_1_opens(tmp_path):
+def write_every_kind_of_record(folder):
     float32, int64 = 1, 9
     default, device = field(1, b"default"), b"/job:worker/replica:0/task:0/device:CPU:0"
     x, y = (field(1, name) + field(3, float32) for name in (b"x", b"y"))
@@ -67,7 +67,7 @@ def test_a_folder_in_format_1_opens(tmp_path):
     serve = same + field(1, field(1, b"signatures/s"))  # the later name wins
     model = field(2, b"m") + field(3, b"\x01scope") + field(4, 7) + field(6, field(1, serve))
     write_format_1(
-        tmp_path,
+        folder,
         [
             (
                 'model/["default", "m"]',
@@ -89,16 +89,33 @@ def test_a_folder_in_format_1_opens(tmp_path):
             ),
         ],
     )
-    with fnmesh.local(workers=1, state=tmp_path) as mesh:
+
+
+def check_every_kind_of_record(state):
+    with fnmesh.local(workers=1, state=state) as mesh:
         assert mesh.variables["v"].read().tolist() == [1, 20, 3]
         assert (list(mesh.variables), mesh.variables["s"].read().tolist()) == (["s", "v"], [5, 6])
         assert mesh.call("same", 4.0) == [4]
         assert mesh.call("same", 4.0, call_id="paid") == [9]
         assert mesh.models["m"].signatures["s"](x=4)["y"] == 4
         mesh.variables["v"].assign([4, 5, 6])
-    with fnmesh.local(workers=1, state=tmp_path) as mesh:
+    with fnmesh.local(workers=1, state=state) as mesh:
         assert (mesh.models["m"].version, mesh.models["m"].info.size) == (7, 4)
         mesh.models["m"].unload()
+
+
+@long_test
+def test_a_folder_in_format_1_is_copied_whole_to_a_database(postgres, tmp_path):
+    write_every_kind_of_record(tmp_path)
+    assert run_to_end("copy-state", tmp_path, url := postgres.new_database()).returncode == 0
+    check_every_kind_of_record(url)
+    with contextlib.closing(sqlite3.connect(tmp_path / "journal.db")) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (1,)
+
+
+def test_a_folder_in_format_1_opens(tmp_path):
+    write_every_kind_of_record(tmp_path)
+    check_every_kind_of_record(tmp_path)
     with contextlib.closing(sqlite3.connect(tmp_path / "journal.db")) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (2,)
         assert not db.execute("SELECT key FROM pieces WHERE key LIKE 'model/%'").fetchall()

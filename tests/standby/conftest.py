@@ -7,7 +7,7 @@ from tests.server.support import Gate, await_workers
 from tests.standby.support import Cluster
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def cluster(postgres):
     """Tests may harm it, and then start again what they have killed."""
     with Cluster(postgres.new_database()) as cluster:
