@@ -32,6 +32,7 @@ class Models:
         batching: BatchingParameters | None,
     ) -> None:
         self._access = access
+        self._gate = coordinator.gate
         self.replicas = Replicas(catalog, membership)
         self.targets = Targets(coordinator, catalog, membership)
         self.routes = RoutePublisher(catalog, membership, self.targets, batching)
@@ -53,5 +54,7 @@ class Models:
 
     def tick(self) -> None:
         self.routes.tick()
-        self.repairer.tick()
-        self.watcher.tick()
+        # Until the workers have attached, replicas that are intact would look lost.
+        if self._gate.is_open(is_for_model=True):
+            self.repairer.tick()
+            self.watcher.tick()

@@ -118,12 +118,14 @@ class Election(Leadership):
                 if not has_reached and time.monotonic() - began > _FIRST_CONTACT_SECONDS:
                     error.message += "; check --state, and that the database is running"
                     raise
-            if (self._lease.rival or self._settings.has_led) and not has_said:
-                if self._settings.parent:
-                    raise failed_precondition(
-                        f"another coordinator, at {self._lease.rival}, is using {self._lease.database.name}; "
-                        "connect to it, or give this mesh its own database"
-                    )
+            if self._lease.rival and self._settings.parent:
+                raise failed_precondition(
+                    f"another coordinator, at {self._lease.rival}, is using {self._lease.database.name}; "
+                    "connect to it, or give this mesh its own database"
+                )
+            # One that only waits out the lease of a dead leader will lead in a moment.
+            is_slow = time.monotonic() - began > _FIRST_CONTACT_SECONDS and not self._settings.parent
+            if (self._lease.rival or self._settings.has_led or is_slow) and not has_said:
                 has_said = True
                 on_standing_by()
             await asyncio.sleep(_WATCH_SECONDS)

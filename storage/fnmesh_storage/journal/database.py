@@ -72,14 +72,16 @@ class Database:
         place = ":".join(str(given[part]) for part in ("host", "port") if part in given)
         self.name = f"postgresql://{place}/{given.get('dbname', '')}"
         self._connection: psycopg.Connection[Any] | None = None
+        # A descriptor of its own, since the library may close the original at any time.
+        self._socket: socket.socket | None = None
 
     @property
     def is_connected(self) -> bool:
         """Whether a statement can be sent. A server speaks unasked only to say that it is closing."""
-        if self._connection is None:
+        if self._socket is None:
             return False
         waiting = select.poll()
-        waiting.register(self._connection.fileno(), select.POLLIN)
+        waiting.register(self._socket, select.POLLIN)
         return not waiting.poll(0)
 
     def connect(self) -> None:
@@ -88,21 +90,20 @@ class Database:
             self._connection = psycopg.connect(autocommit=True, **self._options)
         except psycopg.Error as error:
             raise self.unreachable(error) from None
+        self._socket = socket.socket(fileno=os.dup(self._connection.fileno()))
         self.run(_SETTINGS)
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            connection.close()
+        for part in (self._connection, self._socket):
+            if part is not None:
+                part.close()
+        self._connection = self._socket = None
 
     def interrupt(self) -> None:
         """Breaks the connection, so that a statement that hangs fails. Any thread may do this."""
-        if (connection := self._connection) is not None:
-            with (
-                contextlib.suppress(OSError, psycopg.Error),
-                socket.socket(fileno=os.dup(connection.fileno())) as same,
-            ):
-                same.shutdown(socket.SHUT_RDWR)
+        if (own := self._socket) is not None:
+            with contextlib.suppress(OSError):
+                own.shutdown(socket.SHUT_RDWR)
 
     def run(self, statement: str, parameters: Parameters = None) -> list[tuple[Any, ...]]:
         """Returns a statement's rows. Outside a transaction, it commits by itself."""
