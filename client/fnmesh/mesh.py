@@ -67,15 +67,26 @@ class Mesh(BaseMesh[Variable, Function, Model, ParallelDevice]):
 
         return MeshFunction(self, function)
 
-    def scope(self, name: str = "", *, attach: bool | None = None) -> "Scope":
+    def scope(
+        self,
+        name: str = "",
+        *,
+        attach: bool | None = None,
+        replicas: int = 1,
+        asynchronous: bool = False,
+        max_staleness: int | None = None,
+    ) -> "Scope":
         """Returns a block in which TensorFlow and Keras build their variables on the mesh, and not here.
 
         If the mesh has a variable's name already, `attach=True` takes its value, and `attach=False` replaces
         it. The default attaches, and warns if this process has used the name for another model.
+
+        With `replicas`, each batch is split over that many workers. With `asynchronous`, the steps of several
+        feeders overlap, and each reads weights that are at most `max_staleness` steps old, by default 4.
         """
         from fnmesh.tensorflow import Scope
 
-        return Scope(self, name, attach)
+        return Scope(self, name, attach, replicas, asynchronous, max_staleness)
 
 
 def connect(
