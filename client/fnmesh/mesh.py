@@ -52,7 +52,7 @@ class Mesh(BaseMesh[Variable, Function, Model, ParallelDevice]):
     def snapshot(self, which: Iterable[Variable]) -> Iterator[tuple[str, int, Tensor]]:
         """Yields the variables as they are at one moment: the name, the first row and the rows of each block.
 
-        Calls that write them wait until the last block has been taken, or the iterator is closed.
+        Calls that write them go on meanwhile, unless a worker has no room to keep the old values.
         """
         stream = self._open_snapshot(which)
         try:

@@ -115,7 +115,8 @@ class MeshVariable(ValuelessVariable):
             return super().assign(value, use_locking, name, read_value)
         tensor = tf.convert_to_tensor(value, self.dtype)
         self.shape.assert_is_compatible_with(tensor.shape)
-        if (remote := self._locate()) is not None:
+        remote = self._locate()  # AutoGraph converts this method, and warns of an assignment expression
+        if remote is not None:
             remote.assign(to_array(tensor))
         else:
             self.first_value, self.initializer_library = tensor, None

@@ -20,9 +20,8 @@ ATTRS = {ops.REPLICAS: "int", ops.BATCH_AXES: "list(int)", ops.FIXED_BATCH: "boo
 
 class Parallelism(NamedTuple):
     replicas: int = 1  # the most workers over which the batch is split
-    batch_axes: tuple[
-        int, ...
-    ] = ()  # of the first tensor arguments; -1 for one that every replica gets whole
+    # Those of the first tensor arguments, with -1 for one that every replica gets whole.
+    batch_axes: tuple[int, ...] = ()
     has_fixed_batch: bool = False  # whether to compile for the batch's size, although it is declared open
     max_staleness: int = 0  # how many steps may commit while the gradient is computed
 

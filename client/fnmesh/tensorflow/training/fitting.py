@@ -64,6 +64,11 @@ class _LoopMaker:
         if isinstance(shared := given.arguments.get("x"), SharedDataset):
             if given.arguments.get("steps_per_epoch") or kwargs.get("steps_per_epoch"):
                 raise invalid("a shared dataset takes no steps_per_epoch; share dataset.take(steps)")
+            if given.arguments.get("initial_epoch", 0) > shared.epochs:
+                raise invalid(
+                    "a feeder cannot begin a shared dataset at an initial_epoch; begin at 0, "
+                    "and it will pass over the batches that are finished"
+                )
             given.arguments["x"], feeder = shared.dataset, Sharing(model, shared)
         elif own_fit is keras.Model.fit and not watches_batches(given.arguments.get("callbacks")):
             feeder = Prefetching(model)

@@ -45,7 +45,8 @@ class Ledger(tf.Module):  # type: ignore[misc]
     def finish(self, serial: Any) -> Any:
         slot, finished = serial % _WINDOW, self.finished.read_value()
         tf.debugging.Assert(finished[slot] < serial, ["another feeder has finished this batch"])
-        self.finished.assign(finished := tf.tensor_scatter_nd_update(finished, [[slot]], [serial]))
+        finished = tf.tensor_scatter_nd_update(finished, [[slot]], [serial])
+        self.finished.assign(finished)
         return finished
 
 
@@ -58,7 +59,7 @@ class SharedDataset:
         self.dataset = dataset
         self._mesh, self._ledger = mesh, ledger
         self._claim = MeshFunction(mesh, ledger.claim)
-        self._epochs = itertools.count()
+        self.epochs = 0  # that this feeder has begun
         self._guarded = functools.cache(self._with_guard)
         self._finished = np.full(_WINDOW, -1)  # as this feeder last saw it
 
@@ -70,7 +71,8 @@ class SharedDataset:
         self, batches: Iterable[Any], step: Callable[[Any], Any], relaxes: bool = False
     ) -> Iterator[list[Any]]:
         """Yields, for each batch, the results of the steps that this feeder ran on reaching it."""
-        guarded, first = self._guarded(step, relaxes), next(self._epochs) * _EPOCH
+        guarded, first = self._guarded(step, relaxes), self.epochs * _EPOCH
+        self.epochs += 1
         unfinished: dict[int, Any] = {}  # the batches that it has passed, and not seen finished
         claimed, checksum = -1, None
         for serial, (batch, following) in enumerate(
@@ -97,8 +99,8 @@ class SharedDataset:
         if serial < first + _EPOCH and expected != checksum:
             raise failed_precondition(
                 f"epoch {first // _EPOCH} of a shared dataset begins with another batch here than for an "
-                "earlier "
-                "feeder; give every shuffle a seed, and do random augmentation in the model"
+                "earlier feeder; give every shuffle a seed, have all feeders run the same code, and do "
+                "random augmentation in the model"
             )
         return int(serial)
 

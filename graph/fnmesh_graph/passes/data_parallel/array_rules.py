@@ -18,9 +18,12 @@ from fnmesh_graph.passes.data_parallel.builder import (
     like,
     rule,
 )
-from fnmesh_graph.passes.data_parallel.sizes import Dim, is_batch, product
+from fnmesh_graph.passes.data_parallel.sizes import BATCH, Dim, is_batch, product
 from fnmesh_protos.dtypes import VARIANT
 from fnmesh_protos.errors import invalid
+
+# A factor of the size of an axis along which a replica has other rows than those of its own examples.
+_REGROUPED = sizes.symbol("regrouped")
 
 
 def _vector(builder: Builder, value: Value) -> list[Dim] | None:
@@ -37,6 +40,10 @@ def _new_rows(builder: Builder, shape: Value) -> Output | None:
     """Returns the output with a shape, split along its first axis that is a multiple of the batch."""
     dims = _vector(builder, shape) or []
     return next((Output(Layout.ROWS, i, dim, dims) for i, dim in enumerate(dims) if is_batch(dim)), None)
+
+
+def _open(dims: Sequence[Dim]) -> list[Dim | None]:
+    return [None if dim == -1 else dim for dim in dims]
 
 
 def _with(dims: Sequence[Dim | None], axis: int, dim: Dim | None = None) -> list[Dim | None]:
@@ -99,7 +106,8 @@ def _broadcast_to(builder: Builder, x: Value, shape: Value) -> Outputs:
         output = like(x, axis, dims) if axis >= 0 and is_batch(dims[axis]) else None
     if output is None or dims is None:
         return None
-    if ops.REPLICA_MEAN in builder.node.origin.node.rpartition("/")[2] and not output.axis:
+    has_own_rows = not output.axis and sizes.quotient(dims[0], _REGROUPED) is None
+    if has_own_rows and ops.REPLICA_MEAN in builder.node.origin.node.rpartition("/")[2]:
         source = _own_mean(builder, x)
     else:
         source = builder.rows(x, output.axis - len(dims), broadcasts=True)
@@ -150,26 +158,26 @@ def _one_hot(builder: Builder, indices: Value, *others: Value) -> Outputs:
 # Ops that keep the elements in their order.
 
 
-@rule("Reshape")
+@rule("Reshape", is_source=True)
 def _reshape(builder: Builder, x: Value, shape: Value) -> Outputs:
     """The rows stay apart if as many elements lie before the split axis in both shapes."""
     wanted = _vector(builder, shape)
+    known = None if wanted is None else _open(wanted)
     if x.layout is Layout.PARTIAL:
-        known = None if wanted is None else [None if dim == -1 else dim for dim in wanted]
         return builder.local([x, shape], {0: x.ref}, Output(Layout.PARTIAL, dims=known))
     if not x.is_split or wanted is None:
-        return None
+        return builder.split_afterwards([x, shape], known or ())
     rest = sizes.quotient(product(x.shape), product(dim for dim in wanted if dim != -1))
     dims = [rest if dim == -1 else dim for dim in wanted]
     before: Dim = 1
     for axis, dim in enumerate(dims):
         if dim is None:
-            return None
+            break
         if is_batch(dim) and before == product(x.shape[: x.axis]):
             local = shape.ref if wanted[axis] == -1 else builder.local_shape(shape, axis)
             return builder.local([x, shape], {0: x.ref, 1: local}, Output(Layout.ROWS, axis, dim, dims))
         before *= dim
-    return None
+    return builder.split_afterwards([x, shape], dims)
 
 
 @rule("Bitcast")
@@ -229,11 +237,23 @@ def _join(builder: Builder, *inputs: Value) -> Outputs:
     if is_pack:
         at = builder.node.attrs["axis"] % (len(x.shape) + 1)
         output = like(x, x.axis + (at <= x.axis), [*x.shape[:at], len(parts), *x.shape[at:]])
-    elif (at := _axis(builder, inputs[-1], len(x.shape))) in (None, x.axis):
+    elif (at := _axis(builder, inputs[-1], len(x.shape))) is None:
         return None
+    elif at == x.axis:
+        return _join_batches(builder, inputs, x)
     else:
         output = like(x, dims=_with(x.shape, at))
     return builder.local(inputs, {i: builder.rows(part, x.axis) for i, part in enumerate(parts)}, output)
+
+
+def _join_batches(builder: Builder, inputs: Sequence[Value], x: Value) -> Outputs:
+    """Joins whole batches, as a GAN does its real and its made images, and splits the result anew."""
+    if not all(part.dims and is_batch(part.dims[x.axis]) for part in inputs[:-1]):
+        return None
+    return builder.split_afterwards(
+        inputs,
+        [*[None] * x.axis, BATCH * _REGROUPED * sizes.symbol(builder.node.name), *x.shape[x.axis + 1 :]],
+    )
 
 
 @rule("Split", "SplitV", "Unpack")
@@ -271,15 +291,15 @@ def _reverse_sequence(builder: Builder, x: Value, lengths: Value) -> Outputs:
     return builder.local([x, lengths], {0: x.ref, 1: builder.rows(lengths, 0)}, like(x, dims=x.shape))
 
 
-@rule("Slice")
+@rule("Slice", is_source=True)
 def _slice(builder: Builder, x: Value, begin: Value, size: Value) -> Outputs:
     starts, dims = _vector(builder, begin), _vector(builder, size)
-    if not x.is_split or starts is None or dims is None or not len(starts) == len(dims) == len(x.shape):
+    if starts is None or dims is None or (x.is_split and not len(starts) == len(dims) == len(x.shape)):
         return None
-    if starts[x.axis] != 0 or dims[x.axis] not in (-1, x.shape[x.axis]):
-        return None
+    if not x.is_split or starts[x.axis] != 0 or dims[x.axis] not in (-1, x.shape[x.axis]):
+        return builder.split_afterwards([x, begin, size], _open(dims))
     given = {0: x.ref, 2: size.ref if dims[x.axis] == -1 else builder.local_shape(size, x.axis)}
-    return builder.local([x, begin, size], given, like(x, dims=[None if dim == -1 else dim for dim in dims]))
+    return builder.local([x, begin, size], given, like(x, dims=_open(dims)))
 
 
 def _untouched(builder: Builder, bounds: Sequence[Value], rank: int) -> list[int | None] | None:
@@ -310,15 +330,15 @@ def _strided_slice(builder: Builder, x: Value, *bounds: Value) -> Outputs:
     return builder.local([x, *bounds], {0: x.ref}, like(x, axes.index(x.axis), dims))
 
 
-@rule("StridedSliceGrad")
+@rule("StridedSliceGrad", is_source=True)
 def _strided_slice_grad(builder: Builder, *inputs: Value) -> Outputs:
     shape, *bounds, gradient = inputs
     dims = _vector(builder, shape)
     axes = _untouched(builder, bounds, len(dims)) if dims is not None and gradient.is_split else None
     if axes is None or dims is None or len(axes) != len(gradient.shape):
-        return None
+        return builder.split_afterwards(inputs, dims or ())
     if (axis := axes[gradient.axis]) is None or not is_batch(dims[axis]):
-        return None
+        return builder.split_afterwards(inputs, dims)
     return builder.local(
         inputs, {0: builder.local_shape(shape, axis), 4: gradient.ref}, like(gradient, axis, dims)
     )

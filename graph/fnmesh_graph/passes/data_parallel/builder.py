@@ -174,6 +174,17 @@ class Builder:
             lambda: self.apply(shard_ops.BATCH_ROWS, whole, EXTENT_REF, axis=axis, broadcasts=broadcasts),
         )
 
+    def split_afterwards(self, inputs: Sequence[Value], dims: Sequence[Dim | None]) -> "Outputs":
+        """Adds the current node whole, and splits its output if an axis is a multiple of the batch."""
+        if (axis := next((i for i, dim in enumerate(dims) if sizes.is_batch(dim)), None)) is None:
+            return None
+        (whole,) = self.local(inputs, {}, Output(Layout.WHOLE, dims=dims)) or ()
+        rows = self.rows(whole, axis)
+        self._made[rows] = whole.ref  # so that it is never gathered
+        extent = dims[axis]
+        assert extent is not None
+        return [Value(rows, Layout.ROWS, (*whole.shape[:axis], extent, *whole.shape[axis + 1 :]), axis)]
+
     def partial(self, value: Value) -> Ref:
         """Returns a term of a sum over the replicas. A whole value is the first replica's term."""
         if value.layout is Layout.PARTIAL:

@@ -153,8 +153,18 @@ def _layer(builder: Builder, *inputs: Value) -> Outputs:
         if ints is None or ints.shape != (len(first.shape),) or not is_batch(ints[0]):
             return None
         given[layer.shape], dims = builder.local_shape(inputs[layer.shape], 0), ints.tolist()
+    if builder.node.op.endswith("CrossEntropyWithLogits"):  # TensorFlow declares no shape for the gradient
+        return builder.local(inputs, given, like(first, dims=[None]), like(first, dims=inputs[0].dims))
     output = PARTIAL if layer.sums else like(first, dims=dims)
     return builder.local(inputs, given, *[output] * len(builder.node.dtypes))
+
+
+@rule("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
+def _transform(builder: Builder, images: Value, transforms: Value, *others: Value) -> Outputs:
+    if not images.is_split or images.axis:
+        return None
+    given = {0: images.ref, 1: builder.rows(transforms, -2, broadcasts=True)}
+    return builder.local([images, transforms, *others], given, like(images))
 
 
 @rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
