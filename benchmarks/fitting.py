@@ -1,4 +1,4 @@
-"""Times the epochs of Keras's `fit` on batches that vary, with and without a mesh, and checks the losses.
+"""Times the epochs of Keras's `fit` with and without a mesh, and checks the losses.
 
     python benchmarks/fitting.py [MODEL ...]
 
@@ -43,6 +43,16 @@ def clicks(rng):
     return {"x": ids, "y": (ids[:, :1] % 2).astype(np.float32), "batch_size": 256}
 
 
+def measurements(rng):
+    """Its steps are so small that the cost of a call is most of their time."""
+    x = rng.normal(size=(2000 * ROWS, 20)).astype(np.float32)
+    return {"x": x, "y": (x[:, :1] > 0).astype(np.float32), "batch_size": ROWS}
+
+
+def dense(x):
+    return layers.Dense(64, "relu")(layers.Dense(64, "relu")(x))
+
+
 def masked_gru(ids):
     return layers.GRU(64)(layers.Embedding(WORDS, 64, mask_zero=True)(ids))
 
@@ -60,22 +70,23 @@ def embedding(ids):
 
 
 MODELS = {
-    "masked_gru": (masked_gru, None, sentences),
-    "transformer": (transformer, None, sentences),
-    "embedding": (embedding, 8, clicks),
+    "masked_gru": (masked_gru, None, "int32", sentences),
+    "transformer": (transformer, None, "int32", sentences),
+    "embedding": (embedding, 8, "int32", clicks),
+    "dense": (dense, 20, "float32", measurements),
 }
 
 
 def fit(name, on_mesh):
     """The seconds and the loss of each epoch."""
-    features, length, make_data = MODELS[name]
+    features, length, dtype, make_data = MODELS[name]
     data = make_data(np.random.default_rng(0))
     keras.utils.set_random_seed(0)
     with contextlib.ExitStack() as stack:
         mesh = stack.enter_context(fnmesh.local(workers=1)) if on_mesh else None
         with mesh.scope(name) if mesh else contextlib.nullcontext() as scope:
-            ids = keras.Input([length], dtype="int32")
-            model = keras.Model(ids, layers.Dense(1, "sigmoid")(features(ids)))
+            x = keras.Input([length], dtype=dtype)
+            model = keras.Model(x, layers.Dense(1, "sigmoid")(features(x)))
             model.compile(keras.optimizers.Adam(), "binary_crossentropy")
             if mesh:
                 scope.track(model=model)

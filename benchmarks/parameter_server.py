@@ -1,4 +1,4 @@
-"""The step of examples/two_tower.py, on fnmesh and under TensorFlow's ParameterServerStrategy.
+"""A two-tower recommender, trained asynchronously on fnmesh and under TensorFlow's ParameterServerStrategy.
 
 Usage: python benchmarks/parameter_server.py [TABLE_MIB]
 
@@ -7,27 +7,25 @@ variable of TensorFlow's, so that side has the same arithmetic in plain TensorFl
 their batches already, and apply their updates without locks. fnmesh's are sent each batch by two threads.
 """
 
-import itertools
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 
+import keras
 import numpy as np
 import tensorflow as tf
-import two_tower
-from two_tower import BATCH, ITEMS, LEARNING_RATE, SHARDS, WIDTH
+from turns import Contestant, answer_turns, free_address
 
 import fnmesh
+from fnmesh.tensorflow import RowwiseAdagrad
 
-CHECKED_STEPS, TIMED_STEPS, ROUNDS = 8, 200, 3
+WIDTH, ITEMS, GENRES, BATCH, SHARDS, LEARNING_RATE = 64, 10_000, 4, 512, 4, 0.1
+CHECKED_STEPS, TIMED_STEPS, ROUNDS = 8, 200, 5
 TENSORFLOW_SERVER = """
 import json, sys, tensorflow as tf
 tf.distribute.Server(tf.train.ClusterSpec(json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[3])).join()
@@ -39,11 +37,26 @@ SHAPES = {
 }
 
 
+def clicks(users, rng):
+    """A user likes the items of one genre. A few users and items make most of the clicks."""
+    user, item = (rng.zipf(1.2, BATCH) % 2**31 for _ in range(2))
+    liked = (user % GENRES == item % GENRES).astype(np.float32)
+    # The multiplier scatters the popular users over the shards.
+    return {"user": user * 2_654_435_761 % users, "item": item % ITEMS}, liked[:, None]
+
+
+def held_out(users):
+    rng = np.random.default_rng(1)
+    return tf.nest.map_structure(
+        lambda *parts: np.concatenate(parts), *(clicks(users, rng) for _ in range(40))
+    )
+
+
 def workload(users):
     """The batches; the small layers' weights; and the rows of the users whose losses are compared."""
-    data = list(itertools.islice(two_tower.batches(users, seed=0), TIMED_STEPS))
-    ids = np.unique([batch[0]["user"] for batch in data[:CHECKED_STEPS]])
     rng = np.random.default_rng(0)
+    data = [clicks(users, rng) for _ in range(TIMED_STEPS)]
+    ids = np.unique([batch[0]["user"] for batch in data[:CHECKED_STEPS]])
 
     def draw(shape):
         return rng.uniform(-0.3, 0.3, shape).astype(np.float32)
@@ -56,19 +69,42 @@ def workload(users):
     )
 
 
-def best_rate(run_all):
-    def rate():
+def answer(first_losses, run_all, loss):
+    """Each turn is an epoch."""
+
+    def epoch():
         began = time.perf_counter()
         run_all()
-        return TIMED_STEPS / (time.perf_counter() - began)
+        return {
+            "rate": TIMED_STEPS / (time.perf_counter() - began),
+            "first": first_losses,
+            "loss": float(loss()),
+        }
 
-    return max(rate() for _ in range(ROUNDS))
+    answer_turns(epoch)
+
+
+def tower(name, rows):
+    ids = keras.Input((), dtype="int64", name=name)
+    vectors = keras.layers.Embedding(rows, WIDTH, name=f"{name}_table")(ids)
+    hidden = keras.layers.Dense(WIDTH, "relu", name=f"{name}_hidden")(vectors)
+    return ids, keras.layers.Dense(WIDTH // 2, name=f"{name}_vector")(hidden)
+
+
+def keras_towers(mesh, users):
+    with mesh.scope("recommender", asynchronous=True) as scope:
+        (user, taste), (item, style) = tower("user", users), tower("item", ITEMS)
+        model = keras.Model({"user": user, "item": item}, keras.layers.Dot(1)([taste, style]))
+        model.compile(RowwiseAdagrad(LEARNING_RATE), keras.losses.BinaryCrossentropy(from_logits=True))
+        scope.track(model=model)
+        scope.shard(model.get_layer("user_table"), SHARDS)
+    return model
 
 
 def on_fnmesh(users):
     data, weights, ids, rows = workload(users)
     with fnmesh.local(workers=SHARDS) as mesh, ThreadPoolExecutor(2) as feeders:
-        model = two_tower.on_mesh(mesh, users)
+        model = keras_towers(mesh, users)
         step = mesh.function(model.train_step)
         step.explain(data[0])  # places the variables as a first step would
         for name, values in weights.items():
@@ -76,7 +112,8 @@ def on_fnmesh(users):
         model.get_layer("user_table").embeddings.value.scatter_update(tf.IndexedSlices(rows, ids))
         # Keras reports the mean so far.
         losses = [float(step(batch)["loss"]) for batch in data[:CHECKED_STEPS]]
-        return {"losses": losses, "rate": best_rate(lambda: list(feeders.map(step, data)))}
+        new = held_out(users)
+        answer(losses, lambda: list(feeders.map(step, data)), lambda: model.test_on_batch(*new))
 
 
 class PlainTowers:
@@ -96,13 +133,16 @@ class PlainTowers:
         (w, b), (u, c) = self.layers[f"{side}_hidden"], self.layers[f"{side}_vector"]
         return tf.nn.relu(tf.nn.embedding_lookup(table, ids) @ w + b) @ u + c
 
+    def loss(self, ids, liked):
+        taste = self.tower("user", self.users, ids["user"])
+        style = self.tower("item", self.tables[-1], ids["item"])
+        scores = tf.reduce_sum(taste * style, 1, keepdims=True)
+        return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(liked, scores))
+
     def step(self, ids, liked):
         variables = [*self.tables, *self.dense]
         with tf.GradientTape() as tape:
-            taste = self.tower("user", self.users, ids["user"])
-            style = self.tower("item", self.tables[-1], ids["item"])
-            scores = tf.reduce_sum(taste * style, 1, keepdims=True)
-            loss = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(liked, scores))
+            loss = self.loss(ids, liked)
         for variable, sums, gradient in zip(variables, self.sums, tape.gradient(loss, variables)):
             # Each update runs on its variable's server, so only the gradient travels.
             with tf.device(variable.device):
@@ -122,11 +162,6 @@ class PlainTowers:
 
 def uniform_part(partition_shape, partition_offset):
     return tf.random.uniform(partition_shape, -0.05, 0.05)
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def on_tensorflow(users):
@@ -173,7 +208,8 @@ def on_tensorflow(users):
             coordinator.join()
 
         means = np.cumsum(losses) / np.arange(1, CHECKED_STEPS + 1)
-        return {"losses": means.tolist(), "rate": best_rate(run_all)}
+        new, loss = held_out(users), tf.function(model.loss)
+        answer(means.tolist(), run_all, lambda: coordinator.schedule(loss, new).fetch())
     finally:
         for server in servers:
             server.kill()
@@ -182,18 +218,21 @@ def on_tensorflow(users):
 def main(args):
     runtimes = {"--tensorflow": on_tensorflow, "--fnmesh": on_fnmesh}
     if args and args[0] in runtimes:
-        print(json.dumps(runtimes[args[0]]((int(args[1]) << 20) // (WIDTH * 4))), flush=True)
+        runtimes[args[0]]((int(args[1]) << 20) // (WIDTH * 4))
         os._exit(0)  # TensorFlow's client would wait for the servers that it has just lost
     size = args[0] if args else "1024"
-    # Each in a process of its own, so that neither's threads take time from the other.
-    theirs, ours = (
-        json.loads(subprocess.check_output([sys.executable, __file__, flag, size]).splitlines()[-1])
-        for flag in runtimes
-    )
-    np.testing.assert_allclose(ours["losses"], theirs["losses"], rtol=1e-4, err_msg="the losses differ")
-    print(f"A {size} MiB table and batches of {BATCH}; the first {CHECKED_STEPS} losses agree.\n")
-    print("| TensorFlow steps/s | fnmesh steps/s | Ratio |\n|--:|--:|--:|")
-    print(f"| {theirs['rate']:.0f} | {ours['rate']:.0f} | {ours['rate'] / theirs['rate']:.1f} |")
+    commands = [[sys.executable, __file__, flag, size] for flag in runtimes]
+    with Contestant(commands[0]) as tensorflow, Contestant(commands[1]) as mesh:
+        # The first round also traces and compiles.
+        rounds = [(tensorflow.take_turn(), mesh.take_turn()) for _ in range(1 + ROUNDS)][1:]
+    theirs, ours = rounds[-1]
+    np.testing.assert_allclose(ours["first"], theirs["first"], rtol=1e-4, err_msg="the first losses differ")
+    rates = np.array([[side["rate"] for side in pair] for pair in rounds])
+    ratios, medians = rates[:, 1] / rates[:, 0], np.median(rates, axis=0)
+    print(f"A {size} MiB table and batches of {BATCH}; the first {CHECKED_STEPS} losses agree.")
+    print(f"Steps a second: TensorFlow {medians[0]:.0f}, fnmesh {medians[1]:.0f}.")
+    print(f"The ratio is {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f}).")
+    print(f"The last loss on new clicks: TensorFlow {theirs['loss']:.4f}, fnmesh {ours['loss']:.4f}.")
 
 
 if __name__ == "__main__":
