@@ -100,10 +100,16 @@ class Coordinator:
         if self._journal is not None:
             self._journal.flush()
 
-    async def retire_worker(self, name: str) -> None:
-        self._links.retire(name)
-        self._report(self._core.retire_worker, name)
-        self._roster.save()
+    @contextlib.asynccontextmanager
+    async def retiring(self, name: str) -> AsyncIterator[None]:
+        """Removes a worker for a block that must commit, and only then ends its process.
+
+        So if the leader dies first, its successor finds the worker, and can drain it again.
+        """
+        with self._links.retiring(name):
+            self._report(self._core.retire_worker, name)
+            self._roster.save()
+            yield
         await self._supervisor.retire(name)
 
     # The same, for coroutines. Cancelling one abandons what it waits for.

@@ -174,8 +174,9 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
         open_session = functools.partial(Session, coordinator, admission, leases)
         local_socket = LocalSocketServer(open_session, admission.closing)
         checks = HealthChecks(admission.closing)
+        token_check = TokenCheck(guard, lambda: leadership.is_standing_by)
         server = grpc.aio.server(
-            interceptors=[*[TokenCheck(guard)] * guard.needs_token, *[gate] * (journal is not None)],
+            interceptors=[*[token_check] * guard.needs_token, *[gate] * (journal is not None)],
             options=list(listening.GRPC_OPTIONS.items()),
         )
         mesh = MeshService(

@@ -1,4 +1,4 @@
-"""Transfers and reads, while leaders are killed, frozen and cut off, and their database and workers die.
+"""Transfers, replicated steps, reads and snapshots, while leaders, their database and workers fail.
 
 FNMESH_FAULTS=100 makes that many faults, which go through the kinds in turn before they are shuffled.
 FNMESH_FAULT_SEED chooses another order.
@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fnmesh
-from tests.faults.test_faults import CLIENTS, FAULTS, MAX_CALLS, SEED, Load
+from tests.faults.test_faults import CLIENTS, FAULTS, MAX_CALLS, REFUSALS, SEED, Load
 from tests.server.support import long_test
-from tests.standby.support import LEASE_SECONDS, Cluster
+from tests.standby.support import LEASE_SECONDS, Cluster, Steps
 
 KINDS = (
     *("kill_leader", "freeze_leader", "cut_leader_off", "restart_database", "kill_worker"),
@@ -94,18 +94,42 @@ def check_reads(load, address):
     return count
 
 
+def check_snapshots(load, address):
+    """Returns how many snapshots were whole. One that a fault cuts short fails."""
+    count = 0
+    with fnmesh.connect(address) as mesh:
+        while not load.stopping.wait(0.1):
+            least = load.highest_balance
+            with contextlib.suppress(fnmesh.Error):
+                a, b = (rows for *_, rows in mesh.snapshot(load.variables[:2]))
+                assert -a == b >= least, "a snapshot was torn or stale"
+                count += 1
+    return count
+
+
+def take_steps(steps, stopping):
+    while not stopping.wait(0.01):
+        try:
+            steps.take()
+        except fnmesh.Error as error:
+            assert any(text in error.message for text in REFUSALS), error
+        steps.check()
+
+
 @long_test
 @pytest.mark.timeout(300 + 60 * FAULTS)
 def test_no_acknowledged_call_is_lost_or_repeated_and_no_read_is_stale(postgres):
     rng = random.Random(SEED)
     kinds = list(itertools.islice(itertools.cycle(KINDS), FAULTS or 5))
     rng.shuffle(kinds)
-    with ThreadPoolExecutor(CLIENTS + 3) as threads, Cluster(postgres.new_database()) as cluster:
-        load = Load(cluster.mesh)
+    with ThreadPoolExecutor(CLIENTS + 5) as threads, Cluster(postgres.new_database()) as cluster:
+        load, steps = Load(cluster.mesh), Steps(cluster.mesh)
         cluster.callback(load.stopping.set)
         addresses = [cluster.address, *(coordinator.address for coordinator in cluster.coordinators)]
         readers = [threads.submit(check_reads, load, address) for address in addresses]
+        readers.append(threads.submit(check_snapshots, load, cluster.address))
         clients = [*readers, *(threads.submit(load.run, cluster.address) for _ in range(CLIENTS))]
+        clients.append(threads.submit(take_steps, steps, load.stopping))
         faults = Faults(postgres, cluster, rng, lambda: load.await_progress(clients, rng.randrange(10, 50)))
         for kind in kinds:
             load.await_progress(clients, rng.randrange(20, 100))
@@ -113,12 +137,14 @@ def test_no_acknowledged_call_is_lost_or_repeated_and_no_read_is_stale(postgres)
             faults.strike(kind)
         load.await_progress(clients, 20)
         load.stopping.set()
-        reads = sum(client.result() or 0 for client in clients)
-        print(f"{reads} reads checked, under {Counter(kinds)}")
-        assert reads and len(load.acknowledged) + len(load.without_effect) < MAX_CALLS
+        *reads, snapshots = [client.result() for client in clients][: len(readers)]
+        print(f"{sum(reads)} reads, {snapshots} snapshots and {steps.count} steps, under {Counter(kinds)}")
+        assert sum(reads) and snapshots and steps.count
+        assert len(load.acknowledged) + len(load.without_effect) < MAX_CALLS
         load.check()
         # The workers have kept their values so far, so only a reload shows what the database holds.
         for worker in cluster.workers:
             worker.kill()
             worker.start()
         load.check()
+        steps.check()

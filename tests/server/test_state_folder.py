@@ -107,7 +107,8 @@ def check_every_kind_of_record(state):
 @long_test
 def test_a_folder_in_format_1_is_copied_whole_to_a_database(postgres, tmp_path):
     write_every_kind_of_record(tmp_path)
-    assert run_to_end("copy-state", tmp_path, url := postgres.new_database()).returncode == 0
+    url = postgres.new_database()
+    assert run_to_end("copy-state", tmp_path, url).returncode == 0
     check_every_kind_of_record(url)
     with contextlib.closing(sqlite3.connect(tmp_path / "journal.db")) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (1,)

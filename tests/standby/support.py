@@ -7,11 +7,25 @@ import subprocess
 import threading
 import urllib.parse
 
+import numpy as np
+
 import fnmesh
+from fnmesh import op
+from fnmesh_graph import ops
 from fnmesh_protos.settings import READY_PREFIX, STANDBY_PREFIX
+from fnmesh_protos.tensors import shape_to_proto
 from tests.faults.proxy import Proxy
 from tests.monitoring.support import get
-from tests.server.support import PATIENCE, PLUGIN, await_workers, command, environment, eventually, free_port
+from tests.server.support import (
+    FIRST,
+    PATIENCE,
+    PLUGIN,
+    await_workers,
+    command,
+    environment,
+    eventually,
+    free_port,
+)
 
 # Shorter than the default, so that the tests wait less.
 LEASE_SECONDS = 2
@@ -149,3 +163,30 @@ class Cluster(contextlib.ExitStack):
         coordinator = Coordinator(url, *self._args, workers=self._own_workers)
         coordinator.to_database = proxy
         return coordinator
+
+
+def count_rows(total, table, rows):
+    total.assign_add(op.Sum(rows, 0))
+    table.scatter_add([0], op.Sum(rows, 0))
+    return total.read()
+
+
+class Steps:
+    """A counter and a table that data-parallel steps write, so that each worker has a copy of both."""
+
+    def __init__(self, mesh):
+        self.count = 0
+        values = {"total": np.float32(0), "table": np.zeros(1000, np.float32)}
+        self.variables = [mesh.variable(name, value, device=FIRST) for name, value in values.items()]
+        self._rows = np.full(4, 0.25, np.float32)
+        library = fnmesh.trace(count_rows).build(*self.variables, self._rows).library
+        library.function[-1].arg_attr[2].attr["_output_shapes"].list.shape[0].CopyFrom(shape_to_proto([-1]))
+        self._step = mesh.register(library)
+
+    def take(self):
+        answer = self._step(*self.variables, self._rows, attrs={ops.REPLICAS: 2, ops.BATCH_AXES: [0]})
+        self.count += 1
+        assert answer == [self.count]
+
+    def check(self):
+        assert (self.variables[0].read(), self.variables[1].read_rows([0])) == (self.count, self.count)

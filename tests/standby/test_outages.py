@@ -25,6 +25,7 @@ def test_writes_wait_until_their_deadline_and_models_answer(postgres, cluster, m
     transfer = register(mesh, move, accounts.a, accounts.b, ONE)
     others = [mesh.variable(name, np.int64(0)) for name in "cdef"]
     mesh.load(models[0], name="half")
+    transfer(accounts.a, accounts.b, np.int64(0), call_id="done")
     with postgres.stopped(crashing=True):
         patient = transfer.submit(*others[:2], ONE)
         cancelled = transfer.submit(*others[2:], ONE)
@@ -35,6 +36,7 @@ def test_writes_wait_until_their_deadline_and_models_answer(postgres, cluster, m
         eventually(lambda: leader.metric("fnmesh_leader") == 0)
         with refused("DEADLINE_EXCEEDED", "waited for its database, and was not run"):
             transfer(accounts.a, accounts.b, ONE, timeout=0.5)
+        assert transfer(accounts.a, accounts.b, np.int64(0), call_id="done", timeout=0.5) == [0]
         in_order = [transfer.submit(accounts.a, accounts.b, np.int64(amount)) for amount in (10, 20)]
         with cluster.connect(namespace=mesh.namespace) as newcomer:
             for client in (mesh, newcomer):

@@ -1,6 +1,7 @@
 """Workers outlive their coordinator, and the next one sends only what they lack."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import fnmesh
 from fnmesh import op
 from tests.server.functions import ONE, add, register
 from tests.server.support import FIRST, PATIENCE, SECOND, await_workers, eventually, long_test
-from tests.standby.support import Coordinator, Worker
+from tests.standby.support import Cluster, Coordinator, Worker
 
 
 class Restarted(contextlib.ExitStack):
@@ -106,3 +107,21 @@ def test_a_write_that_was_left_undecided_follows_the_journal(cluster, mesh, lost
     leader.start()
     assert variable.read() == 1 + kept
     assert standby.logged("task:0 is up")[-1]["reloaded"] == 0
+
+
+@long_test
+def test_a_drain_that_its_leader_could_not_record_is_finished_by_the_next(postgres):
+    with Cluster(postgres.new_database()) as cluster, ThreadPoolExecutor() as threads:
+        leader, standby = cluster.settle()
+        moved = cluster.mesh.variable("moved", 7, device=SECOND)  # the first roster is stored with it
+        # By then the worker is no longer listed, and its replacement is on its way to the database.
+        with leader.to_database.holding("request", b"roster/"):
+            draining = threads.submit(cluster.mesh.drain, SECOND)
+            eventually(lambda: leader.to_database.is_holding)
+            leader.kill()
+            leader.to_database.cut()
+        draining.result(PATIENCE)
+        assert cluster.workers[1].process.wait(PATIENCE) == 0
+        leader.start()
+        standby.stop()
+        assert (moved.read(), register(cluster.mesh, on_second, ONE)(ONE)) == (7, [-1])

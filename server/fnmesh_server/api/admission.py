@@ -96,9 +96,16 @@ class Admission:
     def when_allowed(
         self, ticket: Ticket, request: CallRequest, start: Callable[[], None], refuse: Callable[[Error], None]
     ) -> None:
-        """Starts a call at once, or when the gate opens. It is refused if its deadline comes first."""
+        """Starts a call at once, or when the gate opens. It is refused if its deadline comes first.
+
+        That refusal says that the call was not run, so a retry of one that was is never held.
+        """
         gate = self._coordinator.gate
-        if gate.is_open() or gate.is_open(only_reads := self._is_for_constant_model(ticket, request)):
+        if (
+            gate.is_open()
+            or self._coordinator.knows(ticket.key)
+            or gate.is_open(only_reads := self._is_for_constant_model(ticket, request))
+        ):
             start()
         else:
             gate.hold(ticket, only_reads, ticket.deadline, start, refuse)

@@ -14,10 +14,11 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health
 
 from fnmesh_protos.errors import Error, invalid
-from fnmesh_protos.transport import rpc
+from fnmesh_protos.transport import leaders, rpc
 from fnmesh_server.auth import rules
 from fnmesh_server.auth.callers import ANYONE, CALLER, RevokedError
 from fnmesh_server.auth.guard import Guard
+from fnmesh_server.cluster.gate import refusal_for_now
 from fnmesh_server.failures import as_error
 from fnmesh_server.state.resources import DEFAULT_NAMESPACE
 from fnmesh_server.tasks import first_of
@@ -115,8 +116,9 @@ async def _abort(context: Any, error: Error) -> NoReturn:
 class TokenCheck(grpc.aio.ServerInterceptor):
     """Judges a request's token and role before reading it, and sets `CALLER`. Health checks need no token."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, is_standing_by: Callable[[], bool] = lambda: False) -> None:
         self._guard = guard
+        self._is_standing_by = is_standing_by
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -128,6 +130,8 @@ class TokenCheck(grpc.aio.ServerInterceptor):
                 caller = self._guard.identify(given, action)
                 rules.check(caller, action)
             except Error as error:
+                if self._is_standing_by():  # its file of tokens may be older than the leader's
+                    return refusal_for_now(leaders.STANDING_BY)
                 return grpc.stream_stream_rpc_method_handler(functools.partial(_refuse, error))
             CALLER.set(caller)
         return await continuation(handler_call_details)

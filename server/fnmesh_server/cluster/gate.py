@@ -89,9 +89,9 @@ class Gate(grpc.aio.ServerInterceptor):
         method = path.rpartition("/")[2]
         # A front end has nothing else to do, and its stream is replaced if another coordinator leads.
         if not self.has_started and method != "Attach":
-            return _refusal(leaders.STANDING_BY)
+            return refusal_for_now(leaders.STANDING_BY)
         if method == "Join":
-            return handler if self._leadership.is_certain else _refusal("it cannot reach its database")
+            return handler if self._leadership.is_certain else refusal_for_now("it cannot reach its database")
         return handler if method in _NOT_HELD else self._delayed(handler, method in _FOR_MODELS)
 
     def _allows(self, is_for_model: bool) -> bool:
@@ -137,7 +137,7 @@ def _resume(held: _Held) -> None:
         held.refuse(as_error(exception))
 
 
-def _refusal(reason: str) -> Any:
+def refusal_for_now(reason: str) -> Any:
     """Returns a handler whose status has no failure in its trailers, so that its client tries again."""
 
     async def refuse(requests: Any, context: Any) -> None:

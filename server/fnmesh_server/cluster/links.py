@@ -1,9 +1,10 @@
 """The coordinator's links to its workers. It reports what arrives on them to the core."""
 
 import asyncio
+import contextlib
 import logging
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from fnmesh_protos import buffers, machine
 from fnmesh_protos.errors import Error
@@ -81,8 +82,12 @@ class WorkerLinks:
         if (link := self._forget(worker)) is not None:
             link.close()
 
-    def retire(self, worker: str) -> None:
-        if (link := self._forget(worker)) is not None:
+    @contextlib.contextmanager
+    def retiring(self, worker: str) -> Iterator[None]:
+        """Stops listening to a worker at once, and tells it to exit after the block."""
+        link = self._forget(worker)
+        yield
+        if link is not None:
             link.send(Message(retire=True))
             link.finish()
 
@@ -146,13 +151,11 @@ class WorkerLinks:
             stamps = {number: self._stamps.get(number, 0) for number in numbers}
             self.send(worker, Message(keep=Keep(stamps=stamps)))
             for number in (lacking := (await replies.get()).lacking.resources):
-                assert self._journal is not None
-                is_edits = False
-                async for value, is_last in self._journal.values(number):
-                    restore = Restore(resource=number, edits=is_edits, stamp=stamps[number] if is_last else 0)
-                    self.send(worker, Message(restore=restore), [value])
-                    await replies.get()  # so that no more than one value is in flight
-                    is_edits = True
+                await self._send_value(worker, number, stamps[number])
+            current = {number: stamp for number, stamp in stamps.items() if self._is_current(number, stamp)}
+            if current != stamps:
+                self.send(worker, Message(keep=Keep(stamps=current)))
+                await replies.get()
         except SupersededError:
             self._leadership.step_down()
         except Exception as error:
@@ -163,6 +166,28 @@ class WorkerLinks:
             )
             self._core.reloaded(worker)
         self.on_event()
+
+    async def _send_value(self, worker: str, number: int, stamp: int) -> None:
+        """Sends a stored value, unless a call replaces its records meanwhile.
+
+        Such a call has used a copy on another worker, which is the value's home from then on.
+        """
+        assert self._journal is not None
+        is_edits = False
+        try:
+            async for value, is_last in self._journal.values(number):
+                if not self._is_current(number, stamp):
+                    return
+                restore = Restore(resource=number, edits=is_edits, stamp=stamp if is_last else 0)
+                self.send(worker, Message(restore=restore), [value])
+                await self._replies[worker].get()  # so that no more than one value is in flight
+                is_edits = True
+        except Exception:
+            if self._is_current(number, stamp):
+                raise
+
+    def _is_current(self, number: int, stamp: int) -> bool:
+        return self._stamps.get(number, 0) == stamp
 
 
 class ResultBudget:

@@ -31,6 +31,7 @@ class CopyPlan(NamedTuple):
     updated: tuple[str, ...] = ()  # those that get the new value afterwards
     dropped: tuple[str, ...] = ()
     changes_holders: bool = False
+    is_written: bool = True
 
 
 def may_replicate(resource: Resource | None) -> bool:
@@ -60,7 +61,8 @@ def for_replicas(
     filled = tuple(device for device in replicas if worker_of(device) not in has_copy)
     if not is_written:
         # Other readers may be using any copy, so none is dropped. The first holder may be down.
-        return _plan(resource, (resource.info.device, *resource.copies, *filled), live[0], filled=filled)
+        holders = (resource.info.device, *resource.copies, *filled)
+        return _plan(resource, holders, live[0], filled=filled)._replace(is_written=False)
     holders = tuple(sorted(replicas, key=lambda device: worker_of(device) != worker_of(live[0])))
     dropped = tuple(device for device in live if worker_of(device) not in runs)
     return _plan(resource, holders, live[0], filled=filled, dropped=dropped)
@@ -107,12 +109,12 @@ def instructions(plans: Iterable[CopyPlan]) -> Mapping[str, Copying]:
 
 def with_new_holders(changes: Sequence[Change], plans: Iterable[CopyPlan], catalog: Catalog) -> list[Change]:
     """Adds to the changes of a call's writes those of where the copies are."""
-    moved = {plan.key: plan.holders for plan in plans if plan.changes_holders}
+    moved = {plan.key: plan for plan in plans if plan.changes_holders}
     latest = {key: catalog.get(key) for key in moved}
     for change in changes:
         if isinstance(change, SetResource | DropResource) and change.resource.key in moved:
             latest[change.resource.key] = change.resource if isinstance(change, SetResource) else None
-    return [*changes, *(SetResource(new.held_on(moved[key])) for key, new in latest.items() if new)]
+    return [*changes, *(SetResource(_after(moved[key], new)) for key, new in latest.items() if new)]
 
 
 def after_loss(worker: str, catalog: Catalog, is_durable: bool) -> Iterator[Change]:
@@ -124,6 +126,15 @@ def after_loss(worker: str, catalog: Catalog, is_durable: bool) -> Iterator[Chan
             yield SetResource(resource.held_on(copies) if copies else resource.with_info(lost=True))
         elif copies != resource.copies:
             yield SetResource(resource._replace(copies=copies))
+
+
+def _after(plan: CopyPlan, resource: Resource) -> Resource:
+    if plan.is_written:
+        return resource.held_on(plan.holders)
+    # While it only read, others may have made copies, and a holder that took no part may have died.
+    holders = (resource.info.device, *resource.copies)
+    taken = set(map(worker_of, holders))
+    return resource.held_on([*holders, *(new for new in plan.filled if worker_of(new) not in taken)])
 
 
 def _live_holders(resource: Resource, membership: Membership) -> list[str]:

@@ -57,9 +57,9 @@ class Drainer:
                         await self._move(move, response)
                     await asyncio.sleep(_POLL_SECONDS)
                 transaction.begin_commit()
-                await self._coordinator.retire_worker(worker.name)
+                async with self._coordinator.retiring(worker.name):
+                    await transaction.commit([], response)
             log.info("%s has retired", worker.name)
-            await transaction.commit([], response)
 
     def _find(self, text: str) -> Member:
         if (task := devices.parse(text).task) is None:
