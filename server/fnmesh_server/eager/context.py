@@ -13,11 +13,12 @@ from fnmesh_graph import devices
 from fnmesh_graph.components.private_ops import public_name
 from fnmesh_graph.passes.remote import DECODE_VARIANT, ENCODE_VARIANT
 from fnmesh_protos import dtypes, tensors
-from fnmesh_protos.errors import Error, invalid, unimplemented
+from fnmesh_protos.errors import Error, exhausted, invalid, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf import eager_pb2 as pb
 from fnmesh_protos.tf.graph_pb2 import AttrValue
 from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE, DT_VARIANT, ResourceHandleProto, TensorProto
+from fnmesh_server import limits
 from fnmesh_server.coordinator import Coordinator, clock
 from fnmesh_server.eager.alternation import ClientOp
 from fnmesh_server.eager.client import RETURN_OUTPUTS, Client
@@ -25,8 +26,8 @@ from fnmesh_server.eager.cluster import Cluster, foreign_device
 from fnmesh_server.eager.executable import Executable, is_small
 from fnmesh_server.eager.functions import Component, Functions, Program, op_function
 from fnmesh_server.eager.lending import Loans
+from fnmesh_server.eager.order import Order
 from fnmesh_server.eager.rendezvous import Edge, Rendezvous, Sent
-from fnmesh_server.eager.streams import Order
 from fnmesh_server.eager.values import Handle, OnClient, Packed, Resources, Stored, Value, dtype_of, shape_of
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.resources import Reference
@@ -46,7 +47,7 @@ class Context:
         self.used_at = clock()
         self.functions = Functions(coordinator, Cluster(client.task))
         self.rendezvous = Rendezvous()
-        self.order = Order()
+        self.order = Order(client.task)
         self._coordinator = coordinator
         self._resources = Resources(coordinator, catalog)
         self._values: dict[tuple[int, int], tuple[Value, str]] = {}  # each with its device
@@ -155,7 +156,8 @@ class Context:
                 f"{op.op} runs on the client, and cannot use a variable or a table that is on a task; "
                 "use that outside the dataset, and loop over an iterator"
             )
-        outputs = await self._run_on_client(op, inputs)
+        with self.order.blocked():
+            outputs = await self._run_on_client(op, inputs)
         return [out if isinstance(out, OnClient) else await self._decode(out, "") for out in outputs]
 
     def on_client(self, inputs: Sequence[Value]) -> tuple[int, ...]:
@@ -290,7 +292,10 @@ class Context:
             data = np.frombuffer(tensors.only_message(proto), _BYTE)
             return await self._convert(DECODE_VARIANT, data, dtypes.VARIANT, label)
         if proto.dtype != DT_RESOURCE:
-            return tensors.from_proto(proto)
+            array = tensors.from_proto(proto)
+            if not array.flags.c_contiguous and array.nbytes > limits.MAX_REPEATED_BYTES:
+                raise exhausted(f"a tensor repeats one value over {array.nbytes:,} bytes; use a Fill op")
+            return array
         try:
             return Handle(ResourceHandleProto.FromString(tensors.only_message(proto)))
         except DecodeError:

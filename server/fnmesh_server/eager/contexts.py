@@ -14,8 +14,8 @@ from fnmesh_server.coordinator import Coordinator, clock
 from fnmesh_server.eager.client import Client
 from fnmesh_server.eager.cluster import task_name
 from fnmesh_server.eager.context import Context
+from fnmesh_server.eager.order import Order
 from fnmesh_server.eager.rendezvous import incarnation_in
-from fnmesh_server.eager.streams import Order
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
 

@@ -23,7 +23,8 @@ from fnmesh_server.api.handlers import parse
 from fnmesh_server.eager.client import EAGER_SERVICE, WORKER_SERVICE
 from fnmesh_server.eager.cluster import task_name
 from fnmesh_server.eager.contexts import Contexts
-from fnmesh_server.eager.streams import Stream, handles_in
+from fnmesh_server.eager.order import Use, ids_in
+from fnmesh_server.eager.streams import Stream
 from fnmesh_server.failures import as_error
 
 _FLAG = "--tensorflow"
@@ -133,9 +134,14 @@ class Task:
         return b""
 
     async def _enqueue(self, request: pb.EnqueueRequest, call: Any) -> bytes:
-        if handles := handles_in(item.operation for item in request.queue):
-            await self._contexts.order_of(request.context_id).wait(handles)
+        use = Use.of(item.operation for item in request.queue)
+        await self._await_turn(request.context_id, ids_in(request), use)
         return await self._answer(request)
+
+    async def _await_turn(self, context_id: int, ids: list[int], use: Use) -> None:
+        order = self._contexts.order_of(context_id)
+        order.note_arrival(ids)
+        await order.wait(use, use.id)
 
     async def _streaming_enqueue(self, requests: object, call: Any) -> None:
         await Stream(call, self._contexts.order_of, self._answer).serve()
@@ -148,7 +154,7 @@ class Task:
         return response.SerializeToString()
 
     async def _run_component_function(self, request: pb.RunComponentFunctionRequest, call: Any) -> bytes:
-        await self._contexts.order_of(request.context_id).wait(handles_in([request.operation]))
+        await self._await_turn(request.context_id, [request.operation.id], Use.of([request.operation]))
         context = self._contexts.find(self._worker, request.context_id)
         with context.in_use():
             return (await context.run_component(request)).SerializeToString()

@@ -1,76 +1,24 @@
-"""Keeps the uses of a variable in the order in which the client's program made them.
-
-A client writes to a stream for each task without waiting for answers, and calls components beside those
-streams. So a later use of a variable could overtake an earlier one that is still being planned. Streams are
-therefore read ahead, and an operation waits for those that arrived before it and take the same handle.
-"""
+"""Serves a stream of operations in order. It reads ahead, so that other streams know what is queued here."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
 import grpc
 
 from fnmesh_protos.tf import eager_pb2 as pb
-from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 from fnmesh_server import limits
 from fnmesh_server.api.handlers import parse
-from fnmesh_server.coordinator import clock
+from fnmesh_server.eager.order import Order, Turn
 
-_HandleId: TypeAlias = tuple[int, int]
-_Turn: TypeAlias = "asyncio.Future[None]"  # done when a request has been answered or dropped
-# A stream that has work queued, and has brought nothing for this long, has nothing more on its way.
-_QUIET_SECONDS = 0.002
-_MAX_SETTLING_SECONDS = 1
 _REQUEST_OVERHEAD = 1 << 10
-
-
-def handles_in(operations: Iterable[pb.Operation]) -> list[_HandleId]:
-    inputs = (given.remote_handle for operation in operations for given in operation.op_inputs)
-    return [(handle.op_id, handle.output_num) for handle in inputs if handle.dtype == DT_RESOURCE]
-
-
-class Order:
-    """The uses of resource handles that wait in one context's streams."""
-
-    def __init__(self) -> None:
-        self._latest: dict[_HandleId, _Turn] = {}
-        self._arrived_at = 0.0
-
-    def add(self, handles: list[_HandleId]) -> tuple[set[_Turn], _Turn]:
-        """Returns the turns that a new request must wait for, and its own."""
-        earlier, own = self._turns(handles), asyncio.get_running_loop().create_future()
-        self._latest.update(dict.fromkeys(handles, own))
-        self._arrived_at = clock()
-        return earlier, own
-
-    def end(self, handles: list[_HandleId], turn: _Turn) -> None:
-        turn.set_result(None)
-        for handle in handles:
-            if self._latest.get(handle) is turn:
-                del self._latest[handle]
-
-    async def wait(self, handles: list[_HandleId]) -> None:
-        """Holds back a request that is not in a stream, and may have overtaken what is not read yet."""
-        began = clock()
-        while handles and self._latest and clock() - self._arrived_at < _QUIET_SECONDS:
-            if clock() - began > _MAX_SETTLING_SECONDS:
-                break
-            await asyncio.sleep(_QUIET_SECONDS)
-        if earlier := self._turns(handles):
-            await asyncio.wait(earlier)
-
-    def _turns(self, handles: list[_HandleId]) -> set[_Turn]:
-        return {self._latest[handle] for handle in handles if handle in self._latest}
 
 
 class _Queued(NamedTuple):
     request: pb.EnqueueRequest
     size: int
     order: Order
-    handles: list[_HandleId]
-    earlier: set[_Turn]
-    turn: _Turn
+    turn: Turn
 
 
 class Stream:
@@ -86,6 +34,8 @@ class Stream:
         self._order_of = order_of
         self._answer = answer
         self._queue: asyncio.Queue[_Queued | None] = asyncio.Queue()
+        self._task = asyncio.current_task()
+        self._position = 0
         self._bytes = 0
         self._has_room = asyncio.Event()
 
@@ -104,8 +54,7 @@ class Stream:
         if (queued := await self._queue.get()) is None:
             return False
         try:
-            if earlier := [turn for turn in queued.earlier if not turn.done()]:
-                await asyncio.wait(earlier)
+            await queued.order.wait(queued.turn.use, queued.turn.position)
             response = await self._answer(queued.request)
         finally:
             self._end(queued)
@@ -125,15 +74,15 @@ class Stream:
         if (raw := await self._rpc.read()) is grpc.aio.EOF:  # type: ignore[attr-defined, unused-ignore]
             return False
         request, size = parse(pb.EnqueueRequest, raw), len(raw) + _REQUEST_OVERHEAD
-        handles = handles_in(item.operation for item in request.queue)
         order = self._order_of(request.context_id)
-        earlier, turn = order.add(handles)
+        turn = order.add(request, self._position, self._task)
+        self._position = turn.position
         self._bytes += size
-        self._queue.put_nowait(_Queued(request, size, order, handles, earlier, turn))
+        self._queue.put_nowait(_Queued(request, size, order, turn))
         return True
 
     def _end(self, queued: _Queued | None) -> None:
         if queued is not None:
             self._bytes -= queued.size
             self._has_room.set()
-            queued.order.end(queued.handles, queued.turn)
+            queued.order.end(queued.turn)
