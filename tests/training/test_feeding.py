@@ -1,0 +1,130 @@
+"""`fit` sends steps ahead only where nobody can tell, and feeders share a dataset's batches."""
+
+import _thread
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import fnmesh
+from tests.keras_front_end.support import another_client
+from tests.server.support import refused
+
+BATCHES = 150
+
+
+class Counting(keras.Model):
+    """It counts how often it has seen each number, and folds them in order. A negative one fails."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.order = self.add_weight((BATCHES,), "zeros"), self.add_weight((), "zeros")
+        self.built = True
+        self.compile("sgd")
+
+    def call(self, x):
+        return x
+
+    def train_step(self, x):
+        tf.debugging.assert_non_negative(x, "a bad batch")
+        self.seen.assign_add(tf.reduce_sum(tf.one_hot(tf.cast(x[:, 0], tf.int32), BATCHES), 0))
+        return {"order": self.order.assign((3 * self.order + tf.cast(x[0, 0], tf.float32)) % 1009)}
+
+
+def counting_on(mesh, **options):
+    with mesh.scope("net", attach=True, **options) as scope:
+        scope.track(model=(model := Counting()))
+    return model, scope
+
+
+def numbers(values=range(BATCHES)):
+    return tf.data.Dataset.from_tensor_slices(np.array(values)[:, None]).batch(1)
+
+
+def test_steps_that_are_sent_ahead_keep_their_order_and_their_epochs(mesh):
+    """Large batches take another connection than small ones."""
+
+    def batches():
+        return (np.full((1, 1 + 300_000 * (n % 3 == 0)), n) for n in range(BATCHES))
+
+    def orders(model):
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=tf.TensorSpec((1, None), tf.int64))
+        return model.fit(
+            dataset, steps_per_epoch=7, epochs=3, verbose=0, shuffle=False
+        ).history, model.seen.numpy().tolist()
+
+    assert orders(counting_on(mesh)[0]) == orders(Counting())
+
+
+def test_no_step_follows_one_that_fails(mesh):
+    model, _ = counting_on(mesh)
+    with pytest.raises(fnmesh.Error, match="a bad batch"):
+        model.fit(numbers([0, 1, -1, 2, 3]), verbose=0, shuffle=False)
+    assert np.flatnonzero(model.seen.numpy()).tolist() == [0, 1]
+
+
+def test_a_batch_callback_sees_each_step_and_can_stop_at_it(mesh):
+    (model, _), counts = counting_on(mesh), []
+
+    def look(batch, logs):
+        counts.append(model.seen.numpy().sum())
+        model.stop_training = batch == 3
+
+    model.fit(
+        numbers(),
+        verbose=0,
+        shuffle=False,
+        callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=look)],
+    )
+    assert counts == [1, 2, 3, 4] and model.seen.numpy().sum() == 4
+
+
+def test_ctrl_c_stops_at_a_whole_step(mesh):
+    model, _ = counting_on(mesh)
+    model.fit(numbers([0]), verbose=0, shuffle=False)
+    threading.Timer(0.5, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(numbers().repeat(), verbose=0, shuffle=False)
+    order = 0
+    for step in range(int(model.seen.numpy().sum()) - 1):
+        order = (3 * order + step % BATCHES) % 1009
+    assert model.order.numpy() == order
+
+
+@pytest.mark.parametrize("options", [{}, {"asynchronous": True}])
+def test_an_epoch_sees_each_batch_once_although_a_feeder_dies(mesh, options):
+    def feed(dies):
+        with another_client(mesh) as own:
+            with lock:
+                model, scope = counting_on(own, **options)
+                shared = scope.share(numbers().shuffle(BATCHES, seed=1))
+            if not dies:
+                started.wait()
+                return model.fit(shared, epochs=2, verbose=0, shuffle=False)
+            steps = shared.run(lambda x: model.train_step(x - BATCHES))
+            # It has claimed a batch, and never ends it.
+            with pytest.raises(fnmesh.Error, match="a bad batch"):
+                next(steps)
+            return started.set()
+
+    lock, started = threading.Lock(), threading.Event()
+    with ThreadPoolExecutor(3) as feeders:
+        list(feeders.map(feed, [True, False, False]))
+    model, scope = counting_on(mesh, **options)
+    assert (model.seen.numpy() == 2).all()
+    late = scope.share(numbers().shuffle(BATCHES, seed=1))
+    with refused("INVALID_ARGUMENT", "initial_epoch"):
+        model.fit(late, initial_epoch=2, epochs=3, verbose=0, shuffle=False)
+    model.fit(late, epochs=3, verbose=0, shuffle=False)
+    assert (model.seen.numpy() == 3).all()
+
+
+def test_feeders_whose_datasets_differ_are_refused(mesh):
+    model, scope = counting_on(mesh)
+    next(scope.share(numbers()).run(model.train_step))
+    with another_client(mesh) as other, refused("FAILED_PRECONDITION", "give every shuffle a seed"):
+        model, scope = counting_on(other)
+        next(scope.share(numbers([5, 6])).run(model.train_step))
