@@ -33,7 +33,8 @@ def local(
     allow: Iterable[str] = (),
     gpus: int = 0,
     cpu_devices: int = 1,
-    allow_tf32: bool = False,
+    allow_tf32: bool = True,
+    deterministic: bool = False,
     compile_cache: str | os.PathLike[str] | None = None,
     tensorflow: bool | Mapping[str, int] = False,
 ) -> Mesh:
@@ -44,7 +45,8 @@ def local(
     and checkpoints may be at any local path, and at the URLs below the prefixes in `allow`.
 
     Each worker gets `gpus` GPUs of its own, and `cpu_devices` CPU devices. `allow_tf32` lets GPUs multiply
-    float32 less precisely. Compiled code is kept in the folder `compile_cache`, or nowhere if that is "".
+    float32 less precisely, and `deterministic` has them give equal bits for equal calls. Compiled code is
+    kept in the folder `compile_cache`, or nowhere if that is "".
 
     With `tensorflow`, each worker is also a task for TensorFlow's own client, on a loopback port that any
     user of this machine can reach: see `cluster_spec`. It is True, or jobs such as {"worker": 2, "ps": 1}.
@@ -69,6 +71,7 @@ def local(
         gpus=gpus,
         cpu_devices=cpu_devices,
         allow_tf32=allow_tf32,
+        deterministic=deterministic,
         compile_cache=None if compile_cache is None else os.fspath(compile_cache),
         tensorflow="127.0.0.1:0" if tensorflow else "",
         tensorflow_jobs=jobs,

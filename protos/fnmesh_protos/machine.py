@@ -1,11 +1,14 @@
-"""The cores and the memory that this process may use: the machine's, or its cgroup's if that has less."""
+"""The cores, memory and GPUs that this process may use: the machine's, unless it has been given less."""
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from fnmesh_protos.errors import invalid
 
 # The coordinator sets this for workers that are to share its machine's cores.
 THREADS_VARIABLE = "FNMESH_THREADS"
@@ -37,6 +40,38 @@ def cores() -> int:
             case [quota, period] if quota > 0:
                 counts.append(math.ceil(quota / period))
     return min(counts)
+
+
+def is_gpu_name(name: str) -> bool:
+    """Returns whether a name is an index or a UUID, by which CUDA knows its devices."""
+    return name.isdecimal() or name.startswith(("GPU-", "MIG-"))
+
+
+def assigned_gpus() -> list[str] | None:
+    """Returns the GPUs to which CUDA_VISIBLE_DEVICES limits this process, or None if it is not set."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    # CUDA stops at the first name that is no GPU's, and -1 is the usual way to hide them all.
+    return list(itertools.takewhile(is_gpu_name, (name.strip() for name in named.split(","))))
+
+
+def choose_gpus(wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the machine's names for some of the assigned GPUs.
+
+    Indices count within the assigned GPUs, as in any CUDA program. If they cannot, they may be the names
+    under which those were assigned.
+    """
+    if (assigned := assigned_gpus()) is None:
+        return wanted
+    by_index = {str(index): name for index, name in enumerate(assigned)}
+    counted = tuple(by_index.get(name) if name.isdecimal() else name for name in wanted)
+    for names in (counted, wanted):
+        if len(chosen := tuple(name for name in dict.fromkeys(names) if name in assigned)) == len(wanted):
+            return tuple(map(str, chosen))
+    raise invalid(
+        f"--gpus {','.join(wanted)} asks for more than CUDA_VISIBLE_DEVICES gives this process "
+        f"({','.join(assigned) or 'none'}); count those from 0, or change the variable"
+    )
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -69,7 +69,8 @@ class Settings:
     mutual_tls: bool = False
     allow_anonymous: bool = False  # lets a server listen beyond loopback with no token
     cpu_devices: int = 1  # for each worker; more than one are virtual
-    allow_tf32: bool = False  # lets GPUs multiply float32 with a 10-bit mantissa
+    allow_tf32: bool = True  # lets GPUs multiply float32 with a 10-bit mantissa
+    deterministic: bool = False  # keeps GPUs from autotuning, and from adding in an order that varies
     compile_cache: str | None = None  # a folder; empty for none, and None for the user's cache folder
     log_format: str = "text"  # or "json"
     log_level: str = "warning"

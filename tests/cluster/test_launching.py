@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import fnmesh
+from fnmesh_protos import machine
 from fnmesh_protos.settings import ServerSettings
 from fnmesh_server.cluster import supervisor
 from tests.server.support import refused, run_to_end
@@ -30,6 +31,32 @@ def test_too_few_gpus_fail_with_the_shortfall(monkeypatch, visible, count):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     with refused("FAILED_PRECONDITION", rf"need 4 GPUs \(2 x 2\), and {count} are visible"):
         gpus_of_workers(workers=2, gpus=2)
+
+
+@pytest.mark.parametrize(
+    ("visible", "wanted", "chosen"),
+    [
+        (None, "3,1", "3,1"),
+        ("6,GPU-8932f937,1", "1,0", "GPU-8932f937,6"),
+        ("6,GPU-8932f937,1", "GPU-8932f937,2", "GPU-8932f937,1"),
+        ("6,7", "7,6", "7,6"),
+        ("", "", ""),
+    ],
+)
+def test_a_joining_worker_counts_among_the_visible_gpus(monkeypatch, visible, wanted, chosen):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert ",".join(machine.choose_gpus(tuple(filter(None, wanted.split(","))))) == chosen
+
+
+@pytest.mark.parametrize(
+    ("visible", "wanted"), [("6,7", "2"), ("6", "GPU-1"), ("-1", "0"), ("GPU-1", "0,GPU-1")]
+)
+def test_a_joining_worker_never_takes_another_jobs_gpu(monkeypatch, visible, wanted):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    done = run_to_end("worker", "--join", "127.0.0.1:1", "--gpus", wanted)
+    assert done.returncode and "CUDA_VISIBLE_DEVICES" in done.stderr
 
 
 @pytest.mark.parametrize("options", [{"gpus": -1}, {"cpu_devices": 0}])

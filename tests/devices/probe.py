@@ -3,13 +3,14 @@
 import gc
 import json
 import os
+import re
 
 from fnmesh_graph import plugins
 
 plugins.declare_op("TestProbe", 'output_arg { name: "report" type: DT_STRING } is_stateful: true')
-plugins.declare_op(
-    "TestCpuOnly", 'input_arg { name: "x" type: DT_FLOAT } output_arg { name: "y" type: DT_FLOAT }'
-)
+_UNARY = 'input_arg { name: "x" type: DT_FLOAT } output_arg { name: "y" type: DT_FLOAT }'
+plugins.declare_op("TestCpuOnly", _UNARY + ' attr { name: "refuser" type: "string" }')
+plugins.declare_op("TestFault", _UNARY + ' attr { name: "fuse" type: "string" } is_stateful: true')
 
 
 @plugins.on_worker
@@ -45,6 +46,14 @@ def define_kernels():
 
     Store.journal_value = report_unwatched
 
+    precisions = set()
+
+    def noting_precision(lowered, compile=jax.stages.Lowered.compile):
+        precisions.update(re.findall(r"precision\W+(?:stablehlo<precision )?([A-Z]+)", lowered.as_text()))
+        return compile(lowered)
+
+    jax.stages.Lowered.compile = noting_precision
+
     def locate(array):
         if not isinstance(array, jax.Array):
             return {"device": "host"}
@@ -61,21 +70,40 @@ def define_kernels():
         report = {
             "arrays": {str(array.shape): locate(array) for array in arrays},
             "fetched": max(fetched),
-            "precision": jax.config.jax_default_matmul_precision,
+            "precisions": sorted(precisions),
+            "flags": os.environ["XLA_FLAGS"],
             "visible": os.environ["CUDA_VISIBLE_DEVICES"],
         }
         del fetched[1:]
+        precisions.clear()
         return json.dumps(report).encode()
 
-    def lower(context, x):
+    def lower(context, x, refuser):
         if jax.config.jax_default_device in devices._gpus:
-            raise NotImplementedError("no lowering for this platform")
+            raise {
+                b"JAX": NotImplementedError("no lowering for this platform"),
+                b"XLA": jax.errors.JaxRuntimeError("UNIMPLEMENTED: no kernel for this platform"),
+            }[refuser]
         return mlir.lower_fun(lambda x: x * 2, multiple_results=False)(context, x)
 
     double = Primitive("double")
-    double.def_abstract_eval(lambda x: x)
+    double.def_abstract_eval(lambda x, refuser: x)
     mlir.register_lowering(double, lower)
 
     @xla_kernel("TestCpuOnly")
-    def cpu_only(x):
-        return double.bind(x)
+    def cpu_only(x, *, refuser):
+        return double.bind(x, refuser=refuser)
+
+    def fail(*args):
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    @host_kernel("TestFault")
+    def fault(x, *, fuse):
+        """Without a file, it fails and no more. It uses up a file, and then every later transfer fails too."""
+        if not fuse:
+            fail()
+        if os.path.exists(fuse):
+            os.remove(fuse)
+            jax.device_put = fail
+            fail()
+        return x

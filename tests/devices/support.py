@@ -23,9 +23,10 @@ def real_gpus():
 
 
 @contextlib.contextmanager
-def probed_mesh(environment, **options):
+def probed_mesh(environment, plugin=plugin, **options):
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"PYTHONPATH": str(ROOT), **environment}.items():
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        for name, value in environment.items():
             patch.setenv(name, value)
         mesh = fnmesh.local(plugins=[plugin.__name__], **options)
     with mesh:

@@ -56,7 +56,7 @@ def test_training_leaves_the_weights_on_the_gpu_and_keeps_float32_whole(mesh):
     report = probe(mesh)
     assert report["arrays"]["(256, 128)"]["device"] == report["arrays"]["()"]["device"] == "device:GPU:0"
     assert report["fetched"] == 8 * 128 * 4
-    assert report["precision"] == "highest"
+    assert report["precisions"] == ["HIGHEST"]
 
 
 def test_a_loop_runs_on_the_gpu(mesh):
@@ -162,14 +162,45 @@ def test_values_cross_between_all_devices(mesh):
     assert location(mesh, (1 << 19,))["device"] == "device:CPU:1"
 
 
-def test_ops_with_no_gpu_kernel_run_on_the_host(mesh):
+@pytest.mark.parametrize("refuser", ["JAX", "XLA"])
+def test_ops_with_no_gpu_kernel_run_on_the_host(mesh, refuser):
     @fnmesh.trace
     def mixed(x):
         with fnmesh.device(GPU):
-            doubled = op.TestCpuOnly(x + 1.0)
+            doubled = op.TestCpuOnly(x + 1.0, refuser=refuser)
             return op.AsString(op.Unique(doubled)[0].astype(np.int32) + 1)
 
     assert mixed.on(mesh)(np.float32([1, 2, 1])).tolist() == [b"5", b"7"]
+
+
+def test_a_table_does_not_follow_a_refused_op_to_the_host(mesh):
+    table = mesh.variable("table", normal(*TABLE), device=GPU)
+    look_up = fnmesh.trace(lambda ids, table: op.TestCpuOnly(table.gather(ids), refuser="XLA"))
+    probe(mesh)
+    np.testing.assert_array_equal(look_up(np.int32([7, 1]), table), 2 * normal(*TABLE)[[7, 1]])
+    assert probe(mesh)["fetched"] <= 32 * 64 * 4
+
+
+def test_shards_prefer_gpus(mesh):
+    gpus = {name for worker in mesh.workers() for name in worker.devices if ":GPU:" in name}
+    table, ids = mesh.variable("table", normal(*TABLE), shards=2 * len(gpus)), np.int32([4095, 0, 2048])
+    assert sorted(shard.device for shard in table.shards) == sorted(2 * [*gpus])
+    np.testing.assert_array_equal(fnmesh.trace(lambda i, v: v.gather(i))(ids, table), normal(*TABLE)[ids])
+
+
+def test_a_worker_is_restarted_only_by_an_error_that_breaks_its_gpu(mesh, tmp_path):
+    total, pid = mesh.variable("total", np.float32(1), device=GPU), mesh.workers()[0].pid
+
+    def add_one(fuse):
+        fnmesh.trace(lambda total: total.assign(op.TestFault(total.read(), fuse=fuse) + 1.0))(total)
+
+    with pytest.raises(fnmesh.Error, match="ILLEGAL_ADDRESS"):
+        add_one("")
+    assert mesh.workers()[0].pid == pid
+    (tmp_path / "fuse").touch()
+    add_one(str(tmp_path / "fuse"))
+    assert total.read() == 2
+    assert mesh.workers()[0].pid != pid
 
 
 def test_a_convolution_takes_the_gpus_own_form(mesh):

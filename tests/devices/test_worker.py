@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 
+import fnmesh
 from fnmesh_worker.profile import MAX_SPANS, Profile
 from tests.devices.lone import DEVICE, NAME, lone_worker
 from tests.devices.support import probe, probed_mesh
@@ -19,10 +20,32 @@ def test_a_cpu_worker_takes_no_gpu_whatever_its_environment_says():
         assert probe(mesh)["visible"] == ""
 
 
-def test_tf32_is_used_if_allowed():
-    environment = {"CUDA_VISIBLE_DEVICES": "0", "FNMESH_VIRTUAL_GPUS": "1"}
-    with probed_mesh(environment, workers=1, gpus=1, allow_tf32=True) as mesh:
-        assert probe(mesh)["precision"] == "tensorfloat32"
+VIRTUAL_GPU = {"CUDA_VISIBLE_DEVICES": "0", "FNMESH_VIRTUAL_GPUS": "1"}
+
+
+def precisions(mesh, device, function):
+    @fnmesh.trace
+    def placed(x):
+        with fnmesh.device(device):
+            return function(x)
+
+    placed.on(mesh)(MATRIX)
+    return probe(mesh)["precisions"]
+
+
+def test_by_default_a_gpu_autotunes_and_uses_tf32_where_tensorflow_does():
+    with probed_mesh(VIRTUAL_GPU, workers=1, gpus=1) as mesh:
+        assert "deterministic" not in probe(mesh)["flags"]
+        assert precisions(mesh, "/device:GPU:0", lambda x: x @ x) == ["HIGH"]
+        assert precisions(
+            mesh, "/device:GPU:0", lambda x: fnmesh.op.XlaEinsum(x, x, equation="ab,bc->ac")
+        ) == ["HIGHEST"]
+        assert precisions(mesh, "/device:CPU:0", lambda x: x @ x) == ["HIGHEST"]
+
+
+def test_determinism_is_asked_for():
+    with probed_mesh(VIRTUAL_GPU, workers=1, gpus=1, deterministic=True) as mesh:
+        assert "--xla_gpu_exclude_nondeterministic_ops=true" in probe(mesh)["flags"]
 
 
 def test_a_worker_that_cannot_get_its_gpus_says_what_to_install():

@@ -1,5 +1,8 @@
 """Runs traced functions on the executor in this process, where a test can look at what it compiled."""
 
+from unittest import mock
+
+import jax
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,7 +15,7 @@ from fnmesh_graph.passes.resources import resolve
 from fnmesh_graph.passes.varying import has_open_shapes, mark_varying
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
-from fnmesh_worker import denormals
+from fnmesh_worker import denormals, devices
 from fnmesh_worker.devices import DEVICE, Device
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.onnx_piece import OnnxPiece
@@ -58,14 +61,16 @@ class Direct:
         graph = resolved.graph if engine == "xla" else mark_varying(resolved.graph, RULES, variation)
         sequences.attach(graph)
         self._device = Device(is_gpu=on_gpu)
-        self._program = Routine(graph, on_host) if engine == "numpy" else Program(graph, budgeted=budgeted)
+        program = Program(graph, budgeted=budgeted, for_host=range(len(self.inlined.results)))
+        self._program = Routine(graph, on_host) if engine == "numpy" else program
         self._run = with_padding(graph, self._device, self._program) if on_gpu else self._program
 
     def __call__(self, *args, control=None):
         CONTROL.set(control or Control())
         token = DEVICE.set(self._device)
+        gpus = set(jax.devices()[:1]) if self._device.is_gpu else set()
         try:
-            with np.errstate(all="ignore"), denormals.flushed():
+            with np.errstate(all="ignore"), denormals.flushed(), mock.patch.object(devices, "_gpus", gpus):
                 results = self._run([*(_array(tf.constant(arg)) for arg in args), *self._captured])
         finally:
             DEVICE.reset(token)

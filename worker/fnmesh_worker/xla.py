@@ -22,7 +22,7 @@ os.environ.setdefault("PJRT_NPROC", str(machine.cores()))
 jax.config.update("jax_enable_x64", True)
 # Stages already run off the event loop, so a hand-off to another thread would only add delay.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
-# Recent GPUs would otherwise multiply float32 matrices with a 10-bit mantissa.
+# Recent GPUs would otherwise use a 10-bit mantissa in every product, also within a resize or a solver.
 jax.config.update("jax_default_matmul_precision", "highest")
 # Errors name the graph's node. Python's frames would only slow the lowering.
 jax.config.update("jax_traceback_in_locations_limit", 0)

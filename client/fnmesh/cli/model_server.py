@@ -74,6 +74,8 @@ _OURS: dict[str, tuple[Any, str]] = {
     "replicas": (0, "of each model that only reads; by default, one on every worker"),
     "front-ends": (0, "processes that take the requests; by default, one to every two workers"),
     "gpus": (0, "for each worker"),
+    "allow-tf32": (True, "let GPUs multiply float32 faster and less precisely"),
+    "deterministic": (False, "make equal requests give equal bits on GPUs too, which is slower"),
     "memory": ("", "the most that each worker may hold, such as 8GiB"),
     "http": ("", "HOST:PORT for the status page, the probes and the metrics"),
     "listen": ("", "HOST:PORT for the coordinator, so that workers and front ends can join"),
@@ -128,6 +130,8 @@ def model_server(context: typer.Context) -> None:
         or max(given.tensorflow_session_parallelism, 0)
         or shared,
         gpus=given.gpus,
+        allow_tf32=given.allow_tf32,
+        deterministic=given.deterministic,
         memory=parse_size(given.memory) if given.memory else 0,
         listen=given.listen,
         http=given.http,

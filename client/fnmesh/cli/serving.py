@@ -12,6 +12,7 @@ import typer
 from fnmesh.cli.common import Memory, Plugins, parse_size
 from fnmesh.cli.options import DEFAULT_ADDRESS, TLS_PANEL, TlsFiles, with_group
 from fnmesh_graph import devices
+from fnmesh_protos import machine
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.settings import (
     LEASE_SECONDS,
@@ -52,7 +53,17 @@ CpuDevices = Annotated[
 AllowTf32 = Annotated[
     bool,
     typer.Option(
-        "--allow-tf32", help="Let GPUs multiply float32 faster, and less precisely.", rich_help_panel=_DEVICES
+        "--allow-tf32/--no-tf32",
+        help="Let GPUs multiply float32 faster and less precisely, as TensorFlow does.",
+        rich_help_panel=_DEVICES,
+    ),
+]
+Deterministic = Annotated[
+    bool,
+    typer.Option(
+        "--deterministic",
+        help="Make equal calls give equal bits on GPUs too, which is slower.",
+        rich_help_panel=_DEVICES,
     ),
 ]
 CompileCache = Annotated[
@@ -89,11 +100,9 @@ def _parse_cache_size(text: str) -> int:
 
 def _parse_gpus(text: str) -> tuple[str, ...]:
     gpus = tuple(gpu.strip() for gpu in text.split(",")) if text else ()
-    if len(set(gpus)) < len(gpus) or not all(
-        gpu.isdecimal() or gpu.startswith(("GPU-", "MIG-")) for gpu in gpus
-    ):
+    if len(set(gpus)) < len(gpus) or not all(map(machine.is_gpu_name, gpus)):
         raise invalid(f"--gpus {text!r} is not a list of GPUs; name each once, by index or UUID, as in 0,1")
-    return gpus
+    return machine.choose_gpus(gpus)
 
 
 def _check_ray(address: str, workers: int) -> None:
@@ -165,7 +174,8 @@ def serve(
         int, typer.Option(min=0, metavar="N", help="GPUs for each worker.", rich_help_panel=_DEVICES)
     ] = 0,
     cpu_devices: CpuDevices = 1,
-    allow_tf32: AllowTf32 = False,
+    allow_tf32: AllowTf32 = True,
+    deterministic: Deterministic = False,
     compile_cache: CompileCache = None,
     ray: Annotated[
         str,
@@ -273,6 +283,7 @@ def serve(
         gpus=gpus,
         cpu_devices=cpu_devices,
         allow_tf32=allow_tf32,
+        deterministic=deterministic,
         compile_cache=compile_cache,
         ray=ray,
         cpus=cpus or 1,
@@ -347,11 +358,14 @@ def worker(
     gpus: Annotated[
         str,
         typer.Option(
-            metavar="LIST", help="Its GPUs, by index or UUID, such as 0,1.", rich_help_panel=_DEVICES
+            metavar="LIST",
+            help="Its GPUs, by UUID or by index among those of CUDA_VISIBLE_DEVICES, such as 0,1.",
+            rich_help_panel=_DEVICES,
         ),
     ] = "",
     cpu_devices: CpuDevices = 1,
-    allow_tf32: AllowTf32 = False,
+    allow_tf32: AllowTf32 = True,
+    deterministic: Deterministic = False,
     compile_cache: CompileCache = None,
     log_format: LogFormat = _Format.TEXT,
     log_level: LogLevel = _Level.WARNING,
@@ -372,6 +386,7 @@ def worker(
         gpus=_parse_gpus(gpus),
         cpu_devices=cpu_devices,
         allow_tf32=allow_tf32,
+        deterministic=deterministic,
         compile_cache=compile_cache,
         log_format=log_format,
         log_level=log_level,

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import itertools
 import os
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from fnmesh_graph import devices
 from fnmesh_protos.errors import failed_precondition
-from fnmesh_protos.machine import THREADS_VARIABLE
+from fnmesh_protos.machine import THREADS_VARIABLE, assigned_gpus
 from fnmesh_protos.settings import SECRET_VARIABLE, ServerSettings, WorkerSettings
 from fnmesh_protos.transport import link
 
@@ -85,10 +84,8 @@ async def launchers(
 
 def _visible_gpus() -> list[str]:
     """Asks the driver's tool, since CUDA itself would stay loaded in the coordinator."""
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        # CUDA stops at the first name that is no GPU's, and -1 is the usual way to hide them all.
-        names = (name.strip() for name in named.split(","))
-        return list(itertools.takewhile(lambda name: name.isdecimal() or name[:4] in ("GPU-", "MIG-"), names))
+    if (assigned := assigned_gpus()) is not None:
+        return assigned
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     try:
         return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()

@@ -33,13 +33,17 @@ class Capacity:
         return room
 
     def choose(self, request: str, sizes: Sequence[int], room: dict[str, int]) -> list[str]:
-        """Chooses a device for each size, on different workers if it can, and takes the sizes from `room`."""
+        """Chooses a device for each size, and takes the sizes from `room`.
+
+        Where there is room, GPUs come before CPUs, as in TensorFlow. Then the sizes are spread over workers.
+        """
         allowed, taken, chosen = self._membership.topology.matching(request), Counter[str](), []
         for size in sizes:
 
-            def merit(device: str, size: int = size) -> tuple[bool, int, int, int]:
+            def merit(device: str, size: int = size) -> tuple[bool, bool, int, int, int]:
                 free = room.get(worker := devices.worker_of(device), -1)
-                return free >= size, -taken[worker], free, -taken[device] if len(sizes) > 1 else 0
+                is_gpu = devices.parse(device).kind == "GPU"
+                return free >= size, is_gpu, -taken[worker], free, -taken[device] if len(sizes) > 1 else 0
 
             chosen.append(device := max(allowed, key=merit))
             taken.update((device, worker := devices.worker_of(device)))

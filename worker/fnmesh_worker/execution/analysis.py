@@ -31,6 +31,17 @@ def needs_numpy(node: Node) -> bool:
     return not node.bodies and backend(node) is Backend.HOST
 
 
+def is_innermost(loop: Node) -> bool:
+    """Returns whether a loop holds no loop or call, which could keep compiled code from ever coming back."""
+    return all(node.op == ops.CASE or not is_control_flow(node) for node in loop.bodies[0].walk())
+
+
+def is_traceable(body: Graph) -> bool:
+    """Returns whether whatever only NumPy can compute in a loop's body is known in advance."""
+    folded = foldable(body)
+    return not any(needs_numpy(node) and node.name not in folded for node in body.walk())
+
+
 def is_scalar_loop(node: Node, values: Sequence[Any]) -> bool:
     """Returns whether a node is a loop that has no size to vary.
 
@@ -121,15 +132,26 @@ def invariant_pushes(body: Graph) -> dict[int, Ref]:
         repeats = node.op == "ReadVariableOp" or is_pure(node)
         if repeats and invariant.issuperset(node.sources) and all(map(dtypes.is_numeric, node.dtypes)):
             invariant.add(node.name)
+    return {position: item for position, item in pushes(body).items() if item.name in invariant}
+
+
+def pushes(body: Graph) -> dict[int, Ref]:
+    """Returns the lists to which a loop only appends one item at every step, by position, and that item."""
     uses = Counter([*body.results, *(ref for node in body.nodes for ref in node.inputs)])
-    pushes = {Ref(node.name): node.inputs for node in body.nodes if node.op == "TensorListPushBack"}
+    appends = {Ref(node.name): node.inputs for node in body.nodes if node.op == "TensorListPushBack"}
     found = {}
     for position, (arg, result) in enumerate(zip(body.args, body.results)):
-        if result in pushes:
-            items, item = pushes[result]
-            if items == Ref(arg.name) and uses[items] == uses[result] == 1 and item.name in invariant:
+        if result in appends:
+            items, item = appends[result]
+            if items == Ref(arg.name) and uses[items] == uses[result] == 1:
                 found[position] = item
     return found
+
+
+def unused_results(graph: Graph, positions: Container[int]) -> set[Ref]:
+    """Returns those of the results at `positions` that no node uses, and that are no other result."""
+    others = {ref for i, ref in enumerate(graph.results) if i not in positions}
+    return set(graph.results).difference(others, *(node.inputs for node in graph.nodes))
 
 
 def volume(shape: Any) -> float:

@@ -1,5 +1,6 @@
 """Compiles functions with XLA, into a bounded cache."""
 
+import logging
 import threading
 import time
 import weakref
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import jax
 import numpy as np
+from grpc import StatusCode
 
 from fnmesh_graph.graph import Graph
 from fnmesh_protos import buffers
@@ -18,8 +20,11 @@ from fnmesh_worker import disk_cache, inline_budget
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import DEVICE, HOST
 from fnmesh_worker.execution.routine import CONTROL
+from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.memory import budget
 from fnmesh_worker.profile import summary
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -90,13 +95,22 @@ class CompileCache:
                 cls._uses.pop((owner, key), None)
 
 
-def compile_function(graph: Graph, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """Compiles a graph's function for the running stage's device, and for the shapes of `args`."""
+def compile_function(
+    graph: Graph, function: Callable[..., Any], *args: Any, may_use_cpu: bool = True
+) -> Callable[..., Any]:
+    """Compiles a graph's function for the running stage's device, and for the shapes of `args`.
+
+    What a GPU refuses is compiled for the CPU if that `may_use_cpu`, and is otherwise untraceable.
+    """
     control, device = CONTROL.get(), DEVICE.get()
     began, hits = time.perf_counter(), disk_cache.HITS.count
     # Where the examples happen to lie must not alter the code, or its key on disk.
     outlines = jax.tree.map(lambda value: jax.ShapeDtypeStruct(value.shape, value.dtype), args)
-    compiled = (_compile_for_gpu if device.is_gpu else _compile)(function, outlines)
+    compiled = (
+        _compile_for_gpu(graph, function, outlines, may_use_cpu)
+        if device.is_gpu
+        else _compile(function, outlines)
+    )
     from_disk = disk_cache.HITS.count > hits
     TOTALS.count_compile(time.perf_counter() - began, from_disk)
     if control.profile:
@@ -136,17 +150,42 @@ def _is_unaligned(value: Any) -> bool:
     )
 
 
-def _compile_for_gpu(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
+def _compile_for_gpu(
+    graph: Graph, function: Callable[..., Any], outlines: Any, may_use_cpu: bool
+) -> Callable[..., Any]:
     """Compiles a function for a GPU. A GPU reports its errors only to who waits for it, and they must come
     before the call is done.
     """
     try:
         on_gpu = _compile(function, outlines)
-    except NotImplementedError:  # JAX has some of its linear algebra only for the CPU
+    except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        # JAX has some of its linear algebra only for the CPU, and XLA its convolutions of integers.
+        if not (isinstance(error, NotImplementedError) or str(error).startswith("UNIMPLEMENTED")):
+            raise
+        if not may_use_cpu:
+            raise UntraceableError(str(error)) from None
+        log.warning(
+            "a GPU cannot run %s, so the CPU does: %s", summary(graph), " ".join(str(error).split())[:200]
+        )
         with HOST.as_default():
             on_cpu = _compile(function, outlines)
         return lambda *args: jax.device_get(on_cpu(*jax.device_get(args)))
     return lambda *args: jax.block_until_ready(on_gpu(*args))
+
+
+def unless_untraceable(trace: Callable[[], T]) -> T | None:
+    """Traces or compiles something, and returns None if it cannot be traced.
+
+    The host then finds out whether that was the program's fault.
+    """
+    try:
+        return trace()
+    except (UntraceableError, TypeError, ValueError):
+        return None
+    except Error as error:
+        if error.code in (StatusCode.CANCELLED, StatusCode.RESOURCE_EXHAUSTED):
+            raise
+        return None
 
 
 def too_large(needed: int, limit: int) -> Error:

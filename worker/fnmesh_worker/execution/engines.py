@@ -10,6 +10,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, STRING, VARIANT
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
+from fnmesh_worker.execution.xla import gpu_nodes
 from fnmesh_worker.kernels.registry import FORMS, SEQUENCE, Backend
 from fnmesh_worker.onnx import runtime
 
@@ -31,6 +32,7 @@ _VARIATIONS = {
     Variation.DATA: "its shapes depend on data",
 }
 _ROWS = Choice(Engine.HOST, "it uses only some rows of a variable")
+_ON_GPU = Choice(Engine.XLA, "it is on a GPU")
 _SEEDED = Choice(Engine.HOST, "it draws from a seeded sequence")
 
 
@@ -57,7 +59,7 @@ def with_similar(graph: Graph, refusals: Mapping[str, str]) -> dict[str, str]:
 
 class Chooser:
     def __init__(self, graph: Graph, refusals: Mapping[str, str]) -> None:
-        """`refusals` says why some nodes could not be written in ONNX."""
+        """`refusals` says why some nodes could not be written in ONNX, or compiled in a GPU's piece."""
         self._refusals = refusals
         self._types = graph.dtypes()
         self._constants = {arg.name for arg in graph.args if arg.is_constant}
@@ -68,6 +70,9 @@ class Chooser:
         self._folded = analysis.foldable(graph, refusals)
         # The nodes that belong to no piece, since each piece computes those of them that it needs.
         self.shared = self._folded | self._weights(graph)
+        self._on_gpu: set[str] = set()
+        if DEVICE.get().is_gpu:
+            self._on_gpu = gpu_nodes.lookups(graph) | gpu_nodes.loops_and_lists(graph, self._folded, refusals)
 
     def choose(self, node: Node) -> Choice:
         if not suits_onnx(node):
@@ -105,6 +110,10 @@ class Chooser:
 
     def _for_xla(self, node: Node) -> Choice:
         used, backend = self._used(node), analysis.backend(node)
+        if DEVICE.get().is_gpu and node.name in self._refusals:
+            return Choice(Engine.HOST, self._refusals[node.name])
+        if node.name in self._on_gpu and not self.is_shape_arithmetic(node):
+            return _ON_GPU
         if analysis.is_control_flow(node):
             return Choice(Engine.HOST, "the host starts each loop, branch and call")
         if SEQUENCE in node.attrs:
@@ -121,7 +130,7 @@ class Chooser:
             return Choice(Engine.HOST, "it works out a shape")
         if node.must_compile:
             return Choice(Engine.XLA, "the function asks to be compiled")
-        return Choice(Engine.XLA, "it is on a GPU" if DEVICE.get().is_gpu else "its shapes are fixed")
+        return _ON_GPU if DEVICE.get().is_gpu else Choice(Engine.XLA, "its shapes are fixed")
 
     def _weights(self, graph: Graph) -> set[str]:
         """Returns the reads of variables.

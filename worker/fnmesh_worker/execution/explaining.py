@@ -13,6 +13,7 @@ from fnmesh_worker.execution.engines import Choice, Chooser, Engine, with_simila
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.split import split
+from fnmesh_worker.execution.xla import gpu_piece
 from fnmesh_worker.execution.xla.piece import XlaPiece
 
 _SMALL = Choice(Engine.HOST, "it is little work, which NumPy finishes as soon")
@@ -38,6 +39,8 @@ def _program(graph: Graph, examples: Examples, refusals: Mapping[str, str]) -> I
             engine, inputs = Engine(piece.op), _arguments(body, examples)
             if engine is Engine.HOST:
                 yield from _on_host(own, examples)
+            elif DEVICE.get().is_gpu and (outside := gpu_piece.foreseen_refusals(body)):
+                yield from _program(body, examples, outside)
             elif onnx_piece.is_trivial(body) if engine is Engine.ONNX else _is_small(body, inputs):
                 yield from _piece([*own], _SMALL)
             elif engine is Engine.ONNX and (refused := onnx_piece.foreseen_refusals(body, inputs)):
@@ -52,7 +55,11 @@ def _on_host(choices: Mapping[Node, Choice], examples: Examples) -> Iterator[Pla
     inner: list[Plan.Piece] = []
     for node, choice in choices.items():
         inputs = examples.get(node.name, ())
-        if node.op == ops.WHILE and Loop(node, Program).suits_xla(inputs) and _is_traceable(node.bodies[0]):
+        if (
+            node.op == ops.WHILE
+            and Loop(node, Program).suits_xla(inputs)
+            and analysis.is_traceable(node.bodies[0])
+        ):
             inner += _piece([node], Choice(Engine.XLA, "the loop is compiled whole, for each shape"))
         else:
             groups[choice].append(node)
@@ -62,13 +69,9 @@ def _on_host(choices: Mapping[Node, Choice], examples: Examples) -> Iterator[Pla
     yield from inner
 
 
-def _is_traceable(body: Graph) -> bool:
-    folded = analysis.foldable(body)
-    return not any(analysis.needs_numpy(node) and node.name not in folded for node in body.walk())
-
-
 def _is_small(graph: Graph, inputs: list[Any]) -> bool:
-    return all(value is not None for value in inputs) and XlaPiece(graph).suits_host(inputs)
+    piece = gpu_piece.GpuPiece(graph, lambda _: Program(graph)) if DEVICE.get().is_gpu else XlaPiece(graph)
+    return all(value is not None for value in inputs) and piece.suits_host(inputs)
 
 
 def _arguments(graph: Graph, examples: Examples) -> list[Any]:

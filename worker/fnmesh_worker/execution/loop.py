@@ -9,17 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from grpc import StatusCode
 
-from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Variation
 from fnmesh_graph.passes.prune import prune
 from fnmesh_graph.passes.varying import mark_all
 from fnmesh_protos import dtypes
-from fnmesh_protos.errors import Error
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution import analysis, engines
-from fnmesh_worker.execution.compiled import CompileCache, compile_function
+from fnmesh_worker.execution.compiled import CompileCache, compile_function, unless_untraceable
 from fnmesh_worker.execution.routine import CONTROL, Routine, Step, prepare
 from fnmesh_worker.execution.xla.carried_lists import (
     ListLayout,
@@ -74,10 +71,7 @@ class Loop:
         )
         self._is_for_xla = not engines.suits_onnx(loop)
         self._node = loop
-        # An inner loop could keep the compiled code from ever coming back.
-        self._is_innermost = all(
-            node.op == ops.CASE or not analysis.is_control_flow(node) for node in body.walk()
-        )
+        self._is_innermost = analysis.is_innermost(loop)
         self._limit = host_limit(body) if loop.varying is Variation.DATA and self._is_innermost else -1
         self._pads_lists = bool(loop.varying)
         self._carried = [i for i in range(len(body.args)) if not body.passes_through(i)]
@@ -139,7 +133,9 @@ class Loop:
             *(layouts[i] if i in layouts else self._describe(value, i) for i, value in enumerate(state)),
             "compiled",
         )
-        bursts = self._compiled_for.get(key, lambda: _attempt(lambda: self._compile(state, fixed, layouts)))
+        bursts = self._compiled_for.get(
+            key, lambda: unless_untraceable(lambda: self._compile(state, fixed, layouts))
+        )
         if bursts is None:
             raise UntraceableError
         control = CONTROL.get()
@@ -182,7 +178,7 @@ class Loop:
         fixed = {i: np.asarray(state[i]) for i in self._static if i not in lists and i not in self._carried}
         key = tuple(lists[i] if i in lists else self._describe(value, i) for i, value in enumerate(state))
         layouts = self._compiled_for.get(
-            key, lambda: _attempt(lambda: find_layouts(self._traceable, state, fixed, lists))
+            key, lambda: unless_untraceable(lambda: find_layouts(self._traceable, state, fixed, lists))
         )
         if layouts is None:
             raise UntraceableError
@@ -229,18 +225,3 @@ class Loop:
         shapes = {i: layouts[i].shape if i in layouts else x.shape for i, x in enumerate(example)}
         self._recompiles.note(shapes, fixed)
         return _Bursts(compiled)
-
-
-def _attempt(trace: Callable[[], Any]) -> Any:
-    """Compiles the loop, or returns None if its body cannot be traced.
-
-    The host then finds out whether that was the program's fault.
-    """
-    try:
-        return trace()
-    except (UntraceableError, TypeError, ValueError):
-        return None
-    except Error as error:
-        if error.code in (StatusCode.CANCELLED, StatusCode.RESOURCE_EXHAUSTED):
-            raise
-        return None

@@ -2,13 +2,14 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from fnmesh_graph import limits, ops
-from fnmesh_graph.graph import Graph, Node
+from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_protos.errors import exhausted
 from fnmesh_worker import inline_budget
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.cost_estimate import TimedStep
 from fnmesh_worker.execution.engines import Engine, with_similar
@@ -16,6 +17,7 @@ from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.onnx_piece import FAILED, OnnxPiece, is_trivial
 from fnmesh_worker.execution.routine import Routine, Step, on_host
 from fnmesh_worker.execution.split import split
+from fnmesh_worker.execution.xla import gpu_piece
 from fnmesh_worker.execution.xla.must_compile import require_compilable
 from fnmesh_worker.execution.xla.piece import XlaPiece
 from fnmesh_worker.execution.xla.tracing import select_branch
@@ -36,21 +38,26 @@ class Program:
         enclosing: Mapping[str, Step] | None = None,
         budgeted: bool = False,
         refusals: Mapping[str, str] | None = None,
+        for_host: Collection[int] = (),
     ) -> None:
-        """`enclosing` holds the calls around it, and `refusals` the nodes that ONNX Runtime cannot take.
+        """`enclosing` holds the calls around it, and `refusals` the nodes that their piece cannot take.
 
         If it is `budgeted`, each step checks its estimated time, so that the program can run inline.
+        `for_host` has the positions of the results that only the host will use.
         """
         require_compilable(graph)
         self._graph = graph
         self._enclosing = enclosing or {}
         self._budgeted = budgeted
         self._refusals = refusals or {}
+        self._for_host = for_host
 
     @functools.cached_property
     def _routine(self) -> Routine:
         inline_budget.require()
-        return Routine(split(self._graph, self._refusals), self._bind_piece)
+        pieces = split(self._graph, self._refusals)
+        leaving = analysis.unused_results(pieces, self._for_host)
+        return Routine(pieces, lambda piece: self._bind_piece(piece, leaving))
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         return self._routine(args)
@@ -58,17 +65,20 @@ class Program:
     def prepare(self, args: Sequence[Any]) -> None:
         self._routine.prepare(args)
 
-    def _bind_piece(self, piece: Node) -> Step:
+    def _bind_piece(self, piece: Node, for_host: Collection[Ref]) -> Step:
         engine, (graph,) = Engine(piece.op), piece.bodies
         if engine is Engine.HOST or (engine is Engine.ONNX and is_trivial(graph)):
             # A session that failed keeps its own packed weights, and a second copy would double them.
             packs = FAILED not in self._refusals.values()
             return Routine(analysis.with_constant_operands(graph, packs), self._bind_on_host)
-        step = (
-            XlaPiece(graph)
-            if engine is Engine.XLA
-            else OnnxPiece(graph, functools.partial(self._without, graph))
-        )
+        without = functools.partial(self._without, graph)
+        if DEVICE.get().is_gpu:
+            if refused := gpu_piece.foreseen_refusals(graph):
+                return without(refused)
+            return gpu_piece.GpuPiece(
+                graph, without, {ref.output for ref in piece.outputs if ref in for_host}
+            )
+        step = XlaPiece(graph) if engine is Engine.XLA else OnnxPiece(graph, without)
         changing = [position for position, arg in enumerate(graph.args) if not arg.is_constant]
         return TimedStep(step, step.static, changing) if self._budgeted else step
 

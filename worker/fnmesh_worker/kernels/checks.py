@@ -14,6 +14,9 @@ import numpy as np
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 
+# Seeds are counted up from one another. This odd factor takes those of a branch or loop far from the rest.
+ENTROPY_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
 
 class UntraceableError(Exception):
     """A loop cannot be compiled, because a shape in it depends on the data or changes between steps."""
@@ -119,8 +122,15 @@ def next_entropy() -> Any:
     trace = _current.get(None)
     if trace is None:
         return new_entropy()
+    entropy = upcoming_entropy()
     trace.seeds_drawn += 1
-    return trace.entropy + np.array([trace.seeds_drawn, 0, 0], np.uint64)
+    return entropy
+
+
+def upcoming_entropy() -> Any:
+    """Returns what `next_entropy` will, without making the compiled code count as random."""
+    trace = _current.get()
+    return trace.entropy + np.array([trace.seeds_drawn + 1, 0, 0], np.uint64)
 
 
 def fresh_seed() -> Any:

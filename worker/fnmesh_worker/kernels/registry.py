@@ -57,6 +57,8 @@ Static: TypeAlias = Annotated[Tensor, "static"]
 StaticUnlessLooping: TypeAlias = Annotated[Any, "static unless looping"]
 # A resource as it is stored: an array, an `Editable` or `MISSING`. Annotated `Array`, it is a plain array.
 State: TypeAlias = Annotated[Any, "state"]
+# An array that the kernel only stores, as in a list. On a GPU it stays there, even if `xp` is NumPy.
+Stored: TypeAlias = Annotated[Any, "stored"]
 
 # The attribute that holds a seeded random node's state. Only NumPy can run a node that has it.
 SEQUENCE = "sequence"
@@ -203,7 +205,7 @@ class BoundKernel:
         self.static = static_slots(op, attrs)
         self.static_unless_looping: list[int] = []
         self._variables: list[int] = []
-        self._states: list[int] = []
+        self._left_on_gpu: list[int] = []
         self._reads_only_metadata = op in METADATA_ONLY_OPS
         ranges = signatures.arg_ranges(signature.input_arg, attrs)
         for arg, parameter in zip(signature.input_arg, kernel.inputs):
@@ -211,8 +213,8 @@ class BoundKernel:
             self._groups.append(slice(slots.start, slots.stop) if signatures.is_list(arg) else slots.start)
             if parameter.annotation == StaticUnlessLooping:
                 self.static_unless_looping += slots
-            elif parameter.annotation == State:
-                self._states += slots
+            elif parameter.annotation in (State, Stored):
+                self._left_on_gpu += slots
             elif RESOURCE in signatures.arg_dtypes(arg, attrs):
                 self._variables += slots
         if len(kernel.inputs) > len(signature.input_arg):
@@ -239,7 +241,7 @@ class BoundKernel:
         elif not self._reads_only_metadata:
             for slot, value in enumerate(inputs):
                 if type(value) is not np.ndarray:
-                    inputs[slot] = _for_numpy(value, slot in self._states)
+                    inputs[slot] = _for_numpy(value, slot in self._left_on_gpu)
         if self._makes_strings and (claimed := budget.current()) and claimed.is_bounded:
             budget.reserve(_text_bytes(inputs))
         outputs = self.untyped(xp, inputs)
@@ -287,12 +289,12 @@ def _text_bytes(inputs: list[Any]) -> float:
     return count * (_STRING_OVERHEAD + sum(lengths))
 
 
-def _for_numpy(value: Any, is_state: bool) -> Any:
+def _for_numpy(value: Any, may_stay: bool) -> Any:
     """Converts an input for a NumPy kernel.
 
-    A kernel that takes a variable's state wants only some rows of it, and so leaves it on its GPU.
+    A kernel that wants only some rows of a variable, or only stores an array, leaves it on its GPU.
     """
-    return value if isinstance(value, Opaque) or (is_state and devices.on_gpu(value)) else np.asarray(value)
+    return value if isinstance(value, Opaque) or (may_stay and devices.on_gpu(value)) else np.asarray(value)
 
 
 def _for_xla(value: Any, static: bool) -> Any:

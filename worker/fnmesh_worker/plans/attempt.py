@@ -13,6 +13,7 @@ from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.link_pb2 import Message
 from fnmesh_worker import devices
 from fnmesh_worker.counters import TOTALS
+from fnmesh_worker.devices import Device
 from fnmesh_worker.execution.routine import Control
 from fnmesh_worker.memory import numpy_allocator
 from fnmesh_worker.memory.budget import Budget
@@ -127,21 +128,29 @@ class Attempt:
         worker, streaming = worker_of(target), None
         if worker == self.worker:
             for channel, sequence, value in zip(channels, sequences, values):
+                if _may_hold_gpu_arrays(value, source):
+                    value = await on_thread(_moved, value, devices.find(source), devices.find(target))
                 self.deliver(channel, sequence, value)
         else:
-            streaming = await self._send_away(worker, channels, sequences, values)
+            streaming = await self._send_away(source, worker, channels, sequences, values)
         if profile := self.control.profile:
             span = ("transfer", f"send to {target}", began, source, sum(map(opaque.size_of, values)))
             when_sent(streaming, lambda: profile.add(*span))
 
     async def _send_away(
-        self, worker: str, channels: Sequence[int], sequences: Sequence[int], values: Sequence[Any]
+        self,
+        source: str,
+        worker: str,
+        channels: Sequence[int],
+        sequences: Sequence[int],
+        values: Sequence[Any],
     ) -> "asyncio.Task[None] | None":
         portable = []
         for value in values:
-            portable.append(
-                await on_thread(np.asarray, value) if devices.on_gpu(value) else opaque.to_portable(value)
-            )
+            if devices.on_gpu(value) or _may_hold_gpu_arrays(value, source):
+                portable.append(await on_thread(opaque.to_portable, value))
+            else:
+                portable.append(opaque.to_portable(value))
         try:
             link = await self._peers.link_to(worker)
         except OSError:
@@ -172,6 +181,18 @@ class Attempt:
         if profile := self.control.profile:
             profile.add("wait", f"receive from {source}", began, target, opaque.size_of(value))
         return value
+
+
+def _may_hold_gpu_arrays(value: Any, source: str) -> bool:
+    """Returns whether a value is a list or an optional from a GPU. A stage itself fetches only arrays."""
+    is_container = isinstance(value, opaque.Opaque) and not isinstance(value, opaque.Editable)
+    return is_container and devices.find(source).is_gpu
+
+
+def _moved(container: Any, source: Device, target: Device) -> Any:
+    move = target.put if target.is_gpu else np.asarray
+    with source.as_default():
+        return opaque.map_arrays(container, lambda array: move(array) if devices.on_gpu(array) else array)
 
 
 def when_sent(streaming: "asyncio.Task[None] | None", action: Callable[[], object]) -> None:

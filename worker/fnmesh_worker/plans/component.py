@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_worker import devices
+from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.routine import Control
 from fnmesh_worker.execution.xla.tracing import select_branch
 from fnmesh_worker.plans.attempt import Attempt
@@ -24,7 +25,9 @@ _TOKEN = np.array(True)
 
 
 class Component:
-    def __init__(self, graph: Graph, device: str) -> None:
+    def __init__(self, graph: Graph, device: str, for_host: Container[int] = ()) -> None:
+        """`for_host` has the positions of the results that only the host will use."""
+        leaving = analysis.unused_results(graph, for_host)
         refs = [
             *(Ref(arg.name) for arg in graph.args),
             *(ref for node in graph.nodes for ref in node.outputs),
@@ -37,7 +40,7 @@ class Component:
         for nodes in reversed(list(_with_sends_together(graph.nodes))):
             inputs = [slots[ref] for node in nodes for ref in node.inputs]
             dead = {*inputs, *(slots[ref] for ref in nodes[0].outputs)} - needed
-            step = _send(nodes, device) if nodes[0].op == ops.SEND else _bind(nodes[0], device)
+            step = _send(nodes, device) if nodes[0].op == ops.SEND else _bind(nodes[0], device, leaving)
             self._steps.append((step, inputs, dead))
             needed.update(inputs)
         self._steps.reverse()
@@ -76,9 +79,11 @@ def _send(nodes: Sequence[Node], device: str) -> _Step:
     return send
 
 
-def _bind(node: Node, device: str) -> _Step:
+def _bind(node: Node, device: str, for_host: Container[Ref]) -> _Step:
     if node.op == ops.STAGE:
-        return Stage(node.bodies[0], devices.find(device))
+        return Stage(
+            node.bodies[0], devices.find(device), {ref.output for ref in node.outputs if ref in for_host}
+        )
     bodies = [Component(body, device) for body in node.bodies]
 
     async def receive(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:

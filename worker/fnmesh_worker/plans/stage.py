@@ -1,7 +1,7 @@
 """Runs a stage on its device: on a thread, unless it is known to be quick."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,12 @@ _MAX_BACKOFF = 64
 
 
 class Stage:
-    def __init__(self, graph: Graph, device: Device) -> None:
+    def __init__(self, graph: Graph, device: Device, for_host: Collection[int] = ()) -> None:
+        """`for_host` has the positions of the results that only the host will use."""
         # Any use of a GPU may wait behind the work of other calls.
         self._may_run_inline = cost_estimate.is_foreseeable(graph) and not device.is_gpu
-        self._program = with_padding(graph, device, Program(graph, budgeted=self._may_run_inline))
+        program = Program(graph, budgeted=self._may_run_inline, for_host=for_host)
+        self._program = with_padding(graph, device, program)
         self._name = summary(graph)
         self._device = device
         self._was_quick = False

@@ -21,9 +21,6 @@ class WorkerPlan:
         graphs = [portable.decode(part.graphs) for part in parts]
         for graph in graphs:
             sequences.attach(graph)
-        self._components = [
-            (Component(graph, part.device), list(part.args)) for graph, part in zip(graphs, parts)
-        ]
         sources = {
             position: (component, output)
             for component, part in enumerate(parts)
@@ -31,6 +28,11 @@ class WorkerPlan:
         }
         self._sources = [sources[position] for position in sorted(sources)]
         self._result_count = len(sources) - len(install.written)
+        answers = self._sources[: self._result_count]
+        self._components = [
+            (Component(graph, part.device, {output for of, output in answers if of == i}), list(part.args))
+            for i, (graph, part) in enumerate(zip(graphs, parts))
+        ]
         self.deferred = install.deferred
         self.uses_gpu = any(device.is_gpu for device in own)
         # What it writes is most likely read by its own next call, and so by the same engine.

@@ -1,6 +1,7 @@
 """Values that are not plain arrays: tensor lists, optionals, and the states of tables and variables."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -97,6 +98,13 @@ def from_portable(value: Portable) -> Any:
             return shared_memory.from_reference(*map(from_portable, value.parts))
         return class_of(value.kind).from_parts(*map(from_portable, value.parts))
     return value
+
+
+def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Returns a list or an optional with a change made to each of its arrays."""
+    if not isinstance(value, Opaque):
+        return change(value)
+    return value.from_parts(*(map_arrays(part, change) for part in value.parts()))
 
 
 def size_of(value: Any) -> int:

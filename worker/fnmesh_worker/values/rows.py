@@ -82,6 +82,10 @@ class EditedRows(Editable, kind="rows"):
         inline_budget.require(self.nbytes / _COPIED_IN_A_SECOND)
         return self._base.copy().prepare_write(self._ids, self._values)()
 
+    def for_lookups(self) -> Any:
+        """Returns the value as one array if that takes no copy, or else None. The caller must not keep it."""
+        return None if len(self._ids) else self._base.array
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tensor:
         return np.asarray(self.whole())
 
@@ -177,6 +181,9 @@ class PinnedRows(EditedRows):
         # In blocks, so that no commit waits long for the lock.
         count = 1 + self._base.array.nbytes // _LOCKED_BYTES
         return np.concatenate([self.gather(ids) for ids in np.array_split(np.arange(self.shape[0]), count)])
+
+    def for_lookups(self) -> None:
+        return None
 
     def assign(self, ids: Tensor, values: Tensor) -> EditedRows:
         return _as_rows(self.whole()).assign(ids, values)

@@ -13,6 +13,7 @@ from fnmesh_protos import buffers, dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.values.opaque import MISSING, Opaque
@@ -36,6 +37,8 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Tensor:
 
 
 def zeros_like(value: Any) -> Any:
+    if isinstance(value, jax.Array):
+        return jnp.zeros_like(value)
     return value.zeros_like() if isinstance(value, Opaque) else zeros(value.shape, value.dtype)  # type: ignore[attr-defined]
 
 
@@ -49,20 +52,25 @@ class _Writes:
 
 @dataclass(frozen=True, eq=False)
 class TensorList(Opaque, kind="list"):
-    """An item is the one written at its index, or else a row of `base`, or else unset (None)."""
+    """An item is the one written at its index, or else a row of `base`, or else unset (None).
+
+    The base and the items are NumPy's arrays, except on a GPU, where they may be JAX's.
+    """
 
     type: ListType
     length: int
-    base: Tensor | None = None
+    base: Any = None
     writes: _Writes = field(default_factory=_Writes)
     version: int = 0
 
     @classmethod
-    def from_array(cls, type: ListType, array: Tensor) -> "TensorList":
+    def from_array(cls, type: ListType, array: Any) -> "TensorList":
         return cls(type, len(array), array)
 
     @classmethod
-    def repeating(cls, type: ListType, item: Tensor, length: int) -> "TensorList":
+    def repeating(cls, type: ListType, item: Any, length: int) -> "TensorList":
+        if isinstance(item, jax.Array):
+            return cls.from_items(type, [item] * length)
         return cls.from_array(type, np.broadcast_to(item, (length, *item.shape)))
 
     @classmethod
@@ -112,10 +120,12 @@ class TensorList(Opaque, kind="list"):
             return frozenset([self.base.shape[1:]] if self.base is not None and self.length else [])
         return frozenset(getattr(item, "shape", ()) for item in self.items() if item is not None)
 
-    def padded(self, element: tuple[int, ...], capacity: int) -> Tensor:
+    def padded(self, element: tuple[int, ...], capacity: int) -> Any:
         """Returns the items in one array, with zeros for those that are unset and after the last."""
         if self._is_array() and self.base is not None and capacity == self.length > 0:
             return self.base[:capacity]
+        if self._is_on_gpu():
+            return self._padded_on_gpu(element, capacity)
         make = _aligned_zeros if dtypes.is_numeric(self.type.dtype) else zeros
         array = make((capacity, *element), self.type.dtype)
         if self.base is not None and self.length and self.base.shape[1:] == element:
@@ -125,9 +135,26 @@ class TensorList(Opaque, kind="list"):
                 array[index, ...] = item
         return array
 
+    def _padded_on_gpu(self, element: tuple[int, ...], capacity: int) -> Any:
+        blank = jnp.zeros(element, self.type.dtype)
+        if not self.length:
+            return jnp.broadcast_to(blank, (capacity, *element))
+        if self._is_array():
+            rows = self.base[: self.length]
+        else:
+            rows = jnp.stack([blank if item is None else item for item in self.items()])
+        return jnp.pad(rows, [(0, capacity - self.length), *[(0, 0)] * len(element)])
+
     def repeats(self) -> bool:
         """Returns whether one array in memory stands for all of its items."""
-        return self._is_array() and self.base is not None and self.length > 1 and self.base.strides[0] == 0
+        if self.length > 1 and self.base is None and isinstance(first := self.get(0), jax.Array):
+            return all(item is first for item in self.items())
+        is_view = self._is_array() and isinstance(self.base, np.ndarray)
+        return is_view and self.length > 1 and self.base.strides[0] == 0
+
+    def _is_on_gpu(self) -> bool:
+        written = (item for _, item in list(self.writes.items.values()))
+        return DEVICE.get().is_gpu and any(isinstance(x, jax.Array) for x in (self.base, *written))
 
     def _is_array(self) -> bool:
         return not self.writes.items and (self.base is None or len(self.base) >= self.length)
@@ -232,6 +259,17 @@ class TracedList(Opaque):
                 f"a list holds items of shape {describe_shape(buffer.shape[1:])} and others"
             )
         return self._holding(_store(buffer, index, item))
+
+    def has_items_of(self, other: "TracedList") -> bool:
+        """Returns whether nothing was written between the two."""
+        return self.buffer is other.buffer and self.only is other.only and self.repeated is other.repeated
+
+    def with_buffer(self, capacity: int, written: "TracedList") -> "TracedList":
+        """Returns the list with a buffer of no less than its capacity, for items like those of `written`."""
+        widened = self._widened(capacity)
+        if widened.buffer is not None or (example := written.dense()) is None:
+            return widened
+        return widened._holding(jnp.zeros((capacity, *example.shape[1:]), example.dtype))
 
     def _holding(self, buffer: Any) -> "TracedList":
         return TracedList(self.type, self.capacity, buffer, self.length)

@@ -10,6 +10,7 @@ import numpy as np
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.tensors import MAX_RANK, Shape
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution.routine import Routine
 from fnmesh_worker.execution.xla.padding import padded_size
 from fnmesh_worker.kernels import checks
@@ -49,15 +50,18 @@ class ListLayout:
         length = np.int32(len(items))
         if self.element is None:
             return None, length
+        if DEVICE.get().is_gpu and not items.item_shapes():  # or the zeros would be uploaded
+            return jnp.zeros(self.shape, self.type.dtype), length
         return items.get(0) if self.repeats else items.padded(self.element, self.capacity), length
 
     def leave(self, arrays: tuple[Any, Any], before: TensorList) -> TensorList:
         buffer, length = arrays
         if buffer is None:
             return before
+        buffer = buffer if DEVICE.get().is_gpu else np.asarray(buffer)
         if self.repeats:
-            return TensorList.repeating(self.type, np.asarray(buffer), int(length))
-        return TensorList.from_array(self.type, np.asarray(buffer)[: int(length)])
+            return TensorList.repeating(self.type, buffer, int(length))
+        return TensorList.from_array(self.type, buffer[: int(length)])
 
     def traced(self, arrays: tuple[Any, Any]) -> TracedList:
         buffer, length = arrays
@@ -97,7 +101,7 @@ def describe_list(items: TensorList, decides_shape: bool, gets_invariant: bool) 
         return ListLayout(items.type, None, 0, 0, repeats=True)
     element, constant = next(iter(shapes), None), None
     if decides_shape and element is not None and _could_be_shape(items.type.dtype, element):
-        rows = items.padded(element, len(items)).reshape(len(items), -1 if all(element) else 0)
+        rows = np.asarray(items.padded(element, len(items))).reshape(len(items), -1 if all(element) else 0)
         shared = (rows == rows[0]).all(axis=0)
         if shared.any() or not shared.size:
             constant = tuple(int(value) if same else None for value, same in zip(rows[0], shared))

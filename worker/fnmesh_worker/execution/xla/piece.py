@@ -17,7 +17,7 @@ from fnmesh_worker import inline_budget
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import CompileCache, compile_function
-from fnmesh_worker.execution.routine import Routine, on_host
+from fnmesh_worker.execution.routine import Routine, Step, on_host
 from fnmesh_worker.execution.xla.recompiles import Recompiles
 from fnmesh_worker.execution.xla.tracing import traceable
 from fnmesh_worker.kernels import checks
@@ -31,7 +31,7 @@ _FEW_NODES = 24
 _ELEMENT_STEPS = 1 << 22
 _COSTLY_ELEMENTS = 1 << 15
 _VARYING_ELEMENTS = 1 << 20
-_NO_ENTROPY = np.zeros(3, np.uint64)
+NO_ENTROPY = np.zeros(3, np.uint64)
 
 
 def host_limit(graph: Graph) -> float:
@@ -76,7 +76,7 @@ def _is_costly(node: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class _Variant:
+class Variant:
     function: Callable[..., Any]
     # For each result, its position among the inputs followed by the known values and the computed ones.
     sources: list[int]
@@ -126,7 +126,7 @@ class XlaPiece:
                 self._host(given)  # an assertion may have been meant to catch this first
             raise
         computed, passed = variant.function(
-            dynamic, checks.new_entropy() if variant.is_random else _NO_ENTROPY
+            dynamic, checks.new_entropy() if variant.is_random else NO_ENTROPY
         )
         if passed is not None and not np.asarray(passed):
             inline_budget.require()
@@ -151,7 +151,7 @@ class XlaPiece:
         return not self.static or all(analysis.volume(inputs[i]) <= self._limit for i in self.static)
 
     @functools.cached_property
-    def _host(self) -> Routine:
+    def _host(self) -> Step:
         inline_budget.require()
         return Routine(self._graph, on_host)
 
@@ -159,9 +159,10 @@ class XlaPiece:
     def _traceable(self) -> Routine:
         return traceable(self._graph)
 
-    def _compile(self, inputs: list[Any], fixed: list[int], dynamic: list[Any]) -> _Variant:
+    def _compile(self, inputs: list[Any], fixed: list[int], dynamic: list[Any]) -> Variant:
         known: list[Any] = []
         sources: list[int] = []
+        numbers: list[int | None] = []
         is_random = False
 
         def function(traced: list[Any], entropy: Any) -> tuple[list[Any], Any]:
@@ -178,9 +179,11 @@ class XlaPiece:
             computed = [value for value in new.values() if checks.is_traced(value)]
             positions.update((id(value), i) for i, value in enumerate([*known, *computed], len(args)))
             sources[:] = [positions[id(value)] for value in results]
+            own = {id(value): number for number, value in enumerate(computed)}
+            numbers[:] = [own.get(id(value)) for value in results]
             return computed, trace.passed() if trace.conditions else None
 
-        compiled = compile_function(self._graph, function, dynamic, _NO_ENTROPY)
+        compiled = self._compile_function(function, dynamic, numbers)
         present = {i: value for i, value in enumerate(inputs) if value is not MISSING}
         self._recompiles.note(
             {i: value.shape for i, value in present.items()},
@@ -188,4 +191,10 @@ class XlaPiece:
         )
         # JAX keeps the function, and must not keep this call's tensors with it.
         inputs = []
-        return _Variant(compiled, sources, known, is_random)
+        return Variant(compiled, sources, known, is_random)
+
+    def _compile_function(
+        self, function: Callable[..., Any], dynamic: list[Any], numbers: Sequence[int | None]
+    ) -> Callable[..., Any]:
+        """Once `function` is traced, `numbers` says which of the values that it computes each result is."""
+        return compile_function(self._graph, function, dynamic, NO_ENTROPY)

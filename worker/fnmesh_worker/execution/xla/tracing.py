@@ -1,5 +1,6 @@
 """Turns a graph into a function that JAX can trace. What decides a shape is folded in NumPy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,9 +10,11 @@ import numpy as np
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_protos import dtypes
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.routine import Routine, Step
 from fnmesh_worker.execution.xla import rewrites
+from fnmesh_worker.execution.xla.counted_loops import CountedLoop
 from fnmesh_worker.kernels import checks
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.kernels.registry import Backend, BoundKernel
@@ -19,15 +22,31 @@ from fnmesh_worker.values.tensor_lists import TracedList
 
 # Known values of at most this size are folded even where nothing requires it.
 _SMALL = 64
-# Seeds are counted up from one another. This odd factor takes those of a branch far from all others.
-_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+# The ops that TensorFlow gives to cuBLAS and cuDNN, and so the only ones for which it uses TF32.
+_TF32_PREFIXES = (
+    "MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv", "CudnnRNN", "BlockLSTM",
+    "LSTMBlock", "GRUBlock",
+)  # fmt: skip
 
 
 def traceable(graph: Graph) -> Routine:
     needed = analysis.needed_in_advance(graph)
-    return Routine(
-        graph, lambda node: _branch(node) if node.op == ops.CASE else _kernel(node, node.name in needed)
-    )
+
+    def bind(node: Node) -> Step:
+        if node.op == ops.WHILE:
+            return CountedLoop(node, traceable)
+        step = _branch(node) if node.op == ops.CASE else _kernel(node, node.name in needed)
+        return _with_tf32(step) if DEVICE.get().uses_tf32 and node.op.startswith(_TF32_PREFIXES) else step
+
+    return Routine(graph, bind)
+
+
+def _with_tf32(step: Step) -> Step:
+    def rounding(inputs: list[Any]) -> Sequence[Any]:
+        with jax.default_matmul_precision("tensorfloat32"):
+            return step(inputs)
+
+    return rounding
 
 
 def _is_known(value: Any) -> bool:
@@ -64,7 +83,7 @@ def _branch(node: Node) -> Step:
         index, *operands = inputs
         if not checks.is_traced(index):
             return routines[select_branch(index, len(routines))](operands)
-        entropy = checks.next_entropy() * _SPREAD
+        entropy = checks.next_entropy() * checks.ENTROPY_SPREAD
 
         def run(routine: Routine) -> tuple[list[Any], Any]:
             with checks.tracing(entropy) as trace:

@@ -14,6 +14,7 @@ from fnmesh_worker.kernels.registry import (
     Array,
     Static,
     StaticUnlessLooping,
+    Stored,
     Xp,
     host_kernel,
     loop_kernel,
@@ -96,7 +97,7 @@ def reserve(xp: Xp, element_shape: Static, length: Static, *, element_dtype: DTy
 
 
 @loop_kernel("TensorListFromTensor")
-def from_tensor(xp: Xp, tensor: Array, element_shape: StaticUnlessLooping) -> TensorList | TracedList:
+def from_tensor(xp: Xp, tensor: Stored, element_shape: StaticUnlessLooping) -> TensorList | TracedList:
     if isinstance(tensor, Variants):
         return TensorList.from_items(ListType(dtypes.VARIANT, ()), list(tensor.items))
     require(not isinstance(tensor, Opaque) and tensor.ndim > 0, "a scalar cannot be split into a list")
@@ -154,7 +155,7 @@ def set_item(
     xp: Xp,
     items: Any,
     index: Array,
-    item: Array,
+    item: Stored,
     *,
     element_dtype: DType,
     resize_if_index_out_of_bounds: bool,
@@ -164,7 +165,7 @@ def set_item(
 
 
 @loop_kernel("TensorListPushBack")
-def push(xp: Xp, items: Any, item: Array, *, element_dtype: DType) -> Any:
+def push(xp: Xp, items: Any, item: Stored, *, element_dtype: DType) -> Any:
     limit = _checked(items).type.limit
     require(limit < 0 or items.length < limit, f"the list is full at its limit of {limit} items")
     return _stored(xp, items, items.length, item, element_dtype, grows=True)
@@ -302,7 +303,7 @@ def stack_form(items: Any, element_shape: Value, *, element_dtype: DType, num_el
 
 
 @host_kernel("TensorListGather")
-def gather(items: Any, indices: Tensor, element_shape: Tensor, *, element_dtype: DType) -> Tensor:
+def gather(items: Any, indices: Tensor, element_shape: Tensor, *, element_dtype: DType) -> Array:
     require_in_range(indices, len(_checked(items, element_dtype)))
     chosen = TensorList.from_items(items.type, [items.get(index) for index in indices.ravel()])
     return chosen.padded(
