@@ -99,7 +99,7 @@ def define_kernels():
 
     @host_kernel("TestFault")
     def fault(x, *, fuse):
-        """Without a file, it fails and no more. It uses up a file, and then every later transfer fails too."""
+        """With no file, it only fails. It uses up a file, and then every later transfer fails too."""
         if not fuse:
             fail()
         if os.path.exists(fuse):

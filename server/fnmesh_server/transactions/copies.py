@@ -62,10 +62,10 @@ def for_replicas(
     if not is_written:
         # Other readers may be using any copy, so none is dropped. The first holder may be down.
         holders = (resource.info.device, *resource.copies, *filled)
-        return _plan(resource, holders, live[0], filled=filled)._replace(is_written=False)
+        return _plan(resource, holders, live[0])._replace(filled=filled, is_written=False)
     holders = tuple(sorted(replicas, key=lambda device: worker_of(device) != worker_of(live[0])))
     dropped = tuple(device for device in live if worker_of(device) not in runs)
-    return _plan(resource, holders, live[0], filled=filled, dropped=dropped)
+    return _plan(resource, holders, live[0])._replace(filled=filled, dropped=dropped)
 
 
 def for_one_copy(resource: Resource, is_written: bool, membership: Membership) -> CopyPlan:
@@ -75,7 +75,7 @@ def for_one_copy(resource: Resource, is_written: bool, membership: Membership) -
         return CopyPlan(resource.key, resource.number, (source,), source)
     dropped = tuple(device for device in others if membership.workers[worker_of(device)].draining)
     updated = tuple(device for device in others if device not in dropped)
-    return _plan(resource, (source, *updated), source, updated=updated, dropped=dropped)
+    return _plan(resource, (source, *updated), source)._replace(updated=updated, dropped=dropped)
 
 
 def workers_of(plans: Iterable[CopyPlan]) -> Iterator[str]:
@@ -143,6 +143,6 @@ def _live_holders(resource: Resource, membership: Membership) -> list[str]:
     return [device for device in holders if membership.are_up([worker_of(device)])] or [holders[0]]
 
 
-def _plan(resource: Resource, holders: tuple[str, ...], source: str, **steps: tuple[str, ...]) -> CopyPlan:
+def _plan(resource: Resource, holders: tuple[str, ...], source: str) -> CopyPlan:
     differs = holders != (resource.info.device, *resource.copies)
-    return CopyPlan(resource.key, resource.number, holders, source, changes_holders=differs, **steps)
+    return CopyPlan(resource.key, resource.number, holders, source, changes_holders=differs)
