@@ -81,8 +81,8 @@ def define_kernels():
     def lower(context, x, refuser):
         if jax.config.jax_default_device in devices._gpus:
             raise {
-                b"JAX": NotImplementedError("no lowering for this platform"),
-                b"XLA": jax.errors.JaxRuntimeError("UNIMPLEMENTED: no kernel for this platform"),
+                "JAX": NotImplementedError("no lowering for this platform"),
+                "XLA": jax.errors.JaxRuntimeError("UNIMPLEMENTED: no kernel for this platform"),
             }[refuser]
         return mlir.lower_fun(lambda x: x * 2, multiple_results=False)(context, x)
 

@@ -74,7 +74,7 @@ def test_a_loop_runs_on_the_gpu(mesh):
         wanted = np.tanh(wanted @ (0.1 * normal(64, 64)) + 0.1)
     probe(mesh)
     np.testing.assert_allclose(iterate(normal(2, 64), weights), wanted, atol=1e-5)
-    assert probe(mesh)["fetched"] == wanted.size * 4
+    assert probe(mesh)["fetched"] == wanted.size * 4 + 1  # one byte says that its checks passed
 
 
 @fnmesh.trace
@@ -128,7 +128,7 @@ def test_a_dense_read_sees_the_rows_written_before_it(mesh):
     probe(mesh)
     total, picked = write_and_sum(table)
     assert (total, picked.tolist()) == (128, [1, 0])
-    assert probe(mesh)["fetched"] <= 8
+    assert probe(mesh)["fetched"] <= total.nbytes + picked.nbytes + 1
 
 
 def test_rows_written_after_a_dense_write_stay_on_the_gpu(mesh):

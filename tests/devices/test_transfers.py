@@ -48,7 +48,7 @@ def tagger(mask_zero=False):
     layers = keras.layers
     return keras.Sequential(
         [
-            keras.Input([None], dtype="int32"),
+            keras.Input([None], dtype="int32", name="ids"),
             layers.Embedding(WORDS, 16, mask_zero=mask_zero),
             layers.Bidirectional(layers.LSTM(8, return_sequences=True)),
             layers.LSTM(8),
@@ -64,13 +64,13 @@ def test_a_served_embedding_and_lstm_model_takes_two_transfers(mesh, tmp_path, m
     wanted = model(ids)
     model.export(tmp_path, verbose=False)
     served = mesh.load(tmp_path).signatures["serving_default"]
-    answer, moved = warm(mesh, lambda: served(ids))
+    answer, moved = warm(mesh, lambda: served(ids=ids))
     np.testing.assert_allclose(answer["output_0"], wanted, atol=1e-5)
     # The batch is padded to six rows, and one byte says that all indices were in range.
     assert moved == {"uploads": 1, "between_devices": 0, "downloads": [6 * 3 * 4 + 1]}
     ids[3, 4] = WORDS
     with pytest.raises(fnmesh.Error, match=rf"indices\[3, 4\] = {WORDS} is not in"):
-        served(ids)
+        served(ids=ids)
 
 
 def test_the_gradient_of_an_lstm_moves_only_its_argument_and_results(mesh):

@@ -100,6 +100,7 @@ def test_an_op_with_no_form_runs_between_sessions_and_nothing_compiles(engines):
 
 
 def test_dropout_draws_anew_at_each_call_within_one_session(engines):
+    tf.random.set_seed(None)  # a seeded sequence is drawn on the host
     direct = Direct(lambda x: tf.nn.dropout(dense(x), 0.5) @ np.eye(8, dtype=np.float32), ROWS)
     x = noise(500, 8)
     (first,), (second,) = direct(x), direct(x)

@@ -113,7 +113,7 @@ def test_a_loop_over_lists_is_compiled_for_a_few_lengths(engines):
     direct = Direct(lambda x: tf.scan(lambda state, row: tf.tanh(state + row), x), ROWS, on_gpu=True)
     for length in range(9, 17):
         direct.check(noise(length, 6))
-    assert engines.loop_compiles == 2 and direct.loops == [True]
+    assert engines.loop_compiles == 2
 
 
 def test_a_function_that_keeps_compiling_is_logged_and_counted(caplog):

@@ -15,6 +15,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import fnmesh
+from fnmesh.tensorflow import MeshFunction
 from tests.keras_front_end.support import another_client
 from tests.server.support import long_test
 
@@ -836,9 +837,11 @@ def observations(play, place):
 @pytest.mark.parametrize("play", GUIDES)
 def test_a_guide_gives_the_numbers_that_keras_gives(mesh, play, tmp_path):
     wanted = observations(play, InKeras(tmp_path / "keras"))
-    with mock.patch.object(mesh, "call", wraps=mesh.call) as call:
+    with mock.patch.object(
+        MeshFunction, "_prepare", autospec=True, side_effect=MeshFunction._prepare
+    ) as step:
         got = observations(play, OnMesh(tmp_path / "mesh", mesh))
-    assert call.called
+    assert step.called
     keras.tree.assert_same_structure(got, wanted)
     for (path, ours), theirs in zip(keras.tree.flatten_with_path(got), keras.tree.flatten(wanted)):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=2e-5, strict=True, err_msg=f"at {path}")

@@ -1,8 +1,10 @@
 """`fnmesh backup` copies a mesh under load, and a new mesh starts from the copy."""
 
 import itertools
+import os
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,16 @@ from fnmesh_protos.v1.mesh_pb2 import BackupRequest
 from fnmesh_storage.journal.backups import write_backup
 from tests.models.support import command, scale_of
 from tests.server.functions import ONE, Accounts, move, register
-from tests.server.support import FIRST, SECOND, Server, await_workers, eventually, long_test, refused
+from tests.server.support import (
+    FIRST,
+    SECOND,
+    Server,
+    await_workers,
+    environment,
+    eventually,
+    long_test,
+    refused,
+)
 
 # Three blocks, which differ.
 LARGE = np.arange(9 << 20, dtype=np.float32).reshape(-1, 64)
@@ -57,7 +68,8 @@ def back_up(server, folder):
 
 
 def restored(folder, namespace):
-    mesh = fnmesh.local(2, state=folder, plugins=["tests.server.plugin"])
+    with mock.patch.dict(os.environ, environment()):
+        mesh = fnmesh.local(2, state=folder, plugins=["tests.server.plugin"])
     return mesh, fnmesh.connect(mesh.address, namespace=namespace)
 
 

@@ -83,7 +83,9 @@ def requests(server, mesh):
 def send(mesh, method, raw):
     """Whether the request was accepted."""
     try:
-        mesh.transport._channels["small"].unary_unary(f"/fnmesh.v1.Mesh/{method}")(raw, timeout=PATIENCE)
+        mesh.transport.channels._target.channels["small"].unary_unary(f"/fnmesh.v1.Mesh/{method}")(
+            raw, timeout=PATIENCE
+        )
     except grpc.RpcError as error:
         assert rpc.reported_error(error) and error.code() not in BROKEN, (method, error.details(), raw)
         return False
@@ -121,7 +123,7 @@ def test_mutated_streams(mesh, requests, rng):
         pb.ClientFrame(tag=2, call=call),
         pb.ClientFrame(tag=1, chunk=bytes(8)),
     ]
-    stream = mesh.transport._channels["small"].stream_stream("/fnmesh.v1.Mesh/CallStream")
+    stream = mesh.transport.channels._target.channels["small"].stream_stream("/fnmesh.v1.Mesh/CallStream")
     answered = 0
     for _ in range(ROUNDS):
         frames = [mutate(rng, one) if rng.random() < 0.4 else one.SerializeToString() for one in good]

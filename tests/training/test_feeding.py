@@ -1,6 +1,7 @@
 """`fit` sends steps ahead only where nobody can tell, and feeders share a dataset's batches."""
 
 import _thread
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,9 +86,10 @@ def test_a_batch_callback_sees_each_step_and_can_stop_at_it(mesh):
 def test_ctrl_c_stops_at_a_whole_step(mesh):
     model, _ = counting_on(mesh)
     model.fit(numbers([0]), verbose=0, shuffle=False)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     threading.Timer(0.5, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        model.fit(numbers().repeat(), verbose=0, shuffle=False)
+        model.fit(numbers().repeat(200), verbose=0, shuffle=False)
     order = 0
     for step in range(int(model.seen.numpy().sum()) - 1):
         order = (3 * order + step % BATCHES) % 1009

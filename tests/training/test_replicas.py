@@ -77,6 +77,7 @@ def test_any_other_batch_norm_sees_its_replicas_rows(mesh):
 
 
 def test_unseeded_noise_differs_between_replicas_and_never_between_their_copies(mesh):
+    tf.random.set_seed(None)
     with mesh.scope("net", replicas=2) as scope:
         scope.track(total=(total := tf.Variable(0.0)))
 

@@ -123,7 +123,7 @@ class _Process:
                 part.close()
         if uplink.closed:
             raise unavailable(f"the coordinator's link at {coordinator} closed at once")
-        host = uplink.local_host if settings.join else ""
+        host = uplink.local_host if settings.join or not settings.listen else ""
         listen = settings.listen or link.join_address(host, 0)
         try:
             server, address = await link.listen(listen, worker.peers, security, worker.has_room)

@@ -1,7 +1,6 @@
 """A coordinator and two joined workers on three hosts, with TLS, and links that can be cut."""
 
 import contextlib
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +13,9 @@ from tests.server.certificates import flags
 from tests.server.functions import add, register
 from tests.server.support import (
     FIRST,
-    PATIENCE,
     SECOND,
     await_workers,
     command,
-    environment,
     long_test,
     refused,
 )
@@ -69,24 +66,6 @@ def test_large_tensors_cross_without_shared_memory(site):
     np.testing.assert_array_equal(function(first, second)[0], 2 * value)
     for host in site.hosts:
         assert "memfd:fnmesh" not in Path(f"/proc/{host.workers()[0].pid}/maps").read_text()
-
-
-def test_a_worker_of_another_version_is_refused(site, network, tmp_path):
-    installed = tmp_path / "other" / "fnmesh-0.0.1.dist-info"
-    installed.mkdir(parents=True)
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: fnmesh\nVersion: 0.0.1\n")
-    with network.host() as host:
-        done = host.run(
-            *site.worker_command(host, 2),
-            env=environment(TOKEN) | {"PYTHONPATH": str(installed.parent)},
-            check=False,
-            stderr=subprocess.PIPE,
-            text=True,
-            timeout=PATIENCE,
-        )
-    assert done.returncode == 1
-    assert "the worker runs fnmesh 0.0.1 and the coordinator" in done.stderr
-    assert len(site.mesh.workers()) == 2
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -75,7 +76,8 @@ def _any_tensor(shape: Sequence[int], dtype: DType) -> Any:
 def _follow(graph: Graph, args: Sequence[Any], seen: list[tuple[Node, list[Any]]]) -> list[Any]:
     """Notes each node's inputs, in the order of `Graph.walk`. None stands for a value that is not known."""
     values = {Ref(arg.name): value for arg, value in zip(graph.args, args)}
-    deciders = analysis.shape_deciders(graph)
+    computing = tuple(node for node in graph.nodes if node.op != ops.BARRIER)
+    deciders = analysis.shape_deciders(replace(graph, nodes=computing))
     for node in graph.nodes:
         inputs = [values.get(ref) for ref in node.inputs]
         seen.append((node, [*map(_example, inputs)]))
