@@ -146,6 +146,7 @@ class ServerSettings(Settings):
     has_led: bool = False  # whether this process has been a leader, and has started again as a standby
     tokens: str = ""  # the file of tokens and quotas
     link_port: int = 0  # for workers
+    call_port: int = 0  # for fnmesh's own clients
     allow: tuple[str, ...] = ()  # the prefixes below which models and checkpoints may lie
     # The block cache for remote files. Those left out keep their defaults.
     cache_block_bytes: int | None = None

@@ -24,6 +24,8 @@ SHUTDOWN_SECONDS = 25
 HEARTBEAT_SECONDS = 1
 # How long an upload may send nothing before its call is refused.
 UPLOAD_STALL_SECONDS = 30
+# Arguments that reach a worker more slowly than this are sent again, through the coordinator.
+MIN_STAGING_BYTES_PER_SECOND = 1 << 20
 # How long a snapshot's client may take no block while other calls wait for its variables.
 SNAPSHOT_STALL_SECONDS = 10
 

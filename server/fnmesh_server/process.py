@@ -40,11 +40,12 @@ from fnmesh_server.api import prediction
 from fnmesh_server.api.admission import Admission
 from fnmesh_server.api.front_ends import FRONT_ENDS, FrontEndService
 from fnmesh_server.api.handlers import HealthChecks, TokenCheck, service_handler
-from fnmesh_server.api.leases import Leases
-from fnmesh_server.api.local_socket import LocalSocketServer
 from fnmesh_server.api.models import Models
 from fnmesh_server.api.service import MeshService
-from fnmesh_server.api.session import Session
+from fnmesh_server.api.sessions.call_socket import CallSocketServer
+from fnmesh_server.api.sessions.leases import Leases
+from fnmesh_server.api.sessions.session import Session
+from fnmesh_server.api.sessions.stager import Stager
 from fnmesh_server.auth import audit
 from fnmesh_server.auth.guard import FileGuard, Guard
 from fnmesh_server.cluster import front_ends
@@ -158,7 +159,8 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
             from fnmesh_server.monitoring import web
 
             page_url = await stack.enter_async_context(web.serving(settings, guard, monitor, plans))
-        link_address, secret = await _listen_for_workers(settings, folder, links)
+        link_address, security = await _listen_for_workers(settings, folder, links)
+        secret = security.secret
         joining = (
             mesh_pb2.JoinResponse(link_port=link.split_address(link_address)[1], secret=secret)
             if settings.listen
@@ -171,8 +173,9 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
         contexts = Contexts(coordinator, catalog, membership)
         tasks = await stack.enter_async_context(eager.serving(settings, contexts))
         leases = Leases(coordinator, catalog)
-        open_session = functools.partial(Session, coordinator, admission, leases)
-        local_socket = LocalSocketServer(open_session, admission.closing)
+        stager = Stager(coordinator, catalog, membership, links, models.calls)
+        open_session = functools.partial(Session, coordinator, admission, leases, stager)
+        call_socket = CallSocketServer(open_session, stager, security, admission.closing)
         checks = HealthChecks(admission.closing)
         token_check = TokenCheck(guard, lambda: leadership.is_standing_by)
         server = grpc.aio.server(
@@ -187,7 +190,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
             open_session,
             profiler,
             access,
-            local_socket,
+            call_socket,
             joining,
             models,
             tasks,
@@ -214,8 +217,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
                     catalog.apply(change)
                 roster.restore()
             await supervisor.start(own_workers)
-            local_socket.endpoint.port = link.split_address(address)[1] if settings.listen else 0
-            await local_socket.listen()
+            await call_socket.listen(address, settings.call_port)
             if joining is not None:
                 joining.epoch = leadership.epoch
             gate.has_started = True
@@ -239,7 +241,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
             guard.refresh,
             leases.tick,
             contexts.tick,
-            local_socket.tick,
+            call_socket.tick,
             models.tick,
             stats.models.tick,
             _memory_trimmer(admission),
@@ -259,7 +261,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
             admission.closing.set()
             # A private mesh has lost its only client, so there is nothing to wait for.
             patience = 0 if settings.parent else limits.SHUTDOWN_SECONDS
-            finishing = asyncio.wait([asyncio.create_task(local_socket.finish())], timeout=patience)
+            finishing = asyncio.wait([asyncio.create_task(call_socket.finish())], timeout=patience)
             await asyncio.gather(server.stop(patience), finishing)
         background.cancel()
     if stopping.is_set() or settings.parent:
@@ -320,8 +322,10 @@ async def _scrape(monitor: Monitor) -> bytes:
     return await metrics.scrape(monitor)
 
 
-async def _listen_for_workers(settings: ServerSettings, folder: str, links: WorkerLinks) -> tuple[str, bytes]:
-    """Listens for workers, and returns the address and the secret that they need."""
+async def _listen_for_workers(
+    settings: ServerSettings, folder: str, links: WorkerLinks
+) -> tuple[str, Security]:
+    """Listens for workers, and returns the address and the security that they need."""
     contexts = settings.tls.link_contexts(mutual=settings.mutual_tls) if settings.tls else (None, None)
     security = Security(secrets.token_bytes(32), *contexts)
     wanted = (
@@ -335,7 +339,7 @@ async def _listen_for_workers(settings: ServerSettings, folder: str, links: Work
         raise failed_precondition(
             f"cannot listen on {wanted}: {error.strerror}; choose another address"
         ) from None
-    return address, security.secret
+    return address, security
 
 
 def _access(settings: ServerSettings) -> Access:

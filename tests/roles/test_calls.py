@@ -1,7 +1,6 @@
 """A call is judged by what it writes, and what it makes belongs to its token."""
 
 import os
-import sys
 
 import numpy as np
 import pytest
@@ -47,9 +46,9 @@ def add_by_name():
     op.AssignAddVariableOp(op.VarHandleOp(dtype=np.int64, shape=[], shared_name="total"), ONE)
 
 
-def on_the_local_socket(mesh, variable):
-    """Has the mesh's blocking calls take the local socket from now on."""
-    eventually(lambda: variable.read() is None or mesh.transport._sockets._idle or sys.platform != "linux")
+def on_the_call_socket(mesh, variable):
+    """Has the mesh's blocking calls take the call socket from now on."""
+    eventually(lambda: variable.read() is None or mesh.transport._sockets._idle)
 
 
 def blocking(mesh, *args, **options):
@@ -70,7 +69,7 @@ def test_the_role_call_runs_only_what_writes_nothing(server, connect, call):
         (register(writer, add_by_name),),
     ]
     reads, seen = register(writer, peek, total), caller.variables["total"]
-    on_the_local_socket(caller, seen)
+    on_the_call_socket(caller, seen)
     for _ in ("before the function is planned", "and after"):
         for function, *args in writes:
             with refused("PERMISSION_DENIED", f"{caller.name}.*writes 'total'"):
@@ -108,10 +107,10 @@ def test_a_call_that_waits_for_another_is_judged_by_its_own_token(connect, gate)
     assert total.read() == 1
 
 
-def test_the_local_socket_keeps_a_token_to_its_namespaces(connect):
+def test_the_call_socket_keeps_a_token_to_its_namespaces(connect):
     mesh, other = connect("write"), connect("write", "elsewhere")
     other.variable("secret", ONE)
-    on_the_local_socket(mesh, mesh.variable("own", ONE))
+    on_the_call_socket(mesh, mesh.variable("own", ONE))
     mesh.transport.connection.namespace = "elsewhere"
     request = pb.CallRequest(namespace="elsewhere", read_variable={"name": "secret"})
     with refused("PERMISSION_DENIED", "not for the namespace 'elsewhere'"):
@@ -155,7 +154,7 @@ def test_revoking_a_token_stops_its_calls(server, connect, gate):
     leaving, staying = connect("write"), connect("write")
     total = leaving.variable("total", ONE)
     idle = server.connect(token=leaving.token, namespace=leaving.namespace)
-    on_the_local_socket(idle, on_socket := idle.variables["total"])
+    on_the_call_socket(idle, on_socket := idle.variables["total"])
     running = register(leaving, add_through_gate, total, gate.path).submit(total, gate.path)
     gate.await_arrivals()
     server.edit("token", "revoke", leaving.name)

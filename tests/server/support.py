@@ -9,12 +9,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 import fnmesh
 from fnmesh_protos.settings import READY_PREFIX
+from fnmesh_protos.transport import call_socket
 from tests.server import plugin
 
 ROOT = Path(__file__).parents[2]
@@ -81,6 +83,17 @@ def await_workers(mesh, count, replacing=None):
         return len(workers) == count and workers
 
     return eventually(ready)
+
+
+def on_call_socket(mesh, is_local=True):
+    """Waits until a client has found the call socket. Unless `is_local`, it takes the call port."""
+    endpoints = mesh.transport.endpoints
+    found = eventually(endpoints.current)
+    if not is_local:
+        with mock.patch.object(call_socket, "is_own_user", return_value=False):
+            endpoints._found = endpoints._first_in_reach(found.shortcut, mesh.address)
+    assert endpoints.current().is_local == is_local
+    return mesh
 
 
 class Command:

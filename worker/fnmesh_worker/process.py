@@ -127,22 +127,27 @@ class _Process:
         listen = settings.listen or link.join_address(host, 0)
         try:
             server, address = await link.listen(listen, worker.peers, security, worker.has_room)
+            if not address.startswith("unix:"):
+                await worker.tensor_port.listen(link.split_address(address)[0], security.server_tls)
         except OSError as error:
             raise failed_precondition(
                 f"cannot listen for other workers at {listen}: {error}; choose another --listen"
             ) from None
         self._latest = worker, server
         address = link.dialable(address, host) if settings.join else address
-        uplink.send(Message(join=self._introduction(settings.advertise or address)))
+        uplink.send(
+            Message(join=self._introduction(settings.advertise or address, worker.tensor_port.number))
+        )
         return worker, uplink
 
-    def _introduction(self, address: str) -> Join:
+    def _introduction(self, address: str, tensor_port: int) -> Join:
         return Join(
             version=_RELEASE,
             link=link_versions.OWN,
             name=self._name,
             pid=os.getpid(),
             address=address,
+            tensor_port=tensor_port,
             devices=self._device_names,
             memory_limit=self._settings.memory,
             plugins=self._settings.plugins,

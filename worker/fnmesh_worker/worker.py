@@ -19,6 +19,7 @@ from fnmesh_worker.plans.direct_calls import DirectCalls
 from fnmesh_worker.plans.peers import Peers
 from fnmesh_worker.plans.retained import Retained
 from fnmesh_worker.plans.runner import Outcome, Runner
+from fnmesh_worker.plans.tensor_port import TensorPort
 from fnmesh_worker.plans.worker_plan import WorkerPlan
 from fnmesh_worker.profile import Profile
 from fnmesh_worker.store import describe
@@ -51,6 +52,7 @@ class Worker:
             self._on_peer_lost,
             self._direct,
         )
+        self.tensor_port = TensorPort(self.has_room)
         self._attempts: dict[int, Attempt] = {}
         # Messages may overtake each other, so some arrive for attempts that are over.
         self._over: set[int] = set()
@@ -64,6 +66,8 @@ class Worker:
         while not link.closed:
             link.send(Message(heartbeat=TOTALS.read()))
             await asyncio.sleep(_HEARTBEAT_SECONDS)
+            self._was_busy |= bool(self.tensor_port.batches)
+            self.tensor_port.tick()
             if self._kept_plans is not None and self._kept_plans.drop_unwanted(self._store.has_all):
                 self._on_busy(leaves_garbage=True)
             idle_for = 0 if self._was_busy else idle_for + 1
@@ -79,6 +83,7 @@ class Worker:
                 self._retained.undecided.append(attempt.prepared)
         self._attempts, self._oldest = {}, sys.maxsize
         self.peers.close()
+        self.tensor_port.close()
 
     def close(self) -> None:
         """Hands its plans on, after which it refuses the calls of the old coordinator's front ends."""
@@ -115,6 +120,10 @@ class Worker:
             case "turn":
                 if attempt := self._attempts.get(message.turn):
                     attempt.take_turn()
+            case "expect":
+                self.tensor_port.expect(message.expect)
+            case "discard":
+                self.tensor_port.discard(message.discard)
             case "install":
                 if self._kept_plans is not None:
                     self._kept_plans.on_install(message.install)
@@ -202,9 +211,10 @@ class Worker:
 
     async def _run(self, attempt: Attempt, order: Run, tensors: list[Portable]) -> None:
         try:
-            self._finish(
-                attempt, await self._runner.run(attempt, order, tensors), order.stamp or order.attempt
-            )
+            outcome = await self._runner.run(attempt, order, [*map(self.tensor_port.resolve, tensors)])
+            if order.stages_results and self.tensor_port.number:
+                outcome.results[:] = self.tensor_port.keep(outcome.results)
+            self._finish(attempt, outcome, order.stamp or order.attempt)
         except Exception as exception:
             self._fail(attempt, as_error(exception))
 

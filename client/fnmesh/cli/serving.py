@@ -206,6 +206,15 @@ def serve(
             min=0, max=0xFFFF, metavar="PORT", help="The port for workers' links; 0 takes a free one."
         ),
     ] = 0,
+    call_port: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=0xFFFF,
+            metavar="PORT",
+            help="The port on which Python clients call faster than by gRPC; 0 takes a free one.",
+        ),
+    ] = 0,
     serving: ServingAddress = "",
     rest: RestAddress = "",
     front_ends: Annotated[
@@ -294,6 +303,7 @@ def serve(
         log_level=log_level,
         tokens="" if tokens is None else os.fspath(tokens),
         link_port=link_port,
+        call_port=call_port,
         allow_anonymous=allow_anonymous,
         tls=files.tls,
         mutual_tls=mutual_tls,

@@ -11,6 +11,7 @@ import grpc
 from fnmesh.steps import Steps, waits
 from fnmesh.transport.channels import Channels
 from fnmesh.transport.connection import Connection
+from fnmesh.transport.endpoints import Endpoint, Endpoints
 from fnmesh.transport.retries import PAUSE_SECONDS, RECONNECT_SECONDS, Retries
 from fnmesh.transport.session import Finish, PendingCall
 from fnmesh.transport.streams import CallStreams
@@ -31,6 +32,7 @@ class Transport(abc.ABC):
         """`api` is `grpc` or `grpc.aio`."""
         self.connection = connection
         self.channels = Channels(connection, api, self)
+        self.endpoints = Endpoints(self)
         self._small, self._large = CallStreams(self, "small"), CallStreams(self, "large")
 
     # What differs between the two.
@@ -136,6 +138,12 @@ class Transport(abc.ABC):
                 if error := retries.final_error(failure, was_heard=False, size=request.ByteSize()):
                     raise error from None
             yield self.sleep(PAUSE_SECONDS)
+
+    def _free_endpoint(self) -> Endpoint | None:
+        """Returns where a call can have a socket of its own, unless it would overtake one on a stream."""
+        return (
+            None if self._small.session.pending or self._large.session.pending else self.endpoints.current()
+        )
 
     def _send(self, call: PendingCall) -> None:
         (self._large if call.packer.following else self._small).send(call)

@@ -1,4 +1,4 @@
-"""The blocking client's transport: threads, gRPC's blocking API, and the local socket."""
+"""The blocking client's transport: threads, gRPC's blocking API, and the call socket."""
 
 import contextlib
 import itertools
@@ -13,11 +13,12 @@ import grpc
 
 from fnmesh.steps import Steps, run_blocking
 from fnmesh.transport.base import Transport
+from fnmesh.transport.call_socket import CallSockets, DetourError, suits
 from fnmesh.transport.connection import Connection
-from fnmesh.transport.local_socket import LocalSockets
+from fnmesh.transport.endpoints import Endpoint
 from fnmesh.transport.session import DEADLINE_GRACE_SECONDS, Finish, PendingCall, unanswered
 from fnmesh_protos.errors import Error
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, OpenShortcutRequest
+from fnmesh_protos.v1.mesh_pb2 import CallRequest
 
 T = TypeVar("T")
 
@@ -88,34 +89,29 @@ class BlockingTransport(Transport):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, grpc)
         self.hold, self.drop = self._small.hold, self._small.drop
-        self._sockets = LocalSockets(connection, self.channels, self._ask_for_endpoint, self._small.wake)
+        self._sockets = CallSockets(connection, self.endpoints, self._small.wake)
 
     def close(self) -> None:
         self.connection.closed = True
         for channel in self.channels.give_up():
             channel.close()
-        self._sockets.close()
+        self.endpoints.leave_coordinator()
 
     def call(
         self, request: CallRequest, args: Sequence[Any], finish: Finish[Any], timeout: float | None
     ) -> Any:
         connection = self.connection
         connection.check_open()
-        # A call takes the local socket only if it cannot overtake one on a stream.
-        socket = None if self._small.session.pending or self._large.session.pending else self._sockets.take()
-        call = PendingCall(
-            connection, request, args, finish, timeout, connection.shares_memory or bool(socket)
-        )
-        if socket is None:
-            return self._start(call).wait()
-        if call.packer.following:  # only a stream takes chunks
-            self._sockets.give_back(socket)
+        endpoint = self._free_endpoint()
+        shares_memory = connection.shares_memory or (endpoint is not None and endpoint.is_local)
+        call = PendingCall(connection, request, args, finish, timeout, shares_memory)
+        if endpoint is None or not suits(endpoint, call) or (socket := self._sockets.take(endpoint)) is None:
             return self._start(call).wait()
         try:
             answer = socket.exchange(call)
         except BaseException as interruption:
             try:
-                return self._continue_on_a_stream(call, interruption)
+                return self._continue_on_a_stream(call, endpoint, interruption)
             finally:
                 socket.close()  # only now, since the coordinator undoes a call that nobody waits for
         self._sockets.give_back(socket)
@@ -161,23 +157,19 @@ class BlockingTransport(Transport):
         return thread.join
 
     def _start(self, call: PendingCall) -> CallFuture[Any]:
-        if call.packer.segments and not self.connection.shares_memory:  # it was meant for the local socket
+        if call.packer.segments and not self.connection.shares_memory:  # it was meant for a Unix socket
             call.packer.unshare(call.frame.call.args)
         future: CallFuture[Any] = CallFuture(self, call)
         self._send(call)
         return future
 
-    def _continue_on_a_stream(self, call: PendingCall, interruption: BaseException) -> Any:
-        """Sends a call that the local socket did not answer. Its id keeps it from running twice."""
+    def _continue_on_a_stream(
+        self, call: PendingCall, endpoint: Endpoint, interruption: BaseException
+    ) -> Any:
+        """Sends a call that the call socket did not answer. Its id keeps it from running twice."""
         if not isinstance(interruption, OSError):  # such as Ctrl-C
             self.cancel(call.call_id)
             raise interruption
-        if not isinstance(interruption, BlockingIOError):
-            self._sockets.start_afresh()
+        if not isinstance(interruption, DetourError):
+            self.endpoints.forget(endpoint)
         return self._start(call).wait()
-
-    def _ask_for_endpoint(self) -> Any:
-        request, metadata = OpenShortcutRequest(), self.connection.metadata
-        return self.channels.start(
-            "OpenShortcut", "small", lambda own: own.future(request, metadata=metadata)
-        )

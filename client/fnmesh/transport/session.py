@@ -1,4 +1,4 @@
-"""The client's side of the call protocol, without I/O. The gRPC streams and the local socket all use it."""
+"""The client's side of the call protocol, without I/O. The streams and the call socket all use it."""
 
 import itertools
 import time
@@ -15,9 +15,9 @@ from fnmesh.transport.retries import Retries
 from fnmesh_protos import buffers, dtypes, tensors
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.transport import rpc, shared_memory
+from fnmesh_protos.transport import rpc, shared_memory, staging
 from fnmesh_protos.transport.chunks import Assembler, Packer
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, ClientFrame, ServerFrame
+from fnmesh_protos.v1.mesh_pb2 import CallRequest, CallResponse, ClientFrame, ServerFrame, StagingPlace
 
 T = TypeVar("T")
 # Makes a call's result from its response and its tensors.
@@ -103,15 +103,25 @@ class Session:
                 return
             yield ClientFrame(tag=tag, chunk=chunk)
 
-    def receive(self, frame: ServerFrame, fill: Callable[[memoryview], None] | None = None) -> None:
-        """Takes a frame. A transport on which large results follow as raw bytes reads them with `fill`."""
+    def receive(
+        self,
+        frame: ServerFrame,
+        fill: Callable[[memoryview], None] | None = None,
+        fetch: Callable[[StagingPlace, list[memoryview]], None] | None = None,
+    ) -> None:
+        """Takes a frame. `fill` reads results that follow it as raw bytes, and `fetch` gets staged ones."""
         tag, kind = frame.tag, frame.WhichOneof("content")
         call = self.pending.get(tag)
         if kind == "failure":
-            if call is not None and frame.wants_chunks and call.packer.unshare(call.frame.call.args):
+            error = rpc.from_failure(frame.failure)
+            if (
+                call is not None
+                and frame.wants_chunks
+                and (call.packer.unshare(call.frame.call.args) or staging.is_lost(error))
+            ):
                 self._wake(tag)
             else:
-                self._answer(tag, rpc.from_failure(frame.failure))
+                self._answer(tag, error)
             return
         if kind == "response":
             response, download = frame.response, Assembler(frame.response.results)
@@ -119,8 +129,12 @@ class Session:
             response, download = self._downloads.pop(tag)
             download.add(frame.chunk)
         is_large = kind == "chunk" or not download.complete
+        staged = [(place, [*map(download.claim, place.positions)]) for place in frame.places]
         while fill is not None and download.unfilled:
             fill(download.unfilled.popleft())
+        for place, memory in staged:
+            assert fetch is not None
+            fetch(place, memory)
         if not download.complete:
             self._downloads[tag] = response, download
         elif call is not None:

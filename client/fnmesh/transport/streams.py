@@ -1,4 +1,6 @@
-"""Carries a session over the CallStream RPC, and sends the unanswered calls again if a stream breaks.
+"""Carries a session over a CallStream, and sends the unanswered calls again if the stream breaks.
+
+A stream uses the call socket once that has been found, and gRPC until then.
 
 One stream normally carries all calls. A reverse proxy may count all its bytes as one request, and cut it off
 at a limit. After such a cut, each stream takes only so many bytes. The client then closes its own side, and
@@ -6,25 +8,30 @@ the calls in progress are still answered. The next stream opens when the coordin
 one, so the calls keep their order.
 """
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import grpc
 
 from fnmesh.steps import Steps
 from fnmesh.transport import proxies, retries
 from fnmesh.transport.connection import Connection
+from fnmesh.transport.endpoints import Endpoint, Endpoints
 from fnmesh.transport.session import PendingCall, Session
+from fnmesh.transport.socket_stream import SocketStream
 from fnmesh_protos.transport import rpc
-from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Heartbeat, Notice
+from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Notice, ServerFrame
 
 
 class Channel(Protocol):
     """What the streams need of a transport."""
 
     connection: Connection
+    endpoints: Endpoints
+    is_async: bool
 
     def open(self, method: str, request: Any, use: str) -> Any: ...
 
@@ -37,13 +44,15 @@ class Channel(Protocol):
     def spawn(self, steps: Steps[None]) -> Callable[[], Any]: ...
 
 
-class _Stream:
-    """The sending side of one RPC."""
+class _GrpcStream:
+    """One RPC."""
 
-    def __init__(self, transport: Channel, is_limited: bool) -> None:
-        self.put, self.frames = transport.new_outbox()
+    def __init__(self, transport: Channel, use: str, is_limited: bool) -> None:
+        self.put, self._frames = transport.new_outbox()
         self.is_limited = is_limited
-        self.is_closed = False
+        self.is_closed = self.had_opened = False
+        self._transport = transport
+        self._use = use
         self._bytes = 0
 
     def make_room(self, call: PendingCall) -> bool:
@@ -54,6 +63,19 @@ class _Stream:
     def close(self) -> None:
         self.is_closed = True
         self.put(None)
+
+    def carry(self, on_frame: Callable[[ServerFrame], None]) -> Steps[None]:
+        """Passes on the coordinator's frames until the RPC ends."""
+        answers = self._transport.open("CallStream", self._frames, self._use)
+        try:
+            self.had_opened = rpc.OPENED_HEADER in tuple((yield answers.initial_metadata()) or ())
+            while (frame := (yield self._transport.receive(answers))) is not None:
+                on_frame(frame)
+        finally:
+            answers.cancel()
+
+
+_Stream: TypeAlias = _GrpcStream | SocketStream
 
 
 class CallStreams:
@@ -70,6 +92,10 @@ class CallStreams:
 
     def send(self, call: PendingCall) -> None:
         with self._lock:
+            is_idle = isinstance(self._newest, _GrpcStream) and not self.session.pending
+            if is_idle and self._newest is not None and self._endpoint() is not None:
+                self._newest.close()
+                self._newest = None
             self._unsent.append(self.session.add(call))
             self._flush()
 
@@ -97,14 +123,23 @@ class CallStreams:
             if stream.is_closed:
                 return
             if (call := self.session.pending.get(self._unsent[0])) is not None:
-                if stream.is_limited and not stream.make_room(call):
+                if isinstance(stream, _GrpcStream) and stream.is_limited and not stream.make_room(call):
                     stream.close()
                     return
                 call.stream = stream
             stream.put(self.session.frames(self._unsent.popleft()))
 
+    def _endpoint(self) -> Endpoint | None:
+        endpoint = self._transport.endpoints.current()
+        return endpoint if endpoint is not None and endpoint.shortcut.carries_streams else None
+
     def _open(self) -> _Stream:
-        stream = _Stream(self._transport, self._is_limited)
+        stream: _Stream
+        if (endpoint := self._endpoint()) is None:
+            stream = _GrpcStream(self._transport, self._use, self._is_limited)
+        else:
+            stream = SocketStream(endpoint, self._transport.is_async, lambda: bool(self.session.pending))
+            self._transport.endpoints.users.add(stream)
         notice = Notice(client_id=self._transport.connection.client_id, wants_heartbeats=True)
         stream.put([ClientFrame(notice=notice)])
         self._newest = stream
@@ -113,25 +148,20 @@ class CallStreams:
 
     def _serve(self, stream: _Stream) -> Steps[None]:
         transport, connection = self._transport, self._transport.connection
-        failure, fault, had_opened, answers = None, None, False, None
+        failure, fault = None, None
         try:
-            answers = transport.open("CallStream", stream.frames, self._use)
-            had_opened = rpc.OPENED_HEADER in tuple((yield answers.initial_metadata()) or ())
-            while (frame := (yield transport.receive(answers))) is not None:
-                if frame.tag:
-                    self.session.receive(frame)
-                else:
-                    self._on_heartbeat(stream, frame.heartbeat)
+            yield from stream.carry(functools.partial(self._on_frame, stream))
         except grpc.RpcError as error:
             failure = error
         except Exception as exception:
-            fault = exception
+            if isinstance(stream, SocketStream) and isinstance(exception, OSError):
+                transport.endpoints.forget(stream.endpoint)
+            else:
+                fault = exception
         finally:
             with self._lock:
-                was_full = stream.is_closed
+                was_full, had_opened = stream.is_closed, stream.had_opened
                 stream.close()
-            if answers is not None:
-                answers.cancel()
         tags = [tag for tag, call in list(self.session.pending.items()) if call.stream is stream]
         if fault is not None and not connection.closed:
             self.session.fail(tags, fault)
@@ -143,8 +173,10 @@ class CallStreams:
             self.session.on_break(list(self.session.pending), None, had_opened=False)
         self._replace(stream)
 
-    def _on_heartbeat(self, stream: _Stream, heartbeat: Heartbeat) -> None:
-        if heartbeat.has_read_all:
+    def _on_frame(self, stream: _Stream, frame: ServerFrame) -> None:
+        if frame.tag:
+            self.session.receive(frame)
+        elif frame.heartbeat.has_read_all:
             self._replace(stream)
         elif not stream.is_closed:
             stream.put([ClientFrame()])  # a proxy times each direction separately

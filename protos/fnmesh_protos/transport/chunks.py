@@ -83,6 +83,12 @@ class Assembler:
     def complete(self) -> bool:
         return not self.unfilled
 
+    def claim(self, position: int) -> memoryview:
+        """Returns the memory of a tensor whose bytes come another way. It counts as filled from now on."""
+        buffer = self._buffers[position]
+        self.unfilled = deque(view for view in self.unfilled if id(view.obj) != id(buffer))
+        return buffer.data
+
     def add(self, chunk: bytes) -> None:
         if self.complete or len(chunk) > len(self.unfilled[0]):
             raise invalid("a chunk runs past the end of its tensor")

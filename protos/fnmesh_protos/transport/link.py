@@ -400,11 +400,19 @@ async def listen(
     accept: Callable[[], Link] = lambda: Link(listener, security.secret, has_room)  # noqa: E731
     if address.startswith("unix:"):
         return await loop.create_unix_server(accept, address.removeprefix("unix:")), address
+    return await listen_tcp(address, accept, security.server_tls)
+
+
+async def listen_tcp(
+    address: str, accept: Callable[[], asyncio.BaseProtocol], tls: ssl.SSLContext | None
+) -> tuple[asyncio.Server, str]:
+    """Accepts connections at `HOST:PORT`, and returns the address with the port that it got."""
+    loop = asyncio.get_running_loop()
     host, port = split_address(address)
     family, *_, bound = (await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
     # One socket, since a name with several addresses would get a different free port on each.
     bound_socket = socket.create_server(bound[:2], family=family, dualstack_ipv6=host == "::")
-    server = await loop.create_server(accept, sock=bound_socket, ssl=security.server_tls)
+    server = await loop.create_server(accept, sock=bound_socket, ssl=tls)
     return server, join_address(host, bound_socket.getsockname()[1])
 
 

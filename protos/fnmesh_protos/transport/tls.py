@@ -45,12 +45,17 @@ class TLS:
         if self.cert is None:
             raise invalid("with TLS, a worker needs --tls-cert and --tls-key, since others connect to it")
         trusting = TLS(self.ca or self.cert, self.cert, self.key)
-        server, client = trusting._context(ssl.Purpose.CLIENT_AUTH), trusting.client_context()
+        server = trusting._context(ssl.Purpose.CLIENT_AUTH)
         server.verify_mode = ssl.CERT_REQUIRED if mutual else ssl.CERT_NONE
-        # Workers come and go at addresses that no certificate lists: the authority's word is what counts.
-        client.check_hostname = False
-        client.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        return server, client
+        return server, trusting.context_for_workers()
+
+    def context_for_workers(self) -> ssl.SSLContext:
+        """Workers come and go at addresses that no certificate lists, so only the word of `ca` counts."""
+        assert self.ca is not None
+        context = self.client_context()
+        context.check_hostname = False
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        return context
 
     def _context(self, purpose: ssl.Purpose) -> ssl.SSLContext:
         try:

@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "spans", "lacking", "later_epoch", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "keep", "lease_renewed", "retire", "pin", "turn", "transfer")
+    __slots__ = ("hello", "join", "done", "failed", "heartbeat", "restored", "spans", "lacking", "later_epoch", "welcome", "install", "forget", "run", "commit", "abort", "oldest_attempt", "restore", "peers", "refusal", "keep", "lease_renewed", "retire", "pin", "turn", "expect", "discard", "transfer")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,8 @@ class Message(_message.Message):
     RETIRE_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
+    EXPECT_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     join: Join
@@ -60,8 +62,10 @@ class Message(_message.Message):
     retire: bool
     pin: Pin
     turn: int
+    expect: Expect
+    discard: bytes
     transfer: Transfer
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., lacking: _Optional[_Union[Lacking, _Mapping]] = ..., later_epoch: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., lease_renewed: bool = ..., retire: bool = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., turn: _Optional[int] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Counters, _Mapping]] = ..., restored: _Optional[int] = ..., spans: _Optional[_Union[Spans, _Mapping]] = ..., lacking: _Optional[_Union[Lacking, _Mapping]] = ..., later_epoch: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., install: _Optional[_Union[Install, _Mapping]] = ..., forget: _Optional[int] = ..., run: _Optional[_Union[Run, _Mapping]] = ..., commit: _Optional[int] = ..., abort: _Optional[int] = ..., oldest_attempt: _Optional[int] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., peers: _Optional[_Union[Peers, _Mapping]] = ..., refusal: _Optional[_Union[_mesh_pb2.Failure, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., lease_renewed: bool = ..., retire: bool = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., turn: _Optional[int] = ..., expect: _Optional[_Union[Expect, _Mapping]] = ..., discard: _Optional[bytes] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("secret", "probe")
@@ -80,7 +84,7 @@ class LinkVersion(_message.Message):
     def __init__(self, number: _Optional[int] = ..., oldest_peer: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("version", "link", "name", "pid", "address", "devices", "memory_limit", "kernels", "plugins")
+    __slots__ = ("version", "link", "name", "pid", "address", "devices", "memory_limit", "kernels", "plugins", "tensor_port")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LINK_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +94,7 @@ class Join(_message.Message):
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     PLUGINS_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_PORT_FIELD_NUMBER: _ClassVar[int]
     version: str
     link: LinkVersion
     name: str
@@ -99,7 +104,8 @@ class Join(_message.Message):
     memory_limit: int
     kernels: _containers.RepeatedCompositeFieldContainer[Kernel]
     plugins: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[str] = ..., link: _Optional[_Union[LinkVersion, _Mapping]] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., plugins: _Optional[_Iterable[str]] = ...) -> None: ...
+    tensor_port: int
+    def __init__(self, version: _Optional[str] = ..., link: _Optional[_Union[LinkVersion, _Mapping]] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., memory_limit: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., plugins: _Optional[_Iterable[str]] = ..., tensor_port: _Optional[int] = ...) -> None: ...
 
 class Kernel(_message.Message):
     __slots__ = ("op", "writes", "static_inputs", "follows_data", "fixed_attrs")
@@ -304,8 +310,16 @@ class Install(_message.Message):
     deferred: int
     def __init__(self, plan: _Optional[int] = ..., components: _Optional[_Iterable[_Union[Component, _Mapping]]] = ..., written: _Optional[_Iterable[int]] = ..., deferred: _Optional[int] = ...) -> None: ...
 
+class Expect(_message.Message):
+    __slots__ = ("key", "sizes")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, key: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Run(_message.Message):
-    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "stamp", "only_prepare", "copying", "is_pinned")
+    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "stamp", "only_prepare", "copying", "is_pinned", "stages_results")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +330,7 @@ class Run(_message.Message):
     ONLY_PREPARE_FIELD_NUMBER: _ClassVar[int]
     COPYING_FIELD_NUMBER: _ClassVar[int]
     IS_PINNED_FIELD_NUMBER: _ClassVar[int]
+    STAGES_RESULTS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     plan: int
     resources: _containers.RepeatedScalarFieldContainer[int]
@@ -326,7 +341,8 @@ class Run(_message.Message):
     only_prepare: bool
     copying: Copying
     is_pinned: bool
-    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., stamp: _Optional[int] = ..., only_prepare: bool = ..., copying: _Optional[_Union[Copying, _Mapping]] = ..., is_pinned: bool = ...) -> None: ...
+    stages_results: bool
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., stamp: _Optional[int] = ..., only_prepare: bool = ..., copying: _Optional[_Union[Copying, _Mapping]] = ..., is_pinned: bool = ..., stages_results: bool = ...) -> None: ...
 
 class Copying(_message.Message):
     __slots__ = ("before", "after", "dropped", "unreported")

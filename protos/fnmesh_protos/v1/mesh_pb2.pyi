@@ -228,18 +228,24 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., worker: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
 class ClientFrame(_message.Message):
-    __slots__ = ("tag", "call", "chunk", "notice", "after_call_id")
+    __slots__ = ("tag", "call", "chunk", "is_staged", "relay_to", "notice", "after_call_id", "may_stage")
     TAG_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    IS_STAGED_FIELD_NUMBER: _ClassVar[int]
+    RELAY_TO_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     AFTER_CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    MAY_STAGE_FIELD_NUMBER: _ClassVar[int]
     tag: int
     call: CallRequest
     chunk: bytes
+    is_staged: bool
+    relay_to: str
     notice: Notice
     after_call_id: str
-    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., after_call_id: _Optional[str] = ...) -> None: ...
+    may_stage: bool
+    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., is_staged: bool = ..., relay_to: _Optional[str] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., after_call_id: _Optional[str] = ..., may_stage: bool = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("namespace", "client_id", "settled_call_ids", "dropped_tensors", "wants_heartbeats")
@@ -262,34 +268,52 @@ class Heartbeat(_message.Message):
     def __init__(self, has_read_all: bool = ...) -> None: ...
 
 class ServerFrame(_message.Message):
-    __slots__ = ("tag", "response", "chunk", "failure", "heartbeat", "wants_chunks")
+    __slots__ = ("tag", "response", "chunk", "failure", "heartbeat", "wants_chunks", "places")
     TAG_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     WANTS_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
     tag: int
     response: CallResponse
     chunk: bytes
     failure: Failure
     heartbeat: Heartbeat
     wants_chunks: bool
-    def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., wants_chunks: bool = ...) -> None: ...
+    places: _containers.RepeatedCompositeFieldContainer[StagingPlace]
+    def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., wants_chunks: bool = ..., places: _Optional[_Iterable[_Union[StagingPlace, _Mapping]]] = ...) -> None: ...
+
+class StagingPlace(_message.Message):
+    __slots__ = ("worker", "address", "key", "positions")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    address: str
+    key: bytes
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, worker: _Optional[str] = ..., address: _Optional[str] = ..., key: _Optional[bytes] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class OpenShortcutRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Shortcut(_message.Message):
-    __slots__ = ("name", "secret", "port")
+    __slots__ = ("name", "secret", "port", "call_port", "carries_streams")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    CALL_PORT_FIELD_NUMBER: _ClassVar[int]
+    CARRIES_STREAMS_FIELD_NUMBER: _ClassVar[int]
     name: str
     secret: bytes
     port: int
-    def __init__(self, name: _Optional[str] = ..., secret: _Optional[bytes] = ..., port: _Optional[int] = ...) -> None: ...
+    call_port: int
+    carries_streams: bool
+    def __init__(self, name: _Optional[str] = ..., secret: _Optional[bytes] = ..., port: _Optional[int] = ..., call_port: _Optional[int] = ..., carries_streams: bool = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("namespace", "call_id")

@@ -11,6 +11,7 @@ import grpc
 
 from fnmesh_protos.errors import Error, exhausted, invalid, unavailable
 from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, CancelResponse
 from fnmesh_server import limits
 from fnmesh_server.api import values
@@ -35,6 +36,7 @@ class Ticket:
     size: int
     deadline: float | None = None
     on_answer: OnAnswer | None = None  # set while it waits for the core
+    stages_results: bool = False  # whether its client can fetch large results from the workers
     # A call may be started later, from the task of some other request.
     caller: Caller = field(default_factory=CALLER.get)
 
@@ -115,7 +117,11 @@ class Admission:
         return bool(versions) and all(model.only_reads for model in versions)
 
     def start(
-        self, ticket: Ticket, request: CallRequest, chunked: Mapping[int, Tensor], on_answer: OnAnswer
+        self,
+        ticket: Ticket,
+        request: CallRequest,
+        chunked: Mapping[int, Tensor | Staged],
+        on_answer: OnAnswer,
     ) -> None:
         ticket.on_answer = on_answer
         if self._coordinator.knows(ticket.key):  # what it calls may be gone by now
@@ -126,7 +132,9 @@ class Admission:
         except Error as error:
             self._on_refusal(request, error)
             raise
-        wanted = Request(operation, ticket.key, ticket.deadline, Goal.RUN, ticket.caller.may_write)
+        wanted = Request(
+            operation, ticket.key, ticket.deadline, Goal.RUN, ticket.caller.may_write, ticket.stages_results
+        )
         if self._routed.takes(operation):
             self._routed.start(wanted, request, chunked, ticket.caller, on_answer)
         else:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_protos.v1.serving_pb2 import ModelSpec
 from fnmesh_server import limits
@@ -132,7 +133,7 @@ class RoutedCalls:
         self,
         request: Request,
         given: CallRequest,
-        chunked: Mapping[int, Tensor],
+        chunked: Mapping[int, Tensor | Staged],
         caller: Caller,
         on_answer: OnAnswer,
     ) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from fnmesh_graph.library import check_name
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 from fnmesh_server import limits
 from fnmesh_server.api import values
@@ -45,7 +46,7 @@ def to_operation(
     request: CallRequest,
     namespace: str,
     catalog: Catalog,
-    chunked: Mapping[int, Tensor],
+    chunked: Mapping[int, Tensor | Staged],
     explaining: bool = False,
 ) -> operations.Operation:
     scope = Scope(namespace)

@@ -9,15 +9,17 @@ from google.protobuf.message import Message
 
 from fnmesh_protos import tensors
 from fnmesh_protos.errors import invalid
+from fnmesh_protos.transport import staging
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1 import mesh_pb2 as pb
 from fnmesh_server.api import values
 from fnmesh_server.api.admission import Admission
 from fnmesh_server.api.handlers import parse
-from fnmesh_server.api.local_socket import LocalSocketServer
 from fnmesh_server.api.models import Models
 from fnmesh_server.api.requests import key_of, namespace_of, permitted_namespace
-from fnmesh_server.api.session import Session
-from fnmesh_server.api.stream import CallStream
+from fnmesh_server.api.sessions.call_socket import CallSocketServer
+from fnmesh_server.api.sessions.session import Session
+from fnmesh_server.api.sessions.stream import CallStream
 from fnmesh_server.api.upload import LoadStream
 from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.auth.calls import check_path
@@ -49,7 +51,7 @@ class MeshService:
     open_session: Callable[..., Session]
     profiler: Profiler
     access: Access  # the files that the coordinator may read and write
-    local_socket: LocalSocketServer
+    call_socket: CallSocketServer
     link: pb.JoinResponse | None  # None for a private mesh
     models: Models
     tasks: dict[str, list[str]]  # the addresses for TensorFlow's own clients, by job
@@ -64,20 +66,22 @@ class MeshService:
         await self.admission.check_open(context)
         reply = await self.admission.call(request)
         response = pb.CallResponse.FromString(reply.response)
-        response.results.extend(
-            result.to_proto()
-            if isinstance(result, Reference)
-            else pb.Value(tensor=tensors.to_proto(result, listed=not request.raw_results))
-            for result in reply.results
-        )
+        for result in reply.results:
+            if isinstance(result, Staged):  # it has joined a call of the same id on a call socket
+                raise staging.lost()
+            response.results.append(
+                result.to_proto()
+                if isinstance(result, Reference)
+                else pb.Value(tensor=tensors.to_proto(result, listed=not request.raw_results))
+            )
         return response
 
     async def CallStream(self, context: Any) -> None:
         await CallStream(self.open_session, self.admission.closing, context).serve()
 
     async def OpenShortcut(self, request: pb.OpenShortcutRequest, context: Any) -> pb.Shortcut:
-        """Says where the local socket is. The RPC keeps the name under which it was released."""
-        return self.local_socket.endpoint_for(CALLER.get())
+        """Says where the call socket is. The RPC keeps the name under which it was released."""
+        return self.call_socket.endpoint_for(CALLER.get())
 
     async def Cancel(self, request: pb.CancelRequest, context: Any) -> pb.CancelResponse:
         if not request.call_id:

@@ -12,6 +12,7 @@ from fnmesh_protos.dtypes import STRING
 from fnmesh_protos.errors import exhausted, invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1.mesh_pb2 import Value, VariableRef
 from fnmesh_server import limits
 from fnmesh_server.state.resources import Reference, ResourceKey, Scope, tensor_key
@@ -62,7 +63,7 @@ def check_repeats(given: Iterable[TensorProto]) -> None:
 
 
 def decode(
-    values: Sequence[Value], scope: Scope, chunked: Mapping[int, Tensor], explaining: bool = False
+    values: Sequence[Value], scope: Scope, chunked: Mapping[int, Tensor | Staged], explaining: bool = False
 ) -> list[Argument]:
     """Returns the arguments. `chunked` has, by position, those whose bytes came after the message."""
     arguments: list[Argument] = []
@@ -84,7 +85,7 @@ def decode(
             raise invalid("a chunked tensor needs the CallStream RPC")
         else:
             array = chunked[position] if kind == "chunked" else tensors.from_proto(value.tensor)
-            arguments.append(Literal(array) if value.convertible else array)
+            arguments.append(Literal(array) if value.convertible and not isinstance(array, Staged) else array)
     return arguments
 
 

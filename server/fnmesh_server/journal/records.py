@@ -196,7 +196,7 @@ def _resources(records: Sequence[journal_pb2.Variable]) -> Iterator[Resource]:
 
 def _outcome_record(key: CallKey, reply: Reply) -> list[bytes | memoryview]:
     references = [result.to_proto() for result in reply.results if isinstance(result, Reference)]
-    tensors = [result for result in reply.results if not isinstance(result, Reference)]
+    tensors = [result for result in reply.results if isinstance(result, np.ndarray)]
     record = journal_pb2.Outcome(
         namespace=key.namespace,
         call_id=key.call_id,

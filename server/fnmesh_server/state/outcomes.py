@@ -4,10 +4,12 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from grpc import StatusCode
 
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_server import limits
 from fnmesh_server.state.resources import Reference
 
@@ -25,7 +27,7 @@ class CallKey(NamedTuple):
 
 class Reply(NamedTuple):
     response: bytes = b""  # the RPC's response message, without the results
-    results: Sequence[Tensor | Reference] = ()
+    results: Sequence[Tensor | Staged | Reference] = ()
 
 
 class Refusal(NamedTuple):
@@ -99,9 +101,10 @@ class Outcomes:
         return expired
 
 
-def result_bytes(results: Iterable[Tensor | Reference]) -> int:
-    return sum(
-        result.nbytes + (sum(map(len, result.flat)) if result.dtype == object else 0)
-        for result in results
-        if not isinstance(result, Reference)
-    )
+def result_bytes(results: Iterable[Tensor | Staged | Reference]) -> int:
+    total = 0
+    for result in results:
+        total += 0 if isinstance(result, Reference) else result.nbytes
+        if isinstance(result, np.ndarray) and result.dtype == object:
+            total += sum(map(len, result.flat))
+    return total

@@ -1,13 +1,14 @@
 """Checks a call's arguments against the signature of what it calls."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fnmesh_graph.graph import Arg
 from fnmesh_protos import dtypes, literals, tensors
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
 from fnmesh_server.state.resources import Reference, ResourceKind
 
@@ -19,11 +20,11 @@ class Literal(NamedTuple):
 
 
 # None stands for any tensor, in a call that is only planned.
-Argument: TypeAlias = Tensor | Literal | Reference | None
+Argument: TypeAlias = Tensor | Staged | Literal | Reference | None
 
 
-def fit(arguments: Sequence[Argument], signature: Sequence[Arg], *, explaining: bool = False) -> list[Tensor]:
-    """Checks the arguments, and returns those that are tensors in the signature's dtypes."""
+def fit(arguments: Sequence[Argument], signature: Sequence[Arg], *, explaining: bool = False) -> list[Any]:
+    """Checks the arguments, and returns those that are tensors, staged or not, in the signature's dtypes."""
     if len(arguments) != len(signature):
         wanted = ", ".join(f"{arg.name}: {dtypes.name(arg.dtype)}" for arg in signature)
         raise invalid(
@@ -48,7 +49,7 @@ def fit(arguments: Sequence[Argument], signature: Sequence[Arg], *, explaining: 
     return fitted
 
 
-def _fit_tensor(argument: Tensor | Literal | None, arg: Arg) -> Tensor:
+def _fit_tensor(argument: Tensor | Staged | Literal | None, arg: Arg) -> Tensor | Staged:
     if argument is None:
         raise invalid("has no value")
     array = literals.convert(argument.array, arg.dtype) if isinstance(argument, Literal) else argument

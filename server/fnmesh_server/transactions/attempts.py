@@ -1,16 +1,17 @@
 """The two ends of an attempt: the orders that start it, and the changes that its workers' reports make."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from fnmesh_graph.devices import worker_of
 from fnmesh_graph.passes.resources import KeptResult
 from fnmesh_protos.tensors import Tensor
-from fnmesh_protos.transport import wire
+from fnmesh_protos.transport import staging, wire
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1.link_pb2 import Done, Message, Pin
 from fnmesh_protos.v1.mesh_pb2 import CallResponse, VariableInfo
-from fnmesh_protos.values import Portable
 from fnmesh_server.planning.planner import Plan, Program
 from fnmesh_server.state.catalog import Catalog, joined
 from fnmesh_server.state.changes import Change, DropResource, SetResource, SetValue
@@ -47,6 +48,7 @@ def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
     copying = (
         copies.instructions(attempt.location.copies) if attempt.location.copies and not only_prepares else {}
     )
+    stages_results = call.request.stages_results and _may_stage_results(call)
     for worker in call.workers:
         message = Message()
         run = message.run
@@ -63,7 +65,9 @@ def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
         if needs_values:
             run.send_writes = True
             run.send_whole.extend(numbers[i] for i in part.resources if _wants_whole(catalog.get(keys[i])))
-        yield Send(worker, message, () if only_prepares else [tensors[i] for i in part.tensors])
+        run.stages_results = stages_results
+        own = () if only_prepares else (tensors[i] for i in part.tensors)
+        yield Send(worker, message, [x.reference(worker) if type(x) is Staged else x for x in own])
 
 
 def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -> tuple[list[Change], Reply]:
@@ -100,6 +104,13 @@ def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -
     return changes, Reply(b"", results)
 
 
+def _may_stage_results(call: Call) -> bool:
+    """Only a call that can simply be run again may lose its results. Shards are joined by the coordinator."""
+    program = call.built_program
+    joins_shards = isinstance(call.request.operation, operations.ReadVariable) and program.result_count > 1
+    return not (program.writes or joins_shards)
+
+
 def _wants_whole(resource: Resource | None) -> bool:
     """Returns whether the journal needs the whole of a new value.
 
@@ -108,15 +119,18 @@ def _wants_whole(resource: Resource | None) -> bool:
     return resource is None or resource.edit_bytes > resource.info.size
 
 
-def _results(attempt: Attempt, program: Program) -> list[Tensor]:
-    results: list[Portable | None] = [None] * program.result_count
+def _results(attempt: Attempt, program: Program) -> list[Any]:
+    results: list[Tensor | Staged | None] = [None] * program.result_count
     for worker, part in attempt.plan.parts.items():
         positions, values = part.results, attempt.reports[worker][1]
         # A result may outlive the call, and must not keep the written values in its message alive.
         shares_buffer = len(values) > len(positions)
         for position, value in zip(positions, values):
-            results[position] = value.copy() if shares_buffer and isinstance(value, np.ndarray) else value
-    return [result for result in results if isinstance(result, np.ndarray)]
+            if isinstance(value, np.ndarray):
+                results[position] = value.copy() if shares_buffer else value
+            else:
+                results[position] = staging.from_reference(value, worker)
+    return [result for result in results if result is not None]
 
 
 def _writes(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Change]:

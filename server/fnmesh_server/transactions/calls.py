@@ -69,7 +69,7 @@ class Call:
     graph: Build[Graph] | None = None
     program: Build[Program] | None = None
     binding: Binding | None = None
-    tensors: Sequence[Tensor] = ()
+    tensors: Sequence[Any] = ()  # arrays, and what stands for any that are staged
     workers: Sequence[str] = ()  # those that its plan needs
 
     # For an asynchronous step that began early: where its gradient is computed, as in `Placement`, and

@@ -114,6 +114,7 @@ class Request(NamedTuple):
     deadline: float | None = None  # by the core's clock
     goal: Goal = Goal.RUN
     may_write: bool = True  # if not, it is refused unless its program leaves every variable and table alone
+    stages_results: bool = False  # if it writes nothing, its large results may stay on the workers
 
 
 def variable_claims(operation: VariableCall) -> dict[ResourceKey | Scope, bool]:

@@ -7,6 +7,7 @@ import numpy as np
 from grpc import StatusCode
 
 from fnmesh_protos.errors import Error
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1.link_pb2 import Message
 from fnmesh_server.planning.cache import Build, PlanCache
 from fnmesh_server.planning.capacity import Capacity
@@ -101,7 +102,7 @@ class CallPlanner:
         if (program := call.program.result) is None:
             return call.program
         if not invocation.needs_check:
-            call.tensors = [given for given in invocation.arguments if isinstance(given, np.ndarray)]
+            call.tensors = [x for x in invocation.arguments if isinstance(x, np.ndarray | Staged)]
         else:
             explaining = call.request.goal is not Goal.RUN
             call.tensors = arguments.fit(invocation.arguments, program.args, explaining=explaining)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import fnmesh
-from tests.cluster.inside.hosts import TOKEN, certify
+from fnmesh.transport.socket_stream import SocketStream
+from tests.cluster.inside.hosts import GATEWAY, TOKEN, certify
 from tests.cluster.inside.load import Load
 from tests.server.certificates import flags
 from tests.server.functions import add, register
@@ -16,9 +17,11 @@ from tests.server.support import (
     SECOND,
     await_workers,
     command,
+    eventually,
     long_test,
     refused,
 )
+from tests.server.test_staging import watching
 
 
 class Site:
@@ -66,6 +69,22 @@ def test_large_tensors_cross_without_shared_memory(site):
     np.testing.assert_array_equal(function(first, second)[0], 2 * value)
     for host in site.hosts:
         assert "memfd:fnmesh" not in Path(f"/proc/{host.workers()[0].pid}/maps").read_text()
+
+
+@pytest.mark.parametrize("is_in_reach", [True, False])
+def test_large_tensors_are_staged_over_tls(site, is_in_reach):
+    value, transport = np.arange(1 << 21, dtype=np.int64), site.mesh.transport
+    assert not eventually(transport.endpoints.current).is_local
+    with contextlib.ExitStack() as stack, watching("upload") as uploads, watching("fetch") as fetches:
+        if not is_in_reach:
+            site.hosts[0].run("ip", "route", "add", "blackhole", GATEWAY)
+            stack.callback(site.hosts[0].run, "ip", "route", "delete", "blackhole", GATEWAY)
+        np.testing.assert_array_equal(site.mesh.run_op("Neg", value), -value)
+    assert len(uploads) == len(fetches) == 1
+    assert bool(transport._sockets._ports._out_of_reach) != is_in_reach
+    total = site.mesh.variable("total", np.int64(0))
+    assert register(site.mesh, add, total, np.int64(1)).submit(total, np.int64(1)).result() == [1]
+    assert isinstance(transport._small._newest, SocketStream)
 
 
 @pytest.mark.parametrize(

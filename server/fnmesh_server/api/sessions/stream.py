@@ -1,4 +1,4 @@
-"""Carries a session over the CallStream RPC: calls come in, and answers go out as they are ready."""
+"""Carries a session over a CallStream, of gRPC or of the call socket. Answers go out as they are ready."""
 
 import asyncio
 from collections import deque
@@ -10,7 +10,7 @@ from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Heartbeat, ServerFrame
 from fnmesh_server import limits
 from fnmesh_server.api.handlers import parse
-from fnmesh_server.api.session import Session
+from fnmesh_server.api.sessions.session import Session
 from fnmesh_server.state.outcomes import Reply
 
 # A client that sends and does not read is made to wait at this many unsent answers.

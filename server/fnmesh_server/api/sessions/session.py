@@ -1,23 +1,40 @@
-"""The coordinator's side of the call protocol, without I/O. gRPC and the local socket both use it."""
+"""The coordinator's side of the call protocol, without I/O. gRPC and the call socket both use it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from grpc import StatusCode
 
+from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error, exhausted, invalid
-from fnmesh_protos.transport import rpc
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport import rpc, staging
 from fnmesh_protos.transport.chunks import Assembler, Packer
-from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, Notice, ServerFrame
+from fnmesh_protos.transport.staging import Staged
+from fnmesh_protos.v1.mesh_pb2 import (
+    CallRequest,
+    ChunkedTensor,
+    ClientFrame,
+    Notice,
+    ServerFrame,
+    StagingPlace,
+    Value,
+)
 from fnmesh_server import limits
 from fnmesh_server.api.admission import Admission, Ticket
-from fnmesh_server.api.leases import Leases
+from fnmesh_server.api.sessions.leases import Leases
+from fnmesh_server.api.sessions.stager import Stager, outlines_of
 from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.coordinator import Coordinator, clock
 from fnmesh_server.failures import as_error
 from fnmesh_server.state.outcomes import CallKey, Reply
 from fnmesh_server.state.resources import DEFAULT_NAMESPACE, Reference, Scope, tensor_key
+from fnmesh_server.transactions.calls import Answer
+
+# The arguments whose bytes came after their call's frame, by position.
+_Chunked: TypeAlias = Mapping[int, Tensor | Staged]
 
 
 class SharedMemoryError(Error):
@@ -30,6 +47,10 @@ class _OpenCall:
     request: CallRequest
     after_call_id: str
     upload: Assembler | None = None  # while chunks of its arguments are still to come
+    # While its client is staging its arguments: what stands for them, and when it must have finished.
+    staged: Mapping[int, Staged] | None = None
+    staged_by: float = 0
+    places: Sequence[StagingPlace] = ()
 
 
 class Session:
@@ -43,17 +64,22 @@ class Session:
         coordinator: Coordinator,
         admission: Admission,
         leases: Leases,
+        stager: Stager,
         on_answer: Callable[[int, Reply | Error], None],
         *,
         shares_memory: bool,
         takes_chunks: bool,
+        on_places: Callable[[ServerFrame], None] | None = None,
     ) -> None:
+        """A transport that allows staging gives `on_places`, which sends where a call's arguments go."""
         self.uploads: set[int] = set()  # the tags of the calls that wait for chunks
         self._wants_heartbeats = False
         self._coordinator = coordinator
         self._admission = admission
         self._leases = leases
+        self._stager = stager
         self._on_answer = on_answer
+        self._on_places = on_places
         self._shares_memory = shares_memory
         self._takes_chunks = takes_chunks
         self._calls: dict[int, _OpenCall] = {}
@@ -79,7 +105,9 @@ class Session:
         try:
             # A call that comes while the server closes is not answered, so its client sends it again.
             if kind == "call" and not self._admission.closing.is_set():
-                self._on_call(tag, frame.call, frame.after_call_id)
+                self._on_call(tag, frame)
+            elif kind == "is_staged":
+                self._on_staged(tag)
             elif kind == "chunk" and tag in self.uploads:
                 self._on_chunk(tag, frame.chunk)
         except Exception as exception:
@@ -101,21 +129,36 @@ class Session:
             effect = "may or may not have taken effect" if is_retry else "had no effect"
             self._refuse(tag, Error(StatusCode.DEADLINE_EXCEEDED, f"{cause}; it {effect}"))
 
+    def expire_staging(self) -> None:
+        """Refuses the calls whose arguments are too slow to reach the workers, which hold memory for them."""
+        for tag in [tag for tag, call in self._calls.items() if call.staged and clock() > call.staged_by]:
+            self._refuse(tag, staging.lost())
+
     def encode(self, tag: int, answer: Reply | Error) -> tuple[ServerFrame, Packer]:
         """Returns an answer's frame, and a packer with the bytes that follow it."""
         if isinstance(answer, Error):
-            wants_chunks = isinstance(answer, SharedMemoryError)
+            wants_chunks = isinstance(answer, SharedMemoryError) or staging.is_lost(answer)
             return ServerFrame(tag=tag, failure=rpc.to_failure(answer), wants_chunks=wants_chunks), Packer()
         frame, packer = ServerFrame(tag=tag), Packer(listed=not self._calls[tag].request.raw_results)
         frame.response.MergeFromString(answer.response)
         frame.response.SetInParent()
+        staged = {}
         try:
-            for result in answer.results:
-                frame.response.results.append(
-                    result.to_proto() if isinstance(result, Reference) else packer.value(result)
-                )
+            for position, result in enumerate(answer.results):
+                if isinstance(result, Reference):
+                    value = result.to_proto()
+                elif isinstance(result, Staged):
+                    staged[position], dtype = result, dtypes.to_enum(result.dtype)
+                    value = Value(chunked=ChunkedTensor(dtype=dtype, shape=result.shape, size=result.nbytes))
+                else:
+                    value = packer.value(result)
+                frame.response.results.append(value)
         except MemoryError:
             return self.encode(tag, exhausted("the call took effect, but its results are too large to send"))
+        if staged and not self._calls[tag].ticket.stages_results:  # it has joined a call that does
+            return self.encode(tag, staging.lost())
+        if staged:
+            frame.places.extend(self._stager.places_of(staged))
         return frame, packer
 
     def release(self, tag: int) -> None:
@@ -123,6 +166,7 @@ class Session:
         if (call := self._calls.pop(tag, None)) is not None:
             self.uploads.discard(tag)
             self._admission.close(call.ticket)
+            self._stager.discard(call.places)
 
     def close(self) -> None:
         # The last first, so that none is started by the end of one that it was queued behind.
@@ -142,18 +186,23 @@ class Session:
         for id in notice.dropped_tensors:
             self._leases.release(self._client or caller.client(""), tensor_key(Scope(namespace), id))
 
-    def _on_call(self, tag: int, request: CallRequest, after_call_id: str) -> None:
-        call = self._calls[tag] = _OpenCall(self._admission.admit(request), request, after_call_id)
+    def _on_call(self, tag: int, frame: ClientFrame) -> None:
+        request = frame.call
+        call = self._calls[tag] = _OpenCall(self._admission.admit(request), request, frame.after_call_id)
+        if frame.may_stage and self._on_places is not None:
+            call.ticket.stages_results = True
+            if staged := outlines_of(request):
+                call.ticket.on_answer = on_planned = functools.partial(self._on_planned, tag, staged)
+                self._stager.plan(call.ticket.key, request, staged, on_planned)
+                return
         try:
             upload = Assembler(request.args, shares_memory=self._shares_memory)
         except Error as error:
             raise SharedMemoryError(error.code, error.message) from None
         if upload.complete:
-            self._start(tag, upload)
+            self._start(tag, upload.tensors())
         elif not self._takes_chunks:
-            raise invalid(
-                "the local socket takes no chunks; put large tensors in shared memory, or use CallStream"
-            )
+            raise invalid("this connection takes no chunks; stage large tensors, or use CallStream")
         else:
             if not self.uploads:
                 self._stalled_seconds = 0
@@ -169,23 +218,38 @@ class Session:
         if call.upload.complete:
             upload, call.upload = call.upload, None
             self.uploads.remove(tag)
-            self._start(tag, upload)
+            self._start(tag, upload.tensors())
 
-    def _start(self, tag: int, upload: Assembler) -> None:
+    def _on_planned(self, tag: int, staged: Mapping[int, Staged], planned: Answer) -> None:
         call = self._calls[tag]
-        submit, refuse = functools.partial(self._submit, tag, upload), functools.partial(self._refuse, tag)
+        call.places = self._stager.reserve(planned, staged)
+        if not call.places:
+            self._refuse(tag, staging.lost())
+            return
+        size = sum(staged[position].nbytes for place in call.places for position in place.positions)
+        call.staged = staged
+        call.staged_by = clock() + limits.UPLOAD_STALL_SECONDS + size / limits.MIN_STAGING_BYTES_PER_SECOND
+        assert self._on_places is not None
+        self._on_places(ServerFrame(tag=tag, places=call.places))
+
+    def _on_staged(self, tag: int) -> None:
+        if (call := self._calls.get(tag)) is not None and call.staged:
+            staged, call.staged = call.staged, None
+            self._start(tag, staged)
+
+    def _start(self, tag: int, chunked: _Chunked) -> None:
+        call = self._calls[tag]
+        submit, refuse = functools.partial(self._submit, tag, chunked), functools.partial(self._refuse, tag)
         self._admission.when_allowed(call.ticket, call.request, submit, refuse)
 
-    def _submit(self, tag: int, upload: Assembler) -> None:
+    def _submit(self, tag: int, chunked: _Chunked) -> None:
         call = self._calls[tag]
         if call.after_call_id and not self._coordinator.knows(call.ticket.key):
-            self._await_predecessor(tag, upload)
+            self._await_predecessor(tag, chunked)
             return
-        self._admission.start(
-            call.ticket, call.request, upload.tensors(), functools.partial(self._on_answer, tag)
-        )
+        self._admission.start(call.ticket, call.request, chunked, functools.partial(self._on_answer, tag))
 
-    def _await_predecessor(self, tag: int, upload: Assembler) -> None:
+    def _await_predecessor(self, tag: int, chunked: _Chunked) -> None:
         call = self._calls[tag]
         key, call.after_call_id = call.ticket.key._replace(call_id=call.after_call_id), ""
 
@@ -197,7 +261,7 @@ class Session:
                     )
                     raise Error(StatusCode.ABORTED, message)
                 if self._calls.get(tag) is call:
-                    self._submit(tag, upload)
+                    self._submit(tag, chunked)
             except Exception as exception:
                 self._refuse(tag, as_error(exception))
 

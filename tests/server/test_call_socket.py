@@ -1,4 +1,4 @@
-"""Blocking calls from the coordinator's own machine skip gRPC, and keep every promise."""
+"""Calls skip gRPC by the call socket, from the coordinator's machine or another, and keep every promise."""
 
 import signal
 import socket
@@ -9,22 +9,18 @@ import numpy as np
 import pytest
 
 import fnmesh
-from fnmesh_protos.transport import local_socket
+from fnmesh.steps import run_blocking
+from fnmesh.transport.socket_stream import SocketStream
+from fnmesh_protos.transport import call_socket
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, OpenShortcutRequest, ServerFrame
 from tests.faults.proxy import Proxy
 from tests.server.functions import Accounts, move, move_through_gate, register
-from tests.server.support import Server, eventually, refused
+from tests.server.support import Server, on_call_socket, refused
 
 
-def has_local_socket(mesh):
-    mesh.run_op("Neg", 1.0)
-    return bool(mesh.transport._sockets._idle)
-
-
-@pytest.fixture
-def near(mesh):
-    eventually(lambda: has_local_socket(mesh))
-    return mesh
+@pytest.fixture(params=["same machine", "another"])
+def near(request, mesh):
+    return on_call_socket(mesh, is_local=request.param == "same machine")
 
 
 @pytest.mark.parametrize("size", [0, 100, 70_000, 500_000, 3_000_000])
@@ -35,10 +31,10 @@ def test_tensors_of_every_size_go_there_and_back(near, size):
         np.testing.assert_array_equal(got, sent)
     with refused("INVALID_ARGUMENT"):
         near.run_op("Reshape", value, [7])
-    assert has_local_socket(near)
+    assert near.transport.endpoints.current()
 
 
-@pytest.mark.parametrize("stalls", [False, True])
+@pytest.mark.parametrize(("near", "stalls"), [("same machine", False), ("another", True)], indirect=["near"])
 def test_a_long_call_takes_effect_once_even_if_the_coordinator_stalls(server, near, accounts, gate, stalls):
     def hold_up():
         gate.await_arrivals()
@@ -57,7 +53,7 @@ def test_a_long_call_takes_effect_once_even_if_the_coordinator_stalls(server, ne
 def test_a_long_call_is_answered_through_a_shutdown(gate):
     with Server() as server, server.connect() as mesh, ThreadPoolExecutor(1) as thread:
         accounts = Accounts(mesh)
-        eventually(lambda: has_local_socket(mesh))
+        on_call_socket(mesh)
         function = register(mesh, move_through_gate, accounts.a, accounts.b, gate.path)
         call = thread.submit(function, accounts.a, accounts.b, gate.path)
         gate.await_arrivals()
@@ -74,15 +70,26 @@ def test_it_does_not_overtake_what_was_submitted(near, accounts):
         assert accounts.b.read() == step
 
 
+def test_submitted_calls_keep_their_order_and_take_effect_once_although_the_socket_breaks(near, accounts):
+    submit = accounts.bind(move, np.int64(0))
+    futures = [submit(1) for _ in range(50)]
+    stream = near.transport._small._newest
+    assert isinstance(stream, SocketStream)
+    futures[10].result()
+    stream.interrupt()
+    futures += [submit(1) for _ in range(50)]
+    assert [future.result()[0] for future in futures] == list(range(1, 101))
+
+
 def test_a_client_behind_a_proxy_stays_behind_it(server):
     with Proxy(server.port) as proxy, fnmesh.connect(proxy.address) as mesh:
-        eventually(lambda: has_local_socket(mesh) or not mesh.transport._sockets._is_possible)
-        assert not has_local_socket(mesh)
+        run_blocking(mesh.transport.endpoints._search(0))
+        assert mesh.transport.endpoints.current() is None
 
 
 def answer_to(name, *parts):
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(local_socket.address_of(name))
+        connection.connect(call_socket.address_of(name))
         connection.sendall(b"".join(parts))
         try:
             return connection.recv(1 << 16)
@@ -93,10 +100,10 @@ def answer_to(name, *parts):
 def test_it_needs_the_secret_and_survives_bad_frames(mesh):
     endpoint = mesh.transport.request("OpenShortcut", OpenShortcutRequest())
     frame = ClientFrame(call=CallRequest(function="absent")).SerializeToString()
-    assert answer_to(endpoint.name, bytes(32), local_socket.LENGTH.pack(len(frame)), frame) == b""
+    assert answer_to(endpoint.name, bytes(32), call_socket.LENGTH.pack(len(frame)), frame) == b""
     for raw, problem in ((frame, "absent"), (b"\xff" * 9, "not a fnmesh.v1.ClientFrame")):
-        answer = answer_to(endpoint.name, endpoint.secret, local_socket.LENGTH.pack(len(raw)), raw)
-        assert problem in ServerFrame.FromString(answer[local_socket.LENGTH.size :]).failure.message
+        answer = answer_to(endpoint.name, endpoint.secret, call_socket.LENGTH.pack(len(raw)), raw)
+        assert problem in ServerFrame.FromString(answer[call_socket.LENGTH.size :]).failure.message
 
 
 def test_it_refuses_a_tensor_that_is_declared_and_never_sent(mesh):
@@ -104,6 +111,6 @@ def test_it_refuses_a_tensor_that_is_declared_and_never_sent(mesh):
     declared = {"chunked": {"dtype": "DT_FLOAT", "shape": [1000], "size": 4000}}
     call = CallRequest(namespace=mesh.namespace, create_variable={"name": "v"}, args=[declared])
     raw = ClientFrame(call=call).SerializeToString()
-    answer = answer_to(endpoint.name, endpoint.secret, local_socket.LENGTH.pack(len(raw)), raw)
-    assert "takes no chunks" in ServerFrame.FromString(answer[local_socket.LENGTH.size :]).failure.message
+    answer = answer_to(endpoint.name, endpoint.secret, call_socket.LENGTH.pack(len(raw)), raw)
+    assert "takes no chunks" in ServerFrame.FromString(answer[call_socket.LENGTH.size :]).failure.message
     assert not mesh.variables

@@ -1,0 +1,151 @@
+"""Large tensors pass between a client on another machine and the workers, and not through the coordinator."""
+
+import asyncio
+import contextlib
+import socket
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+
+import fnmesh
+from fnmesh import op
+from fnmesh.transport import call_socket
+from fnmesh_protos.transport import link, staging
+from tests.server.support import FIRST, SECOND, Server, await_workers, long_test, on_call_socket, refused
+
+LARGE = np.random.default_rng(0).integers(0, 1000, (3, staging.MIN_BYTES // 8), np.int32)
+
+
+@fnmesh.trace
+def spread(first, both, unused, small):
+    with fnmesh.device(FIRST):
+        here = first + both
+    with fnmesh.device(SECOND):
+        there = both * small
+    return there, small + 1, here, op.Transpose(there, [1, 0])
+
+
+def check_spread(results):
+    wanted = ((LARGE + 1) * 2, 3, 2 * LARGE + 1, (LARGE.T + 1) * 2)
+    for got, want in zip(results, wanted, strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+def call_spread(mesh):
+    return spread.on(mesh)(LARGE, LARGE + 1, LARGE, np.int32(2))
+
+
+@pytest.fixture
+def far(mesh):
+    return on_call_socket(mesh, is_local=False)
+
+
+@contextlib.contextmanager
+def watching(name, before=lambda *args: None):
+    """Yields the places that a method of the tensor ports was given."""
+    places, method = [], getattr(call_socket.TensorPorts, name)
+
+    def watch(self, endpoint, place, tensors, call):
+        before(place)
+        method(self, endpoint, place, tensors, call)
+        places.append(place)
+
+    with mock.patch.object(call_socket.TensorPorts, name, watch):
+        yield places
+
+
+def bytes_read_by(server):
+    return psutil.Process(server.process.pid).io_counters().read_chars
+
+
+@pytest.mark.parametrize("is_in_reach", [True, False])
+def test_each_worker_gets_and_gives_only_its_own_tensors(server, far, is_in_reach):
+    if not is_in_reach:
+        far.transport._sockets._ports._dial = lambda endpoint, place: None
+    before = bytes_read_by(server)
+    with watching("upload") as uploads, watching("fetch") as fetches:
+        check_spread(call_spread(far))
+    assert sorted(list(place.positions) for place in uploads) == [[0, 1], [1]]
+    assert sorted(list(place.positions) for place in fetches) == [[0, 3], [2]]
+    assert (bytes_read_by(server) - before < LARGE.nbytes) == is_in_reach
+
+
+def test_a_write_takes_a_staged_argument_and_its_results_go_through_the_coordinator(far):
+    total = far.variable("total", LARGE, device=SECOND)
+    sharded = far.variable("sharded", np.tile(LARGE, (2, 1)), shards=2)
+
+    @fnmesh.trace
+    def add(total, x):
+        total.assign_add(x)
+        return total.read()
+
+    with watching("upload") as uploads, watching("fetch") as fetches:
+        np.testing.assert_array_equal(add(total, LARGE), 2 * LARGE)
+        np.testing.assert_array_equal(sharded.read()[3:], LARGE)
+        assert (len(uploads), len(fetches)) == (1, 0)
+        np.testing.assert_array_equal(total.read(), 2 * LARGE)
+        assert len(fetches) == 1
+
+
+@pytest.mark.parametrize("step", ["upload", "fetch"])
+def test_a_key_is_good_for_one_connection_and_a_spoiled_one_costs_only_time(far, step):
+    def spoil(place):
+        with socket.create_connection(link.split_address(place.address)) as port:
+            port.sendall(place.key)
+            assert port.recv(4) == staging.READY
+            with socket.create_connection(link.split_address(place.address)) as second:
+                second.sendall(place.key)
+                with contextlib.suppress(ConnectionResetError):
+                    assert second.recv(4) == b""
+
+    with watching(step, spoil) as places:
+        check_spread(call_spread(far))
+    assert not places
+
+
+def test_arguments_that_have_not_arrived_are_never_used(far):
+    with mock.patch.object(call_socket.TensorPorts, "upload"):
+        check_spread(call_spread(far))
+
+
+def test_errors_and_deadlines_are_those_of_any_call(far):
+    with refused("INVALID_ARGUMENT"):
+        far.run_op("Reshape", LARGE, [7])
+    total = far.variable("total", np.int32(0))
+    function = far.register(
+        fnmesh.trace(lambda v, x: v.assign_add(op.Sum(x, [0, 1]))).build(total, LARGE).library
+    )
+    with refused("INVALID_ARGUMENT", "must be int32"):
+        function(total, LARGE.astype(np.float32))
+    with refused("DEADLINE_EXCEEDED"):
+        function(total, LARGE, timeout=1e-4)
+    assert total.read() == 0
+
+
+def test_the_asyncio_client_stages_too(far):
+    async def scenario():
+        async with fnmesh.aio.connect(far.address, namespace=far.namespace) as client:
+            client.transport.endpoints._found = far.transport.endpoints.current()
+            return await asyncio.gather(*(client.run_op("Neg", LARGE + i) for i in range(3)))
+
+    with watching("upload") as uploads:
+        for i, (result,) in enumerate(asyncio.run(scenario())):
+            np.testing.assert_array_equal(result, -LARGE - i)
+    assert len(uploads) == 1
+
+
+@long_test
+def test_a_write_takes_effect_once_although_its_worker_dies_with_the_argument(tmp_path):
+    with Server("--state", tmp_path, workers=1) as server, server.connect() as mesh:
+        total = on_call_socket(mesh, is_local=False).variable("total", LARGE)
+        upload = call_socket.TensorPorts.upload
+
+        def upload_and_kill(*args):
+            upload(*args)
+            await_workers(mesh, 1, replacing=server.signal_worker(mesh, 0))
+
+        with mock.patch.object(call_socket.TensorPorts, "upload", upload_and_kill):
+            fnmesh.trace(lambda total, x: total.assign_add(x))(total, LARGE)
+        np.testing.assert_array_equal(total.read(), 2 * LARGE)
