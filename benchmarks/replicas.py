@@ -74,12 +74,15 @@ def pinned_mesh(workers):
         def start(command):
             process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
             stack.callback(process.terminate)
-            process.stdout.readline()
+            return process
 
-        start(serve)
+        start(serve).stdout.readline()
         for task in range(workers):
             start(on_core(CORES[task % 2], "-m", "fnmesh", "worker", "--join", address))
-        yield stack.enter_context(fnmesh.connect(address)), f"http://{http}/metrics"
+        mesh = stack.enter_context(fnmesh.connect(address))
+        while sum(worker.alive for worker in mesh.workers()) < workers:
+            time.sleep(0.2)
+        yield mesh, f"http://{http}/metrics"
 
 
 def in_scope(mesh, name, replicas):
