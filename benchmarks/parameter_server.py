@@ -19,7 +19,7 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 import keras
 import numpy as np
 import tensorflow as tf
-from turns import Contestant, answer_turns, free_address
+from turns import Contestant, answer_turns, free_address, spread
 
 import fnmesh
 from fnmesh.tensorflow import RowwiseAdagrad
@@ -231,7 +231,7 @@ def main(args):
     ratios, medians = rates[:, 1] / rates[:, 0], np.median(rates, axis=0)
     print(f"A {size} MiB table and batches of {BATCH}; the first {CHECKED_STEPS} losses agree.")
     print(f"Steps a second: TensorFlow {medians[0]:.0f}, fnmesh {medians[1]:.0f}.")
-    print(f"The ratio is {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f}).")
+    print(f"The ratio is {spread(ratios)}.")
     print(f"The last loss on new clicks: TensorFlow {theirs['loss']:.4f}, fnmesh {ours['loss']:.4f}.")
 
 

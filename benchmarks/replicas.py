@@ -23,7 +23,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
-from turns import Contestant, answer_turns, free_address
+from turns import Contestant, answer_turns, free_address, spread
 
 import fnmesh
 
@@ -137,10 +137,7 @@ def compare(names):
             runs = [(timed_epoch(*one), timed_epoch(*two), theirs.take_turn()) for _ in range(1 + ROUNDS)]
         seconds, losses = np.array(runs)[1:, :, 0], np.array(runs)[..., 1]
         np.testing.assert_allclose(losses[:, 1:], losses[:, [0, 0]], rtol=1e-2, err_msg="the losses differ")
-        gains = [
-            f"{np.median(gain):.2f} ({gain.min():.2f} to {gain.max():.2f})"
-            for gain in seconds.T[[0, 2]] / seconds[:, 1]
-        ]
+        gains = [*map(spread, seconds.T[[0, 2]] / seconds[:, 1])]
         times = [f"{each * 1e3:.0f}" for each in np.median(seconds, axis=0)]
         print(f"| {name} | {' | '.join(times + gains)} |", flush=True)
 

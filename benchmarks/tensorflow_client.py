@@ -1,88 +1,63 @@
 """Runs the eight distributed workloads on TensorFlow's own client, against its servers and against a mesh.
 
-    python -m benchmarks.tensorflow_client [WORKLOAD ...] [--runs N]
+    python -m benchmarks.tensorflow_client [WORKLOAD ...]
 
 The two take turns. Each workload is called from a task, which gets the whole function, and from the client's
 device, where the client cuts it into components. The better of the two counts, for both.
 """
 
 import argparse
-import json
-import math
 import os
 import statistics
-import subprocess
 import sys
 
-import fnmesh
-
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+
+import numpy as np
+import tensorflow as tf
+
+import fnmesh
+from benchmarks.runtimes import on_tensorflow, timing, workloads
+from benchmarks.turns import Contestant, answer_turns, spread
+
 PLACES = ("/job:worker/task:0", "/job:localhost")
+ROUNDS = 5
 
 
-def measure(names, addresses):
-    """Runs in the client's process, since a process can be in only one cluster."""
-    import tensorflow as tf
-
-    from benchmarks.runtimes import on_tensorflow, timing, workloads
-
-    timing.SECONDS = 1
+def be_client(names, addresses):
+    """Runs in a process of its own, since a process can be in only one cluster."""
     tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": addresses}))
-    names = names or workloads.DISTRIBUTED
-    return {name: list(map(timing.latency, on_tensorflow.calls(name, PLACES))) for name in names}
+    calls = [on_tensorflow.calls(name, PLACES) for name in names]
+    checksums = [timing.checksum(from_task) for from_task, _ in calls]
+    for _, from_client in calls:
+        from_client()
+    answer_turns(lambda: (checksums, [[*map(timing.median_seconds, both)] for both in calls]))
 
 
-def run_client(names, addresses):
-    command = [sys.executable, "-m", __spec__.name, *names, "--cluster", *addresses]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def one_round(names):
-    from benchmarks.runtimes import on_tensorflow
-
-    with on_tensorflow.servers() as (addresses, _):
-        theirs = run_client(names, addresses)
-    with fnmesh.local(workers=2, tensorflow=True) as mesh:
-        ours = run_client(names, mesh.cluster_spec()["worker"])
-    for name in theirs:
-        # Only the first call of all has the same variables on both sides.
-        wanted, found = (run[name][0]["checksum"] for run in (theirs, ours))
-        if not math.isclose(wanted, found, rel_tol=2e-3):
-            sys.exit(f"{name}: TensorFlow gives {wanted}, and fnmesh {found}")
-    return theirs, ours
-
-
-def report(rounds):
-    def milliseconds(system, name, place):
-        return 1e3 * statistics.median(run[system][name][place]["median"] for run in rounds)
-
-    def best(run, name):
-        return min(figures["median"] for figures in run[name])
-
+def compare(names):
+    client = [sys.executable, "-m", __spec__.name, *names, "--cluster"]
+    with (
+        on_tensorflow.servers() as (addresses, _),
+        fnmesh.local(workers=2, tensorflow=True) as mesh,
+        Contestant([*client, *addresses]) as theirs,
+        Contestant([*client, *mesh.cluster_spec()["worker"]]) as ours,
+    ):
+        theirs.wait_until_ready(), ours.wait_until_ready()
+        rounds = [(theirs.take_turn(), ours.take_turn()) for _ in range(ROUNDS)]
+    np.testing.assert_allclose(rounds[0][1][0], rounds[0][0][0], rtol=2e-3, err_msg="the results differ")
+    seconds = np.array([[times for _, times in pair] for pair in rounds])  # by round, system, name and place
+    ratios = seconds[:, 0].min(-1) / seconds[:, 1].min(-1)
     print("| Median ms, TensorFlow / fnmesh | From a task | From the client | Ratio of the better |")
     print("|---|--:|--:|--:|")
-    ratios = {
-        name: statistics.median(best(theirs, name) / best(ours, name) for theirs, ours in rounds)
-        for name in rounds[0][0]
-    }
-    for name, ratio in ratios.items():
-        cells = [
-            f"{milliseconds(0, name, place):.3g} / {milliseconds(1, name, place):.3g}" for place in (0, 1)
-        ]
-        print(f"| {name} | {' | '.join(cells)} | {ratio:.2f} |")
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}")
+    for name, times, own in zip(names, 1e3 * np.median(seconds, 0).transpose(1, 2, 0), ratios.T):
+        cells = [" / ".join(f"{x:,.{2 if x < 10 else 1 if x < 100 else 0}f}" for x in pair) for pair in times]
+        print(f"| {name} | {' | '.join(cells)} | {spread(own)} |")
+    print(f"\nGeometric mean: {spread([statistics.geometric_mean(row) for row in ratios])}")
 
 
-def main():
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", default=workloads.DISTRIBUTED)
     parser.add_argument("--cluster", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.cluster:
-        print(json.dumps(measure(options.names, options.cluster)))
-    else:
-        report([one_round(options.names) for _ in range(options.runs)])
-
-
-main()
+    be_client(options.names, options.cluster) if options.cluster else compare(options.names)

@@ -2,10 +2,11 @@
 
 import json
 import socket
+import statistics
 import subprocess
 import sys
 
-_MARK = "result: "
+_MARK, _READY = "result: ", "ready\n"
 
 
 class Contestant:
@@ -26,6 +27,11 @@ class Contestant:
         for process in self._processes:
             process.wait()
 
+    def wait_until_ready(self):
+        """Waits for the end of the setup, which would disturb another contestant's turn."""
+        for process in self._processes:
+            next(line for line in process.stdout if line == _READY)
+
     def take_turn(self):
         """Has every process do its work once, and returns the first one's result."""
         for process in self._processes:
@@ -35,8 +41,14 @@ class Contestant:
 
 
 def answer_turns(work):
+    print(_READY, end="", flush=True)
     for _ in sys.stdin:
         print(_MARK + json.dumps(work()), flush=True)
+
+
+def spread(ratios):
+    """Returns the median of several runs' ratios, with their range."""
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def free_address():

@@ -1,7 +1,6 @@
 """The workloads on two TensorFlow servers."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import time
@@ -11,16 +10,12 @@ import tensorflow as tf
 
 from benchmarks.runtimes import timing, workloads
 from benchmarks.runtimes.data import SMALL
+from benchmarks.turns import free_address
 
 SERVER = """
 import sys, tensorflow as tf
 tf.distribute.Server(tf.train.ClusterSpec({"worker": sys.argv[2:]}), "worker", int(sys.argv[1])).join()
 """
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def calls(name, devices):

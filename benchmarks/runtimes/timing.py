@@ -9,10 +9,24 @@ SECONDS = 2
 CLIENTS = 8
 
 
+def checksum(call):
+    return float(np.abs(np.asarray(call(), np.float64)).sum())
+
+
+def median_seconds(call, seconds=0.4):
+    """One turn of a warm call. A call that outlasts the turn is made only once."""
+    times, end = [], time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        began = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - began)
+    return float(np.median(times))
+
+
 def latency(call):
     """The first call, and the median and the 99th percentile of the later ones, in seconds."""
     began = time.perf_counter()
-    checksum = float(np.abs(np.asarray(call(), np.float64)).sum())
+    total = checksum(call)
     first = time.perf_counter() - began
     times, end = [], time.perf_counter() + SECONDS
     while len(times) < 13 or time.perf_counter() < end:
@@ -20,7 +34,7 @@ def latency(call):
         call()
         times.append(time.perf_counter() - began)
     median, tail = np.percentile(times[3:], [50, 99])
-    return {"checksum": checksum, "first": first, "median": median, "p99": tail}
+    return {"checksum": total, "first": first, "median": median, "p99": tail}
 
 
 def rate(call):
