@@ -57,6 +57,7 @@ REST_IDLE_SECONDS = 75
 # For TensorFlow's own clients.
 MAX_CONTEXTS = 1024
 SMALL_TENSOR_BYTES = 64 << 10  # up to this, the coordinator holds a client's tensor, and not a worker
+SENT_TENSOR_BYTES = 1 << 20  # the same for one that the client has sent, which is mostly used once
 MAX_READ_AHEAD_BYTES = 64 << 20  # of one stream's requests, beyond the latest
 ORDER_PATIENCE_SECONDS = 1  # how long a use of a variable waits for an earlier one that does not come
 CLIENT_PROBE_SECONDS = 2  # how long a client may be silent before its port is tried

@@ -4,17 +4,21 @@ import asyncio
 import contextlib
 import hashlib
 import itertools
+import math
 import secrets
 import urllib.parse
 import weakref
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import grpc
+import numpy as np
 from google.protobuf.message import Message
 
 from fnmesh_graph import devices
+from fnmesh_protos import dtypes, fields, tensors
 from fnmesh_protos.errors import Error, invalid, unavailable
+from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf import eager_pb2 as pb
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
@@ -22,11 +26,12 @@ from fnmesh_protos.transport import link, rpc
 from fnmesh_server.eager.cluster import task_name
 from fnmesh_server.eager.values import OnClient
 
-M = TypeVar("M", bound=Message)
-
 EAGER_SERVICE, WORKER_SERVICE = "tensorflow.eager.EagerService", "tensorflow.WorkerService"
 # The id of an operation whose outputs are returned, and not kept.
 RETURN_OUTPUTS = -1
+# The numbers of the fields that lead to a tensor's bytes in a RecvTensorResponse.
+CONTENT_PATH = (pb.RecvTensorResponse.TENSOR_FIELD_NUMBER, TensorProto.TENSOR_CONTENT_FIELD_NUMBER)
+_UNCOPIED_BYTES = 1 << 20
 _PROBE_SECONDS = 2
 # A client's server ends a connection that pings it.
 _OPTIONS = [option for option in rpc.OPTIONS if option[0].endswith("_message_length")] + [
@@ -82,9 +87,18 @@ class Client:
         if self._channel is not None:
             await self._channel.close()
 
-    async def receive(self, step: int, key: str) -> pb.RecvTensorResponse:
+    async def receive(self, step: int, key: str) -> TensorProto | Tensor | None:
+        """Returns a tensor that the client sends, or None if it is dead. A large one comes decoded."""
         request = pb.RecvTensorRequest(step_id=step, rendezvous_key=key, request_id=secrets.randbits(62) + 1)
-        return await self._call(f"/{WORKER_SERVICE}/RecvTensor", request, pb.RecvTensorResponse)
+        raw = await self._call(f"/{WORKER_SERVICE}/RecvTensor", request)
+        cut = fields.cut_out(memoryview(raw), CONTENT_PATH) if len(raw) > _UNCOPIED_BYTES else None
+        if cut is not None:
+            dtype, shape = tensors.declared(pb.RecvTensorResponse.FromString(cut[0]).tensor)
+            if dtypes.is_numeric(dtype):
+                content = np.frombuffer(cut[1], np.uint8)
+                return tensors.from_bytes(content, dtype, math.prod(shape)).reshape(shape)
+        response = pb.RecvTensorResponse.FromString(raw)
+        return None if response.is_dead else response.tensor
 
     async def run(
         self,
@@ -104,7 +118,7 @@ class Client:
                 "is_component_function": True,
             }
             registering.queue.add(register_function=given)
-            await self._call(f"/{EAGER_SERVICE}/Enqueue", registering, pb.EnqueueResponse)
+            await self._call(f"/{EAGER_SERVICE}/Enqueue", registering)
             self._registered.add(name)
         id, outputs = next(self._ids) if keeps_outputs else RETURN_OUTPUTS, function.signature.output_arg
         step = -1 - secrets.randbits(62)  # its own, since an error aborts all transfers of its step
@@ -122,7 +136,7 @@ class Client:
         )
         method = f"/{EAGER_SERVICE}/RunComponentFunction"
         try:
-            response = await self._call(method, request, pb.RunComponentFunctionResponse)
+            response = pb.RunComponentFunctionResponse.FromString(await self._call(method, request))
         finally:
             self._garbage.append(pb.QueueItem(cleanup_function={"step_id": step}))
         if len(response.shape if keeps_outputs else response.tensor) != len(outputs):
@@ -146,16 +160,16 @@ class Client:
             request = pb.EnqueueRequest(context_id=self._context_id, queue=queue)
             with contextlib.suppress(Error, TimeoutError):  # it has gone, and they with it
                 async with asyncio.timeout(_PROBE_SECONDS):
-                    await self._call(f"/{EAGER_SERVICE}/Enqueue", request, pb.EnqueueResponse)
+                    await self._call(f"/{EAGER_SERVICE}/Enqueue", request)
 
-    async def _call(self, method: str, request: Message, kind: type[M]) -> M:
+    async def _call(self, method: str, request: Message) -> bytes:
         if not self._port:
             raise unavailable("the mesh needs a tensor from the client, whose cluster gives it no address")
         address = link.join_address(self._host, self._port)
         self._channel = self._channel or grpc.aio.insecure_channel(address, _OPTIONS)
         call = self._channel.unary_unary(method)(request.SerializeToString())
         try:
-            return kind.FromString(await call)
+            return cast(bytes, await call)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.UNAVAILABLE:
                 cause = f"cannot reach the client at {address}: {error.details()}"

@@ -175,8 +175,8 @@ class Context:
             return (await self.rendezvous.receive(step, key)).value
         if not cluster.is_client(edge.source):
             raise foreign_device(edge.source)
-        response = await self.client.receive(step, key)
-        return None if response.is_dead else await self._decode(response.tensor, edge.destination)
+        sent = await self.client.receive(step, key)
+        return await self._decode(sent, edge.destination) if isinstance(sent, TensorProto) else sent
 
     async def encode(self, value: Value, proto: TensorProto) -> Tensor | None:
         """Writes a value for the client. A large array is returned, for the caller to add as the content."""
@@ -304,7 +304,7 @@ class Context:
     async def _place(self, value: Value, label: str) -> Value:
         """Brings a large tensor to a device, so that it need not travel there for every use."""
         is_elsewhere = isinstance(value, Stored) and self._label_of(value) != label
-        if is_elsewhere or (isinstance(value, np.ndarray) and not is_small(value)):
+        if is_elsewhere or (isinstance(value, np.ndarray) and not is_small(value, limits.SENT_TENSOR_BYTES)):
             return await self._convert("Snapshot", value, dtype_of(value), label)
         return value
 

@@ -242,9 +242,9 @@ def _stored(key: ResourceKey, resources: Resources) -> Stored | None:
     )
 
 
-def is_small(array: Tensor) -> bool:
-    text = sum(map(len, array.flat)) if array.dtype == dtypes.STRING and array.size < 1 << 16 else 0
-    return bool(array.nbytes + text <= limits.SMALL_TENSOR_BYTES)
+def is_small(array: Tensor, limit: int = limits.SMALL_TENSOR_BYTES) -> bool:
+    text = sum(map(len, array.flat)) if array.dtype == dtypes.STRING and array.nbytes <= limit else 0
+    return bool(array.nbytes + text <= limit)
 
 
 def _is_small_constant(node: Node) -> bool:

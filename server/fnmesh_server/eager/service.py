@@ -20,7 +20,7 @@ from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_protos.transport import link, rpc
 from fnmesh_server import listening
 from fnmesh_server.api.handlers import parse
-from fnmesh_server.eager.client import EAGER_SERVICE, WORKER_SERVICE
+from fnmesh_server.eager.client import CONTENT_PATH, EAGER_SERVICE, WORKER_SERVICE
 from fnmesh_server.eager.cluster import task_name
 from fnmesh_server.eager.contexts import Contexts
 from fnmesh_server.eager.order import Use, ids_in
@@ -32,9 +32,12 @@ _OPTIONS = {
     # A client that is suspended, as in a debugger, answers no ping. Its keep-alive decides instead.
     **{name: value for name, value in listening.GRPC_OPTIONS.items() if "keepalive_time" not in name},
     "grpc.http2.max_ping_strikes": 0,
+    # Each small op is several messages, and these cost a tenth of them. A fixed window needs no pings.
+    "grpc.enable_channelz": 0,
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 16 << 20,
 }
-_TENSOR = pb.RecvTensorResponse.DESCRIPTOR.fields_by_name["tensor"].number
-_CONTENT = TensorProto.DESCRIPTOR.fields_by_name["tensor_content"].number
+_TENSOR, _CONTENT = CONTENT_PATH
 _HEADER_BYTES = 1 << 10
 
 

@@ -38,6 +38,7 @@ class Stream:
         self._position = 0
         self._bytes = 0
         self._has_room = asyncio.Event()
+        self._writing: asyncio.Future[None] | None = None
 
     async def serve(self) -> None:
         reading = asyncio.create_task(self._read())
@@ -49,6 +50,7 @@ class Stream:
             reading.cancel()
             while not self._queue.empty():
                 self._end(self._queue.get_nowait())
+            await self._finish_writing()  # an error must come after the answers before it
 
     async def _serve_next(self) -> bool:
         if (queued := await self._queue.get()) is None:
@@ -58,8 +60,15 @@ class Stream:
             response = await self._answer(queued.request)
         finally:
             self._end(queued)
-        await self._rpc.write(response)
+        await self._finish_writing()
+        # The next operation need not wait until gRPC has taken this answer.
+        self._writing = asyncio.ensure_future(self._rpc.write(response))
         return True
+
+    async def _finish_writing(self) -> None:
+        if (writing := self._writing) is not None:
+            self._writing = None
+            await writing
 
     async def _read(self) -> None:
         try:
