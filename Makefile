@@ -2,10 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+JAX_PIN := $(patsubst jax%,%,$(shell grep '^jax==' constraints.txt))
 # Every process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test long lint installs benchmark traffic survey generate constraints
+.PHONY: demo test long lint installs benchmark traffic survey gpu h100 generate constraints
 
 demo: .venv/fnmesh
 	$(BIN)/fnmesh run examples/variable_add.pbtxt 1 2@/job:worker/task:1 --explain
@@ -33,14 +34,28 @@ lint: .venv/lint
 installs: .venv/uv
 	$(BIN)/python scripts/check_installs.py $(OPTIONS)
 
-benchmark: .venv/benchmark
-	$(BIN)/python -m benchmarks.runtimes
+benchmark: .venv/test
+	$(BIN)/python -m tests.cluster.isolation $(BIN)/python -m benchmarks.network
 
 traffic: .venv/test build/pretrained/exported
 	$(BIN)/python -m benchmarks.traffic
 
 survey: .venv/test build/tf221/ready build/surveyor/ready
 	$(BIN)/python -m survey $(OPTIONS)
+
+gpu: .venv/cuda
+	$(BIN)/pytest --quiet -rs tests/devices
+	$(BIN)/python benchmarks/gpu.py
+
+h100: .venv/test build/h100/ready
+	$(BIN)/python -m benchmarks.h100 $(OPTIONS)
+
+# These are the parts of JAX's build for CUDA that compile. They are kept apart, or every process would load them.
+build/h100/ready: constraints.txt | .venv/uv
+	rm -rf build/h100
+	$(INSTALL) --no-deps --target build/h100 $(foreach part,plugin pjrt,jax-cuda13-$(part)$(JAX_PIN)) \
+		$(foreach part,cuda-nvcc nvvm nvjitlink cuda-runtime,'nvidia-$(part)==13.5.*')
+	@touch $@
 
 build/surveyor/ready: survey/requirements.txt survey/requirements-tf221.txt | .venv/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/surveyor
@@ -77,7 +92,7 @@ generate: .venv/test build/tf221/ready
 
 # Pins are kept where they still fit; OPTIONS=--upgrade moves them.
 constraints: .venv/uv
-	$(BIN)/uv pip compile pyproject.toml --extra test --extra lint --extra benchmark --python $(BIN)/python \
+	$(BIN)/uv pip compile pyproject.toml --extra test --extra lint --python $(BIN)/python \
 		--quiet --no-annotate --no-header --output-file constraints.txt $(OPTIONS)
 	echo tensorflow-serving-api==2.21.0 >> constraints.txt
 
@@ -98,10 +113,10 @@ constraints: .venv/uv
 	$(BIN)/python scripts/generate_protos.py --install-only
 	@touch $@
 
-.venv/lint: .venv/test
-	$(INSTALL) --editable '.[lint]'
+.venv/cuda: .venv/fnmesh
+	$(INSTALL) --editable '.[cuda]' pytest pytest-timeout
 	@touch $@
 
-.venv/benchmark: .venv/test
-	$(INSTALL) --editable '.[benchmark]'
+.venv/lint: .venv/test
+	$(INSTALL) --editable '.[lint]'
 	@touch $@

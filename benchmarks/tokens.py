@@ -49,9 +49,9 @@ def calls_of(mesh: fnmesh.Mesh) -> dict[str, Callable[[], object]]:
     variable = mesh.variable("total", np.int64(0))
     function = mesh.register(increment.build(variable).library)
     return {
-        "read, local socket": variable.read,
-        "write, local socket": lambda: function(variable),
-        "write, gRPC stream": lambda: function.submit(variable).result(),
+        "read, blocking": variable.read,
+        "write, blocking": lambda: function(variable),
+        "write, submitted": lambda: function.submit(variable).result(),
     }
 
 

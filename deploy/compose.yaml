@@ -23,10 +23,12 @@ services:
       - --listen=0.0.0.0:7420
       - --link-port=7421
       - --http=0.0.0.0:7422
+      - --call-port=7424
       - --state=/var/lib/fnmesh/state
     ports:
       - 127.0.0.1:7420:7420
       - 127.0.0.1:7422:7422
+      - 127.0.0.1:7424:7424
     volumes:
       - state:/var/lib/fnmesh
     stop_grace_period: 40s # running calls get 25

@@ -24,6 +24,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("docs/gradients.md", "86.0 [0 2] [6. 8.]"),
         ("docs/checkpoints.md", "['total'] 2.0"),
         ("docs/parallel.md", "[3. 6.]"),
+        pytest.param("docs/tensorflow-cluster.md", "3.0", marks=pytest.mark.long),
+        pytest.param("docs/training.md", "[2. 3.]", marks=pytest.mark.long),
         ("docs/plugins.md", "[ 0. 20.]"),
         ("docs/writing-functions.md", "111 41"),
     ],

@@ -1,6 +1,6 @@
 """Runs the same work on fnmesh, TensorFlow's distributed runtime and Ray actors, each with two workers.
 
-    python -m benchmarks.runtimes [WORKLOAD ...] [--chart FILE.svg]
+    python -m benchmarks.runtimes [WORKLOAD ...]
 
 Ray runs only the calls and the transfers, and only where a network namespace can be made for it.
 """
@@ -28,7 +28,6 @@ def in_own_process(runtime, names):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD")
-    parser.add_argument("--chart")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
@@ -47,8 +46,6 @@ def main():
     runs = {runtime: in_own_process(runtime, names) for runtime in runtimes}
     report.check_results(runs)
     report.print_tables(runs)
-    if options.chart:
-        report.draw_chart(runs, options.chart)
 
 
 main()

@@ -1,4 +1,4 @@
-"""The tables and the chart of a run."""
+"""The tables of a run."""
 
 import math
 import statistics
@@ -73,20 +73,3 @@ def print_tables(runs):
             for name, own in ours.items()
         ),
     )
-
-
-def draw_chart(runs, path):
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    gains = ratios(runs, "TensorFlow")
-    figure = Figure((7, 1 + 0.3 * len(gains)), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#2563eb" if name in DISTRIBUTED else "#94a3b8" for name in gains]
-    axes.bar_label(axes.barh(list(gains), list(gains.values()), color=colours), fmt="%.1f", padding=3)
-    axes.axvline(1, color="#0f172a", linewidth=1)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("TensorFlow's median time / fnmesh's (grey: on one worker)")
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})

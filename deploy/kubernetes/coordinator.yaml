@@ -9,6 +9,7 @@ spec:
     - {name: grpc, port: 7420}
     - {name: link, port: 7421}
     - {name: http, port: 7422}
+    - {name: calls, port: 7424}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -39,6 +40,7 @@ spec:
             - --listen=0.0.0.0:7420
             - --link-port=7421
             - --http=0.0.0.0:7422
+            - --call-port=7424
             - --state=/var/lib/fnmesh/state
             - --log-format=json
             - --tls-ca=/etc/fnmesh/tls/ca.crt
@@ -52,6 +54,7 @@ spec:
             - {name: grpc, containerPort: 7420}
             - {name: link, containerPort: 7421}
             - {name: http, containerPort: 7422}
+            - {name: calls, containerPort: 7424}
           # The port opens once the whole state folder has been checked.
           startupProbe:
             httpGet: {path: /healthz, port: http, scheme: HTTPS}

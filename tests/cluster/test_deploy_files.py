@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import jsonpatch
 import kubernetes_validate
 import pytest
 import yaml
@@ -49,6 +50,17 @@ def test_the_workers_of_both_kinds_of_mesh_differ_only_in_whom_they_join():
     assert [line for line in plain if "--join" not in line] == [
         line for line in standby if "--join" not in line
     ]
+
+
+def test_a_gpu_worker_is_valid_and_has_a_folder_to_compile_in():
+    workers = manifests.objects("kubernetes")["StatefulSet", "fnmesh-worker"]
+    workers = jsonpatch.apply_patch(
+        workers, yaml.safe_load((manifests.DEPLOY / "gpu/workers.patch.yaml").read_text())
+    )
+    kubernetes_validate.validate(workers, KUBERNETES, strict=True)
+    (container,) = workers["spec"]["template"]["spec"]["containers"]
+    assert "--gpus=0" in container["args"] and container["resources"]["limits"]["nvidia.com/gpu"] == "1"
+    assert {"name": "scratch", "mountPath": "/tmp"} in container["volumeMounts"]
 
 
 def test_rays_nodes_can_reach_a_head_that_waits_for_them():

@@ -2,14 +2,15 @@
 
 import json
 
-import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import fnmesh
 from tests.devices import transfers as plugin
 from tests.devices.support import probed_mesh
+
+# A machine with a GPU may have only JAX.
+tf, keras = pytest.importorskip("tensorflow"), pytest.importorskip("keras")
 
 GPU = "/task:0/device:GPU:0"
 WORDS = 3000

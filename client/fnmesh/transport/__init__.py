@@ -1,1 +1,1 @@
-"""How the client reaches a coordinator: connections, retries, streams and the local socket."""
+"""How the client reaches a coordinator: connections, retries, streams and the call socket."""

@@ -76,6 +76,6 @@ spec:
           secret: {secretName: fnmesh-tls}
         - name: cache
           emptyDir: {}
-        # A decision forest is loaded through a temporary folder.
+        # A decision forest is loaded through a temporary folder, and code for a GPU is compiled in one.
         - name: scratch
           emptyDir: {}

@@ -1,1 +1,1 @@
-"""The gRPC services and the local socket: they turn requests into operations, and answers into messages."""
+"""The gRPC services and the call socket: they turn requests into operations, and answers into messages."""

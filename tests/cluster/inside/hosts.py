@@ -41,6 +41,7 @@ class Host:
         with self._keeper.stdout as ready:
             ready.readline()
         (self._init,) = psutil.Process(self._keeper.pid).children()
+        self.pid = self._init.pid
         self._namespace = os.readlink(f"/proc/{self._init.pid}/ns/net")
         _ip(f"link add name {self._port} type veth peer name eth0 netns {self._init.pid}")
         _ip(f"link set {self._port} master hub up")
