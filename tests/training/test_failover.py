@@ -82,7 +82,7 @@ def test_copies_follow_drains_restores_and_deletions(tmp_path):
         mesh.save(tmp_path / "early")
         mesh.drain("/job:worker/task:0")
         fit(ours, data)
-        assert len({worker.memory_used for worker in mesh.workers()}) == 1
+        assert {len(own.info.copies) for name, own in mesh.variables.items() if "kernel" in name} == {1}
         mesh.restore(tmp_path / "early")
         fit(ours, data)
         fit(theirs, data, epochs=4)

@@ -4,6 +4,7 @@ import abc
 import itertools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import google_crc32c
@@ -14,6 +15,8 @@ from fnmesh_protos.tensors import Tensor
 
 FORMAT_VERSION = 2
 PIECE_BYTES = 4 << 20
+# Each row takes five of the 32,766 parameters that SQLite allows.
+_STATEMENT_ROWS = 1000
 
 
 class Put(NamedTuple):
@@ -138,6 +141,36 @@ def cut(key: str, data: Sequence[bytes | memoryview]) -> Iterator[Piece]:
     for part in _parts(data):
         yield Piece(key, start, size, _checksum(key, start, size, part), part)
         start += len(part)
+
+
+@dataclass
+class Statement:
+    """The part of a batch that is sent to a database at once: first its deletions, and then its pieces."""
+
+    deleted: set[str] = field(default_factory=set)
+    pieces: list[Piece] = field(default_factory=list)
+    is_last: bool = False
+
+
+def statements(changes: Iterable[Change]) -> Iterator[Statement]:
+    """Divides a batch into statements of bounded size. A small batch is one."""
+    statement, size = Statement(), 0
+    inserted: set[str] = set()
+    for change in changes:
+        if not isinstance(change, Append):
+            statement.deleted.add(change.key)
+            if change.key in inserted:
+                statement.pieces = [piece for piece in statement.pieces if piece.key != change.key]
+        for piece in [None] if isinstance(change, Delete) else cut(change.key, change.data):
+            if piece is not None:
+                statement.pieces.append(piece)
+                inserted.add(piece.key)
+                size += len(piece.data)
+            if size >= PIECE_BYTES or len(statement.pieces) + len(statement.deleted) >= _STATEMENT_ROWS:
+                yield statement
+                statement, size, inserted = Statement(), 0, set()
+    statement.is_last = True
+    yield statement
 
 
 def _checksum(key: str, start: int, size: int, data: bytes) -> int:

@@ -6,6 +6,7 @@ that was acknowledged. So damage is refused where SQLite would have passed over 
 """
 
 import fcntl
+import itertools
 import os
 import sqlite3
 import struct
@@ -16,7 +17,14 @@ from pathlib import Path
 import google_crc32c
 
 from fnmesh_protos.errors import Error, data_loss, exhausted, failed_precondition
-from fnmesh_storage.journal.base import FORMAT_VERSION, Append, Change, Delete, Journal, Piece, Summary, cut
+from fnmesh_storage.journal.base import (
+    FORMAT_VERSION,
+    Change,
+    Journal,
+    Piece,
+    Summary,
+    statements,
+)
 
 _APPLICATION_ID = int.from_bytes(b"fnms")
 _LOG_BYTES = 8 << 20
@@ -188,11 +196,9 @@ class FolderJournal(Journal):
         db, checksums = self._connection, self._checksums
         try:
             db.execute("BEGIN")
-            for change in changes:
-                if not isinstance(change, Append):
-                    checksums -= self._delete(change.key)
-                if not isinstance(change, Delete):
-                    checksums += self._insert(change.key, change.data)
+            # Few statements, since each gives the GIL away and must win it back from the event loop.
+            for statement in statements(changes):
+                checksums += -self._delete([*statement.deleted]) + self._insert(statement.pieces)
             db.execute("UPDATE head SET batch = ?, checksums = ?", (self.batch + 1, checksums))
             if max_pages is not None and self._pages_in_use() > max_pages:
                 return False
@@ -207,20 +213,20 @@ class FolderJournal(Journal):
         self._write_mark()
         return True
 
-    def _delete(self, key: str) -> int:
-        """Deletes a key's pieces, and returns the sum of their checksums."""
+    def _delete(self, keys: Sequence[str]) -> int:
+        """Deletes the pieces of some keys, and returns the sum of their checksums."""
         # `DELETE ... RETURNING` would need SQLite 3.35.
-        found = self._connection.execute("SELECT checksum FROM pieces WHERE key = ?", (key,)).fetchall()
-        if found:
-            self._connection.execute("DELETE FROM pieces WHERE key = ?", (key,))
-        return sum(checksum for (checksum,) in found)
+        where = f"FROM pieces WHERE key IN ({', '.join('?' * len(keys))})"
+        ((checksums,),) = self._connection.execute(f"SELECT sum(checksum) {where}", keys)
+        if checksums is not None:
+            self._connection.execute(f"DELETE {where}", keys)
+        return int(checksums or 0)
 
-    def _insert(self, key: str, data: Sequence[bytes | memoryview]) -> int:
-        checksums = 0
-        for piece in cut(key, data):
-            self._connection.execute("INSERT INTO pieces VALUES (NULL, ?, ?, ?, ?, ?)", piece)
-            checksums += piece.checksum
-        return checksums
+    def _insert(self, pieces: Sequence[Piece]) -> int:
+        if pieces:
+            rows = ", ".join(["(NULL, ?, ?, ?, ?, ?)"] * len(pieces))
+            self._connection.execute(f"INSERT INTO pieces VALUES {rows}", [*itertools.chain(*pieces)])
+        return sum(piece.checksum for piece in pieces)
 
     def _pages_in_use(self) -> int:
         (total,), (free,) = (

@@ -17,16 +17,14 @@ from grpc import StatusCode
 from fnmesh_protos.errors import Error, data_loss
 from fnmesh_storage.journal.base import (
     FORMAT_VERSION,
-    PIECE_BYTES,
-    Append,
     Change,
-    Delete,
     Journal,
     Piece,
+    Statement,
     Summary,
     SupersededError,
     UnreachableError,
-    cut,
+    statements,
 )
 from fnmesh_storage.journal.database import Database
 
@@ -68,32 +66,6 @@ _SUMMARIES = """
     ) AS totals ON id = last
 """
 _PIECES = "SELECT key, start, size, checksum, data FROM fnmesh_pieces"
-
-
-class _Statement:
-    """The part of a batch that one statement writes: first its deletions, and then its pieces."""
-
-    def __init__(self) -> None:
-        self.bytes = 0
-        self._deleted: set[str] = set()
-        self._inserted: dict[str, list[tuple[int, Piece]]] = {}
-
-    def delete(self, key: str) -> None:
-        self._deleted.add(key)
-        self._inserted.pop(key, None)
-
-    def insert(self, id: int, piece: Piece) -> None:
-        self._inserted.setdefault(piece.key, []).append((id, piece))
-        self.bytes += len(piece.data)
-
-    def parameters(self) -> dict[str, object]:
-        rows = [(id, _hash(key), *piece) for key, own in self._inserted.items() for id, piece in own]
-        names = ("ids", "hashes", "keys", "starts", "sizes", "checksums", "data")
-        return {
-            "old_keys": list(self._deleted),
-            "old_hashes": list(map(_hash, self._deleted)),
-            **{name: [row[column] for row in rows] for column, name in enumerate(names)},
-        }
 
 
 class PostgresJournal(Journal):
@@ -146,21 +118,16 @@ class PostgresJournal(Journal):
         """A small batch is one statement, and so one round trip. A large one is a transaction of several."""
         if not self.database.is_connected:
             raise self.database.unreachable("the server closed the connection")
-        statement, has_begun = _Statement(), False
+        has_begun = False
         try:
-            for change in changes:
-                if not isinstance(change, Append):
-                    statement.delete(change.key)
-                for piece in () if isinstance(change, Delete) else cut(change.key, change.data):
-                    self._last_id += 1
-                    statement.insert(self._last_id, piece)
-                    if statement.bytes >= PIECE_BYTES:
-                        if not has_begun:
-                            has_begun = True
-                            self.database.run("BEGIN")
-                        self._send(statement)
-                        statement = _Statement()
-            self._commit(statement, has_begun)
+            for statement in statements(changes):
+                if statement.is_last:
+                    self._commit(statement, has_begun)
+                    break
+                if not has_begun:
+                    has_begun = True
+                    self.database.run("BEGIN")
+                self._send(statement)
         except BaseException:
             if has_begun:
                 with contextlib.suppress(Error):
@@ -190,7 +157,7 @@ class PostgresJournal(Journal):
     def _pieces_under(self, prefix: str) -> Iterator[Piece]:
         return map(Piece._make, self._read(f"{_PIECES} WHERE starts_with(key, %s) ORDER BY id", prefix))
 
-    def _commit(self, last: _Statement, has_begun: bool) -> None:
+    def _commit(self, last: Statement, has_begun: bool) -> None:
         try:
             self._send(last)
             if has_begun:
@@ -199,8 +166,19 @@ class PostgresJournal(Journal):
             error.may_have_committed = True
             raise
 
-    def _send(self, statement: _Statement) -> None:
-        parameters = {**statement.parameters(), "session": self._session, "batch": self.batch + 1}
+    def _send(self, statement: Statement) -> None:
+        rows = [
+            (id, _hash(piece.key), *piece) for id, piece in enumerate(statement.pieces, self._last_id + 1)
+        ]
+        self._last_id += len(rows)
+        names = ("ids", "hashes", "keys", "starts", "sizes", "checksums", "data")
+        parameters = {
+            "old_keys": list(statement.deleted),
+            "old_hashes": list(map(_hash, statement.deleted)),
+            **{name: [row[column] for row in rows] for column, name in enumerate(names)},
+            "session": self._session,
+            "batch": self.batch + 1,
+        }
         if not self.database.run(_WRITE, parameters):
             raise self._superseded()
 
