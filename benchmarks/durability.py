@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from turns import spread
 
 import fnmesh
 
-ROUNDS = 3
+ROUNDS = 5
 WARM_UP_CALLS = 20
 
 
@@ -84,15 +85,16 @@ def main() -> None:
         meshes = [stack.enter_context(fnmesh.local(state=state)) for state in states.values()]
         barrier = manager.Barrier(options.clients)
         print(f"{options.clients} clients; one sync takes {sync_seconds(Path(folder)) * 1000:.2f} ms")
-        print(f"{'calls a second':<20}", *(f"{name:>14}" for name in states))
+        print(f"{'calls a second':<20}", *(f"{name:>28}" for name in states))
         for label, variables in (("separate variables", options.clients), ("one variable", 1)):
             # The meshes take turns, so that a slow spell of the machine falls on all.
             rounds = [
                 [rate(mesh, pool, barrier, options.clients, variables, options.seconds) for mesh in meshes]
                 for _ in range(ROUNDS)
             ]
-            rates = list(map(statistics.median, zip(*rounds)))
-            print(f"{label:<20}", *(f"{own:>7.0f} ({own / rates[0]:.2f})" for own in rates), flush=True)
+            rates = np.array(rounds).T
+            cells = (f"{np.median(own):,.0f}, {spread(own / rates[0])}" for own in rates)
+            print(f"{label:<20}", *(f"{cell:>28}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,6 @@ def be_client(names, addresses):
     tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": addresses}))
     calls = [on_tensorflow.calls(name, PLACES) for name in names]
     checksums = [timing.checksum(from_task) for from_task, _ in calls]
-    for _, from_client in calls:
-        from_client()
     answer_turns(lambda: (checksums, [[*map(timing.median_seconds, both)] for both in calls]))
 
 

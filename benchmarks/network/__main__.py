@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
@@ -63,7 +64,6 @@ def prepare(names, meshes, cluster):
         np.testing.assert_allclose(
             checksums, checksums[0], rtol=2e-3, err_msg=f"the results of {name} differ"
         )
-        both[1]()
         own["TensorFlow"] = min(both, key=timing.median_seconds)
     return calls
 
@@ -77,7 +77,7 @@ def compare(title, calls, systems):
     ratios = (seconds[..., :1] / seconds[..., 1:]).transpose(1, 2, 0)  # by workload, system and round
     print(f"\n| {title}: ms, and ratio | {' | '.join(systems)} |\n|---|{'--:|' * len(systems)}")
     for name, times, gains in zip(calls, 1e3 * np.median(seconds, axis=0), ratios):
-        cells = [f"{times[0]:.3g}", *(f"{time:.3g}, {spread(own)}" for time, own in zip(times[1:], gains))]
+        cells = [f"{times[0]:.3g}", *(f"{ms:.3g}, {spread(own)}" for ms, own in zip(times[1:], gains))]
         print(f"| {name} | {' | '.join(cells)} |")
     means = [[*map(statistics.geometric_mean, own.T)] for own in ratios.transpose(1, 0, 2)]
     print(f"| Geometric mean | | {' | '.join(map(spread, means))} |", flush=True)
@@ -91,7 +91,9 @@ def count_traffic(calls, switch, center):
         for name, own in calls.items():
             for system in ("TensorFlow", "TCP"):
                 own[system]()  # after a change of the delay, TCP must find its pace
-                before, seconds = switch.bytes_sent(), timing.median_seconds(own[system], 0)
+                before, began = switch.bytes_sent(), time.perf_counter()
+                own[system]()
+                seconds = time.perf_counter() - began
                 sent = {host: total - before[host] for host, total in switch.bytes_sent().items()}
                 found[name, system, delay] = seconds, sum(sent.values()), sent[center.address]
     print("\n| TensorFlow / fnmesh | Round trips | kB | kB from fnmesh's coordinator |\n|---|--:|--:|--:|")
@@ -109,6 +111,7 @@ def main(names):
         network, folder = Network(), Path(stack.enter_context(tempfile.TemporaryDirectory()))
         center, *hosts = (stack.enter_context(network.host()) for _ in range(3))
         switch, cluster = Switch([center, *hosts]), start_tensorflow(hosts)
+        stack.callback(switch.close)
         meshes = {
             "TCP": start_mesh(center, hosts),
             "TLS": start_mesh(center, hosts, certify(folder, f"IP:{center.address}")),

@@ -10,11 +10,14 @@ import subprocess
 import time
 from collections import deque
 
+from fnmesh_protos import buffers
 from tests.cluster.inside.hosts import GATEWAY
 
-_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
-_MTU = 65535
-_DESTINATION = slice(16, 20)  # in an IPv4 header
+# The devices take TCP's segments 64 KiB at a time, as a network card does. Each has a header of 10 bytes.
+_TUNSETIFF, _TUN_WITH_OFFLOAD_HEADER = 0x400454CA, 0x5001
+_TUNSETOFFLOAD, _CHECKSUMS_AND_SEGMENTS = 0x400454D0, 0x3
+_HEADER_BYTES, _MAX_BYTES = 10, 1 << 17
+_DESTINATION = slice(_HEADER_BYTES + 16, _HEADER_BYTES + 20)  # in an IPv4 header
 
 
 class Switch:
@@ -26,11 +29,13 @@ class Switch:
         pids = {host.address: host.pid for host in hosts}
         ports = {address: _plug_in(pids.get(address)) for address in reversed(self._runners)}
         for run in self._runners.values():
-            run("ip", "link", "set", "wire", "mtu", str(_MTU), "txqueuelen", "1000", "up")
+            run("ip", "link", "set", "wire", "txqueuelen", "1000", "up")
         processes = multiprocessing.get_context("fork")
         self._delay, self._bytes = processes.RawValue("d"), processes.RawArray("q", len(ports))
         self._addresses = list(ports)
-        processes.Process(target=self._forward, args=[ports], daemon=True).start()
+        forwarding = processes.Process(target=self._forward, args=[ports], daemon=True)
+        forwarding.start()
+        self.close = forwarding.kill
 
     def turn_on(self, delay, gigabits):
         """`delay` is in seconds, each way, and each host sends at most `gigabits` a second."""
@@ -44,13 +49,14 @@ class Switch:
         return dict(zip(self._addresses, self._bytes))
 
     def _forward(self, ports):
+        buffers.keep_freed_memory()
         by_destination = {socket.inet_aton(address): port for address, port in ports.items()}
         sources, travelling = list(ports.values()), deque()
         while True:
             wait = max(0, travelling[0][0] - time.perf_counter()) if travelling else None
             for port in select.select(sources, [], [], wait)[0]:
-                packet = os.read(port, _MTU)
-                self._bytes[sources.index(port)] += len(packet)
+                packet = os.read(port, _MAX_BYTES)
+                self._bytes[sources.index(port)] += len(packet) - _HEADER_BYTES
                 travelling.append((time.perf_counter() + self._delay.value, packet))
             while travelling and travelling[0][0] <= time.perf_counter():
                 _, packet = travelling.popleft()
@@ -61,7 +67,8 @@ class Switch:
 def _plug_in(pid):
     """Makes a device in the namespace of a process, or else in this one, and returns its other end."""
     port = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(port, _TUNSETIFF, struct.pack("16sH", b"wire", _TUN_WITHOUT_HEADER))
+    fcntl.ioctl(port, _TUNSETIFF, struct.pack("16sH", b"wire", _TUN_WITH_OFFLOAD_HEADER))
+    fcntl.ioctl(port, _TUNSETOFFLOAD, _CHECKSUMS_AND_SEGMENTS)
     if pid:
         subprocess.run(["ip", "link", "set", "wire", "netns", str(pid)], check=True)
     return port

@@ -13,8 +13,9 @@ def checksum(call):
     return float(np.abs(np.asarray(call(), np.float64)).sum())
 
 
-def median_seconds(call, seconds=0.4):
-    """One turn of a warm call. A call that outlasts the turn is made only once."""
+def median_seconds(call, seconds=0.25):
+    """One turn. Its first call is not timed, since an idle system may have given its memory back."""
+    call()
     times, end = [], time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
         began = time.perf_counter()

@@ -6,7 +6,17 @@ import subprocess
 
 import numpy as np
 
-from tests.server.support import PATIENCE, PLUGIN, ROOT, Command, Server, await_workers, command, environment
+from tests.server.support import (
+    PATIENCE,
+    PLUGIN,
+    ROOT,
+    Command,
+    Server,
+    await_workers,
+    command,
+    environment,
+    long_test,
+)
 
 
 def follow_the_manual(step, folder, address):
@@ -17,6 +27,7 @@ def follow_the_manual(step, folder, address):
     subprocess.run(["sh", "-ec", script], cwd=folder, env=variables, check=True)
 
 
+@long_test
 def test_a_restored_backup_replaces_what_a_running_worker_holds(tmp_path):
     with (
         Server("--state", tmp_path / "state", workers=0) as server,

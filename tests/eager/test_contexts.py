@@ -178,6 +178,7 @@ def test_a_lost_worker_is_data_loss_even_with_state(server, mesh, client):
     assert client.read(0, safe) == client.read(1, client.variable(1, ONE, "new")) == 1
 
 
+@pytest.mark.long
 def test_the_ports_count_upward_and_need_a_flag_beyond_loopback():
     exposed = run_to_end("serve", "--listen", "127.0.0.1:0", "--tensorflow", "0.0.0.0:0", token="secret")
     assert exposed.returncode and "pass --allow-anonymous" in exposed.stderr

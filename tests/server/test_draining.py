@@ -80,6 +80,7 @@ def test_a_drain_that_cannot_work_changes_nothing():
             mesh.drain("/task:1")
 
 
+@pytest.mark.long
 def test_a_joined_worker_hands_over_its_tables_and_ends_and_another_takes_its_name():
     with Server(workers=1) as server, server.connect() as mesh:
         with Command("worker", "--join", server.address, *PLUGIN) as joined:

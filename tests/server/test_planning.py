@@ -33,6 +33,7 @@ def evict_every_plan(mesh):
         negate(1, attrs={"unused": serial})
 
 
+@pytest.mark.long
 def test_a_caller_uses_the_newest_callee_whatever_was_planned_or_evicted(mesh):
     outer = mesh.register(library(unary("inner"), caller("middle", "inner"), caller("outer", "middle")))
     assert outer(3) == [-3]

@@ -45,6 +45,7 @@ def test_a_lost_shard_loses_its_variable(server, mesh):
     assert mesh.variable("table", np.arange(4), shards=2).read_rows([3]) == [3]
 
 
+@pytest.mark.long
 def test_a_frozen_worker_counts_as_dead_and_a_busy_one_does_not(server, mesh, accounts):
     def hog(seconds):
         with fnmesh.device(FIRST):

@@ -92,6 +92,7 @@ def test_a_stalled_upload_without_a_timeout_is_refused_in_the_end(mesh):
     frames.put(None)
 
 
+@long_test
 def test_an_idle_snapshot_is_ended_only_when_others_wait_for_it(capfd):
     """The worker has no room to pin the table, so the snapshot holds its lock."""
     with Server("--memory", 120 << 20, workers=1) as server, server.connect() as mesh:

@@ -163,6 +163,7 @@ def test_a_wrong_reload_changes_nothing(own_server, watched, tmp_path):
         assert own_server.predict(watched["name"])[0] == 1
 
 
+@pytest.mark.long
 def test_a_watch_from_python_outlives_a_restart(tmp_path, plus):
     def answer(mesh):
         return mesh.models["base"].signatures["serving_default"](x=[[2]])["y"].item()
