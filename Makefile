@@ -18,8 +18,8 @@ test: .venv/test build/postgres/ready
 long: .venv/test build/postgres/ready build/tf221/ready build/text-corpus/ready build/h100/ready
 	FNMESH_FAULTS=12 $(BIN)/pytest --quiet tests/faults/test_faults.py
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/faults/test_failovers.py tests/standby
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet -m long tests/server tests/serving tests/roles
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/training/test_failover.py tests/eager -k 'not long-1'
+	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/server tests/serving tests/roles
+	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/training/test_failover.py tests/eager tests/test_docs.py -k 'not long-1'
 	$(BIN)/python -m benchmarks.h100 lstm_train
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_special_values.py tests/gradients/test_ops.py
 	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile tests/kernels/xla tests/kernels/random/test_threefry.py

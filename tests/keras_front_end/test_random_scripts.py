@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-SEEDS = range(*map(int, os.environ.get("FNMESH_KERAS_SCRIPTS", 2).split(":")))
+SEEDS = range(*map(int, os.environ.get("FNMESH_KERAS_SCRIPTS", "2").split(":")))
 ACTIONS = 8
 ROWS = 12
 

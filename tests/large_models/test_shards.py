@@ -373,6 +373,7 @@ def test_an_abandoned_snapshot_lets_writers_go_on(mesh):
     assert table.read_rows([0]).all()
 
 
+@pytest.mark.long
 def test_shards_outlive_a_restart_and_serve_asyncio(tmp_path):
     expected = table_values(shape=(ROWS, 5000))
     with fnmesh.local(state=tmp_path) as mesh:

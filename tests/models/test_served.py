@@ -68,6 +68,7 @@ def test_commands_for_a_running_mesh(mesh, doubler):
     assert run("unload", "m") == "unloaded m\n" and not mesh.models
 
 
+@pytest.mark.long
 def test_commands_that_need_no_mesh(doubler, tmp_path):
     ran = command("run", doubler, "x=[[1,2,3]]", "--workers", 1)
     assert "[[3., 5., 7.]]" in ran.stdout, ran.stderr

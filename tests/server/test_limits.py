@@ -94,6 +94,7 @@ def test_a_full_queue_refuses_calls_until_it_drains(server, mesh, accounts, gate
     assert eventually(has_drained) == (100, 0)
 
 
+@long_test
 def test_a_client_can_fill_a_worker_again_and_again():
     with fnmesh.local(workers=1, memory=256 * MIB) as mesh:
         for size in (200, 245, 100, 245):

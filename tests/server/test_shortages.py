@@ -41,6 +41,7 @@ def test_a_result_that_does_not_fit_fails_only_its_call(mebibytes):
         assert (bystander.read(), mesh.workers()[0].pid) == (7, before.pid)
 
 
+@long_test
 def test_without_descriptors_large_tensors_go_in_chunks():
     with private_mesh_and_coordinator() as (mesh, coordinator):
         value = np.arange(1 << 19, dtype=np.float32)

@@ -111,6 +111,7 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+@long_test
 def test_a_lone_worker_and_a_front_end_come_back_and_a_stop_lets_a_body_arrive(tmp_path, plus):
     exports.publish(plus[2], tmp_path / "base/1")
     with ModelServer(f"--model_base_path={tmp_path}/base", "--file_system_poll_wait_seconds=0") as server:

@@ -58,6 +58,7 @@ def test_a_call_in_flight_outlives_its_leader_and_takes_effect_once(cluster, acc
     assert accounts.read() == (94, 6)
 
 
+@long_test
 def test_calls_leave_a_leader_that_is_cut_off_from_the_database(cluster, mesh, accounts):
     """It still hears from its clients and workers, and does not know that it has a successor."""
     leader, standby = cluster.settle()

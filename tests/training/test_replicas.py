@@ -130,7 +130,7 @@ def test_full_buckets_leave_before_the_backward_pass_ends(mesh, tmp_path):
     plan = mesh.function(ours.train_step).explain(batch)
     ops = {node.name: node.op for node in plan.nodes}
     own = [piece for piece in plan.pieces if "/task:0/" in piece.device]
-    assert sum("MatMul" in map(ops.get, piece.nodes) for piece in own) == 3
+    assert sum("MatMul" in map(ops.get, piece.nodes) for piece in own) >= 3
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_large_tensors_are_staged_over_tls(site, is_in_reach):
         if not is_in_reach:
             site.hosts[0].run("ip", "route", "add", "blackhole", GATEWAY)
             stack.callback(site.hosts[0].run, "ip", "route", "delete", "blackhole", GATEWAY)
-        np.testing.assert_array_equal(site.mesh.run_op("Neg", value), -value)
+        np.testing.assert_array_equal(site.mesh.run_op("Neg", value)[0], -value)
     assert len(uploads) == len(fetches) == 1
     assert bool(transport._sockets._ports._out_of_reach) != is_in_reach
     total = site.mesh.variable("total", np.int64(0))
