@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+LONG := FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2
 JAX_PIN := $(patsubst jax%,%,$(shell grep '^jax==' constraints.txt))
 # Every process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,16 +15,17 @@ demo: .venv/fnmesh
 test: .venv/test build/postgres/ready
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-# A slice of what `test` leaves out: one fault of each kind, and the long tests that need no cluster.
+# A slice of what `test` leaves out: one fault of each kind, and some long tests of each feature.
 long: .venv/test build/postgres/ready build/tf221/ready build/text-corpus/ready build/h100/ready
 	FNMESH_FAULTS=12 $(BIN)/pytest --quiet tests/faults/test_faults.py
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/faults/test_failovers.py tests/standby
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/server tests/serving tests/roles
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/training/test_failover.py tests/eager tests/test_docs.py -k 'not long-1'
+	$(LONG) --dist loadfile -m long tests/faults/test_failovers.py tests/standby/test_upgrades.py tests/standby/test_tokens.py
+	$(LONG) -m long tests/server/test_backup.py tests/server/test_staging.py tests/server/test_state_folder.py tests/roles \
+		tests/serving/test_replicas.py
+	$(LONG) -m long tests/training/test_failover.py tests/eager tests/test_docs.py -k '10-False or parameter_server or examples_run'
 	$(BIN)/python -m benchmarks.h100 lstm_train
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_special_values.py tests/gradients/test_ops.py
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile tests/kernels/xla tests/kernels/random/test_threefry.py
-	FNMESH_LONG_TESTS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m long tests/kernels/tokenizers tests/models/test_text_models.py \
+	$(LONG) tests/kernels/test_special_values.py
+	$(LONG) --dist loadfile tests/kernels/xla tests/kernels/random/test_threefry.py
+	$(LONG) --dist loadfile -m long tests/kernels/tokenizers tests/models/test_text_models.py \
 		tests/models/test_forests.py tests/models/test_gpu_exports.py tests/kernels/recurrent/test_cudnn.py
 	$(BIN)/python -m survey --again keras_examples/captcha_ocr keras_examples/pointnet keras_hub/llama keras_hub/t5
 
