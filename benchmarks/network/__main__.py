@@ -7,6 +7,7 @@ TensorFlow has no TLS, and gets the better of calling from the client and from a
 """
 
 import contextlib
+import gc
 import os
 import statistics
 import subprocess
@@ -57,6 +58,9 @@ def prepare(names, meshes, cluster):
     for name in names:
         set_up = on_fnmesh.traced(name)
         calls[name] = {system: set_up(mesh) for system, mesh in meshes.items()}
+    # A function that is freed later would be removed from servers that never had it, which is an error.
+    del set_up
+    gc.collect()
     tf.config.experimental_connect_to_cluster(cluster)
     for name, own in calls.items():
         both = on_tensorflow.calls(name, PLACES)
