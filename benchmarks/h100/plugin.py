@@ -44,7 +44,8 @@ def compile_twice():
         if devices.DEVICE.get().is_gpu:
             error = ""
             try:
-                jax.jit(function, in_shardings=on_h100, out_shardings=on_h100).lower(*outlines).compile()
+                placed = jax.jit(function, in_shardings=on_h100, out_shardings=on_h100)
+                compiled.compile_lowered(placed.lower(*outlines))
             except Exception as exception:
                 error = f"{type(exception).__name__}: {' '.join(str(exception).split())[:300]}"
             with open(os.environ[REPORT], "a") as report:

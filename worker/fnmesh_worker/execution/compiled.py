@@ -124,7 +124,7 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
     control = CONTROL.get()
     lowered = jax.jit(function).lower(*outlines)
     control.check()
-    executable: Any = lowered.compile()
+    executable = compile_lowered(lowered)
     memory = executable.memory_analysis()
     needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
     if 0 < control.memory_limit < needed:
@@ -142,6 +142,16 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
         return executable(*args)
 
     return run
+
+
+def compile_lowered(lowered: jax.stages.Lowered) -> Any:
+    try:
+        return lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if not (DEVICE.get().is_gpu and str(error).startswith("INTERNAL")):
+            raise
+    # XLA can fail to tile a product that it has fused for Triton. cuBLAS takes any.
+    return lowered.compile(compiler_options={"xla_gpu_enable_triton_gemm": False})
 
 
 def _is_unaligned(value: Any) -> bool:
