@@ -45,7 +45,7 @@ def clicks(rng):
 
 def measurements(rng):
     """Its steps are so small that the cost of a call is most of their time."""
-    x = rng.normal(size=(1000 * ROWS, 20)).astype(np.float32)
+    x = rng.normal(size=(2000 * ROWS, 20)).astype(np.float32)
     return {"x": x, "y": (x[:, :1] > 0).astype(np.float32), "batch_size": ROWS}
 
 

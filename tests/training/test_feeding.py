@@ -4,6 +4,7 @@ import _thread
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import keras
 import numpy as np
@@ -65,6 +66,25 @@ def test_no_step_follows_one_that_fails(mesh):
     with pytest.raises(fnmesh.Error, match="a bad batch"):
         model.fit(numbers([0, 1, -1, 2, 3]), verbose=0, shuffle=False)
     assert np.flatnonzero(model.seen.numpy()).tolist() == [0, 1]
+
+
+def test_the_small_steps_of_a_long_run_share_calls_and_end_as_in_keras(mesh):
+    """Each epoch ends with a batch of another shape, and the last fails in the middle of a group."""
+    rows = np.arange(2 * 700 + 1)[:, None] % BATCHES
+    good = tf.data.Dataset.from_tensor_slices(rows).batch(2)
+    bad = numbers([*rows[:40, 0], -1, *rows[:, 0]])
+
+    def train(model, error):
+        history = model.fit(good, epochs=3, verbose=0, shuffle=False).history
+        order = model.order.numpy()  # now, since in Keras a step that fails still writes it
+        with pytest.raises(error, match="a bad batch"):
+            model.fit(bad, epochs=2, verbose=0, shuffle=False)
+        return history, order, model.seen.numpy().tolist()
+
+    with mock.patch.object(mesh.transport, "submit", wraps=mesh.transport.submit) as submit:
+        found = train(counting_on(mesh)[0], fnmesh.Error)
+    assert found == train(Counting(), tf.errors.InvalidArgumentError)
+    assert submit.call_count < len(rows) / 2
 
 
 def test_a_batch_callback_sees_each_step_and_can_stop_at_it(mesh):

@@ -12,11 +12,22 @@ import keras
 import tensorflow as tf
 
 from fnmesh.tensorflow.training.sharing import SharedDataset
-from fnmesh.tensorflow.training.stepping import Call, Step, with_nones
+from fnmesh.tensorflow.training.stepping import Call, Step, batch_bytes, with_nones
 from fnmesh_protos.errors import Error
 
 # How many executions are sent before the one that Keras waits for has ended.
 _AHEAD = 2
+# A call costs more than a step of a model this small, on batches this small, so several such steps share
+# one. That takes a second trace and compilation, which only so many steps repay.
+_SMALL_PARAMETERS, _SMALL_BATCH_BYTES, _MANY_STEPS = 100_000, 64 << 10, 2000
+_GROUP_STEPS = 16
+# The codes with which a step itself fails. Its call has then had no effect.
+_STEP_FAILURES = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.OUT_OF_RANGE,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
@@ -47,6 +58,7 @@ class _Sent:
     is_last: bool  # of its execution
     future: Any = None
     to_results: Any = None
+    group: Sequence[Any] = ()  # if it holds several executions, the batch of each
 
 
 class Prefetching:
@@ -59,6 +71,9 @@ class Prefetching:
         self._ahead = self._given = 0  # the executions that are sent, and those of this epoch that have ended
         self._per_epoch = math.inf
         self._obstacle: Exception | None = None  # what fetching or tracing the next execution raised
+        self._may_group = False  # the first step goes alone, and shows whether the later ones may be grouped
+        self._is_first = True
+        self._owed: list[Any] = []  # the logs for the rest of a group that has ended
 
     def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
         if steps := self._model.history.params["steps"]:
@@ -66,6 +81,9 @@ class Prefetching:
         if batches is not self._batches or self._given >= self._per_epoch:
             self.close()
             self._batches, self._given = batches, 0
+        if self._owed:
+            self._ahead, self._given = self._ahead - 1, self._given + 1
+            return self._owed.pop()
         while self._obstacle is None and self._has_room(step):
             self._fetch(step, batches)
         if not self._sent:
@@ -73,8 +91,9 @@ class Prefetching:
             if self._per_epoch == math.inf:
                 self._per_epoch = self._given + 1  # Keras will make no later epoch longer than this one
             raise self._obstacle
-        while not (sent := self._finish_oldest())[0].is_last:
+        while not (sent := self._finish_oldest(step))[0].is_last:
             pass
+        self._owed = [sent[1]] * (len(sent[0].group) - 1)
         self._ahead, self._given = self._ahead - 1, self._given + 1
         return sent[1]
 
@@ -82,7 +101,7 @@ class Prefetching:
         """Cancels the steps that Keras has not asked for. Any that has already committed did so whole."""
         while self._sent:
             self._sent.pop().future.cancel()
-        self._ahead, self._obstacle = 0, None
+        self._ahead, self._obstacle, self._owed = 0, None, []
 
     def _has_room(self, step: Step) -> bool:
         if not self._sent:
@@ -91,9 +110,13 @@ class Prefetching:
         may_run_ahead = not (
             step.is_eager or self._model.stop_training or self._sent[-1].call.function.writes_copies
         )
-        return may_run_ahead and self._ahead <= _AHEAD and self._given + self._ahead < self._per_epoch
+        most = _AHEAD * (_GROUP_STEPS if self._may_group else 1)
+        return may_run_ahead and self._ahead <= most and self._given + self._ahead < self._per_epoch
 
     def _fetch(self, step: Step, batches: Iterator[Any]) -> None:
+        if self._may_group:
+            self._fetch_group(step, batches)
+            return
         count = len(self._sent)
         try:
             for call in _next_calls(self._model, step, batches):
@@ -103,22 +126,63 @@ class Prefetching:
         if len(self._sent) > count:
             self._sent[-1].is_last = True
             self._ahead += 1
+            if self._is_first:
+                self._is_first, self._may_group = False, self._is_small(step, self._sent[-1].call, batches)
+
+    def _is_small(self, step: Step, call: Call, batches: Iterator[Any]) -> bool:
+        model, params = self._model, self._model.history.params
+        return (
+            model.steps_per_execution == 1
+            and (params["steps"] or 0) * params["epochs"] >= _MANY_STEPS
+            and step.may_stack
+            and _open_specs(batches) is None
+            and not call.function.writes_copies
+            and sum(math.prod(weight.shape) for weight in model.weights) <= _SMALL_PARAMETERS
+            and batch_bytes(call.args[0]) <= _SMALL_BATCH_BYTES
+        )
+
+    def _fetch_group(self, step: Step, batches: Iterator[Any]) -> None:
+        group: list[Any] = []
+        try:
+            for _ in range(int(min(_GROUP_STEPS, self._per_epoch - self._given - self._ahead))):
+                group.append(next(batches))
+        except Exception as exception:
+            self._obstacle = exception
+        try:
+            if len(group) > 1 and len(calls := step.calls(group)) == 1:
+                self._append(_Sent(calls[0], True, group=group))
+                return
+        except Exception:  # the step cannot be traced in a loop
+            self._may_group = False
+        try:
+            for alone in _ungrouped(step, group):
+                self._append(alone)
+        except Exception as exception:
+            self._obstacle = exception
+
+    def _append(self, sent: _Sent) -> None:
+        self._sent.append(self._send(sent, self._sent[-1] if self._sent else None))
+        self._ahead += len(sent.group) or 1
 
     def _send(self, sent: _Sent, previous: _Sent | None) -> _Sent:
         sent.future, sent.to_results = sent.call.function.start(sent.call.args, previous and previous.future)
         return sent
 
-    def _finish_oldest(self) -> tuple[_Sent, Any]:
+    def _finish_oldest(self, step: Step, is_resent: bool = False) -> tuple[_Sent, Any]:
         try:
             arrays = self._sent[0].future.wait()
         except Error as error:
-            if error.code is not grpc.StatusCode.ABORTED:
+            # An ABORTED call overtook the one before it, or came after that one's outcome was dropped.
+            if self._sent[0].group and error.code in _STEP_FAILURES:
+                # The steps before the one that fails must take effect, as they would in Keras.
+                self._sent.extendleft(reversed([*_ungrouped(step, self._sent.popleft().group)]))
+                self._may_group = False
+            elif error.code is not grpc.StatusCode.ABORTED or is_resent:
                 raise
-            # It overtook the step before it, or came after that one's outcome was dropped.
             for previous, sent in itertools.pairwise([None, *self._sent]):
                 assert sent is not None
                 self._send(sent, previous)
-            arrays = self._sent[0].future.wait()
+            return self._finish_oldest(step, is_resent=True)
         sent = self._sent.popleft()
         return sent, sent.call.finish(sent.to_results(arrays))
 
@@ -162,6 +226,10 @@ def _watches(callback: Any) -> bool:
     return type(callback) is not known.ProgbarLogger and any(
         own is not default for own, default in zip(hooks, defaults)
     )
+
+
+def _ungrouped(step: Step, batches: Sequence[Any]) -> Iterator[_Sent]:
+    return (_Sent(call, True) for batch in batches for call in step.calls([batch]))
 
 
 def _next_calls(model: keras.Model, step: Step, batches: Iterator[Any]) -> Sequence[Call]:

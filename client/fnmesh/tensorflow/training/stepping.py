@@ -36,7 +36,7 @@ class Step:
     def __init__(self, mesh: Any, step: Callable[[Any], Any], is_eager: bool, may_stack: bool) -> None:
         self.body, self.is_eager = step, is_eager
         self._wrap = functools.partial(MeshFunction, mesh, relaxes=True)
-        self._may_stack = may_stack and not is_eager
+        self.may_stack = may_stack and not is_eager
         self._single, self._loop = self._wrap(step), self._wrap(_in_loop(step), batch_axis=1)
         self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
 
@@ -46,7 +46,7 @@ class Step:
         Neighbouring batches of one shape go together.
         """
         batches = list(map(with_nones, batches))
-        if len(batches) == 1 or declared is not None or not self._may_stack:
+        if len(batches) == 1 or declared is not None or not self.may_stack:
             return [self._alone(batch, declared) for batch in batches]
         calls = []
         for (kind, most), alike in itertools.groupby(batches, _outline):
@@ -103,6 +103,11 @@ def _outline(batch: Any) -> tuple[Hashable, int]:
     shapes: list[Any] = []
     key = arguments.split(batch, tensors, shapes)
     return (key, *shapes), max(1, _STACK_BYTES // (1 + sum(tensor.nbytes for tensor in tensors)))
+
+
+def batch_bytes(batch: Any) -> int:
+    """Returns about how large a batch is. One that cannot be stacked counts as the largest."""
+    return _STACK_BYTES // _outline(batch)[1]
 
 
 def _stack(size: int, *leaves: Any) -> Any:
