@@ -92,8 +92,7 @@ class CallStreams:
 
     def send(self, call: PendingCall) -> None:
         with self._lock:
-            is_idle = isinstance(self._newest, _GrpcStream) and not self.session.pending
-            if is_idle and self._newest is not None and self._endpoint() is not None:
+            if isinstance(self._newest, _GrpcStream) and not self.session.pending and self._endpoint():
                 self._newest.close()
                 self._newest = None
             self._unsent.append(self.session.add(call))

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import grpc
-import numpy as np
 from google.protobuf.message import Message
 
 from fnmesh_graph import devices
@@ -95,8 +94,7 @@ class Client:
         if cut is not None:
             dtype, shape = tensors.declared(pb.RecvTensorResponse.FromString(cut[0]).tensor)
             if dtypes.is_numeric(dtype):
-                content = np.frombuffer(cut[1], np.uint8)
-                return tensors.from_bytes(content, dtype, math.prod(shape)).reshape(shape)
+                return tensors.from_bytes(cut[1], dtype, math.prod(shape)).reshape(shape)
         response = pb.RecvTensorResponse.FromString(raw)
         return None if response.is_dead else response.tensor
 

@@ -71,8 +71,7 @@ class Prefetching:
         self._ahead = self._given = 0  # the executions that are sent, and those of this epoch that have ended
         self._per_epoch = math.inf
         self._obstacle: Exception | None = None  # what fetching or tracing the next execution raised
-        self._may_group = False  # the first step goes alone, and shows whether the later ones may be grouped
-        self._is_first = True
+        self._may_group: bool | None = None  # until the first step, which goes alone, has shown it
         self._owed: list[Any] = []  # the logs for the rest of a group that has ended
 
     def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
@@ -126,8 +125,8 @@ class Prefetching:
         if len(self._sent) > count:
             self._sent[-1].is_last = True
             self._ahead += 1
-            if self._is_first:
-                self._is_first, self._may_group = False, self._is_small(step, self._sent[-1].call, batches)
+            if self._may_group is None:
+                self._may_group = self._is_small(step, self._sent[-1].call, batches)
 
     def _is_small(self, step: Step, call: Call, batches: Iterator[Any]) -> bool:
         model, params = self._model, self._model.history.params
