@@ -50,7 +50,8 @@ RANK_ONE = {"invalid": "the matrices have rank one, so rounding picks most of th
 CASES = [
     case("Cholesky", positive(2)),
     case("Cholesky", positive(dtype=np.complex128)),
-    case("Cholesky", np.stack([INDEFINITE, INDEFINITE @ INDEFINITE, SINGULAR, NOT_FINITE])),
+    # For a matrix that is not positive definite, TensorFlow leaves the upper triangle uninitialized.
+    case("Cholesky", np.stack([INDEFINITE, INDEFINITE @ INDEFINITE, SINGULAR, NOT_FINITE]), view=np.tril),
     case("CholeskyGrad", positive(2), normal(2, 4, 4)),
     *(
         case(op, x)
