@@ -57,8 +57,7 @@ def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
 
 
 def _varint(value: int) -> bytes:
-    groups = [value >> shift & 0x7F for shift in range(0, value.bit_length() or 1, 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
 def varints(integers: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -35,6 +35,12 @@ _LISTS = {
 }
 
 
+@functools.cache
+def _list_for(dtype: DType) -> tuple[str, type]:
+    """Returns the field that lists a dtype's values, and their type there. NumPy is slow to name a dtype."""
+    return _LISTS.get(dtype.name, ("int_val", np.int32))
+
+
 def shape_from_proto(proto: TensorShapeProto) -> Shape:
     return None if proto.unknown_rank else tuple([dim.size for dim in proto.dim])
 
@@ -63,11 +69,11 @@ def describe_shape(shape: Sequence[int] | None) -> str:
 
 def count_elements(shape: Sequence[int] | None) -> int:
     """Returns the size of a shape that came from outside, which must be full and one that NumPy can hold."""
-    if shape is None or any(size < 0 for size in shape):
+    if shape is None or min(shape, default=0) < 0:
         raise invalid(f"a tensor has the shape {describe_shape(shape)}; give the size of every dimension")
     if len(shape) > MAX_RANK:
         raise invalid(f"a tensor has {len(shape)} dimensions; the limit is {MAX_RANK}")
-    if math.prod(size or 1 for size in shape) >= 1 << 58:
+    if math.prod(filter(None, shape)) >= 1 << 58:
         raise invalid(f"a tensor has the shape {describe_shape(shape)}, which no machine can hold")
     return math.prod(shape)
 
@@ -152,7 +158,7 @@ def serialize_listed(array: Tensor) -> list[Buffer]:
 
 def _packed_values(array: Tensor) -> list[Buffer]:
     """Returns a tensor's numbers as the packed field that lists them."""
-    field, _ = _LISTS.get(array.dtype.name, ("int_val", np.int32))
+    field, _ = _list_for(array.dtype)
     flat = np.ascontiguousarray(array).reshape(-1)
     if field == "half_val":
         flat = flat.view(np.uint16)
@@ -194,7 +200,7 @@ def only_message(proto: TensorProto) -> bytes:
 def _listed_values(proto: TensorProto, dtype: DType) -> Tensor:
     if dtype == STRING:
         return strings(list(proto.string_val))
-    field, carrier = _LISTS.get(dtype.name, ("int_val", np.int32))
+    field, carrier = _list_for(dtype)
     values: Tensor = np.array(getattr(proto, field), carrier)
     if field == "half_val":
         return values.astype(np.uint16).view(dtype)

@@ -19,7 +19,7 @@ from fnmesh.tensorflow.remote_resources import Use, owner_of, remote_resources_o
 from fnmesh.tensorflow.traces import arguments, device_requests, naming, relaxing, replicas, seeds, summaries
 from fnmesh.tensorflow.traces.replicas import Batch, Strategy
 from fnmesh.tensorflow.variables import to_array
-from fnmesh_graph.building import node_frames, stacks
+from fnmesh_graph.building import stacks
 from fnmesh_protos import literals
 from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDebugInfo
@@ -75,6 +75,8 @@ class MeshFunction:
     ) -> None:
         """`relaxes` says that the function is written to be traced with open sizes, as Keras's steps are."""
         self._batch_axis = batch_axis
+        # Given the variables that a trace has made, says whether a second trace would be the same.
+        self.is_settled: Callable[[Sequence[Any]], bool] = lambda made: False
         self._traces: dict[Hashable, list[_Trace]] = {}
         functools.update_wrapper(self, function, updated=())
         self._mesh, self.is_async = mesh, mesh.is_async
@@ -273,7 +275,7 @@ class MeshFunction:
         specs = list(map(arguments.spec, filter(arguments.is_data, leaves), shapes))
         with self._remote_resources.tracing() as made, tensorflow_internals.noting_traces() as forget:
             concrete = tf.function(call, autograph=False).get_concrete_function(*specs)
-        if made:
+        if made and not self.is_settled(made):
             # TensorFlow discards a trace that makes variables, but it does not see these being made. Code
             # relies on that: an optimizer that is not built yet scales the loss by a constant.
             forget()
@@ -357,10 +359,11 @@ def _debug_info(library: FunctionDefLibrary, names: dict[str, str]) -> GraphDebu
     found = {}
     for old, new in names.items():
         info = GraphDebugInfo.FromString(tensorflow_internals.debug_info_of(old))
+        recorded = stacks.stacks_by_node(info, old)
         for node in nodes[new]:
             frames = [
                 frame
-                for frame in node_frames(info, old, node.name)
+                for frame in recorded.get(node.name, ())
                 if "-packages/" not in frame.file and __package__.replace(".", "/") not in frame.file
             ]
             found[stacks.key(new, node.name)] = tuple(frames)

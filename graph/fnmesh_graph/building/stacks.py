@@ -69,10 +69,16 @@ def node_frames(info: GraphDebugInfo, function: str, node: str) -> list[Frame]:
     return []
 
 
+def stacks_by_node(info: GraphDebugInfo, function: str) -> dict[str, Stack]:
+    """Returns the frames of each of a function's nodes that has any, in one pass."""
+    names = _names_by_function(info).get("" if _is_unqualified(info) else function, [])
+    found = {name.partition("@")[0]: _find_trace(info, name) for name in names}
+    return {node: _read_trace(info, trace) for node, trace in found.items() if trace}
+
+
 def function_debug_info(info: GraphDebugInfo, function: str) -> GraphDebugInfo:
     """Returns the part that belongs to one function, keyed `node@function`."""
-    owner = "" if _is_unqualified(info) else function
-    return _extract(info, function, _names_by_function(info).get(owner, []))
+    return to_debug_info({key(function, node): own for node, own in stacks_by_node(info, function).items()})
 
 
 def split_debug_info(info: GraphDebugInfo) -> dict[str, GraphDebugInfo]:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar, cast
 import jax
 import numpy as np
 from grpc import StatusCode
+from jax.extend.core import Jaxpr, subjaxprs
 
 from fnmesh_graph.graph import Graph
 from fnmesh_protos import buffers
@@ -31,6 +32,10 @@ T = TypeVar("T")
 MAX_VARIANTS = 32  # of one piece or loop
 MAX_COMPILED = 512  # in the whole worker
 _NEGLIGIBLE_BYTES = 32 << 20
+# XLA's older emitters compile in half the time. Their code is slower only for large tensors, and for
+# scatters, of which they make a loop.
+_QUICK_COMPILATION: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False}
+_SMALL_ELEMENTS, _FEW_INDICES = 1 << 20, 1 << 12
 
 
 class CompileCache:
@@ -122,9 +127,11 @@ def compile_function(
 def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
     """Refuses code that needs more memory than the worker has. Each run first reserves what it needs."""
     control = CONTROL.get()
-    lowered = jax.jit(function).lower(*outlines)
+    traced = jax.jit(function).trace(*outlines)
+    lowered = traced.lower()
     control.check()
-    executable = compile_lowered(lowered)
+    is_small = not DEVICE.get().is_gpu and _is_small(traced.jaxpr.jaxpr)
+    executable = lowered.compile(_QUICK_COMPILATION) if is_small else compile_lowered(lowered)
     memory = executable.memory_analysis()
     needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
     if 0 < control.memory_limit < needed:
@@ -142,6 +149,16 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
         return executable(*args)
 
     return run
+
+
+def _is_small(jaxpr: Jaxpr) -> bool:
+    for equation in jaxpr.eqns:
+        sizes = [getattr(value.aval, "size", 0) for value in (*equation.invars, *equation.outvars)]
+        if max(sizes, default=0) > _SMALL_ELEMENTS or (
+            equation.primitive.name.startswith("scatter") and sizes[1] > _FEW_INDICES
+        ):
+            return False
+    return all(map(_is_small, subjaxprs(jaxpr)))
 
 
 def compile_lowered(lowered: jax.stages.Lowered) -> Any:

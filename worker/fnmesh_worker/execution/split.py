@@ -57,7 +57,7 @@ def _find_levels(
             continue
         level = max((levels[name] for name in node.sources), default=0)
         if node.name in chooser.shared:
-            if node.name in results or node.name not in consumed:
+            if node.name in results or (node.name not in consumed and not chooser.reads_constant(node)):
                 if _TURNS[level % len(_TURNS)] is Engine.XLA and suits_onnx(node):
                     level = _next_turn(level, Engine.HOST)
                 members[level].append(node)

@@ -32,6 +32,11 @@ def replace_value(variable: Any, value: Any) -> None:
     variable._value = value
 
 
+def own_variables(owner: Any) -> list[Any]:
+    """Returns the variables of an optimizer or a metric, without those of the metrics within it."""
+    return list(owner._variables)
+
+
 def variables_and_slots(optimizer: Any) -> tuple[list[Any], list[Any]]:
     return optimizer._trainable_variables, optimizer._variables
 

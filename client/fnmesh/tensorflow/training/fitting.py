@@ -47,7 +47,7 @@ class _LoopMaker:
             optimizer.finalize_variable_values = functools.partial(_finalize, self.on_mesh, optimizer)
         # Steps that share a call would share its turn, and so could not overlap with those of other feeders.
         may_stack = not self.on_mesh.strategy_for(map(keras_internals.unwrap, model.weights)).max_staleness
-        step = Step(self.on_mesh.mesh, getattr(model, f"{kind}_step"), bool(model.run_eagerly), may_stack)
+        step = Step(self.on_mesh.mesh, model, f"{kind}_step", may_stack)
         self._loop = functools.partial(_predictions if kind == "predict" else self._next_logs, step)
         setattr(model, f"{kind}_function", self._loop)
 

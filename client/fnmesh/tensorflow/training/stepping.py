@@ -5,10 +5,13 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from fnmesh.tensorflow import paths
 from fnmesh.tensorflow.functions import MeshFunction
+from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.traces import arguments
 from fnmesh.tensorflow.variables import to_array
 
@@ -33,11 +36,14 @@ class Call(NamedTuple):
 class Step:
     """One of a model's steps."""
 
-    def __init__(self, mesh: Any, step: Callable[[Any], Any], is_eager: bool, may_stack: bool) -> None:
-        self.body, self.is_eager = step, is_eager
+    def __init__(self, mesh: Any, model: keras.Model, name: str, may_stack: bool) -> None:
+        """`name` is that of the model's method, such as `train_step`."""
+        self.body, self.is_eager = getattr(model, name), bool(model.run_eagerly)
         self._wrap = functools.partial(MeshFunction, mesh, relaxes=True)
-        self.may_stack = may_stack and not is_eager
-        self._single, self._loop = self._wrap(step), self._wrap(_in_loop(step), batch_axis=1)
+        self.may_stack = may_stack and not self.is_eager
+        self._single, self._loop = self._wrap(self.body), self._wrap(_in_loop(self.body), batch_axis=1)
+        if getattr(self.body, "__func__", None) is getattr(keras.Model, name):
+            self._single.is_settled = functools.partial(_are_slots_or_totals, model)
         self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
 
     def calls(self, batches: Sequence[Any], declared: Any = None) -> list[Call]:
@@ -65,6 +71,21 @@ class Step:
         size = self._stack_sizes[kind] = max(self._stack_sizes.get(kind, 0), len(batches))
         stacked = tf.nest.map_structure(functools.partial(_stack, size), *batches)
         return Call(self._loop, (stacked, np.int32(len(batches))))
+
+
+def _are_slots_or_totals(model: keras.Model, made: Sequence[Any]) -> bool:
+    """Returns whether new variables all belong to Keras's own optimizers and metrics.
+
+    Those do the same whether or not they are built, except for the optimizer that scales the loss.
+    """
+    owners = [
+        owner
+        for owner in (model.optimizer, *paths.instances(model, keras.Metric))
+        if type(owner).__module__.startswith("keras.")
+        and not isinstance(owner, keras.optimizers.LossScaleOptimizer)
+    ]
+    known = {id(keras_internals.unwrap(x)) for owner in owners for x in keras_internals.own_variables(owner)}
+    return known.issuperset(map(id, made))
 
 
 def _in_loop(step: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:

@@ -13,6 +13,7 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution.lowering import boundary, memory
 from fnmesh_worker.execution.lowering.graphs import lower
+from fnmesh_worker.execution.lowering.size_arithmetic import SizeArithmetic
 from fnmesh_worker.execution.routine import CONTROL
 from fnmesh_worker.memory import budget
 from fnmesh_worker.onnx import arrays, model, runtime
@@ -96,15 +97,14 @@ class BoundSession:
         given = list(dict.fromkeys(value for call in calls for value in call.inputs))
         from_host = {value for call in calls for value in call.outputs}
         early = [value for value in given if value.known is None and value not in from_host]
-        # A session would take longer to read the size of an input than Python does.
-        self._sizes = {value.name: source for value in early if (source := _size_of_input(value))}
-        early = [value for value in early if value.name not in self._sizes]
+        self._sizes = SizeArithmetic()
+        early = [value for value in early if not self._sizes.add(value)]
         self._early_names = _names(early)
         self._early, self._main = (
             _Computation(lowered, early, False),
             _Computation(lowered, lowered.outputs, is_parallel),
         )
-        taken = {*self._early.names, *self._main.names, *(name for name, _ in self._sizes.values())}
+        taken = {*self._early.names, *self._main.names, *self._sizes.inputs}
         needed = [(i, _names(fed)) for i, fed in lowered.fed.items() if not taken.isdisjoint(_names(fed))]
         self._bound = {value.name: value.known for value in given if value.known is not None}
         self._bound |= _feeds([(i, names) for i, names in needed if i in constants], constants)
@@ -112,8 +112,7 @@ class BoundSession:
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         tensors = self._bound | _feeds(self._varying, inputs)
-        for name, (source, axis) in self._sizes.items():
-            tensors[name] = np.array(tensors[source].shape[axis : axis + 1])
+        tensors.update(self._sizes(tensors))
         tensors.update(zip(self._early_names, self._early(tensors)))
         for function, takes, gives in self._calls:
             try:
@@ -124,14 +123,6 @@ class BoundSession:
                 raise runtime.RunError(error.message) from None
         outputs = iter(self._main(tensors))
         return [inputs[read] if isinstance(read, int) else read(outputs) for read in self._readers]
-
-
-def _size_of_input(value: Value) -> tuple[str, int] | None:
-    """Returns the name of an input and one of its axes, if the value is the size of that."""
-    node = value.node
-    if node is None or node.op != "Shape" or not node.attrs or node.inputs[0].node is not None:
-        return None
-    return node.inputs[0].name, node.attrs["start"]
 
 
 def _names(values: Sequence[Value]) -> list[str]:

@@ -31,6 +31,8 @@ _FEW_NODES = 24
 _ELEMENT_STEPS = 1 << 22
 _COSTLY_ELEMENTS = 1 << 15
 _VARYING_ELEMENTS = 1 << 20
+# An initializer runs once, and NumPy draws this many random numbers sooner than XLA compiles.
+_INITIALIZED_ELEMENTS = 1 << 22
 NO_ENTROPY = np.zeros(3, np.uint64)
 
 
@@ -53,8 +55,18 @@ def host_limit(graph: Graph) -> float:
         return -1
     limit = -1
     if len(work) <= _FEW_NODES and not is_gpu:
-        limit = _COSTLY_ELEMENTS if any(map(_is_costly, work)) else _ELEMENT_STEPS // len(work)
+        limit = _INITIALIZED_ELEMENTS if _only_initializes(graph) else _ELEMENT_STEPS // len(work)
+        limit = _COSTLY_ELEMENTS if any(map(_is_costly, work)) else limit
     return max(limit, _VARYING_ELEMENTS) if any(node.varying is Variation.DATA for node in work) else limit
+
+
+def _only_initializes(graph: Graph) -> bool:
+    """Returns whether a graph takes nothing but variables, and only assigns to them."""
+    names = {arg.name for arg in graph.args}
+    uses = {
+        (node.op, slot) for node in graph.nodes for slot, ref in enumerate(node.inputs) if ref.name in names
+    }
+    return uses == {("AssignVariableOp", 0)}
 
 
 def _uses_variable(graph: Graph, work: list[Node]) -> bool:

@@ -17,6 +17,8 @@ from fnmesh_worker.kernels.registry import Array
 
 # Below this, a product for each tap is too thin to keep a matrix kernel busy.
 _FEWEST_CHANNELS_FOR_MATMUL = 32
+# Eigen takes the batch for the channels of a filter's gradient, and needs this many to fill its vectors.
+_FEWEST_IMAGES_FOR_EIGEN = 8
 # These two bound the size of unrolled code.
 _MOST_TAPS_FOR_MATMUL = 27
 _WIDEST_ROW = 11
@@ -49,7 +51,10 @@ def filter_gradient(x: Array, shape: Shape, grad: Array, window: Window) -> Arra
     if on_cpu() and _is_depthwise(x.shape, shape) and x.ndim == 4 and window.sizes[1] <= _WIDEST_ROW:
         return _depthwise_filter_gradient(x, grad, window).reshape(shape)
     grouped = x.shape[-1] != shape[-2]
-    if on_cpu() and (grouped or window.tap_count == 1 or shape[-2] >= _FEWEST_CHANNELS_FOR_MATMUL):
+    suits_eigen = shape[-2] < _FEWEST_CHANNELS_FOR_MATMUL or (
+        x.ndim <= 4 and len(x) >= _FEWEST_IMAGES_FOR_EIGEN
+    )
+    if on_cpu() and (grouped or window.tap_count == 1 or not suits_eigen):
         return _filter_gradient_by_tap(x, shape, grad, window)
     return _transposed(lambda filters: _native(x, filters, window), shape, grad)
 

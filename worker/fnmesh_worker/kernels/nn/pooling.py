@@ -111,11 +111,25 @@ def _scattered(grad: Array, indices: Array, shape: Shape) -> Array:
     return jnp.zeros(math.prod(shape), grad.dtype).at[indices.ravel()].add(grad.ravel()).reshape(shape)
 
 
-def _pool_argmax(x: Array, y: Array, layout: DataFormat, *geometry: Any) -> Array:
+def _gradient_window(x: Array, y: Array, layout: DataFormat, *geometry: Any) -> tuple[Array, Window]:
+    """Returns the pool's input with its channels last, and the window that gave `y`."""
     x = layout.inward(x)
     window = _pool_window(layout, x.shape, *geometry)
     require_shape(layout.inward(y, "orig_output"), _pooled_shape(x, window), "orig_output")
-    return _argmax(x, window, _values_seen(x, window))
+    return x, window
+
+
+def _tiled_gradient(x: Array, grad: Array, window: Window) -> Array:
+    """Gives each window's gradient to its winner, for windows that tile the input. A scatter is slower."""
+    require_shape(grad, _pooled_shape(x, window), "the gradient")
+    numbers = np.arange(window.tap_count, dtype=np.int32).reshape(window.sizes)
+    winners = jnp.maximum(_best_tap(x, window, _values_seen(x, window), jnp.asarray(numbers).__getitem__), 0)
+    taps, stops = range(2, 2 * x.ndim - 2, 2), range(1, 2 * x.ndim - 2, 2)
+    wins = jnp.expand_dims(winners, taps) == np.expand_dims(numbers, (0, *stops))
+    lengths = [count * size for count, size in zip(window.outputs, window.sizes)]
+    tiles = jnp.where(wins, jnp.expand_dims(grad, taps), 0).reshape(len(x), *lengths, x.shape[-1])
+    edges = [(0, wanted - length, 0) for wanted, length in zip(x.shape, tiles.shape)]
+    return lax.pad(tiles, tiles.dtype.type(0), edges)
 
 
 @xla_kernel("MaxPool", "MaxPool3D")
@@ -147,9 +161,11 @@ def max_pool_grad(
     explicit_paddings: Shape = (),
 ) -> Array:
     layout = DataFormat.of(data_format)
-    winners = _pool_argmax(x, y, layout, ksize, strides, padding, explicit_paddings)
-    shape = layout.ordered(x.shape, "the input")
-    return layout.outward(_scattered(layout.inward(grad, "the gradient"), winners, shape))
+    x, window = _gradient_window(x, y, layout, ksize, strides, padding, explicit_paddings)
+    grad = layout.inward(grad, "the gradient")
+    if window.sizes == window.strides and not any(before for before, _ in window.pads):
+        return layout.outward(_tiled_gradient(x, grad, window))
+    return layout.outward(_scattered(grad, _argmax(x, window, _values_seen(x, window)), x.shape))
 
 
 @xla_kernel("MaxPoolGradGrad", "MaxPool3DGradGrad")
@@ -158,7 +174,8 @@ def max_pool_grad_grad(
 ) -> Array:
     layout = DataFormat.of(data_format)
     require_shape(grad, x.shape, "the gradient")
-    winners = _pool_argmax(x, y, layout, ksize, strides, padding)
+    x, window = _gradient_window(x, y, layout, ksize, strides, padding)
+    winners = _argmax(x, window, _values_seen(x, window))
     return layout.outward(take(layout.inward(grad).ravel(), winners, 0))
 
 
