@@ -3,6 +3,7 @@
 These are pure functions. `cache.py` sees that each runs only once.
 """
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -18,16 +19,17 @@ from fnmesh_graph.passes.lookups import read_only_rows
 from fnmesh_graph.passes.overlap import divide_step
 from fnmesh_graph.passes.place import Home, place
 from fnmesh_graph.passes.prune import prune
-from fnmesh_graph.passes.resources import Named, ResourceUse, Writes, resolve
+from fnmesh_graph.passes.resources import Identity, Named, ResourceUse, Writes, resolve
 from fnmesh_graph.passes.shards import ShardLayout, shard
 from fnmesh_graph.passes.varying import ShapeRule, has_open_shapes, mark_varying
 from fnmesh_protos import dtypes
-from fnmesh_protos.errors import unimplemented
+from fnmesh_protos.errors import Error, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.v1 import link_pb2
 from fnmesh_server.planning.parallelism import Parallelism
-from fnmesh_server.planning.sources import GraphSource
+from fnmesh_server.planning.sources import GraphSource, function
 from fnmesh_server.state.membership import Topology
+from fnmesh_server.state.weights import Writers
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,8 +104,8 @@ def make_program(source: GraphSource, inlined: Graph, aliases: Mapping[int, int]
     lowered = read_only_rows(lower_collectives(resolved.graph))
     args = source.parallelism.as_compiled(lowered.args) if source.parallelism else lowered.args
     variation = Variation.ARGUMENTS if has_open_shapes(args) else Variation.NONE
-    if source.reads_constants:
-        lowered = _with_constant_states(lowered, resolved.resources, source.packs)
+    if source.writers and (written := _written_by(source.writers, source.library, kernels)) is not None:
+        lowered = _with_constant_states(lowered, resolved.resources, written, source.packs)
     return Program(
         graph.args,
         lowered,
@@ -147,10 +149,24 @@ def make_plan(number: int, program: Program, placement: Placement, rules: Mappin
     return Plan(number, placed, settled, transfers, parts, feed)
 
 
-def _with_constant_states(graph: Graph, resources: Sequence[ResourceUse], packs: Container[str]) -> Graph:
+def _written_by(writers: Writers, own: library.Library, kernels: Writes) -> Container[Identity] | None:
+    """Returns the resources that any signature of a model writes, or None if one cannot be planned."""
+    if writers.written is None:
+        with contextlib.suppress(Error):
+            graphs = (function(own, name, {}).build(own) for name in writers.functions)
+            uses = (use for graph in graphs for use in resolve(graph, {}, kernels).resources)
+            writers.written = {use.key for use in uses if use.written}
+    return writers.written
+
+
+def _with_constant_states(
+    graph: Graph, resources: Sequence[ResourceUse], written: Container[Identity], packs: Container[str]
+) -> Graph:
     first = len(graph.args) - len(resources)
     states = [
-        replace(
+        arg
+        if resource.key in written
+        else replace(
             arg, is_constant=True, may_pack=isinstance(resource.key, Named) and resource.key.name in packs
         )
         for arg, resource in zip(graph.args[first:], resources)

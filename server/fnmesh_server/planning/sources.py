@@ -26,6 +26,7 @@ from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrar
 from fnmesh_server.planning import gradients, parallelism
 from fnmesh_server.planning.parallelism import Parallelism
 from fnmesh_server.state.model import Model, ModelSignature
+from fnmesh_server.state.weights import Writers
 
 _INDEX, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 _DESTRUCTION: dict[str, object] = {"ignore_lookup_error": True}
@@ -48,10 +49,14 @@ class GraphSource(NamedTuple):
     is_registered: bool = False
     adapt: Callable[[Graph], Graph] = lambda graph: graph  # changes the graph for one way of calling it
     adapter: Hashable = None  # identifies that change
-    is_model: bool = False  # whether it is a signature of a loaded model
+    writers: Writers | None = None  # those of the model, if it is a signature of one
     reads_constants: bool = False  # whether nothing can write to its resources
     packs: Container[str] = ()  # the names of those resources that its engine may keep a copy of
     parallelism: Parallelism | None = None
+
+    @property
+    def is_model(self) -> bool:
+        return self.writers is not None
 
 
 def function(library: Library, name: str, given: Mapping[str, AttrValue]) -> GraphSource:
@@ -78,7 +83,7 @@ def definition(body: FunctionDef, attrs: Mapping[str, AttrValue]) -> GraphSource
 def signature(model: Model, called: ModelSignature, outputs: Sequence[str] = ()) -> GraphSource:
     """Returns the source of a signature, or of the part of it that some of its outputs need."""
     source = function(model.library, called.function, {})
-    source = source._replace(is_model=True, reads_constants=model.only_reads)
+    source = source._replace(reads_constants=model.only_reads, writers=model.writers)
     if len(outputs) in (0, len(called.outputs)):
         return source._replace(packs=called.packs)
     # A part packs no weights, or each choice of outputs would cost another copy of them.

@@ -57,6 +57,7 @@ class Model:
         self.only_reads = weights.only_reads(record.library.function)
         by_rank = sorted(record.signatures, key=lambda key: (key != DEFAULT_SIGNATURE, key))
         runs = weights.first_equals(self.library, map(model_functions.function_name, by_rank))
+        self.writers = weights.Writers(() if self.only_reads else tuple(dict.fromkeys(runs.values())))
         packs = weights.packed_variables(map(self.library.find, dict.fromkeys(runs.values())))
         self.signatures = {}
         for key in sorted(record.signatures):

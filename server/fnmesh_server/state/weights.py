@@ -3,18 +3,28 @@
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from fnmesh_graph import definitions, ops, signatures
 from fnmesh_graph.attrs import functions_in
 from fnmesh_graph.graph_defs.catalog import resource_name
 from fnmesh_graph.library import Library
+from fnmesh_graph.passes.resources import Identity
 from fnmesh_protos import dtypes, tensors
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, NodeDef
 from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 
 # A packed copy makes a product with a few rows twice as fast. Past this, the memory matters more.
 MAX_PACKED_BYTES = 512 << 20
+
+
+@dataclass(eq=False)
+class Writers:
+    """The functions of a model that may write. The planner looks through them once, and notes the result."""
+
+    functions: Sequence[str] = ()
+    written: Container[Identity] | None = None
 
 
 def only_reads(functions: Iterable[FunctionDef]) -> bool:

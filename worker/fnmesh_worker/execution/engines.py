@@ -82,7 +82,7 @@ class Chooser:
         return Choice(Engine.XLA if analysis.backend(node) is Backend.XLA else Engine.HOST, obstacle)
 
     def reads_constant(self, node: Node) -> bool:
-        """Returns whether a node reads a variable of a model that cannot write, which never fails."""
+        """Returns whether a node reads a model's variable that nothing writes, which never fails."""
         return node.op == "ReadVariableOp" and node.inputs[0].name in self._constants
 
     def is_shape_arithmetic(self, node: Node) -> bool:

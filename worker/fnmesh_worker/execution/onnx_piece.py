@@ -189,18 +189,36 @@ def _outline(value: Any, arg: Arg, decides_shape: bool) -> Outline:
     return TensorOutline(dtype, (-1,) * len(shape))
 
 
+def _derived_floats(graph: Graph) -> set[str]:
+    """Returns the floats that follow from constants alone, as normalized weights do."""
+    found = {arg.name for arg in graph.args if arg.is_constant}
+    for node in graph.nodes:
+        is_plain = node.op == "ReadVariableOp" or analysis.is_pure(node)
+        if (
+            is_plain
+            and found.issuperset(node.sources)
+            and (node.op == "Const" or all(map(dtypes.is_float, node.dtypes)))
+        ):
+            found.add(node.name)
+    return found
+
+
 def _weight_sources(graph: Graph) -> set[str]:
-    """Returns the nodes and arguments that only have to be read and reshaped to give the weights of a
-    product.
-    """
-    names: set[str] = set()
+    """Returns the nodes and arguments from which the weights of a product are read or worked out."""
+    derived = _derived_floats(graph)
+    # A later piece may use them as its weights.
+    names = {ref.name for ref in graph.results if ref.name in derived}
     vectors: set[str] = set()
     for node in reversed(graph.nodes):
         # The weights of cuDNN's layers are joined into one vector.
         joins = node.op == "ConcatV2" and node.name in vectors
         vectors.update(ref.name for ref in node.inputs[3:4] if node.op in ops.CUDNN_LAYERS)
         vectors.update(ref.name for ref in node.inputs if node.name in vectors)
-        if node.op in _WEIGHTED or joins or (node.name in names and node.op in _REARRANGING):
+        if (
+            node.op in _WEIGHTED
+            or joins
+            or (node.name in names and (node.op in _REARRANGING or node.name in derived))
+        ):
             names.update(ref.name for ref in node.inputs)
         for body in node.bodies:
             inner = _weight_sources(body)

@@ -21,6 +21,7 @@ from fnmesh_worker.onnx.values import (
     Stated,
     Value,
     as_vector,
+    before_squeeze,
     broadcast_shapes,
     constant,
     elementwise,
@@ -161,29 +162,13 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
 
 def with_new_axes(x: Value, axes: Sequence[int]) -> Value:
     """Inserts axes of size 1, at these positions of the result."""
+    if list(axes) == [1] and (image := before_squeeze(x)) is not None:
+        return image
     sizes = iter(x.shape)
     shape = [1 if axis in axes else next(sizes) for axis in range(x.ndim + len(axes))]
     if x.known is not None:
         return reshape(x, shape)
     return emit("Unsqueeze", [x, constant(list(axes), INT64)], shape) if axes else x
-
-
-def before_squeeze(op: str, x: Value, *rows: Value) -> Value | None:
-    """Moves an elementwise op with constant rows ahead of the Squeeze that ends a 1-D convolution.
-
-    There ONNX Runtime can merge it into the convolution. Returns None for any other `x` or rows.
-    """
-    if x.node is None or x.node.op != "Squeeze" or x.dims is None or len(x.dims) != 3:
-        return None
-    wide, axes = x.node.inputs
-    if known(axes).tolist() != [1] or not all(
-        row.known is not None and row.ndim <= 3 and row.shape[-1:] == (row.size,) == x.shape[-1:]
-        for row in rows
-    ):
-        return None
-    return emit(
-        "Squeeze", [elementwise(op, wide, *(reshape(row, [row.size]) for row in rows)), axes], x.shape
-    )
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
@@ -192,6 +177,13 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
         return x
     if x.known is not None:
         return constant(x.known.transpose(order))
+    if (
+        x.node is not None
+        and x.node.op == "Transpose"
+        and list(np.argsort(x.node.attrs["perm"])) == list(order)
+    ):
+        undone: Value = x.node.inputs[0]
+        return undone
     shape = [x.shape[axis] for axis in order]
     if (moved := [axis for axis in order if x.shape[axis] != 1]) == sorted(moved) and x.ndim < 4:
         return reshape(x, shape)
@@ -348,10 +340,7 @@ def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = Fa
 
 
 def require_finite(x: Value) -> None:
-    """Fails the run unless the values are finite.
-
-    The gates of ONNX Runtime's LSTM and GRU would clip a NaN to a number, and so hide it.
-    """
+    """Fails the run unless the values are finite, for an op that treats others unlike TensorFlow."""
     if x.known is not None:
         require(bool(np.isfinite(x.known).all()))
     else:

@@ -253,7 +253,50 @@ def elementwise(op: str, *operands: Any, dtype: DType | None = None, **attrs: An
     like = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
     values = [x if isinstance(x, Value) else constant(x, like) for x in operands]
     shape = broadcast_shapes([value.dims for value in values])
+    if any(before_squeeze(x) is not None for x in values) and None not in (
+        images := [*map(_as_image, values)]
+    ):
+        # Beside its convolution, ONNX Runtime can merge the op into that, or at least keep the layout.
+        return emit("Squeeze", [elementwise(op, *images, dtype=dtype, **attrs), constant([1], INT64)], shape)
+    if op in ("Add", "Mul", "Relu") and (merged := _before_transpose(op, values)) is not None:
+        return merged
     return emit(op, values, shape, like if dtype is None else dtype, **attrs)
+
+
+def _before_transpose(op: str, operands: Sequence[Value]) -> Value | None:
+    """Applies a bias, a scale or a rectifier to a convolution's own result, whose channels come first.
+
+    ONNX Runtime would move them there itself only if another convolution follows.
+    """
+    x, *rows = sorted(operands, key=lambda value: value.known is not None)
+    if x.node is None or x.node.op != "Transpose" or x.node.attrs["perm"] != (0, *range(2, x.ndim), 1):
+        return None
+    source = planes = x.node.inputs[0]
+    while source.node is not None and source.node.op in ("Add", "Mul"):
+        source = source.node.inputs[0]
+    if source.node is None or source.node.op != "Conv":
+        return None
+    columns = []
+    for row in rows:
+        if row.known is None or row.ndim > x.ndim or not row.shape[-1:] == (row.size,) == x.shape[-1:]:
+            return None
+        columns.append(constant(row.known.reshape(-1, *[1] * (x.ndim - 2))))
+    return emit("Transpose", [emit(op, [planes, *columns], planes.shape)], x.shape, **x.node.attrs)
+
+
+def before_squeeze(x: Value) -> Value | None:
+    """Returns the image of height 1 that a tensor was made from, as at the end of a 1-D convolution."""
+    if x.node is None or x.node.op != "Squeeze" or x.dims is None or len(x.dims) != 3:
+        return None
+    image, axes = x.node.inputs
+    return image if axes.known.tolist() == [1] else None
+
+
+def _as_image(x: Value) -> Value | None:
+    """Returns an operand in a form that broadcasts against an image of height 1, if that costs nothing."""
+    if x.known is not None and x.ndim <= 3 and math.prod(x.known.shape[:-1]) == 1:
+        return x if x.ndim < 2 else constant(x.known.ravel())
+    return x if x.dims is not None and x.ndim < 2 else before_squeeze(x)
 
 
 def broadcast_shapes(shapes: Sequence[Dims | None]) -> Stated:

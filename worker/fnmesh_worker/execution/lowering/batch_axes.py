@@ -149,7 +149,7 @@ def _destination(node: OnnxNode, position: int, axis: int, expected: int | None)
             return along + axis if position else None if axis == along else axis if axis < along else aligned
         case "GatherND":
             return axis if axis < (x.ndim - 1 if position else attrs.get("batch_dims", 0)) else None
-        case "Conv" | "ConvTranspose" | "AveragePool" | "GlobalAveragePool" | "MaxPool":
+        case "Conv" | "ConvTranspose" | "AveragePool" | "GlobalAveragePool" | "MaxPool" | "Resize":
             return 0 if position == axis == 0 and len(node.outputs) == 1 else None
     worked = _worked_axes(node)
     if worked is None or axis in (worked := [own % x.ndim for own in worked]):

@@ -118,7 +118,4 @@ _FUSIONS: list[tuple[tuple[Any, ...], Callable[..., Value | None]]] = [
     (("AddV2", ("Mul", _CENTRED, "factor"), "offset"), _layer_norm),
     (("AddV2", ("Mul", "x", "factor"), ("Sub", "offset", ("Mul", "mean", "factor"))), _layer_norm),
     (("AddV2", ("Mul", "x", "factor"), ("AddV2", "offset", ("Mul", ("Neg", "mean"), "factor"))), _layer_norm),
-    (("AddV2", "x", "row"), lambda x, row: arrays.before_squeeze("Add", x, row)),
-    (("Mul", "x", "row"), lambda x, row: arrays.before_squeeze("Mul", x, row)),
-    (("Relu", "x"), lambda x: arrays.before_squeeze("Relu", x)),
 ]

@@ -192,7 +192,7 @@ def _run(cell: Cell, inputs: Value, initial: Sequence[Value], lengths: Value | N
     biases = [arrays.full([units], 0, FLOAT32) if bias is None else bias for bias in cell.biases]
     bias = arrays.with_new_axes(arrays.concat(biases, 0), [0])
     for operand in (inputs, *weights, bias, *initial):
-        arrays.require_finite(operand)
+        arrays.require_finite(operand)  # the gates would clip a NaN to a number
     outputs = emit_many(
         cell.op,
         [

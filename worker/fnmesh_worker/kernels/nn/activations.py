@@ -269,8 +269,6 @@ def bias_add_grad(xp: Xp, grad: Array, *, data_format: str) -> Array:
 def bias_add_form(x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
     axis = _channel_axis(x, data_format)
     values.require_equal(bias.shape, [x.shape[axis]])
-    if axis == x.ndim - 1 and (moved := ox.before_squeeze("Add", x, bias)) is not None:
-        return moved
     return x + ox.reshape(bias, bias.shape + (1,) * (x.ndim - 1 - axis))
 
 

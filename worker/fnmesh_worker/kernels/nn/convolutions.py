@@ -13,6 +13,7 @@ from fnmesh_worker.kernels.nn.activations import widened
 from fnmesh_worker.kernels.nn.window_forms import (
     OpenWindow,
     from_channels_first,
+    lies_channels_last,
     to_channels_first,
     without_padding,
 )
@@ -266,6 +267,9 @@ class _ConvolutionForm(_Convolution):
     """The same three computations in ONNX, whose filters are [output channels, input channels, *window]."""
 
     def forward(self, x: Value, filters: Value) -> Value:
+        if self._is_pointwise(x, filters) and lies_channels_last(x):
+            self._open_plan(x.shape[-1], x.shape[1:-1], filters.shape)
+            return ox.matmul(x, ox.reshape(filters, filters.shape[-2:]))
         x, padding, explicit = without_padding(x, self.layout, self.padding, self.explicit_paddings)
         x = to_channels_first(x, self.layout)
         padded = replace(self, padding=padding, explicit_paddings=explicit)
@@ -317,6 +321,11 @@ class _ConvolutionForm(_Convolution):
         seen = [ox.reshape(tap, [stops, groups * grouped[-2]]) for tap in window.taps(x)]
         parts = [ox.matmul(tap, rows, True) if groups == 1 else ox.total(tap * rows, [0]) for tap in seen]
         return ox.reshape(ox.concat(parts, 0), shape)
+
+    def _is_pointwise(self, x: Value, filters: Value) -> bool:
+        """Returns whether it is a product of each pixel with one matrix."""
+        is_plain = not (self.depthwise or self.layout.channels_first or any(self.explicit_paddings))
+        return is_plain and {*self.strides, *filters.shape[:-2]} == {1} and x.shape[-1] == filters.shape[-2]
 
     def _open_plan(
         self, channels: Dim, lengths: Sequence[Dim], filter_shape: Sequence[Dim]

@@ -10,6 +10,8 @@ from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx.values import Dim, Value, require
 
+_MOST_STEPS_BACK = 10
+
 
 def to_channels_first(x: Value, layout: DataFormat) -> Value:
     layout.ordered(x.shape, "the input")
@@ -18,6 +20,17 @@ def to_channels_first(x: Value, layout: DataFormat) -> Value:
 
 def from_channels_first(y: Value, layout: DataFormat) -> Value:
     return y if layout.channels_first else ox.transpose(y, [0, *range(2, y.ndim), 1])
+
+
+def lies_channels_last(x: Value) -> bool:
+    """Returns whether a tensor comes from an op that ONNX Runtime cannot turn to work channels first."""
+    for _ in range(_MOST_STEPS_BACK):
+        if x.node is None or x.node.op in ("Transpose", "MatMul", "Loop", "If"):
+            return False
+        if x.node.op in ("Gather", "LayerNormalization"):
+            return True
+        x = max((own for own in x.node.inputs if own is not None), key=lambda own: len(own.dims or ()))
+    return False
 
 
 def without_padding(x: Value, layout: DataFormat, padding: str, explicit: Shape) -> tuple[Value, str, Shape]:
