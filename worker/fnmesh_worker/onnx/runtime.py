@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,13 +74,12 @@ def require_kernel(op: str, inputs: Sequence[DType]) -> None:
     """Refuses an op that ONNX Runtime has no kernel for, in the dtype of its operands."""
     dtype = inputs[-1 if op == "Where" else 0]
     if op not in ("Loop", "If") and (
-        not has_type(dtype) or f"tensor({_TYPES[dtype][1]})" not in _kernels()[op]
+        not has_type(dtype) or f"tensor({_TYPES[dtype][1]})" not in _KERNELS[op]
     ):
         raise NoFormError(f"ONNX Runtime has no {op.rpartition('.')[2]} for {dtypes.name(dtype)}")
 
 
-@functools.cache
-def _kernels() -> dict[str, set[str]]:
+def _find_kernels() -> dict[str, set[str]]:
     found: dict[str, set[str]] = {}
     for kernel in _pybind_state.get_all_opkernel_def():
         first, last = kernel.version_range
@@ -88,6 +88,9 @@ def _kernels() -> dict[str, set[str]]:
             op = f"{kernel.domain}.{kernel.op_name}".lstrip(".")
             found.setdefault(op, set()).update(types.get("T") or types.get("T1") or types.get("V") or ())
     return found
+
+
+_KERNELS = _find_kernels()
 
 
 class Model(NamedTuple):
@@ -110,7 +113,8 @@ class Session:
             options.add_session_config_entry("session.use_env_allocators", "1")
         # The session reads these where they lie, for as long as it lives. It never copies one, and does not
         # say which of them a kernel has packed, so even those must be kept.
-        self._weights = {name: _contiguous(x) for name, x in model.weights.items()}
+        with ThreadPoolExecutor(machine.cores()) as threads:
+            self._weights = dict(zip(model.weights, threads.map(_contiguous, model.weights.values())))
         if self._weights:
             contents = [x.reshape(-1).view(np.uint8) for x in self._weights.values()]
             options.add_external_initializers_from_files_in_memory(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fnmesh_graph.graph_defs import RestoreStep
@@ -22,7 +22,7 @@ from fnmesh_server.planning.capacity import Capacity
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
 from fnmesh_server.state.model import Model, ModelSignature, Replica
-from fnmesh_server.state.resources import ResourceKey, Scope
+from fnmesh_server.state.resources import Reference, ResourceKey, Scope
 from fnmesh_server.tasks import on_thread
 from fnmesh_server.transactions.operations import CallSignature, Goal, Request
 from fnmesh_server.workflows.partitioning import UnplacedVariables, spread
@@ -34,6 +34,7 @@ from fnmesh_storage.model_functions import ModelFunctions
 from fnmesh_storage.saved_model import SavedModel
 
 _REPORT_SECONDS = 0.1
+_GROUP_BYTES = 4 << 20
 
 
 class Progress:
@@ -99,8 +100,8 @@ class ModelLoader:
             homes = await self._homes(saved, model, restores)
             await progress.advance(0)
             async with self._planning_meanwhile(model, homes):
-                for restore, home in zip(restores, homes):
-                    await _restore(restore, library, staging, home)
+                for group in _groups(zip(restores, homes)):
+                    await _restore(group, library, staging)
                 for tensor in unused:
                     await _verify(tensor, progress)
                 await staging.finish()
@@ -165,12 +166,34 @@ def _checked_library(functions: FunctionDefLibrary, kernels: Kernels) -> Library
     return library
 
 
-async def _restore(restore: _Restore, library: Library, staging: Staging, home: str) -> None:
-    if restore.is_assignment:
+def _groups(restores: Iterable[tuple[_Restore, str]]) -> Iterator[list[tuple[_Restore, str]]]:
+    """Gathers small restores, each with its worker. A trip to a thread takes longer than reading one."""
+    group: list[tuple[_Restore, str]] = []
+    size = 0
+    for restore, home in restores:
+        if group and size + restore.size > _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+        group.append((restore, home))
+        size += restore.size
+    if group:
+        yield group
+
+
+async def _restore(group: Sequence[tuple[_Restore, str]], library: Library, staging: Staging) -> None:
+    restore, home = group[0]
+    if restore.is_assignment and len(group) == 1:
         await staging.store(ResourceKey(staging.scope, restore.step.resource), restore.tensors[0], home)
-    else:
-        values = [await on_thread(tensor.read) for tensor in restore.tensors]
-        await staging.start(sources.function(library, restore.step.name, {}), values, home, restore.size)
+        return
+    contents = await on_thread(lambda: [[tensor.read() for tensor in own.tensors] for own, _ in group])
+    for (restore, home), values in zip(group, contents):
+        if restore.is_assignment:
+            variable = Reference(ResourceKey(staging.scope, restore.step.resource))
+            await staging.start(
+                sources.assign(restore.tensors[0].dtype), [variable, *values], home, restore.size
+            )
+        else:
+            await staging.start(sources.function(library, restore.step.name, {}), values, home, restore.size)
 
 
 async def _verify(tensor: TensorSlice, progress: Progress) -> None:
