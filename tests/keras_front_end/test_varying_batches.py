@@ -65,3 +65,40 @@ def test_an_embedding_with_adam_builds_nothing_for_other_ids(mesh):
     with building_nothing(mesh):
         for distinct in (1, 5, 40, 200):
             model.train_on_batch(rng.integers(0, distinct, (64, 3), np.int32), rng.integers(0, 3, 64))
+
+
+class Counting(keras.layers.Layer):
+    traces = 0
+
+    def call(self, x):
+        self.traces += 1
+        return x
+
+
+class OwnSGD(keras.optimizers.SGD):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "traces"),
+    [
+        (keras.optimizers.Adam, 1),
+        (lambda: OwnSGD(momentum=0.9), 2),
+        (lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), dynamic_growth_steps=1), 2),
+    ],
+    ids=["plain", "subclass", "loss scale"],
+)
+def test_a_step_is_traced_again_only_if_its_new_variables_may_change_it(mesh, make_optimizer, traces):
+    def build():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, "sigmoid"), Counting()])
+        model.compile(make_optimizer(), "mse", metrics=["mae", keras.metrics.F1Score()], jit_compile=False)
+        model.layers[-1].traces = 0
+        return model
+
+    ours, theirs, x = built_on(mesh, build)[0], build(), np.random.default_rng(0).random((16, 3), np.float32)
+    logs = [model.fit(x, x[:, :2].round(), 4, shuffle=False, verbose=0).history for model in (ours, theirs)]
+    assert ours.layers[-1].traces == traces
+    assert_same_weights(ours, theirs)
+    for name, wanted in logs[1].items():
+        np.testing.assert_allclose(logs[0][name], wanted, rtol=1e-4)

@@ -32,6 +32,32 @@ def test_a_model_is_ready_when_it_is_loaded_and_no_shape_costs_more(mesh, tmp_pa
             assert_close(serve(ids=given)["output_0"], network(given))
 
 
+def test_a_model_that_writes_builds_in_only_the_weights_that_nothing_writes(mesh, tmp_path):
+    module = tf.Module()
+    module.fixed, module.edited = (tf.Variable(np.eye(2048, 16, dtype=np.float32) * n) for n in (2, 3))
+    module.calls = tf.Variable(0)
+
+    def serve(x):
+        return {"y": tf.tanh(x @ module.fixed) + x @ module.edited, "calls": module.calls.assign_add(1)}
+
+    @tf.function
+    def edit():
+        for row in tf.range(2):  # so that the write is not in the signature's own function
+            module.edited.scatter_add(tf.IndexedSlices(tf.ones([1, 16]), [row]))
+        return {"calls": module.calls + 0}
+
+    tf.saved_model.save(
+        module,
+        tmp_path,
+        {"serving_default": tf.function(serve, [ROWS]), "edit": edit.get_concrete_function()},
+    )
+    ours, x = mesh.load(tmp_path).signatures, np.ones((3, 2048), np.float32)
+    for _ in range(3):
+        with building_nothing(mesh):
+            assert_close(ours["serving_default"](x=x)["y"], serve(x)["y"])
+        assert_close(ours["edit"]()["calls"], edit()["calls"])
+
+
 def test_a_signature_sees_what_another_one_writes(mesh, tmp_path):
     module = tf.Module()
     module.weights = weights = tf.Variable(np.eye(2048, 4, dtype=np.float32))

@@ -1,0 +1,81 @@
+"""What the lowering spares a session: changes of layout, work on constants, and a session for its sizes."""
+
+import operator
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fnmesh_worker.execution.lowering.size_arithmetic import SizeArithmetic
+from fnmesh_worker.onnx import arrays, model, runtime, values
+from fnmesh_worker.onnx.builder import building
+from tests.execution.direct import Direct
+from tests.execution.test_engines import noise
+
+IMAGES = tf.TensorSpec([None, None, None, 8])
+
+
+def test_a_chain_of_1d_convolutions_changes_its_layout_only_at_its_ends(engines):
+    def chain(x):
+        for width in (1, 3, 2):
+            y = tf.nn.bias_add(tf.nn.conv1d(x, noise(width, 8, 8) / 4, 1, "SAME"), noise(8))
+            x = tf.nn.relu(y * noise(1, 1, 8) + noise(8))
+        return x
+
+    Direct(chain, tf.TensorSpec([None, None, 8])).check(noise(3, 5, 8))
+    engines.assert_one_session()
+    assert [engines.onnx_ops[op] for op in ("Transpose", "Unsqueeze", "Squeeze")] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(("strides", "convolutions"), [(1, 0), (2, 1)])
+def test_a_pointwise_convolution_of_gathered_pixels_is_a_product(engines, strides, convolutions):
+    direct = Direct(
+        lambda x: tf.nn.conv2d(tf.gather(x, [1, 0, 1], axis=2), noise(1, 1, 8, 3), strides, "SAME"), IMAGES
+    )
+    direct.check(noise(2, 5, 2, 8))
+    engines.assert_one_session()
+    assert engines.onnx_ops["Conv"] == convolutions
+
+
+def test_weights_that_follow_from_constants_are_worked_out_once(engines):
+    def normalized(x):
+        weights = tf.constant(noise(300, 100))
+        return x @ (weights * tf.math.rsqrt(tf.reduce_sum(weights * weights, 0)))
+
+    Direct(normalized, tf.TensorSpec([None, 300])).check(noise(3, 300))
+    assert engines.onnx_ops == {"MatMul": 1}
+
+
+@pytest.mark.parametrize("method", ["bilinear", "nearest"])
+@pytest.mark.parametrize("scale", [(2, 4), (3, 1), (1, 1)], ids=str)
+def test_a_resize_takes_every_size_in_one_session(engines, method, scale):
+    direct = Direct(
+        lambda x: tf.image.resize(tf.tanh(x) * x + x, tf.shape(x)[1:3] * scale, method) + 1, IMAGES
+    )
+    for shape in ((1, 1, 1, 8), (2, 7, 4, 8)):
+        direct.check(noise(*shape))
+    engines.assert_one_session()
+    direct.check(np.where(noise(1, 3, 3, 8) > 1, np.inf, 1).astype(np.float32))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sizes_worked_out_in_python_are_those_of_a_session(seed):
+    rng = np.random.default_rng(seed)
+    combining = [operator.add, operator.sub, operator.mul, arrays.minimum, arrays.maximum]
+    with building() as builder:
+        x = values.placeholder(values.FLOAT32, [None, None])
+        sizes = list(x.shape)
+        while len(sizes) < 20:
+            a, b, number = rng.choice(sizes), rng.choice(sizes), int(rng.integers(1, 9))
+            operation = rng.choice([*combining, operator.floordiv, operator.mod])
+            size = operation(a, rng.choice([b, -number, 1 << 40]) if operation in combining else number)
+            sizes += [size] * isinstance(size, values.Size)
+        wanted = [size.value for size in sizes] + [(sizes[-1] - 99).value / values.as_vector(7)]
+        session = runtime.Session(model.write(builder.root, [x], wanted), is_parallel=False)
+        arithmetic = SizeArithmetic()
+        assert all(map(arithmetic.add, wanted)) and not arithmetic.add(wanted[0] / wanted[1])
+    given = {x.name: np.zeros(rng.integers(0, 50, 2), np.float32)}
+    found = arithmetic(given)
+    np.testing.assert_array_equal(
+        [found[size.name] for size in wanted], session.run(given, runtime.RunOptions())
+    )
