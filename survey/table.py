@@ -19,19 +19,13 @@ def time_ratio(result: Result) -> float | None:
 def row(folder: Path, result: Result) -> str:
     weights = json.loads((folder / "export.json").read_text())["weights"]
     reason = " ".join(result.reason.replace("|", "/").split())[:200]
-    cells = [
-        f"{folder.parent.name}/{folder.name}",
-        weights,
-        f"**{result.verdict}**: {reason}" if reason else result.verdict,
-    ]
+    name = f"{folder.parent.name}/{folder.name}" + ("" if weights == "random" else f" ({weights})")
+    error = "" if result.error is None else f"{result.error:.0e}" if result.error else "0"
+    cells = [name, error if result.verdict == "agrees" else f"**{result.verdict}** {error}: {reason}"]
     if ratio := time_ratio(result):
-        times = (f"{1000 * (seconds or 0):.1f}" for seconds in (result.seconds, result.tensorflow_seconds))
-        cells += [
-            f"{result.error:.0e}" if result.error else "0",
-            *times,
-            f"**{ratio:.2f}**" if ratio > SLOW else f"{ratio:.2f}",
-        ]
-    return "| " + " | ".join(cells + [""] * (7 - len(cells))) + " |"
+        ours, theirs = (1000 * (seconds or 0) for seconds in (result.seconds, result.tensorflow_seconds))
+        cells += [f"{ours:.1f}/{theirs:.1f}", f"**{ratio:.2f}**" if ratio > SLOW else f"{ratio:.2f}"]
+    return "| " + " | ".join(cells + [""] * (4 - len(cells))) + " |"
 
 
 def table(results: Mapping[Path, Result]) -> str:
@@ -43,7 +37,5 @@ def table(results: Mapping[Path, Result]) -> str:
             " by the geometric mean,"
             f" and over {SLOW} times for {sum(ratio > SLOW for ratio in ratios)} of them."
         )
-    head = "| Model | Weights | Verdict | Error | fnmesh, ms | TensorFlow, ms | Ratio |"
-    return "\n".join(
-        [summary, "", head, "|---" * 3 + "|--:" * 4 + "|", *(row(*item) for item in results.items())]
-    )
+    head = "| Model, and its weights unless they are random | Error | fnmesh/TensorFlow, ms | Ratio |"
+    return "\n".join([summary, "", head, "|---|--:|--:|--:|", *(row(*item) for item in results.items())])

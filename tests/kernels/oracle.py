@@ -14,6 +14,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from fnmesh_worker import denormals
+from fnmesh_worker.execution.compiled import QUICK_COMPILATION
 from fnmesh_worker.execution.lowering.boundary import TensorOutline
 from fnmesh_worker.execution.lowering.sessions import BoundSession, Lowered
 from fnmesh_worker.execution.routine import CONTROL, Control
@@ -45,6 +47,9 @@ from tests.kernels.empty_exceptions import NEVER_EMPTY, WITHOUT_ORACLE
 from tests.traced import library_of
 
 load_all()
+
+# A worker gives tensors as small as these to XLA's older emitters. The long tests check those for large ones.
+_EMITTERS = None if os.environ.get("FNMESH_LONG_TESTS") else QUICK_COMPILATION
 
 
 def _rng(shape, seed):
@@ -249,7 +254,8 @@ def _run_compiled(kernel, inputs, built=None):
             return kernel(jnp, [dynamic.get(i, value) for i, value in enumerate(inputs)]), trace.passed()
 
     dynamic = {i: value for i, value in enumerate(inputs) if i not in kernel.static}
-    compiled = jax.jit(traced) if built is None else built.setdefault("xla", jax.jit(traced))
+    compiled = jax.jit(traced, compiler_options=_EMITTERS)
+    compiled = compiled if built is None else built.setdefault("xla", compiled)
     outputs, passed = compiled(dynamic, checks.new_entropy())
     if passed:
         return outputs

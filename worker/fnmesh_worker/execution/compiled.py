@@ -34,7 +34,7 @@ MAX_COMPILED = 512  # in the whole worker
 _NEGLIGIBLE_BYTES = 32 << 20
 # XLA's older emitters compile in half the time. Their code is slower only for large tensors, and for
 # scatters, of which they make a loop.
-_QUICK_COMPILATION: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False}
+QUICK_COMPILATION: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False}
 _SMALL_ELEMENTS, _FEW_INDICES = 1 << 20, 1 << 12
 
 
@@ -131,7 +131,7 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
     lowered = traced.lower()
     control.check()
     is_small = not DEVICE.get().is_gpu and _is_small(traced.jaxpr.jaxpr)
-    executable = lowered.compile(_QUICK_COMPILATION) if is_small else compile_lowered(lowered)
+    executable = lowered.compile(QUICK_COMPILATION) if is_small else compile_lowered(lowered)
     memory = executable.memory_analysis()
     needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
     if 0 < control.memory_limit < needed:

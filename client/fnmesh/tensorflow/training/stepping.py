@@ -80,7 +80,7 @@ def _are_slots_or_totals(model: keras.Model, made: Sequence[Any]) -> bool:
     """
     owners = [
         owner
-        for owner in (model.optimizer, *paths.instances(model, keras.Metric))
+        for owner in (getattr(model, "optimizer", None), *paths.instances(model, keras.Metric))
         if type(owner).__module__.startswith("keras.")
         and not isinstance(owner, keras.optimizers.LossScaleOptimizer)
     ]

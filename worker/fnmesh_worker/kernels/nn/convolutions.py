@@ -268,7 +268,8 @@ class _ConvolutionForm(_Convolution):
 
     def forward(self, x: Value, filters: Value) -> Value:
         if self._is_pointwise(x, filters) and lies_channels_last(x):
-            self._open_plan(x.shape[-1], x.shape[1:-1], filters.shape)
+            _, *lengths, channels = self.layout.ordered(x.shape, "the input")
+            self._open_plan(channels, lengths, filters.shape)
             return ox.matmul(x, ox.reshape(filters, filters.shape[-2:]))
         x, padding, explicit = without_padding(x, self.layout, self.padding, self.explicit_paddings)
         x = to_channels_first(x, self.layout)
