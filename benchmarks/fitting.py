@@ -19,6 +19,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
+from turns import spread
 
 import fnmesh
 
@@ -104,13 +105,13 @@ def in_new_process(name, system):
 
 
 def main(names):
-    print("| Keras / fnmesh, s (fnmesh over Keras) | First epoch | Last epoch |\n|---|--:|--:|")
+    print("| Keras / fnmesh, in seconds, and fnmesh over Keras | First epoch | Last epoch |\n|---|--:|--:|")
     for name in names:
         runs = np.array([[in_new_process(name, side) for side in ("keras", "fnmesh")] for _ in range(RUNS)])
         seconds, losses = runs[:, :, 0][..., [0, -1]], runs[:, :, 1]
         np.testing.assert_allclose(losses[:, 1, 0], losses[:, 0, 0], rtol=1e-2)
-        ratios = np.median(seconds[:, 1] / seconds[:, 0], axis=0)
-        cells = [f"{a:.2f} / {b:.2f} ({r:.2f})" for a, b, r in zip(*np.median(seconds, axis=0), ratios)]
+        ratios = (seconds[:, 1] / seconds[:, 0]).T
+        cells = [f"{a:.2f} / {b:.2f}, {spread(r)}" for a, b, r in zip(*np.median(seconds, axis=0), ratios)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

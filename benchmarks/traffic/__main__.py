@@ -28,6 +28,7 @@ from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServic
 
 import fnmesh
 from benchmarks.traffic import synthetic
+from benchmarks.turns import spread
 
 PRETRAINED = ("minilm", "distilbert", "resnet50")
 REQUESTS, TURN = 200, 10
@@ -108,12 +109,12 @@ def run(folder, requests):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="MODEL", default=[*PRETRAINED, *synthetic.MODELS])
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.names) - {*PRETRAINED, *synthetic.MODELS}:
         parser.error(f"no model is named {unknown.pop()!r}; choose from {parser.get_default('names')}")
     print(
-        "| TensorFlow / fnmesh (ratio) | Shapes | Mean, ms | 99th percentile, ms | Load and first answer, s |"
+        "| TensorFlow / fnmesh, ratio | Shapes | Mean, ms | 99th percentile, ms | Load and first answer, s |"
     )
     print("|---|--:|--:|--:|--:|")
     speedups = []
@@ -121,11 +122,11 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             folder, requests = prepared(name, Path(scratch))
             runs = np.array([run(folder, requests) for _ in range(options.runs)])
-        ratios = np.median(runs[:, 0] / runs[:, 1], axis=0)
-        cells = [f"{a:.3g} / {b:.3g} ({r:.2f})" for a, b, r in zip(*np.median(runs, axis=0), ratios)]
+        ratios = (runs[:, 0] / runs[:, 1]).T
+        cells = [f"{a:.3g} / {b:.3g}, {spread(r)}" for a, b, r in zip(*np.median(runs, axis=0), ratios)]
         shapes = {tuple(array.shape for array in request.values()) for request in requests[1:]}
         print(f"| {name} | {len(shapes)} | {' | '.join(cells)} |", flush=True)
-        speedups.append(ratios[0])
+        speedups.append(np.median(ratios[0]))
     print(f"\nThe geometric mean of the ratios of the means is {statistics.geometric_mean(speedups):.2f}.")
 
 

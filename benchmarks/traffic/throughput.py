@@ -14,7 +14,6 @@ import itertools
 import json
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -33,6 +32,7 @@ import uvloop
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from benchmarks.traffic import synthetic
+from benchmarks.turns import spread
 
 CLIENTS, REQUESTS = 16, 200
 BATCHING = "max_batch_size { value: 512 } num_batch_threads { value: 2 } max_enqueued_batches { value: 100 }"
@@ -166,7 +166,7 @@ async def measure(name, scratch, runs, seconds):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="MODEL", default=["encoder", "ranker"])
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3)
     options = parser.parse_args()
     print("| | Requests a second | Ratio to TensorFlow | The clients' share of a core |\n|---|--:|--:|--:|")
@@ -175,8 +175,8 @@ async def main():
             figures = await measure(name, Path(scratch), options.runs, options.seconds)
         for way, runs in figures.items():
             rate, cost = np.median(runs, axis=0)
-            ratio = statistics.median(own[0] / theirs[0] for own, theirs in zip(runs, figures["TensorFlow"]))
-            print(f"| {name}: {way} | {rate:.0f} | {ratio:.2f} | {cost:.0%} |", flush=True)
+            ratio = spread([own[0] / theirs[0] for own, theirs in zip(runs, figures["TensorFlow"])])
+            print(f"| {name}: {way} | {rate:.0f} | {ratio} | {cost:.0%} |", flush=True)
 
 
 uvloop.run(main())
