@@ -1,6 +1,6 @@
 """Makes a function's graph into a *program*, and a program into a *plan* for each placement of its resources.
 
-These are pure functions. `cache.py` sees that each runs only once.
+Their results follow from their arguments alone. `cache.py` sees that each runs only once.
 """
 
 import contextlib

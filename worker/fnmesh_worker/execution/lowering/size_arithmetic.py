@@ -18,7 +18,6 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "Max": max,
     "Min": min,
 }
-_HALF_RANGE = 1 << 63  # results wrap around, as those of ONNX Runtime do
 
 
 class SizeArithmetic:
@@ -53,10 +52,13 @@ class SizeArithmetic:
             size: tensors[name].shape[axis] for size, (name, axis) in self._axes.items()
         }
         for size, (function, left, right) in self._steps.items():
-            sizes[size] = (function(sizes[left], sizes[right]) + _HALF_RANGE) % (
-                2 * _HALF_RANGE
-            ) - _HALF_RANGE
+            sizes[size] = _as_int64(function(sizes[left], sizes[right]))
         return {size.name: np.array([sizes[size]], INT64) for size in self._wanted}
+
+
+def _as_int64(number: int) -> int:
+    """Wraps a number around, as ONNX Runtime does."""
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def _is_size_arithmetic(value: Value) -> bool:
