@@ -71,19 +71,21 @@ def node_frames(info: GraphDebugInfo, function: str, node: str) -> list[Frame]:
 
 def stacks_by_node(info: GraphDebugInfo, function: str) -> dict[str, Stack]:
     """Returns the frames of each of a function's nodes that has any, in one pass."""
-    names = _names_by_function(info).get("" if _is_unqualified(info) else function, [])
-    found = {name.partition("@")[0]: _find_trace(info, name) for name in names}
-    return {node: _read_trace(info, trace) for node, trace in found.items() if trace}
+    return _read_stacks(info, _names_by_function(info).get("" if _is_unqualified(info) else function, []))
 
 
 def function_debug_info(info: GraphDebugInfo, function: str) -> GraphDebugInfo:
     """Returns the part that belongs to one function, keyed `node@function`."""
-    return to_debug_info({key(function, node): own for node, own in stacks_by_node(info, function).items()})
+    return _qualified(function, stacks_by_node(info, function))
 
 
 def split_debug_info(info: GraphDebugInfo) -> dict[str, GraphDebugInfo]:
     """Returns the part of each function that the keys name, in one pass."""
-    return {name: _extract(info, name, keys) for name, keys in _names_by_function(info).items() if name}
+    return {
+        name: _qualified(name, _read_stacks(info, keys))
+        for name, keys in _names_by_function(info).items()
+        if name
+    }
 
 
 def _is_unqualified(info: GraphDebugInfo) -> bool:
@@ -101,9 +103,13 @@ def _names_by_function(info: GraphDebugInfo) -> dict[str, list[str]]:
     return grouped
 
 
-def _extract(info: GraphDebugInfo, function: str, names: list[str]) -> GraphDebugInfo:
-    found = {key(function, name.partition("@")[0]): _find_trace(info, name) for name in names}
-    return to_debug_info({name: _read_trace(info, trace) for name, trace in found.items() if trace})
+def _read_stacks(info: GraphDebugInfo, names: list[str]) -> dict[str, Stack]:
+    found = {name.partition("@")[0]: _find_trace(info, name) for name in names}
+    return {node: _read_trace(info, trace) for node, trace in found.items() if trace}
+
+
+def _qualified(function: str, stacks: Mapping[str, Stack]) -> GraphDebugInfo:
+    return to_debug_info({key(function, node): stack for node, stack in stacks.items()})
 
 
 def _find_trace(info: GraphDebugInfo, name: str) -> GraphDebugInfo.StackTrace | None:
