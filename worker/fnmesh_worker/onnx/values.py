@@ -25,6 +25,8 @@ _SHARED_CONSTANT_SIZE = 64
 # Past these, a size is given a new symbol, so that inferring shapes takes linear time.
 _MOST_BROADCASTS = 4
 _MOST_FACTORS = 8
+# A bias and a batch normalization take fewer. Following a chain of any length would take quadratic time.
+_MOST_MERGED_OPS = 8
 
 
 def _binary(op: str, dtype: DType | None = None, swapped: bool = False) -> Callable[[Value, Any], Value]:
@@ -272,8 +274,9 @@ def _before_transpose(op: str, operands: Sequence[Value]) -> Value | None:
     if x.node is None or x.node.op != "Transpose" or x.node.attrs["perm"] != (0, *range(2, x.ndim), 1):
         return None
     source = planes = x.node.inputs[0]
-    while source.node is not None and source.node.op in ("Add", "Mul"):
-        source = source.node.inputs[0]
+    for _ in range(_MOST_MERGED_OPS):
+        if source.node is not None and source.node.op in ("Add", "Mul"):
+            source = source.node.inputs[0]
     if source.node is None or source.node.op != "Conv":
         return None
     columns = []
