@@ -1,13 +1,15 @@
 """Writes and finds protobuf fields around buffers. A message would copy them twice while it holds the GIL."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 Buffer: TypeAlias = bytes | memoryview
 
 _LENGTH_DELIMITED = 2
+# Protobuf's own parser is the faster for a message with more.
+_MOST_FIELDS = 64
 # Numbers are encoded this many at a time, since each takes ten bytes of scratch memory.
 _BLOCK = 1 << 16
 
@@ -20,25 +22,37 @@ def delimited(number: int, parts: Sequence[Buffer]) -> list[Buffer]:
     return [_varint(number << 3 | _LENGTH_DELIMITED) + _varint(sum(map(len, parts))), *parts]
 
 
+class Field(NamedTuple):
+    number: int
+    whole: memoryview  # with its tag, and so a message by itself
+    content: memoryview | None  # None for a number
+
+
+def split(message: memoryview) -> list[Field] | None:
+    """Returns a message's fields, or None if they are many, or one is damaged or has a fixed width."""
+    found: list[Field] = []
+    at = 0
+    while at < len(message) and len(found) < _MOST_FIELDS:
+        start = at
+        tag, at = _read_varint(message, at)
+        value, inside = _read_varint(message, at)
+        if tag & 7 not in (0, _LENGTH_DELIMITED):
+            return None
+        at = inside + value if tag & 7 else inside
+        found.append(Field(tag >> 3, message[start:at], message[inside:at] if tag & 7 else None))
+    return found if at == len(message) else None
+
+
 def cut_out(message: memoryview, path: Sequence[int]) -> tuple[bytes, memoryview] | None:
     """Takes a field of bytes out of nested messages, whose numbers are the path. Returns the rest and it.
 
-    It returns None unless the field is there once, and no field beside it has a fixed width.
+    It returns None unless the field is there once, and the messages can be `split`.
     """
-    found, at = [], 0
-    while at < len(message):
-        start = at
-        tag, at = _read_varint(message, at)
-        value, at = _read_varint(message, at)
-        if tag & 7 == _LENGTH_DELIMITED:
-            found += [(start, at, at + value)] * (tag >> 3 == path[0])
-            at += value
-        elif tag & 7:
-            return None
-    if at != len(message) or len(found) != 1:
+    present = split(message) or []
+    wanted = [field.content for field in present if field.number == path[0]]
+    if len(wanted) != 1 or (content := wanted[0]) is None:
         return None
-    ((start, inside, end),) = found
-    rest, content = [message[:start], message[end:]], message[inside:end]
+    rest = [field.whole for field in present if field.number != path[0]]
     if len(path) == 1:
         return b"".join(rest), content
     if (inner := cut_out(content, path[1:])) is None:

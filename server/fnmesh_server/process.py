@@ -139,7 +139,9 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
         observers += [CallAuditor()] if settings.tokens else []
         coordinator = Coordinator(core, links, supervisor, journal, roster, gate, observers)
         access = _access(settings)
-        models = Models(coordinator, catalog, membership, access, counter, settings.serving, batching)
+        models = Models(
+            coordinator, catalog, membership, access, links, profiler, counter, settings.serving, batching
+        )
         guard.on_change = models.routes.announce
         admission = Admission(
             coordinator, catalog, models.calls, counter.on_refusal, guard.quotas if settings.tokens else None

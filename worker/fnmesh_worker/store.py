@@ -1,5 +1,6 @@
 """The committed state of a worker's resources, and writes on their way to it."""
 
+import itertools
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,9 @@ class Store:
 
     def get(self, resource: int) -> Any:
         return self._states.get(resource, MISSING)
+
+    def get_all(self, resources: Iterable[int]) -> list[Any]:
+        return list(map(self._states.get, resources, itertools.repeat(MISSING)))
 
     def has_all(self, resources: Iterable[int]) -> bool:
         return all(map(self._states.__contains__, resources))

@@ -1,15 +1,57 @@
-"""Where work goes that could hold up the event loop."""
+"""Where work goes that could hold up the event loop.
+
+The trip to a thread and back is on the path of most calls. Through `ThreadPoolExecutor` and its second kind
+of future, it takes about 0.1 ms longer.
+"""
 
 import asyncio
+import contextlib
+import queue
+import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
+_Job: TypeAlias = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...]]
 
 # Threads are made on demand, and there are enough that long calls leave some for short ones.
-_THREADS = ThreadPoolExecutor(256, "stage")
+_MAX_THREADS = 256
+
+_jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+_threads: list[threading.Thread] = []
+_idle: deque[None] = deque()  # has an item for each thread that no job is meant for
 
 
 def on_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
-    return asyncio.get_running_loop().run_in_executor(_THREADS, function, *args)
+    """Calls a function on another thread, unless the future is cancelled before that begins."""
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    if _idle:
+        _idle.pop()
+    elif len(_threads) < _MAX_THREADS:
+        thread = threading.Thread(target=_work, name=f"stage_{len(_threads)}", daemon=True)
+        thread.start()
+        _threads.append(thread)
+    _jobs.put((future, function, args))
+    return future
+
+
+def _work() -> None:
+    while True:
+        _run(*_jobs.get())
+
+
+def _run(future: "asyncio.Future[Any]", function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    try:
+        outcome = future.set_result, None if future.cancelled() else function(*args)
+    except BaseException as error:
+        outcome = future.set_exception, error
+    _idle.append(None)
+    with contextlib.suppress(RuntimeError):  # the loop has ended
+        future.get_loop().call_soon_threadsafe(_settle, future, *outcome)
+    del future, outcome  # an error's traceback has this frame, and would keep the error in a cycle
+
+
+def _settle(future: "asyncio.Future[Any]", settle: Callable[[Any], None], value: Any) -> None:
+    if not future.cancelled():
+        settle(value)

@@ -70,7 +70,6 @@ class FrontEndService:
         )
         inputs = dict(zip(version.signature(request.signature).inputs, given))
         call = methods.predict(version, request.signature, inputs, request.outputs)
-        self.models.targets.note_detour(model, call.signature, call.outputs)
         return await self.models.backend.run(call)
 
     async def _send_routes(self, context: Any, subscription: Subscription) -> None:

@@ -26,14 +26,21 @@ from fnmesh_server.state.outcomes import CANCELLED, CallKey, Reply
 from fnmesh_server.transactions.operations import CallSignature, Request
 from fnmesh_server.workflows.models.replicas import Replicas
 from fnmesh_server.workflows.models.routing import RoutePublisher
+from fnmesh_server.workflows.models.targets import Targets
 
 _POLL_SECONDS = 0.02
 
 
 class CoreBackend:
     def __init__(
-        self, coordinator: Coordinator, catalog: Catalog, replicas: Replicas, routes: RoutePublisher
+        self,
+        coordinator: Coordinator,
+        catalog: Catalog,
+        replicas: Replicas,
+        routes: RoutePublisher,
+        targets: Targets,
     ) -> None:
+        self._targets = targets
         self._coordinator = coordinator
         self._catalog = catalog
         self._replicas = replicas
@@ -55,6 +62,8 @@ class CoreBackend:
                 model := self._catalog.current(version.namespace, version.name, version.number, version.id)
             ) is None:
                 raise VersionGoneError
+            if model.only_reads and not call.call_id:
+                self._targets.note_detour(model, call.signature, call.outputs)
             can_recover = model.is_replicated or (model.only_reads and self.is_watched(model))
             usable = self._replicas.usable(model)
             may_return = self.is_watched(model) or not self._replicas.is_lost(model)

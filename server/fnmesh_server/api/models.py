@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 from fnmesh_protos.settings import ServingSettings
 from fnmesh_protos.v1.serving_config_pb2 import BatchingParameters, ModelConfig
+from fnmesh_server.api.direct_backend import DirectBackend
 from fnmesh_server.api.model_calls import CoreBackend, RoutedCalls
 from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.auth.calls import check_path
+from fnmesh_server.cluster.links import WorkerLinks
 from fnmesh_server.coordinator import Coordinator
-from fnmesh_server.serving.inference import Inference, Recorder
+from fnmesh_server.monitoring.call_stats import CallStats, NoStats
+from fnmesh_server.monitoring.profiling import Profiler
+from fnmesh_server.serving.inference import Inference
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
 from fnmesh_server.workflows.models.registry import ModelRegistry
@@ -27,7 +31,9 @@ class Models:
         catalog: Catalog,
         membership: Membership,
         access: Access,
-        recorder: Recorder,
+        links: WorkerLinks,
+        profiler: Profiler,
+        stats: CallStats | NoStats,
         settings: ServingSettings,
         batching: BatchingParameters | None,
     ) -> None:
@@ -39,8 +45,9 @@ class Models:
         self.registry = ModelRegistry(coordinator, catalog, membership, self.routes)
         self.repairer = Repairer(coordinator, catalog, membership, self.registry, self.routes)
         self.watcher = Watcher(coordinator, catalog, membership, self.registry, self.routes, access, settings)
-        self.backend = CoreBackend(coordinator, catalog, self.replicas, self.routes)
-        self.inference = Inference(self.backend, recorder, settings.checks_methods)
+        self.backend = CoreBackend(coordinator, catalog, self.replicas, self.routes, self.targets)
+        self._direct = DirectBackend(self.backend, self.routes, links, profiler, stats)
+        self.inference = Inference(self._direct, stats, settings.checks_methods)
         self.calls = RoutedCalls(catalog, self.routes, self.backend, self.inference)
 
     async def reload(self, namespace: str, models: Sequence[ModelConfig], authorization: str) -> None:
@@ -54,6 +61,7 @@ class Models:
 
     def tick(self) -> None:
         self.routes.tick()
+        self._direct.tick()
         # Until the workers have attached, replicas that are intact would look lost.
         if self._gate.is_open(is_for_model=True):
             self.repairer.tick()

@@ -2,21 +2,19 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import grpc
 
-from fnmesh_protos import fields, tensors
-from fnmesh_protos.errors import Error, exhausted, invalid
-from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.errors import exhausted, invalid
 from fnmesh_protos.v1 import serving_pb2 as pb
 from fnmesh_protos.v1.serving_config_pb2 import ModelConfig
 from fnmesh_server import limits
-from fnmesh_server.api import values
-from fnmesh_server.api.handlers import parse, service_handler, takes_bytes
+from fnmesh_server.api import predict_messages
+from fnmesh_server.api.handlers import service_handler, takes_bytes
 from fnmesh_server.api.requests import permitted_namespace
 from fnmesh_server.serving import methods
 from fnmesh_server.serving.inference import Inference, ModelRequest
@@ -49,7 +47,7 @@ class ServingApi:
     async def Predict(self, raw: bytes, context: Any) -> bytes:
         namespace = _namespace(context, "Predict")
         with self._admit(namespace, len(raw)):
-            request, inputs = await on_thread_if_large(len(raw), _unpack, raw)
+            request, inputs = await predict_messages.unpack(raw)
             spec = request.model_spec
             routed = _routed(namespace, spec, "Predict", context)
 
@@ -60,7 +58,9 @@ class ServingApi:
                     raise exhausted(
                         "the call ran, but its outputs are too large for one message; send fewer rows"
                     )
-                return await on_thread_if_large(size, _pack, version.spec(call.signature), outputs)
+                return await on_thread_if_large(
+                    size, predict_messages.pack, version.spec(call.signature), outputs
+                )
 
             return await self._inference.answer(routed, work)
 
@@ -157,28 +157,3 @@ def _routed(namespace: str, spec: pb.ModelSpec, api: str, context: Any) -> Model
     return ModelRequest(
         namespace, spec, api, "GRPC", math.inf if left is None else time.perf_counter() + left
     )
-
-
-def _unpack(raw: bytes) -> tuple[pb.PredictRequest, dict[str, Tensor]]:
-    request, inputs = parse(pb.PredictRequest, raw), {}
-    name = ""
-    try:
-        values.check_repeats(request.inputs.values())
-        for name, tensor in request.inputs.items():
-            inputs[name] = tensors.from_proto(tensor)
-    except Error as error:
-        error.message = f"tensor parsing error: {name or 'an input'}: {error.message}"
-        raise
-    return request, inputs
-
-
-def _pack(spec: pb.ModelSpec, outputs: Mapping[str, Tensor]) -> bytes:
-    """Returns a PredictResponse whose tensors list their values, as TensorFlow Serving's do."""
-    parts: list[fields.Buffer] = [pb.PredictResponse(model_spec=spec).SerializeToString()]
-    for name, tensor in outputs.items():
-        entry = [
-            *fields.delimited(1, [name.encode()]),
-            *fields.delimited(2, tensors.serialize_listed(tensor)),
-        ]
-        parts += fields.delimited(pb.PredictResponse.OUTPUTS_FIELD_NUMBER, entry)
-    return b"".join(parts)

@@ -44,7 +44,7 @@ class WorkerLinks:
         self._leadership = leadership
         self._roster = roster
         self._on_spans = on_spans
-        self._budget = ResultBudget(int(limits.MAX_RESULT_MEMORY * machine.memory()))
+        self.budget = ResultBudget(int(limits.MAX_RESULT_MEMORY * machine.memory()))
         self._links: dict[str, Link] = {}
         self._names: dict[Link, str] = {}
         self._reloads: dict[str, asyncio.Task[None]] = {}
@@ -52,6 +52,7 @@ class WorkerLinks:
         leadership.on_renewal = self._announce_renewal
 
     async def listen(self, address: str, security: Security) -> str:
+        self.security = security
         self._server, bound = await links.listen(address, self, security)
         return bound
 
@@ -134,7 +135,7 @@ class WorkerLinks:
             link.send(Message(refusal=rpc.to_failure(error)))
             link.finish()
         else:
-            self._links[name], self._names[link], link.allocate = link, name, self._budget.allocate
+            self._links[name], self._names[link], link.allocate = link, name, self.budget.allocate
             self._roster.save()
 
     def _forget(self, worker: str) -> Link | None:

@@ -29,11 +29,11 @@ from fnmesh_server.auth import audit
 from fnmesh_server.auth.guard import Guard
 from fnmesh_server.auth.quotas import Quotas
 from fnmesh_server.front_end.coordinators import Coordinators
-from fnmesh_server.front_end.direct import DirectLinks
 from fnmesh_server.front_end.relay import Relay
 from fnmesh_server.front_end.rest import RestApi
 from fnmesh_server.front_end.uplink import Uplink
 from fnmesh_server.serving import config
+from fnmesh_server.serving.direct import DirectLinks
 from fnmesh_server.serving.inference import Inference
 from fnmesh_server.tasks import first_of
 

@@ -21,7 +21,7 @@ from fnmesh_server import limits
 from fnmesh_server.api.prediction import NAMESPACE_HEADER
 from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.front_end.coordinators import Coordinators
-from fnmesh_server.front_end.direct import DirectLinks
+from fnmesh_server.serving.direct import DirectLinks
 from fnmesh_server.serving.inference import VersionGoneError
 from fnmesh_server.serving.methods import ModelCall
 from fnmesh_server.serving.routes import RouteTable

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from grpc import StatusCode
 
@@ -50,6 +50,9 @@ class RecentCall(NamedTuple):
 class NoStats:
     """Counts nothing."""
 
+    def on_tensors(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        pass
+
     def on_request(self, request: Report.Request) -> None:
         pass
 
@@ -90,10 +93,7 @@ class CallStats:
             since = until
         if call.max_staleness and call.reply is not None:
             self.staleness.add(call.staleness)
-        for tensor in call.tensors:
-            self.argument_bytes += tensor.nbytes
-        for result in () if isinstance(answer, Error) else answer.results:
-            self.result_bytes += 0 if isinstance(result, Reference) else result.nbytes
+        self.on_tensors(call.tensors, () if isinstance(answer, Error) else answer.results)
         operation, key = call.request.operation, call.request.key
         if isinstance(operation, CallSignature) and operation.is_routed:
             return  # its request is counted once it is answered
@@ -106,6 +106,12 @@ class CallStats:
             stats := self.models.get(key.namespace, operation.model.name)
         ):
             stats.add_request("Call", "Mesh", "OK" if error is None else error.code.name, ended.seconds)
+
+    def on_tensors(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        for tensor in arguments:
+            self.argument_bytes += tensor.nbytes
+        for result in results:
+            self.result_bytes += 0 if isinstance(result, Reference) else result.nbytes
 
     def on_request(self, request: Report.Request) -> None:
         """Counts a request that chose its model's version and replica, here or in a front end."""

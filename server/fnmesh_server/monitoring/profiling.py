@@ -45,6 +45,10 @@ class Profiler:
     def __init__(self) -> None:
         self._profiles: list[_Profile] = []
 
+    @property
+    def is_recording(self) -> bool:
+        return bool(self._profiles)
+
     async def record(
         self, namespace: str, until: Awaitable[object], send: Callable[[ProfileEvents], Awaitable[None]]
     ) -> None:

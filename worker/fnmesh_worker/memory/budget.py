@@ -128,9 +128,10 @@ class Budget:
         return all(other.is_waiting and other.total <= claim.total for other in self._claims)
 
     def _free(self, wanted: int) -> int:
-        if self._resident() + wanted > self._ceiling:
-            shared_memory.release_unused()
-            buffers.release_freed_memory()
+        if (free := self._ceiling - self._resident()) >= wanted:
+            return free
+        shared_memory.release_unused()
+        buffers.release_freed_memory()
         return self._ceiling - self._resident()
 
     def _resident(self) -> int:

@@ -71,7 +71,11 @@ class Runner:
             return None, [], {}
         building = self.plans[order.plan]
         plan = building.result() if building.done() else await asyncio.shield(building)
-        states = [*map(attempt.pinned.get if order.is_pinned else self._store.get, order.resources)]
+        states = (
+            [*map(attempt.pinned.get, order.resources)]
+            if order.is_pinned
+            else self._store.get_all(order.resources)
+        )
         if received:
             states = [received.get(number, (state,))[0] for number, state in zip(order.resources, states)]
         if order.only_prepare:

@@ -1,4 +1,4 @@
-"""Keeps every replica prepared, and knows the plans that front ends can run on a worker directly."""
+"""Keeps every replica prepared, and knows the plans that can be run on a worker directly."""
 
 import asyncio
 import logging
@@ -76,7 +76,7 @@ class Targets:
         return cancelled
 
     def note_detour(self, model: Model, signature: str, outputs: tuple[str, ...]) -> None:
-        """Learns from a call that a front end had to forward, so that the next one can go directly."""
+        """Learns from a call that had to pass the core, so that the next one can go directly."""
         entry, filtered = _Entry(signature, outputs), self._filtered.setdefault(model.id, [])
         if entry not in self._entries(model) and len(filtered) < limits.MAX_OUTPUT_FILTERS:
             filtered.append(entry)

@@ -1,15 +1,16 @@
-"""A front end's links to the workers, on which it runs the calls of models that only read."""
+"""Links to the workers, on which the calls of models that only read pass the coordinator's core by."""
 
 import asyncio
 import dataclasses
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 
+from fnmesh_protos import buffers
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.transport import link as links
@@ -26,6 +27,7 @@ _LOAD_SECONDS = 0.2
 
 # A call's outputs or its error, or None if the worker could not take it.
 _Answer: TypeAlias = list[Tensor] | Error | None
+_Allocate: TypeAlias = Callable[[int], Tensor]
 
 
 @dataclass(eq=False)
@@ -43,12 +45,13 @@ class _Worker:
     def load(self, now: float) -> int:
         return len(self.waiting) + (self.other_calls if now < self.heard_at + _LOAD_SECONDS else 0)
 
-    async def stay_connected(self, security: Security) -> None:
+    async def stay_connected(self, security: Security, allocate: _Allocate) -> None:
         try:
             while True:
                 try:
                     self.has_closed.clear()
                     self.link = await links.dial(self.address, self, security)
+                    self.link.allocate = allocate
                     await self.has_closed.wait()
                 except OSError:
                     pass  # its calls go through the coordinator meanwhile
@@ -82,8 +85,9 @@ class _Worker:
 
 
 class DirectLinks:
-    def __init__(self, security: Security) -> None:
-        """`security` lacks the secret, which comes with the routes."""
+    def __init__(self, security: Security, allocate: _Allocate = buffers.allocate) -> None:
+        """`security` may lack the secret, which comes with the routes. `allocate` is for the results."""
+        self._allocate = allocate
         self._security = security
         self._workers: dict[str, tuple[_Worker, asyncio.Task[None]]] = {}
         self._attempts = itertools.count(1)
@@ -98,7 +102,10 @@ class DirectLinks:
         self._security = dataclasses.replace(self._security, secret=secret)
         for name in wanted.keys() - self._workers.keys():
             worker = _Worker(name, wanted[name])
-            self._workers[name] = worker, asyncio.create_task(worker.stay_connected(self._security))
+            self._workers[name] = (
+                worker,
+                asyncio.create_task(worker.stay_connected(self._security, self._allocate)),
+            )
 
     async def run(self, call: ModelCall) -> list[Tensor] | None:
         """Runs a call on its least busy replica. Returns None if none can be reached, or that one is gone."""
@@ -128,10 +135,12 @@ class DirectLinks:
         self, targets: Sequence[Routes.Target], turn: int
     ) -> tuple[Routes.Target, _Worker, Link] | None:
         """Replicas that are equally busy take turns."""
-        now, open_ones = time.perf_counter(), []
+        open_ones = []
         for target in targets:
             worker = self._workers[target.worker][0] if target.worker in self._workers else None
             if worker is not None and worker.link is not None and not worker.link.closed:
                 open_ones.append((target, worker, worker.link))
-        first = turn % (len(open_ones) or 1)
-        return min((*open_ones[first:], *open_ones[:first]), key=lambda way: way[1].load(now), default=None)
+        if len(open_ones) < 2:
+            return open_ones[0] if open_ones else None
+        now, first = time.perf_counter(), turn % len(open_ones)
+        return min((*open_ones[first:], *open_ones[:first]), key=lambda way: way[1].load(now))
