@@ -76,12 +76,10 @@ class Inference:
         """Returns what `work` makes of the request's version. If that one goes meanwhile, it starts again."""
         began, failure = time.perf_counter(), None
         try:
-            async with asyncio.timeout(request.deadline - began if request.deadline < math.inf else None):
-                while True:
-                    try:
-                        return await work(self.routes.find(request.namespace, request.spec))
-                    except VersionGoneError:
-                        continue
+            if request.deadline == math.inf:
+                return await self._on_its_version(request, work)
+            async with asyncio.timeout(request.deadline - began):
+                return await self._on_its_version(request, work)
         except asyncio.CancelledError:
             failure = Error(*(_EXPIRED if time.perf_counter() >= request.deadline else CANCELLED))
             raise
@@ -89,7 +87,15 @@ class Inference:
             failure = Error(*_EXPIRED) if isinstance(exception, TimeoutError) else as_error(exception)
             raise failure from None
         finally:
-            self._record(request, time.perf_counter() - began, failure)
+            # The answer need not wait for this.
+            asyncio.get_running_loop().call_soon(self._record, request, time.perf_counter() - began, failure)
+
+    async def _on_its_version(self, request: ModelRequest, work: Callable[[Version], Awaitable[T]]) -> T:
+        while True:
+            try:
+                return await work(self.routes.find(request.namespace, request.spec))
+            except VersionGoneError:
+                continue
 
     async def run(self, call: ModelCall, deadline: float) -> dict[str, Tensor]:
         """Returns a call's outputs by name."""

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar, cast
 
 import jax
@@ -38,6 +38,12 @@ QUICK_COMPILATION: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False
 _SMALL_ELEMENTS, _FEW_INDICES = 1 << 20, 1 << 12
 
 
+@dataclass
+class _Entry:
+    made: tuple[Any, ...] = ()  # holds the result once there is one, which may be None
+    making: threading.Lock = field(default_factory=threading.Lock)
+
+
 class CompileCache:
     """What has been compiled for one piece or loop, by shapes. It is freed with its owner."""
 
@@ -46,7 +52,7 @@ class CompileCache:
     _uses: ClassVar[OrderedDict[tuple[int, Hashable], "weakref.ref[CompileCache]"]] = OrderedDict()
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         weakref.finalize(self, CompileCache._forget, id(self), self._entries)
 
     def __len__(self) -> int:
@@ -56,35 +62,31 @@ class CompileCache:
         """Callers that want the same variant share one compilation."""
         with self._lock:
             entry = self._entries.get(key)
-            if entry is None or not entry.done():
+            if entry is None or not entry.made:
                 inline_budget.require()
-            if mine := entry is None:
+            if entry is None:
                 entry = self._add(key)
             else:
                 self._entries.move_to_end(key)
                 self._uses.move_to_end((id(self), key))
-        assert entry is not None
-        if mine:
-            try:
-                entry.set_result(make())
-            except BaseException:
-                self._drop(key)
-                entry.cancel()
-                raise
-        try:
-            result: T = entry.result()
-        except CancelledError:
-            return self.get(key, make)
+        if not entry.made:
+            with entry.making:  # if its first maker fails, the next tries
+                try:
+                    entry.made = entry.made or (make(),)
+                except BaseException:
+                    self._drop(key)
+                    raise
+        result: T = entry.made[0]
         return result
 
-    def _add(self, key: Hashable) -> "Future[Any]":
+    def _add(self, key: Hashable) -> _Entry:
         if len(self._entries) >= MAX_VARIANTS:
             self._drop(next(iter(self._entries)))
         if len(self._uses) >= MAX_COMPILED:
             (_, oldest), owner = self._uses.popitem(last=False)
             if (variants := owner()) is not None:
                 variants._drop(oldest)
-        self._entries[key] = Future()
+        self._entries[key] = _Entry()
         self._uses[id(self), key] = weakref.ref(self)
         return self._entries[key]
 

@@ -1,9 +1,10 @@
 """A run of nodes that ONNX Runtime computes. One session serves every size of its inputs."""
 
+import array
 import functools
 import logging
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,8 +108,9 @@ class OnnxPiece:
 
     def _variant(self, inputs: Sequence[Any]) -> Step:
         outlines = [_outline(inputs[i], arg, is_static) for i, arg, is_static in self._others]
-        key: Hashable = (*outlines, *[id(inputs[i]) for i in self._constants])
-        return self._compiled_for.get(key, lambda: self._build(inputs))
+        # As bytes, since a tuple with an item for each weight of a model is slow to hash and to compare.
+        weights = array.array("Q", map(id, map(inputs.__getitem__, self._constants))).tobytes()
+        return self._compiled_for.get((*outlines, weights), lambda: self._build(inputs))
 
     def _build(self, inputs: Sequence[Any]) -> Step:
         graph, began = self._graph, time.perf_counter()
@@ -175,7 +177,7 @@ def _outline(value: Any, arg: Arg, decides_shape: bool) -> Outline:
     """Returns what a session may assume of an input. None stands for any value of the declared shape."""
     if value is None:
         return None if arg.shape is None else TensorOutline(arg.dtype, arg.shape)
-    if isinstance(value, Opaque) and not isinstance(value, EditedRows):
+    if type(value) is not np.ndarray and isinstance(value, Opaque) and not isinstance(value, EditedRows):
         return boundary.outline_list(value) if isinstance(value, TensorList) else None
     dtype, shape = value.dtype, value.shape
     if not runtime.has_type(dtype):

@@ -343,7 +343,7 @@ def require_finite(x: Value) -> None:
     """Fails the run unless the values are finite, for an op that treats others unlike TensorFlow."""
     if x.known is not None:
         require(bool(np.isfinite(x.known).all()))
-    else:
+    elif not is_zeros(x):
         require(abs(reduce("ReduceSum", x, range(x.ndim))) < np.inf)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -86,15 +87,15 @@ def _reservation(
         largest[term] = max(unit, largest[term])
         changes[spans[value][0]][term] += unit
         changes[spans[value][1] + 1][term] -= unit
-    terms = list(largest)
+    terms, units = list(largest), list(largest.values())
     # For each distinct moment of a run, the bytes that it holds for each unit of each term.
     steps = np.array([[changes[step][term] for term in terms] for step in sorted(changes)], float)
     held = np.unique(steps.cumsum(0), axis=0)
 
     def reserve(*sizes: Tensor) -> Sequence[Tensor]:
         counts = [max(0, size.item()) for size in sizes]
-        products = [math.prod([counts[i] for i in term]) for term in terms]
-        needed = max(largest[term] * product for term, product in zip(terms, products))
+        products = [math.prod(map(counts.__getitem__, term)) for term in terms]
+        needed = max(map(operator.mul, units, products))
         if 0 < (limit := CONTROL.get().memory_limit) < needed:
             raise too_large(needed, limit)
         budget.reserve(held.dot(np.array(products, float)).max() if needed > _NEGLIGIBLE_BYTES else needed)

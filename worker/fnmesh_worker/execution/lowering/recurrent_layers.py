@@ -18,6 +18,7 @@ from fnmesh_worker.onnx.values import (
     Size,
     Value,
     as_vector,
+    constant,
     emit,
     emit_many,
     require,
@@ -189,7 +190,7 @@ def _run(cell: Cell, inputs: Value, initial: Sequence[Value], lengths: Value | N
         arrays.with_new_axes(arrays.transpose(arrays.concat(gates, 1), [1, 0]), [0])
         for gates in (cell.input_weights, cell.state_weights)
     ]
-    biases = [arrays.full([units], 0, FLOAT32) if bias is None else bias for bias in cell.biases]
+    biases = [constant([0] * units, FLOAT32) if bias is None else bias for bias in cell.biases]
     bias = arrays.with_new_axes(arrays.concat(biases, 0), [0])
     for operand in (inputs, *weights, bias, *initial):
         arrays.require_finite(operand)  # the gates would clip a NaN to a number
