@@ -23,7 +23,7 @@ Progress: TypeAlias = Callable[[int, int], object]
 # The inputs of one call for each signature.
 WarmUp: TypeAlias = Mapping[str, Mapping[str, Any]]
 
-_LEAST_SEGMENT_BYTES = 16 << 20
+_LEAST_SEGMENT_BYTES = 4 << 20
 
 
 def locate(path_or_url: str | os.PathLike[str]) -> str:

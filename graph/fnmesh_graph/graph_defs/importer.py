@@ -1,8 +1,9 @@
 """The entry points: a GraphDef, indexed once, and the functions that can be cut from it."""
 
 import difflib
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fnmesh_graph import definitions
@@ -22,6 +23,8 @@ _FEEDABLE = PLACEHOLDERS | {"PlaceholderWithDefault"}
 _LAST_WITH_AMBIGUOUS_SCALARS = 21
 # Comparing names is slow, so only this many are searched for a near one.
 _SUGGESTION_POOL = 5000
+_IDLE = ("Identity", "NoOp")
+_ASSIGNMENT = ["AssignVariableOp", "VarHandleOp"]
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,25 @@ class RestoreStep:
     """A function, last in `library`, that takes `tensors` and stores them in one variable or table."""
 
     name: str
-    library: FunctionDefLibrary
     tensors: tuple[SavedTensor, ...]
     resource: str  # as `resource_name` gives it
+    cut: Cut
+    convert: Callable[[str, Cut], FunctionDefLibrary]
+
+    @functools.cached_property
+    def library(self) -> FunctionDefLibrary:
+        """Is made on demand, since most steps only assign a tensor, which needs no function."""
+        return self.convert(self.name, self.cut)
+
+    def assigned_handle(self) -> Mapping[str, AttrValue] | None:
+        """Returns the attributes of the variable's handle, if the step only assigns its tensor to that."""
+        nodes = [(node.op, node.attrs) for node in self.cut.nodes if node.op not in _IDLE]
+        if sorted(op for op, _ in nodes) != _ASSIGNMENT:  # a reference variable becomes one too
+            nodes = [
+                (node.op, node.attr) for node in self.library.function[-1].node_def if node.op not in _IDLE
+            ]
+        is_assignment = len(self.tensors) == 1 and sorted(op for op, _ in nodes) == _ASSIGNMENT
+        return dict(nodes)["VarHandleOp"] if is_assignment else None
 
 
 def to_library(
@@ -97,12 +116,14 @@ class Importer:
 
     def restore_steps(self, name: str, restore_op: str) -> list[RestoreStep]:
         """Functions named `name/0`, `name/1`... that together do what a saver's restore op does."""
-        steps: list[RestoreStep] = []
-        for piece in restores.split(self._select([], [], [restore_op]), self._catalog):
-            step = f"{name}/{len(steps)}"
-            library = self._library(conversion.convert(step, piece.cut, self._catalog))
-            steps.append(RestoreStep(step, library, piece.tensors, piece.resource))
-        return steps
+        pieces = restores.split(self._select([], [], [restore_op]), self._catalog)
+        return [
+            RestoreStep(f"{name}/{number}", piece.tensors, piece.resource, piece.cut, self._convert)
+            for number, piece in enumerate(pieces)
+        ]
+
+    def _convert(self, name: str, cut: Cut) -> FunctionDefLibrary:
+        return self._library(conversion.convert(name, cut, self._catalog))
 
     def _select(self, inputs: Sequence[str], outputs: Sequence[str], targets: Sequence[str]) -> Cut:
         fed: dict[Ref, ImportedNode] = {}

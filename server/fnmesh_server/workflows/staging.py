@@ -11,6 +11,7 @@ import numpy as np
 from grpc import StatusCode
 
 from fnmesh_protos import dtypes
+from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.tensors import Tensor
 from fnmesh_server.coordinator import Coordinator
@@ -33,12 +34,20 @@ log = logging.getLogger(__name__)
 # What may be on its way to the workers while the next block is read.
 _MAX_BYTES_IN_FLIGHT = 32 << 20
 _MAX_CALLS_IN_FLIGHT = 64
+# Most variables are small, and a call for each would take longer than all the bytes do.
+_SMALL_BYTES, _VALUES_PER_CALL = 1 << 15, 16
 
 
 class StagingLock(NamedTuple):
     """The lock that is held while a scope is filled. A drain leaves the scope alone until it is free."""
 
     scope: Scope
+
+
+class _Assignment(NamedTuple):
+    key: ResourceKey
+    value: Tensor
+    size: int
 
 
 class Staging:
@@ -62,6 +71,7 @@ class Staging:
         self._on_stored = on_stored
         self._namespace = namespace
         self._in_flight: deque[tuple[asyncio.Future[Answer], int]] = deque()
+        self._waiting: dict[tuple[DType, str], list[_Assignment]] = {}  # by dtype and device
         self._lock: AbstractAsyncContextManager[object] = coordinator.reserve({StagingLock(self.scope): True})
 
     async def __aenter__(self) -> Self:
@@ -81,18 +91,31 @@ class Staging:
         """Starts to give a variable its value. A large one is never whole outside its worker."""
         variable, dtype = Reference(key), tensor.dtype
         if dtype == dtypes.STRING:
-            return await self.start(
-                sources.assign(dtype), [variable, await on_thread(tensor.read)], device, tensor.size
-            )
+            return await self.assign(key, await on_thread(tensor.read), device, tensor.size)
         blocks, start = _lazy_blocks(tensor), 0
         while True:
             block: Tensor = await on_thread(next, blocks)
             if block.shape == tensor.shape:
-                return await self.start(sources.assign(dtype), [variable, block], device, block.nbytes)
+                return await self.assign(key, block, device, block.nbytes)
             place = np.array(tensor.shape, np.int64), np.array(start, np.int64)
             await self.start(sources.fill_rows(dtype), [variable, *place, block], device, block.nbytes)
             if (start := start + len(block)) == tensor.shape[0]:
                 return None
+
+    async def assign(self, key: ResourceKey, value: Tensor, device: str, size: int) -> None:
+        """Starts to give a variable a value of so many bytes. A small one may wait for others."""
+        if size > _SMALL_BYTES:
+            await self._assign_all([_Assignment(key, value, size)], device)
+            return
+        waiting = self._waiting.setdefault((value.dtype, device), [])
+        waiting.append(_Assignment(key, value, size))
+        if len(waiting) == _VALUES_PER_CALL:
+            await self._assign_all(self._waiting.pop((value.dtype, device)), device)
+
+    async def _assign_all(self, assignments: Sequence[_Assignment], device: str) -> None:
+        source = sources.assign(assignments[0].value.dtype, len(assignments))
+        given: list[Argument] = [x for own in assignments for x in (Reference(own.key), own.value)]
+        await self.start(source, given, device, sum(own.size for own in assignments))
 
     async def start(self, source: GraphSource, given: Sequence[Argument], device: str, size: int) -> None:
         fill = FillScope(source, given, self.scope, device, self._namespace)
@@ -106,6 +129,9 @@ class Staging:
 
     async def finish(self) -> None:
         """Waits for all that was started."""
+        while self._waiting:
+            (_, device), assignments = self._waiting.popitem()
+            await self._assign_all(assignments, device)
         while self._in_flight:
             await self._await_oldest()
 

@@ -9,8 +9,9 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
-from fnmesh_storage.bundle.reader import BundleReader
+from fnmesh_storage.bundle.reader import BLOCK_BYTES, BundleReader
 
+_LEAST_BLOCKS, _LEAST_BLOCK_BYTES = 8, 4 << 20
 _EXTENT = re.compile(r"([0-9]{1,18}),([0-9]{1,18})")
 
 
@@ -31,9 +32,10 @@ class TensorSlice:
         if not self.box:
             return self.reader.blocks(self.key)
         rows, *columns = self.box
-        return (
-            block[:, *columns] for block in self.reader.blocks(self.key, start=rows.start, stop=rows.stop)
-        )
+        # With several blocks, one is sent while the next is read, and they can reuse each other's memory.
+        most = min(max(self.size // _LEAST_BLOCKS, _LEAST_BLOCK_BYTES), BLOCK_BYTES)
+        blocks = self.reader.blocks(self.key, most, start=rows.start, stop=rows.stop)
+        return (block[:, *columns] for block in blocks)
 
     def read(self) -> Tensor:
         if not self.box:

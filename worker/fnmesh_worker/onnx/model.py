@@ -8,6 +8,7 @@ from fnmesh_protos.dtypes import BFLOAT16
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import OnnxNode, OnnxScope, Subgraph
+from fnmesh_worker.onnx.merging import merge_into_convolutions
 from fnmesh_worker.onnx.values import Value
 
 _IR_VERSION = 10
@@ -37,7 +38,7 @@ def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) ->
                 tensor.data_location = pb.Tensor.EXTERNAL
                 tensor.external_data.add(key="location", value=value.name)
                 weights[value.name] = array
-    return runtime.Model(model, weights, writer.has_loop)
+    return runtime.Model(model, weights, writer.has_loop, merge_into_convolutions(model.graph, weights))
 
 
 def needed_for(outputs: Sequence[Value]) -> Iterable[Value]:

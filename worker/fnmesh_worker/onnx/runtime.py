@@ -97,6 +97,7 @@ class Model(NamedTuple):
     message: pb.Model
     weights: Mapping[str, Tensor]  # the values of the constants that the message only names
     has_loop: bool
+    factors: Mapping[str, Tensor] = {}  # by which some of the weights are still to be multiplied
 
 
 class Session:
@@ -114,7 +115,8 @@ class Session:
         # The session reads these where they lie, for as long as it lives. It never copies one, and does not
         # say which of them a kernel has packed, so even those must be kept.
         with ThreadPoolExecutor(machine.cores()) as threads:
-            self._weights = dict(zip(model.weights, threads.map(_contiguous, model.weights.values())))
+            made = threads.map(_contiguous, model.weights.values(), map(model.factors.get, model.weights))
+            self._weights = dict(zip(model.weights, made))
         if self._weights:
             contents = [x.reshape(-1).view(np.uint8) for x in self._weights.values()]
             options.add_external_initializers_from_files_in_memory(
@@ -150,14 +152,15 @@ def _register_arena(size: int) -> None:
     onnxruntime.create_and_register_allocator(place, onnxruntime.OrtArenaCfg(settings))
 
 
-def _contiguous(array: Tensor) -> Tensor:
+@np.errstate(all="ignore")
+def _contiguous(array: Tensor, factor: Tensor | None) -> Tensor:
     """Copies a transposed array in slabs that fit the processor's cache, which takes half the time."""
-    if array.ndim < 2 or array.flags.c_contiguous:
+    if factor is None and (array.ndim < 2 or array.flags.c_contiguous):
         return np.ascontiguousarray(array)
     copy = np.empty(array.shape, array.dtype)
     for start in range(0, array.shape[1], _SLAB):
         copy[:, start : start + _SLAB] = array[:, start : start + _SLAB]
-    return copy
+    return copy if factor is None else np.multiply(copy, factor, out=copy)
 
 
 def _options(is_parallel: bool) -> Any:

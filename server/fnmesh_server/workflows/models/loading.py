@@ -22,7 +22,7 @@ from fnmesh_server.planning.capacity import Capacity
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.membership import Membership
 from fnmesh_server.state.model import Model, ModelSignature, Replica
-from fnmesh_server.state.resources import Reference, ResourceKey, Scope
+from fnmesh_server.state.resources import ResourceKey, Scope
 from fnmesh_server.tasks import on_thread
 from fnmesh_server.transactions.operations import CallSignature, Goal, Request
 from fnmesh_server.workflows.partitioning import UnplacedVariables, spread
@@ -188,9 +188,8 @@ async def _restore(group: Sequence[tuple[_Restore, str]], library: Library, stag
     contents = await on_thread(lambda: [[tensor.read() for tensor in own.tensors] for own, _ in group])
     for (restore, home), values in zip(group, contents):
         if restore.is_assignment:
-            variable = Reference(ResourceKey(staging.scope, restore.step.resource))
-            await staging.start(
-                sources.assign(restore.tensors[0].dtype), [variable, *values], home, restore.size
+            await staging.assign(
+                ResourceKey(staging.scope, restore.step.resource), values[0], home, restore.size
             )
         else:
             await staging.start(sources.function(library, restore.step.name, {}), values, home, restore.size)
@@ -224,12 +223,11 @@ def _plan_restores(
 
 
 def _is_assignment(step: RestoreStep, saved: Sequence[TensorSlice]) -> bool:
-    nodes = [node for node in step.library.function[-1].node_def if node.op not in ("Identity", "NoOp")]
-    if len(saved) != 1 or sorted(node.op for node in nodes) != ["AssignVariableOp", "VarHandleOp"]:
+    if (handle := step.assigned_handle()) is None:
         return False
-    (tensor,), (handle,) = saved, (node for node in nodes if node.op == "VarHandleOp")
+    (tensor,) = saved
     # In old graphs, an empty shape may be an unknown one.
-    declared = tensors.shape_from_proto(handle.attr["shape"].shape) if "shape" in handle.attr else None
+    declared = tensors.shape_from_proto(handle["shape"].shape) if "shape" in handle else None
     if declared and not tensors.fits(tensor.shape, declared):
         raise invalid(
             f"tensor {tensor.key!r} of {tensor.reader.label} has shape {describe_shape(tensor.shape)}, "
