@@ -356,15 +356,13 @@ def _may_write(definition: FunctionDef, arg: str) -> bool:
 
 def _debug_info(library: FunctionDefLibrary, names: dict[str, str]) -> GraphDebugInfo:
     nodes = {function.signature.name: function.node_def for function in library.function}
-    found = {}
+    found, own = {}, __package__.replace(".", "/")
     for old, new in names.items():
         info = GraphDebugInfo.FromString(tensorflow_internals.debug_info_of(old))
         recorded = stacks.stacks_by_node(info, old)
         for node in nodes[new]:
-            frames = [
-                frame
-                for frame in recorded.get(node.name, ())
-                if "-packages/" not in frame.file and __package__.replace(".", "/") not in frame.file
-            ]
-            found[stacks.key(new, node.name)] = tuple(frames)
+            frames = recorded.get(node.name, ())
+            found[stacks.key(new, node.name)] = tuple(
+                [frame for frame in frames if "-packages/" not in frame.file and own not in frame.file]
+            )
     return stacks.to_debug_info(found)

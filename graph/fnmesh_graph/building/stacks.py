@@ -65,7 +65,7 @@ def node_frames(info: GraphDebugInfo, function: str, node: str) -> list[Frame]:
     """Returns the frames of a function's node, outermost first. The list is empty if none were recorded."""
     for name in (key(function, node), node):
         if (trace := _find_trace(info, name)) is not None and (name != node or _is_unqualified(info)):
-            return list(_read_trace(info, trace))
+            return list(_read_trace(info, trace, {}))
     return []
 
 
@@ -105,7 +105,8 @@ def _names_by_function(info: GraphDebugInfo) -> dict[str, list[str]]:
 
 def _read_stacks(info: GraphDebugInfo, names: list[str]) -> dict[str, Stack]:
     found = {name.partition("@")[0]: _find_trace(info, name) for name in names}
-    return {node: _read_trace(info, trace) for node, trace in found.items() if trace}
+    known: dict[int, Frame | None] = {}
+    return {node: _read_trace(info, trace, known) for node, trace in found.items() if trace}
 
 
 def _qualified(function: str, stacks: Mapping[str, Stack]) -> GraphDebugInfo:
@@ -118,11 +119,22 @@ def _find_trace(info: GraphDebugInfo, name: str) -> GraphDebugInfo.StackTrace | 
     return info.traces.get(name)
 
 
-def _read_trace(info: GraphDebugInfo, trace: GraphDebugInfo.StackTrace) -> Stack:
-    """Skips what is dangling, since a damaged stack must not hide the error that it was to explain."""
-    stored = [info.frames_by_id[n] for n in trace.frame_id[-MAX_FRAMES:] if n in info.frames_by_id]
-    return tuple(
-        Frame(info.files[frame.file_index], frame.line, frame.func, frame.code)
-        for frame in stored or trace.file_line_cols[-MAX_FRAMES:]
-        if 0 <= frame.file_index < len(info.files)
-    )
+def _read_trace(
+    info: GraphDebugInfo, trace: GraphDebugInfo.StackTrace, known: dict[int, Frame | None]
+) -> Stack:
+    """Skips what is dangling, since a damaged stack must not hide the error that it was to explain.
+
+    `known` keeps the frames by their ids, as the stacks of a function share most of theirs.
+    """
+    numbers = trace.frame_id[-MAX_FRAMES:]
+    for number in numbers:
+        if number not in known:
+            known[number] = _read_frame(info, info.frames_by_id.get(number))
+    frames = tuple(filter(None, map(known.get, numbers)))
+    return frames or tuple(filter(None, (_read_frame(info, x) for x in trace.file_line_cols[-MAX_FRAMES:])))
+
+
+def _read_frame(info: GraphDebugInfo, stored: GraphDebugInfo.FileLineCol | None) -> Frame | None:
+    if stored is None or not 0 <= stored.file_index < len(info.files):
+        return None
+    return Frame(info.files[stored.file_index], stored.line, stored.func, stored.code)

@@ -5,6 +5,7 @@ had without the ones before it.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,9 @@ _WORD = 0xFFFFFFFF
 _SEED_KEY = 0x02461E29_3EC8F720
 # NumPy makes a hundred passes over the blocks, so it takes as many at a time as stay in the cache.
 _HOST_CHUNK = 8192
+# NumPy enciphers about this many in the time that compiling takes. Both give the same bits.
+_UNCOMPILED_CHUNKS = 256
+_chunks = itertools.count()
 _MAX_AT_ONCE = 1 << 18
 # Drawing in blocks takes three times as long. Dropout draws at every step, and needs little scratch memory.
 _MAX_UNIFORM_AT_ONCE = 1 << 22
@@ -94,7 +98,7 @@ class Stream:
         for start in range(0, len(offsets), _HOST_CHUNK):
             part = slice(start, start + _HOST_CHUNK)
             low, high = self.counter_after(offsets[part])
-            if len(low) == _HOST_CHUNK and not DEVICE.get().is_gpu:
+            if len(low) == _HOST_CHUNK and not DEVICE.get().is_gpu and next(_chunks) >= _UNCOMPILED_CHUNKS:
                 halves[part] = _compiled_chunk()(np.uint64(self.key), low, high)
             else:
                 halves[part, 0], halves[part, 1] = _encipher(int(self.key), low, high)
