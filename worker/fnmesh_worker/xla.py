@@ -11,6 +11,8 @@ _FLAGS = {
     "--xla_cpu_experimental_ynn_fusion_type": "-individual_convolution",
     # Or compiled code would skip the roundings of bfloat16 that TensorFlow and NumPy make.
     "--xla_allow_excess_precision": "false",
+    # Each part of a module has a fixed cost, so more parts than cores only slow its compilation.
+    "--xla_cpu_parallel_codegen_split_count": str(min(machine.cores(), 32)),
 }
 _given = os.environ.get("XLA_FLAGS", "")
 os.environ["XLA_FLAGS"] = " ".join(

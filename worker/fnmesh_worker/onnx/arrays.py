@@ -289,8 +289,11 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
 
 def scatter_rows(x: Value, ids: Value, rows: Value, reduction: str) -> Value:
     """Combines rows into `x`, in order. ScatterND would be quicker, but its threads race on repeated ids."""
-    places = broadcast_to(reshape(cast(ids, INT64), [ids.shape[0], *[1] * (x.ndim - 1)]), rows.shape)
-    return emit("ScatterElements", [x, places, rows], x.shape, reduction=reduction)
+    places, width = cast(ids, INT64), math.prod(x.shape[1:])
+    if width != 1:  # it scatters into a vector twice as fast
+        places = reshape(places, [ids.shape[0], 1]) * as_vector(width) + arange(width)
+    flat = [reshape(tensor, [tensor.size]) for tensor in (x, places, rows)]
+    return reshape(emit("ScatterElements", flat, [x.size], reduction=reduction), x.shape)
 
 
 def reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:
@@ -311,9 +314,11 @@ def accumulate(x: Value, count: Dim | None, reduction: Callable[[Value], Value])
         require(reduction(abs(cast(x, _FLOAT64))) < _EXACT_IN_FLOAT64)
         return cast(reduction(cast(x, INT64)), x.dtype)
     is_short = x.dtype != FLOAT32 or (count is not None and count <= _LONGEST_FLOAT32_SUM)
-    if isinstance(is_short, Value):
-        return choose(is_short, lambda: [reduction(x)], wide)[0]
-    return reduction(x) if is_short else wide()[0]
+    if not isinstance(is_short, Value):
+        return reduction(x) if is_short else wide()[0]
+    # A loop's tensors are mostly so small that choosing would take longer than widening.
+    is_in_loop = any(scope.parent is not None and not scope.is_branch for scope in x.scope.outwards())
+    return wide()[0] if is_in_loop else choose(is_short, lambda: [reduction(x)], wide)[0]
 
 
 def total(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:

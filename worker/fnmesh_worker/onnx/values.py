@@ -254,6 +254,8 @@ def elementwise(op: str, *operands: Any, dtype: DType | None = None, **attrs: An
     """Adds an op that broadcasts its operands. A Python number takes the dtype of the last tensor."""
     like = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
     values = [x if isinstance(x, Value) else constant(x, like) for x in operands]
+    if op == "And" and values[0] is values[1]:
+        return values[0]
     shape = broadcast_shapes([value.dims for value in values])
     if any(before_squeeze(x) is not None for x in values) and None not in (
         images := [*map(_as_image, values)]

@@ -4,6 +4,7 @@ A pattern is an op followed by the patterns of its inputs, a name that stands fo
 appears, or a number. The nodes that a fusion replaces are dropped unless something else uses them.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +22,8 @@ _COMMUTATIVE = ("AddV2", "Mul", "Maximum")
 
 def fuse(op: str, inputs: Sequence[Any]) -> Value | None:
     """Returns the output of a node as one ONNX op, if the node ends a known pattern."""
+    if op == "AddN":
+        return _joined_slices(inputs)
     for pattern, build in _FUSIONS:
         if pattern[0] == op and (inputs[0].dtype == FLOAT32 or op == "SelectV2"):
             for names in _match_inputs(pattern, inputs, {}):
@@ -50,6 +53,23 @@ def _match_inputs(pattern: tuple[Any, ...], inputs: Sequence[Value], names: _Nam
 
 def _matches(pattern: _Pattern, value: Value, **names: Value) -> _Names | None:
     return next(_match(pattern, value, names), None)
+
+
+def _joined_slices(terms: Sequence[Any]) -> Value | None:
+    """Joins the gradients of slices that divide a tensor along its last axis, in place of adding them."""
+    parts = {}
+    for term in terms:
+        if not isinstance(term, Value) or term.source[0] != "StridedSliceGrad" or term.dims != terms[0].dims:
+            return None
+        if term.node is None or term.node.op != "Pad" or (widths := term.node.inputs[1].known) is None:
+            return None
+        if widths.reshape(2, -1)[:, :-1].any() or not isinstance(term.shape[-1], int):
+            return None
+        parts[int(widths[term.ndim - 1])] = term.node.inputs[0]
+    ordered = [parts[start] for start in sorted(parts)]
+    ends = list(itertools.accumulate([part.shape[-1] for part in ordered], initial=0))
+    fits = len(parts) == len(terms) and ends == [*sorted(parts), terms[0].shape[-1]]
+    return arrays.concat(ordered, terms[0].ndim - 1) if fits else None
 
 
 def _silu(x: Value) -> Value:
