@@ -74,7 +74,6 @@ def test_each_worker_gets_and_gives_only_its_own_tensors(server, far, is_in_reac
 
 def test_a_write_takes_a_staged_argument_and_its_results_go_through_the_coordinator(far):
     total = far.variable("total", LARGE, device=SECOND)
-    sharded = far.variable("sharded", np.tile(LARGE, (2, 1)), shards=2)
 
     @fnmesh.trace
     def add(total, x):
@@ -83,10 +82,46 @@ def test_a_write_takes_a_staged_argument_and_its_results_go_through_the_coordina
 
     with watching("upload") as uploads, watching("fetch") as fetches:
         np.testing.assert_array_equal(add(total, LARGE), 2 * LARGE)
-        np.testing.assert_array_equal(sharded.read()[3:], LARGE)
         assert (len(uploads), len(fetches)) == (1, 0)
         np.testing.assert_array_equal(total.read(), 2 * LARGE)
         assert len(fetches) == 1
+
+
+@pytest.mark.parametrize("shards", [1, 2, 3])
+def test_the_value_of_a_variable_goes_straight_to_its_shards_and_back(server, far, shards):
+    value, before = np.concatenate([LARGE, LARGE + 1, LARGE[:1] + 2]), bytes_read_by(server)
+    variable = far.variable("table", value, shards=shards)
+    np.testing.assert_array_equal(variable.read_rows([6, 0, 3])[:, :9], value[[6, 0, 3], :9])
+    before += 3 * value[0].nbytes
+    variable.assign(-value)
+    np.testing.assert_array_equal(variable.read(), -value)
+    assert bytes_read_by(server) - before < value[0].nbytes / 2
+
+
+def test_shards_of_which_only_some_are_worth_staging_are_read_whole(far):
+    value = np.concatenate([LARGE, LARGE[:1]])[:, :-1]
+    variable = far.variable("table", value, shards=4, device=[FIRST, FIRST, FIRST, SECOND])
+    np.testing.assert_array_equal(variable.read(), value)
+
+
+def test_a_staged_value_is_refused_as_any_other(far):
+    variable = far.variable("table", LARGE, shards=2)
+    with refused("ALREADY_EXISTS"):
+        far.variable("table", LARGE)
+    for wrong in (LARGE.astype(np.float32), LARGE.T):
+        with refused("INVALID_ARGUMENT"):
+            variable.assign(wrong)
+    np.testing.assert_array_equal(variable.read(), LARGE)
+
+
+def test_strings_are_staged_unless_they_must_be_split(far):
+    texts = np.array([row.tobytes() for row in LARGE] + [b""], object)
+    with watching("upload") as uploads:
+        (lengths,) = far.run_op("StringLength", texts)
+        variable = far.variable("texts", texts, shards=2)
+    assert len(uploads) == 1
+    assert lengths.tolist() == [*map(len, texts)]
+    assert variable.read().tolist() == texts.tolist()
 
 
 @pytest.mark.parametrize("step", ["upload", "fetch"])

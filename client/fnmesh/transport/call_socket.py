@@ -49,7 +49,7 @@ class CallSocket:
             positions = [i for i, value in enumerate(frame.call.args) if value.HasField("chunked")]
             following = dict(zip(positions, call.packer.following))
             for place in answer.places:
-                self._ports.upload(self.endpoint, place, [following[i] for i in place.positions], call)
+                self._ports.upload(self.endpoint, place, staging.ranges_at(place, following), call)
             answer = self._ask(ClientFrame(tag=frame.tag, is_staged=True), call)
         if answer.wants_chunks:
             raise DetourError

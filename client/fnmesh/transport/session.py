@@ -129,12 +129,12 @@ class Session:
             response, download = self._downloads.pop(tag)
             download.add(frame.chunk)
         is_large = kind == "chunk" or not download.complete
-        staged = [(place, [*map(download.claim, place.positions)]) for place in frame.places]
+        staged = {i: download.claim(i) for place in frame.places for i in place.positions}
         while fill is not None and download.unfilled:
             fill(download.unfilled.popleft())
-        for place, memory in staged:
+        for place in frame.places:
             assert fetch is not None
-            fetch(place, memory)
+            fetch(place, staging.ranges_at(place, staged))
         if not download.complete:
             self._downloads[tag] = response, download
         elif call is not None:

@@ -5,7 +5,9 @@ the key, and the worker answers READY. The bytes of the tensors then follow each
 direction they go, and the worker confirms arguments with READY again.
 """
 
+import itertools
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +16,8 @@ from grpc import StatusCode
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.v1.mesh_pb2 import StagingPlace
 from fnmesh_protos.values import Composite, Portable
 
 # Less than this is sooner sent through the coordinator, as staging takes four more round trips.
@@ -32,12 +36,34 @@ class Staged:
 
     dtype: DType
     shape: tuple[int, ...]
+    nbytes: int
     # For each worker that has it: the key, and its index among the tensors of that key.
     homes: dict[str, tuple[bytes, int]] = field(default_factory=dict)
+    shards: Sequence["Staged"] = ()  # if it has any, they have the homes
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    @classmethod
+    def of_numbers(cls, dtype: DType, shape: Sequence[int]) -> "Staged":
+        return cls(dtype, tuple(shape), math.prod(shape) * dtype.itemsize)
+
+    @classmethod
+    def joined(cls, shards: Sequence["Staged | Tensor"]) -> "Staged":
+        """Returns the tensor that has the rows of each in turn. It is lost unless all are staged."""
+        whole = cls.of_numbers(shards[0].dtype, (sum(x.shape[0] for x in shards), *shards[0].shape[1:]))
+        whole.shards = [x if isinstance(x, Staged) else cls.of_numbers(x.dtype, x.shape) for x in shards]
+        return whole
+
+    def split(self, rows: Sequence[int]) -> Sequence["Staged"]:
+        """Returns shards with so many rows each. Asked for the same again, it returns the same objects."""
+        if not dtypes.is_numeric(self.dtype):
+            raise lost()
+        if [shard.shape[0] for shard in self.shards] != list(rows):
+            self.shards = [self.of_numbers(self.dtype, (count, *self.shape[1:])) for count in rows]
+        return self.shards
+
+    def parts(self) -> Iterator[tuple[int, "Staged"]]:
+        """Yields its shards, or else itself, each with the offset of its bytes."""
+        parts = self.shards or [self]
+        return zip(itertools.accumulate((part.nbytes for part in parts), initial=0), parts)
 
     def reference(self, worker: str) -> Composite:
         """Returns the value that stands for it on a worker's link."""
@@ -54,7 +80,17 @@ def from_reference(value: Portable, worker: str) -> Staged | None:
         return None
     key, outline = map(np.asarray, value.parts)
     index, dtype, *shape = outline.tolist()
-    return Staged(dtypes.from_enum(dtype), tuple(shape), {worker: (key.tobytes(), index)})
+    staged = Staged.of_numbers(dtypes.from_enum(dtype), shape)
+    staged.homes[worker] = key.tobytes(), index
+    return staged
+
+
+def ranges_at(place: StagingPlace, tensors: Mapping[int, memoryview]) -> list[memoryview]:
+    """Returns the bytes that belong to a place, given those of the whole tensors by position."""
+    return [
+        tensors[position][start : start + size]
+        for position, start, size in zip(place.positions, place.starts, place.sizes, strict=True)
+    ]
 
 
 def lost() -> Error:

@@ -286,16 +286,20 @@ class ServerFrame(_message.Message):
     def __init__(self, tag: _Optional[int] = ..., response: _Optional[_Union[CallResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., wants_chunks: bool = ..., places: _Optional[_Iterable[_Union[StagingPlace, _Mapping]]] = ...) -> None: ...
 
 class StagingPlace(_message.Message):
-    __slots__ = ("worker", "address", "key", "positions")
+    __slots__ = ("worker", "address", "key", "positions", "starts", "sizes")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
     worker: str
     address: str
     key: bytes
     positions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, worker: _Optional[str] = ..., address: _Optional[str] = ..., key: _Optional[bytes] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, worker: _Optional[str] = ..., address: _Optional[str] = ..., key: _Optional[bytes] = ..., positions: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class OpenShortcutRequest(_message.Message):
     __slots__ = ()

@@ -48,7 +48,8 @@ def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
     copying = (
         copies.instructions(attempt.location.copies) if attempt.location.copies and not only_prepares else {}
     )
-    stages_results = call.request.stages_results and _may_stage_results(call)
+    # Only a call that can simply be run again may lose its results.
+    stages_results = call.request.stages_results and not call.built_program.writes
     for worker in call.workers:
         message = Message()
         run = message.run
@@ -96,19 +97,13 @@ def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -
     if isinstance(operation, operations.CallSignature):
         return changes, Reply(operation.signature.response, results)
     if isinstance(operation, operations.ReadVariable) and len(results) > 1:
-        return changes, Reply(b"", [np.concatenate(results)])
+        is_staged = any(isinstance(shard, Staged) for shard in results)
+        return changes, Reply(b"", [Staged.joined(results) if is_staged else np.concatenate(results)])
     if made and call.binding is not None:
         uses = zip(program.resources, call.binding.keys)
         kept = sorted((use.key.position, key) for use, key in uses if isinstance(use.key, KeptResult))
         return changes, Reply(b"", [*results, *(Reference(key, info=made[key]) for _, key in kept)])
     return changes, Reply(b"", results)
-
-
-def _may_stage_results(call: Call) -> bool:
-    """Only a call that can simply be run again may lose its results. Shards are joined by the coordinator."""
-    program = call.built_program
-    joins_shards = isinstance(call.request.operation, operations.ReadVariable) and program.result_count > 1
-    return not (program.writes or joins_shards)
 
 
 def _wants_whole(resource: Resource | None) -> bool:

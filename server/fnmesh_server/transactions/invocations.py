@@ -13,6 +13,8 @@ from fnmesh_graph.library import check_name
 from fnmesh_protos import dtypes, literals, tensors
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, invalid, not_found
+from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.transport.staging import Staged
 from fnmesh_protos.v1.mesh_pb2 import VariableInfo
 from fnmesh_server.planning import sources
 from fnmesh_server.planning.capacity import Capacity
@@ -127,12 +129,18 @@ def _assignment(key: ResourceKey, info: VariableInfo, given: Sequence[Argument])
     (value,) = arguments.fit(
         [Reference(key), *given], [Arg("variable", dtypes.RESOURCE), Arg("value", dtype, shape)]
     )
-    # The value is split here, so that each worker is sent only its own rows.
-    parts = np.split(value, list(itertools.accumulate(rows[:-1]))) if len(rows) > 1 else [value]
+    parts = _split(value, rows) if len(rows) > 1 else [value]
     paired: list[Argument] = []
     for index, part in enumerate(parts):
         paired += Reference(key._replace(shard=index)), part
     return Invocation(sources.assign(dtype, len(parts)), paired, key.scope, by_shard=True)
+
+
+def _split(value: Tensor | Staged, rows: Sequence[int]) -> Sequence[Tensor | Staged]:
+    """Splits a value, so that each worker is sent only its own rows."""
+    if isinstance(value, Staged):
+        return value.split(rows)
+    return np.split(value, list(itertools.accumulate(rows[:-1])))
 
 
 def _creation(call: operations.CreateVariable, catalog: Catalog, capacity: Capacity) -> Invocation:
@@ -144,7 +152,7 @@ def _creation(call: operations.CreateVariable, catalog: Catalog, capacity: Capac
             raise invalid("an initializer must hold a function, and comes in place of the variable's value")
         dtype, shape = dtypes.from_enum(new.outline.dtype), tuple(new.outline.shape)
         tensors.count_elements(shape)
-    elif len(call.arguments) == 1 and isinstance(given := call.arguments[0], Literal | np.ndarray):
+    elif len(call.arguments) == 1 and isinstance(given := call.arguments[0], Literal | Staged | np.ndarray):
         value = literals.with_default_dtype(given.array) if isinstance(given, Literal) else given
         dtype, shape = value.dtype, value.shape
     else:

@@ -84,7 +84,7 @@ class TensorPort:
         key, sent = secrets.token_bytes(KEY_BYTES), list(results)
         self.batches[key] = _Batch([np.asarray(wire.tensor_bytes(x)) for x in large.values()], True)
         for index, (position, x) in enumerate(large.items()):
-            sent[position] = Staged(x.dtype, x.shape, {"": (key, index)}).reference("")
+            sent[position] = Staged(x.dtype, x.shape, x.nbytes, {"": (key, index)}).reference("")
         return sent
 
     def tick(self) -> None:

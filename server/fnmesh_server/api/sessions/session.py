@@ -155,11 +155,10 @@ class Session:
                 frame.response.results.append(value)
         except MemoryError:
             return self.encode(tag, exhausted("the call took effect, but its results are too large to send"))
-        if staged and not self._calls[tag].ticket.stages_results:  # it has joined a call that does
-            return self.encode(tag, staging.lost())
-        if staged:
+        # A request that cannot fetch results may have joined a call that stages them.
+        if staged and self._calls[tag].ticket.stages_results:
             frame.places.extend(self._stager.places_of(staged))
-        return frame, packer
+        return self.encode(tag, staging.lost()) if staged and not frame.places else (frame, packer)
 
     def release(self, tag: int) -> None:
         """Frees a call's place in the server, and its tag. One that has not been answered is abandoned."""
@@ -226,7 +225,7 @@ class Session:
         if not call.places:
             self._refuse(tag, staging.lost())
             return
-        size = sum(staged[position].nbytes for place in call.places for position in place.positions)
+        size = sum(sum(place.sizes) for place in call.places)
         call.staged = staged
         call.staged_by = clock() + limits.UPLOAD_STALL_SECONDS + size / limits.MIN_STAGING_BYTES_PER_SECOND
         assert self._on_places is not None

@@ -3,6 +3,7 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import Error
@@ -24,10 +25,24 @@ from fnmesh_server.transactions.operations import CallFunction, Goal, Request
 def outlines_of(request: CallRequest) -> dict[int, Staged]:
     """Returns what stands for each chunked argument, by its position."""
     return {
-        position: Staged(dtypes.from_enum(value.chunked.dtype), tuple(value.chunked.shape))
+        position: Staged(
+            dtypes.from_enum(value.chunked.dtype), tuple(value.chunked.shape), value.chunked.size
+        )
         for position, value in enumerate(request.args)
         if value.HasField("chunked")
     }
+
+
+class _Part(NamedTuple):
+    """A staged tensor, or one shard of it."""
+
+    position: int  # of the whole among the arguments or the results
+    start: int  # in the bytes of the whole
+    tensor: Staged
+
+
+def _parts(staged: Mapping[int, Staged]) -> list[_Part]:
+    return [_Part(position, *part) for position, whole in staged.items() for part in whole.parts()]
 
 
 class Stager:
@@ -47,11 +62,8 @@ class Stager:
 
     def plan(self, key: CallKey, request: CallRequest, staged: Mapping[int, Staged], then: OnAnswer) -> None:
         """Finds the plan that a call would get now. It takes no locks, so a slow upload delays nobody."""
-        # The coordinator itself splits or converts the arguments of all other calls.
-        is_passed_on = request.WhichOneof("action") in ("function", "definition", "signature") and all(
-            dtypes.is_numeric(x.dtype) and x.nbytes and not request.args[i].convertible
-            for i, x in staged.items()
-        )
+        # The coordinator itself converts numbers that have no dtype of their own.
+        is_passed_on = all(x.nbytes and not request.args[i].convertible for i, x in staged.items())
         if not is_passed_on or self._coordinator.knows(key) or not self._coordinator.gate.is_open():
             raise staging.lost()
         try:
@@ -68,21 +80,20 @@ class Stager:
         """Has the workers of a plan expect the arguments that they use. Returns where to send those."""
         if not isinstance(planned, Planned) or planned.plan is None:
             return []
-        positions = {id(x): position for position, x in staged.items()}
-        used = {
-            worker: own
-            for worker, part in planned.plan.parts.items()
-            if (own := sorted({positions.get(id(planned.tensors[i]), -1) for i in part.tensors} - {-1}))
-        }
+        parts, used = _parts(staged), {}
+        for worker, share in planned.plan.parts.items():
+            taken = {id(planned.tensors[i]) for i in share.tensors}
+            if own := [part for part in parts if id(part.tensor) in taken]:
+                used[worker] = own
         if not all(map(self.address_of, used)):
             return []
         places = []
-        for worker, own in used.items():
+        for worker, expected in used.items():
             key = secrets.token_bytes(staging.KEY_BYTES)
-            for index, position in enumerate(own):
-                staged[position].homes[worker] = key, index
-            self._links.send(worker, Message(expect=Expect(key=key, sizes=[staged[i].nbytes for i in own])))
-            places.append(self._place(worker, key, own))
+            for index, part in enumerate(expected):
+                part.tensor.homes[worker] = key, index
+            places.append(place := self._place(worker, key, expected))
+            self._links.send(worker, Message(expect=Expect(key=key, sizes=place.sizes)))
         return places
 
     def discard(self, places: Sequence[StagingPlace]) -> None:
@@ -90,11 +101,13 @@ class Stager:
             self._links.send(place.worker, Message(discard=place.key))
 
     def places_of(self, results: Mapping[int, Staged]) -> list[StagingPlace]:
-        """Returns where results wait, given by their positions."""
-        found: dict[tuple[str, bytes], dict[int, int]] = defaultdict(dict)
-        for position, result in results.items():
-            ((worker, (key, index)),) = result.homes.items()
-            found[worker, key][index] = position
+        """Returns where results wait, given by their positions, or nothing if any part of them does not."""
+        found: dict[tuple[str, bytes], dict[int, _Part]] = defaultdict(dict)
+        for part in _parts(results):
+            if not part.tensor.homes:
+                return []
+            ((worker, (key, index)),) = part.tensor.homes.items()
+            found[worker, key][index] = part
         return [self._place(*home, [own[i] for i in sorted(own)]) for home, own in found.items()]
 
     def address_of(self, worker: str) -> str:
@@ -104,5 +117,12 @@ class Stager:
             return ""
         return link.join_address(link.split_address(member.join.address)[0], member.join.tensor_port)
 
-    def _place(self, worker: str, key: bytes, positions: Sequence[int]) -> StagingPlace:
-        return StagingPlace(worker=worker, address=self.address_of(worker), key=key, positions=positions)
+    def _place(self, worker: str, key: bytes, parts: Sequence[_Part]) -> StagingPlace:
+        return StagingPlace(
+            worker=worker,
+            address=self.address_of(worker),
+            key=key,
+            positions=[part.position for part in parts],
+            starts=[part.start for part in parts],
+            sizes=[part.tensor.nbytes for part in parts],
+        )
