@@ -58,7 +58,8 @@ def main():
         rounds = np.array([[way() for way in ways.values()] for _ in range(1 + ROUNDS)])[1:]
         loop.run(client.close())
     for way, seconds in zip(ways, rounds.T):
-        print(f"{way}: {1e3 * np.median(seconds):.2f} ms, {spread(seconds / rounds[:, 0])} times the blocking call")
+        ratio = spread(seconds / rounds[:, 0])
+        print(f"{way}: {1e3 * np.median(seconds):.2f} ms, {ratio} times the blocking call")
 
 
 if __name__ == "__main__":

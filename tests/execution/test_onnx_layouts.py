@@ -79,3 +79,34 @@ def test_sizes_worked_out_in_python_are_those_of_a_session(seed):
     np.testing.assert_array_equal(
         [found[size.name] for size in wanted], session.run(given, runtime.RunOptions())
     )
+
+
+@pytest.mark.parametrize("other_use", [None, "result", "term", "branch"])
+def test_a_normalization_joins_the_weights_unless_its_input_has_another_use(engines, other_use):
+    def layer(x):
+        y = tf.nn.bias_add(tf.nn.conv2d(x, noise(3, 3, 8, 256) / 8, 1, "SAME"), noise(256))
+        z = tf.nn.relu(y * (noise(256) + 2) + noise(1, 256))
+        if other_use == "branch":
+            return tf.cond(tf.shape(x)[0] > 1, lambda: y, lambda: z)
+        return {None: z, "result": (y, z), "term": y + z}[other_use]
+
+    direct = Direct(layer, IMAGES)
+    for rows in (1, 2):
+        direct.check(noise(rows, 4, 5, 8))
+    assert engines.onnx_ops["Conv"] == 1
+    assert (engines.onnx_ops["Mul"] == 0) == (other_use is None)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "pads"),
+    [([(4, 6), (0, 1), (1, 4)], 0), ([(0, 3), (2, 6), (0, 1)], 3), ([(0, 2), (3, 5), (5, 6)], 3)],
+)
+def test_the_gradients_of_slices_are_joined_if_they_divide_their_tensor(engines, bounds, pads):
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            terms = [tf.sin(x[:, start:stop] * stop) for start, stop in bounds]
+        return tape.gradient(terms, x)
+
+    Direct(gradient, tf.TensorSpec([None, 6])).check(noise(3, 6))
+    assert engines.onnx_ops["Pad"] == pads

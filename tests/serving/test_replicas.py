@@ -5,8 +5,10 @@ import json
 import os
 import random
 import shutil
+import signal
 import socket
 import time
+import urllib.request
 
 import numpy as np
 import psutil
@@ -27,6 +29,8 @@ from tests.server.support import (
 )
 from tests.serving import exports
 from tests.serving.support import Client, ModelServer, failure_of, predict_request, under_load
+
+COUNTED = 'fnmesh_call_phase_seconds_count{phase="run"}', 'fnmesh_call_bytes_total{direction="results"}'
 
 
 def workers_used(mesh, call, trace):
@@ -104,6 +108,38 @@ def test_a_death_or_a_drain_fails_no_request(assorted, tmp_path):
             eventually(lambda: len(answers) > count + 10)
         assert set(answers) == {6}
         assert (mesh.models["m"].replicas, len(mesh.models["m"].info.devices)) == (1, 1)
+
+
+def test_the_coordinators_own_requests_pass_its_core_by_unless_they_are_profiled(plus, tmp_path):
+    with Server("--http=127.0.0.1:0", workers=1) as server, server.connect() as mesh:
+        page = server.process.stdout.readline().split()[-1]
+        mesh.load(plus[2], name="m")
+        client = Client(server.address)
+
+        def counts_after_a_request():
+            assert client.predict("m")[1] == {"y": [3]}
+            with urllib.request.urlopen(f"{page.rstrip('/')}/metrics") as response:
+                samples = dict(line.rsplit(" ", 1) for line in response.read().decode().splitlines())
+            return np.float64([samples[name] for name in COUNTED])
+
+        def passes_the_core_by():
+            return (-counts_after_a_request() + counts_after_a_request()).tolist() == [0, 4]
+
+        eventually(passes_the_core_by)
+        assert len(workers_used(mesh, lambda: client.predict("m"), tmp_path / "trace.json")) == 1
+
+
+@long_test
+def test_a_request_leaves_a_frozen_replica_for_another(plus):
+    with Server() as server, server.connect() as mesh:
+        mesh.load(plus[2], name="m", replicas=2)
+        client = Client(server.address)
+        with under_load(lambda: client.predict("m")[1]["y"][0]) as answers:
+            eventually(lambda: len(answers) > 100)
+            await_workers(mesh, 2, replacing=server.signal_worker(mesh, 0, signal.SIGSTOP))
+            count = len(answers)
+            eventually(lambda: len(answers) > count + 100)
+        assert set(answers) == {3}
 
 
 def is_listening(port):
