@@ -88,8 +88,19 @@ def timed(function, *args):
     return function(*args), time.perf_counter() - began
 
 
+def first_answer_of_new_tensorflow(folder, request):
+    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
+        np.savez(file.name, **request)
+        command = [sys.executable, "-m", "benchmarks.traffic.first_answer", folder, file.name]
+        return float(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+
+
 def run(folder, requests):
-    """For TensorFlow and fnmesh: the mean and 99th percentile in ms, and the seconds to the first answer."""
+    """For TensorFlow and fnmesh: the mean and 99th percentile in ms, and the seconds to the first answer.
+
+    Those are given twice: for a TensorFlow that is as new as the server, and for this process's.
+    """
+    afresh = first_answer_of_new_tensorflow(folder, requests[0])
     with new_server() as address, fnmesh.connect(address) as mesh, grpc.insecure_channel(address) as channel:
         systems = OnTensorFlow(), OnFnmesh(mesh, channel)
         starts = [timed(s.load, folder)[1] + timed(s.answer, s.pack(requests[0]))[1] for s in systems]
@@ -103,7 +114,10 @@ def run(folder, requests):
                     own_seconds.append(taken)
             for wanted, given in zip(*answers):
                 np.testing.assert_allclose(tf.make_ndarray(given), wanted, atol=1e-3 * abs(wanted).max())
-    return [[1e3 * np.mean(own), 1e3 * np.percentile(own, 99), start] for own, start in zip(seconds, starts)]
+    return [
+        [1e3 * np.mean(own), 1e3 * np.percentile(own, 99), *firsts]
+        for own, *firsts in zip(seconds, (afresh, starts[1]), starts)
+    ]
 
 
 def main():
@@ -113,10 +127,14 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - {*PRETRAINED, *synthetic.MODELS}:
         parser.error(f"no model is named {unknown.pop()!r}; choose from {parser.get_default('names')}")
-    print(
-        "| TensorFlow / fnmesh, ratio | Shapes | Mean, ms | 99th percentile, ms | Load and first answer, s |"
-    )
-    print("|---|--:|--:|--:|--:|")
+    columns = [
+        "Shapes",
+        "Mean, ms",
+        "99th percentile, ms",
+        "Load and first answer, s",
+        "The same, TensorFlow warm",
+    ]
+    print(f"| TensorFlow / fnmesh, ratio | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     speedups = []
     for name in options.names:
         with tempfile.TemporaryDirectory() as scratch:
