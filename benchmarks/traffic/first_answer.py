@@ -1,4 +1,4 @@
-"""Prints the seconds from the start of a load to the first answer, in a TensorFlow that has only been imported.
+"""Prints the seconds from the start of a load to the first answer, in a newly imported TensorFlow.
 
 python -m benchmarks.traffic.first_answer MODEL_FOLDER REQUEST.npz
 """

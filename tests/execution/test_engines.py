@@ -262,3 +262,10 @@ def test_shapes_that_follow_data_leave_the_rest_to_xla(mesh):
         ("ONNX Runtime", "its shapes depend on data"),
         ("XLA", "its shapes are fixed"),
     }
+
+
+@pytest.mark.parametrize("engine", ["numpy", "xla", "onnx"])
+def test_a_tanh_never_passes_one(engine):
+    x = np.linspace(-10, 10, 100_001, dtype=np.float32)
+    (y,) = Direct(lambda x: tf.tanh(tf.abs(x) * tf.sign(x) + x * 0), tf.TensorSpec(x.shape), engine=engine)(x)
+    assert abs(y).max() == 1

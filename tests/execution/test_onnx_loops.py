@@ -213,3 +213,11 @@ def test_a_list_crosses_from_piece_to_piece(engines):
         direct.check(normal(rows, columns), 0)
     assert (engines.refusals, engines.failed_runs, engines.compiles) == ({}, 0, 0)
     assert engines.onnx_ops["Loop"] == 2
+
+
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
+def test_a_layer_gets_no_empty_input_whatever_follows_it(kind):
+    layer = randomized(kind(4))
+    direct = Direct(lambda x: tf.nn.softmax(layer(x) @ normal(4, 2)), SEQUENCES)
+    for shape in ((0, 5, 3), (2, 0, 3), (2, 5, 3)):
+        direct.check(normal(*shape))

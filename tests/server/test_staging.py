@@ -98,10 +98,11 @@ def test_the_value_of_a_variable_goes_straight_to_its_shards_and_back(server, fa
     assert bytes_read_by(server) - before < value[0].nbytes / 2
 
 
-def test_shards_of_which_only_some_are_worth_staging_are_read_whole(far):
-    value = np.concatenate([LARGE, LARGE[:1]])[:, :-1]
-    variable = far.variable("table", value, shards=4, device=[FIRST, FIRST, FIRST, SECOND])
-    np.testing.assert_array_equal(variable.read(), value)
+def test_shards_of_which_only_some_are_worth_staging_are_read_once(far):
+    variable = far.variable("table", LARGE, shards=2)
+    with mock.patch.object(far.transport, "_continue_on_a_stream") as second_try:
+        np.testing.assert_array_equal(variable.read(), LARGE)
+    assert not second_try.called
 
 
 def test_a_staged_value_is_refused_as_any_other(far):

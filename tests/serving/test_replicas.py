@@ -10,11 +10,13 @@ import socket
 import time
 import urllib.request
 
+import grpc
 import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
 
+from fnmesh_server import limits
 from tests.models.conftest import doubler  # noqa: F401
 from tests.models.support import memory_used
 from tests.server.support import (
@@ -127,6 +129,24 @@ def test_the_coordinators_own_requests_pass_its_core_by_unless_they_are_profiled
 
         eventually(passes_the_core_by)
         assert len(workers_used(mesh, lambda: client.predict("m"), tmp_path / "trace.json")) == 1
+
+
+def test_a_running_request_outlasts_the_unloading_of_its_model(mesh, assorted):
+    client, header = Client(mesh.address), [("fnmesh-namespace", mesh.namespace)]
+    model = mesh.load(assorted, name="m")
+
+    def spin(steps):
+        request = predict_request("m", {"steps": np.int64(steps)}, signature_name="spin")
+        return client.stub.Predict.future(request, metadata=header)
+
+    for _ in range(20):  # the first ones pass through the core
+        spin(1).result()
+    endless = spin(1 << 50)
+    spin(1).result()
+    model.unload()
+    with pytest.raises(grpc.FutureTimeoutError):
+        endless.result(2 * limits.HEARTBEAT_SECONDS)
+    endless.cancel()
 
 
 @long_test

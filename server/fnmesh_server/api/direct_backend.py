@@ -29,6 +29,8 @@ class DirectBackend:
         self._stats = stats
         self._direct: DirectLinks | None = None  # made for the first request
         self._generation = 0  # of the routes that the links follow
+        # The workers that have had a target. Calls may still run on one whose last target has gone.
+        self._used: set[str] = set()
 
     @property
     def routes(self) -> RouteTable:
@@ -54,7 +56,7 @@ class DirectBackend:
         if routes.generation != self._generation:
             self._generation = routes.generation
             versions = (version for model in routes.models for version in model.versions)
-            used = {target.worker for version in versions for target in version.targets}
-            addresses = {name: address for name, address in routes.workers.items() if name in used}
+            self._used.update(target.worker for version in versions for target in version.targets)
+            addresses = {name: address for name, address in routes.workers.items() if name in self._used}
             self._direct.update(addresses, security.secret, "127.0.0.1")
         return self._direct

@@ -1,6 +1,6 @@
 """The two ends of an attempt: the orders that start it, and the changes that its workers' reports make."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,7 @@ def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
     copying = (
         copies.instructions(attempt.location.copies) if attempt.location.copies and not only_prepares else {}
     )
-    # Only a call that can simply be run again may lose its results.
-    stages_results = call.request.stages_results and not call.built_program.writes
+    stages_results = call.request.stages_results and _may_stage_results(call, keys, catalog)
     for worker in call.workers:
         message = Message()
         run = message.run
@@ -104,6 +103,13 @@ def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -
         kept = sorted((use.key.position, key) for use, key in uses if isinstance(use.key, KeptResult))
         return changes, Reply(b"", [*results, *(Reference(key, info=made[key]) for _, key in kept)])
     return changes, Reply(b"", results)
+
+
+def _may_stage_results(call: Call, keys: Sequence[ResourceKey], catalog: Catalog) -> bool:
+    """Only a call that can simply be run again may lose its results. Of a variable, all shards go one way."""
+    if isinstance(call.request.operation, operations.ReadVariable):
+        return all(shard.info.size >= staging.MIN_BYTES for shard in filter(None, map(catalog.get, keys)))
+    return not call.built_program.writes
 
 
 def _wants_whole(resource: Resource | None) -> bool:

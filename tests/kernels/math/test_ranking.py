@@ -14,6 +14,8 @@ CASES = [
     case("TopKV2", integers(4, 2, 30, dtype=np.uint8), 30),
     case("TopKV2", [-(2**31), 0, 5], np.int64(3), index_type=np.int64),
     case("TopKV2", normal(9, dtype=BFLOAT16), 2, sorted=False, view=lambda outputs: [np.sort(outputs[1])]),
+    case("TopKV2", normal(2, 3, 90), 4),
+    *(case("TopKV2", integers(30, 3, 90, dtype=dtype), 5) for dtype in (np.uint8, np.float32)),
     case("TopKV2", [0.0, -0.0, 0.0, -0.0], 4),
     *(case("TopKV2", normal(2, 3), k) for k in [0, 4, -1]),
     case("ApproxTopK", normal(3, 9), k=2),

@@ -374,6 +374,14 @@ def all_passed() -> Value:
     return passed
 
 
+def after_checks(x: Value) -> Value:
+    """Returns a copy that exists only once the scope's conditions so far have held.
+
+    Other nodes may run before the checks. So an op that can crash on what they refuse must take such a copy.
+    """
+    return x if (passed := all_passed()).known is not None else where(passed, x, 0)
+
+
 def choose(
     condition: Value, if_true: Callable[[], Sequence[Value]], if_false: Callable[[], Sequence[Value]]
 ) -> list[Value]:

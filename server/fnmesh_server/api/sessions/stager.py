@@ -101,14 +101,16 @@ class Stager:
             self._links.send(place.worker, Message(discard=place.key))
 
     def places_of(self, results: Mapping[int, Staged]) -> list[StagingPlace]:
-        """Returns where results wait, given by their positions, or nothing if any part of them does not."""
+        """Returns where results wait, given by their positions. If any part is lacking, it frees the rest."""
         found: dict[tuple[str, bytes], dict[int, _Part]] = defaultdict(dict)
-        for part in _parts(results):
-            if not part.tensor.homes:
-                return []
-            ((worker, (key, index)),) = part.tensor.homes.items()
-            found[worker, key][index] = part
-        return [self._place(*home, [own[i] for i in sorted(own)]) for home, own in found.items()]
+        for part in (parts := _parts(results)):
+            for worker, (key, index) in part.tensor.homes.items():
+                found[worker, key][index] = part
+        places = [self._place(*home, [own[i] for i in sorted(own)]) for home, own in found.items()]
+        if all(part.tensor.homes for part in parts):
+            return places
+        self.discard(places)
+        return []
 
     def address_of(self, worker: str) -> str:
         """Returns the address of a worker's tensor port, or "" if it has none or is not up."""

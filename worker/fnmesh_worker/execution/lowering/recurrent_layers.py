@@ -199,7 +199,7 @@ def _run(cell: Cell, inputs: Value, initial: Sequence[Value], lengths: Value | N
         [
             inputs,
             *weights,
-            bias,
+            arrays.after_checks(bias),  # with no steps or no rows, the op ends the process
             None if lengths is None else arrays.cast(arrays.reshape(lengths, [batch]), INT32),
             *(arrays.with_new_axes(state, [0]) for state in initial),
         ],

@@ -1,6 +1,8 @@
 """Non-maximum suppression, and drawing boxes. A box is [y1, x1, y2, x2]."""
 
-from collections.abc import Callable
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -49,23 +51,21 @@ def _intersection_over_union(boxes: Tensor) -> Overlap:
 
 def _select(
     scores: Tensor, overlap: Overlap, limit: int, most_overlap: float, least_score: float, sigma: float = 0
-) -> tuple[list[int], list[float]]:
-    """Takes the best box again and again, and drops those that it overlaps or, given a sigma, fades them."""
+) -> Iterator[tuple[int, float]]:
+    """Yields the best box and its score, and drops those that it overlaps or, given a sigma, fades them."""
     candidates = np.flatnonzero(scores > least_score)
     scores = scores[candidates].astype(np.float32)
-    chosen: list[int] = []
-    chosen_scores: list[float] = []
-    while len(candidates) and len(chosen) < limit:
+    for _ in range(limit):
+        if not len(candidates):
+            return
         best = scores.argmax()
-        chosen.append(int(candidates[best]))
-        chosen_scores.append(float(scores[best]))
-        overlaps = overlap(candidates, chosen[-1])
+        yield (chosen := int(candidates[best])), float(scores[best])
+        overlaps = overlap(candidates, chosen)
         if sigma > 0:
             scores = scores * np.exp(-0.5 / sigma * overlaps * overlaps)
         keep = scores > least_score if sigma > 0 else overlaps <= most_overlap
         keep[best] = False
         candidates, scores = candidates[keep], scores[keep]
-    return chosen, chosen_scores
 
 
 @host_kernel("NonMaxSuppressionV5")
@@ -82,7 +82,7 @@ def soft_suppression(
     if scores.ndim != 1 or boxes.shape != (scores.size, 4):
         raise invalid(f"boxes and scores must be [n, 4] and [n], not {boxes.shape} and {scores.shape}")
     limit = int(_scalar(max_output_size, "max_output_size", 0))
-    chosen, chosen_scores = _select(
+    selected = _select(
         scores,
         _intersection_over_union(boxes),
         limit,
@@ -90,8 +90,9 @@ def soft_suppression(
         _scalar(score_threshold, "score_threshold"),
         _scalar(sigma, "soft_nms_sigma", 0),
     )
+    chosen = dict(selected)
     padding = limit - len(chosen) if pad_to_max_output_size else 0
-    return chosen + [0] * padding, chosen_scores + [0.0] * padding, len(chosen)
+    return [*chosen] + [0] * padding, [*chosen.values()] + [0.0] * padding, len(chosen)
 
 
 @host_kernel("NonMaxSuppressionV4")
@@ -140,13 +141,14 @@ def suppression_with_overlaps(
 ) -> list[int]:
     if scores.ndim != 1 or overlaps.shape != scores.shape * 2:
         raise invalid(f"overlaps and scores must be [n, n] and [n], not {overlaps.shape} and {scores.shape}")
-    return _select(
+    selected = _select(
         scores,
         lambda others, one: overlaps[others, one],
         int(_scalar(max_output_size, "max_output_size", 0)),
         _scalar(overlap_threshold, "overlap_threshold"),
         _scalar(score_threshold, "score_threshold"),
-    )[0]
+    )
+    return [index for index, _ in selected]
 
 
 @host_kernel("CombinedNonMaxSuppression")
@@ -175,12 +177,18 @@ def combined_suppression(
     detections, counts = np.zeros((batch, total, 6), np.float32), np.zeros(batch, np.int32)
     for image in range(batch):
         overlaps = [_intersection_over_union(column) for column in boxes[image].swapaxes(0, 1)]
-        found = []
-        for label in range(classes):
-            column = label % len(overlaps)
-            chosen = _select(scores[image, :, label], overlaps[column], min(per_class, total), *thresholds)
-            found += [(*boxes[image, index, column], score, label) for index, score in zip(*chosen)]
-        best = sorted(found, key=lambda row: -row[4])[:total]
+        by_class = [
+            zip(
+                _select(own, overlaps[label % len(overlaps)], per_class, *thresholds), itertools.repeat(label)
+            )
+            for label, own in enumerate(scores[image].T)
+        ]
+        # A class is worked through only as far as its boxes are among the best of all.
+        merged = heapq.merge(*by_class, key=lambda found: -found[0][1])
+        best = [
+            (*boxes[image, index, label % len(overlaps)], score, label)
+            for (index, score), label in itertools.islice(merged, total)
+        ]
         detections[image, : len(best)], counts[image] = np.reshape(best, (-1, 6)), len(best)
     kept = detections[..., :4]
     return kept.clip(0, 1) if clip_boxes else kept, detections[..., 4], detections[..., 5], counts

@@ -7,12 +7,16 @@ import numpy as np
 from jax import lax
 
 from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.numerics import is_integer, positive_axis, scalar, widened
 from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
 from fnmesh_worker.onnx.values import INT64, Value, emit_many
+
+# Selecting is quicker than sorting a row that is this many times as long as the selection.
+_SHORT_SELECTION = 8
 
 
 def _in_reverse_order(x: Array) -> Array:
@@ -26,11 +30,27 @@ def top_k(xp: Xp, x: Array, count: Static) -> tuple[Array, Array]:
     k = scalar(count, "k")
     if x.ndim == 0 or not 0 <= k <= x.shape[-1]:
         raise invalid(f"k is {k}, and must lie between 0 and the last dimension of {list(x.shape)}")
+    indices: Array
     if xp is np:
-        indices = _in_reverse_order(widened(x)).argsort(kind="stable")[..., :k]
+        indices = _places_of_least(_in_reverse_order(widened(x)), k)
     else:
         indices = lax.top_k(x if is_integer(x) else _with_nan_last(xp, x), k)[1]
     return xp.take_along_axis(x, indices, -1), indices
+
+
+def _places_of_least(keys: Tensor, k: int) -> Tensor:
+    """Returns the first `k` positions of a stable sort of each row, and sorts little else."""
+    if not 0 < k < keys.shape[-1] // _SHORT_SELECTION:
+        return keys.argsort(kind="stable")[..., :k]
+    bound = np.partition(keys, k - 1)[..., k - 1 : k]
+    if np.isnan(bound).any():
+        return keys.argsort(kind="stable")[..., :k]
+    is_chosen = keys <= bound
+    if np.count_nonzero(is_chosen) > k * bound.size:  # of the keys that equal the bound, the first count
+        is_tied, is_chosen = keys == bound, keys < bound
+        is_chosen |= is_tied & (is_tied.cumsum(-1) <= k - is_chosen.sum(-1, keepdims=True))
+    places = (np.flatnonzero(is_chosen) % keys.shape[-1]).reshape(*keys.shape[:-1], k)
+    return np.take_along_axis(places, np.take_along_axis(keys, places, -1).argsort(kind="stable"), -1)
 
 
 def _with_nan_last(xp: Xp, x: Array) -> Array:

@@ -71,7 +71,7 @@ _UNARY_FORMS: dict[str, Callable[[Value], Value]] = {
         op: functools.partial(elementwise, op)
         for op in (
             "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp", "Floor",
-            "Log", "Neg", "Reciprocal", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh",
+            "Log", "Neg", "Reciprocal", "Sign", "Sin", "Sinh", "Sqrt", "Tan",
         )
     },
     "Expm1": _expm1_form,
@@ -86,6 +86,8 @@ _UNARY_FORMS: dict[str, Callable[[Value], Value]] = {
     # ONNX Runtime's own is right only to within 1e-7, and so gives 0 for every small probability.
     "Sigmoid": lambda x: 1 / (1 + elementwise("Exp", -x)),
     "Square": lambda x: x * x,
+    # ONNX Runtime's own can pass 1, which would make a NaN of sqrt(1 - y * y).
+    "Tanh": lambda x: elementwise("Clip", elementwise("Tanh", x), -1, 1),
 }  # fmt: skip
 for _op, _form in _UNARY_FORMS.items():
     onnx_form(_op)(_form)

@@ -104,7 +104,8 @@ def _layer(
             x,
             stacked("input_matrix"),
             stacked("hidden_matrix"),
-            stacked("input_bias", "hidden_bias"),
+            # With no steps or no rows, the op would end the process.
+            ox.after_checks(stacked("input_bias", "hidden_bias")),
             lengths,
             *initial,
         ],

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from itertools import starmap
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -131,8 +132,14 @@ class FlatFeatures:
         ]
 
     def _rows(self, key: str, dtype: DType) -> list[list[Any] | None]:
+        found, read = (
+            [features.get(key) for features in self._maps],
+            attrgetter(f"{_LIST_FIELDS[dtype]}.value"),
+        )
+        # Only a feature that seems empty can be of another kind.
         return [
-            self._batch.values(features.get(key), dtype, key, row) for row, features in enumerate(self._maps)
+            (feature is not None and read(feature)[:]) or self._batch.values(feature, dtype, key, row)
+            for row, feature in enumerate(found)
         ]
 
     def _uneven(self, key: str, dtype: DType) -> tuple[Tensor, Tensor]:
