@@ -16,7 +16,16 @@ from fnmesh.steps import Steps, waits
 from fnmesh.tensorflow import cleanup, copies
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.remote_resources import Use, owner_of, remote_resources_of
-from fnmesh.tensorflow.traces import arguments, device_requests, naming, relaxing, replicas, seeds, summaries
+from fnmesh.tensorflow.traces import (
+    arguments,
+    device_requests,
+    naming,
+    open_sizes,
+    relaxing,
+    replicas,
+    seeds,
+    summaries,
+)
 from fnmesh.tensorflow.traces.replicas import Batch, Strategy
 from fnmesh.tensorflow.variables import to_array
 from fnmesh_graph.building import stacks
@@ -87,6 +96,7 @@ class MeshFunction:
             else tf.function(function)
         )
         self._signature = getattr(self._function, "input_signature", None)
+        self._first_rows = 0  # of its first batch
         self._needs_sizes = False
         # The specs of the first arguments, whose open sizes are open from the first trace.
         self.declared: Any = self._signature
@@ -214,6 +224,8 @@ class MeshFunction:
 
         If it turns out to use a scope that has replicas, it is traced again, with the batch's size open.
         """
+        if not earlier:
+            self._first_rows = Batch.among(tensors, shapes, self._batch_axis).rows
         wide = relaxing.as_declared(self.declared, shapes)
         wide = relaxing.relaxed(earlier[-1].shapes, wide) if earlier else wide
         traced, obstacle, consequence = None, "", "will be traced and compiled for each shape"
@@ -249,7 +261,10 @@ class MeshFunction:
     def _try_trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, str]:
         """Returns what `_trace` does for shapes with open sizes, or else None and the reason."""
         try:
-            with contextlib.nullcontext() if self._relaxes_freely else relaxing.refusing_open_sizes():
+            with (
+                open_sizes.as_if_fixed(self._first_rows),
+                contextlib.nullcontext() if self._relaxes_freely else relaxing.refusing_open_sizes(),
+            ):
                 traced = self._trace(structure, shapes)
         except Exception as error:  # whatever the user's code makes of a size that is None
             return None, str(error).strip().rpartition("\n")[2].strip() or type(error).__name__

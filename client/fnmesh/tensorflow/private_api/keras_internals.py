@@ -10,7 +10,10 @@ TESTED_VERSION = "3.16"
 
 with versions.importing("Keras", keras.__version__, TESTED_VERSION):
     from keras.src.backend.common import global_state
+    from keras.src.trainers import compile_utils
 
+# The class that adds up the losses of a model's outputs, and keeps the mean of each.
+CompileLoss = compile_utils.CompileLoss
 OPTIMIZED_VARIABLES = "_trainable_variables"
 # The attributes in which Keras lists all that an object owns.
 INVENTORIES = (
@@ -69,3 +72,9 @@ def is_global_seed(variable: Any) -> bool:
     """Keras makes this variable when it is first needed, which may be in a scope. It belongs to no model."""
     generator = global_state.get_global_attribute("global_seed_generator")
     return generator is not None and unwrap(generator.state) is variable
+
+
+def call_arguments(layer: Any, training: Any, mask: Any) -> dict[str, Any]:
+    """Returns those of the two that a layer's `call` takes."""
+    taken = {"training": training} if layer._call_has_training_arg else {}
+    return taken | ({"mask": mask} if layer._call_has_mask_arg and mask is not None else {})

@@ -1,20 +1,17 @@
 """Traces a step so that the coordinator can split its batch, and says how a scope wants its steps run."""
 
-import contextlib
-import functools
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import keras
 import tensorflow as tf
 
+from fnmesh.tensorflow.traces.open_sizes import replacing
 from fnmesh_graph import ops
 from fnmesh_protos.errors import invalid
 
 DEFAULT_STALENESS = 4
-_patching = threading.RLock()
 
 
 class Strategy(NamedTuple):
@@ -82,24 +79,18 @@ def _components(shape: Any) -> list[tuple[Any, ...]]:
     return [shape] if isinstance(shape, tuple) else [()] * len(tf.nest.flatten(shape, expand_composites=True))
 
 
-@contextlib.contextmanager
-def normalizing_by_replica() -> Iterator[None]:
+def normalizing_by_replica() -> AbstractContextManager[None]:
     """Has each batch norm that is not `synchronized` use the statistics of a replica's own rows."""
-    layer_class, thread = keras.layers.BatchNormalization, threading.get_ident()
-    with _patching:
-        own_call = layer_class.call
 
-        @functools.wraps(own_call)
-        def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-            is_local = (
-                training and layer.trainable and not (layer.synchronized or getattr(layer, "renorm", False))
-            )
-            if is_local and threading.get_ident() == thread and layer.axis % len(inputs.shape):
-                return _normalize(layer, inputs, mask)
-            return own_call(layer, inputs, training, mask)
+    def call(original: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        is_local = (
+            training and layer.trainable and not (layer.synchronized or getattr(layer, "renorm", False))
+        )
+        if is_local and layer.axis % len(inputs.shape):
+            return _normalize(layer, inputs, mask)
+        return original(layer, inputs, training, mask)
 
-        with mock.patch.object(layer_class, "call", tf.autograph.experimental.do_not_convert(call)):
-            yield
+    return replacing(keras.layers.BatchNormalization, "call", call)
 
 
 def _normalize(layer: Any, inputs: Any, mask: Any) -> Any:
@@ -119,7 +110,7 @@ def _normalize(layer: Any, inputs: Any, mask: Any) -> Any:
         return tf.math.divide_no_nan(average(tf.where(kept, values, tf.zeros((), x.dtype))), share)
 
     mean = masked_average(x)
-    variance = masked_average(tf.math.squared_difference(x, tf.stop_gradient(mean)))
+    variance = masked_average(tf.math.squared_difference(x, mean))
     for moving, own in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
         overall = tf.reduce_mean(own, [0, *others])
         moving.assign(keras.ops.cast(moving, x.dtype) * layer.momentum + overall * (1 - layer.momentum))

@@ -1,0 +1,78 @@
+"""Stands in for the parts of Keras that silently do something else when a size is open.
+
+Keras traces a step with the first batch's sizes, and fnmesh may leave them open from the start.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import keras
+import tensorflow as tf
+
+from fnmesh.tensorflow.private_api import keras_internals
+
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def replacing(owner: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a method for this thread. `replacement` takes the original, and then its arguments."""
+    thread = threading.get_ident()
+    with _patching:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def method(*args: Any, **options: Any) -> Any:
+            if threading.get_ident() == thread:
+                return replacement(original, *args, **options)
+            return original(*args, **options)
+
+        with mock.patch.object(owner, name, tf.autograph.experimental.do_not_convert(method)):
+            yield
+
+
+@contextlib.contextmanager
+def as_if_fixed(first_rows: int) -> Iterator[None]:
+    """Opens a block for tracing with open sizes. `first_rows` is the size of the function's first batch."""
+    with (
+        replacing(keras.layers.TimeDistributed, "call", _for_each_step),
+        replacing(keras_internals.CompileLoss, "call", functools.partial(_weighing_batches, first_rows)),
+    ):
+        yield
+
+
+def _for_each_step(original: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    """With an open length, Keras's own would take as many steps as the batch has rows."""
+    if inputs.shape[1] is not None:
+        return original(layer, inputs, training, mask)
+
+    def swapped(x: Any) -> Any:
+        return tf.transpose(x, [1, 0, *range(2, len(x.shape))])
+
+    def step(taken: list[Any]) -> Any:
+        x, *masks = taken
+        return layer.layer.call(x, **keras_internals.call_arguments(layer.layer, training, *masks or [None]))
+
+    sequences = [swapped(x) for x in (inputs, mask) if x is not None]
+    dtype = tf.as_dtype(layer.layer.compute_dtype)
+    return swapped(tf.map_fn(step, sequences, parallel_iterations=1, fn_output_signature=dtype))
+
+
+def _weighing_batches(first_rows: int, original: Any, loss: Any, y_true: Any, y_pred: Any, *rest: Any) -> Any:
+    """Gives a batch the weight that Keras would give it in the mean loss of each output.
+
+    That is its number of rows if it is as large as the first, and 1 otherwise, since then the size is open.
+    """
+
+    def update(own_update: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
+        if sample_weight is None and any(metric is own for own in loss.metrics):
+            rows = tf.shape(keras.tree.flatten(y_pred)[0])[0]
+            sample_weight = tf.where(tf.equal(rows, first_rows), rows, 1)
+        return own_update(metric, values, sample_weight)
+
+    with replacing(keras.metrics.Mean, "update_state", update):
+        return original(loss, y_true, y_pred, *rest)

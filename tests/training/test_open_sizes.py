@@ -1,0 +1,68 @@
+"""A step whose sizes fnmesh leaves open gives the numbers of one whose sizes are fixed."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from tests.training import models
+from tests.training.models import FEATURES, TOKENS
+from tests.training.support import assert_same_training, assert_same_weights, on_mesh
+
+pytestmark = pytest.mark.filterwarnings("error:.*traced and compiled for each shape")
+
+
+def two_heads():
+    x = keras.Input([5])
+    model = keras.Model(x, [layers.Dense(1, name=name)(x) for name in "ab"])
+    model.compile("sgd", ["mse", "mae"])
+    return model, (FEATURES, (FEATURES[:, :1], FEATURES[:, 1:2]))
+
+
+def test_a_short_batch_counts_in_the_loss_of_each_output_as_in_keras(mesh):
+    (theirs, data), ours = models.build(two_heads), on_mesh(mesh, two_heads, replicas=2)
+    assert_same_training(ours, theirs, data, batch_size=9)
+    plan = mesh.function(ours.train_step).explain(data)
+    assert not [node for node in plan.nodes if "all_gather" in node.name]
+
+
+def tagger():
+    table, head = layers.Embedding(40, 3, mask_zero=True), layers.TimeDistributed(layers.Dense(3, "softmax"))
+    model = keras.Sequential([keras.Input([None], dtype="int32"), table, head])
+    model.compile("sgd", models.LOSS)
+    return model, [TOKENS[:4], TOKENS[4:8, :2], TOKENS[8:11, :5]]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_layer_is_distributed_over_every_step_of_any_length(mesh, replicas):
+    (theirs, batches), ours = models.build(tagger), on_mesh(mesh, tagger, replicas=replicas)
+    specs = (tf.TensorSpec([None, None], tf.int32),) * 2
+    data = tf.data.Dataset.from_generator(lambda: ((x, x % 3) for x in batches), output_signature=specs)
+    theirs.run_eagerly = True
+    got, wanted = (
+        model.fit(data.repeat(), steps_per_epoch=3, shuffle=False, verbose=0) for model in (ours, theirs)
+    )
+    np.testing.assert_allclose(got.history["loss"], wanted.history["loss"], 1e-5)
+    assert_same_weights(ours, theirs)
+
+
+def critic():
+    return keras.Sequential(
+        [keras.Input([5]), layers.Dense(4), layers.BatchNormalization(), layers.Dense(1, "tanh")]
+    ), ()
+
+
+def test_a_second_derivative_goes_through_the_batch_norm_of_replicas(mesh):
+    def penalty_gradient(model, x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                score = model(x, training=True)
+            penalty = tf.reduce_mean(inner.gradient(score, x) ** 2)
+        return outer.gradient(penalty, model.layers[0].kernel)
+
+    theirs, ours = models.build(critic)[0], on_mesh(mesh, critic, replicas=2)
+    x = tf.constant(np.tile(FEATURES[:4], (2, 1)))  # each replica has the statistics of the whole
+    got = mesh.function(lambda x: penalty_gradient(ours, x))(x)
+    np.testing.assert_allclose(got, penalty_gradient(theirs, x), atol=1e-6, rtol=1e-4)
