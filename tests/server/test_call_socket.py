@@ -114,3 +114,31 @@ def test_it_refuses_a_tensor_that_is_declared_and_never_sent(mesh):
     answer = answer_to(endpoint.name, endpoint.secret, call_socket.LENGTH.pack(len(raw)), raw)
     assert "takes no chunks" in ServerFrame.FromString(answer[call_socket.LENGTH.size :]).failure.message
     assert not mesh.variables
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_no_call_overtakes_a_larger_one_that_its_thread_submitted(mesh, is_local):
+    client, large = on_call_socket(mesh, is_local), np.ones(1 << 22, np.int64)
+    digits = client.variable("digits", np.int64(0))
+    append = fnmesh.trace(lambda v, x: v.assign(v * 10 + fnmesh.op.Max(x, [0])))
+    big, small = (client.register(append.build(digits, x).library) for x in (large, large[:1]))
+    for digit in range(1, 8, 2):
+        big.submit(digits, large * digit)
+        small.submit(digits, large[:1] * (digit + 1))
+    big.submit(digits, large * 9)
+    assert digits.read() == 123456789
+
+
+def test_a_call_that_has_timed_out_reads_its_argument_no_more(server, mesh):
+    client, value = on_call_socket(mesh, is_local=False), np.ones(1 << 23, np.float32)
+    variable = client.variable("variable", 0 * value)
+    rest = client.register(fnmesh.trace(lambda x: -x).build(np.int32(0)).library)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        rest.submit(0)  # so that the next call goes on a stream
+        with refused("DEADLINE_EXCEEDED"):
+            variable.assign(value, timeout=0.5)
+        value[:] = 2
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert np.unique(variable.read()).tolist() in ([0], [1])

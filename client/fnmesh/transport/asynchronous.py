@@ -35,7 +35,7 @@ class AsyncTransport(Asynchronous, Transport):
     async def call(
         self, request: CallRequest, args: Sequence[Any], finish: Finish[Any], timeout: float | None
     ) -> Any:
-        future = self._start(request, args, finish, timeout, may_stage=True)
+        future = self._start(request, args, finish, timeout, is_submitted=False)
         try:
             return await future
         except asyncio.CancelledError:
@@ -46,7 +46,7 @@ class AsyncTransport(Asynchronous, Transport):
     def submit(
         self, request: CallRequest, args: Sequence[Any], finish: Finish[Any], timeout: float | None
     ) -> "asyncio.Future[Any]":
-        future = self._start(request, args, finish, timeout)
+        future = self._start(request, args, finish, timeout, is_submitted=True)
         future.add_done_callback(lambda done: done.cancelled() and self._cancel_soon(request.call_id))
         return future
 
@@ -94,7 +94,7 @@ class AsyncTransport(Asynchronous, Transport):
         args: Sequence[Any],
         finish: Finish[Any],
         timeout: float | None,
-        may_stage: bool = False,
+        is_submitted: bool,
     ) -> "asyncio.Future[Any]":
         self.connection.check_open()
         future = self._loop.create_future()
@@ -110,12 +110,12 @@ class AsyncTransport(Asynchronous, Transport):
             timer = self._loop.call_later(timeout + DEADLINE_GRACE_SECONDS, lambda: on_answer(unanswered()))
             future.add_done_callback(lambda _: timer.cancel())
         # One at a time, since it keeps a thread of the loop's executor until it is answered.
-        is_large = may_stage and call.packer.following and not call.packer.segments
+        is_large = not is_submitted and call.packer.following and not call.packer.segments
         endpoint = self._free_endpoint() if is_large and self._staging not in self._tasks else None
         if endpoint is not None and suits(endpoint, call):
             self._staging = self._in_background(self._stage(call, endpoint, future))
         else:
-            self._send(call)
+            self._send(call, is_submitted)
         return future
 
     async def _stage(self, call: PendingCall, endpoint: Endpoint, future: "asyncio.Future[Any]") -> None:

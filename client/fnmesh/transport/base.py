@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class Transport(abc.ABC):
         self.channels = Channels(connection, api, self)
         self.endpoints = Endpoints(self)
         self._small, self._large = CallStreams(self, "small"), CallStreams(self, "large")
+        self._submitted = threading.local()
 
     # What differs between the two.
 
@@ -145,5 +147,12 @@ class Transport(abc.ABC):
             None if self._small.session.pending or self._large.session.pending else self.endpoints.current()
         )
 
-    def _send(self, call: PendingCall) -> None:
-        (self._large if call.packer.following else self._small).send(call)
+    def _send(self, call: PendingCall, is_submitted: bool = False) -> None:
+        """Large calls have a stream of their own, but no call may overtake one that its thread submitted."""
+        streams = getattr(self._submitted, "streams", None)
+        if streams is None or not streams.session.pending:
+            streams = self._large if call.packer.following else self._small
+            self._submitted.streams = None
+        if is_submitted:
+            self._submitted.streams = streams
+        streams.send(call)

@@ -5,6 +5,7 @@ import itertools
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ class CallFuture(Future[T]):
         super().__init__()
         self.call_id, self.deadline = call.call_id, call.deadline
         call.on_answer, call.is_over = self._on_answer, self.done
+        self._call = weakref.ref(call)
         self._transport = transport
         self._is_cancelling = False
         self._settling = threading.Lock()
@@ -52,8 +54,10 @@ class CallFuture(Future[T]):
         try:
             self.exception(None if left is None else min(left, threading.TIMEOUT_MAX))
         except TimeoutError:
+            self._release_arguments()
             self._on_answer(unanswered())
         except BaseException:
+            self._release_arguments()
             self.cancel()
             raise
         return self.result()
@@ -66,6 +70,11 @@ class CallFuture(Future[T]):
             callbacks = self._callbacks = Future()
             super().add_done_callback(lambda _: _CALLBACK_THREADS.submit(callbacks.set_result, None))
         return self._callbacks.add_done_callback(lambda _: fn(self))
+
+    def _release_arguments(self) -> None:
+        """Lets the caller change its arrays, although the call may still be on its way."""
+        if (call := self._call()) is not None:
+            call.copy_arguments()
 
     def _on_answer(self, answer: Any) -> None:
         """Settles the future. Only the first answer counts."""
@@ -133,7 +142,7 @@ class BlockingTransport(Transport):
         if after is not None and (not after.done() or after.cancelled() or after.exception()):
             call.frame.after_call_id = after.call_id
         call.copy_arguments()
-        return self._start(call)
+        return self._start(call, is_submitted=True)
 
     def new_outbox(self, reads_files: bool = False) -> tuple[Callable[[Any], None], Any]:
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -156,11 +165,11 @@ class BlockingTransport(Transport):
         thread.start()
         return thread.join
 
-    def _start(self, call: PendingCall) -> CallFuture[Any]:
+    def _start(self, call: PendingCall, is_submitted: bool = False) -> CallFuture[Any]:
         if call.packer.segments and not self.connection.shares_memory:  # it was meant for a Unix socket
             call.packer.unshare(call.frame.call.args)
         future: CallFuture[Any] = CallFuture(self, call)
-        self._send(call)
+        self._send(call, is_submitted)
         return future
 
     def _continue_on_a_stream(

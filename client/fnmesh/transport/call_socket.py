@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import socket
 import ssl
 import time
@@ -122,6 +123,8 @@ class TensorPorts:
         for tensor in tensors:
             for start in range(0, len(tensor), _PART_BYTES):
                 _check_deadline(call)
+                left = math.inf if call.deadline is None else call.deadline - time.monotonic()
+                port.settimeout(min(staging.STALL_SECONDS, max(left, 0) + _WORKER_DIAL_SECONDS))
                 move(port, tensor[start : start + _PART_BYTES])
 
     @contextlib.contextmanager

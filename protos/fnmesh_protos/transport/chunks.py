@@ -58,9 +58,13 @@ class Packer:
         return True
 
     def chunks(self) -> Iterator[bytes]:
-        for raw in self.following:
-            for start in range(0, len(raw), CHUNK_BYTES):
-                yield raw[start : start + CHUNK_BYTES].tobytes()
+        """Another thread may meanwhile replace `following` by copies, and then change the originals."""
+        for index, size in enumerate(map(len, self.following)):
+            for start in range(0, size, CHUNK_BYTES):
+                source = None
+                while source is not self.following:
+                    chunk = (source := self.following)[index][start : start + CHUNK_BYTES].tobytes()
+                yield chunk
 
 
 class Assembler:
