@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from fnmesh.tensorflow import export_saved_model
 from tests.training import models
 from tests.training.models import FEATURES, TOKENS
 from tests.training.support import assert_same_training, assert_same_weights, on_mesh
@@ -35,7 +36,7 @@ def tagger():
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_layer_is_distributed_over_every_step_of_any_length(mesh, replicas):
+def test_a_layer_is_distributed_over_every_step_of_any_length(mesh, replicas, tmp_path):
     (theirs, batches), ours = models.build(tagger), on_mesh(mesh, tagger, replicas=replicas)
     specs = (tf.TensorSpec([None, None], tf.int32),) * 2
     data = tf.data.Dataset.from_generator(lambda: ((x, x % 3) for x in batches), output_signature=specs)
@@ -45,6 +46,9 @@ def test_a_layer_is_distributed_over_every_step_of_any_length(mesh, replicas):
     )
     np.testing.assert_allclose(got.history["loss"], wanted.history["loss"], 1e-5)
     assert_same_weights(ours, theirs)
+    export_saved_model(mesh, ours, tmp_path)
+    exported = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(exported.serve(batches[0]), theirs(batches[0]), atol=1e-5)
 
 
 def critic():
@@ -66,3 +70,18 @@ def test_a_second_derivative_goes_through_the_batch_norm_of_replicas(mesh):
     x = tf.constant(np.tile(FEATURES[:4], (2, 1)))  # each replica has the statistics of the whole
     got = mesh.function(lambda x: penalty_gradient(ours, x))(x)
     np.testing.assert_allclose(got, penalty_gradient(theirs, x), atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_size_that_only_the_spec_leaves_open_stays_fixed(mesh, replicas):
+    """Keras squeezes labels whose last size is known to be 1, and would otherwise broadcast them."""
+
+    def scorer():
+        model = keras.Sequential([keras.Input([5]), layers.Dense(1), layers.Reshape(())])
+        model.compile("sgd", "mse")
+        return model, ()
+
+    (theirs, _), ours = models.build(scorer), on_mesh(mesh, scorer, replicas=replicas)
+    data = tf.data.Dataset.from_tensor_slices((FEATURES, FEATURES[:, :1])).padded_batch(7, ([5], [None]))
+    got, wanted = (model.fit(data, epochs=2, shuffle=False, verbose=0).history for model in (ours, theirs))
+    np.testing.assert_allclose(got["loss"], wanted["loss"], 1e-5)

@@ -24,6 +24,7 @@ from fnmesh.tensorflow.remote_resources import (
     owner_of,
     remote_resources_of,
 )
+from fnmesh.tensorflow.traces import open_sizes
 from fnmesh.tensorflow.variables import MeshVariable, left_to_export
 from fnmesh_protos.errors import Error, invalid
 
@@ -57,7 +58,7 @@ def export_saved_model(
     root.functions = {key: _with_signature(item, input_signature) for key, item in functions.items()}
     if "serving_default" in functions:
         root.serve = root.functions["serving_default"]
-    with on_mesh.lock, on_mesh.tracing():
+    with on_mesh.lock, on_mesh.tracing(), open_sizes.for_any_length():
         signatures = {key: function.get_concrete_function() for key, function in root.functions.items()}
     handles = (tensor for concrete in signatures.values() for tensor in concrete.captured_inputs)
     resources = {id(handle): owner_of(handle) for handle in handles if handle.dtype == tf.resource}
@@ -66,7 +67,12 @@ def export_saved_model(
     with _staging(target) as staging:
         folder = Path(staging, "model")
         variables = folder / "variables" / "variables"
-        _write(on_mesh, lambda: tf.saved_model.save(root, str(folder), signatures), variables, variables)
+
+        def save() -> None:
+            with on_mesh.lock, open_sizes.for_any_length():  # it traces the functions again
+                tf.saved_model.save(root, str(folder), signatures)
+
+        _write(on_mesh, save, variables, variables)
         _forget_devices(folder / "saved_model.pb")
         tensorflow_internals.write_fingerprint(str(folder))
         folder.replace(target)

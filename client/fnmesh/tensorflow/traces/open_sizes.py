@@ -1,6 +1,7 @@
 """Stands in for the parts of Keras that silently do something else when a size is open.
 
-Keras traces a step with the first batch's sizes, and fnmesh may leave them open from the start.
+Keras traces a step with the first batch's sizes. fnmesh leaves open from the start the rows of a batch that
+replicas share, and the sizes that it has seen vary.
 """
 
 import contextlib
@@ -39,10 +40,15 @@ def replacing(owner: type, name: str, replacement: Callable[..., Any]) -> Iterat
 def as_if_fixed(first_rows: int) -> Iterator[None]:
     """Opens a block for tracing with open sizes. `first_rows` is the size of the function's first batch."""
     with (
-        replacing(keras.layers.TimeDistributed, "call", _for_each_step),
+        for_any_length(),
         replacing(keras_internals.CompileLoss, "call", functools.partial(_weighing_batches, first_rows)),
     ):
         yield
+
+
+def for_any_length() -> contextlib.AbstractContextManager[None]:
+    """Opens a block in which `TimeDistributed` is right for an open length."""
+    return replacing(keras.layers.TimeDistributed, "call", _for_each_step)
 
 
 def _for_each_step(original: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
@@ -58,8 +64,11 @@ def _for_each_step(original: Any, layer: Any, inputs: Any, training: Any = None,
         return layer.layer.call(x, **keras_internals.call_arguments(layer.layer, training, *masks or [None]))
 
     sequences = [swapped(x) for x in (inputs, mask) if x is not None]
-    dtype = tf.as_dtype(layer.layer.compute_dtype)
-    return swapped(tf.map_fn(step, sequences, parallel_iterations=1, fn_output_signature=dtype))
+    traced = tf.function(step, autograph=False)
+    dtype = traced.get_concrete_function(
+        [tf.TensorSpec(x.shape[1:], x.dtype) for x in sequences]
+    ).output_dtypes
+    return swapped(tf.map_fn(traced, sequences, parallel_iterations=1, fn_output_signature=dtype))
 
 
 def _weighing_batches(first_rows: int, original: Any, loss: Any, y_true: Any, y_pred: Any, *rest: Any) -> Any:

@@ -11,6 +11,7 @@ import grpc
 import keras
 import tensorflow as tf
 
+from fnmesh.tensorflow.training import preview
 from fnmesh.tensorflow.training.sharing import SharedDataset
 from fnmesh.tensorflow.training.stepping import Call, Step, batch_bytes, with_nones
 from fnmesh_protos.errors import Error
@@ -134,7 +135,7 @@ class Prefetching:
             model.steps_per_execution == 1
             and (params["steps"] or 0) * params["epochs"] >= _MANY_STEPS
             and step.may_stack
-            and _open_specs(batches) is None
+            and not preview.may_vary(batches)
             and not call.function.writes_copies
             and sum(math.prod(weight.shape) for weight in model.weights) <= _SMALL_PARAMETERS
             and batch_bytes(call.args[0]) <= _SMALL_BATCH_BYTES
@@ -232,16 +233,7 @@ def _ungrouped(step: Step, batches: Sequence[Any]) -> Iterator[_Sent]:
 
 
 def _next_calls(model: keras.Model, step: Step, batches: Iterator[Any]) -> Sequence[Call]:
-    if not (taken := list(itertools.islice(batches, model.steps_per_execution))):
+    taken, specs = step.preview.take(batches, model.steps_per_execution)
+    if not taken:
         raise StopIteration
-    return step.calls(taken, _open_specs(batches))
-
-
-def _open_specs(batches: Any) -> Any:
-    """Returns the specs of a dataset whose batches differ in more than their number of rows, or else None.
-
-    Otherwise the full batches get code that is compiled for their shape, which runs faster.
-    """
-    specs = getattr(batches, "element_spec", None)
-    dense = [spec for spec in tf.nest.flatten(specs) if isinstance(spec, tf.TensorSpec)]
-    return specs if any(not spec.shape[1:].is_fully_defined() for spec in dense if spec.shape.rank) else None
+    return step.calls(taken, specs)
