@@ -110,3 +110,42 @@ def test_the_gradients_of_slices_are_joined_if_they_divide_their_tensor(engines,
 
     Direct(gradient, tf.TensorSpec([None, 6])).check(noise(3, 6))
     assert engines.onnx_ops["Pad"] == pads
+
+
+def blocked_conv(x, padding="SAME"):
+    """ONNX Runtime has kernels of its own for so many channels."""
+    return tf.nn.conv2d(x, noise(2, 2, 16, 16) / 8, 1, padding)
+
+
+WINDOWED = {
+    "mean": lambda x: tf.nn.avg_pool2d(x, 3, 2, "VALID"),
+    "maximum": lambda x: tf.nn.max_pool2d(blocked_conv(x), 3, 2, "VALID"),
+    "convolutions": lambda x: blocked_conv(tf.nn.avg_pool2d(blocked_conv(x), 2, 1, "VALID"), "VALID"),
+}
+SETTINGS = {
+    "plain": lambda layer, x, n: layer(x),
+    "cropped by a value": lambda layer, x, n: layer(
+        x[:, : tf.reduce_sum(tf.cast(x[..., 0] < 99, tf.int32)) % 5]
+    ),
+    "in a branch": lambda layer, x, n: tf.cond(n > 0, lambda: tf.reduce_sum(layer(x)), lambda: 0.0),
+    "in a loop": lambda layer, x, n: tf.map_fn(lambda i: tf.reduce_sum(layer(x + i)), tf.range(float(n))),
+    "shrinking": lambda layer, x, n: tf.map_fn(
+        lambda i: tf.reduce_sum(layer(x[:, i:])), tf.range(n), fn_output_signature=tf.float32
+    ),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("layer", WINDOWED)
+def test_a_window_that_does_not_fit_never_reaches_its_op(layer, setting):
+    specs = tf.TensorSpec([None, None, None, 16]), tf.TensorSpec([], tf.int32)
+    direct = Direct(lambda x, n: SETTINGS[setting](WINDOWED[layer], x, n), *specs)
+    for shape in ((1, 1, 6), (1, 4, 4), (0, 4, 4)):
+        direct.check(noise(*shape, 16), 4)
+
+
+def test_the_gradient_of_a_mean_over_no_windows_is_zero():
+    def gradient(x):
+        return tf.gradients(tf.nn.avg_pool2d(x, 3, 1, "VALID"), x)
+
+    Direct(gradient, IMAGES).check(noise(1, 4, 2, 8))

@@ -58,6 +58,7 @@ class Builder:
         self.root = self.scope = OnnxScope()
         self.serials = itertools.count()
         self.host_calls: list[Any] = []
+        self.positive: set[Any] = set()  # the sizes that one of those checks
 
     def nested(self, is_branch: bool) -> AbstractContextManager[OnnxScope]:
         return self.within(OnnxScope(self.scope, is_branch, self.scope.depth + 1))

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fnmesh_protos.dtypes import BFLOAT16, DType
-from fnmesh_worker.onnx.arrays import MOST_ELEMENTS, fixed
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.onnx.arrays import MOST_ELEMENTS, after_checks, fixed
 from fnmesh_worker.onnx.builder import BUILDER, NoFormError
-from fnmesh_worker.onnx.values import Stated, Value, placeholder
+from fnmesh_worker.onnx.values import Dim, Size, Stated, Value, placeholder
 
 
 class HostCall(NamedTuple):
@@ -34,6 +36,29 @@ def call_on_host(
     outputs = [placeholder(dtype, shape) for dtype, shape in results]
     builder.host_calls.append(HostCall(function, inputs, outputs))
     return outputs
+
+
+def unless_empty(x: Value, sizes: Sequence[Dim]) -> Value:
+    """Returns the input for an op that would end the process if one of the sizes were 0.
+
+    The caller has required them to be positive, but a check within the session may come after the op.
+    """
+    builder = BUILDER.get()
+    scope, unsure = builder.home(x.scope.depth), [size.value for size in sizes if isinstance(size, Size)]
+    if scope is builder.root:
+        if early := [size for size in unsure if size not in builder.positive and is_known_early(size)]:
+            builder.host_calls.append(HostCall(_require_positive, early, []))
+            builder.positive.update(early)
+        unsure = [size for size in unsure if size not in builder.positive]
+    elif not scope.is_branch:  # a loop starts only if the checks that are the same at every step hold
+        unsure = [size for size in unsure if size.scope.depth >= scope.depth]
+    return after_checks(x) if unsure else x
+
+
+def _require_positive(*sizes: Tensor) -> Sequence[Tensor]:
+    if min(size.item() for size in sizes) < 1:
+        raise invalid("a window does not fit its input")
+    return ()
 
 
 def is_known_early(value: Value) -> bool:

@@ -276,7 +276,13 @@ class _ConvolutionForm(_Convolution):
         padded = replace(self, padding=padding, explicit_paddings=explicit)
         grouped, groups, window = padded._open_plan(x.shape[1], x.shape[2:], filters.shape)
         shape = [x.shape[0], grouped[-1], *window.outputs]
-        y = emit("Conv", [x, _onnx_filters(filters, grouped)], shape, group=groups, **window.attrs())
+        y = emit(
+            "Conv",
+            [window.checked(x), _onnx_filters(filters, grouped)],
+            shape,
+            group=groups,
+            **window.attrs(),
+        )
         return from_channels_first(y, self.layout)
 
     def input_gradient(self, shape: Sequence[Dim], filters: Value, grad: Value) -> Value:
@@ -284,6 +290,7 @@ class _ConvolutionForm(_Convolution):
         grouped, groups, window = self._open_plan(channels, lengths, filters.shape)
         grad = to_channels_first(grad, self.layout)
         values.require_equal(grad.shape, [batch, grouped[-1], *window.outputs])
+        grad = window.checked(grad)
         if groups == 1 and filters.known is not None and (mirror := window.mirrored()) is not None:
             # ONNX Runtime's Conv is several times as fast as its ConvTranspose.
             flipped = np.flip(filters.known.reshape(grouped), tuple(range(len(lengths)))).swapaxes(-1, -2)

@@ -287,6 +287,8 @@ def avg_pool_grad(
     window = _pool_window(layout, shape, ksize, strides, padding)
     grad = widened(layout.inward(grad, "the gradient"))
     require_shape(grad, window.output_shape(shape[0], shape[-1]), "the gradient")
+    if not grad.size:
+        return layout.outward(jnp.zeros(shape, grad.dtype))
     for axis, length in enumerate(window.inputs):
         grad = _averaging(window, axis).transposed(length).apply(grad, axis + 1)
     return layout.outward(grad)
@@ -318,6 +320,7 @@ def _pool_form(onnx_op: str, *ops: str) -> None:
             x, padding, explicit_paddings = bare, kind, widths
         x = to_channels_first(x, layout)
         window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
+        x = window.checked(x)
         y = emit(onnx_op, [x], [*x.shape[:2], *window.outputs], **window.attrs())
         if onnx_op == "MaxPool" and dtypes.is_float(x.dtype):
             _require_no_nan(x)
@@ -356,6 +359,7 @@ def max_pool_grad_form(
     x, grad = to_channels_first(x, layout), to_channels_first(grad, layout)
     window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
     values.require_equal(grad.shape, [*x.shape[:2], *window.outputs])
+    x = window.checked(x)
     _, winners = emit_many("MaxPool", [x], [(x.dtype, grad.shape), (INT64, grad.shape)], **window.attrs())
     _require_no_nan(x)
     values.require(winners >= 0)  # a window of only -inf has none

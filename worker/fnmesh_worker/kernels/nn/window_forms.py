@@ -8,6 +8,7 @@ from typing import Any
 
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
 from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx.host_calls import unless_empty
 from fnmesh_worker.onnx.values import Dim, Value, require
 
 _MOST_STEPS_BACK = 10
@@ -76,6 +77,10 @@ class OpenWindow:
                 outputs.append(ox.maximum(length + (sum(pads[-1]) - reach + stride), 0) // stride)
             require(outputs[-1] >= 1)
         return cls(sizes, strides, dilations, pads, outputs)
+
+    def checked(self, x: Value) -> Value:
+        """Returns the input for an ONNX op over this window, which must not run unless the window fits."""
+        return unless_empty(x, self.outputs)
 
     def attrs(self) -> dict[str, Any]:
         """Returns the attributes of an ONNX convolution or pool."""

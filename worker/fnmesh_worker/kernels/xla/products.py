@@ -155,5 +155,11 @@ def conv_form(
         x, widths = ox.pad(x, [(0, 0), (0, 0), *widths]), [(0, 0)] * spatial
     strides, dilations = (tuple(ox.known(steps).tolist()) for steps in (window_strides, rhs_dilation))
     window = OpenWindow.over(x.shape[2:], tuple(sizes), strides, tuple(widths), dilations)
-    y = emit("Conv", [x, weights], [x.shape[0], count, *window.outputs], group=groups, **window.attrs())
+    y = emit(
+        "Conv",
+        [window.checked(x), weights],
+        [x.shape[0], count, *window.outputs],
+        group=groups,
+        **window.attrs(),
+    )
     return ox.transpose(y, np.argsort(outputs).tolist())
