@@ -85,3 +85,22 @@ def test_a_size_that_only_the_spec_leaves_open_stays_fixed(mesh, replicas):
     data = tf.data.Dataset.from_tensor_slices((FEATURES, FEATURES[:, :1])).padded_batch(7, ([5], [None]))
     got, wanted = (model.fit(data, epochs=2, shuffle=False, verbose=0).history for model in (ours, theirs))
     np.testing.assert_allclose(got["loss"], wanted["loss"], 1e-5)
+
+
+def test_looking_ahead_loses_no_batch_of_a_source_that_keeps_its_position(mesh):
+    def pooler():
+        model = keras.Sequential([keras.Input([None, 1]), layers.GlobalAveragePooling1D(), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model, ()
+
+    def losses(model):
+        source = ((np.full((2, 1 + i % 3, 1), i / 9), np.full((2, 1), i)) for i in range(20))
+        specs = tf.TensorSpec([None, None, 1]), tf.TensorSpec([None, 1])
+        data = tf.data.Dataset.from_generator(lambda: source, output_signature=specs)
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False  # which would lose some too
+        data = data.with_options(options)
+        fits = [model.fit(data, steps_per_epoch=2, shuffle=False, verbose=0).history["loss"][0] for _ in "ab"]
+        return [*fits, *(model.evaluate(data, steps=1, verbose=0) for _ in "ab")]
+
+    np.testing.assert_allclose(losses(on_mesh(mesh, pooler)), losses(models.build(pooler)[0]), 1e-5)

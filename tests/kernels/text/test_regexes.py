@@ -25,6 +25,9 @@ CASES = [
     *(case("RegexFullMatch", TEXTS, pattern) for pattern in PATTERNS),
     *(case("StaticRegexFullMatch", TEXTS, pattern=pattern) for pattern in PATTERNS),
     *(case("RegexReplace", TEXTS, *pair, replace_global=flag) for pair in REWRITES for flag in (True, False)),
+    case(
+        "RegexReplace", [b"\xe0\x80\x80", b"\xf0\x80\x80\x80", b"\xf4\x90\x80\x80", b"\xed\xa0\x80"], "", "-"
+    ),
     *(case("StaticRegexReplace", TEXTS, pattern=pattern, rewrite=rewrite) for pattern, rewrite in REWRITES),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)

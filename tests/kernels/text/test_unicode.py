@@ -11,6 +11,7 @@ ENCODED = [
     ("UTF-16-LE", ["\ufeffa😊".encode("utf-16-le")]),
     # TensorFlow carries one string's byte order over to the next, so these stand alone.
     ("UTF-16", ["\ufeffa😊".encode("utf-16-be")]),
+    *((name, ["a😊".encode(f"{name}-be")]) for name in ("UTF-16", "UTF-32")),
     ("UTF-32", ["\ufeffab".encode("utf-32-le")]),
     ("UTF-32-BE", ["a😊".encode("utf-32-be"), b"\0\x11\0\0\0"]),
     ("US-ASCII", MALFORMED),

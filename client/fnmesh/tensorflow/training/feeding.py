@@ -68,7 +68,9 @@ class Prefetching:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._sent: deque[_Sent] = deque()
-        self._batches: Iterator[Any] | None = None
+        self._batches: Iterator[Any] | None = None  # as Keras gave them
+        self._rest: Iterator[Any] = iter(())  # those of them that are still to be sent
+        self._varying_specs: Any = None
         self._ahead = self._given = 0  # the executions that are sent, and those of this epoch that have ended
         self._per_epoch = math.inf
         self._obstacle: Exception | None = None  # what fetching or tracing the next execution raised
@@ -78,6 +80,10 @@ class Prefetching:
     def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
         if steps := self._model.history.params["steps"]:
             self._per_epoch = math.ceil(steps / self._model.steps_per_execution)
+        if self._batches is None and preview.may_vary(batches):
+            self._rest, self._varying_specs = preview.look_ahead(batches, steps or math.inf)
+        elif batches is not self._batches:
+            self._rest = batches
         if batches is not self._batches or self._given >= self._per_epoch:
             self.close()
             self._batches, self._given = batches, 0
@@ -85,7 +91,7 @@ class Prefetching:
             self._ahead, self._given = self._ahead - 1, self._given + 1
             return self._owed.pop()
         while self._obstacle is None and self._has_room(step):
-            self._fetch(step, batches)
+            self._fetch(step, self._rest)
         if not self._sent:
             assert self._obstacle is not None
             if self._per_epoch == math.inf:
@@ -119,7 +125,7 @@ class Prefetching:
             return
         count = len(self._sent)
         try:
-            for call in _next_calls(self._model, step, batches):
+            for call in _next_calls(self._model, step, batches, self._varying_specs):
                 self._sent.append(self._send(_Sent(call, False), self._sent[-1] if self._sent else None))
         except Exception as exception:
             self._obstacle = exception
@@ -127,15 +133,15 @@ class Prefetching:
             self._sent[-1].is_last = True
             self._ahead += 1
             if self._may_group is None:
-                self._may_group = self._is_small(step, self._sent[-1].call, batches)
+                self._may_group = self._is_small(step, self._sent[-1].call)
 
-    def _is_small(self, step: Step, call: Call, batches: Iterator[Any]) -> bool:
+    def _is_small(self, step: Step, call: Call) -> bool:
         model, params = self._model, self._model.history.params
         return (
             model.steps_per_execution == 1
             and (params["steps"] or 0) * params["epochs"] >= _MANY_STEPS
             and step.may_stack
-            and not preview.may_vary(batches)
+            and not preview.may_vary(self._batches)
             and not call.function.writes_copies
             and sum(math.prod(weight.shape) for weight in model.weights) <= _SMALL_PARAMETERS
             and batch_bytes(call.args[0]) <= _SMALL_BATCH_BYTES
@@ -232,8 +238,7 @@ def _ungrouped(step: Step, batches: Sequence[Any]) -> Iterator[_Sent]:
     return (_Sent(call, True) for batch in batches for call in step.calls([batch]))
 
 
-def _next_calls(model: keras.Model, step: Step, batches: Iterator[Any]) -> Sequence[Call]:
-    taken, specs = step.preview.take(batches, model.steps_per_execution)
-    if not taken:
+def _next_calls(model: keras.Model, step: Step, batches: Iterator[Any], specs: Any = None) -> Sequence[Call]:
+    if not (taken := list(itertools.islice(batches, model.steps_per_execution))):
         raise StopIteration
     return step.calls(taken, specs)

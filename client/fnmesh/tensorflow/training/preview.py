@@ -5,8 +5,6 @@ the dataset's spec says, since Keras treats some fixed sizes differently, such a
 """
 
 import itertools
-import weakref
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,35 +13,23 @@ import tensorflow as tf
 _BATCHES = 4
 
 
-class Preview:
-    """Looks ahead once, in the first dataset whose batches may vary."""
+def look_ahead(batches: Iterator[Any], most: float) -> tuple[Iterator[Any], Any]:
+    """Returns the same batches, and specs for the first if they differ in more than their rows.
 
-    def __init__(self) -> None:
-        self._varying_specs: Any = None
-        self._source: weakref.ref[Iterator[Any]] | None = None
-        self._ahead: deque[Any] = deque()  # what that gave, and perhaps at last what it raised
+    It fetches no more than `most`, since a source that keeps its position would lose those that go unused.
+    """
+    ahead: list[Any] = []
+    try:
+        ahead.extend(itertools.islice(batches, int(min(most, _BATCHES))))
+    except Exception as exception:
+        return _failing_after(ahead, exception), None
+    specs = [_common_spec(own) for own in zip(*map(tf.nest.flatten, ahead))]
+    return itertools.chain(ahead, batches), specs if _has_open_sizes(specs) else None
 
-    def take(self, batches: Iterator[Any], count: int) -> tuple[list[Any], Any]:
-        """Returns the next batches, which are fewer at the end, and their specs if their sizes vary."""
-        if self._source is None and may_vary(batches):
-            self._source = weakref.ref(batches)
-            self._look_ahead(batches)
-        taken = []
-        if self._ahead and self._source is not None and self._source() is batches:
-            taken = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
-            if isinstance(taken[-1], Exception):
-                raise taken[-1]
-        taken += itertools.islice(batches, count - len(taken))
-        return taken, self._varying_specs if self._varying_specs and may_vary(batches) else None
 
-    def _look_ahead(self, batches: Iterator[Any]) -> None:
-        try:
-            self._ahead.extend(itertools.islice(batches, _BATCHES))
-        except Exception as exception:
-            self._ahead.append(exception)
-            return
-        specs = [_common_spec(own) for own in zip(*map(tf.nest.flatten, self._ahead))]
-        self._varying_specs = specs if _has_open_sizes(specs) else None
+def _failing_after(batches: Sequence[Any], exception: Exception) -> Iterator[Any]:
+    yield from batches
+    raise exception
 
 
 def may_vary(batches: Any) -> bool:

@@ -13,7 +13,6 @@ from fnmesh.tensorflow import paths
 from fnmesh.tensorflow.functions import MeshFunction
 from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.traces import arguments
-from fnmesh.tensorflow.training.preview import Preview
 from fnmesh.tensorflow.variables import to_array
 
 # The most that the batches of one call hold together.
@@ -45,7 +44,6 @@ class Step:
         self._single, self._loop = self._wrap(self.body), self._wrap(_in_loop(self.body), batch_axis=1)
         if getattr(self.body, "__func__", None) is getattr(keras.Model, name):
             self._single.is_settled = functools.partial(_are_slots_or_totals, model)
-        self.preview = Preview()
         self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
 
     def calls(self, batches: Sequence[Any], declared: Any = None) -> list[Call]:

@@ -17,7 +17,8 @@ from fnmesh_worker.kernels.text import string_arrays
 # In a rewrite: a group's number, an escaped backslash, plain text, or a backslash that escapes nothing.
 _REWRITE_TOKEN = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
 _UTF8_CHARACTER = re.compile(
-    rb"(?s)[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}|."
+    rb"(?s)(?!\xe0[\x80-\x9f]|\xf0[\x80-\x8f]|\xf4[\x90-\xbf])"  # neither too long a form, nor out of range
+    rb"(?:[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})|."
 )
 
 

@@ -98,7 +98,7 @@ class _Decoder:
         for codec in (f"{self._codec}-be", f"{self._codec}-le"):
             if item.startswith(mark := "\ufeff".encode(codec)):
                 return codec, len(mark)
-        return f"{self._codec}-le", 0
+        return f"{self._codec}-be", 0
 
 
 def _codec(encoding: str) -> str:
