@@ -12,6 +12,8 @@ CASES = [
     case("Range", [0], [5], [2]),
     case("Range", -(2**31), 2**31 - 1, 2**30),
     case("Range", *np.int64([2**60, 2**60 + 5, 2])),
+    case("Range", *np.int64([0, -(2**63), -1])),
+    case("Range", *np.int64([0, 2**62 + 5, 2**62])),
     case("Range", 0.0, 0.3, 0.1),
     case("Range", 1.0, -1.0, -0.01),
     case("Range", *np.float64([0, 1, 0.1])),

@@ -12,6 +12,9 @@ from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
 from fnmesh_worker.onnx.values import INT64, Dim, Value, elementwise
 
+# NumPy's count of a range overflows near 2**63, and it then gives an empty array.
+_MOST_STEPS = 2**62
+
 
 @kernel("Range")
 def arange(xp: Xp, start: Static, limit: Static, delta: Static) -> Array:
@@ -23,6 +26,8 @@ def arange(xp: Xp, start: Static, limit: Static, delta: Static) -> Array:
         raise invalid(f"steps of {step} never lead from {first} to {end}; give a delta of the right sign")
     # The count of floats is worked out in their own precision, which decides whether the last one fits.
     count = -((first - end) // step) if is_integer(start) else math.ceil(((limit - start) / delta).item())
+    if count >= _MOST_STEPS:
+        raise invalid(f"there are {count} steps of {step} from {first} to {end}, more than a tensor holds")
     start, delta = widened(start), widened(delta)
     return start + xp.arange(count, dtype=start.dtype) * delta
 
@@ -40,7 +45,9 @@ def arange_form(start: Value, limit: Value, delta: Value) -> Value:
             ox.integer(limit) - ox.integer(start) if step > 0 else ox.integer(start) - ox.integer(limit)
         )
         values.require(distance >= 0)
-        count = (distance + (abs(step) - 1)) // abs(step)
+        rounded_up = distance + (abs(step) - 1)
+        values.require(rounded_up >= 0)  # The sum wraps around if the step is huge.
+        count = rounded_up // abs(step)
     return start + ox.cast(ox.arange(count), start.dtype) * delta
 
 
