@@ -52,7 +52,7 @@ def sentences(lengths):
 def test_fit_builds_nothing_for_a_new_length_and_trains_as_keras_does(mesh):
     ours, theirs = built_on(mesh, masked_gru)[0], masked_gru()
     for model in (ours, theirs):
-        model.fit(sentences([3]), verbose=0, shuffle=False)
+        model.fit(sentences([3, 5]), verbose=0, shuffle=False)
     with building_nothing(mesh):
         for model in (ours, theirs):
             model.fit(sentences([2, 9, 4, 17]), verbose=0, shuffle=False)

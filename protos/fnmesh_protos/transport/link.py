@@ -100,9 +100,8 @@ class Link(asyncio.BufferedProtocol):
         self.closed = False
         self.shares_memory = False
         self.heard = False  # set by any bytes that arrive, for whoever watches for silence
-        self.allocate: Callable[[int], Tensor] = (
-            buffers.allocate
-        )  # for incoming values; may raise MemoryError
+        # This gives the memory for incoming values, or raises MemoryError.
+        self.allocate: Callable[[int], Tensor] = buffers.allocate
         self._expected_secret = expected_secret
         self._staging = memoryview(bytearray(_STAGING_BYTES))
         self._header = memoryview(bytearray(_HEADER.size))
