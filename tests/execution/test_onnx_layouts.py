@@ -112,6 +112,67 @@ def test_the_gradients_of_slices_are_joined_if_they_divide_their_tensor(engines,
     assert engines.onnx_ops["Pad"] == pads
 
 
+def conv(x, size=1, strides=1, padding="SAME", **options):
+    y = tf.nn.conv2d(x, noise(size, size, 8, 8) / (3 * size), strides, padding, **options)
+    return tf.nn.bias_add(y, noise(8))
+
+
+def strides_of(engines):
+    """The strides of each convolution and pooling, in order."""
+    nodes = (
+        node for node in engines.models[-1].message.graph.node if node.op_type in ("Conv", "AveragePool")
+    )
+    return [max(next(a.ints for a in node.attribute if a.name == "strides")) for node in nodes]
+
+
+@pytest.mark.parametrize(
+    ("other_use", "strides"),
+    [(lambda y: conv(y * y, 1, 2), [1, 2, 1, 2, 1, 1]), (lambda y: y, [1, 1, 1, 2]), (conv, [1, 1, 1, 2, 1])],
+    ids=["alike", "returned", "every pixel"],
+)
+def test_a_block_computes_only_the_pixels_that_are_read(engines, other_use, strides):
+    def stage(x):
+        shortcut = tf.nn.relu(conv(x))
+        y = tf.nn.relu(shortcut + conv(tf.nn.relu(conv(shortcut, 3))))
+        return conv(y, 1, 2), other_use(y)
+
+    direct = Direct(stage, IMAGES)
+    for shape in ((1, 1, 1), (2, 6, 7), (0, 3, 3)):
+        direct.check(noise(*shape, 8))
+    engines.assert_one_session()
+    assert strides_of(engines) == strides
+    direct.check(np.where(noise(1, 9, 9, 8) > 2.5, np.inf, 1).astype(np.float32))
+    direct.check(noise(1, 0, 3, 8))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_strides_move_through_any_network_without_changing_it(seed):
+    steps = [
+        lambda x, y: conv(x),
+        lambda x, y: conv(x, 3),
+        lambda x, y: conv(x, 2, padding=[[0, 0], [1, 0], [0, 1], [0, 0]]),
+        lambda x, y: conv(x, 3, dilations=2),
+        lambda x, y: x + y,
+        lambda x, y: x * x,
+        lambda x, y: x * tf.reduce_mean(y, [1, 2], keepdims=True),
+        lambda x, y: x + tf.reduce_mean(y, 1, keepdims=True),
+        lambda x, y: tf.nn.relu6(x * noise(8)),
+        lambda x, y: tf.transpose(conv(tf.transpose(x, [0, 2, 1, 3])), [0, 2, 1, 3]),
+        lambda x, y: tf.transpose(conv(tf.transpose(x, [1, 0, 2, 3])), [1, 0, 2, 3]),
+    ]
+
+    def network(x):
+        rng, made = np.random.default_rng(seed), [conv(x)]
+        for step in rng.choice(steps, 5):
+            made.append(step(made[-1], made[rng.integers(len(made))]))
+        return conv(conv(made[-1], 1, rng.integers(1, 4, 2).tolist()), 1, rng.integers(1, 3, 2).tolist())
+
+    direct = Direct(network, IMAGES if seed % 2 else tf.TensorSpec([None, 7, 6, 8]))
+    direct.check(noise(3, 7, 6, 8))
+    if seed % 2:
+        direct.check(noise(1, 2, 5, 8))
+
+
 def blocked_conv(x, padding="SAME"):
     """ONNX Runtime has kernels of its own for so many channels."""
     return tf.nn.conv2d(x, noise(2, 2, 16, 16) / 8, 1, padding)

@@ -24,7 +24,7 @@ def merge_into_convolutions(graph: pb.Graph, weights: Mapping[str, Tensor]) -> d
     ]
     if not convolutions:
         return {}
-    uses = Counter(_names_used(graph))
+    uses = Counter(names_used(graph))
     followers = {node.input[0]: node for node in graph.node if node.op_type in ("Add", "Mul")}
     constants = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
     factors, merged = {}, set()
@@ -61,10 +61,11 @@ def merge_into_convolutions(graph: pb.Graph, weights: Mapping[str, Tensor]) -> d
     return factors
 
 
-def _names_used(graph: pb.Graph) -> Iterator[str]:
+def names_used(graph: pb.Graph) -> Iterator[str]:
+    """Yields the name of a tensor once for each use, within loops and branches too."""
     yield from (output.name for output in graph.output)
     for node in graph.node:
         yield from node.input
         for attribute in node.attribute:
             if attribute.type == pb.Attribute.GRAPH:
-                yield from _names_used(attribute.g)
+                yield from names_used(attribute.g)

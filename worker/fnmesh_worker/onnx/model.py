@@ -9,6 +9,7 @@ from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import OnnxNode, OnnxScope, Subgraph
 from fnmesh_worker.onnx.merging import merge_into_convolutions
+from fnmesh_worker.onnx.strides import hoist_strides
 from fnmesh_worker.onnx.values import Value
 
 _IR_VERSION = 10
@@ -38,7 +39,9 @@ def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) ->
                 tensor.data_location = pb.Tensor.EXTERNAL
                 tensor.external_data.add(key="location", value=value.name)
                 weights[value.name] = array
-    return runtime.Model(model, weights, writer.has_loop, merge_into_convolutions(model.graph, weights))
+    factors = merge_into_convolutions(model.graph, weights)
+    hoist_strides(model.graph, {value.name: value for value in writer.live})
+    return runtime.Model(model, weights, writer.has_loop, factors)
 
 
 def needed_for(outputs: Sequence[Value]) -> Iterable[Value]:

@@ -275,15 +275,7 @@ class _ConvolutionForm(_Convolution):
         x = to_channels_first(x, self.layout)
         padded = replace(self, padding=padding, explicit_paddings=explicit)
         grouped, groups, window = padded._open_plan(x.shape[1], x.shape[2:], filters.shape)
-        shape = [x.shape[0], grouped[-1], *window.outputs]
-        y = emit(
-            "Conv",
-            [window.checked(x), _onnx_filters(filters, grouped)],
-            shape,
-            group=groups,
-            **window.attrs(),
-        )
-        return from_channels_first(y, self.layout)
+        return from_channels_first(window.convolve(x, _onnx_filters(filters, grouped), groups), self.layout)
 
     def input_gradient(self, shape: Sequence[Dim], filters: Value, grad: Value) -> Value:
         batch, *lengths, channels = self.layout.ordered(shape, "the input")

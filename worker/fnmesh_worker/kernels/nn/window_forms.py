@@ -9,7 +9,7 @@ from typing import Any
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx.host_calls import unless_empty
-from fnmesh_worker.onnx.values import Dim, Value, require
+from fnmesh_worker.onnx.values import Dim, Value, emit, require
 
 _MOST_STEPS_BACK = 10
 
@@ -81,6 +81,11 @@ class OpenWindow:
     def checked(self, x: Value) -> Value:
         """Returns the input for an ONNX op over this window, which must not run unless the window fits."""
         return unless_empty(x, self.outputs)
+
+    def convolve(self, x: Value, filters: Value, groups: int) -> Value:
+        """Applies filters of shape [output channels, input channels of a group, *window]."""
+        shape = [x.shape[0], filters.shape[0], *self.outputs]
+        return emit("Conv", [self.checked(x), filters], shape, group=groups, **self.attrs())
 
     def attrs(self) -> dict[str, Any]:
         """Returns the attributes of an ONNX convolution or pool."""

@@ -15,7 +15,7 @@ from fnmesh_worker.kernels.nn.window_forms import OpenWindow
 from fnmesh_worker.kernels.numerics import HALVES
 from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form, xla_kernel
 from fnmesh_worker.onnx import arrays as ox
-from fnmesh_worker.onnx.values import FLOAT32, Value, emit, require, require_equal
+from fnmesh_worker.onnx.values import FLOAT32, Value, require, require_equal
 
 _PRECISION = ("precision_config",)
 
@@ -155,11 +155,4 @@ def conv_form(
         x, widths = ox.pad(x, [(0, 0), (0, 0), *widths]), [(0, 0)] * spatial
     strides, dilations = (tuple(ox.known(steps).tolist()) for steps in (window_strides, rhs_dilation))
     window = OpenWindow.over(x.shape[2:], tuple(sizes), strides, tuple(widths), dilations)
-    y = emit(
-        "Conv",
-        [window.checked(x), weights],
-        [x.shape[0], count, *window.outputs],
-        group=groups,
-        **window.attrs(),
-    )
-    return ox.transpose(y, np.argsort(outputs).tolist())
+    return ox.transpose(window.convolve(x, weights, groups), np.argsort(outputs).tolist())
