@@ -127,6 +127,18 @@ class SymbolicList:
             raise NoFormError("the shape of a list's items is not known")
         return arrays.full([items.length, *item_shape], 0, self.dtype)
 
+    def with_first_rows(self, rows: Value) -> "SymbolicList":
+        """Returns the list after writes to its first items, which lie within its length."""
+        count, shape = rows.shape[0], rows.shape[1:]
+        if self.item_shape is not None:
+            require_equal(self.item_shape, shape)
+        if count == self.length:
+            return self.holding(rows)
+        if self.rows is not None:
+            return self.with_rows(arrays.arange(count), rows, adds=False)
+        rest = replace(self, length=self.length - count).stacked(shape)
+        return self.holding(arrays.concat([rows, rest], 0))
+
     def with_rows(self, indices: Value, rows: Value, adds: bool) -> "SymbolicList":
         """Returns the list after many writes, which are given in order and lie within its length."""
         self.usage.was_read = True

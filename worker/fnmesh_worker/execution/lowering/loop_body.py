@@ -227,9 +227,9 @@ class _CarriedList:
             )
         if self._is_in_order:
             rows = body.stacks[self._items]
-            if items.item_shape is None and body.steps == length:
-                return items.holding(rows)
-            return items.with_rows(arrays.arange(body.steps), rows, first.adds)
+            if first.adds and items.item_shape is not None:
+                return items.with_rows(arrays.arange(body.steps), rows, adds=True)
+            return items.with_first_rows(rows)
         if self._indices is None and body.is_invariant(first.item):
             return SymbolicList(items.dtype, length, items.declared, items.limit, repeated=first.item)
         rows = body.stacks[self._items]

@@ -51,7 +51,8 @@ class _Layer:
 
     def build(self, starts: Value, goes_on: Value) -> None:
         body, cell = self._body, self._cell
-        steps = arrays.maximum(functools.reduce(arrays.minimum, self._limits(goes_on)), 1)
+        steps = arrays.maximum(functools.reduce(arrays.minimum, self._limits(goes_on)), 0)
+        require(steps >= 1)
         require(starts)
         for check in body.scope.conditions:
             require(steps <= self._limits(check, "LessOrEqual")[0])
