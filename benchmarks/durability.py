@@ -75,7 +75,7 @@ def main() -> None:
     options = parser.parse_args()
     spawning = multiprocessing.get_context("spawn")
     with (
-        tempfile.TemporaryDirectory(dir=options.folder) as folder,
+        tempfile.TemporaryDirectory(prefix="fnmesh-durability-", dir=options.folder) as folder,
         spawning.Manager() as manager,
         spawning.Pool(options.clients) as pool,
         contextlib.ExitStack() as stack,

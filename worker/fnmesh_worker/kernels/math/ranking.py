@@ -40,10 +40,8 @@ def top_k(xp: Xp, x: Array, count: Static) -> tuple[Array, Array]:
 
 def _places_of_least(keys: Tensor, k: int) -> Tensor:
     """Returns the first `k` positions of a stable sort of each row, and sorts little else."""
-    if not 0 < k < keys.shape[-1] // _SHORT_SELECTION:
-        return keys.argsort(kind="stable")[..., :k]
-    bound = np.partition(keys, k - 1)[..., k - 1 : k]
-    if np.isnan(bound).any():
+    is_short = 0 < k < keys.shape[-1] // _SHORT_SELECTION
+    if not is_short or np.isnan(bound := np.partition(keys, k - 1)[..., k - 1 : k]).any():
         return keys.argsort(kind="stable")[..., :k]
     is_chosen = keys <= bound
     if np.count_nonzero(is_chosen) > k * bound.size:  # of the keys that equal the bound, the first count
