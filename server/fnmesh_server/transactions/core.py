@@ -27,11 +27,11 @@ from fnmesh_server.state.changes import Change, DropOutcome, KeepOutcome, SetFun
 from fnmesh_server.state.membership import Member, Membership
 from fnmesh_server.state.outcomes import CANCELLED, CallKey, Reply
 from fnmesh_server.state.resources import new_id
-from fnmesh_server.transactions import actions, attempts, copies
+from fnmesh_server.transactions import actions, attempts
 from fnmesh_server.transactions.actions import Action, Respond, Send
+from fnmesh_server.transactions.arrivals import Arrivals
 from fnmesh_server.transactions.binding import Location, no_workers
 from fnmesh_server.transactions.calls import Answer, Attempt, Call, Phase, Planned, Waiter
-from fnmesh_server.transactions.greetings import greetings
 from fnmesh_server.transactions.locks import Locks
 from fnmesh_server.transactions.operations import Goal, Job, Request, Reserve
 from fnmesh_server.transactions.overlapping import AsynchronousSteps
@@ -60,6 +60,7 @@ class Core:
         self._locks: Locks[Call] = Locks()
         self.is_locked, self.locked = self._locks.is_held, self._locks.held
         self._steps = AsynchronousSteps(self._locks, membership)
+        self._arrivals = Arrivals(catalog, is_durable)
         self._actions: deque[Action] = deque()
         self._ready: deque[Call] = deque()  # calls that hold their locks, and may be able to go on
         self._calls: dict[Call, None] = {}  # in the order of their arrival
@@ -70,7 +71,6 @@ class Core:
         self._next_attempt = new_id() << 10  # it stamps values, so no other coordinator may have used it
         # What is on its way to the journal: the changes, the reply, and for a job, whom to tell.
         self._recording: dict[Call, tuple[Sequence[Change], Reply, Waiter]] = {}
-        self._joining: dict[str, set[Call]] = {}  # for each worker, the records that its reload waits for
 
     def next_action(self) -> Action | None:
         """Returns the next action, or None when there is nothing to do until another event."""
@@ -189,10 +189,7 @@ class Core:
     def admit_worker(self, join: Join) -> str:
         """Returns the name of a worker that has connected, or raises the reason why it may not join."""
         worker = self._membership.admit(join)
-        self._actions += greetings(worker, self._membership.connected())
-        # The calls that were being recorded when it died are part of its state.
-        self._joining[worker.name] = set(self._recording)
-        self._reload_joining_workers()
+        self._actions += self._arrivals.on_join(worker, self._membership.connected(), self._recording)
         return worker.name
 
     def reloaded(self, worker: str) -> None:
@@ -250,9 +247,7 @@ class Core:
             self._apply(call, changes, reply, job_waiter)
         else:
             self._refuse_commit(call, error, job_waiter)
-        for awaited in self._joining.values():
-            awaited.discard(call)
-        self._reload_joining_workers()
+        self._actions += self._arrivals.on_recorded(call)
 
     def expire(self, call: Call) -> None:
         self.fail(call, Error(StatusCode.DEADLINE_EXCEEDED, "the call ran out of time, and had no effect"))
@@ -477,8 +472,7 @@ class Core:
         ]
 
     def _on_worker_gone(self, worker: Member, why: str) -> None:
-        self._joining.pop(worker.name, None)
-        self._lose_values(worker.name)
+        self._arrivals.on_gone(worker.name)
         # A waiting call looks again, since its variables may just have been lost.
         self._wake(self._in_phase(Phase.AWAITING_WORKER, worker.name))
         for call in self._in_phase(Phase.RUNNING, worker.name):
@@ -486,16 +480,3 @@ class Core:
                 error = unavailable(f"the worker {why} during the call").at(worker=worker.name)
                 may_survive = self._is_durable or attempt.is_early or bool(attempt.location.copies)
                 self.attempt_failed(attempt.number, error, retry=may_survive and not call.has_fallback)
-
-    def _lose_values(self, worker: str) -> None:
-        for change in copies.after_loss(worker, self._catalog, self._is_durable):
-            self._catalog.apply(change)
-
-    def _reload_joining_workers(self) -> None:
-        for name in [name for name, awaited in self._joining.items() if not awaited]:
-            del self._joining[name]
-            self._lose_values(name)
-            stored = [
-                resource.number for resource in self._catalog.resources_on(name) if not resource.info.lost
-            ]
-            self._actions.append(actions.Reload(name, stored))
