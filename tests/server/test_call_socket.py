@@ -15,7 +15,7 @@ from fnmesh_protos.transport import call_socket
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, OpenShortcutRequest, ServerFrame
 from tests.faults.proxy import Proxy
 from tests.server.functions import Accounts, move, move_through_gate, register
-from tests.server.support import Server, on_call_socket, refused
+from tests.server.support import PATIENCE, Server, on_call_socket, refused
 
 
 @pytest.fixture(params=["same machine", "another"])
@@ -127,6 +127,19 @@ def test_no_call_overtakes_a_larger_one_that_its_thread_submitted(mesh, is_local
         small.submit(digits, large[:1] * (digit + 1))
     big.submit(digits, large * 9)
     assert digits.read() == 123456789
+
+
+@pytest.mark.parametrize("near", ["another"], indirect=True)
+def test_a_submitted_call_times_out_although_the_coordinator_has_stalled(server, near, accounts):
+    submit = accounts.bind(move, np.int64(0))
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        patient, hurried = submit(1), submit(1, timeout=0.01)
+        with refused("DEADLINE_EXCEEDED", "may or may not"):
+            hurried.result(PATIENCE)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert patient.result() == [1]
 
 
 def test_a_call_that_has_timed_out_reads_its_argument_no_more(server, mesh):

@@ -16,8 +16,9 @@ from fnmesh.steps import Steps, run_blocking
 from fnmesh.transport.base import Transport
 from fnmesh.transport.call_socket import CallSockets, DetourError, suits
 from fnmesh.transport.connection import Connection
+from fnmesh.transport.deadlines import Deadlines
 from fnmesh.transport.endpoints import Endpoint
-from fnmesh.transport.session import DEADLINE_GRACE_SECONDS, Finish, PendingCall, unanswered
+from fnmesh.transport.session import Finish, PendingCall
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 
@@ -32,7 +33,7 @@ class CallFuture(Future[T]):
 
     def __init__(self, transport: Transport, call: PendingCall) -> None:
         super().__init__()
-        self.call_id, self.deadline = call.call_id, call.deadline
+        self.call_id = call.call_id
         call.on_answer, call.is_over = self._on_answer, self.done
         self._call = weakref.ref(call)
         self._transport = transport
@@ -50,14 +51,11 @@ class CallFuture(Future[T]):
 
     def wait(self) -> T:
         """Blocks for the result. An interruption, such as Ctrl-C, cancels the call."""
-        left = None if self.deadline is None else self.deadline - time.monotonic() + DEADLINE_GRACE_SECONDS
         try:
-            self.exception(None if left is None else min(left, threading.TIMEOUT_MAX))
-        except TimeoutError:
-            self._release_arguments()
-            self._on_answer(unanswered())
+            self.exception()
         except BaseException:
-            self._release_arguments()
+            if (call := self._call()) is not None:
+                call.copy_arguments()
             self.cancel()
             raise
         return self.result()
@@ -70,11 +68,6 @@ class CallFuture(Future[T]):
             callbacks = self._callbacks = Future()
             super().add_done_callback(lambda _: _CALLBACK_THREADS.submit(callbacks.set_result, None))
         return self._callbacks.add_done_callback(lambda _: fn(self))
-
-    def _release_arguments(self) -> None:
-        """Lets the caller change its arrays, although the call may still be on its way."""
-        if (call := self._call()) is not None:
-            call.copy_arguments()
 
     def _on_answer(self, answer: Any) -> None:
         """Settles the future. Only the first answer counts."""
@@ -99,6 +92,7 @@ class BlockingTransport(Transport):
         super().__init__(connection, grpc)
         self.hold, self.drop = self._small.hold, self._small.drop
         self._sockets = CallSockets(connection, self.endpoints, self._small.wake)
+        self._deadlines = Deadlines([self._small.session, self._large.session])
 
     def close(self) -> None:
         self.connection.closed = True
@@ -170,6 +164,8 @@ class BlockingTransport(Transport):
             call.packer.unshare(call.frame.call.args)
         future: CallFuture[Any] = CallFuture(self, call)
         self._send(call, is_submitted)
+        if call.deadline is not None:
+            self._deadlines.watch()
         return future
 
     def _continue_on_a_stream(

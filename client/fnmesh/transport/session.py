@@ -33,6 +33,7 @@ class PendingCall:
     on_answer: Callable[[Any], None]  # takes what `finish` returns, or an Error
     stream: object = None  # the one that it was last sent on
     retries: Retries | None = None  # once a stream has broken under it
+    _has_copies = False
 
     def __init__(
         self,
@@ -60,7 +61,9 @@ class PendingCall:
 
     def copy_arguments(self) -> None:
         """Lets the caller change its arrays while the call is still to be sent."""
-        self.packer.following = [memoryview(raw.tobytes()) for raw in self.packer.following]
+        if not self._has_copies:
+            self.packer.following = [memoryview(raw.tobytes()) for raw in self.packer.following]
+            self._has_copies = True
 
 
 class Session:
