@@ -9,6 +9,7 @@ import signal
 import socket
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -131,22 +132,41 @@ def test_the_coordinators_own_requests_pass_its_core_by_unless_they_are_profiled
         assert len(workers_used(mesh, lambda: client.predict("m"), tmp_path / "trace.json")) == 1
 
 
-def test_a_running_request_outlasts_the_unloading_of_its_model(mesh, assorted):
-    client, header = Client(mesh.address), [("fnmesh-namespace", mesh.namespace)]
-    model = mesh.load(assorted, name="m")
-
+def start_endless_request(client, namespace="default"):
     def spin(steps):
         request = predict_request("m", {"steps": np.int64(steps)}, signature_name="spin")
-        return client.stub.Predict.future(request, metadata=header)
+        return client.stub.Predict.future(request, metadata=[("fnmesh-namespace", namespace)])
 
     for _ in range(20):  # the first ones pass through the core
         spin(1).result()
     endless = spin(1 << 50)
     spin(1).result()
+    return endless
+
+
+def test_a_running_request_outlasts_the_unloading_of_its_model(mesh, assorted):
+    model, client = mesh.load(assorted, name="m"), Client(mesh.address)
+    endless = start_endless_request(client, mesh.namespace)
     model.unload()
     with pytest.raises(grpc.FutureTimeoutError):
         endless.result(2 * limits.HEARTBEAT_SECONDS)
     endless.cancel()
+
+
+def test_a_drain_waits_for_the_requests_that_run_on_a_model_that_has_gone(assorted):
+    serving = f"127.0.0.1:{free_port()}"
+    with Server(f"--serving={serving}") as server, server.connect() as mesh, ThreadPoolExecutor(1) as thread:
+        model = mesh.load(assorted, name="m")
+        worker, clients = model.info.devices[0], [Client(server.address), Client(serving)]
+        endless = [start_endless_request(client) for client in clients]
+        model.unload()
+        draining = thread.submit(mesh.drain, worker)
+        for request in endless:
+            with pytest.raises(grpc.FutureTimeoutError):
+                request.result(0.5)
+            assert not draining.done()
+            request.cancel()
+        assert worker.startswith(draining.result(PATIENCE).worker)
 
 
 @long_test

@@ -113,7 +113,7 @@ class Routes(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Routes.Model, _Mapping]]] = ..., workers: _Optional[_Mapping[str, str]] = ..., secret: _Optional[bytes] = ..., has_started: bool = ..., is_ready: bool = ..., policy: _Optional[_Union[_policy_pb2.Policy, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("generation", "requests", "batches")
+    __slots__ = ("generation", "requests", "batches", "busy_workers")
     class Request(_message.Message):
         __slots__ = ("namespace", "model", "signature", "api", "entrypoint", "call_id", "seconds", "failure")
         NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -145,10 +145,12 @@ class Report(_message.Message):
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
+    BUSY_WORKERS_FIELD_NUMBER: _ClassVar[int]
     generation: int
     requests: _containers.RepeatedCompositeFieldContainer[Report.Request]
     batches: _containers.RepeatedCompositeFieldContainer[Report.Batch]
-    def __init__(self, generation: _Optional[int] = ..., requests: _Optional[_Iterable[_Union[Report.Request, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Report.Batch, _Mapping]]] = ...) -> None: ...
+    busy_workers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, generation: _Optional[int] = ..., requests: _Optional[_Iterable[_Union[Report.Request, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[Report.Batch, _Mapping]]] = ..., busy_workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ForwardRequest(_message.Message):
     __slots__ = ("namespace", "model", "version", "id", "signature", "outputs", "inputs", "caller")

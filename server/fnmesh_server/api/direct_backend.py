@@ -31,6 +31,7 @@ class DirectBackend:
         self._generation = 0  # of the routes that the links follow
         # The workers that have had a target. Calls may still run on one whose last target has gone.
         self._used: set[str] = set()
+        routes.own_busy_workers = lambda: self._direct.busy_workers() if self._direct else ()
 
     @property
     def routes(self) -> RouteTable:

@@ -83,7 +83,7 @@ class FrontEndService:
     async def _take_reports(self, context: Any, subscription: Subscription) -> None:
         while isinstance(raw := await context.read(), bytes):
             report = parse(pb.Report, raw)
-            subscription.confirm(report.generation)
+            subscription.confirm(report.generation, report.busy_workers)
             self._count(report)
 
     def _count(self, report: pb.Report) -> None:

@@ -60,7 +60,9 @@ class MeshService:
         self._capacity = Capacity(self.catalog, self.membership)
         self._functions = FunctionRegistry(self.coordinator, self.catalog, self.membership)
         self._checkpoints = Checkpoints(self.coordinator, self.catalog, self._capacity, self.access)
-        self._drainer = Drainer(self.coordinator, self.catalog, self.membership, self.models.repairer)
+        self._drainer = Drainer(
+            self.coordinator, self.catalog, self.membership, self.models.repairer, self.models.routes
+        )
 
     async def Call(self, request: pb.CallRequest, context: Any) -> pb.CallResponse:
         await self.admission.check_open(context)

@@ -142,15 +142,19 @@ class Uplink:
 
     def _take_report(self) -> pb.Report:
         report, self._report = self._report, pb.Report(generation=self._report.generation)
+        report.busy_workers.extend(self._direct.busy_workers())
         return report
 
     async def _send_reports(self, stream: Any) -> None:
         await self._must_report.wait()  # the generation must be that of this stream's coordinator
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader learns of it too
+            was_busy = False  # a drain may be waiting to hear that a worker no longer is
             while True:
-                if self._must_report.is_set() or self._report.requests:
+                if self._must_report.is_set() or self._report.requests or was_busy:
                     self._must_report.clear()
-                    await stream.write(self._take_report())
+                    report = self._take_report()
+                    was_busy = bool(report.busy_workers)
+                    await stream.write(report)
                 await first_of(self._must_report.wait(), asyncio.sleep(_REPORT_SECONDS))
 
     def _bound(self, method: MethodDescriptor) -> Any:

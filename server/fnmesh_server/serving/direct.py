@@ -107,6 +107,9 @@ class DirectLinks:
                 asyncio.create_task(worker.stay_connected(self._security, self._allocate)),
             )
 
+    def busy_workers(self) -> list[str]:
+        return [name for name, (worker, _) in self._workers.items() if worker.waiting]
+
     async def run(self, call: ModelCall) -> list[Tensor] | None:
         """Runs a call on its least busy replica. Returns None if none can be reached, or that one is gone."""
         attempt = next(self._attempts)

@@ -1,6 +1,7 @@
 """Moves a worker's variables to the others, and retires it, while calls go on."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Container
 
@@ -20,6 +21,7 @@ from fnmesh_server.transactions.operations import (
     Request,
 )
 from fnmesh_server.workflows.models.repairing import Repairer
+from fnmesh_server.workflows.models.routing import RoutePublisher
 from fnmesh_server.workflows.staging import StagingLock
 
 log = logging.getLogger(__name__)
@@ -29,9 +31,15 @@ _POLL_SECONDS = 0.02
 
 class Drainer:
     def __init__(
-        self, coordinator: Coordinator, catalog: Catalog, membership: Membership, repairer: Repairer
+        self,
+        coordinator: Coordinator,
+        catalog: Catalog,
+        membership: Membership,
+        repairer: Repairer,
+        routes: RoutePublisher,
     ) -> None:
         self._repairer = repairer
+        self._routes = routes
         self._coordinator = coordinator
         self._catalog = catalog
         self._membership = membership
@@ -49,10 +57,13 @@ class Drainer:
             self._moves(worker, self._repairer.spare_scopes())  # refuses at once what would not fit
             replacement = max(room, key=room.__getitem__)
             response = DrainResponse(worker=worker.name, heir=replacement)
-            with self._membership.draining(worker, replacement):
+            with contextlib.ExitStack() as stack:
+                stack.callback(self._routes.announce)  # a worker that stays gets its targets back
+                stack.enter_context(self._membership.draining(worker, replacement))
                 await self._repairer.vacate()
+                await self._routes.publish()
                 # A call that was planned before may yet make a variable there.
-                while (moves := self._moves(worker)) or self._coordinator.is_running_on(worker.name):
+                while (moves := self._moves(worker)) or self._is_running_on(worker.name):
                     for move in moves:
                         await self._move(move, response)
                     await asyncio.sleep(_POLL_SECONDS)
@@ -60,6 +71,10 @@ class Drainer:
                 async with self._coordinator.retiring(worker.name):
                     await transaction.commit([], response)
             log.info("%s has retired", worker.name)
+
+    def _is_running_on(self, worker: str) -> bool:
+        """A request to a model must end where it is, since its version may be on no other worker by now."""
+        return self._coordinator.is_running_on(worker) or self._routes.is_running_on(worker)
 
     def _find(self, text: str) -> Member:
         if (task := devices.parse(text).task) is None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from grpc import StatusCode
@@ -33,11 +33,12 @@ class Subscription:
     def __init__(self) -> None:
         self.is_stale = asyncio.Event()  # set when there are newer routes to send
         self.is_closed = asyncio.Event()
+        self.busy_workers: Container[str] = ()  # those that were running its calls at its last report
         self._generation = 0  # of the routes that it uses
         self._advanced = asyncio.Event()
 
-    def confirm(self, generation: int) -> None:
-        self._generation = generation
+    def confirm(self, generation: int, busy_workers: Container[str]) -> None:
+        self._generation, self.busy_workers = generation, busy_workers
         self._advanced.set()
 
     def close(self) -> None:
@@ -68,6 +69,7 @@ class RoutePublisher:
     ) -> None:
         """`batching` is for the models that have no parameters of their own."""
         self.has_started = self.is_ready = False
+        self.own_busy_workers: Callable[[], Container[str]] = tuple  # for the coordinator's own direct calls
         self._catalog = catalog
         self._membership = membership
         self._replicas = Replicas(catalog, membership)
@@ -78,9 +80,7 @@ class RoutePublisher:
         self._built = _Built(None, Routes())
         self._table = 0, RouteTable(Routes())
         self._subscriptions: set[Subscription] = set()
-        self._health: object = (
-            None  # the workers that were up, and the models that were lost, at the last tick
-        )
+        self._health: object = None  # the workers that were up, and the lost models, at the last tick
         targets.on_change = self.announce
 
     @property
@@ -143,6 +143,12 @@ class RoutePublisher:
         self.announce()
         await asyncio.gather(*(own.reach(self.routes.generation) for own in self._subscriptions))
 
+    def is_running_on(self, worker: str) -> bool:
+        """Returns whether a worker runs calls that have passed the core by."""
+        return worker in self.own_busy_workers() or any(
+            worker in own.busy_workers for own in self._subscriptions
+        )
+
     def tick(self) -> None:
         self._targets.update()
         health = (
@@ -192,6 +198,7 @@ class RoutePublisher:
             is_ready=self.is_ready,
         )
         watches = {(watch.namespace, watch.config.name): watch for watch in self._catalog.watches()}
+        staying = {name for name, worker in self._membership.workers.items() if not worker.draining}
         loaded = ((model.namespace, model.name) for model in self._catalog.models())
         for namespace, name in {*loaded, *watches, *self._statuses}:
             described = routes.models.add(
@@ -201,7 +208,7 @@ class RoutePublisher:
                 described.labels.update(watch.config.version_labels)
             for model in self._catalog.versions(namespace, name).values():
                 version = describe_version(model, self.batching_of(model))
-                version.targets.extend(self._targets.of(model))
+                version.targets.extend(own for own in self._targets.of(model) if own.worker in staying)
                 described.versions.append(version)
         return routes
 
