@@ -11,15 +11,24 @@ SORTED = [f"Segment{name}" for name in [*REDUCTIONS, "Mean"]]
 UNSORTED = [f"UnsortedSegment{name}" for name in REDUCTIONS]
 SPARSE = ["SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN"]
 ROWS, INDICES, IDS = normal(5, 2), [4, 0, 4, 1], [0, 0, 0, 2]
+INFINITE = np.array([[-np.inf, np.inf], [-np.inf, np.inf], [np.inf, -np.inf], [1, 2]])
+MANY_ROWS, MANY_IDS = normal(600, 4, 5), integers(400, 600)
 
 CASES = [
     *(case(op, ROWS, [1, 1, 1, 3, 3]) for op in SORTED),
     *(case(op, integers(9, 4, low=-20), [0, 0, 0, 2]) for op in SORTED),
     *(case("SegmentSum", normal(3), ids) for ids in [[1, 0, 1], [-1, 0, 0], [0, 0]]),
+    *(
+        case(op, INFINITE.astype(dtype), [0, 0, 2, 3])
+        for op in SORTED[2:4]
+        for dtype in (np.float32, BFLOAT16)
+    ),
+    *(case(op, MANY_ROWS, np.sort(MANY_IDS)) for op in SORTED),
     *(case(op, ROWS, [2, -1, 0, 2, 0], 4) for op in UNSORTED),
     *(case(op, normal(2, 2, 3, dtype=BFLOAT16), [[0, 2], [2, 2]], 3) for op in UNSORTED),
     case("UnsortedSegmentMin", integers(9, 3), 1, 2),
     *[case(op, normal(5, 2), [30, -1, 3, 30, 0], 40) for op in UNSORTED],
+    *(case("UnsortedSegmentSum", MANY_ROWS, MANY_IDS - 20, count) for count in (500, 300)),
     case("UnsortedSegmentSum", normal(0, 2), integers(1, 0), 40),
     case("UnsortedSegmentSum", normal(2), [0, 2], 2),
     case("UnsortedSegmentSum", normal(2), [0, 0], -1),
@@ -28,6 +37,7 @@ CASES = [
     *(case(op, ROWS, INDICES, IDS, sparse_gradient=True) for op in SPARSE),
     *(case(f"{op}WithNumSegments", ROWS, INDICES, IDS, 4) for op in SPARSE),
     *(case(f"{op}Grad{version}", normal(3, 2), INDICES, IDS, 6) for op in SPARSE for version in ["", "V2"]),
+    *(case(op, MANY_ROWS, MANY_IDS, np.sort(MANY_IDS)) for op in SPARSE),
     case("SparseSegmentSum", ROWS, [5], [0]),
     case("SparseSegmentSum", ROWS, [0, 1], [1, 0]),
     case("SparseSegmentSumWithNumSegments", ROWS, INDICES, IDS, 2),

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
@@ -22,6 +23,8 @@ _COMBINERS: dict[str, tuple[np.ufunc, str]] = {
     "Min": (np.minimum, "min"),
 }
 _MOSTLY_EMPTY = 4
+# From this many elements on, it pays to reduce whole rows at a time.
+_MANY_ELEMENTS = 1 << 13
 
 
 def _identity(reduction: str, dtype: DType) -> Any:
@@ -43,14 +46,25 @@ def reduce_segments(xp: Xp, reduction: str, rows: Array, ids: Array, count: int)
         )
         places = xp.where(ids < 0, -1, firsts.take(ids, mode="clip"))
         return reduce_segments(xp, reduction, rows, places, len(ids) + 1).take(firsts, axis=0, mode="clip")
+    if xp is np:
+        return _reduce_on_host(ufunc, identity, rows, ids, count)
     result = xp.full((count, *rows.shape[1:]), identity, rows.dtype)
-    if xp is not np:
-        return getattr(result.at[ids], method)(rows, mode="drop", wrap_negative_indices=False)
+    return getattr(result.at[ids], method)(rows, mode="drop", wrap_negative_indices=False)
+
+
+def _reduce_on_host(ufunc: np.ufunc, identity: Any, rows: Array, ids: Array, count: int) -> Array:
     if ids.min(initial=0) < 0:
         rows, ids = rows[ids >= 0], ids[ids >= 0]
+    shape, width = (count, *rows.shape[1:]), math.prod(rows.shape[1:])
+    if ufunc is np.add and rows.dtype.kind == "f" and rows.size >= _MANY_ELEMENTS and width > 1:
+        # SciPy checks no index, and would write out of bounds.
+        require_in_range(ids, count, "segment_ids")
+        ones = np.ones(len(ids), rows.dtype)
+        members = scipy.sparse.csc_array((ones, ids, np.arange(len(ids) + 1)), (count, len(ids)))
+        return (members @ rows.reshape(len(ids), width)).reshape(shape)
+    result = np.full(shape, identity, rows.dtype)
     # `ufunc.at` is many times faster on flat arrays than on rows.
-    width = math.prod(rows.shape[1:])
-    elements = ids.astype(np.intp)[:, np.newaxis] * width + np.arange(width)
+    elements = ids if width == 1 else ids.astype(np.intp)[:, np.newaxis] * width + np.arange(width)
     ufunc.at(result.reshape(-1), elements.ravel(), rows.ravel())
     return result
 
@@ -132,9 +146,13 @@ def _sorted(reduction: str) -> None:
         count = _sorted_count(ids)
         if reduction == "Mean":
             return _normalized(np, reduction, reduce_segments(np, "Sum", data, ids, count), ids)
-        result = reduce_segments(np, reduction, data, ids, count)
-        if reduction in ("Max", "Min"):
-            result[_sizes(np, ids, count, 1) == 0] = 0
+        if reduction in ("Sum", "Prod"):
+            return reduce_segments(np, reduction, data, ids, count)
+        # Unlike the unsorted ops, these keep a segment of infinities infinite, and make an empty one zero.
+        infinity = -np.inf if reduction == "Max" else np.inf
+        identity = _identity(reduction, data.dtype) if is_integer(data) else infinity
+        result = _reduce_on_host(_COMBINERS[reduction][0], identity, widened(data), ids, count)
+        result[np.bincount(ids, minlength=count) == 0] = 0
         return result
 
 
@@ -145,7 +163,7 @@ def _gathered(data: Array, indices: Array, name: str) -> Array:
             f"from shape {list(data.shape)}"
         )
     require_in_range(indices, len(data), name)
-    return data[indices]
+    return data.take(indices, axis=0)
 
 
 def _sparse(reduction: str) -> None:
