@@ -25,7 +25,6 @@ TENSORS = [
     normal(0, 2),
     normal(2, dtype=ml_dtypes.bfloat16),
 ]
-NO_INT, NO_STRING = np.int32([]), np.empty(0, object)
 WAV = tf.audio.encode_wav(uniform(5, 2, low=-1), 8000).numpy()
 
 
@@ -64,34 +63,6 @@ CASES = [
     *(case("SerializeTensor", value) for value in TENSORS),
     *(case("ParseTensor", serialized(value), out_type=tf.constant(value).dtype) for value in TENSORS),
     *(case("ParseTensor", item, out_type="int32") for item in (serialized(1.0), b"\xff", b"")),
-    case("DecodeCSV", ["1,2.5,a", ",,", ' 3 ,"4","x,""y""\n"'], [[9], [0.5], ["none"]]),
-    case("DecodeCSV", [["1;NA"], ["NA;2"]], [np.int64(7), np.float64([8])], field_delim=";", na_value="NA"),
-    case("DecodeCSV", ['a"]"b'], [NO_STRING, NO_STRING], field_delim="]", use_quote_delim=False),
-    *(
-        case("DecodeCSV", ['1,"x",3,"', "4,y,"], [[0], [0]], select_cols=at)
-        for at in ([0, 2], [2, 0], [0], [0, 9])
-    ),
-    *(
-        case("DecodeCSV", record, [NO_INT, ["b"]])
-        for record in (
-            "1",
-            "1,2,3",
-            ",a",
-            "x,a",
-            '1,a"',
-            '1,"a',
-            '1,"a"b',
-            "1,a\n",
-            "\n1,a",
-            '"1",',
-            '1,""',
-            "",
-        )
-    ),
-    case("DecodeCSV", "", [["b"]]),
-    case("DecodeCSV", "a,,\n", [["x"], ["y"]]),
-    case("DecodeCSV", "1", [[1, 2]]),
-    case("DecodeCSV", "1", [[1]], field_delim="ab"),
     case("DecodeWav", WAV),
     *(case("DecodeWav", WAV, desired_channels=c, desired_samples=s) for c, s in [(1, 3), (3, 8), (2, 0)]),
     *(

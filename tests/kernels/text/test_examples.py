@@ -1,7 +1,13 @@
+import random
+
 import numpy as np
+import pytest
 import tensorflow as tf
 
-from tests.kernels.oracle import against_tensorflow, case
+from fnmesh_protos.errors import Error
+from fnmesh_protos.tf.example_pb2 import Example
+from tests.kernels.oracle import against_tensorflow, case, check
+from tests.kernels.text.strings_support import run
 
 NONE = np.empty(0, object)
 REQUIRED = np.int64([])
@@ -30,6 +36,29 @@ def sequence(context, **lists):
     ).SerializeToString()
 
 
+def field(number, *parts):
+    """Writes a short length-delimited field, for records that protobuf's own writer does not make."""
+    return bytes([number << 3 | 2, sum(map(len, parts))]) + b"".join(parts)
+
+
+def entries(*bodies):
+    return field(1, *(field(1, body) for body in bodies))
+
+
+KEY, VALUE = field(1, b"ids"), field(2, field(3, field(1, b"\7")))
+ODD_RECORDS = [
+    example(ids=[4]) + example(ids=None),
+    entries(KEY),
+    entries(VALUE),
+    entries(KEY, VALUE),
+    entries(VALUE + KEY),
+    entries(field(1, b"\xff") + field(2), KEY + VALUE),
+    entries(field(1, b"unused") + field(2, b"\xff"), KEY + VALUE),
+    entries(KEY + field(2, field(4))),
+    entries(KEY + field(2, field(2))),
+    entries(KEY + field(2, field(3, field(1, b"\7")), field(1))),
+    entries(KEY + VALUE) + field(2, b"\xff"),
+]
 EXAMPLES = [
     example(age=[31.5], tags=[b"a", b"\xff\0"], ids=[1, 2, 3, -4]),
     example(),
@@ -58,7 +87,7 @@ def parse(records, dense=(), sparse=None, ragged=None, names=NONE):
         num_sparse=len(sparse),
         sparse_types=list(sparse.values()),
         ragged_value_types=list(ragged.values()),
-        ragged_split_types=["int32", "int64"][: len(ragged)],
+        ragged_split_types=[tf.int32, tf.int64][: len(ragged)],
         dense_shapes=shapes,
     )
 
@@ -120,6 +149,8 @@ CASES = [
     parse(EXAMPLES, sparse=UNEVEN, names=["one"]),
     parse([example(ids=[1, 2, 3])[:-2]], sparse=UNEVEN),
     parse([EXAMPLES], sparse=UNEVEN),
+    *(parse([record], [("ids", np.int64(-1), shape)]) for record in ODD_RECORDS for shape in ([], [-1])),
+    *(parse([record], sparse=UNEVEN) for record in ODD_RECORDS),
     case(
         "ParseExample", EXAMPLES, NONE, ["tags"], ["age", "absent"], [0.5, np.int64([7, 8])], **EXAMPLE_TYPES
     ),
@@ -138,6 +169,7 @@ CASES = [
     *(parse_sequences(records) for records in (SEQUENCES, *SEQUENCES)),
     *(parse_sequences(SEQUENCES, "absent", "string", (), optional) for optional in (True, False)),
     parse_sequences(SEQUENCES[1:], "names", "string", (), optional=True),
+    parse_sequences([sequence({"age": None}, ids=[])]),
     parse_sequences(SEQUENCES, shape=(3,)),
     parse_sequences(SEQUENCES, dtype="float32"),
     case(
@@ -178,3 +210,65 @@ CASES = [
     *(case("DecodeJSONExample", item) for item in ('{"features": {}}', "", "[]", '{"x": 1}', "{")),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)
+
+
+def random_values(rng, kind, count):
+    """Now and then the list has no kind, or another kind or length than asked for."""
+    if rng.random() < 0.03:
+        return rng.choice([None, [], [1.5], [b"", b"a", b"b"]])
+    draw = {
+        int: lambda: rng.randrange(-(1 << 63), 1 << 63) >> rng.randrange(64),
+        float: lambda: rng.gauss(),
+        bytes: lambda: rng.randbytes(rng.choice([0, 3, 200])),
+    }[kind]
+    return [draw() for _ in range(count or rng.choice([1, 2, 70]))]
+
+
+def random_features(rng, **kinds):
+    return {key: random_values(rng, *kind) for key, kind in kinds.items() if rng.random() < 0.8}
+
+
+def random_example(rng):
+    record = example(**random_features(rng, age=(float, 1), ids=(int, 0), tags=(bytes, 0), w=(float, 0)))
+    # Our own Example writes numbers unpacked, and records that follow each other are merged.
+    record = rng.choice([record, Example.FromString(record).SerializeToString()])
+    return record + random_example(rng) if rng.random() < 0.2 else record
+
+
+def random_sequence(rng):
+    context = random_features(rng, age=(float, 1), tags=(bytes, 0), codes=(bytes, 0))
+    kinds = {"ids": (int, 2), "words": (bytes, 0), "notes": (bytes, 0)}
+    used = [key for key in kinds if rng.random() < 0.8]
+    return sequence(
+        context, **{key: [random_values(rng, *kinds[key]) for _ in range(rng.randrange(4))] for key in used}
+    )
+
+
+def test_random_examples_match_tensorflow():
+    rng, dense = random.Random(0), [("age", 0.5, []), ("tags", "pad", [-1])]
+    batches = [[random_example(rng) for _ in range(rng.randint(1, 5))] for _ in range(100)]
+    assert sum(check(parse(batch, dense, {"ids": tf.int64}, {"w": tf.float32}))[0] for batch in batches) > 50
+
+
+def test_random_sequences_match_tensorflow():
+    rng = random.Random(0)
+    batches = [[random_sequence(rng) for _ in range(rng.randint(1, 4))] for _ in range(100)]
+    assert sum(check(parse_sequences(batch, optional=True))[0] for batch in batches) > 40
+
+
+def test_a_damaged_record_never_changes_the_values_of_its_neighbours():
+    rng, intact = random.Random(0), example(ids=[1, 300], tags=[b"a"])
+    for _ in range(300):
+        damaged = bytearray(intact)
+        damaged[rng.randrange(len(damaged))] = rng.randrange(32)
+        try:
+            ids, splits = run(parse([intact, bytes(damaged), intact], ragged={"ids": "int64"}))
+        except Error as error:
+            assert "record 1" in str(error)
+        else:
+            assert ids[: splits[1]].tolist() == ids[splits[2] :].tolist() == [1, 300]
+
+
+def test_an_error_names_the_step_and_the_record():
+    with pytest.raises(Error, match="step 1 of feature 'ids' of record 2 has 1 values"):
+        run(parse_sequences([*SEQUENCES[:2], sequence({}, ids=[[1, 2], [3]])]))

@@ -20,6 +20,31 @@ REWRITES = [
     ("b", "x\\"),
     ("(", "x"),
 ]
+EVERY_BYTE = [bytes(range(256)), "a  é\u212a\u00a0-]^\\\t\v1".encode()]
+SETS = [
+    *(
+        r"[!\"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']",
+        r"\s+",
+        r"\d",
+        r"[\w-]+",
+        "[[:alpha:][:space:]]",
+        "[a^]",
+    ),
+    *(
+        "[^a]",
+        r"[\W]",
+        r"[\pL]",
+        "[[:^alpha:]]",
+        r"[a-\xff]",
+        "[é]",
+        "[]a]",
+        "[a]*",
+        "[a][b]",
+        "[[:a]",
+        "[z-a]",
+        "[A-[:alpha:]]",
+    ),
+]
 
 CASES = [
     *(case("RegexFullMatch", TEXTS, pattern) for pattern in PATTERNS),
@@ -29,6 +54,7 @@ CASES = [
         "RegexReplace", [b"\xe0\x80\x80", b"\xf0\x80\x80\x80", b"\xf4\x90\x80\x80", b"\xed\xa0\x80"], "", "-"
     ),
     *(case("StaticRegexReplace", TEXTS, pattern=pattern, rewrite=rewrite) for pattern, rewrite in REWRITES),
+    *(case("RegexReplace", EVERY_BYTE, pattern, rewrite) for pattern in SETS for rewrite in ("", " ", "\\")),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)
 

@@ -44,7 +44,7 @@ class CellType:
     def cells(self, x: Tensor, count: int) -> list[Cell]:
         rows = np.ascontiguousarray(x).reshape(count, self.size)
         if self.dtype == STRING:
-            return list(map(tuple, rows.tolist())) if self.shape else list(rows.flat)
+            return list(map(tuple, rows.tolist())) if self.shape else rows.ravel().tolist()
         return (
             rows.view(f"V{self.size * self.dtype.itemsize}").ravel().tolist() if self.size else [b""] * count
         )

@@ -59,17 +59,17 @@ class _Crosses:
         if len(batches := {len(column.lengths) for column in columns}) != 1:
             raise invalid(f"the inputs have {sorted(batches)} rows; give one or more of the same batch size")
         self._columns = columns
-        lengths = [column.lengths for column in columns]
-        total = np.prod(lengths, 0, np.float64).sum()
+        lengths = np.array([column.lengths for column in columns])
+        total = lengths.prod(0, np.float64).sum()
         string_arrays.require_room(total * len(columns) * _BYTES_PER_PICK, "the crosses")
-        self.lengths = np.prod(lengths, 0, np.int64)
+        self.lengths = lengths.prod(0, np.int64)
         self._indices, self._shape = string_arrays.sparse_layout(self.lengths)
         rows, rest = self._indices.T
         # For each column, the value that each cross takes. The last column varies fastest.
-        self._picks: list[Tensor] = []
-        for column in reversed(columns):
-            rest, pick = np.divmod(rest, column.lengths[rows])
-            self._picks.insert(0, string_arrays.splits_of(column.lengths)[rows] + pick)
+        self._picks = (lengths.cumsum(1) - lengths).take(rows, axis=1)
+        for picks, counts in zip(self._picks[::-1], lengths[::-1]):
+            rest, pick = np.divmod(rest, counts[rows])
+            picks += pick
 
     def joined(self, separator: bytes) -> Tensor:
         texts = [x if x.dtype == STRING else string_arrays.each(b"%d".__mod__, x) for x, _ in self._columns]
@@ -83,7 +83,8 @@ class _Crosses:
         if hash_key is not None:
             picked.insert(0, np.array([hash_key]).view(np.uint64))
         modulus = num_buckets if num_buckets > 0 else np.iinfo(np.int64).max
-        return functools.reduce(hashes.chain_fingerprints, picked) % modulus
+        chained: Tensor = functools.reduce(hashes.chain_fingerprints, picked)
+        return chained % modulus
 
     def joined_or_hashed(self, dtype: DType, num_buckets: int, hash_key: int) -> Tensor:
         if dtype == STRING:

@@ -8,12 +8,7 @@ from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.layout import as_int, as_ints, expect_min_rank, expect_rank
 from fnmesh_worker.kernels.registry import host_kernel
 from fnmesh_worker.kernels.sparse.coordinates import ranks_in_runs
-
-
-def splits_of(lengths: Tensor | list[int]) -> Tensor:
-    splits = np.zeros(len(lengths) + 1, np.int64)
-    splits[1:] = np.cumsum(lengths)
-    return splits
+from fnmesh_worker.kernels.text.string_arrays import splits_of
 
 
 def row_ids(splits: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.layout import as_shape, expect_min_rank
 from fnmesh_worker.kernels.registry import host_kernel
-from fnmesh_worker.kernels.sparse.ragged import check_nesting, splits_of
+from fnmesh_worker.kernels.sparse.ragged import check_nesting
+from fnmesh_worker.kernels.text.string_arrays import splits_of
 from fnmesh_worker.values.opaque import Opaque
 
 

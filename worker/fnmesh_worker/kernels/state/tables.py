@@ -18,7 +18,7 @@ from fnmesh_protos.errors import Error, failed_precondition, invalid, not_found,
 from fnmesh_protos.tensors import Shape, Tensor, describe_shape, strings
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import State, host_kernel
-from fnmesh_worker.kernels.text import string_arrays
+from fnmesh_worker.kernels.text import numerals, string_arrays
 from fnmesh_worker.values.opaque import MISSING
 from fnmesh_worker.values.table_state import Cell, CellType, Flavor, Table, TableType, pairs
 
@@ -306,8 +306,6 @@ def _column(lines: list[bytes], index: int, dtype: DType, delimiter: bytes, offs
     if dtype == STRING:
         return strings(fields)
     require(dtype.kind in "if", f"a vocabulary file cannot hold {dtype} values; use integers or floats")
-    numbers = string_arrays.parse_numbers(
-        fields, dtype, lambda at: f"a field in line {at + 1} of the vocabulary file"
-    )
+    numbers = numerals.parse(fields, dtype, lambda at: f"a field in line {at + 1} of the vocabulary file")
     # TensorFlow adds the offset to int32 fields too, though not to int64 ones.
     return numbers + offset if dtype == np.int32 else numbers

@@ -1,4 +1,4 @@
-"""Formats that a string can hold: base64, compressed data, raw numbers, tensors, CSV and WAV."""
+"""Formats that a string can hold: base64, compressed data, raw numbers, tensors and WAV."""
 
 import base64
 import io
@@ -13,11 +13,10 @@ import numpy as np
 import zstandard
 from google.protobuf.message import DecodeError
 
-from fnmesh_graph.attrs import as_bytes
 from fnmesh_protos import dtypes, tensors
-from fnmesh_protos.dtypes import STRING, DType
+from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import data_loss, invalid
-from fnmesh_protos.tensors import Tensor, strings
+from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.tf.tensor_pb2 import TensorProto
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import host_kernel
@@ -82,8 +81,8 @@ def decode_compressed(x: Tensor, *, compression_type: str) -> Tensor:
         nonlocal total
         chunks = []
         for chunk in _DECOMPRESSORS[compression_type](item):
+            string_arrays.require_room(len(chunk), "the decompressed data", total)
             total += len(chunk)
-            string_arrays.require_room(total, "the decompressed data")
             chunks.append(chunk)
         return b"".join(chunks)
 
@@ -142,86 +141,6 @@ def parse_tensor(serialized: Tensor, *, out_type: DType) -> Tensor:
     if (dtype := dtypes.from_enum(proto.dtype)) != out_type:
         raise invalid(f"the tensor is {dtypes.name(dtype)}, but out_type is {dtypes.name(out_type)}")
     return tensors.from_proto(proto)
-
-
-@host_kernel("DecodeCSV")
-def decode_csv(
-    records: Tensor,
-    defaults: list[Tensor],
-    *,
-    field_delim: str,
-    use_quote_delim: bool,
-    na_value: str,
-    select_cols: Sequence[int],
-) -> list[Tensor]:
-    delimiter = as_bytes(field_delim)
-    require(len(delimiter) == 1, f"field_delim is {field_delim!r}; it must be one byte")
-    require(
-        not select_cols or (len(select_cols) == len(defaults) and (np.diff([-1, *select_cols]) > 0).all()),
-        "select_cols must hold a column number for each default, in rising order",
-    )
-    split = _csv_splitter(delimiter, use_quote_delim, select_cols[-1] + 1 if select_cols else None)
-    rows = []
-    for number, record in enumerate(records.flat):
-        fields = split(record)
-        row = [fields[at] for at in select_cols if at < len(fields)] if select_cols else fields
-        if len(row) != len(defaults):
-            raise invalid(f"record {number} has {len(row)} fields, but there are {len(defaults)} defaults")
-        rows.append(row)
-    table = string_arrays.flatten(rows).reshape(len(rows), len(defaults))
-    return [
-        _csv_column(table[:, at].tolist(), at, default, as_bytes(na_value)).reshape(records.shape)
-        for at, default in enumerate(defaults)
-    ]
-
-
-def _csv_splitter(delimiter: bytes, quoting: bool, needed: int | None) -> Callable[[bytes], list[bytes]]:
-    """Returns a function that splits a record into fields.
-
-    The `csv` module reads no bytes, and lets through stray quotes that TensorFlow refuses.
-    """
-    special = b'\r\n"' if quoting else b"\r\n"
-    end = re.escape(delimiter)
-    quoted = rb'"(?P<quoted>(?:[^"]|"")*+)"|' if quoting else b""
-    field = re.compile(rb"[\r\n]*+(?:%s(?P<plain>[^%s%s]*+))(?:%s|\Z)" % (quoted, special, end, end))
-    has_special = re.compile(b"[%s]" % special).search
-
-    def split(record: bytes) -> list[bytes]:
-        if not has_special(record):
-            return record.split(delimiter) if record else []
-        fields: list[bytes] = []
-        position, stop = 0, len(record.rstrip(b"\r\n"))
-        while position < stop and len(fields) != needed:
-            if not (match := field.match(record, position)):
-                cure = "quote any field that holds a quote or a line break, and double the quotes inside"
-                raise invalid(f"field {len(fields)} of {string_arrays.show(record)} is malformed; {cure}")
-            fields.append(match["quoted"].replace(b'""', b'"') if match["plain"] is None else match["plain"])
-            position = match.end()
-        return [*fields, b""] if record.endswith(delimiter) else fields
-
-    return split
-
-
-def _csv_column(fields: list[bytes], column: int, default: Tensor, na_value: bytes) -> Tensor:
-    require(
-        default.ndim <= 1 and default.size <= 1, f"the default of field {column} must be one value or none"
-    )
-    present = np.array([field not in (b"", na_value) for field in fields], bool)
-    result = np.empty(len(fields), default.dtype)
-    if not present.all():
-        require(
-            default.size == 1, f"field {column} is missing in record {present.argmin()}; give it a default"
-        )
-        result[...] = default.reshape(())
-    rows = np.flatnonzero(present).tolist()
-    texts = [fields[row] for row in rows]
-    if default.dtype == STRING:
-        result[present] = strings(texts)
-    else:
-        result[present] = string_arrays.parse_numbers(
-            texts, default.dtype, lambda at: f"field {column} of record {rows[at]}"
-        )
-    return result
 
 
 @host_kernel("DecodeWav")

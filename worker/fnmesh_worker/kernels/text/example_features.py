@@ -1,26 +1,36 @@
 """Gathers the features of a batch of Examples or SequenceExamples into dense, sparse and ragged tensors."""
 
 import math
-from collections.abc import Collection, Sequence
-from itertools import starmap
-from operator import attrgetter
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress, starmap
+from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError, Message
 
+from fnmesh_graph.attrs import as_bytes
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import invalid
-from fnmesh_protos.tensors import Shape, Tensor, describe_shape
-from fnmesh_protos.tf.example_pb2 import Feature, FeatureLists, Features
+from fnmesh_protos.tensors import Shape, Tensor, describe_shape, strings
 from fnmesh_worker.kernels.checks import require
-from fnmesh_worker.kernels.text import string_arrays
+from fnmesh_worker.kernels.text import string_arrays, wire_fields
 
-Record = TypeVar("Record", bound=Message)
 # For each part of a result, such as the indices of a sparse tensor, that part of every feature.
 Parts = tuple[list[Tensor], ...]
+# A key, the row of its record, and its serialized Feature or FeatureList.
+Entry = tuple[bytes, int, bytes]
+# What the records hold under one key, by rising row.
+Column = dict[int, bytes]
 
-_LIST_FIELDS = {STRING: "bytes_list", np.dtype(np.float32): "float_list", np.dtype(np.int64): "int64_list"}
+# Field numbers in example.proto. An Example has its features where a SequenceExample has its context.
+_FEATURES, _FEATURE_LISTS = 1, 2
+_ITEMS = 1  # of every list and map
+_LISTS = {
+    STRING: (1, "bytes_list"),
+    np.dtype(np.float32): (2, "float_list"),
+    np.dtype(np.int64): (3, "int64_list"),
+}
+_LENGTH_DELIMITED = 2
 
 
 class Batch:
@@ -28,41 +38,39 @@ class Batch:
 
     def __init__(self, serialized: Tensor, names: Tensor | None = None) -> None:
         require(serialized.ndim <= 1, "the serialized records must be a scalar or a vector; flatten them")
-        self._serialized = serialized
+        self._records = serialized.ravel().tolist()
         self._names = [] if names is None else names.ravel().tolist()
         if names is not None and (names.ndim > 1 or names.size not in (0, serialized.size)):
             raise invalid(
                 f"{serialized.size} records have {names.size} names; give a name to each, or to none"
             )
-        self.is_scalar = serialized.ndim == 0
+        self.size, self.is_scalar = serialized.size, serialized.ndim == 0
 
-    def parse(self, kind: type[Record]) -> list[Record]:
-        records: list[Record] = []
-        try:
-            for item in self._serialized.flat:
-                records.append(kind.FromString(item))
-        except DecodeError:
-            raise invalid(f"{self._record(len(records))} is not a serialized {kind.__name__}") from None
-        return records
+    def entries(self, field: int) -> tuple[list[bytes], list[int], list[bytes]]:
+        """Returns the key, the row and the value of each entry in one of the records' maps."""
+        return wire_fields.gather_map(self._records, (field, _ITEMS), self._record)
 
     def place(self, key: str, row: int) -> str:
         return f"feature {key!r} of {self._record(row)}"
 
+    def places(self, key: str, column: Column) -> wire_fields.Place:
+        return lambda at: self.place(key, list(column)[at])
+
     def _record(self, row: int) -> str:
         return f"record {string_arrays.show(self._names[row]) if self._names else row}"
 
-    def values(self, feature: Feature | None, dtype: DType, key: str, row: int) -> list[Any] | None:
-        """Returns a feature's values.
+    def per_record(self, rows: Collection[int], counts: list[int]) -> Tensor:
+        """Returns the counts of some rows, with zero for the other records."""
+        if len(rows) == self.size:
+            return np.array(counts, np.int64)
+        result = np.zeros(self.size, np.int64)
+        result[list(rows)] = counts
+        return result
 
-        None stands for a feature that is absent, or that holds no kind of list.
-        """
-        if feature is None or (held := feature.WhichOneof("kind")) is None:
-            return None
-        if held != _LIST_FIELDS[dtype]:
-            raise invalid(
-                f"{self.place(key, row)} is a {held}, but its dtype asks for a {_LIST_FIELDS[dtype]}"
-            )
-        return list(getattr(feature, held).value)
+    def require_in_all(self, column: Column, key: str, cure: str) -> None:
+        if len(column) < self.size:
+            row = next(row for row in range(self.size) if row not in column)
+            raise invalid(f"{self.place(key, row)} is missing; add it, or {cure}")
 
     def splits(self, lengths: Tensor) -> Tensor:
         return lengths[:0] if self.is_scalar else string_arrays.splits_of(lengths)
@@ -72,6 +80,26 @@ class Batch:
 
     def sparse(self, indices: Tensor, values: Tensor, shape: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return (indices[:, 1:], values, shape[1:]) if self.is_scalar else (indices, values, shape)
+
+
+def _columns(entries: Iterable[Entry]) -> defaultdict[bytes, Column]:
+    """Groups entries by key. Of a key that a record repeats, the last value stays."""
+    columns: defaultdict[bytes, Column] = defaultdict(dict)
+    for key, row, value in entries:
+        columns[key][row] = value
+    return columns
+
+
+def _values(features: Collection[bytes], dtype: DType, place: wire_fields.Place) -> tuple[Tensor, list[int]]:
+    """Returns the values of serialized Features, and how many each holds."""
+    number, name = _LISTS[dtype]
+    values, lengths = wire_fields.gather(features, (number, _ITEMS), dtype, place)
+    # Only a feature that seems empty can be of another kind, which its first byte then tells.
+    if 0 in lengths:
+        for at, (feature, length) in enumerate(zip(features, lengths)):
+            if feature and not length and feature[0] != number << 3 | _LENGTH_DELIMITED:
+                raise invalid(f"{place(at)} holds another kind of list, but its dtype asks for a {name}")
+    return strings(values) if dtype == STRING else values, lengths
 
 
 def _by_part(results: Sequence[Sequence[Tensor]], count: int) -> Parts:
@@ -106,9 +134,13 @@ def _padded(values: Tensor, steps: Tensor, step_shape: Sequence[int], filler: Te
 class FlatFeatures:
     """The features of Examples, or the contexts of SequenceExamples."""
 
-    def __init__(self, batch: Batch, records: Sequence[Features]) -> None:
+    def __init__(self, batch: Batch, *, is_context: bool = False) -> None:
         self._batch = batch
-        self._maps = [record.feature for record in records]
+        keys, rows, features = batch.entries(_FEATURES)
+        self._columns = self._dense_columns = _columns(zip(keys, rows, features))
+        # For a dense feature of an Example, TensorFlow passes over an entry that holds no kind of list.
+        if not is_context and not all(features):
+            self._dense_columns = _columns(compress(zip(keys, rows, features), features))
 
     def sparse(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
         results = []
@@ -131,42 +163,37 @@ class FlatFeatures:
             for key, default, shape in _per_key(keys, defaults, shapes)
         ]
 
-    def _rows(self, key: str, dtype: DType) -> list[list[Any] | None]:
-        found, read = (
-            [features.get(key) for features in self._maps],
-            attrgetter(f"{_LIST_FIELDS[dtype]}.value"),
-        )
-        # Only a feature that seems empty can be of another kind.
-        return [
-            (feature is not None and read(feature)[:]) or self._batch.values(feature, dtype, key, row)
-            for row, feature in enumerate(found)
-        ]
+    def _read(self, column: Column, key: str, dtype: DType) -> tuple[Tensor, list[int]]:
+        return _values(column.values(), dtype, self._batch.places(key, column))
 
-    def _uneven(self, key: str, dtype: DType) -> tuple[Tensor, Tensor]:
-        rows = [values or [] for values in self._rows(key, dtype)]
-        return string_arrays.flatten(rows, dtype), string_arrays.lengths_of(rows)
+    def _uneven(self, key: str, dtype: DType, *, is_dense: bool = False) -> tuple[Tensor, Tensor]:
+        column = (self._dense_columns if is_dense else self._columns)[as_bytes(key)]
+        values, lengths = self._read(column, key, dtype)
+        return values, self._batch.per_record(column, lengths)
 
     def _fixed(self, key: str, default: Tensor, shape: tuple[int, ...]) -> Tensor:
         if default.size and default.shape != shape:
             found = f"{describe_shape(default.shape)}; it must be {describe_shape(shape)}"
             raise invalid(f"the default of feature {key!r} has the shape {found}")
-        size, fallback = math.prod(shape), default.ravel().tolist()
-        string_arrays.require_room(len(self._maps) * default.nbytes, "a feature's defaults")
-        rows = []
-        for row, values in enumerate(self._rows(key, default.dtype)):
-            if values is None and not fallback:
-                raise invalid(f"{self._batch.place(key, row)} is missing; add it, or give it a default value")
-            if values is not None and len(values) != size:
-                raise invalid(
-                    f"{self._batch.place(key, row)} has {len(values)} values; its shape needs {size}"
-                )
-            rows.append(fallback if values is None else values)
-        return string_arrays.flatten(rows, default.dtype).reshape(len(rows), *shape)
+        column, size = self._dense_columns[as_bytes(key)], math.prod(shape)
+        values, lengths = self._read(column, key, default.dtype)
+        if lengths.count(size) < len(lengths):
+            row, length = next(pair for pair in zip(column, lengths) if pair[1] != size)
+            raise invalid(f"{self._batch.place(key, row)} has {length} values; its shape needs {size}")
+        values = values.reshape(len(column), *shape)
+        if len(column) == self._batch.size:
+            return values
+        if not default.size:
+            self._batch.require_in_all(column, key, "give it a default value")
+        string_arrays.require_room(self._batch.size * default.nbytes, "a feature's defaults")
+        result = default[np.newaxis].repeat(self._batch.size, 0)
+        result[list(column)] = values
+        return result
 
     def _variable(self, key: str, filler: Tensor, step_shape: tuple[int, ...]) -> Tensor:
         require(filler.size == 1, f"feature {key!r} has a variable length, so its default must be one value")
         require(0 not in step_shape, f"feature {key!r} has a dimension of size 0; make each positive")
-        values, lengths = self._uneven(key, filler.dtype)
+        values, lengths = self._uneven(key, filler.dtype, is_dense=True)
         steps, left_over = np.divmod(lengths, size := math.prod(step_shape))
         if left_over.any():
             raise invalid(
@@ -178,28 +205,25 @@ class FlatFeatures:
 class SequenceFeatures:
     """The feature lists of SequenceExamples."""
 
-    def __init__(self, batch: Batch, records: Sequence[FeatureLists]) -> None:
+    def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._maps = [record.feature_list for record in records]
+        self._columns = _columns(zip(*batch.entries(_FEATURE_LISTS)))
 
     def sparse(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
         results = []
-        for key, dtype in _per_key(keys, dtypes):
-            steps, counts = self._steps(key, dtype)
+        for values, lengths, counts in starmap(self._steps, _per_key(keys, dtypes)):
             outer, outer_shape = string_arrays.sparse_layout(counts)
-            inner, inner_shape = string_arrays.sparse_layout(string_arrays.lengths_of(steps))
-            indices = np.hstack([outer[inner[:, 0]], inner[:, 1:]])
-            shape = np.append(outer_shape, inner_shape[1])
-            results.append(self._batch.sparse(indices, string_arrays.flatten(steps, dtype), shape))
+            inner, inner_shape = string_arrays.sparse_layout(lengths)
+            indices = np.hstack([outer.repeat(lengths, 0), inner[:, 1:]])
+            results.append(self._batch.sparse(indices, values, np.append(outer_shape, inner_shape[1])))
         return _by_part(results, 3)
 
     def ragged(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
         """Returns the values, the splits between records, and the splits between steps."""
-        results = []
-        for key, dtype in _per_key(keys, dtypes):
-            steps, counts = self._steps(key, dtype)
-            splits = self._batch.splits(counts), string_arrays.splits_of(string_arrays.lengths_of(steps))
-            results.append((string_arrays.flatten(steps, dtype), *splits))
+        results = [
+            (values, self._batch.splits(counts), string_arrays.splits_of(lengths))
+            for values, lengths, counts in starmap(self._steps, _per_key(keys, dtypes))
+        ]
         return _by_part(results, 3)
 
     def dense(
@@ -208,24 +232,25 @@ class SequenceFeatures:
         """Returns the padded values, and the number of steps in each record."""
         results = []
         for key, dtype, shape in _per_key(keys, dtypes, shapes):
-            steps, counts = self._steps(key, dtype)
+            values, lengths, counts = self._steps(key, dtype)
             size = math.prod(_known(shape, key))
-            for row, sequence in enumerate(string_arrays.cut(steps, counts)):
-                if key not in optional and key not in self._maps[row]:
-                    raise invalid(f"{self._batch.place(key, row)} is missing; add it, or set allow_missing")
-                if any(len(step) != size for step in sequence):
-                    raise invalid(f"each step of {self._batch.place(key, row)} needs {size} values")
-            filler = np.array(b"" if dtype == STRING else 0, dtype)
-            padded = _padded(string_arrays.flatten(steps, dtype), counts, shape, filler)
+            if key not in optional:
+                self._batch.require_in_all(self._columns[as_bytes(key)], key, "set allow_missing")
+            if (wrong := lengths != size).any():
+                place = self._place(key, counts, int(wrong.argmax()))
+                raise invalid(f"{place} has {lengths[wrong][0]} values; its shape needs {size}")
+            padded = _padded(values, counts, shape, np.array(b"" if dtype == STRING else 0, dtype))
             results.append((self._batch.dense(padded), self._batch.dense(counts)))
         return _by_part(results, 2)
 
-    def _steps(self, key: str, dtype: DType) -> tuple[list[list[Any]], Tensor]:
-        """Returns the steps of all the records in turn, and how many belong to each record."""
-        sequences = [lists[key].feature if key in lists else () for lists in self._maps]
-        steps = [
-            self._batch.values(step, dtype, key, row) or []
-            for row, sequence in enumerate(sequences)
-            for step in sequence
-        ]
-        return steps, string_arrays.lengths_of(sequences)
+    def _steps(self, key: str, dtype: DType) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the values of all the records, the length of each step, and the steps in each record."""
+        column = self._columns[as_bytes(key)]
+        steps, held = wire_fields.gather(column.values(), (_ITEMS,), STRING, self._batch.places(key, column))
+        counts = self._batch.per_record(column, held)
+        values, lengths = _values(steps, dtype, lambda at: self._place(key, counts, at))
+        return values, np.array(lengths, np.int64), counts
+
+    def _place(self, key: str, counts: Tensor, position: int) -> str:
+        row, step = string_arrays.sparse_layout(counts)[0][position].tolist()
+        return f"step {step} of {self._batch.place(key, row)}"

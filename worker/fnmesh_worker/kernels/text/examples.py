@@ -8,7 +8,7 @@ from google.protobuf import json_format
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Shape, Tensor
-from fnmesh_protos.tf.example_pb2 import BytesList, Example, Features, SequenceExample
+from fnmesh_protos.tf.example_pb2 import BytesList, Example, Features
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import host_kernel
 from fnmesh_worker.kernels.text import string_arrays
@@ -17,23 +17,17 @@ from fnmesh_worker.kernels.text.example_features import Batch, FlatFeatures, Par
 
 def _keys(keys: Tensor | list[Tensor]) -> list[str]:
     """Reads a vector of keys, or a list of scalars."""
-    if isinstance(keys, list):
-        return [string_arrays.scalar(key, "a key").decode() for key in keys]
-    return [key.decode() for key in keys.flat]
+    items = [string_arrays.scalar(key, "a key") for key in keys] if isinstance(keys, list) else keys.flat
+    return [key.decode(errors="surrogateescape") for key in items]
 
 
 def _examples(serialized: Tensor, names: Tensor | None = None) -> FlatFeatures:
-    batch = Batch(serialized, names)
-    return FlatFeatures(batch, [record.features for record in batch.parse(Example)])
+    return FlatFeatures(Batch(serialized, names))
 
 
 def _sequences(serialized: Tensor, names: Tensor) -> tuple[FlatFeatures, SequenceFeatures]:
     batch = Batch(serialized, names)
-    records = batch.parse(SequenceExample)
-    return (
-        FlatFeatures(batch, [record.context for record in records]),
-        SequenceFeatures(batch, [record.feature_lists for record in records]),
-    )
+    return FlatFeatures(batch, is_context=True), SequenceFeatures(batch)
 
 
 @host_kernel("ParseExampleV2")

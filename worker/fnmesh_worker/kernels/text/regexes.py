@@ -16,6 +16,10 @@ from fnmesh_worker.kernels.text import string_arrays
 
 # In a rewrite: a group's number, an escaped backslash, plain text, or a backslash that escapes nothing.
 _REWRITE_TOKEN = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
+# A pattern for one ASCII character out of a set, or for a run of them. Any other escape may reach past ASCII.
+_ASCII_SET = re.compile(
+    rb"(?:\\[dsw]|\[(?!\^)(?:\[:[a-z]+:\]|\\[dnrstw]|\\[!-/:-@\[-`{-~]|(?!\[:)[ -\[^-~])++\])(\+?)"
+)
 _UTF8_CHARACTER = re.compile(
     rb"(?s)(?!\xe0[\x80-\x9f]|\xf0[\x80-\x8f]|\xf4[\x90-\xbf])"  # neither too long a form, nor out of range
     rb"(?:[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})|."
@@ -65,6 +69,9 @@ def _full_match(x: Tensor, pattern: bytes) -> Tensor:
 
 def _replace(x: Tensor, pattern: bytes, rewrite: bytes, everywhere: bool) -> Tensor:
     regex = compiled(pattern)
+    # Python's own engine replaces many times as fast. With so short a rewrite, no string can grow.
+    if everywhere and len(rewrite) <= 1 and rewrite != b"\\" and (simple := _as_ascii_set(pattern)):
+        return string_arrays.each(functools.partial(simple.sub, rewrite), x)
     tokens = _REWRITE_TOKEN.findall(rewrite)
     template = [int(group) if group else backslash or plain for group, backslash, plain in tokens]
     # RE2 takes a bad rewrite in silence: it changes nothing, or writes as far as the stray backslash.
@@ -80,13 +87,22 @@ def _replace(x: Tensor, pattern: bytes, rewrite: bytes, everywhere: bool) -> Ten
         copied = 0
         for match in _matches(regex, item, everywhere):
             new = b"".join([(match[part] or b"") if isinstance(part, int) else part for part in template])
+            string_arrays.require_room(len(new), "the replacements", written)
             written += len(new)
-            string_arrays.require_room(written, "the replacements")
             start, end = match.span()
             pieces += (item[copied:start], new)
             copied = end
         results.append(b"".join([*pieces, item[copied:]]))
     return strings(results, x.shape)
+
+
+@functools.lru_cache(maxsize=128)
+def _as_ascii_set(pattern: bytes) -> re.Pattern[bytes] | None:
+    """Returns Python's form of a pattern such as `[[:punct:]]` or `\\s+`. RE2 says what is in the set."""
+    if not (match := _ASCII_SET.fullmatch(pattern)):
+        return None
+    members = bytes(byte for byte in range(0x80) if compiled(pattern).fullmatch(bytes([byte])))
+    return re.compile(b"[%s]%s" % (re.escape(members), match[1])) if members else None
 
 
 def _matches(regex: Any, item: bytes, everywhere: bool) -> Iterator[Any]:

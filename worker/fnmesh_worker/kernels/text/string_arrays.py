@@ -1,7 +1,6 @@
-"""What the kernels over strings share: mapping, limits, rows of uneven length, and reading numbers."""
+"""What the kernels over strings share: mapping, limits, and rows of uneven length."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from fnmesh_worker.memory import budget
 # The most that an op may make of a small input. Strings grow piece by piece, so no allocation would fail
 # before the worker was out of memory.
 MAX_OUTPUT_BYTES = 1 << 30
-
-_HEX_FLOAT = re.compile(rb"\s*[+-]?0[xX]")
 
 
 def each(function: Callable[[Any], bytes], tensor: Tensor) -> Tensor:
@@ -43,8 +40,9 @@ def show(text: bytes) -> str:
     return repr(text[:60].decode(errors="replace")) + "..." * (len(text) > 60)
 
 
-def require_room(nbytes: float, what: str) -> None:
-    if nbytes > MAX_OUTPUT_BYTES:
+def require_room(nbytes: float, what: str, earlier: float = 0) -> None:
+    """Asks for memory for a result, of which the op has already asked for `earlier` bytes."""
+    if earlier + nbytes > MAX_OUTPUT_BYTES:
         raise exhausted(f"{what} would pass the limit of {MAX_OUTPUT_BYTES} bytes; ask for less in one op")
     budget.reserve(nbytes)
 
@@ -57,8 +55,10 @@ def flatten(rows: Iterable[Sequence[Any]], dtype: DType = STRING) -> Tensor:
     return as_array(list(itertools.chain.from_iterable(rows)), dtype)
 
 
-def splits_of(lengths: Tensor) -> Tensor:
-    return np.concatenate([[0], np.cumsum(lengths)])
+def splits_of(lengths: Tensor | list[int]) -> Tensor:
+    splits = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, dtype=np.int64, out=splits[1:])
+    return splits
 
 
 def row_lengths(splits: Tensor, size: int, name: str) -> Tensor:
@@ -75,36 +75,8 @@ def cut(items: Sequence[Any], lengths: Tensor) -> list[Any]:
 
 def sparse_layout(lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the indices and the shape of a sparse matrix whose rows are filled from the left."""
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-    columns = np.arange(len(rows)) - splits_of(lengths)[rows]
-    return np.stack([rows, columns], 1), np.array([len(lengths), lengths.max(initial=0)])
-
-
-def parse_numbers(texts: Sequence[bytes], dtype: DType, place: Callable[[int], str]) -> Tensor:
-    """Reads numbers as C does. For an error, `place` names the text at a position."""
-    parse = _parse_float if dtype.kind == "f" else _integer_parser(dtype)
-    numbers: list[float] = []
-    for text in texts:
-        try:
-            # Python alone lets underscores group digits.
-            numbers.append(parse(text.replace(b"_", b"?")))
-        except (ValueError, OverflowError):
-            raise invalid(f"{place(len(numbers))} is {show(text)}, which is not a valid {dtype}") from None
-    with np.errstate(over="ignore"):
-        return np.array(numbers, dtype)
-
-
-def _parse_float(text: bytes) -> float:
-    return float.fromhex(text.decode()) if _HEX_FLOAT.match(text) else float(text)
-
-
-def _integer_parser(dtype: DType) -> Callable[[bytes], float]:
-    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
-
-    def parse(text: bytes) -> int:
-        number = int(text)
-        if not lowest <= number <= highest:
-            raise OverflowError
-        return number
-
-    return parse
+    splits = splits_of(lengths)
+    indices = np.empty((splits[-1], 2), np.int64)
+    indices[:, 0] = np.arange(len(lengths)).repeat(lengths)
+    indices[:, 1] = np.arange(splits[-1]) - splits[:-1].repeat(lengths)
+    return indices, np.array([len(lengths), lengths.max(initial=0)])

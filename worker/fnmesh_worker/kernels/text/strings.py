@@ -13,7 +13,7 @@ from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor, describe_shape, strings
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.registry import host_kernel
-from fnmesh_worker.kernels.text import string_arrays
+from fnmesh_worker.kernels.text import numerals, string_arrays
 
 Sparse = tuple[Tensor, Tensor, Tensor]
 
@@ -55,7 +55,7 @@ def _is_utf8(encoding: str) -> bool:
 
 @host_kernel("StringToNumber")
 def to_number(x: Tensor, *, out_type: DType) -> Tensor:
-    return string_arrays.parse_numbers(x.ravel().tolist(), out_type, "string {}".format).reshape(x.shape)
+    return numerals.parse(x.ravel().tolist(), out_type, "string {}".format).reshape(x.shape)
 
 
 @host_kernel("Substr")
@@ -197,10 +197,11 @@ def ngrams(
     string_arrays.require_room((used + 2 * max(pad_width, 0) * len(lengths)) * token_bytes, "the n-grams")
 
     def grams_of(row: list[bytes]) -> list[bytes]:
-        grams = []
+        grams: list[bytes] = []
         for width, pad in zip(ngram_widths, pads):
             padded = [left] * pad + row + [right] * pad
-            grams += [glue.join(padded[at : at + width]) for at in range(len(padded) - width + 1)]
+            if (count := len(padded) - width + 1) > 0:
+                grams += map(glue.join, zip(*[padded[at : at + count] for at in range(width)]))
         if preserve_short_sequences and row and not grams:
             require(pad_width >= 0, "a short sequence has no width to pad to; give pad_width or ngram_widths")
             return [glue.join([left] * pad_width + row + [right] * pad_width)]
