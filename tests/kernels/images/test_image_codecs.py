@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import simplejpeg
 import tensorflow as tf
 from PIL import Image
 
@@ -23,7 +24,10 @@ def decoded(outputs):
 
 
 JPEGS = [*(saved("RGB", "JPEG", subsampling=kind) for kind in (2, 1, 0)), saved("L", "JPEG")]
+# A camera's file that was turned without loss has its chroma halved only down the columns.
+JPEGS.insert(3, simplejpeg.encode_jpeg(pixels(3), colorsubsampling="440"))
 JPEG = JPEGS[0]
+DAMAGED_JPEGS = [JPEG[:-2] + b"stray" * 9 + JPEG[-2:], JPEG + b"trailer", JPEG[:-40]]
 PNGS = [
     *(saved(mode, "PNG") for mode in ("RGB", "RGBA", "L", "LA", "P")),
     saved("P", "PNG", transparency=40),
@@ -49,7 +53,8 @@ INTERNAL_ERROR = {"empty": "TensorFlow reports an empty image as its own failure
 
 CASES = [
     *(case("DecodeJpeg", file, channels=channels) for file in JPEGS for channels in (0, 1, 3, 4)),
-    *(case("DecodeJpeg", JPEG, ratio=ratio) for ratio in (2, 4, 8, 3)),
+    *(case("DecodeJpeg", file, ratio=ratio) for file in JPEGS[:2] for ratio in (2, 4, 8, 3)),
+    *(case("DecodeJpeg", file, channels=3) for file in (*DAMAGED_JPEGS, saved("CMYK", "JPEG"))),
     case("DecodeJpeg", JPEG, dct_method="INTEGER_ACCURATE"),
     case("DecodeJpeg", JPEG, fancy_upscaling=False),
     *(

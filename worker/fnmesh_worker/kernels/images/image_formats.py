@@ -5,10 +5,12 @@ Pixels are [height, width, channels]. A `channels` of 0 asks for those that the 
 
 import io
 import itertools
+import math
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,52 +70,32 @@ def jpeg_shape(contents: bytes) -> tuple[int, int, int]:
 
 
 def read_jpeg(contents: bytes, channels: int, ratio: int, fast_dct: bool, smooth_chroma: bool) -> Array:
+    """Decodes a JPEG. TensorFlow's default is the fast transform with smooth chroma, which Pillow lacks."""
+    import simplejpeg
+
     with _opened(contents, "JPEG") as image:
-        height, width = image.height, image.width
-        sampling = [(across, down) for _, across, down, _ in image.layer]
-        # Pillow offers the fast transform only with blocky chroma, so the smoothing is then done here.
-        smooth_here = (
-            fast_dct
-            and smooth_chroma
-            and channels != 1
-            and ratio == 1
-            and width > 4
-            and sampling in ([(2, 2), (1, 1), (1, 1)], [(2, 1), (1, 1), (1, 1)])
-        )
-        mode = "YCbCr" if smooth_here else "L" if channels == 1 else None
-        image.draft(mode, (max(width // ratio, 1), max(height // ratio, 1)))
-        scale = image.decoderconfig[0]
-        image.decoderconfig = (scale, fast_dct or not smooth_chroma)
-        pixels = np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "CMYK" else image))
-    if smooth_here:
-        return _smooth_rgb(pixels, halved_rows=sampling[0] == (2, 2))
+        by_pillow = partial(_read_any_jpeg, image, channels, ratio, fast_dct or not smooth_chroma)
+        if image.mode == "CMYK":
+            return by_pillow()
+        colours = "GRAY" if (channels or image.layers) == 1 else "RGB"
+        size = math.ceil(image.height / ratio), math.ceil(image.width / ratio)
+        decode = partial(simplejpeg.decode_jpeg, contents, colours, fast_dct, not smooth_chroma, *size)
+        with suppress(ValueError):
+            return decode(strict=True)
+        # Like TensorFlow, Pillow refuses a file that ends early, and passes over lesser damage.
+        pixels = by_pillow()
+        with suppress(ValueError):  # simplejpeg knows only the usual ways to sample chroma
+            return decode(strict=False)
+        return pixels
+
+
+def _read_any_jpeg(image: Any, channels: int, ratio: int, is_fast: bool) -> Array:
+    image.draft("L" if channels == 1 else None, (max(image.width // ratio, 1), max(image.height // ratio, 1)))
+    scale = image.decoderconfig[0]
+    image.decoderconfig = (scale, is_fast)
+    pixels = np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "CMYK" else image))
     # Pillow scales an image by no more than its size.
     return _with_channels(pixels[:: ratio // scale, :: ratio // scale], channels)
-
-
-def _doubled(planes: Array, axis: int, biases: tuple[int, int] = (0, 0)) -> Array:
-    """Returns two samples for each, both three parts it and one part the neighbour on their side."""
-    places = np.arange(planes.shape[axis])
-    sides = [
-        3 * planes + planes.take(places + side, axis, mode="clip") + bias
-        for side, bias in zip((-1, 1), biases)
-    ]
-    return np.stack(sides, axis + 1).reshape(*planes.shape[:axis], -1, *planes.shape[axis + 1 :])
-
-
-def _smooth_rgb(blocky: Array, halved_rows: bool) -> Array:
-    """Converts to RGB by libjpeg's triangle filter and colour conversion, in its fixed-point arithmetic."""
-    height, width, _ = blocky.shape
-    chroma = blocky[:: 1 + halved_rows, ::2, 1:].transpose(2, 0, 1).astype(np.int16, order="C")
-    chroma = (
-        _doubled(_doubled(chroma, 1), 2, (8, 7)) >> 4 if halved_rows else _doubled(chroma, 2, (1, 2)) >> 2
-    )
-    blue, red = chroma[:, :height, :width].astype(np.int32) - 128
-    shifts = (91881 * red, -22554 * blue - 46802 * red, 116130 * blue)
-    planes = [
-        (blocky[..., 0] + ((shift + (1 << 15)) >> 16)).clip(0, 255).astype(np.uint8) for shift in shifts
-    ]
-    return np.stack(planes, -1)
 
 
 def read_png(contents: bytes, channels: int) -> Array:
