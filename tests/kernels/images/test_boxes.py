@@ -13,6 +13,10 @@ CASES = [
     case("NonMaxSuppressionV2", BOXES, SCORES, 10, 1.5),
     case("NonMaxSuppressionV3", BOXES, SCORES, 100, 0.3, 0.4),
     *(case("NonMaxSuppressionV3", GRID, TIED, 100, threshold, 0.0) for threshold in (0.0, 0.5, 1.0)),
+    *(
+        case("NonMaxSuppressionV3", uniform(500, 4), uniform(500, seed=1), limit, threshold, 0.1)
+        for limit, threshold in ((500, 0.2), (70, 0.6), (1, 0.5), (0, 0.5))
+    ),
     case("NonMaxSuppressionV3", BOXES, SCORES, -1, 0.3, 0.4),
     *(
         case("NonMaxSuppressionV4", BOXES, SCORES, 30, 0.3, 0.4, pad_to_max_output_size=pad)

@@ -27,6 +27,7 @@ CASES = [
         [8, 12],
         tolerance=1e-4,
     ),
+    case("CropAndResize", normal(2, 6, 7, 600), BOXES, OWNERS, [7, 8], tolerance=1e-4),  # several blocks
     case("CropAndResize", IMAGES, BOXES[:0], np.int32([]), [2, 2]),
     case("CropAndResize", IMAGES, BOXES, [0, 2, 0], [2, 2]),
     case("CropAndResize", IMAGES, BOXES * np.nan, OWNERS, [2, 2]),

@@ -12,8 +12,10 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.nn.windows import require_shape
 from fnmesh_worker.kernels.registry import Array, host_kernel
 
-# How much each of some boxes overlaps one box, all given by index.
-Overlap: TypeAlias = Callable[[Tensor, int], Array]
+# How much some boxes overlap chosen ones. Both are given by indices, which broadcast.
+Overlap: TypeAlias = Callable[[Tensor, Tensor], Array]
+
+_BLOCK = 32
 
 _PALETTE = {
     "yellow": (1, 1, 0, 1),
@@ -40,11 +42,11 @@ def _intersection_over_union(boxes: Tensor) -> Overlap:
     top, left, bottom, right = np.minimum(y1, y2), np.minimum(x1, x2), np.maximum(y1, y2), np.maximum(x1, x2)
     areas = (bottom - top) * (right - left)
 
-    def overlap(others: Tensor, one: int) -> Array:
-        height = np.minimum(bottom[others], bottom[one]) - np.maximum(top[others], top[one])
-        width = np.minimum(right[others], right[one]) - np.maximum(left[others], left[one])
+    def overlap(others: Tensor, chosen: Tensor) -> Array:
+        height = np.minimum(bottom[others], bottom[chosen]) - np.maximum(top[others], top[chosen])
+        width = np.minimum(right[others], right[chosen]) - np.maximum(left[others], left[chosen])
         shared = np.maximum(height, 0) * np.maximum(width, 0)
-        return np.where(shared > 0, shared / (areas[others] + areas[one] - shared), 0)
+        return np.where(shared > 0, shared / (areas[others] + areas[chosen] - shared), 0)
 
     return overlap
 
@@ -55,15 +57,41 @@ def _select(
     """Yields the best box and its score, and drops those that it overlaps or, given a sigma, fades them."""
     candidates = np.flatnonzero(scores > least_score)
     scores = scores[candidates].astype(np.float32)
-    for _ in range(limit):
-        if not len(candidates):
-            return
+    if sigma > 0:
+        return itertools.islice(_fading(candidates, scores, overlap, least_score, sigma), limit)
+    return itertools.islice(_dropping(candidates, scores, overlap, most_overlap), limit)
+
+
+def _dropping(
+    candidates: Tensor, scores: Tensor, overlap: Overlap, most_overlap: float
+) -> Iterator[tuple[int, float]]:
+    """Takes the boxes a block at a time, best first, since most callers stop long before the last."""
+    if not len(candidates):
+        return
+    chosen = candidates[[scores.argmax()]]
+    yield int(chosen[0]), float(scores.max())
+    order = np.argsort(-scores, kind="stable")
+    for start in range(1, len(order), _BLOCK):
+        block = order[start : start + _BLOCK]
+        block = block[(overlap(candidates[block], chosen[:, None]) <= most_overlap).all(0)]
+        boxes, is_left = candidates[block], np.ones(len(block), bool)
+        spared = overlap(boxes, boxes[:, None]) <= most_overlap
+        for place, found in enumerate(zip(boxes.tolist(), scores[block].tolist())):
+            if is_left[place]:
+                yield found
+                is_left[place + 1 :] &= spared[place, place + 1 :]
+        chosen = np.concatenate([chosen, boxes[is_left]])
+
+
+def _fading(
+    candidates: Tensor, scores: Tensor, overlap: Overlap, least_score: float, sigma: float
+) -> Iterator[tuple[int, float]]:
+    while len(candidates):
         best = scores.argmax()
-        yield (chosen := int(candidates[best])), float(scores[best])
-        overlaps = overlap(candidates, chosen)
-        if sigma > 0:
-            scores = scores * np.exp(-0.5 / sigma * overlaps * overlaps)
-        keep = scores > least_score if sigma > 0 else overlaps <= most_overlap
+        yield int(candidates[best]), float(scores[best])
+        overlaps = overlap(candidates, candidates[best])
+        scores = scores * np.exp(-0.5 / sigma * overlaps * overlaps)
+        keep = scores > least_score
         keep[best] = False
         candidates, scores = candidates[keep], scores[keep]
 
@@ -143,7 +171,7 @@ def suppression_with_overlaps(
         raise invalid(f"overlaps and scores must be [n, n] and [n], not {overlaps.shape} and {scores.shape}")
     selected = _select(
         scores,
-        lambda others, one: overlaps[others, one],
+        lambda others, chosen: overlaps[others, chosen],
         int(_scalar(max_output_size, "max_output_size", 0)),
         _scalar(overlap_threshold, "overlap_threshold"),
         _scalar(score_threshold, "score_threshold"),

@@ -62,13 +62,13 @@ def resize_nearest(images: Value, size: Value, *, align_corners: bool, half_pixe
 
 @onnx_form("ResizeBilinear")
 def resize_bilinear(images: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
-    lengths, images = _new_lengths(images, size), ox.cast(images, FLOAT32)
+    lengths = _new_lengths(images, size)
     if list(images.shape[1:3]) == lengths and not (align_corners and half_pixel_centers):
-        return images
+        return ox.cast(images, FLOAT32)
     scales = [*map(_whole_scale, images.shape[1:3], lengths)]
     if all(scales) and not align_corners:
         # It takes one pass, and its weights are then short binary fractions.
-        ox.require_finite(images)
+        ox.require_finite(images := ox.cast(images, FLOAT32))
         return values.emit(
             "Resize",
             [images, None, values.constant([1, *scales, 1], FLOAT32)],
@@ -76,15 +76,25 @@ def resize_bilinear(images: Value, size: Value, *, align_corners: bool, half_pix
             mode="linear",
             coordinate_transformation_mode="half_pixel" if half_pixel_centers else "asymmetric",
         )
-    resized = images
-    for axis, length in zip((2, 1), reversed(lengths)):
-        places = (
-            _sources(images.shape[axis], length, align_corners, half_pixel_centers) - 0.5 * half_pixel_centers
-        )
-        below = elementwise("Floor", places)
-        low, high = _pixels(resized, below, axis), _pixels(resized, elementwise("Ceil", places), axis)
-        resized = _as_images(low + (high - low) * ox.with_new_axes(places - below, [1]), resized, axis)
+    height, width = images.shape[1:3]
+    across = _interpolated(
+        images, 2, _sources(width, lengths[1], align_corners, half_pixel_centers), half_pixel_centers
+    )
     # TensorFlow only copies an image that has the size already, and so keeps its infinities.
-    differs = [~ox.equal(as_vector(old), as_vector(new)) for old, new in zip(images.shape[1:3], lengths)]
-    values.require(differs[0] | differs[1] | (abs(ox.reduce("ReduceSum", images, range(4))) < np.inf))
-    return resized
+    differs = [~ox.equal(as_vector(old), as_vector(new)) for old, new in zip((height, width), lengths)]
+    values.require(differs[0] | differs[1] | (abs(ox.reduce("ReduceSum", across, range(4))) < np.inf))
+    return _interpolated(
+        across, 1, _sources(height, lengths[0], align_corners, half_pixel_centers), half_pixel_centers
+    )
+
+
+def _interpolated(images: Value, axis: int, sources: Value, half_pixel_centers: bool) -> Value:
+    places = sources - 0.5 * half_pixel_centers
+    below = elementwise("Floor", places)
+    low, high = (
+        ox.cast(_pixels(images, side, axis), FLOAT32) for side in (below, elementwise("Ceil", places))
+    )
+    shares = ox.with_new_axes(places - below, [1])
+    if axis == 2:  # ONNX Runtime would broadcast slowly over a few channels
+        shares = ox.broadcast_to(shares, low.shape[1:])
+    return _as_images(low + (high - low) * shares, images, axis)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import scipy.sparse
 from jax import lax
 
 from fnmesh_protos.errors import invalid
@@ -217,7 +218,9 @@ def _filter_matrices(
 
 
 def _filtered(xp: Xp, images: Array, down: Array, across: Array) -> Array:
-    """Applies the matrices. Their zeros would spread one NaN or infinity over a whole image."""
+    """Applies the matrices. Their zeros must not spread one NaN or infinity over a whole image."""
+    if xp is np:
+        return _times_sparse(_times_sparse(images, down, 1), across, 2)
 
     def plain() -> Array:
         return _multiplied(xp, images, down, across)
@@ -231,9 +234,13 @@ def _filtered(xp: Xp, images: Array, down: Array, across: Array) -> Array:
         return xp.where(count > 0, extremes.astype(finite_part.dtype), finite_part)
 
     is_finite = xp.isfinite(images)
-    if xp is np:
-        return plain() if is_finite.all() else guarded()
     return lax.cond(is_finite.all(), plain, guarded)
+
+
+def _times_sparse(images: Array, matrix: Array, axis: int) -> Array:
+    lines = np.moveaxis(images, axis, 0).astype(np.float32, order="C", copy=False)
+    product = scipy.sparse.csr_array(matrix) @ lines.reshape(len(lines), -1)
+    return np.moveaxis(product.reshape(len(matrix), *lines.shape[1:]), 0, axis)
 
 
 def _multiplied(xp: Xp, images: Array, down: Array, across: Array) -> Array:

@@ -14,6 +14,8 @@ from fnmesh_worker.kernels.images.resizing import image_size, round_half_away, r
 from fnmesh_worker.kernels.nn.windows import Shape, as_shape, require_shape
 from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel
 
+_BLOCK_ELEMENTS = 1 << 15
+
 
 def _pixel_numbers(xp: Xp, shape: Shape, image: Array, y: Array, x: Array) -> Array:
     """Indices among all the pixels of a batch, for whole coordinates that may lie outside."""
@@ -82,12 +84,38 @@ def crop_and_resize(
     y, x = _crop_points(xp, images.shape, boxes, image, target_size(size, "crop_size"))
     if method == "nearest":
         crops = _pixels(xp, images, image.ravel(), round_half_away(xp, y), round_half_away(xp, x))
+    elif xp is np:
+        crops = _interpolated_in_blocks(images, image, y, x)
     else:
         top_left, top_right, bottom_left, bottom_right = _corners(xp, images, image, y, x)
         crops = _between(
             xp, _between(xp, top_left, top_right, x), _between(xp, bottom_left, bottom_right, x), y
         )
-    return xp.where(_inside(images.shape, y, x), crops.astype(np.float32), extrapolation_value)
+    crops, is_inside = crops.astype(np.float32, copy=False), _inside(images.shape, y, x)
+    if xp is not np:
+        return xp.where(is_inside, crops, extrapolation_value)
+    crops[~is_inside[..., 0]] = extrapolation_value
+    return crops
+
+
+def _interpolated_in_blocks(images: Tensor, image: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """Interpolates as many points at a time as fit the processor's cache."""
+    channels, pixels = images.shape[-1], images.reshape(-1, images.shape[-1])
+    places = itertools.product((np.floor(y), np.ceil(y)), (np.floor(x), np.ceil(x)))
+    corners = [_pixel_numbers(np, images.shape, image.ravel(), *place).ravel() for place in places]
+    down, across = (part.reshape(-1, 1) for part in np.broadcast_arrays(y - np.floor(y), x - np.floor(x)))
+    crops, step = np.empty((len(down), channels), np.float32), max(1, _BLOCK_ELEMENTS // channels)
+    for start in range(0, len(crops), step):
+        block = slice(start, start + step)
+        left, top, lower_left, bottom = (
+            take(pixels, corner[block], 0).astype(np.float32, copy=False) for corner in corners
+        )
+        for low, high, share in ((left, top, across), (lower_left, bottom, across), (top, bottom, down)):
+            high -= low
+            high *= share[block]
+            high += low
+        crops[block] = bottom
+    return crops.reshape(len(y), y.shape[1], x.shape[2], channels)
 
 
 def _crop_gradient(xp: Xp, grad: Array, shape: Shape, boxes: Array, image: Array) -> tuple[Array, ...]:
