@@ -112,6 +112,18 @@ def test_the_gradients_of_slices_are_joined_if_they_divide_their_tensor(engines,
     assert engines.onnx_ops["Pad"] == pads
 
 
+@pytest.mark.parametrize("keep_dims", [False, True])
+@pytest.mark.parametrize("axes", [[1, 2], [2, 0, 1], [3, 1], [0, 1, 2, 3]], ids=str)
+def test_a_sum_over_images_is_accurate_at_any_size(engines, axes, keep_dims):
+    direct = Direct(lambda x: tf.reduce_mean(tf.abs(x * 2 - x), axes, keep_dims), IMAGES)
+    for shape in ((2, 3, 5), (1, 300, 300), (1, 1, 20_000), (1, 20_000, 2)):
+        x = noise(*shape, 8) + 100
+        wanted = x.mean(tuple(axes), np.float64, keepdims=keep_dims)
+        np.testing.assert_allclose(direct(x)[0], wanted, rtol=1e-5)
+    direct.check(noise(2, 0, 3, 8))
+    engines.assert_one_session()
+
+
 def conv(x, size=1, strides=1, padding="SAME", **options):
     y = tf.nn.conv2d(x, noise(size, size, 8, 8) / (3 * size), strides, padding, **options)
     return tf.nn.bias_add(y, noise(8))

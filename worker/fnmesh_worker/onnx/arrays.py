@@ -325,6 +325,10 @@ def total(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:
     if not axes:
         return x
     count: Dim = math.prod(x.shape[axis] for axis in axes)
+    if x.dtype == FLOAT32 and x.ndim > 3 and len(axes) > 1 and (count <= _LONGEST_FLOAT32_SUM) is not True:
+        # Summing one axis of images first needs no widening, and takes a tenth of the time.
+        x = total(x, sorted(axes)[1:2], keep_dims=True)
+        count = math.prod(x.shape[axis] for axis in axes)
     return accumulate(x, count, lambda terms: reduce("ReduceSum", terms, axes, keep_dims))
 
 
