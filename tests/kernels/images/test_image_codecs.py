@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import simplejpeg
@@ -18,6 +20,19 @@ def saved(mode, name, **options):
     return file.getvalue()
 
 
+def chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+
+def written_png(colour_type, depth, *chunks):
+    """A file of 16 by 16 pixels whose bytes are 0 or 1, or any if it has 8 bits to a sample."""
+    row = 2 * depth * {2: 3, 6: 4}.get(colour_type, 1)
+    rows = np.pad(integers(256 if depth == 8 else 2, 16, row, dtype=np.uint8), [(0, 0), (1, 0)])
+    header = chunk(b"IHDR", struct.pack(">IIBB3x", 16, 16, depth, colour_type))
+    data = chunk(b"IDAT", zlib.compress(rows.tobytes()))
+    return b"".join([b"\x89PNG\r\n\x1a\n", header, *chunks, data, chunk(b"IEND", b"")])
+
+
 def decoded(outputs):
     """Compressors may choose different bytes for the same pixels."""
     return [outputs[0].shape, *(tf.io.decode_png(file, dtype=tf.uint16) for file in outputs[0].ravel())]
@@ -33,8 +48,27 @@ PNGS = [
     saved("P", "PNG", transparency=40),
     *(tf.io.encode_png(pixels(channels, np.uint16)).numpy() for channels in (1, 2, 3, 4)),
 ]
+UNUSUAL_PNGS = [
+    written_png(0, 1),
+    written_png(0, 4, chunk(b"tRNS", b"\0\1")),
+    written_png(2, 16, chunk(b"tRNS", b"\0\1" * 3)),
+    written_png(3, 2, chunk(b"PLTE", bytes(range(50, 170, 10)))),
+    written_png(2, 8, chunk(b"gAMA", struct.pack(">I", 55_556))),
+    written_png(6, 8, chunk(b"sRGB", b"\0")),
+    written_png(2, 8, chunk(b"zTXt", b"note\0\0" + zlib.compress(bytes(3 << 20)))),
+    written_png(2, 8, chunk(b"tEXt", b"note\0text")[:-1] + b"?"),
+]
 GIF = saved("P", "GIF")
 ANIMATION = saved("P", "GIF", save_all=True, append_images=[Image.fromarray(pixels(3, seed=1))])
+CLEARING_ANIMATION = saved(
+    "P",
+    "GIF",
+    save_all=True,
+    append_images=[Image.fromarray(pixels(3, seed=1)).convert("P")],
+    disposal=2,
+    transparency=52,
+    optimize=False,
+)
 BMPS = [saved(mode, "BMP") for mode in ("RGB", "RGBA", "L")]
 WEBPS = [
     saved("RGB", "WEBP"),
@@ -55,6 +89,8 @@ CASES = [
     *(case("DecodeJpeg", file, channels=channels) for file in JPEGS for channels in (0, 1, 3, 4)),
     *(case("DecodeJpeg", file, ratio=ratio) for file in JPEGS[:2] for ratio in (2, 4, 8, 3)),
     *(case("DecodeJpeg", file, channels=3) for file in (*DAMAGED_JPEGS, saved("CMYK", "JPEG"))),
+    *(case("DecodePng", file, channels=channels) for file in UNUSUAL_PNGS for channels in (1, 4)),
+    case("DecodeGif", CLEARING_ANIMATION),
     case("DecodeJpeg", JPEG, dct_method="INTEGER_ACCURATE"),
     case("DecodeJpeg", JPEG, fancy_upscaling=False),
     *(

@@ -7,6 +7,7 @@ from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.images import image_formats as formats
+from fnmesh_worker.kernels.images import png
 from fnmesh_worker.kernels.registry import Array, host_kernel
 
 _UINT8: DType = np.dtype(np.uint8)
@@ -45,7 +46,7 @@ def _decoded(
     elif name == "JPEG":
         frames = formats.read_jpeg(data, channels, ratio, fast_dct, smooth_chroma)[None]
     else:
-        frames = (formats.read_png if name == "PNG" else formats.read_bmp)(data, channels)[None]
+        frames = (png.read_png if name == "PNG" else formats.read_bmp)(data, channels)[None]
     if dtype == frames.dtype:
         return frames
     if dtype == np.float32:
@@ -167,5 +168,5 @@ def encode_png(images: Tensor, *, compression: int) -> Tensor:
         )
     if not -1 <= compression <= 9:
         raise invalid(f"compression must be in [-1, 9], not {compression}")
-    files = [formats.write_png(image, compression) for image in images.reshape(-1, *images.shape[-3:])]
+    files = [png.write_png(image, compression) for image in images.reshape(-1, *images.shape[-3:])]
     return np.array(files, STRING).reshape(images.shape[:-3])
