@@ -14,6 +14,8 @@ CASES = [
     case("SparseToDense", [2, 1, 1], [3], [4, 5, 6], 0, validate_indices=False),
     case("SparseToDense", [3], [3], [4], 0, validate_indices=False),
     case("SparseToDense", 1, [3], True, False),
+    *(case("SparseToDense", [[0, 1], bad], [2, 2], [4, 5], 0) for bad in ([0, 2], [1, -1], [0, 1])),
+    case("SparseToDense", np.zeros((0, 2), np.int32), [2, 0], 4, 0),
     case("SparseToDense", [0, 2], [3], "on", "off"),
     case("SparseReorder", *backwards(*X)),
     case("SparseReorder", *WORDS),

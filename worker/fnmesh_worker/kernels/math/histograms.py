@@ -18,6 +18,11 @@ def _count_rows(xp: Xp, values: Array, size: Static, weights: Array, binary: boo
     require(values >= 0, "Input arr must be non-negative! Shift or mask the negative values")
     rows = len(values)
     bins = xp.where(values < width, values + width * xp.arange(rows)[:, np.newaxis], -1).ravel()
+    if binary and xp is np:
+        # The last element takes the values that are left out.
+        flags = np.zeros(rows * width + 1, weights.dtype)
+        flags[bins] = 1
+        return flags[:-1].reshape(rows, width)
     if binary:
         return (reduce_segments(xp, "Sum", xp.ones_like(bins), bins, rows * width) > 0).reshape(rows, width)
     amounts = weights.ravel() if weights.size else xp.ones_like(bins)

@@ -28,14 +28,14 @@ def sparse_to_dense(
     expect_shape(indices, (len(indices), len(sizes)), "sparse_indices")
     expect_shape(values, (len(indices),) if values.ndim else (), "sparse_values")
     expect_rank(default, 0, "default_value")
-    positions = flat_positions(xp, indices, sizes)
     dense = xp.full(math.prod(sizes), default, default.dtype)
+    if xp is np:
+        dense[_positions_on_host(indices, sizes, validate_indices)] = values
+        return dense.reshape(sizes)
+    positions = flat_positions(xp, indices, sizes)
     values = xp.broadcast_to(values, positions.shape)
     if validate_indices:
         require_ordered(xp, indices)
-    if xp is np:
-        dense[positions] = values
-        return dense.reshape(sizes)
     # Without repeats, XLA need not sort the positions to find which value wins.
     dense = (
         dense.at[positions].set(values)
@@ -43,6 +43,19 @@ def sparse_to_dense(
         else scattered(xp, dense, 1, positions, values, "set")
     )
     return dense.reshape(sizes)
+
+
+def _positions_on_host(indices: Tensor, sizes: tuple[int, ...], must_ascend: bool) -> Array:
+    """Returns row-major positions. The general checks, which are slower, run only to name a fault."""
+    try:
+        positions = (
+            np.ravel_multi_index(tuple(indices.T), sizes) if sizes else np.zeros(len(indices), np.intp)
+        )
+    except ValueError:
+        positions = flat_positions(np, indices, sizes)
+    if must_ascend and (positions[1:] <= positions[:-1]).any():
+        require_ordered(np, indices)
+    return positions
 
 
 @host_kernel("SparseReorder")
