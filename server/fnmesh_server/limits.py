@@ -35,6 +35,8 @@ LEASE_SECONDS = 5
 OUTCOME_SECONDS = 600
 # Past this, the oldest outcomes keep only the fact that their calls took effect.
 MAX_OUTCOME_BYTES = 256 << 20
+# Of the results of submitted calls that wrote nothing, while they are on their way to their clients.
+MAX_KEPT_ANSWER_BYTES = 256 << 20
 
 MAX_GRAPHS = 1024  # of registered functions, and as many again of single ops
 MAX_PROGRAMS_PER_GRAPH = 64

@@ -42,6 +42,7 @@ from fnmesh_server.api.front_ends import FRONT_ENDS, FrontEndService
 from fnmesh_server.api.handlers import HealthChecks, TokenCheck, service_handler
 from fnmesh_server.api.models import Models
 from fnmesh_server.api.service import MeshService
+from fnmesh_server.api.sessions.answers import KeptAnswers
 from fnmesh_server.api.sessions.call_socket import CallSocketServer
 from fnmesh_server.api.sessions.leases import Leases
 from fnmesh_server.api.sessions.session import Session
@@ -174,9 +175,9 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
         stack.push_async_callback(own_front_ends.stop)
         contexts = Contexts(coordinator, catalog, membership)
         tasks = await stack.enter_async_context(eager.serving(settings, contexts))
-        leases = Leases(coordinator, catalog)
+        leases, answers = Leases(coordinator, catalog), KeptAnswers(catalog.outcomes)
         stager = Stager(coordinator, catalog, membership, links, models.calls)
-        open_session = functools.partial(Session, coordinator, admission, leases, stager)
+        open_session = functools.partial(Session, coordinator, admission, leases, answers, stager)
         call_socket = CallSocketServer(open_session, stager, security, admission.closing)
         checks = HealthChecks(admission.closing)
         token_check = TokenCheck(guard, lambda: leadership.is_standing_by)
@@ -242,6 +243,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
             coordinator.tick,
             guard.refresh,
             leases.tick,
+            answers.tick,
             contexts.tick,
             call_socket.tick,
             models.tick,

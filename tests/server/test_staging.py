@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import threading
 from unittest import mock
 
 import numpy as np
@@ -11,9 +12,19 @@ import pytest
 
 import fnmesh
 from fnmesh import op
-from fnmesh.transport import call_socket
+from fnmesh.transport.staging import TensorPorts
 from fnmesh_protos.transport import link, staging
-from tests.server.support import FIRST, SECOND, Server, await_workers, long_test, on_call_socket, refused
+from tests.server.functions import register
+from tests.server.support import (
+    FIRST,
+    PATIENCE,
+    SECOND,
+    Server,
+    await_workers,
+    long_test,
+    on_call_socket,
+    refused,
+)
 
 LARGE = np.random.default_rng(0).integers(0, 1000, (3, staging.MIN_BYTES // 8), np.int32)
 
@@ -45,14 +56,14 @@ def far(mesh):
 @contextlib.contextmanager
 def watching(name, before=lambda *args: None):
     """Yields the places that a method of the tensor ports was given."""
-    places, method = [], getattr(call_socket.TensorPorts, name)
+    places, method = [], getattr(TensorPorts, name)
 
     def watch(self, endpoint, place, tensors, call):
         before(place)
         method(self, endpoint, place, tensors, call)
         places.append(place)
 
-    with mock.patch.object(call_socket.TensorPorts, name, watch):
+    with mock.patch.object(TensorPorts, name, watch):
         yield places
 
 
@@ -63,7 +74,7 @@ def bytes_read_by(server):
 @pytest.mark.parametrize("is_in_reach", [True, False])
 def test_each_worker_gets_and_gives_only_its_own_tensors(server, far, is_in_reach):
     if not is_in_reach:
-        far.transport._sockets._ports._dial = lambda endpoint, place: None
+        far.transport.ports._dial = lambda endpoint, place: None
     before = bytes_read_by(server)
     with watching("upload") as uploads, watching("fetch") as fetches:
         check_spread(call_spread(far))
@@ -142,7 +153,7 @@ def test_a_key_is_good_for_one_connection_and_a_spoiled_one_costs_only_time(far,
 
 
 def test_arguments_that_have_not_arrived_are_never_used(far):
-    with mock.patch.object(call_socket.TensorPorts, "upload"):
+    with mock.patch.object(TensorPorts, "upload"):
         check_spread(call_spread(far))
 
 
@@ -169,19 +180,67 @@ def test_the_asyncio_client_stages_too(far):
     with watching("upload") as uploads:
         for i, (result,) in enumerate(asyncio.run(scenario())):
             np.testing.assert_array_equal(result, -LARGE - i)
-    assert len(uploads) == 1
+    assert len(uploads) == 3
+
+
+@pytest.mark.parametrize("is_in_reach", [True, False])
+def test_a_submitted_call_exchanges_its_tensors_with_the_workers(server, far, is_in_reach):
+    if not is_in_reach:
+        far.transport.ports._dial = lambda endpoint, place: None
+    args = LARGE, LARGE + 1, LARGE, np.int32(2)
+    function, before = far.register(spread.build(*args).library), bytes_read_by(server)
+    with watching("upload") as uploads, watching("fetch") as fetches:
+        check_spread(function.submit(*args).result())
+    assert (len(uploads), len(fetches)) == (2, 2)
+    assert (bytes_read_by(server) - before < LARGE.nbytes) == is_in_reach
+
+
+def test_a_submitted_call_stages_its_results_only_if_it_could_run_again_at_any_time(far):
+    variable = far.variable("variable", LARGE)
+    read, negate = register(far, lambda v: v.read(), variable), register(far, lambda x: -x, LARGE)
+    with mock.patch.object(TensorPorts, "fetch", side_effect=ConnectionResetError) as fetch:
+        np.testing.assert_array_equal(read.submit(variable).result()[0], LARGE)
+        assert not fetch.called
+        np.testing.assert_array_equal(negate.submit(LARGE).result()[0], -LARGE)
+        assert fetch.called
+
+
+@pytest.mark.parametrize("fault", [None, ConnectionResetError], ids=["lost later", "broken"])
+def test_submitted_calls_keep_their_order_although_a_staged_argument_does_not_arrive(far, fault):
+    digits, ones = far.variable("digits", np.int32(0)), np.ones_like(LARGE)
+    big, small = (
+        register(far, lambda v, x: v.assign(v * 10 + op.Max(x, [0, 1])), digits, x)
+        for x in (ones, ones[:1, :1])
+    )
+    with mock.patch.object(TensorPorts, "upload", side_effect=fault) as upload:
+        for digit in (1, 3):
+            big.submit(digits, ones * digit)
+            small.submit(digits, ones[:1, :1] * (digit + 1))
+        assert digits.read() == 1234
+    assert upload.called
+
+
+def test_a_call_that_is_cancelled_during_its_upload_holds_up_no_other(far):
+    total, began, may_go_on = far.variable("total", LARGE), threading.Event(), threading.Event()
+    add = register(far, lambda v, x: v.assign_add(x), total, LARGE)
+    with watching("upload", lambda place: (began.set(), may_go_on.wait())):
+        cancelled, following = add.submit(total, LARGE), add.submit(total, 2 * LARGE)
+        assert began.wait(PATIENCE) and cancelled.cancel()
+        may_go_on.set()
+        following.result()
+    np.testing.assert_array_equal(total.read(), 3 * LARGE)
 
 
 @long_test
 def test_a_write_takes_effect_once_although_its_worker_dies_with_the_argument(tmp_path):
     with Server("--state", tmp_path, workers=1) as server, server.connect() as mesh:
         total = on_call_socket(mesh, is_local=False).variable("total", LARGE)
-        upload = call_socket.TensorPorts.upload
+        upload = TensorPorts.upload
 
         def upload_and_kill(*args):
             upload(*args)
             await_workers(mesh, 1, replacing=server.signal_worker(mesh, 0))
 
-        with mock.patch.object(call_socket.TensorPorts, "upload", upload_and_kill):
+        with mock.patch.object(TensorPorts, "upload", upload_and_kill):
             fnmesh.trace(lambda total, x: total.assign_add(x))(total, LARGE)
         np.testing.assert_array_equal(total.read(), 2 * LARGE)

@@ -1,7 +1,6 @@
 """The asyncio client's transport, on `grpc.aio`. One belongs to one event loop."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
@@ -9,9 +8,7 @@ import grpc
 
 from fnmesh.steps import Asynchronous, Steps, run_async
 from fnmesh.transport.base import CANCEL_PATIENCE_SECONDS, Transport
-from fnmesh.transport.call_socket import CallSockets, suits
 from fnmesh.transport.connection import Connection
-from fnmesh.transport.endpoints import Endpoint
 from fnmesh.transport.session import DEADLINE_GRACE_SECONDS, Finish, PendingCall, unanswered
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
@@ -22,8 +19,6 @@ class AsyncTransport(Asynchronous, Transport):
         super().__init__(connection, grpc.aio)
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._sockets = CallSockets(connection, self.endpoints, self._wake_from_a_thread)
-        self._staging: asyncio.Task[None] | None = None
 
     async def close(self) -> None:
         self.endpoints.leave_coordinator()
@@ -109,34 +104,8 @@ class AsyncTransport(Asynchronous, Transport):
         if timeout is not None:
             timer = self._loop.call_later(timeout + DEADLINE_GRACE_SECONDS, lambda: on_answer(unanswered()))
             future.add_done_callback(lambda _: timer.cancel())
-        # One at a time, since it keeps a thread of the loop's executor until it is answered.
-        is_large = not is_submitted and call.packer.following and not call.packer.segments
-        endpoint = self._free_endpoint() if is_large and self._staging not in self._tasks else None
-        if endpoint is not None and suits(endpoint, call):
-            self._staging = self._in_background(self._stage(call, endpoint, future))
-        else:
-            self._send(call, is_submitted)
+        self._send(call, is_submitted)
         return future
-
-    async def _stage(self, call: PendingCall, endpoint: Endpoint, future: "asyncio.Future[Any]") -> None:
-        """Runs a call with large arguments on a thread, which sends them straight to the workers."""
-        on_answer = call.on_answer
-        if (socket := await asyncio.to_thread(self._sockets.take, endpoint)) is None:
-            self._send(call)
-            return
-        try:
-            on_answer(await asyncio.to_thread(socket.exchange, call))
-        except Exception:
-            call.on_answer = on_answer
-            # Only after the answer, since the coordinator undoes a call that nobody waits for.
-            future.add_done_callback(lambda _: socket.close())
-            self._send(call)
-        else:
-            self._sockets.give_back(socket)
-
-    def _wake_from_a_thread(self, tag: int) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has been closed
-            self._loop.call_soon_threadsafe(self._small.wake, tag)
 
     def _cancel_soon(self, call_id: str) -> "asyncio.Task[Any]":
         return self._in_background(self.cancel(call_id))

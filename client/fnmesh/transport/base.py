@@ -12,9 +12,10 @@ import grpc
 from fnmesh.steps import Steps, waits
 from fnmesh.transport.channels import Channels
 from fnmesh.transport.connection import Connection
-from fnmesh.transport.endpoints import Endpoint, Endpoints
+from fnmesh.transport.endpoints import Endpoints
 from fnmesh.transport.retries import PAUSE_SECONDS, RECONNECT_SECONDS, Retries
 from fnmesh.transport.session import Finish, PendingCall
+from fnmesh.transport.staging import TensorPorts
 from fnmesh.transport.streams import CallStreams
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, CancelRequest, ListWorkersRequest
@@ -34,6 +35,7 @@ class Transport(abc.ABC):
         self.connection = connection
         self.channels = Channels(connection, api, self)
         self.endpoints = Endpoints(self)
+        self.ports = TensorPorts(connection)
         self._small, self._large = CallStreams(self, "small"), CallStreams(self, "large")
         self._submitted = threading.local()
 
@@ -141,12 +143,6 @@ class Transport(abc.ABC):
                     raise error from None
             yield self.sleep(PAUSE_SECONDS)
 
-    def _free_endpoint(self) -> Endpoint | None:
-        """Returns where a call can have a socket of its own, unless it would overtake one on a stream."""
-        return (
-            None if self._small.session.pending or self._large.session.pending else self.endpoints.current()
-        )
-
     def _send(self, call: PendingCall, is_submitted: bool = False) -> None:
         """Large calls have a stream of their own, but no call may overtake one that its thread submitted."""
         streams = getattr(self._submitted, "streams", None)
@@ -154,5 +150,5 @@ class Transport(abc.ABC):
             streams = self._large if call.packer.following else self._small
             self._submitted.streams = None
         if is_submitted:
-            self._submitted.streams = streams
+            self._submitted.streams, call.keeps_order = streams, True
         streams.send(call)

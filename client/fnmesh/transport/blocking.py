@@ -14,11 +14,12 @@ import grpc
 
 from fnmesh.steps import Steps, run_blocking
 from fnmesh.transport.base import Transport
-from fnmesh.transport.call_socket import CallSockets, DetourError, suits
+from fnmesh.transport.call_socket import CallSockets
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.deadlines import Deadlines
 from fnmesh.transport.endpoints import Endpoint
 from fnmesh.transport.session import Finish, PendingCall
+from fnmesh.transport.staging import DetourError, needs_chunks
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 
@@ -91,7 +92,7 @@ class BlockingTransport(Transport):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, grpc)
         self.hold, self.drop = self._small.hold, self._small.drop
-        self._sockets = CallSockets(connection, self.endpoints, self._small.wake)
+        self._sockets = CallSockets(connection, self.endpoints, self.ports, self._small.wake)
         self._deadlines = Deadlines([self._small.session, self._large.session])
 
     def close(self) -> None:
@@ -108,7 +109,11 @@ class BlockingTransport(Transport):
         endpoint = self._free_endpoint()
         shares_memory = connection.shares_memory or (endpoint is not None and endpoint.is_local)
         call = PendingCall(connection, request, args, finish, timeout, shares_memory)
-        if endpoint is None or not suits(endpoint, call) or (socket := self._sockets.take(endpoint)) is None:
+        if (
+            endpoint is None
+            or needs_chunks(endpoint, call)
+            or (socket := self._sockets.take(endpoint)) is None
+        ):
             return self._start(call).wait()
         try:
             answer = socket.exchange(call)
@@ -158,6 +163,12 @@ class BlockingTransport(Transport):
         thread = threading.Thread(target=run_blocking, args=[steps], name="fnmesh-stream", daemon=True)
         thread.start()
         return thread.join
+
+    def _free_endpoint(self) -> Endpoint | None:
+        """Returns where a call can have a socket of its own, unless it would overtake one on a stream."""
+        return (
+            None if self._small.session.pending or self._large.session.pending else self.endpoints.current()
+        )
 
     def _start(self, call: PendingCall, is_submitted: bool = False) -> CallFuture[Any]:
         if call.packer.segments and not self.connection.shares_memory:  # it was meant for a Unix socket

@@ -22,8 +22,10 @@ from fnmesh_protos.v1.mesh_pb2 import OpenShortcutRequest, Shortcut
 
 # After so long a silence a call goes on by gRPC, which knows when to give up on a coordinator.
 PATIENCE_SECONDS = 2
-# How long to use only gRPC, after the coordinator has not answered and after its socket was out of reach.
-_UNANSWERED_SECONDS, _OUT_OF_REACH_SECONDS = 1, 60
+# How long to use only gRPC after the coordinator has not answered.
+_UNANSWERED_SECONDS = 1
+# How long to leave a port alone that was out of reach.
+OUT_OF_REACH_SECONDS = 60
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _EVERY: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -139,7 +141,7 @@ class Endpoints:
 
     def current(self) -> Endpoint | None:
         if self._found is None and time.monotonic() >= self._next_search:
-            self._next_search = time.monotonic() + _OUT_OF_REACH_SECONDS
+            self._next_search = time.monotonic() + OUT_OF_REACH_SECONDS
             self._transport.spawn(self._search(self._switches))
         return self._found
 

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 import numpy as np
@@ -33,6 +33,8 @@ class PendingCall:
     on_answer: Callable[[Any], None]  # takes what `finish` returns, or an Error
     stream: object = None  # the one that it was last sent on
     retries: Retries | None = None  # once a stream has broken under it
+    keeps_order = False  # whether its thread may make later calls before it is answered
+    has_tried_staging = False  # a call is staged once at most, and goes in chunks after that
     _has_copies = False
 
     def __init__(
@@ -53,17 +55,30 @@ class PendingCall:
         self.frame.call.args.extend([arguments.to_value(arg, self.packer) for arg in self.args])
         self.finish = finish
         self.is_over: Callable[[], bool] = lambda: False  # whether its caller has stopped waiting
-        self.sends = 0
+        self.sends = 0  # the copies of it that may have reached the coordinator
 
     def size(self) -> int:
         """Returns about how many bytes it takes on a stream."""
         return self.frame.call.ByteSize() + sum(map(len, self.packer.following))
+
+    def on_dropped(self) -> None:
+        """Notes that the coordinator is done with the last copy, which has had no effect."""
+        self.sends -= 1
 
     def copy_arguments(self) -> None:
         """Lets the caller change its arrays while the call is still to be sent."""
         if not self._has_copies:
             self.packer.following = [memoryview(raw.tobytes()) for raw in self.packer.following]
             self._has_copies = True
+
+
+class Download(NamedTuple):
+    """An answer whose results are still arriving."""
+
+    response: CallResponse
+    assembler: Assembler
+    staged: list[tuple[StagingPlace, list[memoryview]]]  # where results wait, and the memory that they go to
+    is_large: bool
 
 
 class Session:
@@ -76,14 +91,14 @@ class Session:
         self._connection = connection
         self._wake = wake
         self._tags = itertools.count(1)
-        self._downloads: dict[int, tuple[CallResponse, Assembler]] = {}
+        self._downloads: dict[int, Download] = {}
 
     def add(self, call: PendingCall) -> int:
         self.pending[tag := next(self._tags)] = call
         return tag
 
-    def frames(self, tag: int) -> Iterator[ClientFrame]:
-        """Yields a call's frame and its chunks. The frame also carries any notices that are due."""
+    def frames(self, tag: int, may_stage: bool = False) -> Iterator[ClientFrame]:
+        """Yields a call's frame, which also carries any notices that are due, and then its chunks."""
         if (call := self.pending.get(tag)) is not None and call.is_over():
             self.pending.pop(tag, None)  # it was cancelled, or its time ran out, before it left
             call = None
@@ -99,6 +114,9 @@ class Session:
             return
         if call.deadline is not None:
             frame.call.timeout_seconds = max(1e-9, call.deadline - time.monotonic())
+        frame.may_stage, frame.keeps_order = may_stage, call.keeps_order
+        frame.keeps_answer = not call.has_own_id and (call.keeps_order or call.sends > 0)
+        call.has_tried_staging |= may_stage
         call.sends += 1
         yield frame
         for chunk in call.packer.chunks():
@@ -107,49 +125,45 @@ class Session:
             yield ClientFrame(tag=tag, chunk=chunk)
 
     def receive(
-        self,
-        frame: ServerFrame,
-        fill: Callable[[memoryview], None] | None = None,
-        fetch: Callable[[StagingPlace, list[memoryview]], None] | None = None,
-    ) -> None:
-        """Takes a frame. `fill` reads results that follow it as raw bytes, and `fetch` gets staged ones."""
+        self, frame: ServerFrame, fill: Callable[[memoryview], None] | None = None
+    ) -> Download | None:
+        """Takes a frame. `fill` reads the results that follow it as raw bytes.
+
+        If it returns a download, the caller fetches the staged results, and then calls `finish`.
+        """
         tag, kind = frame.tag, frame.WhichOneof("content")
-        call = self.pending.get(tag)
         if kind == "failure":
-            error = rpc.from_failure(frame.failure)
-            if (
-                call is not None
-                and frame.wants_chunks
-                and (call.packer.unshare(call.frame.call.args) or staging.is_lost(error))
-            ):
-                self._wake(tag)
-            else:
-                self._answer(tag, error)
-            return
+            self._on_failure(tag, rpc.from_failure(frame.failure), frame.wants_chunks)
+            return None
         if kind == "response":
-            response, download = frame.response, Assembler(frame.response.results)
+            download = _begin_download(frame)
         else:
-            response, download = self._downloads.pop(tag)
-            download.add(frame.chunk)
-        is_large = kind == "chunk" or not download.complete
-        staged = {i: download.claim(i) for place in frame.places for i in place.positions}
-        while fill is not None and download.unfilled:
-            fill(download.unfilled.popleft())
-        for place in frame.places:
-            assert fetch is not None
-            fetch(place, staging.ranges_at(place, staged))
-        if not download.complete:
-            self._downloads[tag] = response, download
-        elif call is not None:
-            # The answer comes before the id is settled, or a cancel could be told that it had no effect.
-            self._answer(tag, call.finish(response, _results(response, download)))
-            if call.sends == 1:  # a second copy may still be on its way
-                for segment in call.packer.segments:
-                    shared_memory.POOL.give_back(segment)
-                if not call.has_own_id:
-                    self._connection.settled.append(call.call_id)
-                    if is_large:  # so that the coordinator frees its copy of the results now
-                        self._wake(0)
+            download = self._downloads.pop(tag)
+            download.assembler.add(frame.chunk)
+        assembler = download.assembler
+        while fill is not None and assembler.unfilled:
+            fill(assembler.unfilled.popleft())
+        if not assembler.complete:
+            self._downloads[tag] = download
+        elif download.staged:
+            return download
+        else:
+            self.finish(tag, download)
+        return None
+
+    def finish(self, tag: int, download: Download) -> None:
+        """Answers a call whose results have all arrived."""
+        if (call := self.pending.get(tag)) is None:
+            return
+        # The answer comes before the id is settled, or a cancel could be told that it had no effect.
+        self._answer(tag, call.finish(download.response, _results(download.response, download.assembler)))
+        if call.sends == 1:  # a second copy may still be on its way
+            for segment in call.packer.segments:
+                shared_memory.POOL.give_back(segment)
+            if not call.has_own_id:
+                self._connection.settled.append(call.call_id)
+                if download.is_large:  # so that the coordinator frees its copy of the results now
+                    self._wake(0)
 
     def on_break(self, tags: Sequence[int], failure: grpc.RpcError | None, had_opened: bool) -> list[int]:
         """Takes the calls of a stream that has ended. Returns those to send again, and answers the others."""
@@ -171,6 +185,16 @@ class Session:
         for tag in tags:
             self._answer(tag, Error(grpc.StatusCode.INTERNAL, message))
 
+    def _on_failure(self, tag: int, error: Error, wants_chunks: bool) -> None:
+        if (call := self.pending.get(tag)) is None:
+            return
+        if wants_chunks and (call.packer.unshare(call.frame.call.args) or staging.is_lost(error)):
+            self._wake(tag)
+            return
+        self._answer(tag, error)
+        if call.sends == 1 and call.frame.keeps_answer:
+            self._connection.settled.append(call.call_id)
+
     def _answer(self, tag: int, answer: Any) -> None:
         if (call := self.pending.pop(tag, None)) is not None:
             call.on_answer(answer)
@@ -191,12 +215,21 @@ def _drain(items: deque[T]) -> Iterator[T]:
             return
 
 
-def _results(response: CallResponse, download: Assembler) -> list[Tensor]:
+def _begin_download(frame: ServerFrame) -> Download:
+    assembler = Assembler(frame.response.results)
+    if assembler.complete:
+        return Download(frame.response, assembler, [], False)
+    wholes = {i: assembler.claim(i) for place in frame.places for i in place.positions}
+    staged = [(place, staging.ranges_at(place, wholes)) for place in frame.places]
+    return Download(frame.response, assembler, staged, True)
+
+
+def _results(response: CallResponse, assembler: Assembler) -> list[Tensor]:
     """Decodes a response's tensors.
 
     The arrays are writable and aligned, so that other libraries can take them through DLPack.
     """
-    chunked = download.tensors()
+    chunked = assembler.tensors()
     return [
         chunked[i] if i in chunked else _own(tensors.from_proto(value.tensor))
         for i, value in enumerate(response.results)

@@ -22,6 +22,7 @@ from fnmesh.transport.connection import Connection
 from fnmesh.transport.endpoints import Endpoint, Endpoints
 from fnmesh.transport.session import PendingCall, Session
 from fnmesh.transport.socket_stream import SocketStream
+from fnmesh.transport.staging import StagingStream, TensorPorts
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Notice, ServerFrame
 
@@ -31,6 +32,7 @@ class Channel(Protocol):
 
     connection: Connection
     endpoints: Endpoints
+    ports: TensorPorts
     is_async: bool
 
     def open(self, method: str, request: Any, use: str) -> Any: ...
@@ -47,13 +49,20 @@ class Channel(Protocol):
 class _GrpcStream:
     """One RPC."""
 
-    def __init__(self, transport: Channel, use: str, is_limited: bool) -> None:
+    def __init__(self, transport: Channel, session: Session, use: str, is_limited: bool) -> None:
         self.put, self._frames = transport.new_outbox()
         self.is_limited = is_limited
         self.is_closed = self.had_opened = False
         self._transport = transport
+        self._session = session
         self._use = use
         self._bytes = 0
+
+    def send(self, tag: int) -> None:
+        self.put(self._session.frames(tag))
+
+    def receive(self, frame: ServerFrame) -> None:
+        self._session.receive(frame)
 
     def make_room(self, call: PendingCall) -> bool:
         """Counts a call's bytes, or returns False if they are too many. The first call always fits."""
@@ -126,7 +135,7 @@ class CallStreams:
                     stream.close()
                     return
                 call.stream = stream
-            stream.put(self.session.frames(self._unsent.popleft()))
+            stream.send(self._unsent.popleft())
 
     def _endpoint(self) -> Endpoint | None:
         endpoint = self._transport.endpoints.current()
@@ -134,15 +143,21 @@ class CallStreams:
 
     def _open(self) -> _Stream:
         stream: _Stream
+        transport = self._transport
+        notice = Notice(client_id=transport.connection.client_id, wants_heartbeats=True)
         if (endpoint := self._endpoint()) is None:
-            stream = _GrpcStream(self._transport, self._use, self._is_limited)
+            stream = _GrpcStream(transport, self.session, self._use, self._is_limited)
         else:
-            stream = SocketStream(endpoint, self._transport.is_async, lambda: bool(self.session.pending))
-            self._transport.endpoints.users.add(stream)
-        notice = Notice(client_id=self._transport.connection.client_id, wants_heartbeats=True)
+            notice.wants_staging = endpoint.shortcut.stages_on_streams and not endpoint.is_local
+            stream = (
+                StagingStream(endpoint, transport.is_async, self.session, transport.ports)
+                if notice.wants_staging
+                else SocketStream(endpoint, transport.is_async, self.session)
+            )
+            transport.endpoints.users.add(stream)
         stream.put([ClientFrame(notice=notice)])
         self._newest = stream
-        self._transport.spawn(self._serve(stream))
+        transport.spawn(self._serve(stream))
         return stream
 
     def _serve(self, stream: _Stream) -> Steps[None]:
@@ -174,7 +189,7 @@ class CallStreams:
 
     def _on_frame(self, stream: _Stream, frame: ServerFrame) -> None:
         if frame.tag:
-            self.session.receive(frame)
+            stream.receive(frame)
         elif frame.heartbeat.has_read_all:
             self._replace(stream)
         elif not stream.is_closed:

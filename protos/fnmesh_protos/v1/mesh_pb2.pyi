@@ -228,7 +228,7 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., function: _Optional[str] = ..., node: _Optional[str] = ..., worker: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
 class ClientFrame(_message.Message):
-    __slots__ = ("tag", "call", "chunk", "is_staged", "relay_to", "notice", "after_call_id", "may_stage")
+    __slots__ = ("tag", "call", "chunk", "is_staged", "relay_to", "notice", "after_call_id", "may_stage", "keeps_order", "keeps_answer")
     TAG_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +237,8 @@ class ClientFrame(_message.Message):
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     AFTER_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     MAY_STAGE_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_ORDER_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_ANSWER_FIELD_NUMBER: _ClassVar[int]
     tag: int
     call: CallRequest
     chunk: bytes
@@ -245,21 +247,25 @@ class ClientFrame(_message.Message):
     notice: Notice
     after_call_id: str
     may_stage: bool
-    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., is_staged: bool = ..., relay_to: _Optional[str] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., after_call_id: _Optional[str] = ..., may_stage: bool = ...) -> None: ...
+    keeps_order: bool
+    keeps_answer: bool
+    def __init__(self, tag: _Optional[int] = ..., call: _Optional[_Union[CallRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., is_staged: bool = ..., relay_to: _Optional[str] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., after_call_id: _Optional[str] = ..., may_stage: bool = ..., keeps_order: bool = ..., keeps_answer: bool = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("namespace", "client_id", "settled_call_ids", "dropped_tensors", "wants_heartbeats")
+    __slots__ = ("namespace", "client_id", "settled_call_ids", "dropped_tensors", "wants_heartbeats", "wants_staging")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     SETTLED_CALL_IDS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_TENSORS_FIELD_NUMBER: _ClassVar[int]
     WANTS_HEARTBEATS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_STAGING_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     client_id: str
     settled_call_ids: _containers.RepeatedScalarFieldContainer[str]
     dropped_tensors: _containers.RepeatedScalarFieldContainer[int]
     wants_heartbeats: bool
-    def __init__(self, namespace: _Optional[str] = ..., client_id: _Optional[str] = ..., settled_call_ids: _Optional[_Iterable[str]] = ..., dropped_tensors: _Optional[_Iterable[int]] = ..., wants_heartbeats: bool = ...) -> None: ...
+    wants_staging: bool
+    def __init__(self, namespace: _Optional[str] = ..., client_id: _Optional[str] = ..., settled_call_ids: _Optional[_Iterable[str]] = ..., dropped_tensors: _Optional[_Iterable[int]] = ..., wants_heartbeats: bool = ..., wants_staging: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("has_read_all",)
@@ -306,18 +312,20 @@ class OpenShortcutRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Shortcut(_message.Message):
-    __slots__ = ("name", "secret", "port", "call_port", "carries_streams")
+    __slots__ = ("name", "secret", "port", "call_port", "carries_streams", "stages_on_streams")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     CALL_PORT_FIELD_NUMBER: _ClassVar[int]
     CARRIES_STREAMS_FIELD_NUMBER: _ClassVar[int]
+    STAGES_ON_STREAMS_FIELD_NUMBER: _ClassVar[int]
     name: str
     secret: bytes
     port: int
     call_port: int
     carries_streams: bool
-    def __init__(self, name: _Optional[str] = ..., secret: _Optional[bytes] = ..., port: _Optional[int] = ..., call_port: _Optional[int] = ..., carries_streams: bool = ...) -> None: ...
+    stages_on_streams: bool
+    def __init__(self, name: _Optional[str] = ..., secret: _Optional[bytes] = ..., port: _Optional[int] = ..., call_port: _Optional[int] = ..., carries_streams: bool = ..., stages_on_streams: bool = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("namespace", "call_id")

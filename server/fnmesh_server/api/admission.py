@@ -37,6 +37,7 @@ class Ticket:
     deadline: float | None = None
     on_answer: OnAnswer | None = None  # set while it waits for the core
     stages_results: bool = False  # whether its client can fetch large results from the workers
+    keeps_order: bool = False  # whether its client may have sent later calls, which must not overtake it
     # A call may be started later, from the task of some other request.
     caller: Caller = field(default_factory=CALLER.get)
 
@@ -133,7 +134,13 @@ class Admission:
             self._on_refusal(request, error)
             raise
         wanted = Request(
-            operation, ticket.key, ticket.deadline, Goal.RUN, ticket.caller.may_write, ticket.stages_results
+            operation,
+            ticket.key,
+            ticket.deadline,
+            Goal.RUN,
+            ticket.caller.may_write,
+            ticket.stages_results,
+            ticket.keeps_order,
         )
         if self._routed.takes(operation):
             self._routed.start(wanted, request, chunked, ticket.caller, on_answer)

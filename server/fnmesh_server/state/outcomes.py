@@ -51,6 +51,7 @@ class _Outcome(NamedTuple):
 
 class Outcomes:
     def __init__(self) -> None:
+        self.writes = 0  # the requests that have ever changed anything
         self._outcomes: OrderedDict[CallKey, _Outcome] = OrderedDict()
         self._with_results: OrderedDict[CallKey, None] = OrderedDict()
         self._bytes = self._ticks = 0
@@ -74,6 +75,7 @@ class Outcomes:
         if key in self._outcomes or (not wrote and size > _SMALL_BYTES):
             return
         self._outcomes[key] = _Outcome(answer, self._ticks, size, wrote)
+        self.writes += wrote
         if size:
             self._with_results[key] = None
             self._bytes += size

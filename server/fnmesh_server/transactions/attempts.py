@@ -107,9 +107,19 @@ def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -
 
 def _may_stage_results(call: Call, keys: Sequence[ResourceKey], catalog: Catalog) -> bool:
     """Only a call that can simply be run again may lose its results. Of a variable, all shards go one way."""
+    # By then, a later call of its thread may have written what it read.
+    if call.request.keeps_order and _reads_variables(call, keys):
+        return False
     if isinstance(call.request.operation, operations.ReadVariable):
         return all(shard.info.size >= staging.MIN_BYTES for shard in filter(None, map(catalog.get, keys)))
     return not call.built_program.writes
+
+
+def _reads_variables(call: Call, keys: Sequence[ResourceKey]) -> bool:
+    """Returns whether a call uses anything that another could change."""
+    assert call.invocation is not None
+    is_constant = call.invocation.source.reads_constants
+    return not is_constant and any(key.kind is ResourceKind.VARIABLE for key in keys)
 
 
 def _wants_whole(resource: Resource | None) -> bool:

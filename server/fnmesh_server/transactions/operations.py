@@ -115,6 +115,7 @@ class Request(NamedTuple):
     goal: Goal = Goal.RUN
     may_write: bool = True  # if not, it is refused unless its program leaves every variable and table alone
     stages_results: bool = False  # if it writes nothing, its large results may stay on the workers
+    keeps_order: bool = False  # whether its client may have sent later calls, which must not overtake it
 
 
 def variable_claims(operation: VariableCall) -> dict[ResourceKey | Scope, bool]:

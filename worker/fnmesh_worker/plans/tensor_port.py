@@ -19,6 +19,8 @@ from fnmesh_protos.values import Portable
 
 # Once this much waits for its clients, further results go through the coordinator.
 _MAX_WAITING_BYTES = 1 << 30
+# The arguments of queued calls must leave this many times their size free, for the calls that run.
+_HEADROOM = 3
 _WRITE_BYTES = 1 << 20
 
 
@@ -55,7 +57,7 @@ class TensorPort:
 
     def expect(self, expect: Expect) -> None:
         """Sets memory aside for arguments. If there is none, their client's connection is closed."""
-        fits = self._has_room(sum(expect.sizes))
+        fits = self._has_room(sum(expect.sizes) + _HEADROOM * self._bytes_of(are_results=False))
         try:
             self.batches[expect.key] = _Batch([*map(buffers.allocate, expect.sizes if fits else ())], False)
         except MemoryError:
@@ -79,7 +81,8 @@ class TensorPort:
     def keep(self, results: Sequence[Portable]) -> list[Portable]:
         """Returns the results, with references in place of those that are worth staging."""
         large = {i: x for i, x in enumerate(results) if isinstance(x, np.ndarray) and _is_large(x)}
-        if sum(x.nbytes for x in large.values()) < staging.MIN_BYTES or self._is_full():
+        is_worth_it = sum(x.nbytes for x in large.values()) >= staging.MIN_BYTES
+        if not is_worth_it or self._bytes_of(are_results=True) >= _MAX_WAITING_BYTES:
             return list(results)
         key, sent = secrets.token_bytes(KEY_BYTES), list(results)
         self.batches[key] = _Batch([np.asarray(wire.tensor_bytes(x)) for x in large.values()], True)
@@ -96,9 +99,9 @@ class TensorPort:
             if batch.are_results and batch.connection is None and batch.age > STALL_SECONDS:
                 del self.batches[key]
 
-    def _is_full(self) -> bool:
-        waiting = (x.nbytes for batch in self.batches.values() if batch.are_results for x in batch.buffers)
-        return sum(waiting) >= _MAX_WAITING_BYTES
+    def _bytes_of(self, are_results: bool) -> int:
+        batches = (batch for batch in self.batches.values() if batch.are_results == are_results)
+        return sum(x.nbytes for batch in batches for x in batch.buffers)
 
 
 def _is_large(result: Tensor) -> bool:

@@ -29,7 +29,9 @@ class CallSocketServer:
     def __init__(
         self, open_session: Callable[..., Session], stager: Stager, security: Security, closing: asyncio.Event
     ) -> None:
-        self.endpoint = Shortcut(name=f"fnmesh-{secrets.token_hex(16)}", carries_streams=True)
+        self.endpoint = Shortcut(
+            name=f"fnmesh-{secrets.token_hex(16)}", carries_streams=True, stages_on_streams=True
+        )
         self.open_session = open_session
         self.closing = closing
         self.connections: set[_Connection] = set()
@@ -244,7 +246,8 @@ class _Connection(asyncio.Protocol):
             self._transport.write(framed(frame.SerializeToString()))
 
     def _answer(self, tag: int, answer: Reply | Error) -> None:
-        if isinstance(answer, SharedMemoryError):  # the client may be in another container
+        # A client whose shared memory is of no use may be in another container.
+        if isinstance(answer, SharedMemoryError) or self._session.is_closed:
             self._transport.close()
         elif not self._transport.is_closing():
             frame, packer = self._session.encode(tag, answer)

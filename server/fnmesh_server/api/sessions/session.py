@@ -24,6 +24,7 @@ from fnmesh_protos.v1.mesh_pb2 import (
 )
 from fnmesh_server import limits
 from fnmesh_server.api.admission import Admission, Ticket
+from fnmesh_server.api.sessions.answers import KeptAnswers
 from fnmesh_server.api.sessions.leases import Leases
 from fnmesh_server.api.sessions.stager import Stager, outlines_of
 from fnmesh_server.auth.callers import CALLER
@@ -46,6 +47,7 @@ class _OpenCall:
     ticket: Ticket
     request: CallRequest
     after_call_id: str
+    keeps_answer: bool
     upload: Assembler | None = None  # while chunks of its arguments are still to come
     # While its client is staging its arguments: what stands for them, and when it must have finished.
     staged: Mapping[int, Staged] | None = None
@@ -64,19 +66,23 @@ class Session:
         coordinator: Coordinator,
         admission: Admission,
         leases: Leases,
+        answers: KeptAnswers,
         stager: Stager,
         on_answer: Callable[[int, Reply | Error], None],
         *,
         shares_memory: bool,
         takes_chunks: bool,
-        on_places: Callable[[ServerFrame], None] | None = None,
+        on_places: Callable[[ServerFrame], None],
     ) -> None:
-        """A transport that allows staging gives `on_places`, which sends where a call's arguments go."""
+        """`on_places` sends the frame that says where a call's staged arguments go."""
+        self.is_closed = False  # it may close by itself before an answer, and its connection must then end
         self.uploads: set[int] = set()  # the tags of the calls that wait for chunks
         self._wants_heartbeats = False
+        self._stages = not takes_chunks  # on a stream, an older client sends chunks despite `may_stage`
         self._coordinator = coordinator
         self._admission = admission
         self._leases = leases
+        self._answers = answers
         self._stager = stager
         self._on_answer = on_answer
         self._on_places = on_places
@@ -97,6 +103,8 @@ class Session:
 
     def receive(self, frame: ClientFrame) -> None:
         """Raises an error only for a frame that breaks the protocol. A bad call fails alone."""
+        if self.is_closed:
+            return
         if frame.HasField("notice"):
             self._on_notice(frame.notice)
         kind, tag = frame.WhichOneof("content"), frame.tag
@@ -107,7 +115,7 @@ class Session:
             if kind == "call" and not self._admission.closing.is_set():
                 self._on_call(tag, frame)
             elif kind == "is_staged":
-                self._on_staged(tag)
+                self._on_staged(tag, frame.is_staged)
             elif kind == "chunk" and tag in self.uploads:
                 self._on_chunk(tag, frame.chunk)
         except Exception as exception:
@@ -132,6 +140,8 @@ class Session:
     def expire_staging(self) -> None:
         """Refuses the calls whose arguments are too slow to reach the workers, which hold memory for them."""
         for tag in [tag for tag, call in self._calls.items() if call.staged and clock() > call.staged_by]:
+            if self._takes_chunks:  # the client may already have sent the calls that follow it
+                self.close()
             self._refuse(tag, staging.lost())
 
     def encode(self, tag: int, answer: Reply | Error) -> tuple[ServerFrame, Packer]:
@@ -168,6 +178,9 @@ class Session:
             self._stager.discard(call.places)
 
     def close(self) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
         # The last first, so that none is started by the end of one that it was queued behind.
         for tag in reversed(list(self._calls)):
             self.release(tag)
@@ -180,15 +193,18 @@ class Session:
             self._client = caller.client(notice.client_id)
             self._leases.sessions[self._client] += 1
         self._wants_heartbeats |= notice.wants_heartbeats
+        self._stages |= notice.wants_staging
         for call_id in notice.settled_call_ids:
-            self._coordinator.forget_outcome(CallKey(namespace, call_id, caller.name))
+            self._coordinator.forget_outcome(key := CallKey(namespace, call_id, caller.name))
+            self._answers.drop(key)
         for id in notice.dropped_tensors:
             self._leases.release(self._client or caller.client(""), tensor_key(Scope(namespace), id))
 
     def _on_call(self, tag: int, frame: ClientFrame) -> None:
-        request = frame.call
-        call = self._calls[tag] = _OpenCall(self._admission.admit(request), request, frame.after_call_id)
-        if frame.may_stage and self._on_places is not None:
+        ticket = self._admission.admit(request := frame.call)
+        ticket.keeps_order = frame.keeps_order
+        call = self._calls[tag] = _OpenCall(ticket, request, frame.after_call_id, frame.keeps_answer)
+        if frame.may_stage and self._stages:
             call.ticket.stages_results = True
             if staged := outlines_of(request):
                 call.ticket.on_answer = on_planned = functools.partial(self._on_planned, tag, staged)
@@ -220,7 +236,8 @@ class Session:
             self._start(tag, upload.tensors())
 
     def _on_planned(self, tag: int, staged: Mapping[int, Staged], planned: Answer) -> None:
-        call = self._calls[tag]
+        if (call := self._calls.get(tag)) is None:
+            return
         call.places = self._stager.reserve(planned, staged)
         if not call.places:
             self._refuse(tag, staging.lost())
@@ -228,13 +245,16 @@ class Session:
         size = sum(sum(place.sizes) for place in call.places)
         call.staged = staged
         call.staged_by = clock() + limits.UPLOAD_STALL_SECONDS + size / limits.MIN_STAGING_BYTES_PER_SECOND
-        assert self._on_places is not None
         self._on_places(ServerFrame(tag=tag, places=call.places))
 
-    def _on_staged(self, tag: int) -> None:
-        if (call := self._calls.get(tag)) is not None and call.staged:
-            staged, call.staged = call.staged, None
+    def _on_staged(self, tag: int, has_arrived: bool) -> None:
+        if (call := self._calls.get(tag)) is None or not call.staged:
+            return
+        staged, call.staged = call.staged, None
+        if has_arrived:
             self._start(tag, staged)
+        else:
+            self.release(tag)
 
     def _start(self, tag: int, chunked: _Chunked) -> None:
         call = self._calls[tag]
@@ -243,10 +263,28 @@ class Session:
 
     def _submit(self, tag: int, chunked: _Chunked) -> None:
         call = self._calls[tag]
-        if call.after_call_id and not self._coordinator.knows(call.ticket.key):
+        key = call.ticket.key
+        if (answer := self._answers.find(key)) is not None and not self._coordinator.knows(key):
+            self._on_answer(tag, answer)
+        elif call.after_call_id and not self._coordinator.knows(key):
             self._await_predecessor(tag, chunked)
+        else:
+            on_end = functools.partial(self._on_end, tag)
+            try:
+                self._admission.start(call.ticket, call.request, chunked, on_end)
+            except Error as error:
+                on_end(error)
+
+    def _on_end(self, tag: int, answer: Reply | Error) -> None:
+        if (call := self._calls.get(tag)) is None:
             return
-        self._admission.start(call.ticket, call.request, chunked, functools.partial(self._on_answer, tag))
+        if isinstance(answer, Error) and staging.is_lost(answer):
+            # The core gives an answer before it starts the calls that were queued behind, so none has begun.
+            if call.ticket.keeps_order:
+                self.close()
+        elif call.keeps_answer and (call.ticket.keeps_order or isinstance(answer, Error)):
+            self._answers.keep(call.ticket.key, answer)
+        self._on_answer(tag, answer)
 
     def _await_predecessor(self, tag: int, chunked: _Chunked) -> None:
         call = self._calls[tag]

@@ -21,7 +21,9 @@ _UPLOAD_CHECK_SECONDS = 0.1
 class CallStream:
     def __init__(self, open_session: Callable[..., Session], closing: asyncio.Event, context: Any) -> None:
         is_private = context.peer().startswith("unix:")
-        self._session = open_session(self._answer, shares_memory=is_private, takes_chunks=True)
+        self._session = open_session(
+            self._answer, shares_memory=is_private, takes_chunks=True, on_places=self._send
+        )
         self._closing = closing
         self._context = context
         self._unsent: deque[Iterator[ServerFrame]] = deque()
@@ -34,11 +36,13 @@ class CallStream:
         await self._context.send_initial_metadata([rpc.OPENED_HEADER])
         reading = asyncio.create_task(self._read())
         closing = asyncio.create_task(self._closing.wait())
-        beating = asyncio.create_task(self._send_heartbeats())
+        beating = asyncio.create_task(self._keep_time())
         for task in (reading, closing):
             task.add_done_callback(lambda _: self._changed.set())
         try:
             while self._unsent or self._session.owes_answers or not (reading.done() or closing.done()):
+                if self._session.is_closed:
+                    return
                 if reading.done():
                     reading.result()
                 await (self._write_one() if self._unsent else self._changed.wait())
@@ -68,18 +72,19 @@ class CallStream:
                 self._has_room.clear()
                 await self._has_room.wait()
         if self._session.needs_heartbeats:
-            self._send_heartbeat(Heartbeat(has_read_all=True))
+            self._send(ServerFrame(heartbeat=Heartbeat(has_read_all=True)))
 
-    async def _send_heartbeats(self) -> None:
+    async def _keep_time(self) -> None:
         last = None
         while True:
             await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+            self._session.expire_staging()
             if self._session.needs_heartbeats and last not in self._unsent:
-                last = self._send_heartbeat(Heartbeat())
+                last = self._send(ServerFrame(heartbeat=Heartbeat()))
 
-    def _send_heartbeat(self, heartbeat: Heartbeat) -> Iterator[ServerFrame]:
-        """Queues a heartbeat, and returns its entry in the queue."""
-        self._unsent.append(entry := iter([ServerFrame(heartbeat=heartbeat)]))
+    def _send(self, frame: ServerFrame) -> Iterator[ServerFrame]:
+        """Queues a frame that is no answer, and returns its entry in the queue."""
+        self._unsent.append(entry := iter([frame]))
         self._changed.set()
         return entry
 

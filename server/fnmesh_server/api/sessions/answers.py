@@ -1,0 +1,70 @@
+"""Keeps errors and the large results of reads, which leave no outcome, until their clients have them.
+
+A call that lost such an answer with its connection would run again: after the later calls of its thread, or
+after another copy of it had been reported to have failed.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from fnmesh_protos.errors import Error
+from fnmesh_protos.transport import rpc
+from fnmesh_protos.transport.staging import Staged
+from fnmesh_server import limits
+from fnmesh_server.state.outcomes import CallKey, Outcomes, Reply, result_bytes
+
+_TOO_LARGE = (
+    "the connection broke before the results arrived, and they were too large to keep. The call had no "
+    "effect, and later calls may have changed what it read; call it again if that does not matter"
+)
+
+
+class _Kept(NamedTuple):
+    answer: Reply | Error | None  # None if there was no room for it
+    size: int
+    kept_at: int  # in ticks
+    writes: int  # how many calls had written by then
+
+
+class KeptAnswers:
+    def __init__(self, outcomes: Outcomes) -> None:
+        self._outcomes = outcomes
+        self._kept: OrderedDict[CallKey, _Kept] = OrderedDict()
+        self._bytes = self._ticks = 0
+
+    def keep(self, key: CallKey, answer: Reply | Error) -> None:
+        if key in self._outcomes or key in self._kept:
+            return
+        if isinstance(answer, Error):
+            self._add(key, rpc.from_failure(rpc.to_failure(answer)), 0)  # its traceback holds the arguments
+        # Results are staged only for a call that may run again.
+        elif not any(isinstance(result, Staged) for result in answer.results):
+            size = result_bytes(answer.results)
+            fits = self._bytes + size <= limits.MAX_KEPT_ANSWER_BYTES
+            self._add(key, answer if fits else None, size if fits else 0)
+
+    def find(self, key: CallKey) -> Reply | Error | None:
+        """Returns what a copy of a call is answered with, or None if it may run."""
+        if (kept := self._kept.get(key)) is None:
+            return None
+        if kept.answer is None and kept.writes != self._outcomes.writes:
+            return Error(StatusCode.ABORTED, _TOO_LARGE)
+        return kept.answer
+
+    def drop(self, key: CallKey) -> None:
+        if (kept := self._kept.pop(key, None)) is not None:
+            self._bytes -= kept.size
+
+    def tick(self) -> None:
+        self._ticks += 1
+        while self._kept:
+            key, oldest = next(iter(self._kept.items()))
+            if self._ticks - oldest.kept_at <= limits.OUTCOME_SECONDS:
+                return
+            self.drop(key)
+
+    def _add(self, key: CallKey, answer: Reply | Error | None, size: int) -> None:
+        self._kept[key] = _Kept(answer, size, self._ticks, self._outcomes.writes)
+        self._bytes += size
