@@ -199,6 +199,31 @@ def test_a_function_that_must_compile_is_compiled_however_small(engines):
         assert engines.compiles == must_compile
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: keras.layers.Conv2D(12, 3, padding="same", groups=4),
+        lambda: keras.layers.Conv2D(8, 2, groups=8, dilation_rate=2),
+        lambda: keras.layers.Conv2D(4, 3, strides=2, data_format="channels_first"),
+    ],
+    ids=["grouped", "dilated", "channels first"],
+)
+def test_a_convolution_that_keras_gives_to_xla_takes_any_shape_in_one_session(engines, make):
+    layer = make()
+    layer.build((None, 8, None, 8))
+
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.sin(layer(x))
+        return y, tape.gradient(y, [x, *layer.trainable_variables])
+
+    direct = Direct(gradients, tf.TensorSpec([None, 8, None, 8]))
+    for rows, width in ((1, 5), (3, 8), (0, 5)):
+        direct.check(normal(rows, 8, width, 8))
+    engines.assert_one_session()
+
+
 def test_the_caller_of_a_function_that_must_compile_may_use_strings():
     callee = tf.function(lambda x: x * 2, jit_compile=True)
     checked(lambda x: tf.as_string(callee(x)), [1, 2])

@@ -164,6 +164,8 @@ def test_strides_move_through_any_network_without_changing_it(seed):
         lambda x, y: conv(x, 3),
         lambda x, y: conv(x, 2, padding=[[0, 0], [1, 0], [0, 1], [0, 0]]),
         lambda x, y: conv(x, 3, dilations=2),
+        lambda x, y: tf.nn.conv2d_transpose(x, noise(1, 1, 8, 8) / 3, tf.shape(x), 1),
+        lambda x, y: tf.nn.conv2d_transpose(x, noise(3, 3, 8, 8) / 9, tf.shape(x), 1),
         lambda x, y: x + y,
         lambda x, y: x * x,
         lambda x, y: x * tf.reduce_mean(y, [1, 2], keepdims=True),

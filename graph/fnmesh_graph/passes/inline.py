@@ -20,6 +20,11 @@ from fnmesh_protos.tensors import Shape
 
 _BOOL = np.dtype(bool)
 _CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"})
+_MOVING_OPS = ops.FREE | {"SpaceToBatchND", "BatchToSpaceND"}
+_WRAPPED_OPS = frozenset({
+    "Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter", "Conv3D", "Conv3DBackpropInputV2",
+    "Conv3DBackpropFilterV2", "Mean",
+})  # fmt: skip
 
 
 def inline(callee: Callee, lookup: Lookup) -> Graph:
@@ -85,6 +90,16 @@ class _Library:
         return bool(frontier)
 
 
+def _wraps_one_op(graph: Graph) -> bool:
+    """Returns whether a function's only work on floats is a convolution, its gradients or a mean.
+
+    Keras asks XLA to compile such a function where TensorFlow's CPU kernel falls short, as for a grouped
+    convolution. Doing so would gain nothing here, and would cost a compilation for each shape.
+    """
+    work = {node.op for node in graph.nodes if any(dtype.kind != "i" for dtype in node.dtypes)} - _MOVING_OPS
+    return bool(work) and work <= _WRAPPED_OPS
+
+
 @dataclass(frozen=True)
 class _Scope:
     """What the nodes of a callee take from the place where it is called."""
@@ -124,10 +139,13 @@ class _Builder:
         wanted = [arg.dtype for arg in graph.args]
         _check_dtypes(f"the arguments of {callee.name!r}", wanted, self._types(site.inputs))
         definition = library.lookup(callee.name)
-        if definitions.flag(definition, "_XlaMustCompile"):
-            scope = replace(scope, must_compile=True)
-        whole = scope.depth and definitions.flag(definition, "_noinline")
-        if not whole and not library.is_recursive(callee.name):
+        must_compile, whole = (
+            definitions.flag(definition, flag) for flag in ("_XlaMustCompile", "_noinline")
+        )
+        if must_compile and scope.depth and _wraps_one_op(graph):
+            must_compile = whole = False
+        scope = replace(scope, must_compile=scope.must_compile or must_compile)
+        if not (whole and scope.depth) and not library.is_recursive(callee.name):
             return self._expand(graph, site, scope)
         node = replace(site, name=site.name or callee.name, attrs={"function": callee.name})
         if key in scope.kept:

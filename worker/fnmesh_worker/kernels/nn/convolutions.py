@@ -314,13 +314,11 @@ class _ConvolutionForm(_Convolution):
         batch, *lengths, channels = x.shape
         grouped, groups, window = self._open_plan(channels, lengths, shape)
         values.require_equal(grad.shape, [batch, *window.outputs, grouped[-1]])
-        values.require(groups == 1 or grouped[-2:] == (1, groups))
         values.require(math.prod(window.sizes) <= _MOST_TAPS_IN_ONNX)
         stops = batch * math.prod(window.outputs)
         rows = ox.reshape(grad, [stops, grouped[-1]])
         seen = [ox.reshape(tap, [stops, groups * grouped[-2]]) for tap in window.taps(x)]
-        parts = [ox.matmul(tap, rows, True) if groups == 1 else ox.total(tap * rows, [0]) for tap in seen]
-        return ox.reshape(ox.concat(parts, 0), shape)
+        return ox.reshape(ox.concat([_tap_gradient(tap, rows, groups) for tap in seen], 0), shape)
 
     def _is_pointwise(self, x: Value, filters: Value) -> bool:
         """Returns whether it is a product of each pixel with one matrix."""
@@ -346,6 +344,19 @@ class _ConvolutionForm(_Convolution):
             self.layout.spatial(self.dilations, "dilations"),
         )
         return (*sizes, reads, writes), groups, window
+
+
+def _tap_gradient(seen: Value, grad: Value, groups: int) -> Value:
+    """Returns the gradient of one position of the filters. Both tensors are [stops, channels]."""
+    if groups == 1:
+        return ox.matmul(seen, grad, True)
+    if seen.shape[1] == grad.shape[1] == groups:
+        return ox.total(seen * grad, [0])
+    a, b = (
+        ox.transpose(ox.reshape(x, [x.shape[0], groups, x.shape[1] // groups]), [1, 0, 2])
+        for x in (seen, grad)
+    )
+    return ox.transpose(ox.matmul(a, b, True), [1, 0, 2])
 
 
 def _onnx_filters(filters: Value, grouped: Shape) -> Value:

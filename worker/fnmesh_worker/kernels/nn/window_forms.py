@@ -102,7 +102,7 @@ class OpenWindow:
         widths = [size - 1 - pair[side] for side in (0, 1) for size, pair in zip(self.sizes, self.pads)]
         if max(self.strides + self.dilations) > 1 or not all(isinstance(n, int) and n >= 0 for n in widths):
             return None
-        return {"kernel_shape": self.sizes, "pads": tuple(widths)}
+        return {"kernel_shape": self.sizes, "strides": self.strides, "pads": tuple(widths)}
 
     def taps(self, x: Value) -> Iterator[Value]:
         """Yields what each position in the window sees at every stop, for an input with its channels last."""
