@@ -219,6 +219,18 @@ def test_a_window_that_does_not_fit_never_reaches_its_op(layer, setting):
         direct.check(noise(*shape, 16), 4)
 
 
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(("size", "step"), [(2, 2), (3, 1), ((5, 1), 2), (2, 3)], ids=str)
+def test_the_gradient_of_a_mean_over_windows_takes_any_size(engines, size, step, padding):
+    window = {"ksize": [1, *np.broadcast_to(size, 2), 1], "strides": [1, step, step, 1], "padding": padding}
+    direct = Direct(
+        lambda x, y: tf.raw_ops.AvgPoolGrad(orig_input_shape=tf.shape(x), grad=y, **window), IMAGES, IMAGES
+    )
+    for shape in ((1, 5, 6), (2, 9, 7), (0, 6, 6)):
+        direct.check(x := noise(*shape, 8), tf.nn.avg_pool2d(x, **window))
+    engines.assert_one_session()
+
+
 def test_the_gradient_of_a_mean_over_no_windows_is_zero():
     def gradient(x):
         return tf.gradients(tf.nn.avg_pool2d(x, 3, 1, "VALID"), x)

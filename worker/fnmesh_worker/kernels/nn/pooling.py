@@ -13,17 +13,8 @@ from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.images.resampling import Resampling, take
 from fnmesh_worker.kernels.nn.activations import widened
-from fnmesh_worker.kernels.nn.window_forms import (
-    OpenWindow,
-    from_channels_first,
-    to_channels_first,
-    without_padding,
-)
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape, Tap, Window, as_shape, require_shape
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form, xla_kernel
-from fnmesh_worker.onnx import arrays as ox
-from fnmesh_worker.onnx import values
-from fnmesh_worker.onnx.values import INT64, Value, elementwise, emit, emit_many
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, xla_kernel
 
 _NHWC = DataFormat(2)
 
@@ -46,7 +37,7 @@ def _pool_window(
     )
 
 
-def _lowest(x: Array) -> Any:
+def lowest(x: Array) -> Any:
     return x.dtype.type((jnp.finfo if dtypes.is_float(x.dtype) else jnp.iinfo)(x.dtype).min)
 
 
@@ -55,7 +46,7 @@ def _pooled_shape(x: Array, window: Window) -> Shape:
 
 
 def _values_seen(x: Array, window: Window) -> Callable[[Tap], Array]:
-    padded = window.padded(x, _lowest(x))
+    padded = window.padded(x, lowest(x))
     return lambda tap: window.seen(padded, tap)
 
 
@@ -69,7 +60,7 @@ def _maximum(x: Array, window: Window, candidates: Callable[[Tap], Array]) -> Ar
         value = candidates(tap)
         return lax.select(value > best, value, best)
 
-    return window.fold(step, jnp.full(_pooled_shape(x, window), _lowest(x)))
+    return window.fold(step, jnp.full(_pooled_shape(x, window), lowest(x)))
 
 
 def _best_tap(
@@ -85,7 +76,7 @@ def _best_tap(
         return lax.select(wins, value, carry[0]), jnp.where(wins, jnp.int32(label(tap)), carry[1])
 
     shape = _pooled_shape(x, window)
-    return window.fold(step, (jnp.full(shape, _lowest(x)), jnp.full(shape, -1, np.int32)))[1]
+    return window.fold(step, (jnp.full(shape, lowest(x)), jnp.full(shape, -1, np.int32)))[1]
 
 
 def _argmax(x: Array, window: Window, candidates: Callable[[Tap], Array]) -> Array:
@@ -294,80 +285,6 @@ def avg_pool_grad(
     return layout.outward(grad)
 
 
-def _open_window(
-    x: Value, layout: DataFormat, ksize: Shape, strides: Shape, padding: str, explicit: Shape
-) -> OpenWindow:
-    sizes, steps = layout.spatial(ksize, "ksize"), layout.spatial(strides, "strides")
-    return OpenWindow.over(x.shape[2:], sizes, steps, layout.pads(padding, explicit))
-
-
-def _pool_form(onnx_op: str, *ops: str) -> None:
-    @onnx_form(*ops)
-    def form(
-        x: Value,
-        *,
-        ksize: Shape,
-        strides: Shape,
-        padding: str,
-        data_format: str,
-        explicit_paddings: Shape = (),
-    ) -> Value:
-        layout = DataFormat.of(data_format)
-        bare, kind, widths = without_padding(x, layout, padding, explicit_paddings)
-        # Zeros around values that are not negative change no maximum, if every window holds some value.
-        is_rectified = onnx_op == "MaxPool" and bare.source[0] in ("Relu", "Relu6")
-        if is_rectified and max(widths, default=0) < min(layout.spatial(ksize, "ksize")):
-            x, padding, explicit_paddings = bare, kind, widths
-        x = to_channels_first(x, layout)
-        window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
-        x = window.checked(x)
-        y = emit(onnx_op, [x], [*x.shape[:2], *window.outputs], **window.attrs())
-        if onnx_op == "MaxPool" and dtypes.is_float(x.dtype):
-            _require_no_nan(x)
-            if not is_rectified:
-                y = elementwise("Max", y, _lowest(x))  # TensorFlow never gives -inf
-        return from_channels_first(y, layout)
-
-
-def _require_no_nan(x: Value) -> None:
-    """Fails the run if there is a NaN. TensorFlow skips a NaN, and what ONNX Runtime does depends on the
-    processor.
-
-    Unlike a sum, a mean over the image leaves `x` in the layout that a convolution gave it.
-    """
-    values.require(~ox.is_nan(emit("GlobalAveragePool", [x], [*x.shape[:2], *[1] * (x.ndim - 2)])))
-
-
-_pool_form("MaxPool", "MaxPool", "MaxPool3D")
-_pool_form("AveragePool", "AvgPool", "AvgPool3D")
-
-
-@onnx_form("MaxPoolGrad", "MaxPool3DGrad")
-def max_pool_grad_form(
-    x: Value,
-    y: Value,
-    grad: Value,
-    *,
-    ksize: Shape,
-    strides: Shape,
-    padding: str,
-    data_format: str,
-    explicit_paddings: Shape = (),
-) -> Value:
-    layout = DataFormat.of(data_format)
-    values.require_equal(y.shape, grad.shape)
-    x, grad = to_channels_first(x, layout), to_channels_first(grad, layout)
-    window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
-    values.require_equal(grad.shape, [*x.shape[:2], *window.outputs])
-    x = window.checked(x)
-    _, winners = emit_many("MaxPool", [x], [(x.dtype, grad.shape), (INT64, grad.shape)], **window.attrs())
-    _require_no_nan(x)
-    values.require(winners >= 0)  # a window of only -inf has none
-    flat = [ox.reshape(value, [grad.size]) for value in (winners, grad)]
-    spread = ox.scatter_rows(ox.full([x.size], 0, grad.dtype), flat[0], flat[1], "add")
-    return from_channels_first(ox.reshape(spread, x.shape), layout)
-
-
 def _dilation(
     x: Array, filters: Array, strides: Shape, rates: Shape, padding: str
 ) -> tuple[Window, Callable[[Tap], Array]]:
@@ -380,7 +297,7 @@ def _dilation(
     window = Window.over(x.shape[1:3], filters.shape[:2], strides, padding, rates)
     padded, inside = window.padded(x), window.padded(jnp.ones((1, *window.inputs, 1), bool))
     return window, lambda tap: jnp.where(
-        window.seen(inside, tap), window.seen(padded, tap) + filters[tap], _lowest(x)
+        window.seen(inside, tap), window.seen(padded, tap) + filters[tap], lowest(x)
     )
 
 

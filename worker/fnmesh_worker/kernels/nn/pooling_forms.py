@@ -1,0 +1,128 @@
+"""The ONNX forms of pooling and its gradients."""
+
+import functools
+import operator
+
+from fnmesh_protos import dtypes
+from fnmesh_worker.kernels.nn.pooling import lowest
+from fnmesh_worker.kernels.nn.window_forms import (
+    OpenWindow,
+    from_channels_first,
+    to_channels_first,
+    without_padding,
+)
+from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
+from fnmesh_worker.kernels.registry import onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.values import INT64, Dim, Value, as_vector, elementwise, emit, emit_many
+
+# The gradient of a mean takes a few nodes for each window that can cover one place.
+_MOST_OVERLAPS = 32
+
+
+def _open_window(
+    x: Value, layout: DataFormat, ksize: Shape, strides: Shape, padding: str, explicit: Shape
+) -> OpenWindow:
+    sizes, steps = layout.spatial(ksize, "ksize"), layout.spatial(strides, "strides")
+    return OpenWindow.over(x.shape[2:], sizes, steps, layout.pads(padding, explicit))
+
+
+def _pool_form(onnx_op: str, *ops: str) -> None:
+    @onnx_form(*ops)
+    def form(
+        x: Value,
+        *,
+        ksize: Shape,
+        strides: Shape,
+        padding: str,
+        data_format: str,
+        explicit_paddings: Shape = (),
+    ) -> Value:
+        layout = DataFormat.of(data_format)
+        bare, kind, widths = without_padding(x, layout, padding, explicit_paddings)
+        # Zeros around values that are not negative change no maximum, if every window holds some value.
+        is_rectified = onnx_op == "MaxPool" and bare.source[0] in ("Relu", "Relu6")
+        if is_rectified and max(widths, default=0) < min(layout.spatial(ksize, "ksize")):
+            x, padding, explicit_paddings = bare, kind, widths
+        x = to_channels_first(x, layout)
+        window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
+        x = window.checked(x)
+        y = emit(onnx_op, [x], [*x.shape[:2], *window.outputs], **window.attrs())
+        if onnx_op == "MaxPool" and dtypes.is_float(x.dtype):
+            _require_no_nan(x)
+            if not is_rectified:
+                y = elementwise("Max", y, lowest(x))  # TensorFlow never gives -inf
+        return from_channels_first(y, layout)
+
+
+def _require_no_nan(x: Value) -> None:
+    """Fails the run if there is a NaN. TensorFlow skips a NaN, and what ONNX Runtime does depends on the
+    processor.
+
+    Unlike a sum, a mean over the image leaves `x` in the layout that a convolution gave it.
+    """
+    values.require(~ox.is_nan(emit("GlobalAveragePool", [x], [*x.shape[:2], *[1] * (x.ndim - 2)])))
+
+
+_pool_form("MaxPool", "MaxPool", "MaxPool3D")
+_pool_form("AveragePool", "AvgPool", "AvgPool3D")
+
+
+@onnx_form("MaxPoolGrad", "MaxPool3DGrad")
+def max_pool_grad_form(
+    x: Value,
+    y: Value,
+    grad: Value,
+    *,
+    ksize: Shape,
+    strides: Shape,
+    padding: str,
+    data_format: str,
+    explicit_paddings: Shape = (),
+) -> Value:
+    layout = DataFormat.of(data_format)
+    values.require_equal(y.shape, grad.shape)
+    x, grad = to_channels_first(x, layout), to_channels_first(grad, layout)
+    window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
+    values.require_equal(grad.shape, [*x.shape[:2], *window.outputs])
+    x = window.checked(x)
+    _, winners = emit_many("MaxPool", [x], [(x.dtype, grad.shape), (INT64, grad.shape)], **window.attrs())
+    _require_no_nan(x)
+    values.require(winners >= 0)  # a window of only -inf has none
+    flat = [ox.reshape(value, [grad.size]) for value in (winners, grad)]
+    spread = ox.scatter_rows(ox.full([x.size], 0, grad.dtype), flat[0], flat[1], "add")
+    return from_channels_first(ox.reshape(spread, x.shape), layout)
+
+
+@onnx_form("AvgPoolGrad", "AvgPool3DGrad")
+def avg_pool_grad_form(
+    input_shape: Value, grad: Value, *, ksize: Shape, strides: Shape, padding: str, data_format: str
+) -> Value:
+    layout = DataFormat.of(data_format)
+    batch, *lengths, channels = layout.ordered(ox.integers(input_shape), "the input")
+    sizes, steps = layout.spatial(ksize, "ksize"), layout.spatial(strides, "strides")
+    window = OpenWindow.over(lengths, sizes, steps, layout.pads(padding, ()))
+    values.require_equal(layout.ordered(grad.shape, "the gradient"), [batch, *window.outputs, channels])
+    for axis, (length, size, step, (before, _)) in enumerate(zip(lengths, sizes, steps, window.pads)):
+        grad = _spread_means(grad, axis + 1 + layout.channels_first, length, size, step, before)
+    return grad
+
+
+def _spread_means(grad: Value, axis: int, length: Dim, size: int, step: int, before: Dim) -> Value:
+    """Gives each place along an axis its share of the gradient of every window that covers it."""
+    overlaps, stops = -(-size // step), grad.shape[axis]
+    values.require(overlaps <= _MOST_OVERLAPS)
+    starts = ox.arange(stops) * step - as_vector(before)
+    counts = elementwise("Min", starts + size, as_vector(length)) - elementwise("Max", starts, 0)
+    shares = grad / ox.with_new_axes(ox.cast(counts, grad.dtype), range(1, grad.ndim - axis))
+    # The zeros at the end stand for no window.
+    shares = ox.pad(shares, [(0, int(other == axis)) for other in range(grad.ndim)])
+    places = ox.arange(length) + as_vector(before)
+    terms = []
+    for back in range(overlaps):
+        stop = places / step - back
+        covers = (stop >= 0) & (stop < as_vector(stops)) & (places < stop * step + size)
+        terms.append(ox.take(shares, ox.where(covers, stop, as_vector(stops)), axis))
+    total: Value = functools.reduce(operator.add, terms)
+    return total
