@@ -8,6 +8,7 @@ import time
 
 class Proxy:
     def __init__(self, port):
+        self.pause = 0  # the seconds that each block takes, as on a slow link
         self._port = port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -72,6 +73,7 @@ class Proxy:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
                 self._is_passing.wait()
+                time.sleep(self.pause)
                 if self._held and what == "request" and self._mark in data:
                     self._marked = source
                 while self._held == what and self._marked in (source, sink):

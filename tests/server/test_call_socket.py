@@ -10,6 +10,7 @@ import pytest
 
 import fnmesh
 from fnmesh.steps import run_blocking
+from fnmesh.transport import session
 from fnmesh.transport.socket_stream import SocketStream
 from fnmesh_protos.transport import call_socket
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, ClientFrame, OpenShortcutRequest, ServerFrame
@@ -140,6 +141,16 @@ def test_a_submitted_call_times_out_although_the_coordinator_has_stalled(server,
     finally:
         server.process.send_signal(signal.SIGCONT)
     assert patient.result() == [1]
+
+
+def test_a_call_times_out_although_its_results_keep_trickling_in(mesh, monkeypatch):
+    monkeypatch.setattr(session, "DEADLINE_GRACE_SECONDS", 0)
+    endpoints = on_call_socket(mesh, is_local=False).transport.endpoints
+    mesh.run_op("Fill", [1 << 20], 1)
+    with Proxy(endpoints.current().shortcut.call_port) as proxy:
+        endpoints._found, proxy.pause = endpoints.current()._replace(address=proxy.address), 0.1
+        with refused("DEADLINE_EXCEEDED"):
+            mesh.run_op("Fill", [1 << 20], 1, timeout=0.6)
 
 
 def test_a_call_that_has_timed_out_reads_its_argument_no_more(server, mesh):

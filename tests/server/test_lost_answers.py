@@ -1,11 +1,16 @@
-"""A call whose answer is lost with its connection does not run again behind the later calls of its thread."""
+"""What is lost with a connection makes no call run twice or out of order, and leaves nothing behind."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
+import pytest
 
 import fnmesh
 from fnmesh import op
 from tests.faults.proxy import Proxy
-from tests.server.functions import register
+from tests.server.functions import add, register
 from tests.server.support import eventually, refused
 
 
@@ -33,3 +38,40 @@ def test_a_large_read_and_a_failure_stay_ahead_of_a_write(server, mesh):
         with refused("INVALID_ARGUMENT"):
             calls[1].result()
         assert calls[2].result() == [] and (values.read() == 1).all()
+
+
+@pytest.mark.parametrize("is_a_call", [True, False])
+def test_a_client_that_has_slept_for_longer_than_outcomes_are_kept_sends_nothing_again(
+    server, mesh, is_a_call
+):
+    total, now = mesh.variable("total", np.int32(0)), time.time
+    function = register(mesh, add, total, np.int32(0))
+    with (
+        Proxy(server.port) as proxy,
+        fnmesh.connect(proxy.address, namespace=mesh.namespace) as client,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        client.call(function, total, 0)
+        own = client.functions[function.name]
+        with proxy.holding("answer", function.name.encode()):
+            request = thread.submit(own, total, 1) if is_a_call else thread.submit(own.remove)
+            eventually(lambda: total.read() == 1 or function.name not in mesh.functions)
+            with mock.patch.object(time, "time", lambda: now() + 3600):
+                proxy.cut()
+                with refused("UNAVAILABLE", "slept.* may or may not"):
+                    request.result()
+
+
+def test_a_tensor_is_freed_although_the_notice_is_lost(server, mesh):
+    def used():
+        return sum(worker.memory_used for worker in mesh.workers())
+
+    with Proxy(server.port) as proxy, fnmesh.connect(proxy.address, namespace=mesh.namespace) as client:
+        kept, dropped = (client.run_op("Fill", [1 << 18], value, keep=True)[0] for value in (1, 2))
+        before = used()
+        with proxy.holding("request", mesh.namespace.encode()):
+            dropped.free()
+            eventually(lambda: proxy.is_holding)
+            proxy.cut()
+        assert kept.read().all()
+        eventually(lambda: used() <= before - (1 << 20))

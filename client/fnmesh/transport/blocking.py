@@ -18,7 +18,7 @@ from fnmesh.transport.call_socket import CallSockets
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.deadlines import Deadlines
 from fnmesh.transport.endpoints import Endpoint
-from fnmesh.transport.session import Finish, PendingCall
+from fnmesh.transport.session import Finish, PendingCall, unanswered
 from fnmesh.transport.staging import DetourError, needs_chunks
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
@@ -188,4 +188,6 @@ class BlockingTransport(Transport):
             raise interruption
         if not isinstance(interruption, DetourError):
             self.endpoints.forget(endpoint)
+        if call.is_overdue():
+            raise unanswered() from None
         return self._start(call).wait()

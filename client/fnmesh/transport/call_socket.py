@@ -15,6 +15,7 @@ from fnmesh_protos.transport.call_socket import LENGTH, framed
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, ServerFrame
 
 _MAX_IDLE = 32
+_PART_BYTES = 1 << 16
 
 
 class CallSocket:
@@ -41,7 +42,7 @@ class CallSocket:
             call.on_dropped()
             raise DetourError
         answer.tag = tag  # a coordinator of the first release leaves it out
-        if (download := self._session.receive(answer, self._fill)) is not None:
+        if (download := self._session.receive(answer, lambda buffer: self._fill(buffer, call))) is not None:
             self._ports.fetch_results(self.endpoint, download, call)
             self._session.finish(tag, download)
         return answers[0]
@@ -52,26 +53,40 @@ class CallSocket:
 
     def _ask(self, frame: ClientFrame, call: PendingCall) -> ServerFrame:
         try:
-            endpoints.send(self._socket, framed(frame.SerializeToString()))
-            while not (size := LENGTH.unpack(self._read(LENGTH.size))[0]):  # a heartbeat
+            self._send(framed(frame.SerializeToString()), call)
+            while not (size := LENGTH.unpack(self._read(LENGTH.size, call))[0]):  # a heartbeat
                 check_deadline(call)
-            return ServerFrame.FromString(self._read(size))
+                call.on_heartbeat()
+            return ServerFrame.FromString(self._read(size, call))
         except (BlockingIOError, TimeoutError):
             raise DetourError from None
 
-    def _read(self, size: int) -> bytes:
-        unread = self._unread = self._unread or self._socket.recv(1 << 16)
+    def _send(self, raw: bytes, call: PendingCall) -> None:
+        if len(raw) <= _PART_BYTES or call.deadline is None:
+            endpoints.send(self._socket, raw)
+            return
+        for start in range(0, len(raw), _PART_BYTES):
+            _check_overdue(call)
+            endpoints.send(self._socket, memoryview(raw)[start : start + _PART_BYTES])
+
+    def _read(self, size: int, call: PendingCall) -> bytes:
+        unread = self._unread = self._unread or self._socket.recv(_PART_BYTES)
         if len(unread) < size:
             whole = bytearray(size)
-            self._fill(memoryview(whole))
+            self._fill(memoryview(whole), call)
             return bytes(whole)
         self._unread = unread[size:]
         return unread[:size]
 
-    def _fill(self, buffer: memoryview) -> None:
+    def _fill(self, buffer: memoryview, call: PendingCall) -> None:
         filled = min(len(buffer), len(self._unread))
         buffer[:filled], self._unread = self._unread[:filled], self._unread[filled:]
-        endpoints.fill(self._socket, buffer[filled:])
+        endpoints.fill(self._socket, buffer[filled:], lambda: _check_overdue(call))
+
+
+def _check_overdue(call: PendingCall) -> None:
+    if call.is_overdue():
+        raise DetourError
 
 
 class CallSockets:

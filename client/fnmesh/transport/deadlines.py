@@ -1,11 +1,10 @@
 """Ends the blocking client's calls whose coordinator says nothing long past their deadlines."""
 
-import math
 import threading
 import time
 from collections.abc import Sequence
 
-from fnmesh.transport.session import DEADLINE_GRACE_SECONDS, PendingCall, Session, unanswered
+from fnmesh.transport.session import PendingCall, Session, unanswered
 
 _POLL_SECONDS = 0.2
 
@@ -28,21 +27,17 @@ class Deadlines:
     def _keep_time(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
-            self._expire(time.monotonic() - DEADLINE_GRACE_SECONDS)
+            self._expire_overdue()
             with self._lock:
-                if not self._due_before(math.inf):
+                if not self._timed_calls():
                     self._is_watching = False
                     return
 
-    def _expire(self, moment: float) -> None:
-        for call in self._due_before(moment):
+    def _expire_overdue(self) -> None:
+        for call in filter(PendingCall.is_overdue, self._timed_calls()):
             call.copy_arguments()
             call.on_answer(unanswered())
 
-    def _due_before(self, moment: float) -> list[PendingCall]:
+    def _timed_calls(self) -> list[PendingCall]:
         pending = (call for session in self._sessions for call in session.pending.copy().values())
-        return [
-            call
-            for call in pending
-            if call.deadline is not None and call.deadline < moment and not call.is_over()
-        ]
+        return [call for call in pending if call.deadline is not None and not call.is_over()]

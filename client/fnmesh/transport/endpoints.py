@@ -53,8 +53,10 @@ def send(to: socket.socket, data: bytes | memoryview) -> None:
     to.sendall(data, 0 if isinstance(to, ssl.SSLSocket) else _NO_SIGNAL)
 
 
-def fill(source: socket.socket, buffer: memoryview) -> None:
+def fill(source: socket.socket, buffer: memoryview, check: Callable[[], None] = lambda: None) -> None:
+    """`check` may raise before each read, since a slow link never runs into the socket's timeout."""
     while buffer:
+        check()
         if not (count := source.recv_into(buffer)):
             raise ConnectionResetError
         buffer = buffer[count:]

@@ -5,7 +5,7 @@ from typing import Any
 
 from fnmesh.transport import proxies
 from fnmesh.transport.connection import Connection
-from fnmesh_protos.errors import Error
+from fnmesh_protos.errors import Error, unavailable
 
 RECONNECT_SECONDS = 60  # for one outage
 # From a request's first outage. It is well within the time for which the coordinator keeps outcomes.
@@ -24,6 +24,7 @@ class Retries:
         self._patience = RECONNECT_SECONDS if patience is None else patience
         # When it first failed, and when it last lost an RPC that had reached the coordinator.
         self._first_lost_at = self._lost_at = 0.0
+        self._slept_before = _time_asleep()
         self._cuts = 0  # by a proxy, since the last outage
 
     def final_error(self, failure: Any, was_heard: bool, size: int) -> Error | None:
@@ -43,4 +44,19 @@ class Retries:
             or now - self._lost_at > self._patience
             or now - self._first_lost_at > RESEND_SECONDS
         )
-        return self._connection.final_error(failure, out_of_patience, size)
+        error = self._connection.final_error(failure, out_of_patience, size)
+        if error is None and _time_asleep() - self._slept_before > RESEND_SECONDS:
+            return overslept()
+        return error
+
+
+def overslept() -> Error:
+    return unavailable(
+        f"the connection broke while this client slept, or heard nothing for {RESEND_SECONDS} seconds; "
+        "the request may or may not have taken effect, so check that before you repeat it"
+    )
+
+
+def _time_asleep() -> float:
+    """Returns a number of seconds that grows only while the machine sleeps."""
+    return time.time() - time.monotonic()

@@ -11,7 +11,7 @@ import numpy as np
 
 from fnmesh.transport import arguments
 from fnmesh.transport.connection import Connection
-from fnmesh.transport.retries import Retries
+from fnmesh.transport.retries import RESEND_SECONDS, Retries, overslept
 from fnmesh_protos import buffers, dtypes, tensors
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
@@ -35,6 +35,8 @@ class PendingCall:
     retries: Retries | None = None  # once a stream has broken under it
     keeps_order = False  # whether its thread may make later calls before it is answered
     has_tried_staging = False  # a call is staged once at most, and goes in chunks after that
+    # When it was first sent or last known to be running, by the clock that goes on while the machine sleeps.
+    open_at = 0.0
     _has_copies = False
 
     def __init__(
@@ -60,6 +62,18 @@ class PendingCall:
     def size(self) -> int:
         """Returns about how many bytes it takes on a stream."""
         return self.frame.call.ByteSize() + sum(map(len, self.packer.following))
+
+    def is_overdue(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline + DEADLINE_GRACE_SECONDS
+
+    def on_heartbeat(self) -> None:
+        """Notes that the call is still in progress, unless the heartbeat has waited for a sleeping client."""
+        if self.may_be_sent_again():
+            self.open_at = time.time()
+
+    def may_be_sent_again(self) -> bool:
+        """Returns whether the coordinator would still know its outcome."""
+        return time.time() - self.open_at <= RESEND_SECONDS
 
     def on_dropped(self) -> None:
         """Notes that the coordinator is done with the last copy, which has had no effect."""
@@ -102,6 +116,9 @@ class Session:
         if (call := self.pending.get(tag)) is not None and call.is_over():
             self.pending.pop(tag, None)  # it was cancelled, or its time ran out, before it left
             call = None
+        elif call is not None and call.sends and not call.may_be_sent_again():
+            self._answer(tag, overslept())
+            call = None
         frame = ClientFrame() if call is None else call.frame
         frame.tag = tag
         frame.ClearField("notice")
@@ -117,6 +134,8 @@ class Session:
         frame.may_stage, frame.keeps_order = may_stage, call.keeps_order
         frame.keeps_answer = not call.has_own_id and (call.keeps_order or call.sends > 0)
         call.has_tried_staging |= may_stage
+        if not call.sends:
+            call.open_at = time.time()
         call.sends += 1
         yield frame
         for chunk in call.packer.chunks():
@@ -164,6 +183,11 @@ class Session:
                 self._connection.settled.append(call.call_id)
                 if download.is_large:  # so that the coordinator frees its copy of the results now
                     self._wake(0)
+
+    def on_heartbeat(self) -> None:
+        for tag, call in self.pending.copy().items():
+            if tag not in self._downloads:  # the outcome of such a call is already ageing
+                call.on_heartbeat()
 
     def on_break(self, tags: Sequence[int], failure: grpc.RpcError | None, had_opened: bool) -> list[int]:
         """Takes the calls of a stream that has ended. Returns those to send again, and answers the others."""

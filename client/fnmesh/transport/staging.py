@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import socket
 import ssl
 import threading
@@ -21,7 +20,7 @@ from fnmesh_protos.transport.call_socket import framed
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, ServerFrame, StagingPlace
 
 _WORKER_DIAL_SECONDS = 0.5
-# A deadline is looked at between parts of this size.
+# An upload looks at its deadline between parts of this size.
 _PART_BYTES = 4 << 20
 
 
@@ -63,28 +62,18 @@ class TensorPorts:
         self, endpoint: Endpoint, place: StagingPlace, tensors: Sequence[memoryview], call: PendingCall
     ) -> None:
         with self._open(endpoint, place) as port:
-            self._move(port, endpoints.send, tensors, call)
+            for tensor in tensors:
+                for start in range(0, len(tensor), _PART_BYTES):
+                    _limit_wait(port, call)
+                    endpoints.send(port, tensor[start : start + _PART_BYTES])
             endpoints.expect(port, staging.READY)
 
     def fetch(
         self, endpoint: Endpoint, place: StagingPlace, tensors: Sequence[memoryview], call: PendingCall
     ) -> None:
         with self._open(endpoint, place) as port:
-            self._move(port, endpoints.fill, tensors, call)
-
-    def _move(
-        self,
-        port: socket.socket,
-        move: Callable[[socket.socket, memoryview], None],
-        tensors: Sequence[memoryview],
-        call: PendingCall,
-    ) -> None:
-        for tensor in tensors:
-            for start in range(0, len(tensor), _PART_BYTES):
-                check_deadline(call)
-                left = math.inf if call.deadline is None else call.deadline - time.monotonic()
-                port.settimeout(min(staging.STALL_SECONDS, max(left, 0) + _WORKER_DIAL_SECONDS))
-                move(port, tensor[start : start + _PART_BYTES])
+            for tensor in tensors:
+                endpoints.fill(port, tensor, lambda: _limit_wait(port, call))
 
     @contextlib.contextmanager
     def _open(self, endpoint: Endpoint, place: StagingPlace) -> Iterator[socket.socket]:
@@ -114,6 +103,13 @@ class TensorPorts:
     def _context(self) -> ssl.SSLContext:
         assert self._tls is not None
         return self._tls.context_for_workers()
+
+
+def _limit_wait(port: socket.socket, call: PendingCall) -> None:
+    check_deadline(call)
+    if call.deadline is not None:
+        left = max(call.deadline - time.monotonic(), 0)
+        port.settimeout(min(staging.STALL_SECONDS, left + _WORKER_DIAL_SECONDS))
 
 
 def _relay(endpoint: Endpoint, place: StagingPlace) -> socket.socket:

@@ -26,6 +26,8 @@ from fnmesh.transport.staging import StagingStream, TensorPorts
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Notice, ServerFrame
 
+_MAX_REPEATED_DROPS = 1024
+
 
 class Channel(Protocol):
     """What the streams need of a transport."""
@@ -96,6 +98,8 @@ class CallStreams:
         self._newest: _Stream | None = None  # None when the next stream may open
         self._unsent: deque[int] = deque()  # the tags that wait for the next stream
         self._held: set[int] = set()
+        # A notice may be lost with its stream, so the next stream tells of these tensors again.
+        self._dropped_lately: deque[int] = deque(maxlen=_MAX_REPEATED_DROPS)
         self._is_limited = False
         self._failures_to_open = 0  # in a row
 
@@ -120,6 +124,7 @@ class CallStreams:
     def drop(self, tensor: int) -> None:
         """Frees a remote tensor. The garbage collector calls this, so it takes no lock."""
         self.session.dropped.append(tensor)
+        self._dropped_lately.append(tensor)
         self._held.discard(tensor)
         if (stream := self._newest) is not None:
             stream.put(self.session.frames(0))
@@ -145,6 +150,8 @@ class CallStreams:
         stream: _Stream
         transport = self._transport
         notice = Notice(client_id=transport.connection.client_id, wants_heartbeats=True)
+        notice.namespace = transport.connection.namespace
+        notice.dropped_tensors.extend(self._dropped_lately.copy())
         if (endpoint := self._endpoint()) is None:
             stream = _GrpcStream(transport, self.session, self._use, self._is_limited)
         else:
@@ -190,7 +197,9 @@ class CallStreams:
     def _on_frame(self, stream: _Stream, frame: ServerFrame) -> None:
         if frame.tag:
             stream.receive(frame)
-        elif frame.heartbeat.has_read_all:
+            return
+        self.session.on_heartbeat()
+        if frame.heartbeat.has_read_all:
             self._replace(stream)
         elif not stream.is_closed:
             stream.put([ClientFrame()])  # a proxy times each direction separately

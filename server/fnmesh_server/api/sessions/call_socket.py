@@ -148,6 +148,7 @@ class _Connection(asyncio.Protocol):
         self._unread = bytearray()
         self._context = contextvars.Context()
         self._seconds = 0
+        self._was_heard = False  # since the last tick
         # For a stream or a relay: what takes its bytes, and the task that serves it.
         self._pipe: _Pipe | None = None
         self._task: asyncio.Task[None] | None = None
@@ -166,6 +167,7 @@ class _Connection(asyncio.Protocol):
             self._pipe.protocol.data_received(data)
             return
         self._unread += data
+        self._was_heard = True
         if self.caller is None and not self._take_secret():
             return
         while self._pipe is None and (raw := call_socket.take_frame(self._unread)) is not None:
@@ -201,7 +203,10 @@ class _Connection(asyncio.Protocol):
         if self.caller is None and self._seconds > _GREETING_SECONDS:
             self.abort()
         self._session.expire_staging()
-        if self._session.owes_answers and not self._transport.is_closing():
+        # On a slow link, a frame can take longer to arrive than its client would wait in silence.
+        is_receiving = self._was_heard and self._unread and self.caller is not None and self._pipe is None
+        self._was_heard = False
+        if (self._session.owes_answers or is_receiving) and not self._transport.is_closing():
             self._transport.write(LENGTH.pack(0))
 
     def _take_secret(self) -> bool:
