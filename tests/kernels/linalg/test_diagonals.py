@@ -11,6 +11,7 @@ CASES = [
     case("MatrixDiag", normal(2, 3)),
     case("MatrixDiagV2", normal(4, 3, 3), [-1, 1], -1, -1, 9.0),
     *[case("MatrixDiagV3", normal(2, 4, 3), [-1, 2], 3, 4, 9.0, align=align) for align in ALIGNMENTS],
+    case("MatrixDiagV3", normal(2, 3), 0, -1, -1, 9.0),
     case("MatrixDiagV3", [1, 2], 1, -1, -1, 0),
     case("MatrixDiagV3", [1, 2], -1, -1, 4, 7),
     case("MatrixDiagV3", [1, 2], 0, 3, 4, 0),

@@ -124,3 +124,27 @@ def depth_to_space(xp: Xp, x: Array, *, block_size: int, data_format: str) -> Ar
     depth = _divided(stacked, block_size**2, "the depth")
     blocks = x.reshape(batch, rows, columns, block_size, block_size, depth).swapaxes(2, 3)
     return _in_format(blocks.reshape(batch, rows * block_size, columns * block_size, depth), data_format)
+
+
+@onnx_form("SpaceToDepth")
+def space_to_depth_form(x: Value, *, block_size: int, data_format: str) -> Value:
+    values.require(data_format == "NHWC")
+    batch, height, width, depth = x.shape
+    values.require_equal([height % block_size, width % block_size], [0, 0])
+    rows, columns = height // block_size, width // block_size
+    blocks = ox.transpose(
+        ox.reshape(x, [batch, rows, block_size, columns, depth * block_size]), [0, 1, 3, 2, 4]
+    )
+    return ox.reshape(blocks, [batch, rows, columns, depth * block_size**2])
+
+
+@onnx_form("DepthToSpace")
+def depth_to_space_form(x: Value, *, block_size: int, data_format: str) -> Value:
+    values.require(data_format == "NHWC")
+    batch, rows, columns, stacked = x.shape
+    values.require_equal([stacked % block_size**2], [0])
+    depth = stacked // block_size**2
+    blocks = ox.transpose(
+        ox.reshape(x, [batch, rows, columns, block_size, depth * block_size]), [0, 1, 3, 2, 4]
+    )
+    return ox.reshape(blocks, [batch, rows * block_size, columns * block_size, depth])

@@ -71,6 +71,21 @@ def mirror_pad(xp: Xp, x: Array, paddings: Static, *, mode: str) -> Array:
     return xp.pad(x, widths, mode.lower()) if paddings.any() else x
 
 
+@onnx_form("MirrorPad")
+def mirror_pad_form(x: Value, paddings: Value, *, mode: str) -> Value:
+    left_out = int(mode == "REFLECT")
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, margins_form(paddings, x.ndim))):
+        values.require(ox.maximum(before, after) + left_out <= size)
+        if before != 0 or after != 0:
+            places, end = (
+                ox.arange(size + (before + after)) - values.as_vector(before),
+                values.as_vector(size),
+            )
+            mirrored = ox.where(places < 0, left_out - 1 - places, 2 * end - (1 + left_out) - places)
+            x = ox.take(x, ox.where((places >= 0) & (places < end), places, mirrored), axis)
+    return x
+
+
 @kernel("MirrorPadGrad")
 def mirror_pad_grad(xp: Xp, grad: Array, paddings: Static, *, mode: str) -> Array:
     widths = margins(paddings, grad.ndim)

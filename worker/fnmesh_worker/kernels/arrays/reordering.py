@@ -74,6 +74,18 @@ def roll(xp: Xp, x: Array, shift: Array, axes: Static) -> Array:
     return x
 
 
+@onnx_form("Roll")
+def roll_form(x: Value, shift: Value, axes: Value) -> Value:
+    given = ox.known(axes)
+    values.require(x.ndim >= 1 and given.ndim <= 1 and shift.shape == given.shape)
+    shifts = ox.reshape(ox.cast(shift, values.INT64), [given.size])
+    for at, axis in enumerate([as_axis(axis, x.ndim) for axis in given.ravel().tolist()]):
+        period = values.as_vector(ox.maximum(x.shape[axis], 1))
+        steps = values.elementwise("Mod", ox.sliced(shifts, 0, at, at + 1), period)
+        x = ox.take(x, ox.arange(x.shape[axis]) - steps, axis)  # a negative index counts from the end
+    return x
+
+
 def _check_formats(source: str, target: str) -> None:
     if len(source) not in (4, 5) or sorted(source) != sorted(target):
         raise invalid(f"the formats {source!r} and {target!r} must order the same 4 or 5 letters")

@@ -116,6 +116,17 @@ def matrix_diag(
     return band.written(xp, packed, padding) if packed.size else xp.full((*batch, rows, columns), padding)
 
 
+@onnx_form("MatrixDiagV3")
+def matrix_diag_form(packed: Value, k: Value, num_rows: Value, num_cols: Value, padding: Value) -> Value:
+    """Covers square matrices with only their main diagonal, as `tf.eye` makes them."""
+    values.require(
+        [ox.known(x).tolist() for x in (k, num_rows, num_cols)] == [0, -1, -1] and not padding.ndim
+    )
+    places = ox.arange(packed.shape[-1])
+    is_diagonal = ox.equal(ox.with_new_axes(places, [1]), places)
+    return ox.where(is_diagonal, ox.with_new_axes(packed, [packed.ndim]), padding)
+
+
 @kernel("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
 def matrix_set_diag(xp: Xp, x: Array, packed: Array, k: Static = _MAIN, *, align: str = _UNALIGNED) -> Array:
     band = _band_of(x, k, align)

@@ -1,4 +1,4 @@
-"""The ONNX forms of pooling and its gradients."""
+"""The ONNX forms of pooling, its gradients, and patches."""
 
 import functools
 import operator
@@ -126,3 +126,17 @@ def _spread_means(grad: Value, axis: int, length: Dim, size: int, step: int, bef
         terms.append(ox.take(shares, ox.where(covers, stop, as_vector(stops)), axis))
     total: Value = functools.reduce(operator.add, terms)
     return total
+
+
+@onnx_form("ExtractImagePatches")
+def extract_patches_form(x: Value, *, ksizes: Shape, strides: Shape, rates: Shape, padding: str) -> Value:
+    layout = DataFormat.of("NHWC")
+    batch, *lengths, channels = layout.ordered(x.shape, "the input")
+    sizes, steps, gaps = (layout.spatial(own, "the window") for own in (ksizes, strides, rates))
+    window = OpenWindow.over(lengths, sizes, steps, padding, gaps)
+    patches = ox.pad(x, [(0, 0), *window.pads, (0, 0)])
+    for axis in (1, 0):
+        starts = ox.with_new_axes(ox.arange(window.outputs[axis]) * steps[axis], [1])
+        patches = ox.take(patches, starts + ox.arange(sizes[axis]) * gaps[axis], axis + 1)
+    shape = [batch, *window.outputs, channels * (sizes[0] * sizes[1])]
+    return ox.reshape(ox.transpose(patches, [0, 1, 3, 2, 4, 5]), shape)
