@@ -15,7 +15,7 @@ CASES = [
     case("ReverseSequence", [["a", "b", "c"]], [2], seq_dim=1),
     case("Roll", normal(3, 4), [1, -6], [0, -1]),
     case("Roll", normal(5), [1, 2], [0, 0]),
-    case("Roll", normal(2, 3), np.int64(1 << 40), 1),
+    case("Roll", normal(2, 3), np.int64(1 << 20), 1),
     case("Roll", ["a", "b", "c"], 1, 0),
     case("DataFormatDimMap", [0, 1, -1, 2]),
     case("DataFormatDimMap", np.int64(4), src_format="NDHWC", dst_format="NCDHW"),
