@@ -51,6 +51,16 @@ def test_a_remote_argument_is_checked_like_any_other(mesh):
         integer.read()
 
 
+def test_a_tensor_that_is_freed_lasts_for_the_calls_that_were_submitted(mesh):
+    negate, before = mesh.register(unary("negate")), held(mesh)
+    for _ in range(20):
+        (kept,) = mesh.run_op("Fill", [1024], np.float32(1), keep=True)
+        future = negate.submit(kept)
+        kept.free()
+        assert (future.result()[0] == -1).all()
+    wait_until(lambda: held(mesh) <= before)
+
+
 def test_a_tensor_is_freed_when_it_is_dropped_or_its_client_goes_away(mesh):
     before = held(mesh)
     dropped = mesh.run_op("Fill", [SIZE], np.int8(1), keep=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import select
 import socket
 import threading
 from unittest import mock
@@ -229,6 +230,16 @@ def test_a_call_that_is_cancelled_during_its_upload_holds_up_no_other(far):
         may_go_on.set()
         following.result()
     np.testing.assert_array_equal(total.read(), 3 * LARGE)
+
+
+def test_the_worker_drops_the_results_that_their_client_has_left_without(far):
+    with mock.patch.object(TensorPorts, "fetch", side_effect=ConnectionResetError) as fetch:
+        far.run_op("Neg", LARGE)
+    place = fetch.call_args.args[1]
+    far.run_op("Abs", 1, device=place.worker)  # the worker hears of it after it hears of the closed socket
+    with socket.create_connection(link.split_address(place.address), PATIENCE) as port:
+        port.sendall(place.key)
+        assert not select.select([port], [], [], 0.2)[0]
 
 
 @long_test

@@ -112,6 +112,7 @@ class Worker:
                 self._commit(message.commit)
             case "abort":
                 self._abort(message.abort)
+                self.tensor_port.discard_results(message.abort)
             case "pin":
                 if attempt := self._attempt(message.pin.attempt):
                     attempt.pinned = {
@@ -213,7 +214,7 @@ class Worker:
         try:
             outcome = await self._runner.run(attempt, order, [*map(self.tensor_port.resolve, tensors)])
             if order.stages_results and self.tensor_port.number:
-                outcome.results[:] = self.tensor_port.keep(outcome.results)
+                outcome.results[:] = self.tensor_port.keep(attempt.number, outcome.results)
             self._finish(attempt, outcome, order.stamp or order.attempt)
         except Exception as exception:
             self._fail(attempt, as_error(exception))

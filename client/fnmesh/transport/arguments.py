@@ -19,6 +19,7 @@ class Remote:
 
     dtype: dtypes.DType
     is_variable = False
+    _lease: object = None  # for what is freed when its client is done with it: whoever holds this keeps it
 
     def _as_value(self) -> Value:
         raise NotImplementedError
@@ -55,6 +56,10 @@ def to_value(arg: Any, packer: Packer) -> Value:
         return arg._as_value()
     array, is_array = _to_array(arg)
     return packer.value(array, convertible=not is_array)
+
+
+def leases_of(args: Sequence[Any]) -> list[object]:
+    return [arg._lease for arg in args if isinstance(arg, Remote)]
 
 
 def to_outline(arg: Any) -> Value:

@@ -52,9 +52,10 @@ class PendingCall:
         self.has_own_id = bool(request.call_id)
         self.call_id = request.call_id = request.call_id or connection.new_call_id()
         request.namespace, request.raw_results = connection.namespace, True
-        self.args = arguments.spread(request, args)  # a remote tensor among them must outlive the call
+        args = arguments.spread(request, args)
+        self.leases = arguments.leases_of(args)  # a remote tensor must last until the call is answered
         self.frame, self.packer = ClientFrame(call=request), Packer(shares_memory=shares_memory)
-        self.frame.call.args.extend([arguments.to_value(arg, self.packer) for arg in self.args])
+        self.frame.call.args.extend([arguments.to_value(arg, self.packer) for arg in args])
         self.finish = finish
         self.is_over: Callable[[], bool] = lambda: False  # whether its caller has stopped waiting
         self.sends = 0  # the copies of it that may have reached the coordinator
@@ -221,6 +222,7 @@ class Session:
 
     def _answer(self, tag: int, answer: Any) -> None:
         if (call := self.pending.pop(tag, None)) is not None:
+            call.leases.clear()  # an error's traceback may keep the call for long
             call.on_answer(answer)
 
 

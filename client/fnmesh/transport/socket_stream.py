@@ -131,16 +131,16 @@ class SocketStream(asyncio.Protocol):
             else:
                 self._transport.write(call_socket.framed(frame.SerializeToString()))
 
-    def _go_on(self) -> None:
+    def _go_on(self, _: object) -> None:
         self._awaited = None
         self._write()
 
-    def _when_done(self, future: Future[Any], action: Callable[[], None]) -> None:
-        """Has the loop take an action, unless the stream ends first."""
+    def _when_done(self, future: Future[Any], action: Callable[[Any], None]) -> None:
+        """Has the loop act on a future's result, unless the stream ends first."""
 
-        def schedule(_: object) -> None:
+        def schedule(done: Future[Any]) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has been closed
-                self._loop.call_soon_threadsafe(self._while_open, action)
+                self._loop.call_soon_threadsafe(self._while_open, lambda: action(done.result()))
 
         future.add_done_callback(schedule)
 

@@ -174,9 +174,9 @@ class StagingStream(SocketStream):
         yield from self._session.frames(tag)
 
     def _fetch(self, tag: int, call: PendingCall, download: Download) -> None:
-        def finish() -> None:
+        def finish(has_succeeded: bool) -> None:
             self._fetches -= 1
-            if fetch.result():
+            if has_succeeded:
                 self._session.finish(tag, download)
             else:
                 call.on_dropped()

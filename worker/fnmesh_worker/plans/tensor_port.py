@@ -33,6 +33,7 @@ class _Batch:
     connection: "_Connection | None" = None  # the one that has shown the key
     has_arrived: bool = False
     age: int = 0  # in seconds
+    attempt: int | None = None  # the one that made the results
 
 
 class TensorPort:
@@ -69,6 +70,10 @@ class TensorPort:
         if (batch := self.batches.pop(key, None)) is not None and batch.connection is not None:
             batch.connection.abort()
 
+    def discard_results(self, attempt: int) -> None:
+        for key in [key for key, batch in self.batches.items() if batch.attempt == attempt]:
+            self.discard(key)
+
     def resolve(self, value: Portable) -> Portable:
         """Returns the argument that a reference stands for, or any other value as it is."""
         if (staged := staging.from_reference(value, "")) is None:
@@ -78,14 +83,15 @@ class TensorPort:
             raise staging.lost()
         return wire.tensor_from_bytes(batch.buffers[index], staged.dtype, staged.shape)
 
-    def keep(self, results: Sequence[Portable]) -> list[Portable]:
+    def keep(self, attempt: int, results: Sequence[Portable]) -> list[Portable]:
         """Returns the results, with references in place of those that are worth staging."""
         large = {i: x for i, x in enumerate(results) if isinstance(x, np.ndarray) and _is_large(x)}
         is_worth_it = sum(x.nbytes for x in large.values()) >= staging.MIN_BYTES
         if not is_worth_it or self._bytes_of(are_results=True) >= _MAX_WAITING_BYTES:
             return list(results)
         key, sent = secrets.token_bytes(KEY_BYTES), list(results)
-        self.batches[key] = _Batch([np.asarray(wire.tensor_bytes(x)) for x in large.values()], True)
+        raw = [np.asarray(wire.tensor_bytes(x)) for x in large.values()]
+        self.batches[key] = _Batch(raw, True, attempt=attempt)
         for index, (position, x) in enumerate(large.items()):
             sent[position] = Staged(x.dtype, x.shape, x.nbytes, {"": (key, index)}).reference("")
         return sent

@@ -1,6 +1,7 @@
 """The coordinator's side of the call protocol, without I/O. gRPC and the call socket both use it."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -36,6 +37,8 @@ from fnmesh_server.transactions.calls import Answer
 
 # The arguments whose bytes came after their call's frame, by position.
 _Chunked: TypeAlias = Mapping[int, Tensor | Staged]
+# A client that leaves may not have fetched its last few results. A worker drops any others after a while.
+_MAX_OFFERED = 64
 
 
 class SharedMemoryError(Error):
@@ -53,6 +56,7 @@ class _OpenCall:
     staged: Mapping[int, Staged] | None = None
     staged_by: float = 0
     places: Sequence[StagingPlace] = ()
+    unsent: Reply | Error | None = None  # its answer, until that is encoded
 
 
 class Session:
@@ -89,6 +93,7 @@ class Session:
         self._shares_memory = shares_memory
         self._takes_chunks = takes_chunks
         self._calls: dict[int, _OpenCall] = {}
+        self._offered: deque[StagingPlace] = deque(maxlen=_MAX_OFFERED)  # where its latest results waited
         self._client: str | None = None
         self._stalled_seconds = 0.0
 
@@ -149,7 +154,9 @@ class Session:
         if isinstance(answer, Error):
             wants_chunks = isinstance(answer, SharedMemoryError) or staging.is_lost(answer)
             return ServerFrame(tag=tag, failure=rpc.to_failure(answer), wants_chunks=wants_chunks), Packer()
-        frame, packer = ServerFrame(tag=tag), Packer(listed=not self._calls[tag].request.raw_results)
+        call = self._calls[tag]
+        call.unsent = None
+        frame, packer = ServerFrame(tag=tag), Packer(listed=not call.request.raw_results)
         frame.response.MergeFromString(answer.response)
         frame.response.SetInParent()
         staged = {}
@@ -166,8 +173,9 @@ class Session:
         except MemoryError:
             return self.encode(tag, exhausted("the call took effect, but its results are too large to send"))
         # A request that cannot fetch results may have joined a call that stages them.
-        if staged and self._calls[tag].ticket.stages_results:
-            frame.places.extend(self._stager.places_of(staged))
+        if staged and call.ticket.stages_results:
+            frame.places.extend(places := self._stager.places_of(staged))
+            self._offered.extend(places)
         return self.encode(tag, staging.lost()) if staged and not frame.places else (frame, packer)
 
     def release(self, tag: int) -> None:
@@ -176,6 +184,9 @@ class Session:
             self.uploads.discard(tag)
             self._admission.close(call.ticket)
             self._stager.discard(call.places)
+            if isinstance(call.unsent, Reply):
+                staged = {i: x for i, x in enumerate(call.unsent.results) if isinstance(x, Staged)}
+                self._stager.discard(self._stager.places_of(staged))
 
     def close(self) -> None:
         if self.is_closed:
@@ -184,6 +195,7 @@ class Session:
         # The last first, so that none is started by the end of one that it was queued behind.
         for tag in reversed(list(self._calls)):
             self.release(tag)
+        self._stager.discard(self._offered)
         if self._client is not None:
             self._leases.sessions[self._client] -= 1
 
@@ -284,6 +296,7 @@ class Session:
                 self.close()
         elif call.keeps_answer and (call.ticket.keeps_order or isinstance(answer, Error)):
             self._answers.keep(call.ticket.key, answer)
+        call.unsent = answer
         self._on_answer(tag, answer)
 
     def _await_predecessor(self, tag: int, chunked: _Chunked) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fnmesh_protos import dtypes
@@ -96,7 +96,7 @@ class Stager:
             self._links.send(worker, Message(expect=Expect(key=key, sizes=place.sizes)))
         return places
 
-    def discard(self, places: Sequence[StagingPlace]) -> None:
+    def discard(self, places: Iterable[StagingPlace]) -> None:
         for place in places:
             self._links.send(place.worker, Message(discard=place.key))
 
