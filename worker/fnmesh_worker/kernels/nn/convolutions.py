@@ -315,10 +315,7 @@ class _ConvolutionForm(_Convolution):
         grouped, groups, window = self._open_plan(channels, lengths, shape)
         values.require_equal(grad.shape, [batch, *window.outputs, grouped[-1]])
         values.require(math.prod(window.sizes) <= _MOST_TAPS_IN_ONNX)
-        stops = batch * math.prod(window.outputs)
-        rows = ox.reshape(grad, [stops, grouped[-1]])
-        seen = [ox.reshape(tap, [stops, groups * grouped[-2]]) for tap in window.taps(x)]
-        return ox.reshape(ox.concat([_tap_gradient(tap, rows, groups) for tap in seen], 0), shape)
+        return ox.reshape(ox.concat([_tap_gradient(tap, grad, groups) for tap in window.taps(x)], 0), shape)
 
     def _is_pointwise(self, x: Value, filters: Value) -> bool:
         """Returns whether it is a product of each pixel with one matrix."""
@@ -347,14 +344,15 @@ class _ConvolutionForm(_Convolution):
 
 
 def _tap_gradient(seen: Value, grad: Value, groups: int) -> Value:
-    """Returns the gradient of one position of the filters. Both tensors are [stops, channels]."""
+    """Returns the gradient of one position of the filters, from what that sees at every stop."""
+    if seen.shape[-1] == grad.shape[-1] == groups:
+        return ox.total(seen * grad, range(grad.ndim - 1))
+    stops = math.prod(grad.shape[:-1])
     if groups == 1:
-        return ox.matmul(seen, grad, True)
-    if seen.shape[1] == grad.shape[1] == groups:
-        return ox.total(seen * grad, [0])
+        a, b = (ox.reshape(x, [stops, x.shape[-1]]) for x in (seen, grad))
+        return ox.matmul(a, b, True)
     a, b = (
-        ox.transpose(ox.reshape(x, [x.shape[0], groups, x.shape[1] // groups]), [1, 0, 2])
-        for x in (seen, grad)
+        ox.transpose(ox.reshape(x, [stops, groups, x.shape[-1] // groups]), [1, 0, 2]) for x in (seen, grad)
     )
     return ox.transpose(ox.matmul(a, b, True), [1, 0, 2])
 
