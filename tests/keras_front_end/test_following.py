@@ -222,3 +222,44 @@ def test_a_model_that_runs_eagerly_reads_python_values_anew(mesh):
     model.layers[1].scale = 3.0
     with warnings.catch_warnings(action="ignore"):
         np.testing.assert_allclose(model.predict_on_batch(x), 3 * before, rtol=1e-6)
+
+
+class Drifting(keras.layers.Layer):
+    calls = 0
+
+    def call(self, x, training=False):
+        self.calls += bool(training)
+        return x * self.calls + tf.random.normal(tf.shape(x))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_step_that_runs_eagerly_runs_its_python_once_and_draws_new_noise(mesh, replicas):
+    def build():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1), Drifting()])
+        model.compile(keras.optimizers.ScheduleFreeAdamW(0.1), "mse", run_eagerly=True)
+        return model
+
+    def losses(model):
+        tf.random.set_seed(1)
+        return [model.train_on_batch(np.ones((2, 1)), np.ones((2, 1))) for _ in range(3)]
+
+    with mesh.scope("net", replicas=replicas) as scope:
+        scope.track(model=(ours := build()))
+    np.testing.assert_allclose(losses(ours), losses(build()), rtol=1e-4)
+
+
+def test_a_step_that_runs_eagerly_says_why_its_tensors_have_no_values(mesh):
+    model = built_on(mesh, lambda: keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]))[0]
+    model.compile("sgd", "mse", metrics=[lambda _, y: y.numpy()], run_eagerly=True)
+    with pytest.raises(AttributeError, match="run_eagerly traces each step"):
+        model.test_on_batch(np.ones((2, 1)), np.ones((2, 1)))
+
+
+def test_a_copy_follows_a_write_that_changes_its_shape(mesh):
+    seen = tf.Variable([1.0], shape=[None])
+    append = mesh.function(lambda x: tf.identity(seen.assign(tf.concat([seen, x], 0))))
+    assert append(np.float32([2])).numpy().tolist() == [1, 2]
+    append.pull()
+    seen.assign([])
+    assert append(np.float32([3])).numpy().tolist() == [3]

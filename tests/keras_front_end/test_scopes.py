@@ -162,6 +162,50 @@ def test_eager_code_reads_and_writes_the_mesh(mesh):
     assert scope.variables()["net/model/optimizer/learning_rate"].read() == 0.5
 
 
+@pytest.mark.parametrize("is_tracked", [True, False])
+@pytest.mark.parametrize("gather", [tf.gather, tf.gather_nd])
+def test_an_eager_gather_has_its_gradient(mesh, gather, is_tracked):
+    def gradient(table):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(gather(table, [[2], [0], [2]]) ** 2)
+        return tf.convert_to_tensor(tape.gradient(loss, table))
+
+    value = np.arange(8, dtype=np.float32).reshape(4, 2)
+    with mesh.scope("net") as scope:
+        table = tf.Variable(value)
+        scope.track(**{"table": table} if is_tracked else {})
+    np.testing.assert_array_equal(gradient(table), gradient(tf.Variable(value)))
+
+
+@pytest.mark.filterwarnings("error:no gradient flows")
+def test_a_gradient_that_ends_at_a_call_is_warned_of(mesh):
+    with mesh.scope("net") as scope:
+        scope.track(weight=(weight := tf.Variable(2.0)))
+    scaled = mesh.function(lambda x: weight * x)
+    with tf.GradientTape(persistent=True) as tape:
+        loss = scaled(tf.constant(3.0)) * weight
+        stopped = tf.stop_gradient(scaled(tf.constant(3.0))) * weight
+    assert tape.gradient(stopped, weight) == 6
+    with pytest.warns(UserWarning, match="inside the mesh.function"):
+        tape.gradient(loss, weight)
+
+
+def test_the_predictions_of_one_execution_are_joined_as_in_keras(mesh):
+    class Summarizing(keras.Sequential):
+        def predict_step(self, x):
+            return tf.reduce_mean(self(x)), tf.sparse.from_dense(self(x))
+
+    def predictions(model):
+        model.compile(steps_per_execution=2)
+        means, sparse = model.predict(np.arange(8.0)[:, None], batch_size=2, verbose=0)
+        return [*means, *tf.sparse.to_dense(sparse).numpy().ravel()]
+
+    def build():
+        return Summarizing([keras.Input((1,)), keras.layers.Dense(2, kernel_initializer="ones")])
+
+    assert predictions(built_on(mesh, build)[0]) == predictions(build())
+
+
 def test_values_set_before_tracking_are_only_initial(mesh):
     def build(value):
         return keras.Sequential(

@@ -84,9 +84,10 @@ class OwnSGD(keras.optimizers.SGD):
     [
         (keras.optimizers.Adam, 1),
         (lambda: OwnSGD(momentum=0.9), 2),
+        (lambda: keras.optimizers.ScheduleFreeAdamW(epsilon=1e-2), 2),
         (lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), dynamic_growth_steps=1), 2),
     ],
-    ids=["plain", "subclass", "loss scale"],
+    ids=["plain", "subclass", "slots that start as weights", "loss scale"],
 )
 def test_a_step_is_traced_again_only_if_its_new_variables_may_change_it(mesh, make_optimizer, traces):
     def build():

@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import fnmesh
+from fnmesh.tensorflow.training.stepping import Step
 from tests.keras_front_end.support import another_client
 from tests.server.support import refused
 
@@ -87,6 +88,54 @@ def test_the_small_steps_of_a_long_run_share_calls_and_end_as_in_keras(mesh):
     assert submit.call_count < len(rows) / 2
 
 
+def from_generator(batches):
+    return tf.data.Dataset.from_generator(batches, output_signature=tf.TensorSpec((1, 1), tf.int64))
+
+
+@pytest.mark.parametrize("callbacks", [[], [keras.callbacks.LambdaCallback(on_train_batch_end=mock.Mock())]])
+def test_a_source_that_fails_within_an_execution_loses_no_batch_before_that(mesh, callbacks):
+    def batches():
+        yield from np.arange(5).reshape(5, 1, 1)
+        raise ValueError("a bad file")
+
+    model, _ = counting_on(mesh)
+    model.compile("sgd", steps_per_execution=3)
+    with pytest.raises(tf.errors.OpError, match="a bad file"):
+        model.fit(from_generator(batches), steps_per_epoch=6, verbose=0, shuffle=False, callbacks=callbacks)
+    assert np.flatnonzero(model.seen.numpy()).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_batch_that_cannot_be_traced_fails_in_the_last_execution_too(mesh):
+    class Narrow(Counting):
+        def train_step(self, x):
+            if x.shape[0] != 2:
+                raise ValueError("not a pair")
+            return super().train_step(x)
+
+    with mesh.scope("net") as scope:
+        scope.track(model=(model := Narrow()))
+    model.compile("sgd", steps_per_execution=2)
+    with pytest.raises(ValueError, match="not a pair"):
+        model.fit(np.arange(3)[:, None], batch_size=2, verbose=0, shuffle=False)
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_no_step_is_sent_past_the_length_that_keras_takes_the_data_to_have(mesh):
+    """Keras learns the length from the first pass, and ends each later one there."""
+
+    def batches_taken(model):
+        lengths = iter([4, 9, 9, 9, 9])
+        data = from_generator(lambda: np.arange(next(lengths)).reshape(-1, 1, 1))
+        model.fit(data, steps_per_epoch=3, epochs=6, verbose=0, shuffle=False)
+        return model.seen.numpy().tolist()
+
+    model, _ = counting_on(mesh)
+    # A step that is sent too many is cancelled, which may or may not come in time.
+    with mock.patch.object(Step, "calls", autospec=True, side_effect=Step.calls) as sent:
+        assert batches_taken(model) == (wanted := batches_taken(Counting()))
+    assert sum(len(call.args[1]) for call in sent.call_args_list) == sum(wanted)
+
+
 def test_a_batch_callback_sees_each_step_and_can_stop_at_it(mesh):
     (model, _), counts = counting_on(mesh), []
 
@@ -142,6 +191,18 @@ def test_an_epoch_sees_each_batch_once_although_a_feeder_dies(mesh, options):
         model.fit(late, initial_epoch=2, epochs=3, verbose=0, shuffle=False)
     model.fit(late, epochs=3, verbose=0, shuffle=False)
     assert (model.seen.numpy() == 3).all()
+
+
+def test_a_feeder_does_not_begin_from_a_backup(mesh, tmp_path):
+    """Keras would skip the backup's epochs, and spend the rest on those that the mesh has as finished."""
+    model, scope = counting_on(mesh)
+    shared, backup = (
+        scope.share(numbers([0])),
+        keras.callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False),
+    )
+    model.fit(shared, verbose=0, shuffle=False, callbacks=[backup])
+    with refused("INVALID_ARGUMENT", "BackupAndRestore"):
+        model.fit(shared, epochs=2, verbose=0, shuffle=False, callbacks=[backup])
 
 
 def test_feeders_whose_datasets_differ_are_refused(mesh):

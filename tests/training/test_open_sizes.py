@@ -28,6 +28,45 @@ def test_a_short_batch_counts_in_the_loss_of_each_output_as_in_keras(mesh):
     assert not [node for node in plan.nodes if "all_gather" in node.name]
 
 
+@pytest.mark.parametrize(
+    ("shapes", "steps_per_execution"),
+    [([(3, 2), (2, 3), (3, 4), (3, 2)], 1), ([(3, 2), (3, 2), (3, 2), (2, 2)], 2)],
+)
+def test_each_batch_counts_in_the_loss_of_each_output_as_in_keras(mesh, shapes, steps_per_execution):
+    def pooled_heads():
+        x = keras.Input([None])
+        pooled = keras.ops.mean(x, 1, keepdims=True)
+        model = keras.Model(x, [layers.Dense(1, name=name)(pooled) for name in "ab"])
+        model.compile("sgd", ["mse", "mae"], steps_per_execution=steps_per_execution)
+        return model, ()
+
+    batches = [(FEATURES[:n, :m], (FEATURES[:n, :1] + i,) * 2) for i, (n, m) in enumerate(shapes)]
+    specs = tf.TensorSpec([None, None]), (tf.TensorSpec([None, 1]),) * 2
+    data = tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
+    ours, theirs = on_mesh(mesh, pooled_heads), models.build(pooled_heads)[0]
+    np.testing.assert_allclose(ours.evaluate(data, verbose=0), theirs.evaluate(data, verbose=0), 1e-5)
+
+
+def test_a_loop_of_your_own_weighs_every_batch_by_its_rows(mesh):
+    (theirs, (x, y)), ours = models.build(two_heads), on_mesh(mesh, two_heads)
+    got, wanted = (
+        [step((x[:n], (y[0][:n], y[1][:n]))) for n in (5, 3)][-1]["a_loss"]
+        for step in (mesh.function(ours.test_step), tf.function(theirs.test_step))
+    )
+    np.testing.assert_allclose(got, wanted, 1e-5)
+
+
+def test_a_layer_that_reads_its_rows_in_python_sees_what_it_does_in_keras(mesh):
+    def divider():
+        scale = layers.Lambda(lambda x: x / (x.shape[0] or 1))
+        return keras.Sequential([keras.Input([5]), layers.Dense(1), scale]), ()
+
+    theirs, ours = models.build(divider)[0], on_mesh(mesh, divider, replicas=2)
+    with pytest.warns(UserWarning, match="whole batch on every replica"):
+        got = ours.predict(FEATURES[:7], batch_size=4, verbose=0)
+    np.testing.assert_allclose(got, theirs.predict(FEATURES[:7], batch_size=4, verbose=0), atol=1e-6)
+
+
 def tagger():
     table, head = layers.Embedding(40, 3, mask_zero=True), layers.TimeDistributed(layers.Dense(3, "softmax"))
     model = keras.Sequential([keras.Input([None], dtype="int32"), table, head])

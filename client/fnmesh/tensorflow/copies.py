@@ -128,7 +128,10 @@ class VariableCopy(Copy):
 
     def _push(self, local: Any) -> None:
         count, value = self._writes.latest()
-        self.remote.assign(value)
+        if local.shape.is_fully_defined():
+            self.remote.assign(value)
+        else:
+            self.remote.mesh.run_op("AssignVariableOp", self.remote, value)  # which may change the shape
         self._count, self._noted = count, value
 
     def _pull(self, local: Any) -> None:

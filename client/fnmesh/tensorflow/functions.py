@@ -37,6 +37,10 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDeb
 _SENT_BYTES = 1 << 16
 _READING_OPS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "LookupTableFindV2")
 _UNSEEDED = object()
+_EAGER_NOTE = (
+    "On a mesh, run_eagerly traces each step anew, so its tensors have no values that Python could read; "
+    "use TensorFlow's ops in the step, or compute with NumPy in a callback"
+)
 
 
 @dataclass
@@ -80,12 +84,21 @@ class MeshFunction:
     """Takes and returns what the function does. From its first call, its variables live on the mesh."""
 
     def __init__(
-        self, mesh: Any, function: Callable[..., Any], relaxes: bool = False, batch_axis: int = 0
+        self,
+        mesh: Any,
+        function: Callable[..., Any],
+        relaxes: bool = False,
+        batch_axis: int = 0,
+        is_eager: bool = False,
     ) -> None:
-        """`relaxes` says that the function is written to be traced with open sizes, as Keras's steps are."""
-        self._batch_axis = batch_axis
+        """`relaxes` says that the function is written to be traced with open sizes, as Keras's steps are.
+
+        `is_eager` says that it stands for one run of eager code. Its Python code then runs once, sees the
+        true sizes, and draws random numbers that no other run repeats.
+        """
+        self._batch_axis, self._is_eager = batch_axis, is_eager
         # Given the variables that a trace has made, says whether a second trace would be the same.
-        self.is_settled: Callable[[Sequence[Any]], bool] = lambda made: False
+        self.is_settled: Callable[[Sequence[Any]], bool] = lambda made: is_eager
         self._traces: dict[Hashable, list[_Trace]] = {}
         functools.update_wrapper(self, function, updated=())
         self._mesh, self.is_async = mesh, mesh.is_async
@@ -167,9 +180,14 @@ class MeshFunction:
     @waits
     def _call(self, args: Any, kwargs: Any) -> Steps[Any]:
         trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
-        return trace.results(
+        results = trace.results(
             (yield self._mesh.call(trace.function, *tensors, *trace.captured, attrs=trace.attrs(tensors)))
         )
+        if tensorflow_internals.is_taping():
+            _warn_of_gradients(
+                getattr(self, "__name__", "a function"), [args, kwargs, trace.captures], results
+            )
+        return results
 
     def _add_to_trace(self, args: Any, kwargs: Any) -> Any:
         if not device_requests.is_noting():
@@ -228,7 +246,7 @@ class MeshFunction:
             self._first_rows = Batch.among(tensors, shapes, self._batch_axis).rows
         wide = relaxing.as_declared(self.declared, shapes)
         wide = relaxing.relaxed(earlier[-1].shapes, wide) if earlier else wide
-        traced, obstacle, consequence = None, "", "will be traced and compiled for each shape"
+        traced, obstacle, consequence = None, None, "will be traced and compiled for each shape"
         with tensorflow_internals.noting_traces() as forget:
             if wide != shapes and not self._needs_sizes:
                 traced, obstacle = self._try_trace(structure, wide)
@@ -238,37 +256,55 @@ class MeshFunction:
             x for x in traced[0].captured_inputs if x.dtype == tf.resource and not summaries.is_writer(x)
         )
         strategy, batch = self._remote_resources.strategy_for(map(owner_of, handles)), Batch()
-        wanted = Batch.among(tensors, shapes, self._batch_axis) if strategy.replicas > 1 else batch
+        may_split = strategy.replicas > 1 and not self._is_eager
+        wanted = Batch.among(tensors, shapes, self._batch_axis) if may_split else batch
         if wanted.axes and not (obstacle or self._needs_sizes):
             forget()  # a `tf.function` would answer with what it has traced
             with replicas.normalizing_by_replica():
-                split, obstacle = self._try_trace(structure, wanted.opened(wide))
+                split, obstacle = self._try_trace(structure, wanted.opened(wide), wanted.opened(wide) != wide)
             if split is None:
                 consequence = "will run its whole batch on every replica"
             else:
                 traced, wide, batch = split, wanted.opened(wide), wanted
         trace = self._install(traced[0], traced[1], tensors, wide, strategy, batch)
         if obstacle:
-            self._needs_sizes = True
+            # A function that TensorFlow would relax must still see an open size once that has varied.
+            self._needs_sizes = not (self._relaxes_freely and isinstance(obstacle, relaxing.OpenSizeError))
+            reason = str(obstacle).strip().rpartition("\n")[2].strip() or type(obstacle).__name__
             warnings.warn(
                 f"{getattr(self, '__name__', 'the function')} {consequence}, "
-                f"because it cannot be traced with a size left open ({obstacle}); "
+                f"because it cannot be traced with a size left open ({reason}); "
                 "use tf.shape(x) in place of x.shape",
                 stacklevel=9,
             )
         return trace
 
-    def _try_trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, str]:
-        """Returns what `_trace` does for shapes with open sizes, or else None and the reason."""
+    def _try_trace(
+        self, structure: Any, shapes: list[Any], opens_rows: bool = False
+    ) -> tuple[Any, Exception | None]:
+        """Returns what `_trace` does for shapes with open sizes, or else None and the obstacle.
+
+        `opens_rows` says that the batch's size is open only so that replicas can share it.
+        """
+        is_watched = opens_rows or not self._relaxes_freely
         try:
             with (
-                open_sizes.as_if_fixed(self._first_rows),
-                contextlib.nullcontext() if self._relaxes_freely else relaxing.refusing_open_sizes(),
+                open_sizes.for_any_length(),
+                open_sizes.weighing_batches(self._has_fixed_rows),
+                relaxing.refusing_open_sizes(self._relaxes_freely)
+                if is_watched
+                else contextlib.nullcontext(),
             ):
                 traced = self._trace(structure, shapes)
         except Exception as error:  # whatever the user's code makes of a size that is None
-            return None, str(error).strip().rpartition("\n")[2].strip() or type(error).__name__
-        return traced, ""
+            return None, error
+        return traced, None
+
+    def _has_fixed_rows(self, rows: Any) -> Any:
+        """Returns whether TensorFlow would run a batch of so many rows in a trace for just that many."""
+        if self._signature:
+            return None
+        return tf.equal(rows, self._first_rows) if self._relaxes_freely else True
 
     def _trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, Any]:
         """Returns the concrete function, and the structure of its results."""
@@ -281,7 +317,12 @@ class MeshFunction:
             args, kwargs = tf.nest.pack_sequence_as(
                 structure, [next(remaining) if arguments.is_data(leaf) else leaf for leaf in leaves]
             )
-            outputs[:] = [self._function(*args, **kwargs)]
+            try:
+                outputs[:] = [self._function(*args, **kwargs)]
+            except Exception as error:
+                if self._is_eager:
+                    error.add_note(_EAGER_NOTE)
+                raise
             return [
                 item for item in tf.nest.flatten(outputs[0], expand_composites=True) if tf.is_tensor(item)
             ]
@@ -318,7 +359,12 @@ class MeshFunction:
         has_seeds = seeds.has_seeds(concrete)
         own_summaries = summaries.Summaries(concrete)
         library, names = naming.library_of(
-            concrete, kept, is_private=has_seeds, summaries=own_summaries, with_shapes=strategy.replicas > 1
+            concrete,
+            kept,
+            is_private=has_seeds,
+            summaries=own_summaries,
+            with_shapes=strategy.replicas > 1,
+            renews_seeds=self._is_eager,
         )
         main = library.function[-1].signature
         resources = [capture for capture in captures if not isinstance(capture, np.ndarray)]
@@ -356,6 +402,26 @@ class MeshFunction:
             return owner_of(tensor)
         value = to_array(tensor)
         return value if value.nbytes <= _SENT_BYTES else self._remote_resources.holder_of(tensor)
+
+
+def _warn_of_gradients(name: str, inputs: Any, results: Any) -> None:
+    """Warns if a tape on the client follows a gradient back to a call's results, where it ends."""
+
+    def among(structure: Any) -> list[Any]:
+        leaves = map(keras_internals.unwrap, tf.nest.flatten(structure))
+        parts = (
+            [leaf] if isinstance(leaf, tf.Variable) else tf.nest.flatten(leaf, expand_composites=True)
+            for leaf in leaves
+        )
+        return [part for own in parts for part in own if isinstance(part, tf.Tensor | tf.Variable)]
+
+    message = (
+        f"no gradient flows through {name} to its arguments and variables, because it ran on a mesh; put the "
+        "tf.GradientTape inside the mesh.function, or pass its results through tf.stop_gradient"
+    )
+    tensorflow_internals.record_without_gradient(
+        among(inputs), among(results), functools.partial(warnings.warn, message, stacklevel=1)
+    )
 
 
 def _may_write(definition: FunctionDef, arg: str) -> bool:

@@ -1,6 +1,7 @@
 """A `tf.Variable` with no value on the client. Traces capture it, and eager code reaches the mesh."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -55,6 +56,11 @@ def _refusal(message: str) -> Any:
     return tf.errors.FailedPreconditionError(None, None, message)
 
 
+def _rows_gradient(ids: Any, shape: Any, gradient: Any) -> Any:
+    values = tf.reshape(gradient, [int(tf.size(ids)), *shape[1:]])
+    return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(shape.as_list(), tf.int64))
+
+
 def _discard(_: object) -> None:
     """Ignores a value. Returning an update's result would read the variable whole."""
 
@@ -105,10 +111,18 @@ class MeshVariable(ValuelessVariable):
     def sparse_read(self, indices: Any, name: str | None = None) -> Any:
         if not self.is_remote_eager():
             return super().sparse_read(indices, name)
-        remote = self._locate()
-        if remote is None:
-            return tf.gather(self._preview(), indices)
-        return tf.constant(remote.read_rows(indices), self.dtype)
+        remote, ids = self._locate(), tf.convert_to_tensor(indices)
+        rows = (
+            tf.gather(self._preview(), ids)
+            if remote is None
+            else tf.constant(remote.read_rows(ids), self.dtype)
+        )
+        return self.record_read(rows, functools.partial(_rows_gradient, ids, self.shape))
+
+    def gather_nd(self, indices: Any, name: str | None = None) -> Any:
+        if not self.is_remote_eager():
+            return super().gather_nd(indices, name)
+        return tf.gather_nd(self.read_value(), indices, name=name)
 
     def assign(self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True) -> Any:
         if not self.is_remote_eager():

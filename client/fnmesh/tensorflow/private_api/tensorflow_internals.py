@@ -4,7 +4,7 @@ import contextlib
 import functools
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -77,12 +77,33 @@ def seeding() -> object:
     return getattr(context(), "_rng", None)
 
 
+def next_eager_op_seed() -> int | None:
+    """Returns the seed of the next eager random op that has none, or None if there is no global seed."""
+    return None if seeding() is None else context()._internal_operation_seed()
+
+
 def use_eager_op_seed() -> None:
     """Gives the next random op of the trace in progress the seed that the next eager one would get."""
-    if seeding() is not None:
-        random_seed._graph_to_seed_dict[tf.compat.v1.get_default_graph()] = (
-            context()._internal_operation_seed()
-        )
+    if (seed := next_eager_op_seed()) is not None:
+        random_seed._graph_to_seed_dict[tf.compat.v1.get_default_graph()] = seed
+
+
+def is_taping() -> bool:
+    return bool(resource_variable_ops.record.could_possibly_record())
+
+
+def record_without_gradient(inputs: Sequence[Any], outputs: Sequence[Any], hook: Callable[[], None]) -> None:
+    """Has the open tapes call `hook` if a gradient reaches the outputs. Inputs are tensors or variables."""
+    for item in inputs:
+        if isinstance(item, tf.Variable):
+            resource_variable_ops.variable_accessed(item)
+
+    def backward(*gradients: Any) -> list[None]:
+        hook()
+        return [None] * len(inputs)
+
+    tensors = [item.handle if isinstance(item, tf.Variable) else item for item in inputs]
+    resource_variable_ops.record.record_operation_backprop_only("MeshCall", outputs, tensors, backward)
 
 
 def intercept_device_blocks(intercept: Callable[[Any], Any]) -> None:
@@ -171,10 +192,16 @@ class ValuelessVariable(resource_variable_ops.BaseResourceVariable):  # type: ig
     def _read_variable_op(self, no_copy: bool = False) -> Any:
         if not self.is_remote_eager():
             return super()._read_variable_op(no_copy)
-        value = self.fetch()
+        return self.record_read(self.fetch(), lambda gradient: gradient)
+
+    def record_read(self, value: Any, backward: Callable[[Any], Any]) -> Any:
+        """Tells the open gradient tapes of a value that was fetched, and returns it.
+
+        `backward` makes the variable's gradient from the value's.
+        """
         resource_variable_ops.variable_accessed(self)
         resource_variable_ops.record.record_operation(
-            "ReadVariableOp", [value], [self.handle], backward_function=lambda gradient: [gradient]
+            "ReadVariableOp", [value], [self.handle], backward_function=lambda gradient: [backward(gradient)]
         )
         return value
 

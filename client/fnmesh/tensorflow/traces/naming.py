@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fnmesh.tensorflow.traces import seeds
 from fnmesh.tensorflow.traces.summaries import Summaries
 from fnmesh_graph import definitions
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, NameAttrList, NodeDef
@@ -22,12 +23,13 @@ def library_of(
     is_private: bool = False,
     summaries: Summaries | None = None,
     with_shapes: bool = False,
+    renews_seeds: bool = False,
 ) -> tuple[FunctionDefLibrary, dict[str, str]]:
     """Returns the functions that a concrete function needs, itself last, and the new name of each.
 
     The tensor arguments at the positions `read_from_variables` become resources. A private function gets a
     name that no equal one has, and so shares no state with them.
-    `with_shapes` declares the shape of every output.
+    `with_shapes` declares the shape of every output, and `renews_seeds` starts new random sequences.
     """
     traced = (*concrete.graph.as_graph_def(add_shapes=with_shapes).library.function, concrete.function_def)
     known = {item.signature.name: FunctionDef.FromString(item.SerializeToString()) for item in traced}
@@ -35,6 +37,8 @@ def library_of(
         _read_from_variable(known[concrete.function_def.signature.name], position)
     if summaries is not None:
         summaries.rewrite(known[concrete.function_def.signature.name], known.values())
+    if renews_seeds:
+        seeds.renew(known.values())
     if is_private:
         known[concrete.function_def.signature.name].attr["_instance"].s = uuid.uuid4().bytes
     names: dict[str, str] = {}

@@ -36,16 +36,6 @@ def replacing(owner: type, name: str, replacement: Callable[..., Any]) -> Iterat
             yield
 
 
-@contextlib.contextmanager
-def as_if_fixed(first_rows: int) -> Iterator[None]:
-    """Opens a block for tracing with open sizes. `first_rows` is the size of the function's first batch."""
-    with (
-        for_any_length(),
-        replacing(keras_internals.CompileLoss, "call", functools.partial(_weighing_batches, first_rows)),
-    ):
-        yield
-
-
 def for_any_length() -> contextlib.AbstractContextManager[None]:
     """Opens a block in which `TimeDistributed` is right for an open length."""
     return replacing(keras.layers.TimeDistributed, "call", _for_each_step)
@@ -71,17 +61,22 @@ def _for_each_step(original: Any, layer: Any, inputs: Any, training: Any = None,
     return swapped(tf.map_fn(traced, sequences, parallel_iterations=1, fn_output_signature=dtype))
 
 
-def _weighing_batches(first_rows: int, original: Any, loss: Any, y_true: Any, y_pred: Any, *rest: Any) -> Any:
-    """Gives a batch the weight that Keras would give it in the mean loss of each output.
+def weighing_batches(has_fixed_rows: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Opens a block in which a batch has the weight that Keras would give it in the mean loss of each output.
 
-    That is its number of rows if it is as large as the first, and 1 otherwise, since then the size is open.
+    That is its number of rows if Keras's trace would have that size fixed, and 1 otherwise. Given the number,
+    `has_fixed_rows` says which, or returns None to leave the weight alone.
     """
 
-    def update(own_update: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
-        if sample_weight is None and any(metric is own for own in loss.metrics):
-            rows = tf.shape(keras.tree.flatten(y_pred)[0])[0]
-            sample_weight = tf.where(tf.equal(rows, first_rows), rows, 1)
-        return own_update(metric, values, sample_weight)
+    def call(original: Any, loss: Any, y_true: Any, y_pred: Any, *rest: Any) -> Any:
+        def update(own_update: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
+            if any(metric is own for own in loss.metrics):
+                rows = tf.shape(keras.tree.flatten(y_pred)[0])[0]
+                if (is_fixed := has_fixed_rows(rows)) is not None:
+                    sample_weight = tf.where(is_fixed, rows, 1)
+            return own_update(metric, values, sample_weight)
 
-    with replacing(keras.metrics.Mean, "update_state", update):
-        return original(loss, y_true, y_pred, *rest)
+        with replacing(keras.metrics.Mean, "update_state", update):
+            return original(loss, y_true, y_pred, *rest)
+
+    return replacing(keras_internals.CompileLoss, "call", call)

@@ -53,10 +53,11 @@ class OpenSizeError(Exception):
 
 
 @contextlib.contextmanager
-def refusing_open_sizes() -> Iterator[None]:
+def refusing_open_sizes(only_rows: bool = False) -> Iterator[None]:
     """Raises `OpenSizeError` at its end if, within it, code outside the installed libraries saw an open size.
 
-    A test such as `if x.shape[0] == 1` would silently be false in a trace that leaves the size open.
+    A test such as `if x.shape[0] == 1` would silently be false in a trace that leaves the size open. With
+    `only_rows`, just `shape[0]` counts, since layers often unpack a whole shape and ignore its first size.
     """
     places: list[str] = []
     thread = threading.get_ident()
@@ -65,8 +66,11 @@ def refusing_open_sizes() -> Iterator[None]:
         def method(shape: Any, *args: Any) -> Any:
             result, caller = read(shape, *args), sys._getframe(1)
             if threading.get_ident() == thread and _is_users(caller.f_code.co_filename):
-                is_item = read.__name__ == "__getitem__"
-                if result is None if is_item else shape.rank is None or None in originals["as_list"](shape):
+                if read.__name__ == "__getitem__":
+                    is_open = result is None and (args == (0,) or not only_rows)
+                else:
+                    is_open = not only_rows and (shape.rank is None or None in originals["as_list"](shape))
+                if is_open:
                     places.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
             return result
 

@@ -47,7 +47,11 @@ class OneAtATime:
         self._model = model
 
     def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
-        return [call.run() for call in _next_calls(self._model, step, batches)][-1]
+        taken, obstacle = _next_batches(batches, self._model.steps_per_execution)
+        logs = [call.run() for call in step.calls(taken)]
+        if obstacle is not None:
+            raise obstacle
+        return logs[-1]
 
     def close(self) -> None:
         pass
@@ -65,7 +69,7 @@ class _Sent:
 class Prefetching:
     """Sends the next steps of an epoch while one runs. Each starts only when the one before has succeeded."""
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, data: Any) -> None:
         self._model = model
         self._sent: deque[_Sent] = deque()
         self._batches: Iterator[Any] | None = None  # as Keras gave them
@@ -73,6 +77,10 @@ class Prefetching:
         self._varying_specs: Any = None
         self._ahead = self._given = 0  # the executions that are sent, and those of this epoch that have ended
         self._per_epoch = math.inf
+        # Once Keras knows the length of the data, it takes no more from an iterator, even if that has more.
+        length = data.num_batches if isinstance(data, keras.utils.PyDataset) else None
+        self._per_iterator = math.ceil(length / model.steps_per_execution) if length else math.inf
+        self._given_before = 0  # the executions that earlier epochs took from this iterator
         self._obstacle: Exception | None = None  # what fetching or tracing the next execution raised
         self._may_group: bool | None = None  # until the first step, which goes alone, has shown it
         self._owed: list[Any] = []  # the logs for the rest of a group that has ended
@@ -86,22 +94,23 @@ class Prefetching:
             self._rest = batches
         if batches is not self._batches or self._given >= self._per_epoch:
             self.close()
+            self._given_before = self._given_before + self._given if batches is self._batches else 0
             self._batches, self._given = batches, 0
         if self._owed:
             self._ahead, self._given = self._ahead - 1, self._given + 1
             return self._owed.pop()
         while self._obstacle is None and self._has_room(step):
             self._fetch(step, self._rest)
-        if not self._sent:
-            assert self._obstacle is not None
-            if self._per_epoch == math.inf:
-                self._per_epoch = self._given + 1  # Keras will make no later epoch longer than this one
-            raise self._obstacle
-        while not (sent := self._finish_oldest(step))[0].is_last:
-            pass
-        self._owed = [sent[1]] * (len(sent[0].group) - 1)
-        self._ahead, self._given = self._ahead - 1, self._given + 1
-        return sent[1]
+        while self._sent:
+            sent, logs = self._finish_oldest(step)
+            if sent.is_last:
+                self._owed = [logs] * (len(sent.group) - 1)
+                self._ahead, self._given = self._ahead - 1, self._given + 1
+                return logs
+        assert self._obstacle is not None
+        if self._per_iterator == math.inf:
+            self._per_iterator = self._given_before + self._given + 1
+        raise self._obstacle
 
     def close(self) -> None:
         """Cancels the steps that Keras has not asked for. Any that has already committed did so whole."""
@@ -117,19 +126,24 @@ class Prefetching:
             step.is_eager or self._model.stop_training or self._sent[-1].call.function.writes_copies
         )
         most = _AHEAD * (_GROUP_STEPS if self._may_group else 1)
-        return may_run_ahead and self._ahead <= most and self._given + self._ahead < self._per_epoch
+        return may_run_ahead and self._ahead <= most and self._unsent() > 0
+
+    def _unsent(self) -> float:
+        """Returns how many more executions Keras will ask for in this epoch, if the data lasts."""
+        return min(self._per_epoch, self._per_iterator - self._given_before) - self._given - self._ahead
 
     def _fetch(self, step: Step, batches: Iterator[Any]) -> None:
         if self._may_group:
             self._fetch_group(step, batches)
             return
-        count = len(self._sent)
+        taken, self._obstacle = _next_batches(batches, self._model.steps_per_execution)
         try:
-            for call in _next_calls(self._model, step, batches, self._varying_specs):
+            for call in step.calls(taken, self._varying_specs):
                 self._sent.append(self._send(_Sent(call, False), self._sent[-1] if self._sent else None))
         except Exception as exception:
             self._obstacle = exception
-        if len(self._sent) > count:
+        # An execution that was cut short has no last call, so Keras gets its error in place of its logs.
+        if self._obstacle is None:
             self._sent[-1].is_last = True
             self._ahead += 1
             if self._may_group is None:
@@ -148,12 +162,7 @@ class Prefetching:
         )
 
     def _fetch_group(self, step: Step, batches: Iterator[Any]) -> None:
-        group: list[Any] = []
-        try:
-            for _ in range(int(min(_GROUP_STEPS, self._per_epoch - self._given - self._ahead))):
-                group.append(next(batches))
-        except Exception as exception:
-            self._obstacle = exception
+        group, self._obstacle = _next_batches(batches, int(max(1, min(_GROUP_STEPS, self._unsent()))))
         try:
             if len(group) > 1 and len(calls := step.calls(group)) == 1:
                 self._append(_Sent(calls[0], True, group=group))
@@ -238,7 +247,7 @@ def _ungrouped(step: Step, batches: Sequence[Any]) -> Iterator[_Sent]:
     return (_Sent(call, True) for batch in batches for call in step.calls([batch]))
 
 
-def _next_calls(model: keras.Model, step: Step, batches: Iterator[Any], specs: Any = None) -> Sequence[Call]:
-    if not (taken := list(itertools.islice(batches, model.steps_per_execution))):
-        raise StopIteration
-    return step.calls(taken, specs)
+def _next_batches(batches: Iterator[Any], most: int) -> tuple[list[Any], Exception | None]:
+    """Returns the batches to run, and what to raise after them: their source's error, or its end."""
+    taken, failure = preview.take(batches, most)
+    return taken, StopIteration() if failure is None and not taken else failure

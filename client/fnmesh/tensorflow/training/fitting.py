@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -62,22 +62,35 @@ class _LoopMaker:
         given = inspect.signature(own_fit).bind(model, *args, **kwargs)
         feeder: Feeder = OneAtATime(model)
         if isinstance(shared := given.arguments.get("x"), SharedDataset):
-            if given.arguments.get("steps_per_epoch") or kwargs.get("steps_per_epoch"):
-                raise invalid("a shared dataset takes no steps_per_epoch; share dataset.take(steps)")
-            if given.arguments.get("initial_epoch", 0) > shared.epochs:
-                raise invalid(
-                    "a feeder cannot begin a shared dataset at an initial_epoch; begin at 0, "
-                    "and it will pass over the batches that are finished"
-                )
+            _check_sharing(shared, kwargs | given.arguments)
             given.arguments["x"], feeder = shared.dataset, Sharing(model, shared)
         elif own_fit is keras.Model.fit and not watches_batches(given.arguments.get("callbacks")):
-            feeder = Prefetching(model)
+            feeder = Prefetching(model, given.arguments.get("x"))
         outer, self._fitting = self._fitting, feeder
         try:
             return own_fit(*given.args, **given.kwargs)
         finally:
             self._fitting = outer
             feeder.close()
+
+
+def _check_sharing(shared: SharedDataset, options: Mapping[str, Any]) -> None:
+    """Refuses the arguments of `fit` that would put its epochs out of step with the mesh's."""
+    if options.get("steps_per_epoch"):
+        raise invalid("a shared dataset takes no steps_per_epoch; share dataset.take(steps)")
+    if options.get("initial_epoch", 0) > shared.epochs:
+        raise invalid(
+            "a feeder cannot begin a shared dataset at an initial_epoch; begin at 0, "
+            "and it will pass over the batches that are finished"
+        )
+    callbacks = options.get("callbacks")
+    for callback in tf.nest.flatten(getattr(callbacks, "callbacks", callbacks)):
+        is_backup = isinstance(callback, keras.callbacks.BackupAndRestore)
+        if is_backup and tf.io.gfile.glob(f"{callback.backup_dir}/*.weights.h5"):
+            raise invalid(
+                f"a feeder cannot begin a shared dataset from the backup in {str(callback.backup_dir)!r}; "
+                "leave out BackupAndRestore, since the mesh keeps the weights and the finished batches"
+            )
 
 
 def run_steps_on(on_mesh: RemoteResources, item: Any, is_tracked: bool = False) -> None:
@@ -115,4 +128,10 @@ def _predictions(step: Step, batches: Sequence[Any]) -> Any:
     outputs = [call.run() for batch in batches for call in step.calls([batch])]
     if len(outputs) == 1:
         return outputs[0]
-    return tf.nest.map_structure(lambda *parts: keras.ops.concatenate(parts), *outputs)
+    return tf.nest.map_structure(_joined, *outputs)
+
+
+def _joined(*parts: Any) -> Any:
+    if isinstance(parts[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(parts))
+    return tf.stack(parts) if parts[0].shape.rank == 0 else tf.concat(parts, 0)

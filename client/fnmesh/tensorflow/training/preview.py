@@ -18,13 +18,21 @@ def look_ahead(batches: Iterator[Any], most: float) -> tuple[Iterator[Any], Any]
 
     It fetches no more than `most`, since a source that keeps its position would lose those that go unused.
     """
-    ahead: list[Any] = []
-    try:
-        ahead.extend(itertools.islice(batches, int(min(most, _BATCHES))))
-    except Exception as exception:
-        return _failing_after(ahead, exception), None
+    ahead, failure = take(batches, int(min(most, _BATCHES)))
+    if failure is not None:
+        return _failing_after(ahead, failure), None
     specs = [_common_spec(own) for own in zip(*map(tf.nest.flatten, ahead))]
     return itertools.chain(ahead, batches), specs if _has_open_sizes(specs) else None
+
+
+def take(batches: Iterator[Any], most: int) -> tuple[list[Any], Exception | None]:
+    """Returns the next batches, and what their source raised after them if it failed."""
+    taken: list[Any] = []
+    try:
+        taken.extend(itertools.islice(batches, most))
+    except Exception as exception:
+        return taken, exception
+    return taken, None
 
 
 def _failing_after(batches: Sequence[Any], exception: Exception) -> Iterator[Any]:

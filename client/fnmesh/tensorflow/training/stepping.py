@@ -13,10 +13,16 @@ from fnmesh.tensorflow import paths
 from fnmesh.tensorflow.functions import MeshFunction
 from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.traces import arguments
+from fnmesh.tensorflow.training.weighing import KerasTraces, weighed
 from fnmesh.tensorflow.variables import to_array
 
 # The most that the batches of one call hold together.
 _STACK_BYTES = 64 << 20
+# Building one of these only makes its slots. Others may also write them, or scale the loss until then.
+_PLAIN_OPTIMIZERS = frozenset({
+    "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb", "Lion", "Muon", "Nadam",
+    "RMSprop", "SGD",
+})  # fmt: skip
 
 
 class Call(NamedTuple):
@@ -41,7 +47,9 @@ class Step:
         self.body, self.is_eager = getattr(model, name), bool(model.run_eagerly)
         self._wrap = functools.partial(MeshFunction, mesh, relaxes=True)
         self.may_stack = may_stack and not self.is_eager
-        self._single, self._loop = self._wrap(self.body), self._wrap(_in_loop(self.body), batch_axis=1)
+        self._keras_traces = KerasTraces(model.steps_per_execution)
+        self._single = self._wrap(weighed(self.body))
+        self._loop = self._wrap(_in_loop(weighed(self.body)), batch_axis=1)
         if getattr(self.body, "__func__", None) is getattr(keras.Model, name):
             self._single.is_settled = functools.partial(_are_slots_or_totals, model)
         self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
@@ -62,45 +70,47 @@ class Step:
 
     def _alone(self, batch: Any, declared: Any) -> Call:
         if self.is_eager:
-            self._single = self._wrap(self.body)  # Keras would run the step's Python code again
+            # Keras would run the step's Python code again.
+            return Call(self._wrap(self.body, is_eager=True), (batch,))
         self._single.declared = declared
-        return Call(self._single, (batch,))
+        return Call(self._single, (batch, *self._keras_traces.arguments_after(batch)))
 
     def _stacked(self, kind: Hashable, batches: Sequence[Any]) -> Call:
         # The last stack of an epoch is padded, so that it needs no trace of its own.
         size = self._stack_sizes[kind] = max(self._stack_sizes.get(kind, 0), len(batches))
         stacked = tf.nest.map_structure(functools.partial(_stack, size), *batches)
-        return Call(self._loop, (stacked, np.int32(len(batches))))
+        rest = self._keras_traces.arguments_after(batches[0])
+        return Call(self._loop, (stacked, np.int32(len(batches)), *rest))
 
 
 def _are_slots_or_totals(model: keras.Model, made: Sequence[Any]) -> bool:
     """Returns whether new variables all belong to Keras's own optimizers and metrics.
 
-    Those do the same whether or not they are built, except for the optimizer that scales the loss.
+    Its metrics and its plain optimizers do the same whether or not they are built.
     """
     owners = [
         owner
         for owner in (getattr(model, "optimizer", None), *paths.instances(model, keras.Metric))
         if type(owner).__module__.startswith("keras.")
-        and not isinstance(owner, keras.optimizers.LossScaleOptimizer)
+        and (isinstance(owner, keras.Metric) or type(owner).__name__ in _PLAIN_OPTIMIZERS)
     ]
     known = {id(keras_internals.unwrap(x)) for owner in owners for x in keras_internals.own_variables(owner)}
     return known.issuperset(map(id, made))
 
 
-def _in_loop(step: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+def _in_loop(step: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a function that steps through the first `count` batches of a stack, for the last logs."""
     traced = tf.function(step)
 
-    def steps(stacked: Any, count: Any) -> Any:
+    def steps(stacked: Any, count: Any, *rest: Any) -> Any:
         def batch(index: Any) -> Any:
             return tf.nest.map_structure(lambda own: None if own is None else own[index], stacked)
 
-        logs = traced.get_concrete_function(batch(0)).structured_outputs
+        logs = traced.get_concrete_function(batch(0), *rest).structured_outputs
         zeros = [tf.zeros([n or 0 for n in log.shape or ()], log.dtype) for log in _tensors(logs)]
         _, last = tf.while_loop(
             lambda index, _: index < count,
-            lambda index, _: (index + 1, _tensors(traced(batch(index)))),
+            lambda index, _: (index + 1, _tensors(traced(batch(index), *rest))),
             (0, zeros),
             (tf.TensorShape(()), [log.shape for log in _tensors(logs)]),
         )
