@@ -5,8 +5,8 @@ the coordinator first sends its name. The client then sends the secret that the 
 After that each side sends frames, each after its length. The client's first frame decides the rest:
 
 - A call: the connection carries one at a time, and the bytes of large results follow their frame raw. While a
-  call lasts, the coordinator sends a length of 0 every second.
-- A notice that asks for heartbeats: the connection is a CallStream like any other.
+  call arrives or lasts, the coordinator sends a length of 0 every second.
+- A notice that asks for heartbeats: the connection is a CallStream, on which calls may also be staged.
 - `relay_to`: the connection is joined to that worker's tensor port, which `staging.py` describes.
 """
 
