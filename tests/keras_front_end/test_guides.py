@@ -63,6 +63,21 @@ def test_what_was_traced_on_the_client_refuses_weights_that_have_moved_to_the_me
     assert not np.allclose(before, predict(extractor, X), atol=1e-4)
 
 
+def test_whatever_holds_a_variable_follows_it_to_the_mesh(mesh, tmp_path):
+    def play(place):
+        base = dense()
+        kernel = base.layers[0].kernel.value
+        tied = layers.Lambda(lambda x: x @ kernel[:1, :1])
+        model = place.build(
+            lambda: compiled(keras.Sequential([base, tied, layers.Dense(1)]), optimizer="sgd")
+        )
+        fit(model, X, Y)
+        yield kernel.numpy()
+
+    wanted = observations(play, InKeras(tmp_path / "keras"))
+    np.testing.assert_allclose(observations(play, OnMesh(tmp_path / "mesh", mesh)), wanted, atol=1e-5)
+
+
 def test_a_tracked_model_that_is_all_on_the_client_runs_there(mesh):
     model = dense()
     mesh.scope("guide").track(model=model)

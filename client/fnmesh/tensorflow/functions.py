@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -161,12 +161,11 @@ class MeshFunction:
         """Returns the copies of the client's variables and tables that its calls may write."""
         return self._copies(only_written=True)
 
-    def recapture(self, successors: Mapping[int, Any]) -> None:
-        """Makes its traces use the successors of variables, which are given by those variables' ids."""
+    def recapture(self, moved: Collection[int]) -> None:
+        """Makes its traces leave the copies of the variables with these ids, which now live on the mesh."""
         for trace in self._all_traces():
-            if any(id(item) in successors for item in trace.captures):
-                trace.captures = [successors.get(id(item), item) for item in trace.captures]
-                trace.written = [item for item in trace.written if id(item) not in successors]
+            if any(id(item) in moved for item in trace.captures):
+                trace.written = [item for item in trace.written if id(item) not in moved]
                 trace.version = -1
 
     def _all_traces(self) -> list[_Trace]:

@@ -84,6 +84,18 @@ class RemoteResources:
     def copy_of(self, resource: Any) -> copies.Copy | None:
         return self._copies.get(id(resource))
 
+    def take_over(self, variable: Any) -> None:
+        """Turns an ordinary variable into one that is as if built in a scope, with its present value."""
+        with self.lock:
+            if (copy := self.copy_of(variable)) is not None:
+                # A function may have trained the copy, and then the client's value is out of date.
+                copy.follow()
+                copy.pull()
+                del self._copies[id(variable)]
+            value = variable.read_value()
+            with tensorflow_internals.reusing(variable, MeshVariable) as options:
+                MeshVariable.__init__(variable, self, value, options)
+
     def holder_of(self, tensor: Any) -> Any:
         """Returns a variable that stands for a captured tensor."""
         if id(tensor) not in self._holders:

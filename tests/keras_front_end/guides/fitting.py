@@ -66,6 +66,9 @@ def metrics_with_thresholds_and_vectors(place):
 def datasets_that_go_on_across_epochs(place):
     model = place.build(lambda: compiled(dense(), metrics=["mae"]))
     data = tf.data.Dataset.from_tensor_slices((X, Y, WEIGHTS)).shuffle(ROWS, seed=1).batch(5)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # whose timing would decide the later shuffles
+    data = data.with_options(options)
     yield fit(model, data, validation_data=data, validation_steps=2)
     yield fit(model, data.repeat(), steps_per_epoch=2, epochs=4, validation_data=data, validation_freq=2)
     yield fit(model, data.filter(lambda *_: True), initial_epoch=1, epochs=3)

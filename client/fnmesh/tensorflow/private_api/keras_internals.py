@@ -31,10 +31,6 @@ def unwrap(item: Any) -> Any:
     return item._value if isinstance(item, keras.Variable) else item
 
 
-def replace_value(variable: Any, value: Any) -> None:
-    variable._value = value
-
-
 def own_variables(owner: Any) -> list[Any]:
     """Returns the variables of an optimizer or a metric, without those of the metrics within it."""
     return list(owner._variables)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -44,24 +44,26 @@ def owner_of(handle: Any) -> Any:
     return getattr(handle, "_parent_trackable", lambda: None)()
 
 
-def inherit_identity(new: Any, old: Any) -> None:
-    """An optimizer that is built finds the slots of a variable by this id."""
-    new._unique_id = old._unique_id
+@contextlib.contextmanager
+def reusing(variable: Any, kind: type) -> Iterator[dict[str, Any]]:
+    """Opens a block that is to initialize a variable again as another kind, and yields its options."""
+    kept = ("trainable", "constraint", "synchronization", "aggregation")
+    options = {key: getattr(variable, key) for key in kept} | {"name": variable.name.removesuffix(":0")}
+    unique_id = variable._unique_id  # by which an optimizer that is built finds its slots
+    variable.__class__ = kind
+    yield options
+    variable._unique_id = unique_id
 
 
-def recapture(concrete: Any, successors: Mapping[int, Any]) -> None:
-    """Makes a concrete function use the successors of variables, which are given by those variables' ids."""
+def recapture(concrete: Any, moved: Collection[int]) -> None:
+    """Makes a concrete function use the new handles of the variables that have these ids."""
     # A function that is still being made has no captures yet.
     captures = getattr(concrete, "_captured_inputs", ())
-    replacements = [successors.get(id(owner_of(capture))) for capture in captures]
-    if any(new is not None for new in replacements):
+    owners = list(map(owner_of, captures))
+    if any(id(owner) in moved for owner in owners):
         concrete.set_external_captures(
-            [capture if new is None else new.handle for capture, new in zip(captures, replacements)]
+            [owner.handle if id(owner) in moved else capture for capture, owner in zip(captures, owners)]
         )
-        concrete.graph._weak_variables = [
-            weakref.ref(successors[id(watched())]) if id(watched()) in successors else watched
-            for watched in concrete.graph._weak_variables
-        ]
 
 
 def reduces_retracing(function: Any) -> bool:
