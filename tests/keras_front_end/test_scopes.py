@@ -156,6 +156,7 @@ def test_eager_code_reads_and_writes_the_mesh(mesh):
         table.assign_add(tf.ones_like(table))
         table.scatter_sub(tf.IndexedSlices(tf.ones([2, 16]), [4, 4]))
         table[7, :2].assign([5.0, 6.0])
+        table.batch_scatter_update(tf.IndexedSlices(tf.ones([300, 1]), [[9]] * 300))
         model.optimizer.learning_rate = 0.5
     assert_same_weights(ours, theirs)
     np.testing.assert_allclose(tf.gather(ours.weights[0].value, [[7]]), tf.gather(table, [[7]]), atol=1e-6)

@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import fnmesh
+from fnmesh.tensorflow.training import feeding
 from fnmesh.tensorflow.training.stepping import Step
 from tests.keras_front_end.support import another_client
 from tests.server.support import refused
@@ -86,6 +87,18 @@ def test_the_small_steps_of_a_long_run_share_calls_and_end_as_in_keras(mesh):
         found = train(counting_on(mesh)[0], fnmesh.Error)
     assert found == train(Counting(), tf.errors.InvalidArgumentError)
     assert submit.call_count < len(rows) / 2
+
+
+def test_the_steps_of_a_long_run_draw_the_seeded_noise_that_they_do_in_keras(mesh, monkeypatch):
+    class Noisy(Counting):
+        def train_step(self, x):
+            return {"order": self.order.assign_add(tf.random.uniform((), seed=1))}
+
+    monkeypatch.setattr(feeding, "_MANY_STEPS", 4)
+    with mesh.scope("net") as scope:
+        scope.track(model=(ours := Noisy()))
+    got, wanted = (model.fit(numbers(range(4)), verbose=0, shuffle=False) for model in (ours, Noisy()))
+    assert got.history["order"] == pytest.approx(wanted.history["order"])
 
 
 def from_generator(batches):

@@ -157,6 +157,11 @@ class MeshFunction:
         """Whether its calls may write any of the client's own variables or tables."""
         return any(trace.written for trace in self._all_traces())
 
+    @property
+    def is_seeded(self) -> bool:
+        """Whether it has random ops with seeds, whose sequences another trace would start again."""
+        return any(trace.seeding is not _UNSEEDED for trace in self._all_traces())
+
     def written_copies(self) -> list[copies.Copy]:
         """Returns the copies of the client's variables and tables that its calls may write."""
         return self._copies(only_written=True)

@@ -35,6 +35,7 @@ UPDATES = (
     "assign_sub",
     *(f"scatter_{kind}" for kind in ("add", "sub", "mul", "div", "min", "max", "update")),
     *(f"scatter_nd_{kind}" for kind in ("add", "sub", "min", "max", "update")),
+    "batch_scatter_update",
     "_strided_slice_assign",
 )
 TRACKING_PREFIX = "_self_"  # of the attributes in which a Trackable keeps its own records

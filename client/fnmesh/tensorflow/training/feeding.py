@@ -156,7 +156,7 @@ class Prefetching:
             and (params["steps"] or 0) * params["epochs"] >= _MANY_STEPS
             and step.may_stack
             and not preview.may_vary(self._batches)
-            and not call.function.writes_copies
+            and not (call.function.writes_copies or call.function.is_seeded)
             and sum(math.prod(weight.shape) for weight in model.weights) <= _SMALL_PARAMETERS
             and batch_bytes(call.args[0]) <= _SMALL_BATCH_BYTES
         )
