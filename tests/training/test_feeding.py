@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import fnmesh
+from fnmesh.handles import requests
 from fnmesh.tensorflow.training import feeding
 from fnmesh.tensorflow.training.stepping import Step
 from tests.keras_front_end.support import another_client
@@ -61,6 +62,32 @@ def test_steps_that_are_sent_ahead_keep_their_order_and_their_epochs(mesh):
         ).history, model.seen.numpy().tolist()
 
     assert orders(counting_on(mesh)[0]) == orders(Counting())
+
+
+def test_a_step_that_is_sent_ahead_is_sent_once(mesh):
+    model, _ = counting_on(mesh)
+    with mock.patch.object(mesh.transport, "submit", wraps=mesh.transport.submit) as submit:
+        model.fit(numbers(range(40)), verbose=0, shuffle=False)
+    assert submit.call_count == model.seen.numpy().sum() == 40
+
+
+def test_a_long_chain_of_calls_runs_in_order_or_fails_whole(mesh):
+    total = mesh.variable("total", np.int64(0))
+
+    @fnmesh.trace
+    def add(x, total):
+        total.assign(total.read() * 3 % 1009 + 12 // x)
+
+    function = mesh.register(add.build(np.int64(1), total).library)
+    futures = [None]
+    for x in [1, 2, 3, 0, *[1] * 600]:
+        request = requests.call_request(mesh.transport, function)
+        futures.append(
+            mesh.transport.submit(request, [np.int64(x), total], requests.all_results, None, futures[-1])
+        )
+    codes = [future.exception() and future.exception().code.name for future in futures[1:]]
+    assert codes == [None] * 3 + ["INVALID_ARGUMENT"] + ["ABORTED"] * 600
+    assert total.read() == (12 * 3 + 6) * 3 + 4
 
 
 def test_no_step_follows_one_that_fails(mesh):

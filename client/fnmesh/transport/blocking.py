@@ -50,6 +50,9 @@ class CallFuture(Future[T]):
                 self._on_answer(Error(grpc.StatusCode.CANCELLED, ""))
         return self.cancelled()
 
+    def has_succeeded(self) -> bool:
+        return self.done() and not self.cancelled() and self.exception() is None
+
     def wait(self) -> T:
         """Blocks for the result. An interruption, such as Ctrl-C, cancels the call."""
         try:
@@ -138,8 +141,8 @@ class BlockingTransport(Transport):
         """With `after`, the call runs only if that one succeeds, and is ABORTED otherwise."""
         self.connection.check_open()
         call = PendingCall(self.connection, request, args, finish, timeout, self.connection.shares_memory)
-        if after is not None and (not after.done() or after.cancelled() or after.exception()):
-            call.frame.after_call_id = after.call_id
+        if after is not None:
+            call.frame.after_call_id, call.may_follow = after.call_id, after.has_succeeded
         call.copy_arguments()
         return self._start(call, is_submitted=True)
 

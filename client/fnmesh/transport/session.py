@@ -58,6 +58,7 @@ class PendingCall:
         self.frame.call.args.extend([arguments.to_value(arg, self.packer) for arg in args])
         self.finish = finish
         self.is_over: Callable[[], bool] = lambda: False  # whether its caller has stopped waiting
+        self.may_follow: Callable[[], bool] = lambda: False  # whether the call that it follows has succeeded
         self.sends = 0  # the copies of it that may have reached the coordinator
 
     def size(self) -> int:
@@ -130,6 +131,8 @@ class Session:
         if call is None:
             yield frame
             return
+        if call.may_follow():  # the notices may just have told the coordinator to forget that call
+            frame.ClearField("after_call_id")
         if call.deadline is not None:
             frame.call.timeout_seconds = max(1e-9, call.deadline - time.monotonic())
         frame.may_stage, frame.keeps_order = may_stage, call.keeps_order

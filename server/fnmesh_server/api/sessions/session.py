@@ -26,6 +26,7 @@ from fnmesh_protos.v1.mesh_pb2 import (
 from fnmesh_server import limits
 from fnmesh_server.api.admission import Admission, Ticket
 from fnmesh_server.api.sessions.answers import KeptAnswers
+from fnmesh_server.api.sessions.followers import Followers
 from fnmesh_server.api.sessions.leases import Leases
 from fnmesh_server.api.sessions.stager import Stager, outlines_of
 from fnmesh_server.auth.callers import CALLER
@@ -93,6 +94,7 @@ class Session:
         self._shares_memory = shares_memory
         self._takes_chunks = takes_chunks
         self._calls: dict[int, _OpenCall] = {}
+        self._followers = Followers()
         self._offered: deque[StagingPlace] = deque(maxlen=_MAX_OFFERED)  # where its latest results waited
         self._client: str | None = None
         self._stalled_seconds = 0.0
@@ -187,6 +189,7 @@ class Session:
             if isinstance(call.unsent, Reply):
                 staged = {i: x for i, x in enumerate(call.unsent.results) if isinstance(x, Staged)}
                 self._stager.discard(self._stager.places_of(staged))
+            self._followers.release(call.ticket.key)
 
     def close(self) -> None:
         if self.is_closed:
@@ -314,12 +317,18 @@ class Session:
                     self._submit(tag, chunked)
             except Exception as exception:
                 self._refuse(tag, as_error(exception))
+            self._followers.release(call.ticket.key)
 
-        if self._coordinator.knows(key):
-            call.ticket.on_answer = go_on
-            self._coordinator.join(key, go_on)
-        else:
-            go_on(None)
+        def join() -> None:
+            if self._calls.get(tag) is not call:
+                return
+            if self._coordinator.knows(key):
+                call.ticket.on_answer = go_on
+                self._coordinator.join(key, go_on)
+            else:
+                go_on(None)
+
+        self._followers.add(call.ticket.key, key, join)
 
     def _refuse(self, tag: int, error: Error) -> None:
         self.release(tag)
