@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import fnmesh
 from fnmesh import op
+from tests.faults.proxy import Proxy
 from tests.roles.support import Guarded, fetch, wait_at
 from tests.server.functions import register
 from tests.server.support import eventually, long_test, refused
@@ -111,6 +113,30 @@ def test_calls_past_the_quota_are_refused_and_others_go_on(server, connect, limi
     assert [call.result() for call in (*running, retry)] == [[1]] * 3
     assert waiting(gate.path) == [1]
     assert server.logged(message="refused", token=mesh.name, code="RESOURCE_EXHAUSTED")
+
+
+def test_a_refused_call_whose_answer_is_lost_does_not_run_after_the_next(server, limited, gate):
+    mesh = limited("--calls", 2)
+    latest, waiting = mesh.variable("latest", np.int32(0)), register(mesh, wait_at, gate.path)
+    assign = register(mesh, lambda variable, x: variable.assign(x), latest, np.int32(0))
+    with (
+        Proxy(server.port) as proxy,
+        fnmesh.connect(proxy.address, token=mesh.token, namespace=mesh.namespace) as client,
+    ):
+        client.call(assign, latest, 0)
+        running = [waiting.submit(gate.path) for _ in range(2)]
+        gate.await_arrivals(2)
+        with proxy.holding("answer", assign.name.encode()):
+            first = client.submit(assign, latest, 1)
+            eventually(lambda: server.logged(message="refused", token=mesh.name))
+            gate.open()
+            assert [call.result() for call in running] == [[1]] * 2
+            second = client.submit(assign, latest, 2)
+            eventually(lambda: latest.read() == 2)
+            proxy.cut()
+        with refused("RESOURCE_EXHAUSTED", "quota of 2 calls"):
+            first.result()
+        assert second.result() == [] and latest.read() == 2
 
 
 def test_a_front_end_enforces_the_quota(server, limited):

@@ -9,6 +9,7 @@ import pytest
 
 import fnmesh
 from fnmesh import op
+from fnmesh_protos.v1 import mesh_pb2 as pb
 from tests.faults.proxy import Proxy
 from tests.server.functions import add, register
 from tests.server.support import eventually, refused
@@ -38,6 +39,17 @@ def test_a_large_read_and_a_failure_stay_ahead_of_a_write(server, mesh):
         with refused("INVALID_ARGUMENT"):
             calls[1].result()
         assert calls[2].result() == [] and (values.read() == 1).all()
+
+
+def test_a_call_with_no_id_never_gets_the_answer_of_another(mesh):
+    def answer(name, **options):
+        call = pb.CallRequest(namespace=mesh.namespace, read_variable={"name": name})
+        (frame,) = mesh.transport.open("CallStream", iter([pb.ClientFrame(tag=1, call=call, **options)]))
+        return frame.WhichOneof("content")
+
+    mesh.variable("present", 1)
+    assert answer("absent", keeps_answer=True) == "failure"
+    assert answer("present") == "response"
 
 
 @pytest.mark.parametrize("is_a_call", [True, False])

@@ -35,7 +35,8 @@ class KeptAnswers:
         self._bytes = self._ticks = 0
 
     def keep(self, key: CallKey, answer: Reply | Error) -> None:
-        if key in self._outcomes or key in self._kept:
+        # All the calls that have no id have the same key.
+        if not key.call_id or key in self._outcomes or key in self._kept:
             return
         if isinstance(answer, Error):
             self._add(key, rpc.from_failure(rpc.to_failure(answer)), 0)  # its traceback holds the arguments

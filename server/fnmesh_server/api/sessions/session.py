@@ -1,5 +1,6 @@
 """The coordinator's side of the call protocol, without I/O. gRPC and the call socket both use it."""
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,7 @@ from fnmesh_protos.v1.mesh_pb2 import (
 )
 from fnmesh_server import limits
 from fnmesh_server.api.admission import Admission, Ticket
+from fnmesh_server.api.requests import key_of
 from fnmesh_server.api.sessions.answers import KeptAnswers
 from fnmesh_server.api.sessions.followers import Followers
 from fnmesh_server.api.sessions.leases import Leases
@@ -44,6 +46,11 @@ _MAX_OFFERED = 64
 
 class SharedMemoryError(Error):
     """A call's arguments are in shared memory that the coordinator cannot attach."""
+
+
+def _wants_chunks(error: Error) -> bool:
+    """Returns whether an error is no answer, but asks for the call again with its arguments in chunks."""
+    return isinstance(error, SharedMemoryError) or staging.is_lost(error)
 
 
 @dataclass(slots=True)
@@ -126,7 +133,12 @@ class Session:
             elif kind == "chunk" and tag in self.uploads:
                 self._on_chunk(tag, frame.chunk)
         except Exception as exception:
-            self._refuse(tag, as_error(exception))
+            error = as_error(exception)
+            if frame.keeps_answer and not _wants_chunks(error):
+                # A copy of the call might find the room that this one did not, and run after later calls.
+                with contextlib.suppress(Error):  # a call with no valid key is refused every time
+                    self._answers.keep(key_of(frame.call), error)
+            self._refuse(tag, error)
 
     def expire_uploads(self, waited: float) -> None:
         """Counts `waited` more seconds, and refuses the uploads that have stalled or run out of time."""
@@ -154,8 +166,8 @@ class Session:
     def encode(self, tag: int, answer: Reply | Error) -> tuple[ServerFrame, Packer]:
         """Returns an answer's frame, and a packer with the bytes that follow it."""
         if isinstance(answer, Error):
-            wants_chunks = isinstance(answer, SharedMemoryError) or staging.is_lost(answer)
-            return ServerFrame(tag=tag, failure=rpc.to_failure(answer), wants_chunks=wants_chunks), Packer()
+            failure = rpc.to_failure(answer)
+            return ServerFrame(tag=tag, failure=failure, wants_chunks=_wants_chunks(answer)), Packer()
         call = self._calls[tag]
         call.unsent = None
         frame, packer = ServerFrame(tag=tag), Packer(listed=not call.request.raw_results)
