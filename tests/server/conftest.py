@@ -14,13 +14,22 @@ def volatile_server():
 
 
 @pytest.fixture
-def server(volatile_server):
-    return volatile_server
+def namespace():
+    return uuid.uuid4().hex
 
 
 @pytest.fixture
-def mesh(server):
-    with server.connect(namespace=uuid.uuid4().hex) as mesh:
+def server(volatile_server, namespace):
+    """The test's variables are deleted at its end, since later tests need the workers' memory."""
+    yield volatile_server
+    with volatile_server.connect(namespace=namespace) as mesh:
+        for variable in mesh.variables.values():
+            variable.delete()
+
+
+@pytest.fixture
+def mesh(server, namespace):
+    with server.connect(namespace=namespace) as mesh:
         await_workers(mesh, 2)
         yield mesh
 
