@@ -14,9 +14,9 @@ def pixels(channels, dtype=np.uint8, seed=0):
     return integers(np.iinfo(dtype).max + 1, 19, 21, channels, dtype=dtype, seed=seed)
 
 
-def saved(mode, name, **options):
+def saved(mode, name, side=None, **options):
     file = io.BytesIO()
-    Image.fromarray(pixels(4 if "A" in mode else 3)).convert(mode).save(file, name, **options)
+    Image.fromarray(pixels(4 if "A" in mode else 3)[:side, :side]).convert(mode).save(file, name, **options)
     return file.getvalue()
 
 
@@ -48,15 +48,21 @@ PNGS = [
     saved("P", "PNG", transparency=40),
     *(tf.io.encode_png(pixels(channels, np.uint16)).numpy() for channels in (1, 2, 3, 4)),
 ]
+PALETTE = chunk(b"PLTE", bytes(range(50, 170, 10)))
+GAMMA = chunk(b"gAMA", struct.pack(">I", 55_556))
 UNUSUAL_PNGS = [
     written_png(0, 1),
     written_png(0, 4, chunk(b"tRNS", b"\0\1")),
     written_png(2, 16, chunk(b"tRNS", b"\0\1" * 3)),
-    written_png(3, 2, chunk(b"PLTE", bytes(range(50, 170, 10)))),
-    written_png(2, 8, chunk(b"gAMA", struct.pack(">I", 55_556))),
+    written_png(3, 2, PALETTE),
+    written_png(2, 8, GAMMA),
     written_png(6, 8, chunk(b"sRGB", b"\0")),
     written_png(2, 8, chunk(b"zTXt", b"note\0\0" + zlib.compress(bytes(3 << 20)))),
     written_png(2, 8, chunk(b"tEXt", b"note\0text")[:-1] + b"?"),
+    # These notes are out of place or out of range.
+    *(written_png(3, 2, PALETTE, chunk(b"tRNS", bytes(length))) for length in (0, 5, 300)),
+    written_png(3, 2, chunk(b"tRNS", b"\0"), PALETTE, GAMMA),
+    written_png(2, 8, chunk(b"gAMA", struct.pack(">I", 1))),
 ]
 GIF = saved("P", "GIF")
 ANIMATION = saved("P", "GIF", save_all=True, append_images=[Image.fromarray(pixels(3, seed=1))])
@@ -88,6 +94,7 @@ INTERNAL_ERROR = {"empty": "TensorFlow reports an empty image as its own failure
 CASES = [
     *(case("DecodeJpeg", file, channels=channels) for file in JPEGS for channels in (0, 1, 3, 4)),
     *(case("DecodeJpeg", file, ratio=ratio) for file in JPEGS[:2] for ratio in (2, 4, 8, 3)),
+    *(case("DecodeJpeg", saved("RGB", "JPEG", side), ratio=ratio) for side in (2, 3) for ratio in (2, 4, 8)),
     *(case("DecodeJpeg", file, channels=3) for file in (*DAMAGED_JPEGS, saved("CMYK", "JPEG"))),
     *(case("DecodePng", file, channels=channels) for file in UNUSUAL_PNGS for channels in (1, 4)),
     case("DecodeGif", CLEARING_ANIMATION),

@@ -6,6 +6,7 @@ Pixels are [height, width, channels]. A `channels` of 0 asks for those that the 
 import io
 import itertools
 import math
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,10 @@ from fnmesh_worker.memory import budget
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 _MAGIC = {"JPEG": b"\xff\xd8\xff", "PNG": PNG_MAGIC, "GIF": b"GIF8", "BMP": b"BM", "WEBP": b"RIFF"}
 _JFIF_DENSITY_AT = 13
+_JPEG_BLOCK = 8
+# A marker that is followed by the length of its segment, and where a frame's segment has the height.
+_JPEG_MARKER = re.compile(rb"\xff(?:(?P<frame>[\xc0-\xc3\xc9-\xcb])|[\xc4-\xcf\xda-\xfe])")
+_JPEG_HEIGHT_AT = 3
 # Pillow holds a pixel in four bytes, and copies it to convert it and to hand it over.
 _BYTES_PER_PIXEL = 12
 
@@ -76,7 +81,13 @@ def read_jpeg(contents: bytes, channels: int, ratio: int, fast_dct: bool, smooth
     with opened(contents, "JPEG") as image:
         colours = "CMYK" if image.mode == "CMYK" else "GRAY" if (channels or image.layers) == 1 else "RGB"
         size = math.ceil(image.height / ratio), math.ceil(image.width / ratio)
-        decode = partial(simplejpeg.decode_jpeg, contents, colours, fast_dct, not smooth_chroma, *size)
+        rows, columns = size
+        if ratio > 1 and max(image.size) < _JPEG_BLOCK:
+            # The decoder infers the ratio from a size, and several ratios give so small an image the same.
+            contents, rows = _a_block_high(contents), _JPEG_BLOCK // ratio
+        decode = partial(
+            simplejpeg.decode_jpeg, contents, colours, fast_dct, not smooth_chroma, rows, columns
+        )
         try:
             pixels = decode(strict=True)
         except ValueError:
@@ -87,10 +98,23 @@ def read_jpeg(contents: bytes, channels: int, ratio: int, fast_dct: bool, smooth
                 pixels = decode(strict=False)
             except ValueError:  # its header is damaged, or its chroma is sampled in an unusual way
                 return np.atleast_3d(image.convert("L" if colours == "GRAY" else "RGB").resize(size[::-1]))
+    pixels = pixels[: size[0]]
     if colours != "CMYK":
         return pixels
     inks = pixels if "adobe" in image.info else ~pixels
     return with_channels((inks[..., :3].astype(np.uint16) * inks[..., 3:] // 255).astype(np.uint8), channels)
+
+
+def _a_block_high(contents: bytes) -> bytes:
+    """Raises the stated height of a small JPEG to that of the one row of blocks which it holds."""
+    at = 0
+    while marker := _JPEG_MARKER.search(contents, at):
+        at = marker.end()
+        if marker["frame"]:
+            at += _JPEG_HEIGHT_AT
+            return contents[:at] + _JPEG_BLOCK.to_bytes(2) + contents[at + 2 :]
+        at += int.from_bytes(contents[at : at + 2])
+    raise invalid("the JPEG data is damaged: it has no frame")
 
 
 def read_gif(contents: bytes, most_frames: int | None) -> Array:

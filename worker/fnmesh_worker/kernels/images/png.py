@@ -16,6 +16,7 @@ _DEPTH_AT, _COLOUR_TYPE_AT = 24, 25
 # A chunk's length and name come before its data, and its checksum after.
 _HEAD, _TAIL = struct.Struct(">I4s"), struct.Struct(">I")
 _GAMMA_UNIT, _SRGB_GAMMA, _NEGLIGIBLE_GAMMA = 100_000, 45_455, 5_000
+_PLAUSIBLE_GAMMAS = range(16, 625_000_001)
 
 
 def read_png(contents: bytes, channels: int) -> Array:
@@ -38,20 +39,34 @@ def read_png(contents: bytes, channels: int) -> Array:
 
 
 def _without_notes(contents: bytes) -> tuple[bytes, dict[bytes, bytes]]:
-    """Returns the file with only its critical chunks, and the data of the others that come before its pixels.
+    """Returns the file with only its critical chunks, and the data of the notes that count.
 
     Pillow would refuse a file for a long or damaged note, which libpng passes over.
     """
     critical: list[bytes] = []
     notes: dict[bytes, bytes] = {}
-    has_pixels = False
+    lengths: dict[bytes, int] = {}
     for name, chunk in _chunks(contents):
-        has_pixels |= name == b"IDAT"
         if name[:1].isupper():
             critical.append(chunk)
-        elif not has_pixels and chunk == _chunk(name, data := chunk[_HEAD.size : -_TAIL.size]):
+            lengths[name] = len(chunk) - _HEAD.size - _TAIL.size
+            continue
+        data = chunk[_HEAD.size : -_TAIL.size]
+        if _counts(name, data, contents[: _COLOUR_TYPE_AT + 1], lengths) and chunk == _chunk(name, data):
             notes.setdefault(name, data)
     return b"".join([PNG_MAGIC, *critical]), notes
+
+
+def _counts(name: bytes, data: bytes, header: bytes, earlier: dict[bytes, int]) -> bool:
+    """Returns whether libpng heeds a note, given the lengths of the critical chunks before it."""
+    if b"IHDR" not in earlier or b"IDAT" in earlier or len(header) <= _COLOUR_TYPE_AT:
+        return False
+    if name != b"tRNS":
+        is_gamma = name == b"gAMA" and len(data) == 4 and int.from_bytes(data) in _PLAUSIBLE_GAMMAS
+        return b"PLTE" not in earlier and (is_gamma or (name == b"sRGB" and len(data) == 1))
+    if header[_COLOUR_TYPE_AT] == _PALETTE:
+        return 0 < len(data) <= min(earlier.get(b"PLTE", 0) // 3, 1 << header[_DEPTH_AT])
+    return len(data) == 2 * _CHANNELS.get(header[_COLOUR_TYPE_AT], 0)
 
 
 def _chunks(contents: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -89,14 +104,14 @@ def _read_deep(contents: bytes, channels: int) -> Array:
 def _alpha(pixels: Array, depth: int, key: bytes | None) -> Array:
     """Returns the alpha channel for a file that has none. `key` is the colour that stands for no colour."""
     most, most_stored = np.iinfo(pixels.dtype).max, (1 << depth) - 1
-    if key is None or len(key) != 2 * pixels.shape[2]:
+    if key is None:
         return np.full_like(pixels[..., :1], most_stored)  # TensorFlow does not stretch this to 8 bits
     colour = (np.frombuffer(key, ">u2") & most_stored) * (most // most_stored)
     return (pixels != colour).any(2, keepdims=True) * pixels.dtype.type(most)
 
 
 def _gamma(notes: dict[bytes, bytes]) -> int:
-    return _SRGB_GAMMA if b"sRGB" in notes else int.from_bytes(notes.get(b"gAMA", b"")[:4]) or _GAMMA_UNIT
+    return _SRGB_GAMMA if b"sRGB" in notes else int.from_bytes(notes.get(b"gAMA", b"")) or _GAMMA_UNIT
 
 
 def _grey_of_light(colour: Array, gamma: float) -> Array:
