@@ -17,6 +17,13 @@ CASES = [
         case("NonMaxSuppressionV3", uniform(500, 4), uniform(500, seed=1), limit, threshold, 0.1)
         for limit, threshold in ((500, 0.2), (70, 0.6), (1, 0.5), (0, 0.5))
     ),
+    # They overlap by 0.4, which float16 rounds down, and by 0.6, which it rounds up.
+    *(
+        case("NonMaxSuppressionV3", boxes, np.float16([2, 1]), 2, dtype(share / 5), dtype(0))
+        for share in (2, 3)
+        for boxes in [np.float16([[0, 0, 1, 5], [0, 0, 1, share]])]
+        for dtype in (np.float16, np.float32)
+    ),
     case("NonMaxSuppressionV3", BOXES, SCORES, -1, 0.3, 0.4),
     *(
         case("NonMaxSuppressionV4", BOXES, SCORES, 30, 0.3, 0.4, pad_to_max_output_size=pad)

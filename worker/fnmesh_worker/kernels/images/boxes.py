@@ -46,7 +46,9 @@ def _intersection_over_union(boxes: Tensor) -> Overlap:
         height = np.minimum(bottom[others], bottom[chosen]) - np.maximum(top[others], top[chosen])
         width = np.minimum(right[others], right[chosen]) - np.maximum(left[others], left[chosen])
         shared = np.maximum(height, 0) * np.maximum(width, 0)
-        return np.where(shared > 0, shared / (areas[others] + areas[chosen] - shared), 0)
+        ratios = np.where(shared > 0, shared / (areas[others] + areas[chosen] - shared), 0)
+        # In float16, this rounding decides whether an overlap passes the threshold.
+        return ratios.astype(boxes.dtype, copy=False).astype(np.float32, copy=False)
 
     return overlap
 
@@ -68,6 +70,7 @@ def _dropping(
     """Takes the boxes a block at a time, best first, since most callers stop long before the last."""
     if not len(candidates):
         return
+    # The best comes before any sort, since a merge of many classes asks most of them for no other.
     chosen = candidates[[scores.argmax()]]
     yield int(chosen[0]), float(scores.max())
     order = np.argsort(-scores, kind="stable")
@@ -114,7 +117,7 @@ def soft_suppression(
         scores,
         _intersection_over_union(boxes),
         limit,
-        _scalar(iou_threshold, "iou_threshold", 0, 1),
+        _scalar(iou_threshold.astype(boxes.dtype), "iou_threshold", 0, 1),
         _scalar(score_threshold, "score_threshold"),
         _scalar(sigma, "soft_nms_sigma", 0),
     )
