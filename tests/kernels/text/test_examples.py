@@ -151,6 +151,7 @@ CASES = [
     parse([EXAMPLES], sparse=UNEVEN),
     *(parse([record], [("ids", np.int64(-1), shape)]) for record in ODD_RECORDS for shape in ([], [-1])),
     *(parse([record], sparse=UNEVEN) for record in ODD_RECORDS),
+    *(parse(ODD_RECORDS[0], **{kind: UNEVEN}) for kind in ("sparse", "ragged")),
     case(
         "ParseExample", EXAMPLES, NONE, ["tags"], ["age", "absent"], [0.5, np.int64([7, 8])], **EXAMPLE_TYPES
     ),

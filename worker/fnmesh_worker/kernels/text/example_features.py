@@ -138,9 +138,11 @@ class FlatFeatures:
         self._batch = batch
         keys, rows, features = batch.entries(_FEATURES)
         self._columns = self._dense_columns = _columns(zip(keys, rows, features))
-        # For a dense feature of an Example, TensorFlow passes over an entry that holds no kind of list.
+        # TensorFlow passes over an entry that holds no kind of list: in a batch, only for a dense feature.
         if not is_context and not all(features):
             self._dense_columns = _columns(compress(zip(keys, rows, features), features))
+            if batch.is_scalar:
+                self._columns = self._dense_columns
 
     def sparse(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
         results = []
