@@ -10,6 +10,9 @@ import pytest
 import fnmesh
 from fnmesh import op
 from fnmesh_protos.v1 import mesh_pb2 as pb
+from fnmesh_server import limits
+from fnmesh_server.api.sessions.answers import KeptAnswers
+from fnmesh_server.state.outcomes import CallKey, Outcomes, Reply
 from tests.faults.proxy import Proxy
 from tests.server.functions import add, register
 from tests.server.support import eventually, refused
@@ -39,6 +42,19 @@ def test_a_large_read_and_a_failure_stay_ahead_of_a_write(server, mesh):
         with refused("INVALID_ARGUMENT"):
             calls[1].result()
         assert calls[2].result() == [] and (values.read() == 1).all()
+
+
+def test_answers_that_nobody_settles_make_room_for_newer_ones(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_KEPT_ANSWER_BYTES", 100)
+    answers = KeptAnswers(outcomes := Outcomes())
+    replies = {
+        CallKey("", str(size)): Reply(results=[np.zeros(size, np.uint8)]) for size in (60, 30, 70, 101)
+    }
+    for key, reply in replies.items():
+        answers.keep(key, reply)
+    assert [answers.find(key) is reply for key, reply in replies.items()] == [False, True, True, False]
+    outcomes.keep(CallKey("", "write"), Reply(), wrote=True)
+    assert [answers.find(CallKey("", size)).code.name for size in ("60", "101")] == ["ABORTED"] * 2
 
 
 def test_a_call_with_no_id_never_gets_the_answer_of_another(mesh):

@@ -22,8 +22,7 @@ _TOO_LARGE = (
 
 
 class _Kept(NamedTuple):
-    answer: Reply | Error | None  # None if there was no room for it
-    size: int
+    answer: Reply | Error | None  # None once there is no room for it
     kept_at: int  # in ticks
     writes: int  # how many calls had written by then
 
@@ -32,6 +31,7 @@ class KeptAnswers:
     def __init__(self, outcomes: Outcomes) -> None:
         self._outcomes = outcomes
         self._kept: OrderedDict[CallKey, _Kept] = OrderedDict()
+        self._sizes: OrderedDict[CallKey, int] = OrderedDict()  # of the replies that are still kept
         self._bytes = self._ticks = 0
 
     def keep(self, key: CallKey, answer: Reply | Error) -> None:
@@ -39,12 +39,10 @@ class KeptAnswers:
         if not key.call_id or key in self._outcomes or key in self._kept:
             return
         if isinstance(answer, Error):
-            self._add(key, rpc.from_failure(rpc.to_failure(answer)), 0)  # its traceback holds the arguments
+            self._add(key, rpc.from_failure(rpc.to_failure(answer)))  # its traceback holds the arguments
         # Results are staged only for a call that may run again.
         elif not any(isinstance(result, Staged) for result in answer.results):
-            size = result_bytes(answer.results)
-            fits = self._bytes + size <= limits.MAX_KEPT_ANSWER_BYTES
-            self._add(key, answer if fits else None, size if fits else 0)
+            self._keep_reply(key, answer)
 
     def find(self, key: CallKey) -> Reply | Error | None:
         """Returns what a copy of a call is answered with, or None if it may run."""
@@ -55,8 +53,8 @@ class KeptAnswers:
         return kept.answer
 
     def drop(self, key: CallKey) -> None:
-        if (kept := self._kept.pop(key, None)) is not None:
-            self._bytes -= kept.size
+        if self._kept.pop(key, None) is not None:
+            self._bytes -= self._sizes.pop(key, 0)
 
     def tick(self) -> None:
         self._ticks += 1
@@ -66,6 +64,18 @@ class KeptAnswers:
                 return
             self.drop(key)
 
-    def _add(self, key: CallKey, answer: Reply | Error | None, size: int) -> None:
-        self._kept[key] = _Kept(answer, size, self._ticks, self._outcomes.writes)
+    def _keep_reply(self, key: CallKey, reply: Reply) -> None:
+        if (size := result_bytes(reply.results)) > limits.MAX_KEPT_ANSWER_BYTES:
+            self._add(key, None)
+            return
+        self._add(key, reply)
+        self._sizes[key] = size
         self._bytes += size
+        # The oldest have most likely arrived, but a client does not say so of a call that it sent twice.
+        while self._bytes > limits.MAX_KEPT_ANSWER_BYTES:
+            oldest, freed = self._sizes.popitem(last=False)
+            self._kept[oldest] = self._kept[oldest]._replace(answer=None)
+            self._bytes -= freed
+
+    def _add(self, key: CallKey, answer: Reply | Error | None) -> None:
+        self._kept[key] = _Kept(answer, self._ticks, self._outcomes.writes)
