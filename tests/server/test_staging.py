@@ -13,6 +13,7 @@ import pytest
 
 import fnmesh
 from fnmesh import op
+from fnmesh.transport.session import PendingCall
 from fnmesh.transport.staging import TensorPorts
 from fnmesh_protos.transport import link, staging
 from tests.server.functions import register
@@ -219,6 +220,17 @@ def test_submitted_calls_keep_their_order_although_a_staged_argument_does_not_ar
             small.submit(digits, ones[:1, :1] * (digit + 1))
         assert digits.read() == 1234
     assert upload.called
+
+
+@pytest.mark.parametrize("is_submitted", [True, False])
+def test_a_function_whose_arguments_were_not_staged_is_not_offered_them_at_every_call(far, is_submitted):
+    size = register(far, lambda x: op.Size(x), LARGE[:, :2].astype(np.uint8))
+    with mock.patch.object(PendingCall, "on_dropped", autospec=True) as second_sends:
+        # The coordinator does not stage the arguments of a call that it cannot plan.
+        for call in [size.submit(LARGE).result if is_submitted else lambda: size(LARGE) for _ in range(3)]:
+            with refused("INVALID_ARGUMENT"):
+                call()
+    assert second_sends.call_count == 1
 
 
 def test_a_call_that_is_cancelled_during_its_upload_holds_up_no_other(far):

@@ -19,7 +19,7 @@ from fnmesh.transport.connection import Connection
 from fnmesh.transport.deadlines import Deadlines
 from fnmesh.transport.endpoints import Endpoint
 from fnmesh.transport.session import Finish, PendingCall, unanswered
-from fnmesh.transport.staging import DetourError, needs_chunks
+from fnmesh.transport.staging import DetourError
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 
@@ -114,7 +114,7 @@ class BlockingTransport(Transport):
         call = PendingCall(connection, request, args, finish, timeout, shares_memory)
         if (
             endpoint is None
-            or needs_chunks(endpoint, call)
+            or self.ports.needs_chunks(endpoint, call)
             or (socket := self._sockets.take(endpoint)) is None
         ):
             return self._start(call).wait()

@@ -38,6 +38,8 @@ class CallSocket:
         if answer.places and not answer.HasField("response"):
             self._ports.upload_arguments(self.endpoint, answer.places, call)
             answer = self._ask(ClientFrame(tag=tag, is_staged=True), call)
+        elif answer.wants_chunks and call.packer.following:
+            self._ports.on_declined(call)
         if answer.wants_chunks:
             call.on_dropped()
             raise DetourError

@@ -22,16 +22,12 @@ from fnmesh_protos.v1.mesh_pb2 import ClientFrame, ServerFrame, StagingPlace
 _WORKER_DIAL_SECONDS = 0.5
 # An upload looks at its deadline between parts of this size.
 _PART_BYTES = 4 << 20
+# How long a function or a model gets its arguments in chunks, once staging them has been declined.
+_DECLINED_SECONDS = 60
 
 
 class DetourError(OSError):
     """A call must go on in chunks, although nothing is wrong with the endpoint."""
-
-
-def needs_chunks(endpoint: Endpoint, call: PendingCall) -> bool:
-    """Returns whether a call has arguments that are too large for its frame, and will not be staged."""
-    following = call.packer.following
-    return bool(following) and (endpoint.is_local or sum(map(len, following)) < staging.MIN_BYTES)
 
 
 def check_deadline(call: PendingCall) -> None:
@@ -45,6 +41,23 @@ class TensorPorts:
     def __init__(self, connection: Connection) -> None:
         self._tls = connection.tls
         self._out_of_reach: dict[str, float] = {}  # the addresses that are not dialled, each until when
+        self._declined: dict[tuple[str, str], float] = {}  # the callees that get chunks, each until when
+
+    def needs_chunks(self, endpoint: Endpoint, call: PendingCall) -> bool:
+        """Returns whether a call has arguments that are too large for its frame, and will not be staged."""
+        following = call.packer.following
+        return bool(following) and (
+            endpoint.is_local
+            or sum(map(len, following)) < staging.MIN_BYTES
+            or time.monotonic() < self._declined.get(_callee(call), 0)
+        )
+
+    def on_declined(self, call: PendingCall) -> None:
+        """Notes that the coordinator wants chunks, as it does for every call that runs on replicas."""
+        if any(callee := _callee(call)):
+            now = time.monotonic()
+            recent = {other: until for other, until in self._declined.items() if now < until}
+            self._declined = recent | {callee: now + _DECLINED_SECONDS}
 
     def upload_arguments(self, endpoint: Endpoint, places: Sequence[StagingPlace], call: PendingCall) -> None:
         positions = [i for i, value in enumerate(call.frame.call.args) if value.HasField("chunked")]
@@ -105,6 +118,10 @@ class TensorPorts:
         return self._tls.context_for_workers()
 
 
+def _callee(call: PendingCall) -> tuple[str, str]:
+    return call.frame.call.function, call.frame.call.signature.model
+
+
 def _limit_wait(port: socket.socket, call: PendingCall) -> None:
     check_deadline(call)
     if call.deadline is not None:
@@ -139,10 +156,10 @@ class StagingStream(SocketStream):
 
     def send(self, tag: int) -> None:
         call = self._session.pending.get(tag)
-        if call is None or call.has_tried_staging or needs_chunks(self.endpoint, call):
+        if call is None or call.has_tried_staging:
             self.put(self._session.frames(tag))
         elif call.packer.following:
-            self.put(self._stage(tag, call))
+            self.put(self._send_large(tag, call))
         else:
             self.put(self._session.frames(tag, may_stage=True))
 
@@ -158,6 +175,11 @@ class StagingStream(SocketStream):
     def _awaits_answers(self) -> bool:
         return len(self._session.pending) > self._fetches
 
+    def _send_large(self, tag: int, call: PendingCall) -> Iterator[ClientFrame | Future[Any]]:
+        """It chooses the way at the call's turn, when it is known whether those before were declined."""
+        needs_chunks = self._ports.needs_chunks(self.endpoint, call)
+        yield from self._session.frames(tag) if needs_chunks else self._stage(tag, call)
+
     def _stage(self, tag: int, call: PendingCall) -> Iterator[ClientFrame | Future[Any]]:
         frame = next(self._session.frames(tag, may_stage=True))
         if not frame.HasField("call"):  # its caller has stopped waiting
@@ -170,6 +192,8 @@ class StagingStream(SocketStream):
             yield ClientFrame(tag=tag, is_staged=upload.result())
             if upload.result():
                 return
+        elif tag in self._session.pending:
+            self._ports.on_declined(call)
         call.on_dropped()
         yield from self._session.frames(tag)
 
