@@ -16,6 +16,7 @@ from fnmesh import op
 from fnmesh.transport.session import PendingCall
 from fnmesh.transport.staging import TensorPorts
 from fnmesh_protos.transport import link, staging
+from fnmesh_worker.plans.tensor_port import TensorPort
 from tests.server.functions import register
 from tests.server.support import (
     FIRST,
@@ -242,6 +243,14 @@ def test_a_call_that_is_cancelled_during_its_upload_holds_up_no_other(far):
         may_go_on.set()
         following.result()
     np.testing.assert_array_equal(total.read(), 3 * LARGE)
+
+
+def test_results_that_wait_for_a_slow_client_leave_the_worker_room_for_other_calls():
+    limit, kept = 16 * LARGE.nbytes, []
+    port = TensorPort(lambda size: size + len(kept) * LARGE.nbytes <= limit)
+    for attempt in range(40):
+        kept += [result for result in port.keep(attempt, [LARGE]) if result is not LARGE]
+    assert 0 < len(kept) * LARGE.nbytes < limit / 2
 
 
 def test_the_worker_drops_the_results_that_their_client_has_left_without(far):

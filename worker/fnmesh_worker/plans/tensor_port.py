@@ -19,7 +19,7 @@ from fnmesh_protos.values import Portable
 
 # Once this much waits for its clients, further results go through the coordinator.
 _MAX_WAITING_BYTES = 1 << 30
-# The arguments of queued calls must leave this many times their size free, for the calls that run.
+# The arguments of queued calls, and results that wait, must leave this many times their size free, for the calls that run.
 _HEADROOM = 3
 _WRITE_BYTES = 1 << 20
 
@@ -87,7 +87,8 @@ class TensorPort:
         """Returns the results, with references in place of those that are worth staging."""
         large = {i: x for i, x in enumerate(results) if isinstance(x, np.ndarray) and _is_large(x)}
         is_worth_it = sum(x.nbytes for x in large.values()) >= staging.MIN_BYTES
-        if not is_worth_it or self._bytes_of(are_results=True) >= _MAX_WAITING_BYTES:
+        waiting = self._bytes_of(are_results=True)
+        if not is_worth_it or waiting >= _MAX_WAITING_BYTES or not self._has_room(_HEADROOM * waiting):
             return list(results)
         key, sent = secrets.token_bytes(KEY_BYTES), list(results)
         raw = [np.asarray(wire.tensor_bytes(x)) for x in large.values()]
