@@ -136,7 +136,7 @@ class SymbolicList:
             return self.holding(rows)
         if self.rows is not None:
             return self.with_rows(arrays.arange(count), rows, adds=False)
-        rest = replace(self, length=self.length - count).stacked(shape)
+        rest = replace(self, length=arrays.maximum(self.length - count, 0)).stacked(shape)
         return self.holding(arrays.concat([rows, rest], 0))
 
     def with_rows(self, indices: Value, rows: Value, adds: bool) -> "SymbolicList":

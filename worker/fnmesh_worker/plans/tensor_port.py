@@ -19,7 +19,7 @@ from fnmesh_protos.values import Portable
 
 # Once this much waits for its clients, further results go through the coordinator.
 _MAX_WAITING_BYTES = 1 << 30
-# The arguments of queued calls, and results that wait, must leave this many times their size free, for the calls that run.
+# Arguments and results that wait must leave this many times their size free, for the calls that run.
 _HEADROOM = 3
 _WRITE_BYTES = 1 << 20
 
