@@ -67,6 +67,18 @@ def test_a_layer_that_reads_its_rows_in_python_sees_what_it_does_in_keras(mesh):
     np.testing.assert_allclose(got, theirs.predict(FEATURES[:7], batch_size=4, verbose=0), atol=1e-6)
 
 
+@pytest.mark.parametrize("task", [0, 1])
+def test_a_replica_with_no_part_in_a_lone_row_still_gets_its_copy(mesh, task):
+    def line():
+        with tf.device(f"/job:worker/task:{task}"):
+            return keras.Sequential([keras.Input([5]), layers.Dense(1)]), ()
+
+    ours = on_mesh(mesh, line, replicas=2)
+    got = [ours.predict(FEATURES[:rows], verbose=0) for rows in (1, 6)]
+    kernel, bias = ours.get_weights()
+    np.testing.assert_allclose(np.concatenate(got), FEATURES[[0, *range(6)]] @ kernel + bias, atol=1e-6)
+
+
 def tagger():
     table, head = layers.Embedding(40, 3, mask_zero=True), layers.TimeDistributed(layers.Dense(3, "softmax"))
     model = keras.Sequential([keras.Input([None], dtype="int32"), table, head])

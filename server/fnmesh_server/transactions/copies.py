@@ -81,7 +81,7 @@ def for_one_copy(resource: Resource, is_written: bool, membership: Membership) -
 def workers_of(plans: Iterable[CopyPlan]) -> Iterator[str]:
     """Yields the workers that must take part for the sake of the copies."""
     for plan in plans:
-        yield from map(worker_of, (plan.source, *plan.updated, *plan.dropped))
+        yield from map(worker_of, (plan.source, *plan.filled, *plan.updated, *plan.dropped))
 
 
 def instructions(plans: Iterable[CopyPlan]) -> Mapping[str, Copying]:
