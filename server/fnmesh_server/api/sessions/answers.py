@@ -13,6 +13,8 @@ from fnmesh_protos.errors import Error
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.transport.staging import Staged
 from fnmesh_server import limits
+from fnmesh_server.api.sessions.records import AnswerRecords
+from fnmesh_server.journal.writer import JournalWriter
 from fnmesh_server.state.outcomes import CallKey, Outcomes, Reply, result_bytes
 
 _TOO_LARGE = (
@@ -28,7 +30,8 @@ class _Kept(NamedTuple):
 
 
 class KeptAnswers:
-    def __init__(self, outcomes: Outcomes) -> None:
+    def __init__(self, outcomes: Outcomes, journal: JournalWriter | None = None) -> None:
+        self.records = AnswerRecords(outcomes, journal)
         self._outcomes = outcomes
         self._kept: OrderedDict[CallKey, _Kept] = OrderedDict()
         self._sizes: OrderedDict[CallKey, int] = OrderedDict()  # of the replies that are still kept
@@ -47,7 +50,7 @@ class KeptAnswers:
     def find(self, key: CallKey) -> Reply | Error | None:
         """Returns what a copy of a call is answered with, or None if it may run."""
         if (kept := self._kept.get(key)) is None:
-            return None
+            return self.records.find_failure(key)
         if kept.answer is None and kept.writes != self._outcomes.writes:
             return Error(StatusCode.ABORTED, _TOO_LARGE)
         return kept.answer
@@ -58,6 +61,7 @@ class KeptAnswers:
 
     def tick(self) -> None:
         self._ticks += 1
+        self.records.tick()
         while self._kept:
             key, oldest = next(iter(self._kept.items()))
             if self._ticks - oldest.kept_at <= limits.OUTCOME_SECONDS:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -30,6 +30,7 @@ from fnmesh_server.api.requests import key_of
 from fnmesh_server.api.sessions.answers import KeptAnswers
 from fnmesh_server.api.sessions.followers import Followers
 from fnmesh_server.api.sessions.leases import Leases
+from fnmesh_server.api.sessions.records import ClientWaiter, failure_key
 from fnmesh_server.api.sessions.stager import Stager, outlines_of
 from fnmesh_server.auth.callers import CALLER
 from fnmesh_server.coordinator import Coordinator, clock
@@ -115,6 +116,11 @@ class Session:
         """Only a client that asks gets them, since one of the first release would take them for answers."""
         return self._wants_heartbeats and bool(self._calls)
 
+    @property
+    def _sender(self) -> Hashable:
+        """Stands for the client. One that gives its id is the same on its next connection."""
+        return self._client or id(self)
+
     def receive(self, frame: ClientFrame) -> None:
         """Raises an error only for a frame that breaks the protocol. A bad call fails alone."""
         if self.is_closed:
@@ -137,7 +143,9 @@ class Session:
             if frame.keeps_answer and not _wants_chunks(error):
                 # A copy of the call might find the room that this one did not, and run after later calls.
                 with contextlib.suppress(Error):  # a call with no valid key is refused every time
-                    self._answers.keep(key_of(frame.call), error)
+                    self._answers.keep(key := key_of(frame.call), error)
+                    if frame.keeps_order:
+                        self._answers.records.on_failure(self._sender, key, error)
             self._refuse(tag, error)
 
     def expire_uploads(self, waited: float) -> None:
@@ -222,10 +230,16 @@ class Session:
         self._wants_heartbeats |= notice.wants_heartbeats
         self._stages |= notice.wants_staging
         for call_id in notice.settled_call_ids:
-            self._coordinator.forget_outcome(key := CallKey(namespace, call_id, caller.name))
-            self._answers.drop(key)
+            self._settle(CallKey(namespace, call_id, caller.name))
         for id in notice.dropped_tensors:
             self._leases.release(self._client or caller.client(""), tensor_key(Scope(namespace), id))
+
+    def _settle(self, key: CallKey) -> None:
+        self._coordinator.forget_outcome(key)
+        self._answers.drop(key)
+        self._answers.records.drop(key)
+        if self._coordinator.knows(stored := failure_key(key)):
+            self._coordinator.forget_outcome(stored)
 
     def _on_call(self, tag: int, frame: ClientFrame) -> None:
         ticket = self._admission.admit(request := frame.call)
@@ -296,11 +310,14 @@ class Session:
         elif call.after_call_id and not self._coordinator.knows(key):
             self._await_predecessor(tag, chunked)
         else:
-            on_end = functools.partial(self._on_end, tag)
+            needs_record = call.keeps_answer and call.ticket.keeps_order
+            waiter = ClientWaiter(functools.partial(self._on_end, tag), self._sender, needs_record)
             try:
-                self._admission.start(call.ticket, call.request, chunked, on_end)
+                self._admission.start(call.ticket, call.request, chunked, waiter)
             except Error as error:
-                on_end(error)
+                if needs_record:
+                    self._answers.records.on_failure(self._sender, key, error)
+                waiter(error)
 
     def _on_end(self, tag: int, answer: Reply | Error) -> None:
         if (call := self._calls.get(tag)) is None:
