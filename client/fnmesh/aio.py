@@ -101,9 +101,12 @@ def wrap(call: CallFuture[T]) -> "asyncio.Future[T]":
     loop = asyncio.get_running_loop()
 
     async def wait() -> T:
+        answer = asyncio.wrap_future(call)
         try:
-            return await asyncio.shield(asyncio.wrap_future(call))
+            return await asyncio.shield(answer)
         except asyncio.CancelledError:
+            # Or asyncio would log an error that comes after all, and that nobody has asked for.
+            answer.add_done_callback(lambda done: done.cancelled() or done.exception())
             loop.run_in_executor(None, call.cancel)
             raise
 

@@ -1,5 +1,6 @@
 """Whatever ends a call early stops its work on every worker, and undoes it."""
 
+import asyncio
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import fnmesh
 from fnmesh import op
+from fnmesh.transport import base
 from tests.server.functions import ONE, add, move, move_through_gate, register, spin_on_each, spin_together
 from tests.server.support import FIRST, PATIENCE, SECOND, environment, eventually, long_test, refused
 
@@ -158,3 +160,30 @@ def test_a_long_compile_does_not_stall_other_calls(mesh, accounts):
         longest_wait, last = max(longest_wait, time.monotonic() - last), time.monotonic()
     np.testing.assert_allclose(compiling.result(0)[0], 1, rtol=1e-5)
     assert longest_wait < (last - began) / 3
+
+
+def test_whoever_cancels_goes_on_while_the_coordinator_is_frozen(server, mesh, accounts, gate, monkeypatch):
+    monkeypatch.setattr(base, "CANCEL_PATIENCE_SECONDS", 0.1)
+    function = register(mesh, move_through_gate, accounts.a, accounts.b, gate.path)
+
+    async def cancel_all():
+        async with fnmesh.aio.connect(server.address, namespace=mesh.namespace) as client:
+            running = client.blocking.submit(function, accounts.a, accounts.b, gate.path)
+            gate.await_arrivals()
+            server.process.send_signal(signal.SIGSTOP)
+            try:
+                for request in (
+                    client.register(fnmesh.trace(add).build(accounts.a, ONE).library),
+                    client.call("f"),
+                ):
+                    with pytest.raises(TimeoutError):
+                        await asyncio.wait_for(request, 0.05)
+                assert not running.cancel()
+            finally:
+                server.process.send_signal(signal.SIGCONT)
+            # Had they waited for gRPC to give up, the connection would be gone, and the call be run again.
+            await asyncio.to_thread(eventually, running.done)
+            assert running.cancelled()
+
+    asyncio.run(cancel_all())
+    assert (accounts.read(), gate.arrivals) == ((100, 0), 1)

@@ -35,14 +35,16 @@ class AsyncTransport(Asynchronous, Transport):
             return await future
         except asyncio.CancelledError:
             # Whatever the task does next finds the call either committed or undone.
-            await asyncio.wait([self._cancel_soon(request.call_id)], timeout=CANCEL_PATIENCE_SECONDS)
+            await self.cancel(request.call_id)
             raise
 
     def submit(
         self, request: CallRequest, args: Sequence[Any], finish: Finish[Any], timeout: float | None
     ) -> "asyncio.Future[Any]":
         future = self._start(request, args, finish, timeout, is_submitted=True)
-        future.add_done_callback(lambda done: done.cancelled() and self._cancel_soon(request.call_id))
+        future.add_done_callback(
+            lambda done: done.cancelled() and self._in_background(self.cancel(request.call_id))
+        )
         return future
 
     def new_outbox(self, reads_files: bool = False) -> tuple[Callable[[Any], None], Any]:
@@ -79,9 +81,9 @@ class AsyncTransport(Asynchronous, Transport):
     def compute(self, work: Callable[[], Any]) -> Any:
         return asyncio.to_thread(work)
 
-    def spawn(self, steps: Steps[None]) -> Callable[[], Any]:
+    def spawn(self, steps: Steps[None]) -> Callable[..., Any]:
         task = self._in_background(run_async(steps))
-        return lambda: task
+        return lambda seconds=None: task if seconds is None else asyncio.wait([task], timeout=seconds)
 
     def _start(
         self,
@@ -106,9 +108,6 @@ class AsyncTransport(Asynchronous, Transport):
             future.add_done_callback(lambda _: timer.cancel())
         self._send(call, is_submitted)
         return future
-
-    def _cancel_soon(self, call_id: str) -> "asyncio.Task[Any]":
-        return self._in_background(self.cancel(call_id))
 
     def _in_background(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = self._loop.create_task(work)

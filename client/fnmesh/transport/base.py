@@ -2,7 +2,6 @@
 
 import abc
 import asyncio
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,10 @@ from fnmesh.transport.streams import CallStreams
 from fnmesh_protos.errors import Error, unavailable
 from fnmesh_protos.v1.mesh_pb2 import CallRequest, CancelRequest, ListWorkersRequest
 
+# How long whoever cancels waits to hear what came of it.
 CANCEL_PATIENCE_SECONDS = 2
+# The same after such a wait was in vain, so that a loop over many futures ends soon too.
+_SHORT_PATIENCE_SECONDS = 0.1
 # A standby shows that the address is right, and that there may soon be a leader.
 ELECTION_SECONDS = 15
 
@@ -38,6 +40,7 @@ class Transport(abc.ABC):
         self.ports = TensorPorts(connection)
         self._small, self._large = CallStreams(self, "small"), CallStreams(self, "large")
         self._submitted = threading.local()
+        self._cancel_patience: float = CANCEL_PATIENCE_SECONDS
 
     # What differs between the two.
 
@@ -73,8 +76,8 @@ class Transport(abc.ABC):
         """Waits for work that is too slow for an event loop."""
 
     @abc.abstractmethod
-    def spawn(self, steps: Steps[None]) -> Callable[[], Any]:
-        """Runs steps in the background, and returns a function that waits for their end."""
+    def spawn(self, steps: Steps[None]) -> Callable[..., Any]:
+        """Runs steps in the background. Returns a function that waits for their end, with any timeout."""
 
     # RPCs.
 
@@ -116,13 +119,26 @@ class Transport(abc.ABC):
 
     @waits
     def cancel(self, call_id: str, namespace: str | None = None) -> Steps[bool]:
-        """Returns whether the request with this id has had no effect, and will have none."""
+        """Returns whether the request with this id is known to have had no effect, and to have none later.
+
+        It waits only briefly, since a coordinator may hang. The cancellation then goes on in the background.
+        """
         request = CancelRequest(
             namespace=self.connection.namespace if namespace is None else namespace, call_id=call_id
         )
-        with contextlib.suppress(Error):
-            return bool((yield self.request("Cancel", request, CANCEL_PATIENCE_SECONDS)).cancelled)
-        return False
+        answers: list[bool] = []
+
+        def ask() -> Steps[None]:
+            try:
+                answers.append((yield self.request("Cancel", request)).cancelled)
+            except (Error, ValueError):  # the latter if the channel has just been closed
+                answers.append(False)
+            self._cancel_patience = CANCEL_PATIENCE_SECONDS
+
+        yield self.spawn(ask())(self._cancel_patience)
+        if not answers:
+            self._cancel_patience = _SHORT_PATIENCE_SECONDS
+        return any(answers)
 
     @waits
     def next_message(self, stream: Any) -> Steps[Any]:

@@ -43,7 +43,10 @@ class CallFuture(Future[T]):
         self._callbacks: Future[None] | None = None
 
     def cancel(self) -> bool:
-        """Stops the call on every worker. True means that it has had no effect, and will have none."""
+        """Stops the call on every worker. True means that it has had no effect, and will have none.
+
+        If the coordinator does not answer within 2 seconds, it returns False, and the future tells later.
+        """
         if not self.done():
             self._is_cancelling = True
             if self._transport.cancel(self.call_id):
@@ -60,7 +63,8 @@ class CallFuture(Future[T]):
         except BaseException:
             if (call := self._call()) is not None:
                 call.copy_arguments()
-            self.cancel()
+            if not self.cancel():
+                self._on_answer(unanswered())  # so that it is not sent again after an outage
             raise
         return self.result()
 
@@ -162,7 +166,7 @@ class BlockingTransport(Transport):
     def compute(self, work: Callable[[], Any]) -> Any:
         return work()
 
-    def spawn(self, steps: Steps[None]) -> Callable[[], Any]:
+    def spawn(self, steps: Steps[None]) -> Callable[..., Any]:
         thread = threading.Thread(target=run_blocking, args=[steps], name="fnmesh-stream", daemon=True)
         thread.start()
         return thread.join
