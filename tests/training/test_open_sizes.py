@@ -9,7 +9,7 @@ from keras import layers
 from fnmesh.tensorflow import export_saved_model
 from tests.training import models
 from tests.training.models import FEATURES, TOKENS
-from tests.training.support import assert_same_training, assert_same_weights, on_mesh
+from tests.training.support import assert_same_training, assert_same_weights, gathers, on_mesh
 
 pytestmark = pytest.mark.filterwarnings("error:.*traced and compiled for each shape")
 
@@ -62,9 +62,44 @@ def test_a_layer_that_reads_its_rows_in_python_sees_what_it_does_in_keras(mesh):
         return keras.Sequential([keras.Input([5]), layers.Dense(1), scale]), ()
 
     theirs, ours = models.build(divider)[0], on_mesh(mesh, divider, replicas=2)
-    with pytest.warns(UserWarning, match="whole batch on every replica"):
-        got = ours.predict(FEATURES[:7], batch_size=4, verbose=0)
+    got = ours.predict(FEATURES[:7], batch_size=4, verbose=0)
     np.testing.assert_allclose(got, theirs.predict(FEATURES[:7], batch_size=4, verbose=0), atol=1e-6)
+
+
+class Heads(layers.Layer):
+    """Its result depends on the number of rows that it unpacks."""
+
+    def call(self, x):
+        rows, width = x.shape
+        if rows is None:
+            return x
+        return tf.reshape(tf.nn.softmax(tf.reshape(x, [rows * 2, width // 2]) * rows), [rows, width])
+
+
+def test_a_layer_that_unpacks_its_rows_gets_them_as_in_keras_and_is_split(mesh):
+    def kind():
+        stack = [layers.Dense(10), layers.Dropout(0.2), Heads(), layers.Dense(3, "softmax")]
+        return models.compiled(keras.Sequential([keras.Input([5]), *stack])), (FEATURES, models.CLASSES)
+
+    (theirs, data), ours = models.build(kind), on_mesh(mesh, kind, replicas=2)
+    assert_same_training(ours, theirs, data, batch_size=9)
+    assert not gathers(mesh, ours, data)
+
+
+def test_a_layer_that_ignores_the_rows_that_it_unpacks_needs_no_trace_for_another_batch(mesh):
+    seen = []
+
+    def scale(x):
+        _, width = x.shape
+        seen.append(width)
+        return x / width
+
+    ours = on_mesh(mesh, lambda: (keras.Sequential([keras.Input([5]), layers.Dense(2)]), ()), replicas=2)
+    step = mesh.function(lambda x: scale(ours(x)))
+    step(FEATURES[:4])
+    seen.clear()
+    np.testing.assert_allclose(step(FEATURES[:6]), ours(FEATURES[:6]) / 2, atol=1e-6)
+    assert not seen
 
 
 @pytest.mark.parametrize("task", [0, 1])

@@ -92,12 +92,14 @@ def test_unseeded_noise_differs_between_replicas_and_never_between_their_copies(
     np.testing.assert_array_equal(mesh.function(lambda x: x + total)(np.zeros(4, np.float32)), [5] * 4)
 
 
-def test_a_step_that_needs_the_batchs_size_warns_and_is_still_right(mesh):
+def test_a_step_that_reads_the_batchs_size_is_split_and_traced_for_each(mesh):
     with mesh.scope("net", replicas=2) as scope:
         scope.track(total=(total := tf.Variable(0.0)))
-    step = mesh.function(lambda x: total.assign_add(tf.reduce_sum(x) / x.shape[0]))
-    with pytest.warns(UserWarning, match="whole batch on every replica"):
-        assert step(np.arange(5, dtype=np.float32)) == 2
+    step = mesh.function(lambda x: total.assign_add(tf.reduce_sum(x) / (x.shape.as_list()[0] or 1)))
+    assert step(x := np.arange(5, dtype=np.float32)) == 2
+    assert len({node.device for node in step.explain(x).nodes if node.op == "Sum"}) == 2
+    with pytest.warns(UserWarning, match="traced and compiled for each shape"):
+        assert step(x[:3]) == 3
 
 
 def test_a_failure_on_one_replica_undoes_the_step_on_all(mesh):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -162,6 +162,10 @@ class MeshFunction:
         """Whether it has random ops with seeds, whose sequences another trace would start again."""
         return any(trace.seeding is not _UNSEEDED for trace in self._all_traces())
 
+    def trace(self, args: Sequence[Any]) -> None:
+        """Makes the trace that a call would need, and runs nothing."""
+        self._prepare(tuple(args), {})
+
     def written_copies(self) -> list[copies.Copy]:
         """Returns the copies of the client's variables and tables that its calls may write."""
         return self._copies(only_written=True)
@@ -244,13 +248,13 @@ class MeshFunction:
     ) -> _Trace:
         """Leaves open the sizes that have varied or are declared open, unless the function needs them.
 
-        If it turns out to use a scope that has replicas, it is traced again, with the batch's size open.
+        If it turns out to use a scope that has replicas, it is traced again for them.
         """
         if not earlier:
             self._first_rows = Batch.among(tensors, shapes, self._batch_axis).rows
         wide = relaxing.as_declared(self.declared, shapes)
         wide = relaxing.relaxed(earlier[-1].shapes, wide) if earlier else wide
-        traced, obstacle, consequence = None, None, "will be traced and compiled for each shape"
+        traced, obstacle = None, None
         with tensorflow_internals.noting_traces() as forget:
             if wide != shapes and not self._needs_sizes:
                 traced, obstacle = self._try_trace(structure, wide)
@@ -259,29 +263,42 @@ class MeshFunction:
         handles = (
             x for x in traced[0].captured_inputs if x.dtype == tf.resource and not summaries.is_writer(x)
         )
-        strategy, batch = self._remote_resources.strategy_for(map(owner_of, handles)), Batch()
+        strategy = self._remote_resources.strategy_for(map(owner_of, handles))
         may_split = strategy.replicas > 1 and not self._is_eager
-        wanted = Batch.among(tensors, shapes, self._batch_axis) if may_split else batch
-        if wanted.axes and not (obstacle or self._needs_sizes):
+        batch = Batch.among(tensors, shapes, self._batch_axis) if may_split else Batch()
+        if batch.axes:
             forget()  # a `tf.function` would answer with what it has traced
-            with replicas.normalizing_by_replica():
-                split, obstacle = self._try_trace(structure, wanted.opened(wide), wanted.opened(wide) != wide)
-            if split is None:
-                consequence = "will run its whole batch on every replica"
-            else:
-                traced, wide, batch = split, wanted.opened(wide), wanted
+            opened = wide if obstacle or self._needs_sizes else batch.opened(wide)
+            is_open_anyway = batch.opened(wide) == wide
+            traced, wide = self._trace_for_replicas(structure, wide, opened)
+            if is_open_anyway and seeds.has_seeds(traced[0]):
+                batch = batch._replace(rows=0)  # a plan for just one size would have sequences of its own
         trace = self._install(traced[0], traced[1], tensors, wide, strategy, batch)
         if obstacle:
             # A function that TensorFlow would relax must still see an open size once that has varied.
             self._needs_sizes = not (self._relaxes_freely and isinstance(obstacle, relaxing.OpenSizeError))
             reason = str(obstacle).strip().rpartition("\n")[2].strip() or type(obstacle).__name__
             warnings.warn(
-                f"{getattr(self, '__name__', 'the function')} {consequence}, "
+                f"{getattr(self, '__name__', 'the function')} will be traced and compiled for each shape, "
                 f"because it cannot be traced with a size left open ({reason}); "
                 "use tf.shape(x) in place of x.shape",
                 stacklevel=9,
             )
         return trace
+
+    def _trace_for_replicas(
+        self, structure: Any, shapes: list[Any], opened: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        """Returns what `_trace` does, and the shapes that it used.
+
+        With the batch's size open, as in `opened`, one trace serves all batches. Code that reads that size in
+        Python gets the `shapes` that it would see on one worker.
+        """
+        with replicas.normalizing_by_replica():
+            if opened != shapes and (traced := self._try_trace(structure, opened, opens_rows=True)[0]):
+                return traced, opened
+            with self._as_with_fixed_sizes():
+                return self._trace(structure, shapes), shapes
 
     def _try_trace(
         self, structure: Any, shapes: list[Any], opens_rows: bool = False
@@ -293,9 +310,8 @@ class MeshFunction:
         is_watched = opens_rows or not self._relaxes_freely
         try:
             with (
-                open_sizes.for_any_length(),
-                open_sizes.weighing_batches(self._has_fixed_rows),
-                relaxing.refusing_open_sizes(self._relaxes_freely)
+                self._as_with_fixed_sizes(),
+                relaxing.refusing_open_sizes(trusts_packages=not opens_rows)
                 if is_watched
                 else contextlib.nullcontext(),
             ):
@@ -303,6 +319,11 @@ class MeshFunction:
         except Exception as error:  # whatever the user's code makes of a size that is None
             return None, error
         return traced, None
+
+    @contextlib.contextmanager
+    def _as_with_fixed_sizes(self) -> Iterator[None]:
+        with open_sizes.for_any_length(), open_sizes.weighing_batches(self._has_fixed_rows):
+            yield
 
     def _has_fixed_rows(self, rows: Any) -> Any:
         """Returns whether TensorFlow would run a batch of so many rows in a trace for just that many."""

@@ -4,9 +4,12 @@ A shape here is a tuple, in which None stands for an open size, or the spec of a
 """
 
 import contextlib
+import dis
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -15,6 +18,7 @@ import tensorflow as tf
 from fnmesh.tensorflow.private_api import tensorflow_internals
 
 _READERS = ("__getitem__", "__iter__", "__eq__", "__ne__", "as_list", "num_elements", "is_fully_defined")
+_FRAMEWORKS = re.compile(r"-packages/(keras|tf_keras|tensorflow)/|/fnmesh/tensorflow/")
 _patching = threading.RLock()
 
 
@@ -53,24 +57,27 @@ class OpenSizeError(Exception):
 
 
 @contextlib.contextmanager
-def refusing_open_sizes(only_rows: bool = False) -> Iterator[None]:
-    """Raises `OpenSizeError` at its end if, within it, code outside the installed libraries saw an open size.
+def refusing_open_sizes(trusts_packages: bool) -> Iterator[None]:
+    """Raises `OpenSizeError` at its end if, within it, the user's code saw an open size.
 
-    A test such as `if x.shape[0] == 1` would silently be false in a trace that leaves the size open. With
-    `only_rows`, just `shape[0]` counts, since layers often unpack a whole shape and ignore its first size.
+    A test such as `if x.shape[0] == 1` would silently be false in a trace that leaves the size open.
+    TensorFlow and Keras are written for open sizes, and `trusts_packages` assumes so of every package.
     """
     places: list[str] = []
     thread = threading.get_ident()
 
+    def is_users(file: str) -> bool:
+        return not (_FRAMEWORKS.search(file) or (trusts_packages and "-packages/" in file))
+
     def watched(read: Callable[..., Any]) -> Callable[..., Any]:
         def method(shape: Any, *args: Any) -> Any:
-            result, caller = read(shape, *args), sys._getframe(1)
-            if threading.get_ident() == thread and _is_users(caller.f_code.co_filename):
+            result, caller = read(shape, *args), _past_autograph(sys._getframe(1))
+            if threading.get_ident() == thread and is_users(caller.f_code.co_filename):
                 if read.__name__ == "__getitem__":
-                    is_open = result is None and (args == (0,) or not only_rows)
+                    seen = [result]
                 else:
-                    is_open = not only_rows and (shape.rank is None or None in originals["as_list"](shape))
-                if is_open:
+                    seen = [None] if shape.rank is None else originals["as_list"](shape)
+                if None in seen[1:] or (any(size is None for size in seen) and not _drops_first(caller)):
                     places.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
             return result
 
@@ -85,5 +92,24 @@ def refusing_open_sizes(only_rows: bool = False) -> Iterator[None]:
             raise OpenSizeError(f"{places[0]} reads a size in Python")
 
 
-def _is_users(file: str) -> bool:
-    return "-packages/" not in file and "/fnmesh/tensorflow/" not in file
+def _past_autograph(frame: FrameType) -> FrameType:
+    """Returns the frame that really makes a call, since AutoGraph makes those of the code it converts."""
+    while "/python/autograph/" in frame.f_code.co_filename and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _drops_first(frame: FrameType) -> bool:
+    """Returns whether a frame is unpacking a sequence, and never reads the variable of its first item.
+
+    Layers often write `_, height, width, channels = x.shape`, which is right for any number of rows.
+    """
+
+    def names(instruction: dis.Instruction) -> tuple[Any, ...]:
+        return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+
+    code = list(dis.get_instructions(frame.f_code))
+    current, *later = (own for own in code if own.offset >= frame.f_lasti)
+    if not (current.opname.startswith("UNPACK_") and later[0].opname.startswith("STORE_FAST")):
+        return False
+    return not any("LOAD_FAST" in own.opname and names(later[0])[0] in names(own) for own in code)

@@ -47,7 +47,7 @@ class Batch(NamedTuple):
     """The tensors of a call that hold its batch."""
 
     axes: tuple[int, ...] = ()  # for each tensor, or -1; empty if the batch is not split
-    rows: int = 0  # in the call that was traced
+    rows: int = 0  # the size that gets a plan of its own, which is that of the call that was traced
 
     @classmethod
     def among(cls, tensors: Sequence[Any], shapes: Sequence[Any], axis: int) -> "Batch":

@@ -13,7 +13,14 @@ from fnmesh_graph import limits
 from fnmesh_graph.graph import Arg, Graph, Ref
 from fnmesh_graph.passes.data_parallel import array_rules, math_rules, sizes  # noqa: F401 (they register)
 from fnmesh_graph.passes.data_parallel.buckets import schedule
-from fnmesh_graph.passes.data_parallel.builder import EXTENT, Builder, Layout, UnsplittableListError, Value
+from fnmesh_graph.passes.data_parallel.builder import (
+    EXTENT,
+    Builder,
+    Layout,
+    UnsplittableListError,
+    Value,
+    local_hint,
+)
 from fnmesh_graph.passes.data_parallel.partitioner import partition
 from fnmesh_graph.passes.data_parallel.spread import spread
 from fnmesh_protos.errors import exhausted, invalid
@@ -45,10 +52,17 @@ def distribute(
         Value(Ref(arg.name), Layout.WHOLE if state.is_replicated else Layout.SINGLE, None)
         for arg, state in zip(resources, states)
     ]
+    declared = [arg.shape[value.axis] for arg, value in zip(tensors, args) if value.is_split and arg.shape]
+    fixed_rows = max([0, *declared])
     try:
-        program = _for_one_replica(graph, args, len(devices), splits_lists=True)
+        program = _for_one_replica(
+            Builder(len(devices), splits_lists=True, fixed_rows=fixed_rows), graph, args
+        )
     except UnsplittableListError:
-        program = _for_one_replica(graph, args, len(devices), splits_lists=False)
+        program = _for_one_replica(
+            Builder(len(devices), splits_lists=False, fixed_rows=fixed_rows), graph, args
+        )
+    tensors = tuple(replace(arg, shape=local_hint(arg.shape, value)) for arg, value in zip(tensors, args))
     is_split = [value.layout is Layout.ROWS for value in args[: len(tensors)]]
     extents = [EXTENT] * any(is_split)
     written = [state.is_replicated for state in states if state.is_written]
@@ -60,8 +74,7 @@ def distribute(
     )
 
 
-def _for_one_replica(graph: Graph, args: Sequence[Value], count: int, splits_lists: bool) -> Graph:
-    builder = Builder(count, splits_lists)
+def _for_one_replica(builder: Builder, graph: Graph, args: Sequence[Value]) -> Graph:
     results = [builder.whole(value) for value in partition(builder, graph, args)]
     return builder.finish(graph.args, results)
 
@@ -70,8 +83,8 @@ def _tensor(arg: Arg, axis: int) -> Value:
     dims = sizes.from_hint(arg.shape, arg.name)
     if axis < 0:
         return Value(Ref(arg.name), Layout.WHOLE, dims)
-    if dims is None or axis >= len(dims) or not isinstance(dims[axis], sizes.Size):
+    if dims is None or axis >= len(dims):
         raise invalid(
-            f"the argument {arg.name} is to be split along axis {axis}; declare that axis, with an open size"
+            f"the argument {arg.name} is to be split along axis {axis}; declare a shape with that axis"
         )
     return Value(Ref(arg.name), Layout.ROWS, (*dims[:axis], sizes.BATCH, *dims[axis + 1 :]), axis)

@@ -36,9 +36,14 @@ def _axis(builder: Builder, value: Value, rank: int) -> int | None:
     return listed[0] % rank if listed and len(listed) == 1 and -rank <= listed[0] < rank else None
 
 
-def _new_rows(builder: Builder, shape: Value) -> Output | None:
-    """Returns the output with a shape, split along its first axis that is a multiple of the batch."""
+def _new_rows(builder: Builder, shape: Value, is_by_example: bool = True) -> Output | None:
+    """Returns the output with a shape, split along its first axis that is a multiple of the batch.
+
+    If such outputs usually have a row for each example, a first size that equals a fixed batch's counts too.
+    """
     dims = _vector(builder, shape) or []
+    if is_by_example and dims and builder.in_batches(dims[0]) == BATCH:
+        dims[0] = BATCH
     return next((Output(Layout.ROWS, i, dim, dims) for i, dim in enumerate(dims) if is_batch(dim)), None)
 
 
@@ -74,7 +79,7 @@ def _shape(builder: Builder, *inputs: Value) -> Outputs:
 
 @rule("Fill", is_source=True)
 def _fill(builder: Builder, shape: Value, value: Value) -> Outputs:
-    output = _new_rows(builder, shape)
+    output = _new_rows(builder, shape, is_by_example=False)
     return output and builder.local([shape, value], {0: builder.local_shape(shape, output.axis)}, output)
 
 
@@ -100,14 +105,15 @@ def _keyed_random(builder: Builder, shape: Value, *stream: Value) -> Outputs:
 
 @rule("BroadcastTo", is_source=True)
 def _broadcast_to(builder: Builder, x: Value, shape: Value) -> Outputs:
-    dims, output = _vector(builder, shape), _new_rows(builder, shape)
+    is_mean = ops.REPLICA_MEAN in builder.node.origin.node.rpartition("/")[2]
+    dims, output = _vector(builder, shape), _new_rows(builder, shape, is_by_example=is_mean)
     if x.is_split and dims is not None:
         axis = x.axis + len(dims) - len(x.shape)
-        output = like(x, axis, dims) if axis >= 0 and is_batch(dims[axis]) else None
+        output = like(x, axis, dims) if axis >= 0 and is_batch(builder.in_batches(dims[axis])) else None
     if output is None or dims is None:
         return None
     has_own_rows = not output.axis and sizes.quotient(dims[0], _REGROUPED) is None
-    if has_own_rows and ops.REPLICA_MEAN in builder.node.origin.node.rpartition("/")[2]:
+    if has_own_rows and is_mean:
         source = _own_mean(builder, x)
     else:
         source = builder.rows(x, output.axis - len(dims), broadcasts=True)
@@ -173,9 +179,9 @@ def _reshape(builder: Builder, x: Value, shape: Value) -> Outputs:
     for axis, dim in enumerate(dims):
         if dim is None:
             break
-        if is_batch(dim) and before == product(x.shape[: x.axis]):
+        if is_batch(extent := builder.in_batches(dim)) and before == product(x.shape[: x.axis]):
             local = shape.ref if wanted[axis] == -1 else builder.local_shape(shape, axis)
-            return builder.local([x, shape], {0: x.ref, 1: local}, Output(Layout.ROWS, axis, dim, dims))
+            return builder.local([x, shape], {0: x.ref, 1: local}, Output(Layout.ROWS, axis, extent, dims))
         before *= dim
     return builder.split_afterwards([x, shape], dims)
 
@@ -248,7 +254,7 @@ def _join(builder: Builder, *inputs: Value) -> Outputs:
 
 def _join_batches(builder: Builder, inputs: Sequence[Value], x: Value) -> Outputs:
     """Joins whole batches, as a GAN does its real and its made images, and splits the result anew."""
-    if not all(part.dims and is_batch(part.dims[x.axis]) for part in inputs[:-1]):
+    if not all(part.dims and is_batch(builder.in_batches(part.dims[x.axis])) for part in inputs[:-1]):
         return None
     return builder.split_afterwards(
         inputs,
@@ -296,7 +302,7 @@ def _slice(builder: Builder, x: Value, begin: Value, size: Value) -> Outputs:
     starts, dims = _vector(builder, begin), _vector(builder, size)
     if starts is None or dims is None or (x.is_split and not len(starts) == len(dims) == len(x.shape)):
         return None
-    if not x.is_split or starts[x.axis] != 0 or dims[x.axis] not in (-1, x.shape[x.axis]):
+    if not x.is_split or starts[x.axis] != 0 or builder.in_batches(dims[x.axis]) not in (-1, x.shape[x.axis]):
         return builder.split_afterwards([x, begin, size], _open(dims))
     given = {0: x.ref, 2: size.ref if dims[x.axis] == -1 else builder.local_shape(size, x.axis)}
     return builder.local([x, begin, size], given, like(x, dims=_open(dims)))
@@ -337,7 +343,7 @@ def _strided_slice_grad(builder: Builder, *inputs: Value) -> Outputs:
     axes = _untouched(builder, bounds, len(dims)) if dims is not None and gradient.is_split else None
     if axes is None or dims is None or len(axes) != len(gradient.shape):
         return builder.split_afterwards(inputs, dims or ())
-    if (axis := axes[gradient.axis]) is None or not is_batch(dims[axis]):
+    if (axis := axes[gradient.axis]) is None or not is_batch(builder.in_batches(dims[axis])):
         return builder.split_afterwards(inputs, dims)
     return builder.local(
         inputs, {0: builder.local_shape(shape, axis), 4: gradient.ref}, like(gradient, axis, dims)

@@ -83,8 +83,9 @@ class UnsplittableListError(Exception):
 
 
 class Builder:
-    def __init__(self, count: int, splits_lists: bool, scope: str = "") -> None:
-        self.count, self.splits_lists, self.scope = count, splits_lists, scope
+    def __init__(self, count: int, splits_lists: bool, scope: str = "", fixed_rows: int = 0) -> None:
+        """`fixed_rows` is the size of the batch if the step was traced for only that size, and else 0."""
+        self.count, self.fixed_rows, self.splits_lists, self.scope = count, fixed_rows, splits_lists, scope
         self.node = Node("result", "NoOp")  # the node of the step that is being rewritten
         self.nodes: list[Node] = []
         self.rewritten: dict[str, tuple[Node, Sequence[Value]]] = {}  # each earlier node, with its inputs
@@ -218,6 +219,16 @@ class Builder:
             return None
         return self.with_symbols(np.full(shape, None), value.ref)
 
+    def in_batches(self, dim: Dim) -> Dim:
+        """Returns a size as a multiple of the batch's, if it is a number that a fixed batch divides.
+
+        That is true of the number whatever it stands for, so a rule may rely on it. It only pays where
+        the rule expects the batch's axis, since a layer's width is often such a number too.
+        """
+        if isinstance(dim, int) and dim > 0 and self.fixed_rows and not dim % self.fixed_rows:
+            return BATCH * (dim // self.fixed_rows)
+        return dim
+
     def numbers(self, value: Value) -> list[int] | None:
         return sizes.numbers(self.ints(value))
 
@@ -245,7 +256,7 @@ class Builder:
 
     def _rescaled(self, shape: Ref, dims: Sequence[Dim], position: int, old: Ref, new: Ref) -> Ref:
         items = list(self._unpack(shape, len(dims)))
-        is_plain = dims[position] == BATCH  # then an engine that works on symbolic sizes can follow it
+        is_plain = self.in_batches(dims[position]) == BATCH  # then an engine can follow it as a symbol
         items[position] = (
             new if is_plain else self.apply("Mul", self.apply("FloorDiv", items[position], old), new)
         )

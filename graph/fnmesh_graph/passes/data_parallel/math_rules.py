@@ -150,7 +150,7 @@ def _layer(builder: Builder, *inputs: Value) -> Outputs:
     dims = None
     if layer.shape is not None:
         ints = builder.ints(inputs[layer.shape])
-        if ints is None or ints.shape != (len(first.shape),) or not is_batch(ints[0]):
+        if ints is None or ints.shape != (len(first.shape),) or not is_batch(builder.in_batches(ints[0])):
             return None
         given[layer.shape], dims = builder.local_shape(inputs[layer.shape], 0), ints.tolist()
     if builder.node.op.endswith("CrossEntropyWithLogits"):  # TensorFlow declares no shape for the gradient

@@ -184,7 +184,9 @@ def _branch(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[V
 
 
 def _nested(builder: Builder, node: Node, index: int) -> Builder:
-    return Builder(builder.count, builder.splits_lists, f"{builder.scope}/{node.name}/{index}")
+    return Builder(
+        builder.count, builder.splits_lists, f"{builder.scope}/{node.name}/{index}", builder.fixed_rows
+    )
 
 
 def _control_flow(
