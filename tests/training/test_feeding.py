@@ -17,6 +17,8 @@ from fnmesh.tensorflow.training import feeding
 from fnmesh.tensorflow.training.stepping import Step
 from tests.keras_front_end.support import another_client
 from tests.server.support import refused
+from tests.training import models
+from tests.training.support import assert_same_training, on_mesh
 
 BATCHES = 150
 
@@ -126,6 +128,19 @@ def test_the_steps_of_a_long_run_draw_the_seeded_noise_that_they_do_in_keras(mes
         scope.track(model=(ours := Noisy()))
     got, wanted = (model.fit(numbers(range(4)), verbose=0, shuffle=False) for model in (ours, Noisy()))
     assert got.history["order"] == pytest.approx(wanted.history["order"])
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_steps_of_all_executions_draw_one_sequence_of_seeded_noise(mesh, replicas):
+    """An epoch has a full execution, a lone batch and a short batch."""
+
+    def kind():
+        noise = keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(5,))
+        model = keras.Sequential([keras.Input([5]), noise, keras.layers.Dense(3, "softmax")])
+        return models.compiled(model, steps_per_execution=2), (models.FEATURES, models.CLASSES)
+
+    ours, (theirs, data) = on_mesh(mesh, kind, replicas=replicas), models.build(kind)
+    assert_same_training(ours, theirs, data, batch_size=6, validation_data=data)
 
 
 def from_generator(batches):

@@ -48,7 +48,7 @@ class OneAtATime:
 
     def next_logs(self, step: Step, batches: Iterator[Any]) -> Any:
         taken, obstacle = _next_batches(batches, self._model.steps_per_execution)
-        logs = [call.run() for call in step.calls(taken)]
+        logs = [call.run() for call in step.calls(taken, source=batches)]
         if obstacle is not None:
             raise obstacle
         return logs[-1]
@@ -138,7 +138,7 @@ class Prefetching:
             return
         taken, self._obstacle = _next_batches(batches, self._model.steps_per_execution)
         try:
-            for call in step.calls(taken, self._varying_specs):
+            for call in step.calls(taken, self._varying_specs, self._batches):
                 self._sent.append(self._send(_Sent(call, False), self._sent[-1] if self._sent else None))
         except Exception as exception:
             self._obstacle = exception

@@ -49,17 +49,34 @@ class Step:
         self.may_stack = may_stack and not self.is_eager
         self._keras_traces = KerasTraces(model.steps_per_execution)
         self._single = self._wrap(weighed(self.body))
+        # Whether it has seeded random ops that Keras would run in a loop, or None until a trace shows that.
+        self._has_shared_sequences = None if model.steps_per_execution > 1 and not self.is_eager else False
         self._loop = self._wrap(_in_loop(weighed(self.body)), batch_axis=1)
         if getattr(self.body, "__func__", None) is getattr(keras.Model, name):
             self._single.is_settled = functools.partial(_are_slots_or_totals, model)
         self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
 
-    def calls(self, batches: Sequence[Any], declared: Any = None) -> list[Call]:
-        """Returns the calls that run the step on each batch.
+    def calls(self, batches: Sequence[Any], declared: Any = None, source: Any = None) -> list[Call]:
+        """Returns the calls that run the step on each batch. `source` is the iterator that gave them.
 
-        Neighbouring batches of one shape go together.
+        Each trace has its own sequences of seeded random numbers. With `steps_per_execution`, Keras makes one
+        trace for a whole dataset, so a step that draws such numbers gets one trace here too.
         """
         batches = list(map(with_nones, batches))
+        specs = None if self._has_shared_sequences is False else getattr(source, "element_spec", None)
+        if specs is not None and self._has_shared_sequences is None and batches:
+            first, *_ = calls = self._grouped(batches, declared)
+            first.function.trace(first.args)
+            self._has_shared_sequences = first.function.is_seeded
+            if not self._has_shared_sequences:
+                return calls
+            self._single = self._wrap(weighed(self.body))
+        if specs is not None:
+            return [self._alone(batch, specs) for batch in batches]
+        return self._grouped(batches, declared)
+
+    def _grouped(self, batches: Sequence[Any], declared: Any) -> list[Call]:
+        """Neighbouring batches of one shape go together."""
         if len(batches) == 1 or declared is not None or not self.may_stack:
             return [self._alone(batch, declared) for batch in batches]
         calls = []
