@@ -155,6 +155,17 @@ def test_reductions_over_any_axes(mesh):
     assert_as_in_tensorflow(mesh, reduce)
 
 
+def test_products_that_keep_the_rows_or_sum_over_them(mesh):
+    table, whole = tf.Variable(table_values()), table_values(1, (ROWS, 2))
+
+    def multiply(ids):
+        projected = tf.matmul(table, table_values(2, (3, WIDTH)), transpose_b=True)
+        pairs = [(table, projected), (table, whole), (whole, table)]
+        return [tf.gather(projected, ids), *(tf.matmul(*pair, transpose_a=True) for pair in pairs)]
+
+    assert_as_in_tensorflow(mesh, multiply, IDS)
+
+
 def test_seeded_lookups_and_updates_match_numpy(mesh):
     random = np.random.default_rng(7)
     for shards in (2, 5, ROWS):

@@ -93,6 +93,22 @@ def instances(root: Any, kind: type) -> list[Any]:
     return [item for item in seen.values() if isinstance(item, kind)]
 
 
+def to_shard(table: Any) -> list[Any]:
+    """Returns the variable that `Scope.shard` was given, or the matrices of the layer.
+
+    The second factor of an embedding's LoRA has no row for each id, and every shard needs all of it.
+    """
+    embeddings = instances(table, keras.layers.Embedding)
+    factors = {id(unwrap(layer.lora_embeddings_b)) for layer in embeddings if layer.lora_enabled}
+    return [
+        found.resource
+        for key, found in walk({"": table}).items()
+        if isinstance(found.resource, tf.Variable)
+        and key not in factors
+        and (not found.path or found.resource.shape.rank > 1)
+    ]
+
+
 class TrackedObjects:
     """The objects that a scope tracks. It lasts while the Scope or any object does, and keeps none alive."""
 

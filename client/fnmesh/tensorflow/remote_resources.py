@@ -327,12 +327,7 @@ class RemoteResources:
 
     def _shards(self) -> dict[int, int]:
         self.sharded = [(table, shards) for table, shards in self.sharded if table() is not None]
-        return {
-            key: shards
-            for table, shards in self.sharded
-            for key, found in paths.walk({"": table()}).items()
-            if isinstance(found.resource, tf.Variable) and (not found.path or found.resource.shape.rank > 1)
-        }
+        return {id(item): shards for table, shards in self.sharded for item in paths.to_shard(table())}
 
 
 def _name(resource: Any, found: paths.Found | None, is_displaced: bool) -> str:

@@ -67,8 +67,7 @@ class Scope:
             raise invalid(f"shards must be a positive integer, not {shards!r}")
         if not isinstance(table, tensorflow_internals.Trackable):
             raise invalid(f"shard() takes a layer or a variable, not {type(table).__name__}")
-        for found in paths.walk({"": table}).values():
-            remote = self._remote_resources.remote(found.resource)
+        for remote in map(self._remote_resources.remote, paths.to_shard(table)):
             if remote is not None and len(remote.shape) > 1 and max(len(remote.shards), 1) != shards:
                 raise failed_precondition(
                     f"the variable {remote.name!r} is on the mesh already; call shard() before its first use"

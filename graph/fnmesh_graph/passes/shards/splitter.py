@@ -145,9 +145,7 @@ class Splitter:
         return dict(zip((at_indices, at_values), zip(*routes)))
 
     def _is_made(self, ref: Ref, layout: ShardLayout, depth: int) -> bool:
-        """Returns whether a value with all the variable's rows comes, element by element, from one of
-        `_MAKERS`.
-        """
+        """Returns whether a value with all the variable's rows comes, row by row, from one of `_MAKERS`."""
         node, rank, rows = self.nodes.get(ref.name), len(layout.shape), layout.shape[0]
         if node is None or not depth or node.attrs.get("bad_indices_policy") == "IGNORE":
             return False
@@ -157,9 +155,9 @@ class Splitter:
                 return node.op != "Tile"  # whose multiples are a size only if they repeat a single row
             return size.shape in ((), (rank,)) and size.flat[0] == rows
         if (ref, rank, rows) not in self._made:
-            self._made[ref, rank, rows] = node.op in ops.ELEMENTWISE and any(
-                self._is_made(source, layout, depth - 1) for source in node.inputs
-            )
+            keeps_rows = node.op == "MatMul" and rank == 2 and not node.attrs["transpose_a"]
+            sources = node.inputs if node.op in ops.ELEMENTWISE else node.inputs[:keeps_rows]
+            self._made[ref, rank, rows] = any(self._is_made(own, layout, depth - 1) for own in sources)
         return self._made[ref, rank, rows]
 
     def _make_parts(self, node: Node, layout: ShardLayout) -> tuple[Ref, ...]:
@@ -169,10 +167,10 @@ class Splitter:
         columns: dict[int, Sequence[Ref]] = {}
         if node.op in ops.ELEMENTWISE:
             columns.update((i, self.parts(node, ref, layout)) for i, ref in enumerate(node.inputs))
-        elif node.op not in _KEYED_RANDOM:
+        elif node.op in _MAKERS and node.op not in _KEYED_RANDOM:
             at, is_even = _MAKERS[node.op], node.op in ("Fill", "BroadcastTo", "Tile")
             columns[at] = self._narrow(node, shard_ops.SHAPE_OF_ROWS, node.inputs[at], layout, is_even)
-        if node.op in ("BroadcastTo", "Tile"):
+        if node.op in ("BroadcastTo", "Tile", "MatMul"):
             columns[0] = self.parts(node, node.inputs[0], layout)
         elif node.op in _SCATTERS:
             columns.update(self.route(node, layout))

@@ -79,6 +79,8 @@ class _Body:
             self._update(node, by_rows=False)
         elif node.op.startswith(_DENSE_UPDATES + _ROW_UPDATES):
             self._update(node, by_rows=node.op.startswith(_ROW_UPDATES))
+        elif node.op == "MatMul":
+            self._product(node)
         elif first is None or not is_alone or node.attrs.get("bad_indices_policy") == "IGNORE":
             raise assembled(node.op)
         elif node.op in ("GatherNd", "ResourceGatherNd") or is_row_gather(node, self._splitter.nodes):
@@ -118,6 +120,21 @@ class _Body:
             self._splits[ref] = Split(
                 layout, tuple(Ref(copy.name, ref.output) for copy in copies), is_computed
             )
+
+    def _product(self, node: Node) -> None:
+        """Multiplies on each shard, if the sharded rows are those of the result or are summed over."""
+        splitter, (left, right) = self._splitter, node.inputs
+        lead = self._splits.get(left) or self._splits[right]
+        if not node.attrs["transpose_a"] and right not in self._splits:
+            copies = splitter.on_shards(node, lead.layout, [lead.refs, [right] * len(lead.refs)])
+            self._renamed[node.name] = tuple(copy.name for copy in copies)
+            self._splits[Ref(node.name)] = Split(lead.layout, tuple(Ref(copy.name) for copy in copies), True)
+        elif node.attrs["transpose_a"] and not node.attrs["transpose_b"]:
+            columns = [splitter.parts(node, ref, lead.layout, broadcasts=False) for ref in node.inputs]
+            terms = tuple(Ref(copy.name) for copy in splitter.on_shards(node, lead.layout, columns))
+            splitter.add(replace(node, op="AddN", inputs=terms, attrs={"N": len(terms), "T": node.dtypes[0]}))
+        else:
+            raise assembled(node.op)
 
     def _gather(self, node: Node, source: Split) -> None:
         splitter, layout, indices = self._splitter, source.layout, node.inputs[1]
