@@ -35,7 +35,7 @@ class Transport(abc.ABC):
     def __init__(self, connection: Connection, api: Any) -> None:
         """`api` is `grpc` or `grpc.aio`."""
         self.connection = connection
-        self.channels = Channels(connection, api, self)
+        self.channels = Channels(self, api)
         self.endpoints = Endpoints(self)
         self.ports = TensorPorts(connection)
         self._small, self._large = CallStreams(self, "small"), CallStreams(self, "large")

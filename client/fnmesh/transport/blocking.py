@@ -18,8 +18,7 @@ from fnmesh.transport.call_socket import CallSockets
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.deadlines import Deadlines
 from fnmesh.transport.endpoints import Endpoint
-from fnmesh.transport.session import Finish, PendingCall, unanswered
-from fnmesh.transport.staging import DetourError
+from fnmesh.transport.session import DetourError, Finish, PendingCall, unanswered
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
 
@@ -146,7 +145,7 @@ class BlockingTransport(Transport):
         self.connection.check_open()
         call = PendingCall(self.connection, request, args, finish, timeout, self.connection.shares_memory)
         if after is not None:
-            call.frame.after_call_id, call.may_follow = after.call_id, after.has_succeeded
+            call.frame.after_call_id, call.predecessor_has_succeeded = after.call_id, after.has_succeeded
         call.copy_arguments()
         return self._start(call, is_submitted=True)
 
@@ -173,9 +172,9 @@ class BlockingTransport(Transport):
 
     def _free_endpoint(self) -> Endpoint | None:
         """Returns where a call can have a socket of its own, unless it would overtake one on a stream."""
-        return (
-            None if self._small.session.pending or self._large.session.pending else self.endpoints.current()
-        )
+        if self._small.session.pending or self._large.session.pending:
+            return None
+        return self.endpoints.current()
 
     def _start(self, call: PendingCall, is_submitted: bool = False) -> CallFuture[Any]:
         if call.packer.segments and not self.connection.shares_memory:  # it was meant for a Unix socket

@@ -9,8 +9,8 @@ from typing import Any
 from fnmesh.transport import endpoints
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.endpoints import Endpoint, Endpoints
-from fnmesh.transport.session import PendingCall, Session
-from fnmesh.transport.staging import DetourError, TensorPorts, check_deadline
+from fnmesh.transport.session import DetourError, PendingCall, Session
+from fnmesh.transport.staging import TensorPorts
 from fnmesh_protos.transport.call_socket import LENGTH, framed
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, ServerFrame
 
@@ -57,7 +57,7 @@ class CallSocket:
         try:
             self._send(framed(frame.SerializeToString()), call)
             while not (size := LENGTH.unpack(self._read(LENGTH.size, call))[0]):  # a heartbeat
-                check_deadline(call)
+                call.check_wanted()
                 call.on_heartbeat()
             return ServerFrame.FromString(self._read(size, call))
         except (BlockingIOError, TimeoutError):
@@ -68,7 +68,7 @@ class CallSocket:
             endpoints.send(self._socket, raw)
             return
         for start in range(0, len(raw), _PART_BYTES):
-            _check_overdue(call)
+            call.check_not_overdue()
             endpoints.send(self._socket, memoryview(raw)[start : start + _PART_BYTES])
 
     def _read(self, size: int, call: PendingCall) -> bytes:
@@ -83,12 +83,7 @@ class CallSocket:
     def _fill(self, buffer: memoryview, call: PendingCall) -> None:
         filled = min(len(buffer), len(self._unread))
         buffer[:filled], self._unread = self._unread[:filled], self._unread[filled:]
-        endpoints.fill(self._socket, buffer[filled:], lambda: _check_overdue(call))
-
-
-def _check_overdue(call: PendingCall) -> None:
-    if call.is_overdue():
-        raise DetourError
+        endpoints.fill(self._socket, buffer[filled:], call.check_not_overdue)
 
 
 class CallSockets:

@@ -3,14 +3,16 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import grpc
 
 from fnmesh.steps import Steps
-from fnmesh.transport.connection import Connection
 from fnmesh_protos.transport import leaders, rpc
 from fnmesh_protos.v1 import mesh_pb2, status_pb2
+
+if TYPE_CHECKING:
+    from fnmesh.transport.base import Transport
 
 _METHODS = {
     method.name: method
@@ -22,16 +24,6 @@ _METHODS = {
 _USES = ("small", "large", "files")
 
 
-class Waiter(Protocol):
-    """What the channels need of a transport."""
-
-    def receive(self, stream: Any) -> Any: ...
-
-    def sleep(self, seconds: float) -> Any: ...
-
-    def spawn(self, steps: Steps[None]) -> Callable[[], Any]: ...
-
-
 class _Target(NamedTuple):
     """The way to one coordinator."""
 
@@ -40,10 +32,10 @@ class _Target(NamedTuple):
 
 
 class Channels:
-    def __init__(self, connection: Connection, api: Any, transport: Waiter) -> None:
+    def __init__(self, transport: "Transport", api: Any) -> None:
         """`api` is `grpc` or `grpc.aio`."""
         self.on_switch: Callable[[], None] = lambda: None
-        self._connection = connection
+        self._connection = connection = transport.connection
         self._api = api
         self._transport = transport
         self._choice = leaders.Choice(connection.addresses)
@@ -83,7 +75,9 @@ class Channels:
 
     def _start_watching(self) -> None:
         with self._lock:
-            for address in self._connection.addresses if self._must_watch and not self._is_closed else ():
+            if self._is_closed or not self._must_watch:
+                return
+            for address in self._connection.addresses:
                 self._watched.append(channel := rpc.open_channel(address, self._connection.tls, self._api))
                 self._transport.spawn(self._watch(address, channel))
             self._must_watch = False

@@ -52,9 +52,8 @@ class Connection:
         self.closed = False
         self.has_met_standby = False
         self.tls = tls if isinstance(tls, TLS) else TLS(None if tls is True else tls) if tls else None
-        self.settled: deque[str] = (
-            deque()
-        )  # call ids that will not be sent again; the next frame tells of them
+        # The call ids that will not be sent again. The next frame tells of them.
+        self.settled: deque[str] = deque()
         self._has_ended = has_ended
         self.client_id, self._counter, self._pid = secrets.token_hex(8), itertools.count(), os.getpid()
 

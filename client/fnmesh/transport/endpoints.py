@@ -8,17 +8,18 @@ import struct
 import sys
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import grpc
 
 from fnmesh.steps import Steps
-from fnmesh.transport.channels import Channels
-from fnmesh.transport.connection import Connection
 from fnmesh_protos.errors import Error
 from fnmesh_protos.transport import call_socket, link
 from fnmesh_protos.v1.mesh_pb2 import OpenShortcutRequest, Shortcut
+
+if TYPE_CHECKING:
+    from fnmesh.transport.base import Transport
 
 # After so long a silence a call goes on by gRPC, which knows when to give up on a coordinator.
 PATIENCE_SECONDS = 2
@@ -27,17 +28,17 @@ _UNANSWERED_SECONDS = 1
 # How long to leave a port alone that was out of reach.
 OUT_OF_REACH_SECONDS = 60
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-_EVERY: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_OPEN_SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-def _close_every() -> None:
+def _close_inherited() -> None:
     """A forked child's copies would keep the coordinator from noticing that the parent has gone."""
-    for inherited in list(_EVERY):
+    for inherited in list(_OPEN_SOCKETS):
         inherited.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_every)
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 def dial(address: str, tls: ssl.SSLContext | None, seconds: float = PATIENCE_SECONDS) -> socket.socket:
@@ -45,7 +46,9 @@ def dial(address: str, tls: ssl.SSLContext | None, seconds: float = PATIENCE_SEC
     host, port = link.split_address(address)
     made = socket.create_connection((host, port), seconds)
     call_socket.tune_tcp(made)
-    _EVERY.add(made := made if tls is None else tls.wrap_socket(made, server_hostname=host))
+    if tls is not None:
+        made = tls.wrap_socket(made, server_hostname=host)
+    _OPEN_SOCKETS.add(made)
     return made
 
 
@@ -70,6 +73,8 @@ def expect(source: socket.socket, wanted: bytes) -> None:
 
 
 class Endpoint(NamedTuple):
+    """One way to a coordinator's call socket."""
+
     shortcut: Shortcut
     address: str = ""  # of the call port, or empty for the Unix socket
     tls: ssl.SSLContext | None = None
@@ -82,7 +87,7 @@ class Endpoint(NamedTuple):
         """Returns a connection on which nothing has been said yet."""
         if self.address:
             return dial(self.address, None)
-        _EVERY.add(made := socket.socket(socket.AF_UNIX))
+        _OPEN_SOCKETS.add(made := socket.socket(socket.AF_UNIX))
         with closed_on_error(made):
             made.settimeout(PATIENCE_SECONDS)
             made.connect(call_socket.address_of(self.shortcut.name))
@@ -104,10 +109,13 @@ class Endpoint(NamedTuple):
         return made
 
 
-def closed_on_error(made: socket.socket) -> contextlib.ExitStack:
-    stack = contextlib.ExitStack()
-    stack.push(lambda kind, error, traceback: made.close() if kind else None)
-    return stack
+@contextlib.contextmanager
+def closed_on_error(made: socket.socket) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        made.close()
+        raise
 
 
 class User(Protocol):
@@ -115,25 +123,10 @@ class User(Protocol):
         """Breaks its connection, so that its calls go on by gRPC."""
 
 
-class Waiter(Protocol):
-    """What the search needs of a transport."""
-
-    connection: Connection
-    channels: Channels
-
-    def open(self, method: str, request: Any) -> Any: ...
-
-    def wait(self, answer: Any) -> Any: ...
-
-    def compute(self, work: Callable[[], Any]) -> Any: ...
-
-    def spawn(self, steps: Steps[None]) -> Callable[[], Any]: ...
-
-
 class Endpoints:
     """Looks for the endpoint in the background, so that no call waits for it."""
 
-    def __init__(self, transport: Waiter) -> None:
+    def __init__(self, transport: "Transport") -> None:
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
         self._transport = transport
         self._found: Endpoint | None = None
@@ -172,12 +165,13 @@ class Endpoints:
                 self._found = found
 
     def _first_in_reach(self, shortcut: Shortcut, address: str) -> Endpoint | None:
-        candidates, tls = [Endpoint(shortcut)] * (sys.platform == "linux"), self._transport.connection.tls
-        with contextlib.suppress(Error):  # gRPC also takes addresses that are not HOST:PORT
-            port = link.join_address(link.split_address(address)[0], shortcut.call_port)
-            candidates += [Endpoint(shortcut, port, tls.client_context() if tls else None)] * bool(
-                shortcut.call_port
-            )
+        """Tries the Unix socket, and then the call port."""
+        candidates = [Endpoint(shortcut)] if sys.platform == "linux" else []
+        if shortcut.call_port:
+            tls = self._transport.connection.tls
+            with contextlib.suppress(Error):  # gRPC also takes addresses that are not HOST:PORT
+                port = link.join_address(link.split_address(address)[0], shortcut.call_port)
+                candidates.append(Endpoint(shortcut, port, tls.client_context() if tls else None))
         for candidate in candidates:
             with contextlib.suppress(OSError, ValueError), candidate.connect():
                 return candidate

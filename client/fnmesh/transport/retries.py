@@ -58,5 +58,8 @@ def overslept() -> Error:
 
 
 def _time_asleep() -> float:
-    """Returns a number of seconds that grows only while the machine sleeps."""
+    """Returns a number of seconds that grows only while the machine sleeps.
+
+    A request with no heartbeats may run for long, so its age alone says nothing about that of its outcome.
+    """
     return time.time() - time.monotonic()

@@ -1,6 +1,7 @@
 """The client's side of the call protocol, without I/O. The streams and the call socket all use it."""
 
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,12 @@ Finish: TypeAlias = Callable[[CallResponse, list[Tensor]], T]
 
 # The coordinator enforces deadlines. Only if it says nothing for this much longer does the client give up.
 DEADLINE_GRACE_SECONDS = 2
+# The tag of a frame that has no call. Such a frame carries the notices that are due.
+NOTICES_ONLY = 0
+
+
+class DetourError(OSError):
+    """A call must leave the call socket or go on in chunks, although nothing is wrong with the endpoint."""
 
 
 class PendingCall:
@@ -36,6 +43,7 @@ class PendingCall:
     keeps_order = False  # whether its thread may make later calls before it is answered
     has_tried_staging = False  # a call is staged once at most, and goes in chunks after that
     # When it was first sent or last known to be running, by the clock that goes on while the machine sleeps.
+    # This also shows a client that was suspended or cut off, which `Retries` cannot see.
     open_at = 0.0
     _has_copies = False
 
@@ -58,15 +66,32 @@ class PendingCall:
         self.frame.call.args.extend([arguments.to_value(arg, self.packer) for arg in args])
         self.finish = finish
         self.is_over: Callable[[], bool] = lambda: False  # whether its caller has stopped waiting
-        self.may_follow: Callable[[], bool] = lambda: False  # whether the call that it follows has succeeded
+        self.predecessor_has_succeeded: Callable[[], bool] = lambda: False
         self.sends = 0  # the copies of it that may have reached the coordinator
 
     def size(self) -> int:
         """Returns about how many bytes it takes on a stream."""
         return self.frame.call.ByteSize() + sum(map(len, self.packer.following))
 
+    def seconds_left(self) -> float:
+        """Returns the time until its deadline, which is negative after that, and infinite if it has none."""
+        return math.inf if self.deadline is None else self.deadline - time.monotonic()
+
+    def is_wanted(self) -> bool:
+        """Returns whether it is still worth sending: its caller waits, and its deadline has not passed."""
+        return not (self.is_over() or self.seconds_left() < 0)
+
     def is_overdue(self) -> bool:
-        return self.deadline is not None and time.monotonic() > self.deadline + DEADLINE_GRACE_SECONDS
+        """Returns whether even the coordinator's report of the deadline should have come by now."""
+        return self.seconds_left() < -DEADLINE_GRACE_SECONDS
+
+    def check_wanted(self) -> None:
+        if not self.is_wanted():
+            raise DetourError
+
+    def check_not_overdue(self) -> None:
+        if self.is_overdue():
+            raise DetourError
 
     def on_heartbeat(self) -> None:
         """Notes that the call is still in progress, unless the heartbeat has waited for a sleeping client."""
@@ -101,7 +126,7 @@ class Session:
     """Turns calls into frames, and frames into answers. One thread may add calls while another receives."""
 
     def __init__(self, connection: Connection, wake: Callable[[int], None]) -> None:
-        """`wake(tag)` asks for `frames(tag)` to be sent. The tag 0 stands for the notices alone."""
+        """`wake(tag)` asks for `frames(tag)` to be sent."""
         self.pending: dict[int, PendingCall] = {}
         self.dropped: deque[int] = deque()  # the remote tensors to free
         self._connection = connection
@@ -131,10 +156,10 @@ class Session:
         if call is None:
             yield frame
             return
-        if call.may_follow():  # the notices may just have told the coordinator to forget that call
+        if call.predecessor_has_succeeded():  # the notices may just have told the coordinator to forget it
             frame.ClearField("after_call_id")
         if call.deadline is not None:
-            frame.call.timeout_seconds = max(1e-9, call.deadline - time.monotonic())
+            frame.call.timeout_seconds = max(1e-9, call.seconds_left())
         frame.may_stage, frame.keeps_order = may_stage, call.keeps_order
         frame.keeps_answer = not call.has_own_id and (call.keeps_order or call.sends > 0)
         call.has_tried_staging |= may_stage
@@ -186,7 +211,7 @@ class Session:
             if not call.has_own_id:
                 self._connection.settled.append(call.call_id)
                 if download.is_large:  # so that the coordinator frees its copy of the results now
-                    self._wake(0)
+                    self._wake(NOTICES_ONLY)
 
     def on_heartbeat(self) -> None:
         for tag, call in self.pending.copy().items():
@@ -195,7 +220,6 @@ class Session:
 
     def on_break(self, tags: Sequence[int], failure: grpc.RpcError | None, had_opened: bool) -> list[int]:
         """Takes the calls of a stream that has ended. Returns those to send again, and answers the others."""
-        now = time.monotonic()
         for tag in tags:
             self._downloads.pop(tag, None)
             if (call := self.pending.get(tag)) is None:
@@ -203,7 +227,7 @@ class Session:
             call.retries = call.retries or Retries(self._connection)
             if error := call.retries.final_error(failure, had_opened, call.size()):
                 self._answer(tag, error)
-            elif call.is_over() or (call.deadline is not None and now > call.deadline):
+            elif not call.is_wanted():
                 self._answer(tag, unanswered())
         return [tag for tag in tags if tag in self.pending]
 

@@ -13,7 +13,7 @@ from typing import Any
 from fnmesh.transport import endpoints
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.endpoints import Endpoint
-from fnmesh.transport.session import Download, PendingCall, Session
+from fnmesh.transport.session import DetourError, Download, PendingCall, Session
 from fnmesh.transport.socket_stream import SocketStream
 from fnmesh_protos.transport import link, staging
 from fnmesh_protos.transport.call_socket import framed
@@ -24,15 +24,6 @@ _WORKER_DIAL_SECONDS = 0.5
 _PART_BYTES = 4 << 20
 # How long a function or a model gets its arguments in chunks, once staging them has been declined.
 _DECLINED_SECONDS = 60
-
-
-class DetourError(OSError):
-    """A call must go on in chunks, although nothing is wrong with the endpoint."""
-
-
-def check_deadline(call: PendingCall) -> None:
-    if call.is_over() or (call.deadline is not None and time.monotonic() > call.deadline):
-        raise DetourError
 
 
 class TensorPorts:
@@ -123,10 +114,9 @@ def _callee(call: PendingCall) -> tuple[str, str]:
 
 
 def _limit_wait(port: socket.socket, call: PendingCall) -> None:
-    check_deadline(call)
+    call.check_wanted()
     if call.deadline is not None:
-        left = max(call.deadline - time.monotonic(), 0)
-        port.settimeout(min(staging.STALL_SECONDS, left + _WORKER_DIAL_SECONDS))
+        port.settimeout(min(staging.STALL_SECONDS, max(call.seconds_left(), 0) + _WORKER_DIAL_SECONDS))
 
 
 def _relay(endpoint: Endpoint, place: StagingPlace) -> socket.socket:

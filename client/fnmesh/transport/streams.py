@@ -12,46 +12,29 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import grpc
 
 from fnmesh.steps import Steps
 from fnmesh.transport import proxies, retries
-from fnmesh.transport.connection import Connection
-from fnmesh.transport.endpoints import Endpoint, Endpoints
-from fnmesh.transport.session import PendingCall, Session
+from fnmesh.transport.endpoints import Endpoint
+from fnmesh.transport.session import NOTICES_ONLY, PendingCall, Session
 from fnmesh.transport.socket_stream import SocketStream
-from fnmesh.transport.staging import StagingStream, TensorPorts
+from fnmesh.transport.staging import StagingStream
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Notice, ServerFrame
 
+if TYPE_CHECKING:
+    from fnmesh.transport.base import Transport
+
 _MAX_REPEATED_DROPS = 1024
-
-
-class Channel(Protocol):
-    """What the streams need of a transport."""
-
-    connection: Connection
-    endpoints: Endpoints
-    ports: TensorPorts
-    is_async: bool
-
-    def open(self, method: str, request: Any, use: str) -> Any: ...
-
-    def new_outbox(self) -> tuple[Callable[[Any], None], Any]: ...
-
-    def receive(self, stream: Any) -> Any: ...
-
-    def sleep(self, seconds: float) -> Any: ...
-
-    def spawn(self, steps: Steps[None]) -> Callable[[], Any]: ...
 
 
 class _GrpcStream:
     """One RPC."""
 
-    def __init__(self, transport: Channel, session: Session, use: str, is_limited: bool) -> None:
+    def __init__(self, transport: "Transport", session: Session, use: str, is_limited: bool) -> None:
         self.put, self._frames = transport.new_outbox()
         self.is_limited = is_limited
         self.is_closed = self.had_opened = False
@@ -90,7 +73,9 @@ _Stream: TypeAlias = _GrpcStream | SocketStream
 
 
 class CallStreams:
-    def __init__(self, transport: Channel, use: str) -> None:
+    """One session, and the streams that carry it one after another."""
+
+    def __init__(self, transport: "Transport", use: str) -> None:
         self.session = Session(transport.connection, self.wake)
         self._transport = transport
         self._use = use
@@ -106,7 +91,7 @@ class CallStreams:
     def send(self, call: PendingCall) -> None:
         with self._lock:
             if isinstance(self._newest, _GrpcStream) and not self.session.pending and self._endpoint():
-                self._newest.close()
+                self._newest.close()  # the call socket has been found, and no call would be overtaken
                 self._newest = None
             self._unsent.append(self.session.add(call))
             self._flush()
@@ -119,7 +104,7 @@ class CallStreams:
     def hold(self, tensor: int) -> None:
         """Keeps a stream open until a remote tensor is dropped, as its lease lasts only so long."""
         self._held.add(tensor)
-        self.wake(0)
+        self.wake(NOTICES_ONLY)
 
     def drop(self, tensor: int) -> None:
         """Frees a remote tensor. The garbage collector calls this, so it takes no lock."""
@@ -127,7 +112,7 @@ class CallStreams:
         self._dropped_lately.append(tensor)
         self._held.discard(tensor)
         if (stream := self._newest) is not None:
-            stream.put(self.session.frames(0))
+            stream.put(self.session.frames(NOTICES_ONLY))
 
     def _flush(self) -> None:
         """Sends as many of the unsent calls as can go now. The caller holds the lock."""
@@ -226,7 +211,8 @@ class CallStreams:
             if self._transport.connection.closed and not self.session.pending:
                 return
             if self._newest is None:
-                self._unsent = deque(filter(None, self._unsent))  # notices alone are not worth a stream
+                # Notices alone are not worth a stream.
+                self._unsent = deque(tag for tag in self._unsent if tag != NOTICES_ONLY)
                 if self._unsent or self._held:
-                    self._unsent.append(0)
+                    self._unsent.append(NOTICES_ONLY)
             self._flush()
