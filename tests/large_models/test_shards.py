@@ -155,13 +155,19 @@ def test_reductions_over_any_axes(mesh):
     assert_as_in_tensorflow(mesh, reduce)
 
 
-def test_products_that_keep_the_rows_or_sum_over_them(mesh):
+def test_matrix_products(mesh):
     table, whole = tf.Variable(table_values()), table_values(1, (ROWS, 2))
 
     def multiply(ids):
         projected = tf.matmul(table, table_values(2, (3, WIDTH)), transpose_b=True)
         pairs = [(table, projected), (table, whole), (whole, table)]
-        return [tf.gather(projected, ids), *(tf.matmul(*pair, transpose_a=True) for pair in pairs)]
+        results = [tf.gather(projected, ids), *(tf.matmul(*pair, transpose_a=True) for pair in pairs)]
+        flipped, rows = tf.transpose(table), tf.gather(table, ids)
+        for x in (rows, rows[0]):
+            scores = x @ flipped
+            results += [scores, scores @ table, tf.matmul(scores, flipped, transpose_b=True)]
+        stacked = table_values(3, (2, ROWS, 4))
+        return [*results, flipped @ table, flipped @ stacked, tf.matmul(table, stacked, transpose_a=True)]
 
     assert_as_in_tensorflow(mesh, multiply, IDS)
 
@@ -183,9 +189,10 @@ def test_seeded_lookups_and_updates_match_numpy(mesh):
 @pytest.mark.parametrize(
     ("use", "node"),
     [
-        (lambda table: tf.matmul(tf.ones([1, ROWS]), table, name="scores"), "scores"),
+        (lambda table: tf.matmul(table, table, transpose_b=True, name="scores"), "scores"),
         (lambda table: tf.reduce_mean(tf.cast(table, tf.int32), name="mean"), "mean"),
         (lambda table: tf.gather(table, [0], axis=1, name="column"), "column"),
+        (lambda table: tf.reduce_sum(tf.transpose(table), 1, name="sums"), "sums"),
         (lambda table: tf.multiply(table, 2.0, name="doubled"), "doubled"),
     ],
 )

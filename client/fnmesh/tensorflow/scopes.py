@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from fnmesh.handles.variables import Variable
-from fnmesh.tensorflow import paths
+from fnmesh.tensorflow import paths, sharded_keras
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.remote_resources import RemoteResources, is_built_on_mesh, remote_resources_of
 from fnmesh.tensorflow.traces.replicas import Strategy
@@ -30,6 +30,7 @@ class Scope:
         max_staleness: int | None = None,
     ) -> None:
         strategy = Strategy.of(replicas, asynchronous, max_staleness)
+        sharded_keras.install()
         self._remote_resources = remote_resources_of(mesh)
         self._roots: dict[str, Any] = {}
         self._tracked = paths.TrackedObjects(self, f"{name}/" if name else "", attach, strategy)

@@ -27,6 +27,8 @@ _ON_CLIENT_HINT = (
 
 # While an export runs: the entries that TensorFlow's saver leaves for it to write.
 left_to_export: ContextVar[list[tuple[Any, "MeshVariable"]] | None] = ContextVar("left", default=None)
+# Whether the eager code that is running is meant to have whole values, even of sharded variables.
+may_fetch_shards = ContextVar("may_fetch_shards", default=False)
 
 
 def to_array(tensor: Any) -> Any:
@@ -86,6 +88,10 @@ class MeshVariable(ValuelessVariable):
             super().__repr__() if self.is_ordinary else f"<tf.Variable {self.name!r} {self.shape}, {place}>"
         )
 
+    @property
+    def mesh(self) -> Any:
+        return self._remote_resources.mesh
+
     def attach(self, remote: Variable) -> None:
         self.remote = remote
         self.first_value = self.initializer_library = self._compute = None
@@ -138,7 +144,7 @@ class MeshVariable(ValuelessVariable):
 
     def fetch(self) -> Any:
         remote = self._locate()
-        if remote is not None and remote.shards:
+        if remote is not None and remote.shards and not may_fetch_shards.get():
             raise _refusal(
                 f"eager code would fetch all of the sharded variable {remote.name!r}; run it through "
                 "mesh.function, save with fnmesh.tensorflow's exports, or call .numpy() to fetch it anyway"

@@ -15,6 +15,9 @@ with versions.importing("Keras", keras.__version__, TESTED_VERSION):
 # The class that adds up the losses of a model's outputs, and keeps the mean of each.
 CompileLoss = compile_utils.CompileLoss
 OPTIMIZED_VARIABLES = "_trainable_variables"
+# The methods in which `SwapEMAWeights` writes the weights, and the one in which `TensorBoard` logs them.
+EMA_SWAPS = ("_swap_variables", "_finalize_ema_values")
+LOG_WEIGHTS = "_log_weights"
 # The attributes in which Keras lists all that an object owns.
 INVENTORIES = (
     OPTIMIZED_VARIABLES,

@@ -8,8 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from fnmesh.tensorflow import paths, taking_over
-from fnmesh.tensorflow.functions import MeshFunction
+from fnmesh.tensorflow import paths, sharded_keras, taking_over
 from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.remote_resources import RemoteResources
 from fnmesh.tensorflow.training.feeding import Feeder, OneAtATime, Prefetching, Sharing, watches_batches
@@ -44,7 +43,7 @@ class _LoopMaker:
         taking_over.take_over_variables(self.on_mesh, model)
         if kind == "train":
             optimizer = model.optimizer
-            optimizer.finalize_variable_values = functools.partial(_finalize, self.on_mesh, optimizer)
+            optimizer.finalize_variable_values = functools.partial(_finalize, optimizer)
         # Steps that share a call would share its turn, and so could not overlap with those of other feeders.
         may_stack = not self.on_mesh.strategy_for(map(keras_internals.unwrap, model.weights)).max_staleness
         step = Step(self.on_mesh.mesh, model, f"{kind}_step", may_stack)
@@ -107,7 +106,7 @@ def run_steps_on(on_mesh: RemoteResources, item: Any, is_tracked: bool = False) 
             model.fit = model.make_train_function.fit
 
 
-def _finalize(on_mesh: RemoteResources, optimizer: Any, variables: Sequence[Any]) -> None:
+def _finalize(optimizer: Any, variables: Sequence[Any]) -> None:
     """Ends a `fit`, where moving averages replace the weights.
 
     Those of a sharded one must stay on the mesh.
@@ -116,12 +115,8 @@ def _finalize(on_mesh: RemoteResources, optimizer: Any, variables: Sequence[Any]
     def finalize() -> None:
         type(optimizer).finalize_variable_values(optimizer, variables)
 
-    remotes = [on_mesh.remote(keras_internals.unwrap(variable)) for variable in variables]
     averages = any(getattr(own, "use_ema", False) for own in paths.instances(optimizer, keras.Optimizer))
-    if averages and any(remote is not None and remote.shards for remote in remotes):
-        MeshFunction(on_mesh.mesh, finalize)()
-    else:
-        finalize()
+    sharded_keras.update(variables if averages else (), finalize)
 
 
 def _predictions(step: Step, batches: Sequence[Any]) -> Any:

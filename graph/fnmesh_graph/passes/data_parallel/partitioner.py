@@ -25,6 +25,7 @@ from fnmesh_graph.passes.data_parallel.builder import (
     local_hint,
 )
 from fnmesh_graph.passes.data_parallel.list_rules import merged
+from fnmesh_graph.passes.shards.products import PRODUCTS
 from fnmesh_protos import tensors
 from fnmesh_protos.dtypes import RESOURCE, VARIANT
 from fnmesh_protos.errors import unimplemented
@@ -71,7 +72,9 @@ def _rewrite(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[
             )
         )
     if (is_single and Layout.WHOLE not in states) or (not states and _is_unrepeatable(node)):
-        forms = [_form_of_single(node, index) if is_single else WHOLE for index in range(len(node.dtypes))]
+        forms = [
+            _form_of_single(node, inputs, index) if is_single else WHOLE for index in range(len(node.dtypes))
+        ]
         outputs = builder.local(inputs, {}, *forms, attrs={**node.attrs, ONCE: True})
     else:
         outputs = builder.local(inputs, {}, *[WHOLE] * len(node.dtypes))
@@ -85,11 +88,13 @@ def _is_unrepeatable(node: Node) -> bool:
     return not is_pure and RESOURCE not in node.dtypes and signatures.signature(node.op).is_stateful
 
 
-def _form_of_single(node: Node, index: int) -> Output:
+def _form_of_single(node: Node, inputs: Sequence[Value], index: int) -> Output:
     """What is small goes to every replica. What may be as large as a sharded variable stays with it."""
-    is_small = node.op in (*ops.SHAPE_READERS, *_LOOKUPS, "VariableShape") or node.shapes[
-        index : index + 1
-    ] == ((),)
+    is_small = (
+        node.op in (*ops.SHAPE_READERS, *_LOOKUPS, "VariableShape")
+        or node.shapes[index : index + 1] == ((),)
+        or (node.op in PRODUCTS and inputs[0].layout is not Layout.SINGLE)
+    )
     return WHOLE if is_small and node.dtypes[index] != RESOURCE else Output(Layout.SINGLE)
 
 

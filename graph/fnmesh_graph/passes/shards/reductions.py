@@ -8,12 +8,11 @@ import numpy as np
 from fnmesh_graph.graph import Node, Ref
 from fnmesh_graph.passes.constants import small_constant
 from fnmesh_graph.passes.shards.splitter import Split, Splitter, assembled
-from fnmesh_protos import dtypes, tensors
+from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 
 REDUCTIONS = frozenset({"All", "Any", "EuclideanNorm", "L2Loss", "Max", "Mean", "Min", "Prod", "Sum"})
 
-_INDEX = np.dtype(np.int32)
 _HALVES = (np.dtype(np.float16), dtypes.BFLOAT16)
 
 
@@ -30,7 +29,7 @@ def reduce(splitter: Splitter, node: Node, source: Split) -> None:
     parts = _on_shards(splitter, node, source, source.refs)
     if rank > 1 and len(axes) == rank - 1:
         # One number for each row may come together. Keras asks for that when it divides a gradient.
-        splitter.add(_joined(splitter, node, parts))
+        splitter.add(splitter.joined(node, parts, 0))
         return
     kept = node.attrs["keep_dims"]
     sizes = [
@@ -57,11 +56,11 @@ def _across_shards(splitter: Splitter, node: Node, source: Split) -> None:
         )
         if node.op == "Mean":
             shares = np.diff(source.layout.bounds) / source.layout.shape[0]
-            weights = [_constant(splitter, node, np.array(share).astype(wide)) for share in shares]
+            weights = [splitter.constant(node, np.array(share).astype(wide)) for share in shares]
             parts = [
                 Ref(splitter.add_beside(node, "Mul", own, [wide], T=wide).name) for own in zip(parts, weights)
             ]
-        rows = Ref(splitter.add(_joined(splitter, inner, parts)).name)
+        rows = Ref(splitter.add(splitter.joined(inner, parts, 0)).name)
         op = "Sum" if node.op == "Mean" else node.op
         total = splitter.add(replace(inner, op=op, inputs=(rows, node.inputs[1])))
     result = _cast(splitter, node, Ref(total.name), dtype, node.device)
@@ -71,17 +70,6 @@ def _across_shards(splitter: Splitter, node: Node, source: Split) -> None:
 def _on_shards(splitter: Splitter, node: Node, source: Split, operands: Sequence[Ref]) -> list[Ref]:
     axes = [[ref] * len(operands) for ref in node.inputs[1:]]
     return [Ref(part.name) for part in splitter.on_shards(node, source.layout, [operands, *axes])]
-
-
-def _joined(splitter: Splitter, node: Node, parts: Sequence[Ref]) -> Node:
-    inputs = (*parts, _constant(splitter, node, np.zeros((), _INDEX)))
-    attrs = {"N": len(parts), "T": node.dtypes[0], "Tidx": _INDEX}
-    return replace(node, op="ConcatV2", inputs=inputs, attrs=attrs)
-
-
-def _constant(splitter: Splitter, node: Node, value: tensors.Tensor) -> Ref:
-    proto = tensors.to_proto(value)
-    return Ref(splitter.add_beside(node, "Const", [], [value.dtype], dtype=value.dtype, value=proto).name)
 
 
 def _cast(splitter: Splitter, node: Node, ref: Ref, dtype: DType, device: str) -> Ref:

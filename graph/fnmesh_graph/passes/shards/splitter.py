@@ -5,11 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fnmesh_graph import ops, shard_ops, signatures
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.constants import small_constant, without_unused
+from fnmesh_protos import tensors
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import Error, invalid
+
+INDEX = np.dtype(np.int32)
 
 _FRESH_RANDOM = frozenset({"RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt"})
 _KEYED_RANDOM = frozenset(
@@ -43,6 +48,7 @@ class Split(NamedTuple):
     layout: ShardLayout
     refs: tuple[Ref, ...]
     is_computed: bool = False  # then only its rank and its rows are known to be the variable's
+    is_transposed: bool = False  # then it stands for the transpose of the matrix that its edges hold
 
 
 def assembled(what: str) -> Error:
@@ -77,6 +83,16 @@ class Splitter:
         """Adds a step on the way to or from the shards of `node`, which is blamed if it fails."""
         name = f"{node.name}/{op.removeprefix('_')}"
         return self.add(Node(name, op, tuple(inputs), tuple(dtypes), attrs, node.after, origin=node.origin))
+
+    def constant(self, node: Node, value: tensors.Tensor) -> Ref:
+        proto = tensors.to_proto(value)
+        return Ref(self.add_beside(node, "Const", [], [value.dtype], dtype=value.dtype, value=proto).name)
+
+    def joined(self, node: Node, parts: Sequence[Ref], axis: int) -> Node:
+        """Returns a concatenation of the shards' results, to add in the place of `node`."""
+        inputs = (*parts, self.constant(node, np.array(axis, INDEX)))
+        attrs = {"N": len(parts), "T": node.dtypes[0], "Tidx": INDEX}
+        return replace(node, op="ConcatV2", inputs=inputs, attrs=attrs)
 
     def finish(self, results: Sequence[Ref]) -> tuple[Node, ...]:
         kept = without_unused(list(self.nodes.values()), results, self.optional)

@@ -8,8 +8,9 @@ import numpy as np
 
 from fnmesh_graph import ops, shard_ops
 from fnmesh_graph.graph import Graph, Node, Ref
-from fnmesh_graph.passes.constants import is_row_gather
+from fnmesh_graph.passes.constants import is_row_gather, small_constant
 from fnmesh_graph.passes.grouping import rewire
+from fnmesh_graph.passes.shards.products import PRODUCTS, multiply
 from fnmesh_graph.passes.shards.reductions import REDUCTIONS, reduce
 from fnmesh_graph.passes.shards.splitter import ShardLayout, Split, Splitter, assembled
 from fnmesh_protos import tensors
@@ -75,26 +76,34 @@ class _Body:
         is_alone = first is not None and not any(others)
         if node.bodies:
             self._control_flow(node)
+        elif node.op in PRODUCTS:
+            multiply(self._splitter, node)
+        elif first is not None and is_alone and self._transposes(node):
+            self._splits[Ref(node.name)] = first._replace(is_transposed=not first.is_transposed)
+        elif node.op != "Identity" and any(own and own.is_transposed for own in (first, *others)):
+            raise assembled(f"{node.op} after a Transpose")
         elif node.op in ops.ELEMENTWISE or node.op in ("ReadVariableOp", *_ASSIGNMENTS):
             self._update(node, by_rows=False)
         elif node.op.startswith(_DENSE_UPDATES + _ROW_UPDATES):
             self._update(node, by_rows=node.op.startswith(_ROW_UPDATES))
-        elif node.op == "MatMul":
-            self._product(node)
         elif first is None or not is_alone or node.attrs.get("bad_indices_policy") == "IGNORE":
             raise assembled(node.op)
         elif node.op in ("GatherNd", "ResourceGatherNd") or is_row_gather(node, self._splitter.nodes):
             self._gather(node, first)
         elif node.op in REDUCTIONS:
             reduce(self._splitter, node, first)
-            if (split := self._splits.get(Ref(node.name))) is not None:
-                self._renamed[node.name] = tuple(ref.name for ref in split.refs)
         elif node.op in _SHAPE_READERS and not first.is_computed:
             self._shape(node, first.layout.shape)
         elif node.op in _QUESTIONS:
             self._splitter.add(replace(node, inputs=first.refs[:1]))
         else:
             raise assembled(node.op)
+        if node.name not in self._renamed and (split := self._splits.get(Ref(node.name))) is not None:
+            self._renamed[node.name] = tuple(ref.name for ref in split.refs)
+
+    def _transposes(self, node: Node) -> bool:
+        order = small_constant(node.inputs[1], self._splitter.nodes) if node.op == "Transpose" else None
+        return order is not None and order.tolist() == [1, 0]
 
     def _update(self, node: Node, by_rows: bool) -> None:
         """Runs a node on every shard, with that shard's part of its operands."""
@@ -118,23 +127,8 @@ class _Body:
         layouts = [self._splits[ref].layout for ref in states] or [lead.layout]
         for ref, layout in zip(node.outputs, layouts):
             self._splits[ref] = Split(
-                layout, tuple(Ref(copy.name, ref.output) for copy in copies), is_computed
+                layout, tuple(Ref(copy.name, ref.output) for copy in copies), is_computed, lead.is_transposed
             )
-
-    def _product(self, node: Node) -> None:
-        """Multiplies on each shard, if the sharded rows are those of the result or are summed over."""
-        splitter, (left, right) = self._splitter, node.inputs
-        lead = self._splits.get(left) or self._splits[right]
-        if not node.attrs["transpose_a"] and right not in self._splits:
-            copies = splitter.on_shards(node, lead.layout, [lead.refs, [right] * len(lead.refs)])
-            self._renamed[node.name] = tuple(copy.name for copy in copies)
-            self._splits[Ref(node.name)] = Split(lead.layout, tuple(Ref(copy.name) for copy in copies), True)
-        elif node.attrs["transpose_a"] and not node.attrs["transpose_b"]:
-            columns = [splitter.parts(node, ref, lead.layout, broadcasts=False) for ref in node.inputs]
-            terms = tuple(Ref(copy.name) for copy in splitter.on_shards(node, lead.layout, columns))
-            splitter.add(replace(node, op="AddN", inputs=terms, attrs={"N": len(terms), "T": node.dtypes[0]}))
-        else:
-            raise assembled(node.op)
 
     def _gather(self, node: Node, source: Split) -> None:
         splitter, layout, indices = self._splitter, source.layout, node.inputs[1]
