@@ -92,10 +92,18 @@ def test_unseeded_noise_differs_between_replicas_and_never_between_their_copies(
     np.testing.assert_array_equal(mesh.function(lambda x: x + total)(np.zeros(4, np.float32)), [5] * 4)
 
 
-def test_a_step_that_reads_the_batchs_size_is_split_and_traced_for_each(mesh):
+@pytest.mark.parametrize(
+    "rows_of",
+    [
+        lambda x: x.shape.as_list()[0],
+        lambda x: x.shape.dims[0].value,
+        lambda x: tf.keras.backend.int_shape(x)[0],
+    ],
+)
+def test_a_step_that_reads_the_batchs_size_is_split_and_traced_for_each(mesh, rows_of):
     with mesh.scope("net", replicas=2) as scope:
         scope.track(total=(total := tf.Variable(0.0)))
-    step = mesh.function(lambda x: total.assign_add(tf.reduce_sum(x) / (x.shape.as_list()[0] or 1)))
+    step = mesh.function(lambda x: total.assign_add(tf.reduce_sum(x) / (rows_of(x) or 1)))
     assert step(x := np.arange(5, dtype=np.float32)) == 2
     assert len({node.device for node in step.explain(x).nodes if node.op == "Sum"}) == 2
     with pytest.warns(UserWarning, match="traced and compiled for each shape"):

@@ -17,7 +17,16 @@ import tensorflow as tf
 
 from fnmesh.tensorflow.private_api import tensorflow_internals
 
-_READERS = ("__getitem__", "__iter__", "__eq__", "__ne__", "as_list", "num_elements", "is_fully_defined")
+_READERS = (
+    "__getitem__",
+    "__iter__",
+    "__eq__",
+    "__ne__",
+    "as_list",
+    "num_elements",
+    "is_fully_defined",
+    "is_compatible_with",
+)
 _FRAMEWORKS = re.compile(r"-packages/(keras|tf_keras|tensorflow)/|/fnmesh/tensorflow/")
 _patching = threading.RLock()
 
@@ -71,7 +80,7 @@ def refusing_open_sizes(trusts_packages: bool) -> Iterator[None]:
 
     def watched(read: Callable[..., Any]) -> Callable[..., Any]:
         def method(shape: Any, *args: Any) -> Any:
-            result, caller = read(shape, *args), _past_autograph(sys._getframe(1))
+            result, caller = read(shape, *args), _real_caller(sys._getframe(1))
             if threading.get_ident() == thread and is_users(caller.f_code.co_filename):
                 if read.__name__ == "__getitem__":
                     seen = [result]
@@ -86,15 +95,18 @@ def refusing_open_sizes(trusts_packages: bool) -> Iterator[None]:
     with _patching, tensorflow_internals.forgetting_traces_on_error():
         originals = {name: getattr(tf.TensorShape, name) for name in _READERS}
         patches: dict[str, Any] = {name: watched(read) for name, read in originals.items()}
+        patches["dims"] = property(watched(tf.TensorShape.dims.fget))
         with mock.patch.multiple(tf.TensorShape, **patches):
             yield
         if places:
             raise OpenSizeError(f"{places[0]} reads a size in Python")
 
 
-def _past_autograph(frame: FrameType) -> FrameType:
-    """Returns the frame that really makes a call, since AutoGraph makes those of the code it converts."""
-    while "/python/autograph/" in frame.f_code.co_filename and frame.f_back is not None:
+def _real_caller(frame: FrameType) -> FrameType:
+    """Returns the frame that will get the sizes. AutoGraph and Keras's `int_shape` only hand them on."""
+    while frame.f_back is not None and (
+        "/python/autograph/" in frame.f_code.co_filename or frame.f_code.co_name == "int_shape"
+    ):
         frame = frame.f_back
     return frame
 
