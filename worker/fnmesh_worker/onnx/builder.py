@@ -1,7 +1,7 @@
 """The ONNX graph under construction: its nodes, and the scopes that its loops and branches open."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -88,6 +88,13 @@ class Builder:
             if key in scope.built:
                 return scope.built[key]
         return None
+
+    def forget(self, nodes: Container[OnnxNode]) -> None:
+        """Keeps `find` from returning some nodes of the main graph."""
+        built = self.root.built.items()
+        self.root.built = {
+            key: own for key, own in built if not isinstance(own, OnnxNode) or own not in nodes
+        }
 
 
 BUILDER: ContextVar[Builder] = ContextVar("builder")

@@ -4,23 +4,16 @@ The proof runs on the graph's ONNX form, in which the number of rows is a symbol
 to keep the rows apart is taken to mix them.
 """
 
-import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from fnmesh_graph.graph import Graph
 from fnmesh_worker.execution.lowering.boundary import TensorOutline
 from fnmesh_worker.execution.lowering.graphs import lower
+from fnmesh_worker.onnx.axes import destination
 from fnmesh_worker.onnx.builder import NoFormError, OnnxNode, Subgraph, building
 from fnmesh_worker.onnx.values import INT64, Size, Value, factors_of, placeholder
 
-_BROADCASTING = frozenset({
-    "Abs", "Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu",
-    "Equal", "Erf", "Exp", "Expand", "Floor", "Greater", "GreaterOrEqual", "Identity", "IsInf", "IsNaN",
-    "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow",
-    "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh",
-    "Where", "com.microsoft.Gelu",
-})  # fmt: skip
 # Their other input only says what the shape of their output does.
 _SHAPING = frozenset({"Reshape", "Expand", "Tile"})
 # A copy of a row changes nothing in these.
@@ -125,55 +118,5 @@ class _Proof:
         elif wanted is not None or node.op not in _IDEMPOTENT:
             _require(wanted is not None and not (node.op in ("Concat", "GatherElements") and None in axes))
             for position, axis in enumerate(axes):
-                _require(axis is None or _destination(node, position, axis, wanted) == wanted)
+                _require(axis is None or destination(node, position, axis, wanted) == wanted)
         return inputs
-
-
-def _destination(node: OnnxNode, position: int, axis: int, expected: int | None) -> int | None:
-    """Returns the axis of the output that an axis of an input becomes, or None if the op works along it."""
-    x, y, attrs = node.inputs[position], node.outputs[0], node.attrs
-    aligned: int = axis + y.ndim - x.ndim
-    match node.op:
-        case op if op in _BROADCASTING:
-            return aligned
-        case "Transpose":
-            return list(attrs["perm"]).index(axis)
-        case "Reshape" | "Squeeze" | "Unsqueeze":
-            return expected if math.prod(x.shape[:axis]) == math.prod(y.shape[:expected]) else None
-        case "MatMul" | "com.microsoft.FusedMatMul":
-            is_transposed = attrs.get("transB" if position else "transA", 0)
-            inner = x.ndim - 1 - (position != is_transposed)
-            return None if axis == inner else aligned if axis < x.ndim - 2 else y.ndim - 2 + position
-        case "Gather":
-            along: int = attrs["axis"]
-            return along + axis if position else None if axis == along else axis if axis < along else aligned
-        case "GatherND":
-            return axis if axis < (x.ndim - 1 if position else attrs.get("batch_dims", 0)) else None
-        case "Conv" | "ConvTranspose" | "AveragePool" | "GlobalAveragePool" | "MaxPool" | "Resize":
-            return 0 if position == axis == 0 and len(node.outputs) == 1 else None
-    worked = _worked_axes(node)
-    if worked is None or axis in (worked := [own % x.ndim for own in worked]):
-        return None
-    return axis if y.ndim == x.ndim else axis - sum(own < axis for own in worked)
-
-
-def _worked_axes(node: OnnxNode) -> Sequence[int] | None:
-    """Returns the axes along which an op combines or moves elements, or None if they are not known."""
-    match node.op:
-        case "Softmax" | "LogSoftmax" | "LayerNormalization" | "TopK":
-            return [node.attrs.get("axis", -1)]
-        case "Concat" | "Split" | "ArgMax" | "ArgMin" | "GatherElements":
-            return [node.attrs["axis"]]
-        case "ReduceSum" | "ReduceMean" | "ReduceProd" | "ReduceMin" | "ReduceMax" | "CumSum":
-            return _integers(node.inputs[1])
-        case "Slice":
-            return _integers(node.inputs[3])
-        case "Tile":
-            return []
-        case "Pad" if (widths := _integers(node.inputs[1])) is not None:
-            return [at for at, width in enumerate(widths) if width]
-    return None
-
-
-def _integers(value: Value) -> list[int] | None:
-    return None if value.known is None else [int(item) for item in value.known.flat]

@@ -18,6 +18,7 @@ from fnmesh_worker.execution.routine import CONTROL
 from fnmesh_worker.memory import budget
 from fnmesh_worker.onnx import arrays, model, runtime
 from fnmesh_worker.onnx.builder import building
+from fnmesh_worker.onnx.unpadding import skip_unneeded_tokens
 from fnmesh_worker.onnx.values import Value, constant
 
 
@@ -53,9 +54,11 @@ class Lowered:
             self.readers.append(
                 positions[id(value)] if passes_through else boundary.leave(value, self.outputs)
             )
+        # Memory is reserved for every token, since only the run shows how many are needed.
+        self.reserves_all = memory.guard([*self.outputs, *self.builder.root.conditions])
+        skip_unneeded_tokens([*self.outputs, *self.builder.root.conditions])
         if (passed := arrays.all_passed()).known is None:
             self.outputs.append(passed)
-        self.reserves_all = memory.guard(self.outputs)
 
 
 class _Computation:

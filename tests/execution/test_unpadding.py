@@ -1,0 +1,244 @@
+"""Sessions skip the tokens that no result depends on, and still give TensorFlow's answers."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fnmesh_worker.onnx import runtime
+from fnmesh_worker.onnx.unpadding import rewriting
+from tests.execution.direct import Direct
+
+WIDTH, HEADS = 16, 2
+TOKENS, MASK = tf.TensorSpec([None, None, WIDTH]), tf.TensorSpec([None, None])
+
+
+@pytest.fixture(autouse=True)
+def _small_models_too(monkeypatch):
+    monkeypatch.setattr(rewriting, "_LEAST_WEIGHTS", 1)
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """The number of rows of each product with weights in the latest run, in the order of the layers."""
+    seen = []
+    make, run = runtime.Session.__init__, runtime.Session.run
+
+    def making(self, model, *options):
+        graph = model.message.graph
+        constants = {tensor.name for tensor in graph.initializer}
+        products = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in constants]
+        self.own = len(graph.output)
+        for node in sorted(products, key=lambda node: int(node.input[1][1:])):
+            graph.output.add(name=node.input[0])
+        make(self, model, *options)
+
+    def running(self, *args):
+        outputs = run(self, *args)
+        seen[:] = [int(np.prod(x.shape[:-1])) for x in outputs[self.own :]]
+        return outputs[: self.own]
+
+    monkeypatch.setattr(runtime.Session, "__init__", making)
+    monkeypatch.setattr(runtime.Session, "run", running)
+    return seen
+
+
+class Layers:
+    def __init__(self, seed=0, gain=1):
+        self.rng, self.gain = np.random.default_rng(seed), gain
+
+    def weights(self, *shape):
+        return (self.rng.normal(size=shape) / shape[0] ** 0.5).astype(np.float32)
+
+    def dense(self, x, width=WIDTH, gain=1):
+        flat = tf.reshape(x, [-1, x.shape[-1]]) @ (gain * self.weights(x.shape[-1], width))
+        return tf.reshape(flat, [*tf.unstack(tf.shape(x))[:-1], width]) + self.weights(width)
+
+    def normalize(self, x):
+        mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+        return tf.nn.batch_normalization(
+            x, mean, variance, self.weights(WIDTH), self.weights(WIDTH) + 1, 1e-3
+        )
+
+    def heads(self, x):
+        y = tf.reshape(self.dense(x, gain=self.gain), [tf.shape(x)[0], -1, HEADS, WIDTH // HEADS])
+        return tf.transpose(y, [0, 2, 1, 3])
+
+    def scores(self, x, keys=None):
+        return tf.matmul(self.heads(x), self.heads(x if keys is None else keys), transpose_b=True) / 3
+
+    def attend(self, x, scores, values=None):
+        mixed = tf.transpose(
+            tf.nn.softmax(scores) @ self.heads(x if values is None else values), [0, 2, 1, 3]
+        )
+        return self.normalize(x + self.dense(tf.reshape(mixed, [tf.shape(x)[0], -1, WIDTH])))
+
+    def feed_forward(self, x, activation=tf.nn.gelu):
+        return self.normalize(x + self.dense(activation(self.dense(x, 24))))
+
+    def encode(self, x, mask, masking="lowered"):
+        x = self.normalize(x)
+        for _ in range(2):
+            x = self.feed_forward(self.attend(x, MASKINGS[masking](self.scores(x), mask[:, None, None, :])))
+        return x
+
+
+def causal(mask):
+    places = tf.range(tf.shape(mask)[-1])
+    return (mask > 0) & (places[:, None] >= places)
+
+
+MASKINGS = {
+    "lowered": lambda scores, mask: scores + (1 - mask) * -10_000 + 1e-9,
+    "subtracted": lambda scores, mask: scores - 1e30 * (1 - mask),
+    "selected": lambda scores, mask: tf.where(mask > 0, scores, -1e9),
+    "replaced": lambda scores, mask: tf.where(mask <= 0, -np.inf, scores),
+    "causal": lambda scores, mask: tf.where(causal(mask), scores, -1e9),
+    "of queries too": lambda scores, mask: tf.where(
+        mask * tf.linalg.matrix_transpose(mask) > 0, scores, -1e9
+    ),
+    "soft": lambda scores, mask: scores + (1 - mask) * -3,
+}
+POOLINGS = {
+    "sum": lambda x, mask: tf.reduce_sum(x * mask[..., None], 1),
+    "broadcast": lambda x, mask: tf.cast(tf.broadcast_to(mask[..., None] > 0, tf.shape(x)), tf.float32) * x,
+    "maximum": lambda x, mask: tf.reduce_max(tf.where(mask[..., None] > 0, x, -1e9), 1),
+    "first": lambda x, mask: x[:, 0],
+    "second": lambda x, mask: tf.gather(x, 1, axis=1),
+    "last": lambda x, mask: x[:, -1],
+    "padding": lambda x, mask: x * (1 - mask[..., None]),
+    "all": lambda x, mask: x,
+}
+PADDED = np.float32([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [1, 1, 1, 0, 0]])
+MASKS = [PADDED, PADDED[:, ::-1], np.float32([[0, 0, 0], [0, 1, 0]]), np.ones((1, 2), np.float32)]
+
+
+def tokens(mask):
+    return np.random.default_rng(mask.size).normal(size=(*mask.shape, WIDTH)).astype(np.float32)
+
+
+def encoder(pooling="sum", masking="lowered", specs=(TOKENS, MASK), gain=1):
+    return Direct(lambda x, mask: POOLINGS[pooling](Layers(gain=gain).encode(x, mask, masking), mask), *specs)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "masking", "counts"),
+    [
+        *(("sum", masking, [10] * 12) for masking in ("lowered", "subtracted", "selected", "causal")),
+        ("sum", "soft", [15] * 12),
+        ("sum", "of queries too", [15] * 12),
+        ("broadcast", "lowered", [10] * 12),
+        ("maximum", "lowered", [10] * 12),
+        ("first", "lowered", [10] * 6 + [3, 10, 10, 3, 3, 3]),
+        ("second", "selected", [10] * 6 + [6, 10, 10, 6, 6, 6]),
+        ("last", "causal", [12] * 6 + [6, 12, 12, 6, 6, 6]),
+        ("padding", "lowered", [15] * 12),
+        ("all", "lowered", [15, 10, 10, 15, 15, 15] * 2),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_only_the_tokens_that_reach_a_result_are_computed(engines, rows, pooling, masking, counts):
+    direct = encoder(pooling, masking)
+    for mask in MASKS[::-1]:
+        direct.check(tokens(mask), mask)
+    engines.assert_one_session()
+    assert rows == counts
+
+
+def test_fixed_shapes_are_packed_too(rows):
+    def model(x, mask):
+        return POOLINGS["sum"](Layers().encode(x, mask), mask)
+
+    for mask in (np.ones((1, 1), np.float32), PADDED[1:2], PADDED):
+        x = tokens(mask)
+        Direct(model, tf.TensorSpec(x.shape), tf.TensorSpec(mask.shape), engine="onnx").check(x, mask)
+        assert rows == [mask.sum()] * 12
+
+
+def test_scores_that_can_outweigh_their_mask_keep_every_key(rows):
+    direct = encoder("first", gain=300)
+    direct.check(tokens(PADDED), PADDED)
+    other = np.where(PADDED[..., None], tokens(PADDED), -tokens(PADDED))
+    assert not np.allclose(direct(other, PADDED)[0], direct(tokens(PADDED), PADDED)[0], atol=0.01)
+    assert rows == [15] * 6 + [3, 15, 15, 3, 3, 3]
+
+
+@pytest.mark.parametrize("masking", ["lowered", "replaced"])
+def test_odd_inputs_give_tensorflows_answer_or_error(masking):
+    direct, x = encoder("sum", masking), tokens(PADDED)
+    for filler in (np.nan, np.inf, 1e9):
+        direct.check(np.where(PADDED[..., None], x, np.float32(filler)), PADDED)
+    for mask in (PADDED * 0, PADDED * np.nan, PADDED[1:2], PADDED[:, :1], PADDED[:2], PADDED[:, :3]):
+        direct.check(x, mask)
+    direct.check(x[:1], PADDED)
+    direct.check(x[:0], PADDED[:0])
+    direct.check(x[:, :0], PADDED[:, :0])
+
+
+def test_an_op_that_can_make_a_nan_of_padding_computes_it():
+    def model(x, mask):
+        layers = Layers()
+        return layers.dense(tf.sqrt(x @ np.abs(layers.weights(WIDTH, WIDTH)))) * mask[..., None]
+
+    Direct(model, TOKENS, MASK).check(np.abs(tokens(PADDED)) * (2 * PADDED[..., None] - 1), PADDED)
+
+
+@pytest.mark.parametrize("meeting", ["pooled", "added", "attended"])
+def test_two_batches_of_other_sizes_can_meet(engines, meeting):
+    def model(query, query_mask, x, mask):
+        layers = Layers()
+        query, x = layers.encode(query, query_mask), layers.encode(x, mask)
+        if meeting == "attended":
+            scores = MASKINGS["lowered"](layers.scores(x, query), query_mask[:, None, None, :])
+            return layers.attend(x, scores, query)[:, 0]
+        return query[:, 0] * x[:, 0] if meeting == "pooled" else layers.feed_forward(x + query[:, :1])[:, 0]
+
+    direct = Direct(model, TOKENS, MASK, TOKENS, MASK)
+    for query_mask in (PADDED[1:2, :4], PADDED[::-1, :3]):
+        direct.check(tokens(query_mask), query_mask, tokens(PADDED), PADDED)
+    engines.assert_one_session()
+
+
+def swapped(x):
+    return tf.reshape(x, [tf.shape(x)[1], tf.shape(x)[0], WIDTH])
+
+
+def attention_step(masking):
+    return lambda own, x, y, mask: own.attend(x, MASKINGS[masking](own.scores(x), mask[:, None, None, :]))
+
+
+STEPS = [
+    *(attention_step(masking) for masking in MASKINGS if masking != "replaced"),
+    lambda own, x, y, mask: own.attend(x, MASKINGS["lowered"](own.scores(x, y), mask[:, None, None, :]), y),
+    lambda own, x, y, mask: own.attend(x, own.scores(x) + (1 - mask[:, None, :, None]) * -1e30),
+    lambda own, x, y, mask: own.attend(x, s := own.scores(x)) + tf.reduce_mean(s) / 9,
+    lambda own, x, y, mask: own.feed_forward(x),
+    lambda own, x, y, mask: own.feed_forward(x, tf.nn.relu6),
+    lambda own, x, y, mask: own.feed_forward(x, tf.nn.silu),
+    lambda own, x, y, mask: own.normalize(x * tf.tanh(own.dense(y, 1))),
+    lambda own, x, y, mask: own.normalize(own.dense(x) + y[:, :1]),
+    lambda own, x, y, mask: own.normalize(own.dense(x) + own.dense(y)[::-1]),
+    lambda own, x, y, mask: own.normalize(own.dense(x) + tf.cumsum(y, 1, reverse=True)),
+    lambda own, x, y, mask: own.normalize(own.dense(x) + tf.ones([WIDTH]) * mask[:1, :, None]),
+    lambda own, x, y, mask: own.normalize(own.dense(x) * mask[..., None] + y),
+    lambda own, x, y, mask: own.normalize(swapped(own.dense(swapped(x)))),
+    lambda own, x, y, mask: own.normalize(tf.transpose(swapped(own.dense(x)), [1, 0, 2])),
+    lambda own, x, y, mask: own.normalize(tf.transpose(own.dense(tf.transpose(x, [1, 0, 2])), [1, 0, 2])),
+    lambda own, x, y, mask: own.normalize(tf.nn.softmax(own.dense(x), 1)),
+    lambda own, x, y, mask: tf.cond(mask[0, -1] > 0, lambda: own.feed_forward(x), lambda: y),
+]
+
+
+@pytest.mark.parametrize("seed", range(60, 68))
+def test_any_network_of_tokens_keeps_its_answers(engines, seed):
+    def network(x, mask):
+        own, poolings = Layers(seed), [*POOLINGS.values()]
+        made = [own.normalize(x)]
+        for step in own.rng.choice(STEPS, 4):
+            made.append(step(own, made[-1], made[own.rng.integers(len(made))], mask))
+        return [own.rng.choice(poolings)(y, mask) for y in made[: -2 - seed % 2 : -1]]
+
+    shape = (3, 3) if seed % 4 == 3 else (None, None)
+    direct = Direct(network, tf.TensorSpec([*shape, WIDTH]), tf.TensorSpec(shape), engine="onnx")
+    for mask in [PADDED[:, 1:4], PADDED[:, :1:-1], *(MASKS if shape[0] is None else [])]:
+        direct.check(tokens(mask), mask)
+    engines.assert_one_session()
