@@ -138,6 +138,8 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
         counter: CallStats | NoStats = NoStats() if settings.is_private else stats
         observers: list[Observer] = [profiler] if settings.is_private else [profiler, stats]
         observers += [CallAuditor()] if settings.tokens else []
+        answers = KeptAnswers(catalog.outcomes, journal)
+        observers += [] if journal is None else [answers.records]
         coordinator = Coordinator(core, links, supervisor, journal, roster, gate, observers)
         access = _access(settings)
         models = Models(
@@ -175,7 +177,7 @@ async def _run(settings: ServerSettings, announcements: TextIO) -> ServerSetting
         stack.push_async_callback(own_front_ends.stop)
         contexts = Contexts(coordinator, catalog, membership)
         tasks = await stack.enter_async_context(eager.serving(settings, contexts))
-        leases, answers = Leases(coordinator, catalog), KeptAnswers(catalog.outcomes)
+        leases = Leases(coordinator, catalog)
         stager = Stager(coordinator, catalog, membership, links, models.calls)
         open_session = functools.partial(Session, coordinator, admission, leases, answers, stager)
         call_socket = CallSocketServer(open_session, stager, security, admission.closing)

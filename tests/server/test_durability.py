@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import fnmesh
 from fnmesh import op
 from fnmesh_protos.v1.mesh_pb2 import CheckpointRequest
 from fnmesh_server import limits
+from tests.faults.proxy import Proxy
 from tests.server.functions import ONE, add, move, move_and_crash, move_through_gate, register
 from tests.server.support import (
     FIRST,
@@ -125,6 +127,44 @@ def test_a_running_call_outlives_its_worker_and_its_coordinator(server, mesh, ac
     gate.open()
     assert call.result(PATIENCE) == [1]
     assert accounts.read() == (99, 1)
+
+
+def test_reads_and_failures_stay_ahead_of_a_write_although_the_coordinator_dies(server, mesh):
+    def add_entry(index, total):
+        total.assign(total.read() + op.GatherV2(np.int32([5]), index.read(), 0))
+
+    def write(values, index):
+        values.assign(values.read() + 1)
+        index.assign(np.int32(0))
+
+    with Proxy(server.port) as proxy, fnmesh.connect(proxy.address, namespace=mesh.namespace) as client:
+        values, others = (mesh.variable(name, np.zeros(1 << 15, np.int32)) for name in ("values", "others"))
+        index, total = mesh.variable("index", np.int32(7)), mesh.variable("total", np.int32(0))
+        read = register(mesh, lambda values: values.read(), values)
+        peek = register(mesh, lambda index: index.read(), index)
+        add_entry, write = register(mesh, add_entry, index, total), register(mesh, write, values, index)
+        later = fnmesh.trace(lambda index: -index.read()).build(index).library
+        client.call(read, values)
+        with proxy.holding("answer", peek.name.encode()):
+            small, kept = client.submit(peek, index), client.submit(peek, index, keep=True)
+            large, unrelated = client.submit(read, values), client.submit(read, others)
+            failed = client.submit(add_entry, index, total)
+            unknown = client.submit(later.function[-1].signature.name, index)
+            written, behind = client.submit(write, values, index), client.submit(peek, index)
+            eventually(lambda: index.read() == 0)
+            mesh.register(later)
+            server.kill()
+            proxy.cut()
+        server.start()
+        assert (small.result(), written.result(), behind.result()) == ([7], [], [0])
+        assert not unrelated.result()[0].any()
+        for call in (large, kept):
+            with refused("ABORTED", "restarted.* may have changed what it read"):
+                call.result()
+        for call, code in ((failed, "INVALID_ARGUMENT"), (unknown, "NOT_FOUND")):
+            with refused(code):
+                call.result()
+        assert total.read() == 0 and (values.read() == 1).all()
 
 
 def test_a_call_that_crashes_workers_ends_in_an_error(accounts):

@@ -46,7 +46,7 @@ def test_a_large_read_and_a_failure_stay_ahead_of_a_write(server, mesh):
 
 def test_answers_that_nobody_settles_make_room_for_newer_ones(monkeypatch):
     monkeypatch.setattr(limits, "MAX_KEPT_ANSWER_BYTES", 100)
-    answers = KeptAnswers(outcomes := Outcomes())
+    answers = KeptAnswers(outcomes := Outcomes(), journal=None)
     replies = {
         CallKey("", str(size)): Reply(results=[np.zeros(size, np.uint8)]) for size in (60, 30, 70, 101)
     }

@@ -30,7 +30,7 @@ class _Kept(NamedTuple):
 
 
 class KeptAnswers:
-    def __init__(self, outcomes: Outcomes, journal: JournalWriter | None = None) -> None:
+    def __init__(self, outcomes: Outcomes, journal: JournalWriter | None) -> None:
         self.records = AnswerRecords(outcomes, journal)
         self._outcomes = outcomes
         self._kept: OrderedDict[CallKey, _Kept] = OrderedDict()
