@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from fnmesh_worker.kernels.random import candidates
 from tests.kernels.oracle import against_tensorflow, case
@@ -50,3 +51,24 @@ def test_unique_candidates_have_expected_counts_for_a_whole_number_of_tries():
     assert len(set(drawn)) == 90
     assert tries > 90
     assert tries == pytest.approx(round(tries))
+
+
+@pytest.mark.parametrize("unique", [False, True])
+def test_seeded_samplers_draw_the_candidates_that_tensorflow_does(mesh, unique):
+    unigrams = np.random.default_rng(0).integers(0, 50, 99).astype(float).tolist()
+    weights = {"unigrams": unigrams, "num_reserved_ids": 1, "distortion": 0.75}
+
+    @tf.function
+    def draw():
+        common = np.array([[1], [5]]), 1, 25, unique
+        return [
+            tf.random.uniform_candidate_sampler(*common, 100, seed=1),
+            tf.random.uniform_candidate_sampler(*common, 3 << 61, seed=2),  # which rejects many numbers
+            tf.random.log_uniform_candidate_sampler(*common, 100, seed=3),
+            tf.random.fixed_unigram_candidate_sampler(*common, 100, seed=4, **weights),
+        ]
+
+    ours = mesh.function(draw)
+    for _ in range(3):
+        for got, want in zip(tf.nest.flatten(ours()), tf.nest.flatten(draw()), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-5 * want.dtype.is_floating)

@@ -1,5 +1,9 @@
-"""Candidate samplers, which pick the negative classes for sampled softmax and NCE losses."""
+"""Candidate samplers, which pick the negative classes for sampled softmax and NCE losses.
 
+Each turns random bits into classes as TensorFlow does, so that the same seeds give the same candidates.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +12,7 @@ import numpy as np
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.random.philox import Stream, to_uniform
 from fnmesh_worker.kernels.random.sequences import SEEDS, SeededSequence, next_stream
 from fnmesh_worker.kernels.registry import host_kernel
 
@@ -15,12 +20,15 @@ Sampled = tuple[Tensor, Tensor, Tensor]
 
 # Bounds the search for distinct candidates when some have next to no chance.
 _MOST_TRIES = 1 << 24
+# A sequence moves on by this many blocks for each candidate.
+_BLOCKS_PER_CANDIDATE = 512
 
 
 @dataclass(frozen=True)
 class _Distribution:
     classes: int  # how many can be drawn
-    quantile: Callable[[Tensor], Tensor]
+    # Makes a class of each pair of uint32 words, but for the few that it rejects.
+    pick: Callable[[Tensor], Tensor]
     probability: Callable[[Tensor], Tensor]
 
 
@@ -29,11 +37,19 @@ def _check_true_classes(true_classes: Tensor, num_true: int) -> None:
         raise invalid(f"true_classes must have shape [batch, {num_true}], not {list(true_classes.shape)}")
 
 
-def _draw_distinct(distribution: _Distribution, rng: np.random.Generator, count: int) -> tuple[Tensor, int]:
+def _draw(distribution: _Distribution, stream: Stream, count: int) -> Tensor:
+    """Returns the first classes of a stream."""
+    blocks = count // 2 + 1
+    while len(drawn := distribution.pick(stream.blocks(np.arange(blocks, dtype=np.uint64)).ravel())) < count:
+        blocks *= 2
+    return drawn[:count].astype(np.int64)
+
+
+def _draw_distinct(distribution: _Distribution, stream: Stream, count: int) -> tuple[Tensor, int]:
     """Returns the first distinct candidates, and the number of tries that it took to find them."""
-    drawn = np.empty(0, np.int64)
-    while count <= distribution.classes and len(drawn) < max(_MOST_TRIES, 64 * count):
-        drawn = np.append(drawn, distribution.quantile(rng.random(len(drawn) + count)).astype(np.int64))
+    tries = count
+    while count <= distribution.classes and tries < max(_MOST_TRIES, 64 * count):
+        drawn = _draw(distribution, stream, tries := 2 * tries)
         firsts = np.sort(np.unique(drawn, return_index=True)[1])[:count]
         if len(firsts) == count:
             return drawn[firsts], int(firsts[-1]) + 1
@@ -49,17 +65,22 @@ def _sample(
     sequence: SeededSequence | None,
 ) -> Sampled:
     _check_true_classes(true_classes, num_true)
-    rng = np.random.default_rng(next_stream(np, sequence, 1).bits((4,), np.dtype(np.uint32)))
+    stream = next_stream(np, sequence, _BLOCKS_PER_CANDIDATE * num_sampled)
     if unique:
-        candidates, tries = _draw_distinct(distribution, rng, num_sampled)
+        candidates, tries = _draw_distinct(distribution, stream, num_sampled)
     else:
-        candidates, tries = distribution.quantile(rng.random(num_sampled)).astype(np.int64), num_sampled
+        candidates, tries = _draw(distribution, stream, num_sampled), num_sampled
 
     def expected_count(classes: Tensor) -> Tensor:
         p = distribution.probability(classes)
         return p * tries if tries == num_sampled else -np.expm1(tries * np.log1p(-p))
 
     return candidates, expected_count(true_classes), expected_count(candidates)
+
+
+def _is_fair(bits: Tensor, count: int) -> Tensor:
+    """Returns which numbers to keep, so that each remainder of a division by `count` is equally likely."""
+    return np.asarray(bits >= 2 ** (8 * bits.itemsize) % count)
 
 
 # The learned samplers start out uniform, and stay so here: a kernel remembers nothing between calls.
@@ -78,9 +99,11 @@ def uniform(
     range_max: int,
     sequence: SeededSequence | None = None,
 ) -> Sampled:
-    distribution = _Distribution(
-        range_max, lambda u: u * range_max, lambda c: np.full(c.shape, 1 / range_max)
-    )
+    def pick(words: Tensor) -> Tensor:
+        bits = words.view(np.uint64)
+        return bits[_is_fair(bits, range_max)] % np.uint64(range_max)
+
+    distribution = _Distribution(range_max, pick, lambda c: np.full(c.shape, 1 / range_max))
     return _sample(distribution, true_classes, num_true, num_sampled, unique, sequence)
 
 
@@ -95,9 +118,12 @@ def log_uniform(
     sequence: SeededSequence | None = None,
 ) -> Sampled:
     span = np.log1p(range_max)
-    distribution = _Distribution(
-        range_max, lambda u: np.expm1(u * span) % range_max, lambda c: np.log1p(1 / (c + 1)) / span
-    )
+
+    def pick(words: Tensor) -> Tensor:
+        fractions = to_uniform(words.reshape(-1, 4), np.dtype(np.float64)).ravel()
+        return np.asarray((np.exp(fractions * span).astype(np.int64) - 1) % range_max)
+
+    distribution = _Distribution(range_max, pick, lambda c: np.log1p(1 / (c + 1)) / span)
     return _sample(distribution, true_classes, num_true, num_sampled, unique, sequence)
 
 
@@ -118,17 +144,43 @@ def fixed_unigram(
 ) -> Sampled:
     reserved = np.zeros(len(range(shard, num_reserved_ids, num_shards)))
     ours = np.array(unigrams)[(shard - len(reserved)) % num_shards :: num_shards]
-    weights = np.concatenate([reserved, ours**distortion])
+    weights = np.concatenate([reserved, ours**distortion]).astype(np.float32)
     if len(weights) != range_max:
         raise invalid(f"range_max is {range_max}, but the unigrams and reserved ids number {len(weights)}")
-    totals = weights.cumsum()
-    require((weights >= 0) & (0 < totals[-1] < np.inf), "unigrams must be finite, not negative and not all 0")
+    total = weights.sum(dtype=np.float64)
+    is_bounded = total > 0 and float(weights.max()) * range_max < float(np.finfo(np.float32).max)
+    require((weights >= 0) & is_bounded, "unigrams must be finite, not negative and not all 0")
     distribution = _Distribution(
         int(np.count_nonzero(weights)),
-        lambda u: np.searchsorted(totals, u * totals[-1], side="right"),
-        lambda c: np.where((c >= 0) & (c < range_max), weights.take(c, mode="clip") / totals[-1], 0),
+        functools.partial(_pick_weighted, *_alias_table(weights.tobytes())),
+        lambda c: np.where((c >= 0) & (c < range_max), weights.take(c, mode="clip") / total, 0),
     )
     return _sample(distribution, true_classes, num_true, num_sampled, unique, sequence)
+
+
+@functools.lru_cache(maxsize=8)
+def _alias_table(weight_bytes: bytes) -> tuple[Tensor, Tensor]:
+    """Returns, for Walker's alias method, each class's chance to be kept and its substitute."""
+    weights = np.frombuffer(weight_bytes, np.float32)
+    scaled = (weights * len(weights)).astype(np.float64) / weights.sum(dtype=np.float64)
+    chances, aliases = scaled.tolist(), np.arange(len(weights))
+    low, high = np.flatnonzero(scaled < 1).tolist(), np.flatnonzero(scaled >= 1).tolist()
+    while low and high:
+        rare, common = low.pop(), high.pop()
+        aliases[rare] = common
+        chances[common] -= 1 - chances[rare]
+        (low if chances[common] < 1 else high).append(common)
+    return np.array(chances, np.float32), aliases
+
+
+def _pick_weighted(chances: Tensor, aliases: Tensor, words: Tensor) -> Tensor:
+    """The second word of a pair picks a class, and the first whether to take its alias."""
+    while len(unfair := np.flatnonzero(~_is_fair(words[1::2], len(chances)))):
+        words = np.delete(words, 2 * unfair[0] + 1)  # the next word takes its place
+    blocks = words[: len(words) // 4 * 4].reshape(-1, 4)
+    classes = blocks.ravel()[1::2] % len(chances)
+    is_kept = to_uniform(blocks, np.dtype(np.float32)).ravel()[::2] < chances[classes]
+    return np.where(is_kept, classes, aliases[classes])
 
 
 @host_kernel("AllCandidateSampler", ignores=(*SEEDS, "unique"))
