@@ -39,6 +39,22 @@ def test_attention_takes_every_length_in_one_session(engines):
     assert engines.onnx_ops["LayerNormalization"] == 1
 
 
+@pytest.mark.parametrize(
+    "gelu",
+    [
+        lambda x: tf.nn.gelu(x, approximate=True),
+        lambda x: x * (0.5 * (1 + tf.tanh(tf.sqrt(2 / np.pi) * (x + 0.044715 * tf.pow(x, 3))))),
+    ],
+    ids=["tensorflow", "transformers"],
+)
+def test_the_approximate_gelu_is_one_op(engines, gelu):
+    direct = Direct(gelu, tf.TensorSpec([None]))
+    for x in (3 * noise(99), np.float32([np.inf, -np.inf, np.nan, 1e20, -1e20]), noise(0)):
+        direct.check(x)
+    engines.assert_one_session()
+    assert engines.onnx_ops == {"FastGelu": 1}
+
+
 @pytest.mark.parametrize("offset", [0, 100, 3000])
 def test_fused_normalization_is_accurate_far_from_zero(engines, offset):
     norm = keras.layers.LayerNormalization(epsilon=1e-6)

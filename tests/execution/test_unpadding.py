@@ -59,18 +59,21 @@ class Layers:
             x, mean, variance, self.weights(WIDTH), self.weights(WIDTH) + 1, 1e-3
         )
 
+    def split(self, x):
+        return tf.reshape(self.dense(x, gain=self.gain), [tf.shape(x)[0], -1, HEADS, WIDTH // HEADS])
+
     def heads(self, x):
-        y = tf.reshape(self.dense(x, gain=self.gain), [tf.shape(x)[0], -1, HEADS, WIDTH // HEADS])
-        return tf.transpose(y, [0, 2, 1, 3])
+        return tf.transpose(self.split(x), [0, 2, 1, 3])
+
+    def merge(self, x, heads):
+        joined = tf.reshape(tf.transpose(heads, [0, 2, 1, 3]), [tf.shape(x)[0], -1, WIDTH])
+        return self.normalize(x + self.dense(joined))
 
     def scores(self, x, keys=None):
         return tf.matmul(self.heads(x), self.heads(x if keys is None else keys), transpose_b=True) / 3
 
     def attend(self, x, scores, values=None):
-        mixed = tf.transpose(
-            tf.nn.softmax(scores) @ self.heads(x if values is None else values), [0, 2, 1, 3]
-        )
-        return self.normalize(x + self.dense(tf.reshape(mixed, [tf.shape(x)[0], -1, WIDTH])))
+        return self.merge(x, tf.nn.softmax(scores) @ self.heads(x if values is None else values))
 
     def feed_forward(self, x, activation=tf.nn.gelu):
         return self.normalize(x + self.dense(activation(self.dense(x, 24))))
@@ -125,7 +128,8 @@ def encoder(pooling="sum", masking="lowered", specs=(TOKENS, MASK), gain=1):
     [
         *(("sum", masking, [10] * 12) for masking in ("lowered", "subtracted", "selected", "causal")),
         ("sum", "soft", [15] * 12),
-        ("sum", "of queries too", [15] * 12),
+        ("sum", "of queries too", [10] * 12),
+        ("all", "of queries too", [15] * 12),
         ("broadcast", "lowered", [10] * 12),
         ("maximum", "lowered", [10] * 12),
         ("first", "lowered", [10] * 6 + [3, 10, 10, 3, 3, 3]),
@@ -206,7 +210,41 @@ def attention_step(masking):
     return lambda own, x, y, mask: own.attend(x, MASKINGS[masking](own.scores(x), mask[:, None, None, :]))
 
 
+def as_in_keras(own, x, y, mask):
+    """It multiplies the keys by the queries, transposes the scores, and masks the weights again."""
+    keys, queries, values = (own.split(x) for _ in range(3))
+    product = tf.transpose(keys, [0, 2, 1, 3]) @ tf.transpose(queries / 3, [0, 2, 3, 1])
+    visible = mask[:, None, None, :] * mask[:, None, :, None] > 0
+    weights = tf.where(
+        visible, tf.nn.softmax(tf.where(visible, tf.transpose(product, [0, 1, 3, 2]), -1e9)), 0
+    )
+    return own.merge(x, weights @ tf.transpose(values, [0, 2, 1, 3]))
+
+
+def test_attention_as_keras_writes_it_is_packed_with_no_transposes_of_its_scores(engines, rows):
+    def model(x, mask):
+        return POOLINGS["sum"](as_in_keras(own := Layers(), own.normalize(x), None, mask), mask)
+
+    direct = Direct(model, TOKENS, MASK)
+    for mask in MASKS[::-1]:
+        direct.check(tokens(mask), mask)
+    assert rows == [10] * 4
+    nodes = engines.models[-1].message.graph.node
+    makers = {node.output[0]: node for node in nodes}
+    (masked,) = (makers[node.input[0]] for node in nodes if node.op_type == "Softmax")
+    assert makers[masked.input[1]].op_type == "MatMul"
+
+
+def with_weights_seen(own, x, y, mask):
+    scores = own.scores(x) + (1 - mask[:, None, None, :] * mask[:, None, :, None]) * -10_000
+    return own.normalize(
+        own.attend(x, scores) + tf.reduce_sum(tf.nn.softmax(scores)[..., 0]) * own.weights(WIDTH)
+    )
+
+
 STEPS = [
+    as_in_keras,
+    with_weights_seen,
     *(attention_step(masking) for masking in MASKINGS if masking != "replaced"),
     lambda own, x, y, mask: own.attend(x, MASKINGS["lowered"](own.scores(x, y), mask[:, None, None, :]), y),
     lambda own, x, y, mask: own.attend(x, own.scores(x) + (1 - mask[:, None, :, None]) * -1e30),

@@ -184,10 +184,25 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
     ):
         undone: Value = x.node.inputs[0]
         return undone
+    if list(order) == [0, 1, 3, 2] and (product := _transposed_product(x)) is not None:
+        return product
     shape = [x.shape[axis] for axis in order]
     if (moved := [axis for axis in order if x.shape[axis] != 1]) == sorted(moved) and x.ndim < 4:
         return reshape(x, shape)
     return emit("Transpose", [x], shape, perm=tuple(order))
+
+
+def _transposed_product(x: Value) -> Value | None:
+    """Transposes a product of transposed tensors by arranging those otherwise. Keras's attention has one."""
+    operands = x.node.inputs if x.node is not None and x.node.op == "MatMul" else ()
+    if not operands or not all(
+        y.node is not None and y.node.op == "Transpose" and y.ndim == 4 for y in operands
+    ):
+        return None
+    a, b = (
+        transpose(y.node.inputs[0], [y.node.attrs["perm"][axis] for axis in (0, 1, 3, 2)]) for y in operands
+    )
+    return matmul(b, a)
 
 
 def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
@@ -302,6 +317,11 @@ def reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool = False) -> V
         return x
     shape = [1 if axis in axes else dim for axis, dim in enumerate(x.shape) if keep_dims or axis not in axes]
     return emit(op, [x, constant(sorted(axes), INT64)], shape, keepdims=int(keep_dims))
+
+
+def any_along(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:
+    """Returns whether any of some booleans is true."""
+    return cast(reduce("ReduceMax", cast(x, _UINT8), axes, keep_dims), BOOL)
 
 
 def accumulate(x: Value, count: Dim | None, reduction: Callable[[Value], Value]) -> Value:

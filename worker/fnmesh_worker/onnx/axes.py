@@ -11,7 +11,7 @@ BROADCASTING = frozenset({
     "Equal", "Erf", "Exp", "Expand", "Floor", "Greater", "GreaterOrEqual", "Identity", "IsInf", "IsNaN",
     "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow",
     "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh",
-    "Where", "com.microsoft.Gelu",
+    "Where", "com.microsoft.FastGelu", "com.microsoft.Gelu",
 })  # fmt: skip
 PRODUCTS = frozenset({"MatMul", "com.microsoft.FusedMatMul"})
 

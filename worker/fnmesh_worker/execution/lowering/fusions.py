@@ -86,6 +86,17 @@ def _gelu(x: Value, gate: Value) -> Value | None:
     return elementwise("com.microsoft.Gelu", x)
 
 
+def _tanh_gelu(x: Value) -> Value:
+    return elementwise("com.microsoft.FastGelu", x)
+
+
+_TANH_GATE = (
+    "AddV2",
+    1.0,
+    ("Tanh", ("Mul", (2 / np.pi) ** 0.5, ("AddV2", "x", ("Mul", 0.044715, ("Pow", "x", 3.0))))),
+)
+
+
 def _wrapped_index(x: Value, from_end: Value) -> Value | None:
     """Keras counts a negative index from the end."""
     return x if arrays.is_non_negative(x) and x.dims is not None and x.dims == from_end.dims else None
@@ -134,6 +145,8 @@ _FUSIONS: list[tuple[tuple[Any, ...], Callable[..., Value | None]]] = [
     (("Mul", "x", ("Sigmoid", "x")), _silu),
     (("Mul", "x", ("Sigmoid", ("Mul", 1.0, "x"))), _silu),
     (("Mul", ("Mul", 0.5, "x"), "gate"), _gelu),
+    (("Mul", ("Mul", 0.5, "x"), _TANH_GATE), _tanh_gelu),
+    (("Mul", "x", ("Mul", 0.5, _TANH_GATE)), _tanh_gelu),
     (("SelectV2", ("Less", "x", 0.0), "from_end", "x"), _wrapped_index),
     (("AddV2", ("Mul", _CENTRED, "factor"), "offset"), _layer_norm),
     (("AddV2", ("Mul", "x", "factor"), ("Sub", "offset", ("Mul", "mean", "factor"))), _layer_norm),

@@ -16,7 +16,7 @@ from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.axes import PRODUCTS
 from fnmesh_worker.onnx.builder import OnnxNode
 from fnmesh_worker.onnx.unpadding.dataflow import Dataflow, with_rank
-from fnmesh_worker.onnx.values import BOOL, FLOAT32, Value, constant, elementwise
+from fnmesh_worker.onnx.values import FLOAT32, Value, constant, elementwise
 
 # A key that is lowered this far scores at least 100 less than a clear one, and exp(-100) is zero.
 _LARGEST_SCORE, _HIDDEN_BELOW, _CLEAR_ABOVE = 4400, -9000.0, -100.0
@@ -25,11 +25,14 @@ _LARGEST_SCORE, _HIDDEN_BELOW, _CLEAR_ABOVE = 4400, -9000.0, -100.0
 class MaskedAttention(NamedTuple):
     scores: OnnxNode  # the product of the queries and the keys
     key_axis: int  # the axis of its second input along which the keys lie
-    visible: Value  # booleans that broadcast to [sequence, key]
+    visible: Value  # booleans that broadcast to [sequence, key], for the keys that are not hidden
+    keyless: Value  # the same for the queries that have no clear key, and so may attend to any
 
 
 def masked_attention(weights: Value, flow: Dataflow) -> MaskedAttention | None:
     """Recognises the weights of an attention layer, whose shape is [sequence, head, query, key]."""
+    if weights.node is not None and weights.node.op == "Where" and arrays.is_zeros(weights.node.inputs[2]):
+        weights = weights.node.inputs[1]  # Keras masks them a second time
     if weights.node is None or weights.node.op != "Softmax" or weights.dtype != FLOAT32 or weights.ndim != 4:
         return None
     x, masking = weights.node.inputs[0], []
@@ -48,10 +51,9 @@ def masked_attention(weights: Value, flow: Dataflow) -> MaskedAttention | None:
     queries, keys = _head_norms(product.inputs[0], 2), _head_norms(product.inputs[1], key_axis)
     if queries is None or keys is None or not abs(factor) * (queries * keys).max() <= _LARGEST_SCORE:
         return None
-    # A query that has no clear key may attend to any.
-    hidden = (bias < _HIDDEN_BELOW) & (arrays.reduce("ReduceMax", bias, [3], keep_dims=True) > _CLEAR_ABOVE)
-    always = arrays.reduce("ReduceMin", arrays.cast(hidden, np.dtype(np.uint8)), [1, 2])
-    return MaskedAttention(product, key_axis, ~arrays.cast(always, BOOL))
+    keyless = ~(arrays.reduce("ReduceMax", bias, [3]) > _CLEAR_ABOVE)
+    visible = arrays.any_along(~(bias < _HIDDEN_BELOW), [1, 2])
+    return MaskedAttention(product, key_axis, visible, arrays.any_along(keyless, [1]))
 
 
 def _before_mask(node: OnnxNode, flow: Dataflow) -> Value | None:

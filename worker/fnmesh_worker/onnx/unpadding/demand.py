@@ -4,22 +4,28 @@ Tokens are dropped by a slice that takes one of them, by a product with a mask, 
 attention layer. Whatever is not known to keep the tokens apart needs all of them.
 """
 
-import functools
 import math
 from typing import NamedTuple, TypeAlias
 
 from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.axes import PRODUCTS, destination
 from fnmesh_worker.onnx.builder import OnnxNode
-from fnmesh_worker.onnx.unpadding.attention import masked_attention
+from fnmesh_worker.onnx.unpadding.attention import MaskedAttention, masked_attention
 from fnmesh_worker.onnx.unpadding.dataflow import PER_TOKEN, Dataflow, sources_of, with_rank
 from fnmesh_worker.onnx.unpadding.equal_sizes import EqualSizes
 from fnmesh_worker.onnx.values import FLOAT32, Dim, Size, Value
 
-# Chooses tokens: booleans that broadcast to [sequence, token], or one position, from the end if negative.
-Selector: TypeAlias = Value | int
+_MOST_SELECTORS = 6
 
-_MOST_SELECTORS = 4
+
+class Keyless(NamedTuple):
+    """Chooses all tokens of a sequence in which one of these queries is needed."""
+
+    queries: Value
+
+
+# Chooses tokens. It may also be booleans that broadcast to [sequence, token], or a position in each sequence.
+Selector: TypeAlias = Value | int | Keyless
 
 
 class Demand(NamedTuple):
@@ -45,8 +51,7 @@ class Demands:
         self.equal_sizes = EqualSizes()  # the demands hold only if these are
         self._flow = flow
         self._found: dict[Value, Demand | None] = dict.fromkeys(flow.outputs)  # None stands for all tokens
-        self._keys: dict[OnnxNode, Demand] = {}  # by the product of an attention layer's scores
-        self._attention = functools.cache(lambda weights: masked_attention(weights, flow))
+        self._attention: dict[OnnxNode, MaskedAttention] = {}  # by the product that gives its scores
         for node in reversed(flow.nodes):
             sources = sources_of(node) if node.op != "Shape" else []
             is_plain = node.scope.parent is None and all(
@@ -76,7 +81,7 @@ class Demands:
         if batches[node.inputs[position]] is not batches[y]:
             return None
         if node.op in PRODUCTS and position == 1:
-            return self._keys.get(node) or self._on_attended(node)
+            return self._on_attended(node)
         if (wanted := self.of(y)) is None:
             return self._on_masked(node, position)
         demand = (_before_reshape if node.op == "Reshape" else _before_op)(node, position, wanted)
@@ -85,13 +90,19 @@ class Demands:
         return demand
 
     def _on_attended(self, node: OnnxNode) -> Demand | None:
-        """Returns the demand on an attention layer's values, and notes that on its keys."""
-        weights, values = node.inputs
-        if node.op != "MatMul" or values.ndim != 4 or (attention := self._attention(weights)) is None:
+        """Returns the demand on the keys or the values of an attention layer, given their product."""
+        if (attention := self._attention.get(node)) is not None:
+            axes = 0, attention.key_axis
+        elif node.op == "MatMul" and (attention := masked_attention(node.inputs[0], self._flow)) is not None:
+            self._attention[attention.scores], axes = attention, (0, 2)
+        x, queries = node.inputs[1], self.of(node.outputs[0])
+        if attention is None or x.ndim != 4:
             return None
-        scores, key_axis, visible = attention
-        self._keys[scores] = Demand.on(scores.inputs[1], (0, key_axis), visible)
-        return Demand.on(values, (0, 2), visible)
+        if queries is None or queries.axes != (0, 2):
+            return Demand.on(x, axes, attention.visible | arrays.any_along(attention.keyless, [1], True))
+        demand = Demand.on(x, axes, attention.visible, Keyless(attention.keyless), *queries.selectors)
+        self.equal_sizes.join(demand.sizes, queries.sizes)
+        return demand
 
     def _on_masked(self, node: OnnxNode, position: int) -> Demand | None:
         """Returns the demand on a tensor that a node multiplies by a mask, or selects from by one."""

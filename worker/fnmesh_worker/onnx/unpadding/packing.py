@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from fnmesh_worker.onnx import arrays
-from fnmesh_worker.onnx.unpadding.demand import Selector
+from fnmesh_worker.onnx.unpadding.demand import Keyless, Selector
 from fnmesh_worker.onnx.values import INT64, Dim, Value, as_vector, constant, emit, require_equal
 
 
@@ -21,19 +21,25 @@ class Packing:
     def __init__(self, sizes: Sequence[Dim], selectors: Collection[Selector]) -> None:
         self.sizes = sizes
         self.tokens: Dim = math.prod(sizes)
-        chosen = sorted(map(self._chosen, set(selectors) - {0}), key=lambda value: value.name)
-        needed = functools.reduce(operator.or_, chosen, arrays.broadcast_to(self._chosen(0), sizes))
+        needed = arrays.broadcast_to(self._at(0), sizes)
+        masks = [
+            own if isinstance(own, Value) else self._at(own)
+            for own in selectors
+            if not isinstance(own, Keyless) and own != 0
+        ]
+        needed = functools.reduce(operator.or_, sorted(masks, key=_name), needed)
+        for queries in sorted((own.queries for own in selectors if isinstance(own, Keyless)), key=_name):
+            needed |= arrays.any_along(needed & queries, [1], keep_dims=True)
         require_equal(needed.shape, sizes)
         needed = arrays.reshape(needed, [self.tokens])
         self._kept = arrays.take(emit("NonZero", [needed], [1, None], INT64), constant(0, INT64))
         self._rows = emit("CumSum", [arrays.cast(needed, INT64), constant(0, INT64)], needed.shape) - 1
 
-    def _chosen(self, selector: Selector) -> Value:
-        if isinstance(selector, Value):
-            return selector
+    def _at(self, position: int) -> Value:
+        """Returns the mask for one position, which counts from the end if it is negative."""
         length = self.sizes[1]
         return arrays.equal(
-            arrays.arange(length), as_vector(selector if selector >= 0 else length + selector)
+            arrays.arange(length), as_vector(position if position >= 0 else length + position)
         )
 
     def pack(self, x: Value, width: int) -> Value:
@@ -56,3 +62,7 @@ class Packing:
         rows = arrays.reshape(self._rows, [self.sizes[0], 1, self.sizes[1]])
         places = rows * heads + constant(np.arange(heads)[:, None], INT64)
         return arrays.take(arrays.reshape(packed, [packed.shape[0] * heads, width]), places)
+
+
+def _name(x: Value) -> str:
+    return x.name
