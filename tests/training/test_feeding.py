@@ -16,7 +16,7 @@ from fnmesh.handles import requests
 from fnmesh.tensorflow.training import feeding
 from fnmesh.tensorflow.training.stepping import Step
 from tests.keras_front_end.support import another_client
-from tests.server.support import refused
+from tests.server.support import long_test, refused
 from tests.training import models
 from tests.training.support import assert_same_training, on_mesh
 
@@ -130,8 +130,8 @@ def test_the_steps_of_a_long_run_draw_the_seeded_noise_that_they_do_in_keras(mes
     assert got.history["order"] == pytest.approx(wanted.history["order"])
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_the_steps_of_all_executions_draw_one_sequence_of_seeded_noise(mesh, replicas):
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=long_test)])
+def test_executions_of_several_steps_draw_the_seeded_noise_that_they_do_in_keras(mesh, replicas):
     """An epoch has a full execution, a lone batch and a short batch."""
 
     def kind():
@@ -141,6 +141,8 @@ def test_the_steps_of_all_executions_draw_one_sequence_of_seeded_noise(mesh, rep
 
     ours, (theirs, data) = on_mesh(mesh, kind, replicas=replicas), models.build(kind)
     assert_same_training(ours, theirs, data, batch_size=6, validation_data=data)
+    got, wanted = (model.predict(data[0], batch_size=4, verbose=0) for model in (ours, theirs))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 def from_generator(batches):

@@ -120,7 +120,7 @@ def _finalize(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def _predictions(step: Step, batches: Sequence[Any]) -> Any:
-    outputs = [call.run() for batch in batches for call in step.calls([batch])]
+    outputs = step.predictions(batches)
     if len(outputs) == 1:
         return outputs[0]
     return tf.nest.map_structure(_joined, *outputs)

@@ -49,9 +49,10 @@ class Step:
         self.may_stack = may_stack and not self.is_eager
         self._keras_traces = KerasTraces(model.steps_per_execution)
         self._single = self._wrap(weighed(self.body))
-        # Whether it has seeded random ops that Keras would run in a loop, or None until a trace shows that.
-        self._has_shared_sequences = None if model.steps_per_execution > 1 and not self.is_eager else False
+        # Whether it has seeded random ops and several steps per execution, or None until a trace shows that.
+        self._is_seeded_in_executions = None if model.steps_per_execution > 1 and not self.is_eager else False
         self._loop = self._wrap(_in_loop(weighed(self.body)), batch_axis=1)
+        self._unrolled = self._wrap(_unrolled(self.body))
         if getattr(self.body, "__func__", None) is getattr(keras.Model, name):
             self._single.is_settled = functools.partial(_are_slots_or_totals, model)
         self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
@@ -63,17 +64,31 @@ class Step:
         trace for a whole dataset, so a step that draws such numbers gets one trace here too.
         """
         batches = list(map(with_nones, batches))
-        specs = None if self._has_shared_sequences is False else getattr(source, "element_spec", None)
-        if specs is not None and self._has_shared_sequences is None and batches:
+        specs = None if self._is_seeded_in_executions is False else getattr(source, "element_spec", None)
+        if specs is not None and self._is_seeded_in_executions is None and batches:
             first, *_ = calls = self._grouped(batches, declared)
             first.function.trace(first.args)
-            self._has_shared_sequences = first.function.is_seeded
-            if not self._has_shared_sequences:
+            self._is_seeded_in_executions = first.function.is_seeded
+            if not self._is_seeded_in_executions:
                 return calls
             self._single = self._wrap(weighed(self.body))
         if specs is not None:
             return [self._alone(batch, specs) for batch in batches]
         return self._grouped(batches, declared)
+
+    def predictions(self, batches: Sequence[Any]) -> list[Any]:
+        """Runs one execution of `predict`, and returns the outputs for each batch.
+
+        Keras traces the step once for each batch of an execution, which gives its random ops other seeds.
+        """
+        batches = list(map(with_nones, batches))
+        if self._is_seeded_in_executions is None:
+            first = self._alone(batches[0], None)
+            first.function.trace(first.args)
+            self._is_seeded_in_executions = first.function.is_seeded
+        if self._is_seeded_in_executions:
+            return list(Call(self._unrolled, (batches,)).run())
+        return [self._alone(batch, None).run() for batch in batches]
 
     def _grouped(self, batches: Sequence[Any], declared: Any) -> list[Call]:
         """Neighbouring batches of one shape go together."""
@@ -135,6 +150,13 @@ def _in_loop(step: Callable[..., Any]) -> Callable[..., Any]:
         return tf.nest.map_structure(
             lambda log: log if log is None else next(values), logs, expand_composites=True
         )
+
+    return steps
+
+
+def _unrolled(step: Callable[..., Any]) -> Callable[..., Any]:
+    def steps(batches: Sequence[Any]) -> list[Any]:
+        return [step(batch) for batch in batches]
 
     return steps
 
