@@ -97,6 +97,25 @@ def test_a_normalization_joins_the_weights_unless_its_input_has_another_use(engi
     assert (engines.onnx_ops["Mul"] == 0) == (other_use is None)
 
 
+@pytest.mark.parametrize("case", ["plain", "returned", "product returned", "broadcast", "far", "infinite"])
+def test_a_normalization_joins_the_dense_layer_after_it_where_that_changes_nothing(engines, case):
+    weights = noise(128, 160) / 11
+    weights[3, 5] = np.inf if case == "infinite" else 1
+
+    def layers(x):
+        y = (x[:, :1] if case == "broadcast" else x) * (noise(128) + 2) + noise(128) * (
+            99 if case == "far" else 1
+        )
+        product = y @ weights
+        return tf.nn.relu(product + noise(160)), {"returned": y, "product returned": product}.get(case, x)
+
+    direct = Direct(layers, tf.TensorSpec([None, 128]))
+    for rows in (0, 3):
+        direct.check(noise(rows, 128))
+    engines.assert_one_session()
+    assert (engines.onnx_ops["Mul"] == 0) == (case == "plain")
+
+
 @pytest.mark.parametrize(
     ("bounds", "pads"),
     [([(4, 6), (0, 1), (1, 4)], 0), ([(0, 3), (2, 6), (0, 1)], 3), ([(0, 2), (3, 5), (5, 6)], 3)],

@@ -1,22 +1,28 @@
-"""Merges the constant bias and batch normalization that follow a convolution into its weights.
+"""Merges a constant batch normalization into the weights of the layer beside it.
 
-ONNX Runtime would do the same, but with a further copy of the weights, which doubles the time to make a
-session and is not freed.
+Each function edits a graph, and returns the factors by which some of its `weights` must now be multiplied.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 
 import numpy as np
 
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.onnx import runtime
-from fnmesh_worker.onnx.values import FLOAT32
+from fnmesh_worker.onnx.values import FLOAT32, Value
+
+# Past this, the terms of a product would cancel, and so lose more digits than the normalization does.
+_LARGEST_OFFSET = 32
 
 
 def merge_into_convolutions(graph: pb.Graph, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Edits a graph, and returns the factors by which some of its `weights` must now be multiplied."""
+    """Merges the bias and the normalization that follow a convolution.
+
+    ONNX Runtime would do the same, but with a further copy of the weights, which doubles the time to make a
+    session and is not freed.
+    """
     convolutions = [
         node
         for node in graph.node
@@ -49,16 +55,66 @@ def merge_into_convolutions(graph: pb.Graph, weights: Mapping[str, Tensor]) -> d
             factors[node.input[1]] = factor.reshape(*column, 1)
             node.output[0] = result
             node.input.append(f"{result}/bias")
-            graph.initializer.add(
-                name=node.input[2],
-                dims=bias.shape,
-                data_type=runtime.type_number(FLOAT32),
-                raw_data=bias.tobytes(),
-            )
-    for position, node in reversed(list(enumerate(graph.node))):
-        if node.op_type != "Conv" and not merged.isdisjoint(node.output):
-            del graph.node[position]
+            _add_vector(graph, node.input[2], bias)
+    _remove(graph, merged)
     return factors
+
+
+@np.errstate(all="ignore")
+def merge_into_dense_layers(
+    graph: pb.Graph, weights: Mapping[str, Tensor], values: Mapping[str, Value]
+) -> dict[str, Tensor]:
+    """Merges the normalization that precedes a product with a bias, as it does after an activation."""
+    products = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
+    if not products:
+        return {}
+    uses = Counter(names_used(graph))
+    makers = {node.output[0]: node for node in graph.node}
+    followers = {node.input[0]: node for node in graph.node if node.op_type == "Add"}
+    constants = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
+
+    def vector(node: pb.Node | None, op: str, size: int) -> Tensor | None:
+        """Returns the constant that a node adds or multiplies by."""
+        operand = constants.get(node.input[1]) if node is not None and node.op_type == op else None
+        return np.frombuffer(operand.raw_data, FLOAT32) if operand and operand.dims == [size] else None
+
+    factors, merged = {}, set()
+    for node in products:
+        matrix, shifting, biasing = (
+            weights[node.input[1]],
+            makers.get(node.input[0]),
+            followers.get(node.output[0]),
+        )
+        if matrix.dtype != FLOAT32 or matrix.ndim != 2 or shifting is None or biasing is None:
+            continue
+        rows, columns = matrix.shape
+        offset, bias = vector(shifting, "Add", rows), vector(biasing, "Add", columns)
+        if offset is None or bias is None or not np.abs(offset).max() <= _LARGEST_OFFSET:
+            continue
+        factor = vector(scaling := makers.get(shifting.input[0]), "Mul", rows)
+        if scaling is None or factor is None or not np.isfinite(factor).all():
+            continue
+        if values[scaling.input[0]].shape[-1:] != (rows,):
+            continue
+        is_only_use = all(uses[name] == 1 for name in (*node.input, *node.output, *scaling.output))
+        if is_only_use and np.isfinite(bias := bias + offset @ matrix).all():
+            factors[node.input[1]] = factor[:, None]
+            merged.update(scaling.output, shifting.output)
+            node.input[0], biasing.input[1] = scaling.input[0], f"{node.output[0]}/bias"
+            _add_vector(graph, biasing.input[1], bias)
+    _remove(graph, merged)
+    return factors
+
+
+def _add_vector(graph: pb.Graph, name: str, vector: Tensor) -> None:
+    data_type = runtime.type_number(FLOAT32)
+    graph.initializer.add(name=name, dims=vector.shape, data_type=data_type, raw_data=vector.tobytes())
+
+
+def _remove(graph: pb.Graph, merged: Set[str]) -> None:
+    for position, node in reversed(list(enumerate(graph.node))):
+        if node.op_type in ("Add", "Mul") and node.output[0] in merged:
+            del graph.node[position]
 
 
 def names_used(graph: pb.Graph) -> Iterator[str]:

@@ -8,7 +8,7 @@ from fnmesh_protos.dtypes import BFLOAT16
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import OnnxNode, OnnxScope, Subgraph
-from fnmesh_worker.onnx.merging import merge_into_convolutions
+from fnmesh_worker.onnx.merging import merge_into_convolutions, merge_into_dense_layers
 from fnmesh_worker.onnx.strides import hoist_strides
 from fnmesh_worker.onnx.values import Value
 
@@ -39,8 +39,10 @@ def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) ->
                 tensor.data_location = pb.Tensor.EXTERNAL
                 tensor.external_data.add(key="location", value=value.name)
                 weights[value.name] = array
+    values = {value.name: value for value in writer.live}
     factors = merge_into_convolutions(model.graph, weights)
-    hoist_strides(model.graph, {value.name: value for value in writer.live})
+    factors |= merge_into_dense_layers(model.graph, weights, values)
+    hoist_strides(model.graph, values)
     return runtime.Model(model, weights, writer.has_loop, factors)
 
 
