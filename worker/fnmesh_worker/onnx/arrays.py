@@ -370,6 +370,11 @@ def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = Fa
 
 def require_finite(x: Value) -> None:
     """Fails the run unless the values are finite, for an op that treats others unlike TensorFlow."""
+    # The order of the values does not matter, so both directions of a recurrent layer share one check.
+    while x.node is not None and (
+        x.node.op == "Transpose" or (x.node.op, x.source[0]) == ("Gather", "ReverseV2")
+    ):
+        x = x.node.inputs[0]
     if x.known is not None:
         require(bool(np.isfinite(x.known).all()))
     elif not is_zeros(x):
@@ -393,7 +398,10 @@ def all_passed() -> Value:
     scope = BUILDER.get().scope
     if not scope.conditions:
         return constant(True)
-    passed = take(constant([True]), ~all_hold())  # index 1 is out of range
+    passed: Value = next(iter(scope.conditions))
+    if passed not in scope.checked or not scope.conditions.keys() <= scope.checked[passed]:
+        passed = take(constant([True]), ~all_hold())  # index 1 is out of range
+        scope.checked[passed] = {passed, *scope.conditions}
     scope.conditions = {passed: None}
     return passed
 

@@ -1,7 +1,7 @@
 """The ONNX graph under construction: its nodes, and the scopes that its loops and branches open."""
 
 import itertools
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ class OnnxScope:
     built: dict[Hashable, Any] = field(default_factory=dict)
     # The boolean values that must be true throughout, or else the run fails.
     conditions: dict[Any, None] = field(default_factory=dict)
+    # For each value that stands for a batch of conditions that have been checked, those conditions.
+    checked: dict[Any, Set[Any]] = field(default_factory=dict)
 
     def outwards(self) -> Iterator["OnnxScope"]:
         scope: OnnxScope | None = self

@@ -137,7 +137,8 @@ class Session:
         if self._has_arena:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         try:
-            outputs: list[Tensor] = self._session.run(self._outputs, inputs, options)
+            # The public method first checks the inputs in Python, which takes longer than a small run.
+            outputs: list[Tensor] = self._session._sess.run(self._outputs, inputs, options)
         except Exception as error:
             raise RunError(str(error)) from None
         return outputs
