@@ -22,6 +22,7 @@ from fnmesh_protos.values import Portable
 from fnmesh_server import limits
 from fnmesh_server.failures import as_error, with_source
 from fnmesh_server.planning.cache import Build, PlanCache
+from fnmesh_server.planning.planner import Plan
 from fnmesh_server.state.catalog import Catalog
 from fnmesh_server.state.changes import Change, DropOutcome, KeepOutcome, SetFunction
 from fnmesh_server.state.membership import Member, Membership
@@ -319,7 +320,7 @@ class Core:
             return
         if not self._membership.kernels:
             # Nothing can be planned until a worker has said which kernels there are.
-            if not self._membership.topology.devices or request.goal <= Goal.PLAN:
+            if not self._membership.topology.devices or request.goal < Goal.PREPARE:
                 raise no_workers()
             call.phase, call.workers = Phase.AWAITING_WORKER, list(self._membership.workers)
             return
@@ -334,7 +335,9 @@ class Core:
         if location is not None and location.plan.result is None:
             self._await(call, location.plan)
             return
-        if location is None or request.goal is Goal.PLAN:
+        if location is not None and location.plan.result is not None and request.goal is Goal.INSTALL:
+            self._install(location.plan.result)
+        if location is None or request.goal < Goal.PREPARE:
             self._end(call, call.planned(location))
             return
         self._dispatch(call, location)
@@ -354,17 +357,22 @@ class Core:
         self._wake([*self._locks.release(call), *self._locks.acquire(call, call.binding.claims)])
         return False
 
+    def _install(self, plan: Plan) -> None:
+        for name, part in plan.parts.items():
+            if self._membership.are_up([name]) and plan.id not in (
+                known := self._membership.workers[name].plans
+            ):
+                known.add(plan.id)
+                self._actions.append(Send(name, part.install))
+
     def _dispatch(self, call: Call, location: Location, is_early: bool = False) -> None:
         plan = location.plan.result
         assert plan is not None and call.binding is not None
-        call.workers, known = attempts.workers_of(plan, location), self._membership.workers
+        call.workers = attempts.workers_of(plan, location)
         if not self._membership.are_up(call.workers):
             call.phase = Phase.QUEUED if is_early else Phase.AWAITING_WORKER
             return
-        for name, part in plan.parts.items():
-            if plan.id not in known[name].plans:
-                known[name].plans.add(plan.id)
-                self._actions.append(Send(name, part.install))
+        self._install(plan)
         is_recorded = self._is_durable and call.binding.writes_state and call.request.goal is Goal.RUN
         attempt = call.attempt = Attempt(self._next_attempt, plan, location, is_recorded, is_early)
         self._actions += attempts.pins(attempt) if is_early else ()

@@ -99,13 +99,14 @@ Operation: TypeAlias = GraphCall | VariableCall | Reserve | Job
 class Goal(enum.IntEnum):
     """The point to which an operation is taken.
 
-    The first two take no locks, and are answered with a `Planned`.
+    The first three take no locks, and are answered with a `Planned`.
     """
 
     PROGRAM = 0  # find what it would read and write; its variables need not exist
     PLAN = 1
-    PREPARE = 2  # have the workers build what they need to run it
-    RUN = 3
+    INSTALL = 2  # also send the plan to those of its workers that are up
+    PREPARE = 3  # have the workers build what they need to run it
+    RUN = 4
 
 
 class Request(NamedTuple):

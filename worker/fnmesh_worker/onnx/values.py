@@ -332,6 +332,8 @@ def _broadcast(dims: set[Dim]) -> Dim | None:
 
 def require(condition: bool | Value) -> None:
     """Has the run fail unless the condition holds throughout. The kernels then run, and say what is wrong."""
+    if condition is True:
+        return
     if isinstance(condition, Value) and condition.known is None:
         BUILDER.get().scope.conditions[condition] = None
     elif not np.all(condition.known if isinstance(condition, Value) else condition):

@@ -122,10 +122,10 @@ class ModelLoader:
 
     @contextlib.asynccontextmanager
     async def _planning_meanwhile(self, model: Model, homes: Sequence[str]) -> AsyncIterator[None]:
-        """Plans the model while its weights travel. An error comes up again when it is warmed up."""
+        """Plans and installs the model while its weights travel. An error comes up again at its warm-up."""
         call = without_inputs(model, model.main_signature)._replace(home=homes[0] if homes else "")
         planning = self._coordinator.start(
-            Request(call, goal=Goal.PLAN if len(set(homes)) < 2 else Goal.PROGRAM)
+            Request(call, goal=Goal.INSTALL if len(set(homes)) < 2 else Goal.PROGRAM)
         )
         try:
             yield
