@@ -178,12 +178,97 @@ def test_odd_inputs_give_tensorflows_answer_or_error(masking):
     direct.check(x[:, :0], PADDED[:, :0])
 
 
-def test_an_op_that_can_make_a_nan_of_padding_computes_it():
-    def model(x, mask):
-        layers = Layers()
-        return layers.dense(tf.sqrt(x @ np.abs(layers.weights(WIDTH, WIDTH)))) * mask[..., None]
+def normalized_with_no_epsilon(own, x, mask):
+    mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+    return tf.nn.batch_normalization(x, mean, variance, own.weights(WIDTH), own.weights(WIDTH), 0.0)
 
-    Direct(model, TOKENS, MASK).check(np.abs(tokens(PADDED)) * (2 * PADDED[..., None] - 1), PADDED)
+
+def attended_with_no_keys(own, x, mask):
+    x = own.normalize(x)
+    return own.attend(x, tf.where(mask[:, None, None] * mask[:, None, :, None] > 0, own.scores(x), -np.inf))
+
+
+def logarithm_after_attention(own, x, mask):
+    x = attention_step("lowered")(own, own.normalize(x), None, mask)
+    return tf.math.log(tf.abs(x) * mask[..., None])
+
+
+@pytest.mark.parametrize(
+    ("step", "filler"),
+    [
+        (lambda own, x, mask: tf.sqrt(x), -1),
+        (lambda own, x, mask: tf.exp(x), 100),
+        (lambda own, x, mask: tf.cast(tf.cast(x, tf.float16) * 2, tf.float32), 1e6),
+        (normalized_with_no_epsilon, 0),
+        (attended_with_no_keys, 1),
+        (logarithm_after_attention, 1),
+    ],
+)
+def test_a_nan_that_arises_in_the_padding_is_not_lost(step, filler):
+    def model(x, mask):
+        own = Layers()
+        return own.dense(step(own, x @ np.abs(own.weights(WIDTH, WIDTH)), mask)) * mask[..., None]
+
+    direct = Direct(model, TOKENS, MASK)
+    x = np.where(PADDED[..., None], np.abs(tokens(PADDED)), np.float32(filler))
+    direct.check(x, PADDED)
+    assert np.isnan(direct(x, PADDED)[0]).any()
+
+
+def test_a_reshape_of_packed_tokens_still_checks_its_target():
+    def to_length(x, length):
+        return tf.reshape(Layers().dense(x), [tf.shape(x)[0], length, WIDTH])[:, 0]
+
+    def to_rows(x, mask):
+        rows = tf.reshape(Layers().dense(x), [tf.size(mask), WIDTH])
+        return tf.reshape(rows @ Layers().weights(WIDTH, WIDTH), tf.shape(x))[:, 0]
+
+    direct = Direct(to_length, TOKENS, tf.TensorSpec([], tf.int32))
+    for length in (5, -1, 4):
+        direct.check(tokens(PADDED), length)
+    direct = Direct(to_rows, TOKENS, MASK)
+    for mask in (PADDED, PADDED[:2]):
+        direct.check(tokens(PADDED), mask)
+
+
+def test_an_operand_of_packed_tokens_must_still_fit_them():
+    def model(x, y):
+        rows = tf.reshape(x, [-1, WIDTH]) @ Layers().weights(WIDTH, WIDTH)
+        return tf.reshape(rows + y, tf.shape(x))[:, 0]
+
+    direct, x = Direct(model, TOKENS, tf.TensorSpec([None, WIDTH])), tokens(PADDED)
+    for args in ((x[:1], x[1]), (x, x[0, :1]), (x[:1, :1], x[1])):
+        direct.check(*args)
+
+
+def queries_from_pairs(own, x, mask):
+    pairs = own.normalize(own.dense(tf.reshape(x, [tf.shape(x)[0], -1, 2 * WIDTH])))
+    return own.attend(pairs, MASKINGS["lowered"](own.scores(pairs, x), mask[:, None, None, :]), x)[:, 0]
+
+
+def one_sequence_for_all_masks(own, x, mask):
+    return tf.nn.softmax(MASKINGS["lowered"](own.scores(x), mask[:, None, None, :])) @ own.heads(x)
+
+
+def one_token_for_two_lengths(own, x, mask):
+    return [(x + own.weights(length, 1))[:, 0] for length in (5, 7)]
+
+
+@pytest.mark.parametrize(
+    ("step", "stated", "shape"),
+    [
+        (queries_from_pairs, (None, None), (3, 4)),
+        (one_sequence_for_all_masks, (1, None), (1, 4)),
+        (one_token_for_two_lengths, (None, None), (3, 1)),
+    ],
+)
+def test_sizes_that_differ_by_design_stay_in_the_session(engines, step, stated, shape):
+    def model(x, mask):
+        own = Layers()
+        return step(own, own.normalize(own.dense(x)), mask)
+
+    Direct(model, tf.TensorSpec([*stated, WIDTH]), MASK).check(tokens(np.ones(shape)), PADDED[:, :4])
+    engines.assert_one_session()
 
 
 @pytest.mark.parametrize("meeting", ["pooled", "added", "attended"])

@@ -23,6 +23,7 @@ _LARGEST_SCORE, _HIDDEN_BELOW, _CLEAR_ABOVE = 4400, -9000.0, -100.0
 
 
 class MaskedAttention(NamedTuple):
+    weights: Value  # of shape [sequence, head, query, key]
     scores: OnnxNode  # the product of the queries and the keys
     key_axis: int  # the axis of its second input along which the keys lie
     visible: Value  # booleans that broadcast to [sequence, key], for the keys that are not hidden
@@ -31,11 +32,12 @@ class MaskedAttention(NamedTuple):
 
 def masked_attention(weights: Value, flow: Dataflow) -> MaskedAttention | None:
     """Recognises the weights of an attention layer, whose shape is [sequence, head, query, key]."""
-    if weights.node is not None and weights.node.op == "Where" and arrays.is_zeros(weights.node.inputs[2]):
-        weights = weights.node.inputs[1]  # Keras masks them a second time
-    if weights.node is None or weights.node.op != "Softmax" or weights.dtype != FLOAT32 or weights.ndim != 4:
+    softmax = weights.node
+    if softmax is not None and softmax.op == "Where" and arrays.is_zeros(softmax.inputs[2]):
+        softmax = softmax.inputs[1].node  # Keras masks the weights a second time
+    if softmax is None or softmax.op != "Softmax" or weights.dtype != FLOAT32 or weights.ndim != 4:
         return None
-    x, masking = weights.node.inputs[0], []
+    x, masking = softmax.inputs[0], []
     while flow.uses[x] == 1 and x.node is not None and (scores := _before_mask(x.node, flow)) is not None:
         masking.append(x.node)
         x = scores
@@ -46,14 +48,15 @@ def masked_attention(weights: Value, flow: Dataflow) -> MaskedAttention | None:
     key_axis = 2 if product.attrs.get("transB") else 3
     if product.attrs.get("transA") or not all(operand.ndim == 4 for operand in product.inputs):
         return None
-    if isinstance((bias := _bias(masking, flow)).shape[-1], int) and bias.shape[-1] == 1:
+    bias = _bias(masking, flow)
+    if bias.shape[-1] == 1:  # it treats all keys alike
         return None
     queries, keys = _head_norms(product.inputs[0], 2), _head_norms(product.inputs[1], key_axis)
-    if queries is None or keys is None or not abs(factor) * (queries * keys).max() <= _LARGEST_SCORE:
+    if queries is None or keys is None or not np.all(abs(factor) * queries * keys <= _LARGEST_SCORE):
         return None
     keyless = ~(arrays.reduce("ReduceMax", bias, [3]) > _CLEAR_ABOVE)
     visible = arrays.any_along(~(bias < _HIDDEN_BELOW), [1, 2])
-    return MaskedAttention(product, key_axis, visible, arrays.any_along(keyless, [1]))
+    return MaskedAttention(weights, product, key_axis, visible, arrays.any_along(keyless, [1]))
 
 
 def _before_mask(node: OnnxNode, flow: Dataflow) -> Value | None:
@@ -89,9 +92,12 @@ def _before_scaling(x: Value, flow: Dataflow | None = None) -> tuple[float, Valu
 
 def _head_norms(x: Value, token_axis: int) -> Tensor | None:
     """Returns for each head a bound on the norm of a token's vector, if the weights give one."""
-    factor, axes = 1.0, [0, token_axis, 1, 5 - token_axis]
-    while (node := (step := _before_scaling(x))[1].node) is not None and node.op == "Transpose":
-        factor, x, axes = factor * step[0], node.inputs[0], [node.attrs["perm"][axis] for axis in axes]
+    axes = [0, 2, 1, 3] if token_axis == 2 else [0, 3, 1, 2]  # of the sequence, token, head and feature
+    factor, x = _before_scaling(x)
+    while x.node is not None and x.node.op == "Transpose":
+        axes = [x.node.attrs["perm"][axis] for axis in axes]
+        scale, x = _before_scaling(x.node.inputs[0])
+        factor *= scale
     heads, width = x.shape[2:]
     if axes != [0, 1, 2, 3] or not isinstance(heads, int) or not isinstance(width, int):
         return None
@@ -99,7 +105,7 @@ def _head_norms(x: Value, token_axis: int) -> Tensor | None:
     while True:
         scale, x = _before_scaling(x)
         factor, node = abs(factor * scale), x.node
-        if node is not None and node.op == "Add" and _is_bias(node.inputs[1], x, heads * width):
+        if node is not None and node.op == "Add" and _adds_bias(node, heads * width):
             offsets += factor * np.linalg.norm(node.inputs[1].known.reshape(heads, width), axis=1)
         elif node is None or node.op != "Reshape":
             break
@@ -108,11 +114,13 @@ def _head_norms(x: Value, token_axis: int) -> Tensor | None:
     return None if norms is None else offsets + factor * norms
 
 
-def _is_bias(bias: Value, x: Value, size: int) -> bool:
+def _adds_bias(node: OnnxNode, size: int) -> bool:
+    x, bias = node.inputs
     return bias.known is not None and bias.size == size and bias.shape == x.shape[-bias.ndim :]
 
 
 def _projected_norms(product: OnnxNode, heads: int, width: int) -> Tensor | None:
+    """Bounds the heads of a product of a layer normalization's result and constant weights."""
     x, weights = product.inputs
     while x.node is not None and x.node.op == "Reshape":
         x = x.node.inputs[0]
@@ -122,7 +130,7 @@ def _projected_norms(product: OnnxNode, heads: int, width: int) -> Tensor | None
     if matrix is None or scale is None or offset is None or matrix.shape != (len(scale), heads * width):
         return None
     by_head = (matrix * scale[:, None]).reshape(len(scale), heads, width).transpose(1, 0, 2)
-    gram = by_head.mT @ by_head
+    gram = (by_head.mT @ by_head).astype(np.float64)  # or its powers could underflow to a bound of zero
     # This is at least the largest singular value, and much quicker to compute.
     stretch = np.linalg.norm(gram @ gram, axis=(1, 2)) ** 0.25
     # Before its scale and its offset, a normalized vector's squares have a mean of at most 1.

@@ -23,11 +23,11 @@ class Dataflow:
         # Names the batch of sequences that each value after a dense layer belongs to. Another batch begins
         # where two meet, and at an op that may change the number of tokens.
         self.batches: dict[Value, Value] = {}
-        self._late: set[Value] = set()  # the values that need a dense layer's result, if only its shape
+        self._after_dense: set[Value] = set()  # what needs a dense layer's result, if only its shape
         for node in self.nodes:
             sources, is_dense = sources_of(node), self.is_dense(node)
-            if is_dense or not self._late.isdisjoint(sources):
-                self._late.update(node.outputs)
+            if is_dense or not self._after_dense.isdisjoint(sources):
+                self._after_dense.update(node.outputs)
             if node.op == "Shape":
                 continue
             self.uses.update(sources)
@@ -43,7 +43,7 @@ class Dataflow:
             return False
         weights = node.inputs[1]
         is_matrix = weights.ndim == 2 and all(isinstance(dim, int) for dim in weights.shape)
-        return is_matrix and weights.dtype == FLOAT32 and weights not in self._late
+        return is_matrix and weights.dtype == FLOAT32 and weights not in self._after_dense
 
     def as_mask(self, x: Value) -> Value | None:
         """Returns a tensor as it was before any broadcast, or None if it needs a dense layer's result."""
@@ -51,12 +51,13 @@ class Dataflow:
         while x.node is not None and x.node.op in ("Expand", "Cast"):
             casts.append(x.dtype)
             x = x.node.inputs[0]
-        if x in self._late or x.dims is None:
+        if x in self._after_dense or x.dims is None:
             return None
         return functools.reduce(arrays.cast, reversed(casts), x)
 
 
 def sources_of(node: OnnxNode) -> list[Value]:
+    """Returns a node's inputs, and the results of its branches or its body."""
     bodies = (attr for attr in node.attrs.values() if isinstance(attr, Subgraph))
     return [x for x in node.inputs if x is not None] + [x for body in bodies for x in body.outputs]
 

@@ -7,14 +7,17 @@ attention layer. Whatever is not known to keep the tokens apart needs all of the
 import math
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.axes import PRODUCTS, destination
 from fnmesh_worker.onnx.builder import OnnxNode
 from fnmesh_worker.onnx.unpadding.attention import MaskedAttention, masked_attention
 from fnmesh_worker.onnx.unpadding.dataflow import PER_TOKEN, Dataflow, sources_of, with_rank
 from fnmesh_worker.onnx.unpadding.equal_sizes import EqualSizes
-from fnmesh_worker.onnx.values import FLOAT32, Dim, Size, Value
+from fnmesh_worker.onnx.values import FLOAT32, Dim, Size, Value, is_natural
 
+# Past this, all tokens count as needed, so that the search takes linear time.
 _MOST_SELECTORS = 6
 
 
@@ -47,10 +50,12 @@ class Demand(NamedTuple):
 
 
 class Demands:
+    """The demand on each tensor of a graph. None stands for all of its tokens."""
+
     def __init__(self, flow: Dataflow) -> None:
         self.equal_sizes = EqualSizes()  # the demands hold only if these are
         self._flow = flow
-        self._found: dict[Value, Demand | None] = dict.fromkeys(flow.outputs)  # None stands for all tokens
+        self._found: dict[Value, Demand | None] = dict.fromkeys(flow.outputs)
         self._attention: dict[OnnxNode, MaskedAttention] = {}  # by the product that gives its scores
         for node in reversed(flow.nodes):
             sources = sources_of(node) if node.op != "Shape" else []
@@ -64,8 +69,9 @@ class Demands:
         return self._found.get(x)
 
     def _add(self, x: Value, new: Demand | None) -> None:
+        """Adds what one more use needs of a tensor."""
         old = self._found.setdefault(x, new)
-        if old is None or new is None or old.axes != new.axes or not _count_alike(old, new):
+        if old is None or new is None or old.axes != new.axes or not _are_alike(old.sizes[0], new.sizes[0]):
             self._found[x] = None
             return
         self.equal_sizes.join(old.sizes, new.sizes)
@@ -73,6 +79,7 @@ class Demands:
         self._found[x] = old._replace(selectors=selectors) if len(selectors) <= _MOST_SELECTORS else None
 
     def _on_input(self, node: OnnxNode, position: int) -> Demand | None:
+        """Returns what a node needs of one of its inputs."""
         y, batches = node.outputs[0], self._flow.batches
         if None in node.inputs:
             return None
@@ -84,22 +91,44 @@ class Demands:
             return self._on_attended(node)
         if (wanted := self.of(y)) is None:
             return self._on_masked(node, position)
-        demand = (_before_reshape if node.op == "Reshape" else _before_op)(node, position, wanted)
+        demand = (self._before_reshape if node.op == "Reshape" else _before_op)(node, position, wanted)
         if demand is not None:
             self.equal_sizes.join(demand.sizes, wanted.sizes)
+        return demand
+
+    def _before_reshape(self, node: OnnxNode, position: int, wanted: Demand) -> Demand | None:
+        """Passes a demand through a reshape that keeps the tokens whole.
+
+        Such a reshape may never run. So its target must follow from shapes, which `equal_sizes` can check.
+        """
+        x, target = node.inputs[0], arrays.integers(node.inputs[1])
+        if position or x.ndim < 2 or not all(dim == -1 or is_natural(dim) for dim in target):
+            return None
+        demand = wanted._replace(axes=(0,)) if x.ndim == 2 else Demand.on(x, (0, 1), *wanted.selectors)
+        before, after = demand.token_shape(x), wanted.token_shape(node.outputs[0])
+        if not (before and after) or math.prod(before) != math.prod(after):
+            return None
+        if not _are_alike(demand.sizes[0], wanted.sizes[0]):
+            return None
+        if wanted.axes == (0,) and target[0] != -1:
+            self.equal_sizes.join(target[:1], [math.prod(wanted.sizes)])
         return demand
 
     def _on_attended(self, node: OnnxNode) -> Demand | None:
         """Returns the demand on the keys or the values of an attention layer, given their product."""
         if (attention := self._attention.get(node)) is not None:
-            axes = 0, attention.key_axis
+            token_axis = attention.key_axis
         elif node.op == "MatMul" and (attention := masked_attention(node.inputs[0], self._flow)) is not None:
-            self._attention[attention.scores], axes = attention, (0, 2)
+            self._attention[attention.scores], token_axis = attention, 2
         x, queries = node.inputs[1], self.of(node.outputs[0])
-        if attention is None or x.ndim != 4:
+        if attention is None or x.ndim != 4 or _is_spread(x, attention.weights, {0: 0, 3: token_axis}):
             return None
-        if queries is None or queries.axes != (0, 2):
-            return Demand.on(x, axes, attention.visible | arrays.any_along(attention.keyless, [1], True))
+        axes = 0, token_axis
+        if queries is None or queries.axes != (0, 2) or not _are_alike(queries.sizes[1], x.shape[token_axis]):
+            # Any query may be needed, so a single keyless one needs all the keys of its sequence.
+            has_keyless = arrays.any_along(attention.keyless, [1], keep_dims=True)
+            return Demand.on(x, axes, attention.visible | has_keyless)
+        # `Keyless` tells the needed queries by the other selectors, so those of the queries come along.
         demand = Demand.on(x, axes, attention.visible, Keyless(attention.keyless), *queries.selectors)
         self.equal_sizes.join(demand.sizes, queries.sizes)
         return demand
@@ -136,7 +165,8 @@ def _on_sliced(node: OnnxNode) -> Demand | None:
 
 
 def _before_op(node: OnnxNode, position: int, wanted: Demand) -> Demand | None:
-    if not _is_total(node):
+    """Passes a demand from a node's result to one of its inputs, if the op keeps the tokens apart."""
+    if not _stays_finite(node):
         return None
     x = node.inputs[position]
     sources = {destination(node, position, axis): axis for axis in range(x.ndim)}
@@ -147,27 +177,27 @@ def _before_op(node: OnnxNode, position: int, wanted: Demand) -> Demand | None:
     return Demand.on(x, own, *wanted.selectors) if len(own) == 2 else wanted._replace(axes=own)
 
 
-def _is_total(node: OnnxNode) -> bool:
-    """Returns whether an op has a value for all numbers. A product with a mask would pass on a NaN."""
+def _stays_finite(node: OnnxNode) -> bool:
+    """Returns whether an op gives finite results for all numbers of an ordinary size.
+
+    Any other must see every token, since a product with a mask makes a NaN of what is not finite.
+    """
     operand = node.inputs[-1].known
-    if node.op == "Pow":
-        return operand is not None and bool(((operand >= 0) & (operand % 1 == 0)).all())
-    return operand is not None if node.op in ("Div", "Mod") else node.op not in ("Log", "Reciprocal", "Sqrt")
+    match node.op:
+        case "Exp" | "Log" | "Reciprocal" | "Sqrt":
+            return False
+        case "Div" | "Mod":
+            return operand is not None
+        case "Pow":
+            return operand is not None and bool(((operand >= 0) & (operand % 1 == 0)).all())
+        case "LayerNormalization":
+            return bool(node.attrs["epsilon"] > 0)
+    return bool(node.outputs[0].dtype != np.float16)
 
 
-def _before_reshape(node: OnnxNode, position: int, wanted: Demand) -> Demand | None:
-    x = node.inputs[0]
-    if position or x.ndim < 2:
-        return None
-    demand = wanted._replace(axes=(0,)) if x.ndim == 2 else Demand.on(x, (0, 1), *wanted.selectors)
-    before, after = demand.token_shape(x), wanted.token_shape(node.outputs[0])
-    keeps_tokens = before and after and math.prod(before) == math.prod(after) and _count_alike(demand, wanted)
-    return demand if keeps_tokens else None
-
-
-def _count_alike(a: Demand, b: Demand) -> bool:
-    """Returns whether two numbers of sequences are equal, unless one of them was broadcast from 1."""
-    return not _members(a.sizes[0]).isdisjoint(_members(b.sizes[0]))
+def _are_alike(a: Dim, b: Dim) -> bool:
+    """Returns whether two sizes are equal, unless one of them was broadcast from 1."""
+    return not _members(a).isdisjoint(_members(b))
 
 
 def _members(dim: Dim) -> set[Dim]:

@@ -13,9 +13,9 @@ from fnmesh_worker.onnx.values import INT64, Dim, Value, as_vector, constant, em
 
 
 class Packing:
-    """Unpacking fills an unneeded token with the last needed one before it.
+    """Packs the tokens that some selector chooses. Unpacking fills any other with the last chosen before it.
 
-    The first of each sequence always counts as needed, so that no sequence gets another's values.
+    The first of each sequence is always chosen, so that no sequence gets another's values.
     """
 
     def __init__(self, sizes: Sequence[Dim], selectors: Collection[Selector]) -> None:
@@ -27,11 +27,13 @@ class Packing:
             for own in selectors
             if not isinstance(own, Keyless) and own != 0
         ]
+        # Sorting keeps the graph the same from one run to the next, which the order of a set does not.
         needed = functools.reduce(operator.or_, sorted(masks, key=_name), needed)
         for queries in sorted((own.queries for own in selectors if isinstance(own, Keyless)), key=_name):
             needed |= arrays.any_along(needed & queries, [1], keep_dims=True)
         require_equal(needed.shape, sizes)
         needed = arrays.reshape(needed, [self.tokens])
+        # These give the token for each row of a packed matrix, and the row for each token.
         self._kept = arrays.take(emit("NonZero", [needed], [1, None], INT64), constant(0, INT64))
         self._rows = emit("CumSum", [arrays.cast(needed, INT64), constant(0, INT64)], needed.shape) - 1
 
@@ -42,7 +44,7 @@ class Packing:
             arrays.arange(length), as_vector(position if position >= 0 else length + position)
         )
 
-    def pack(self, x: Value, width: int) -> Value:
+    def pack(self, x: Value, width: Dim) -> Value:
         return arrays.take(arrays.reshape(x, [self.tokens, width]), self._kept)
 
     def unpack(self, packed: Value) -> Value:
