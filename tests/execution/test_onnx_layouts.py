@@ -97,15 +97,18 @@ def test_a_normalization_joins_the_weights_unless_its_input_has_another_use(engi
     assert (engines.onnx_ops["Mul"] == 0) == (other_use is None)
 
 
-@pytest.mark.parametrize("case", ["plain", "returned", "product returned", "broadcast", "far", "infinite"])
+@pytest.mark.parametrize(
+    "case", ["plain", "returned", "product returned", "broadcast", "far", "infinite", "tiny"]
+)
 def test_a_normalization_joins_the_dense_layer_after_it_where_that_changes_nothing(engines, case):
     weights = noise(128, 160) / 11
     weights[3, 5] = np.inf if case == "infinite" else 1
 
+    factor = noise(128) * (1e-36 if case == "tiny" else 1)
+    offset = noise(128) * (99 if case == "far" else 1)
+
     def layers(x):
-        y = (x[:, :1] if case == "broadcast" else x) * (noise(128) + 2) + noise(128) * (
-            99 if case == "far" else 1
-        )
+        y = (x[:, :1] if case == "broadcast" else x) * factor + offset
         product = y @ weights
         return tf.nn.relu(product + noise(160)), {"returned": y, "product returned": product}.get(case, x)
 

@@ -14,7 +14,9 @@ from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.values import FLOAT32, Value
 
 # Past this, the terms of a product would cancel, and so lose more digits than the normalization does.
-_LARGEST_OFFSET = 32
+_LARGEST_OFFSET = 8
+# Beyond this or its inverse, a factor might make weights overflow or vanish.
+_LARGEST_FACTOR = 1e9
 
 
 def merge_into_convolutions(graph: pb.Graph, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -78,7 +80,7 @@ def merge_into_dense_layers(
         operand = constants.get(node.input[1]) if node is not None and node.op_type == op else None
         return np.frombuffer(operand.raw_data, FLOAT32) if operand and operand.dims == [size] else None
 
-    factors, merged = {}, set()
+    factors, merged = {}, set[str]()
     for node in products:
         matrix, shifting, biasing = (
             weights[node.input[1]],
@@ -92,7 +94,11 @@ def merge_into_dense_layers(
         if offset is None or bias is None or not np.abs(offset).max() <= _LARGEST_OFFSET:
             continue
         factor = vector(scaling := makers.get(shifting.input[0]), "Mul", rows)
-        if scaling is None or factor is None or not np.isfinite(factor).all():
+        if (
+            scaling is None
+            or factor is None
+            or not (abs(np.log(abs(factor[factor != 0]))) < np.log(_LARGEST_FACTOR)).all()
+        ):
             continue
         if values[scaling.input[0]].shape[-1:] != (rows,):
             continue

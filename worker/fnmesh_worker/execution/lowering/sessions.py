@@ -54,9 +54,11 @@ class Lowered:
             self.readers.append(
                 positions[id(value)] if passes_through else boundary.leave(value, self.outputs)
             )
+        needed = [*self.outputs, *self.builder.root.conditions]
+        for_host = [value for call in self.builder.host_calls for value in call.inputs]
         # Memory is reserved for every token, since only the run shows how many are needed.
-        self.reserves_all = memory.guard([*self.outputs, *self.builder.root.conditions])
-        skip_unneeded_tokens([*self.outputs, *self.builder.root.conditions])
+        self.reserves_all = memory.guard(needed)
+        skip_unneeded_tokens([*needed, *for_host])
         if (passed := arrays.all_passed()).known is None:
             self.outputs.append(passed)
 
