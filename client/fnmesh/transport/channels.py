@@ -3,16 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 
 from fnmesh.steps import Steps
+from fnmesh.transport.connection import Connection
 from fnmesh_protos.transport import leaders, rpc
 from fnmesh_protos.v1 import mesh_pb2, status_pb2
-
-if TYPE_CHECKING:
-    from fnmesh.transport.base import Transport
 
 _METHODS = {
     method.name: method
@@ -24,6 +22,18 @@ _METHODS = {
 _USES = ("small", "large", "files")
 
 
+class Waiter(Protocol):
+    """What the channels need of a transport."""
+
+    connection: Connection
+
+    def receive(self, stream: Any) -> Any: ...
+
+    def sleep(self, seconds: float) -> Any: ...
+
+    def spawn(self, steps: Steps[None]) -> Callable[..., Any]: ...
+
+
 class _Target(NamedTuple):
     """The way to one coordinator."""
 
@@ -32,7 +42,7 @@ class _Target(NamedTuple):
 
 
 class Channels:
-    def __init__(self, transport: "Transport", api: Any) -> None:
+    def __init__(self, transport: Waiter, api: Any) -> None:
         """`api` is `grpc` or `grpc.aio`."""
         self.on_switch: Callable[[], None] = lambda: None
         self._connection = connection = transport.connection

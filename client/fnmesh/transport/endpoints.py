@@ -9,17 +9,16 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 
 from fnmesh.steps import Steps
+from fnmesh.transport.channels import Channels
+from fnmesh.transport.connection import Connection
 from fnmesh_protos.errors import Error
 from fnmesh_protos.transport import call_socket, link
 from fnmesh_protos.v1.mesh_pb2 import OpenShortcutRequest, Shortcut
-
-if TYPE_CHECKING:
-    from fnmesh.transport.base import Transport
 
 # After so long a silence a call goes on by gRPC, which knows when to give up on a coordinator.
 PATIENCE_SECONDS = 2
@@ -123,10 +122,25 @@ class User(Protocol):
         """Breaks its connection, so that its calls go on by gRPC."""
 
 
+class Waiter(Protocol):
+    """What the search needs of a transport."""
+
+    connection: Connection
+    channels: Channels
+
+    def open(self, method: str, request: Any) -> Any: ...
+
+    def wait(self, answer: Any) -> Any: ...
+
+    def compute(self, work: Callable[[], Any]) -> Any: ...
+
+    def spawn(self, steps: Steps[None]) -> Callable[..., Any]: ...
+
+
 class Endpoints:
     """Looks for the endpoint in the background, so that no call waits for it."""
 
-    def __init__(self, transport: "Transport") -> None:
+    def __init__(self, transport: Waiter) -> None:
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
         self._transport = transport
         self._found: Endpoint | None = None

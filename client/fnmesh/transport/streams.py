@@ -12,29 +12,46 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import grpc
 
 from fnmesh.steps import Steps
 from fnmesh.transport import proxies, retries
-from fnmesh.transport.endpoints import Endpoint
+from fnmesh.transport.connection import Connection
+from fnmesh.transport.endpoints import Endpoint, Endpoints
 from fnmesh.transport.session import NOTICES_ONLY, PendingCall, Session
 from fnmesh.transport.socket_stream import SocketStream
-from fnmesh.transport.staging import StagingStream
+from fnmesh.transport.staging import StagingStream, TensorPorts
 from fnmesh_protos.transport import rpc
 from fnmesh_protos.v1.mesh_pb2 import ClientFrame, Notice, ServerFrame
 
-if TYPE_CHECKING:
-    from fnmesh.transport.base import Transport
-
 _MAX_REPEATED_DROPS = 1024
+
+
+class Channel(Protocol):
+    """What the streams need of a transport."""
+
+    connection: Connection
+    endpoints: Endpoints
+    ports: TensorPorts
+    is_async: bool
+
+    def open(self, method: str, request: Any, use: str) -> Any: ...
+
+    def new_outbox(self) -> tuple[Callable[[Any], None], Any]: ...
+
+    def receive(self, stream: Any) -> Any: ...
+
+    def sleep(self, seconds: float) -> Any: ...
+
+    def spawn(self, steps: Steps[None]) -> Callable[..., Any]: ...
 
 
 class _GrpcStream:
     """One RPC."""
 
-    def __init__(self, transport: "Transport", session: Session, use: str, is_limited: bool) -> None:
+    def __init__(self, transport: Channel, session: Session, use: str, is_limited: bool) -> None:
         self.put, self._frames = transport.new_outbox()
         self.is_limited = is_limited
         self.is_closed = self.had_opened = False
@@ -75,7 +92,7 @@ _Stream: TypeAlias = _GrpcStream | SocketStream
 class CallStreams:
     """One session, and the streams that carry it one after another."""
 
-    def __init__(self, transport: "Transport", use: str) -> None:
+    def __init__(self, transport: Channel, use: str) -> None:
         self.session = Session(transport.connection, self.wake)
         self._transport = transport
         self._use = use
