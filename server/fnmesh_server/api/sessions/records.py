@@ -68,7 +68,7 @@ class AnswerRecords:
         self._ticks = 0
 
     def find_failure(self, key: CallKey) -> Error | None:
-        stored = self._outcomes.find(failure_key(key))
+        stored = None if self._journal is None else self._outcomes.find(failure_key(key))
         return rpc.from_failure(Failure.FromString(stored.response)) if isinstance(stored, Reply) else None
 
     def on_dispatch(self, call: Call, orders: Sequence[Send]) -> None:

@@ -238,8 +238,8 @@ class Session:
         self._coordinator.forget_outcome(key)
         self._answers.drop(key)
         self._answers.records.drop(key)
-        if self._coordinator.knows(stored := failure_key(key)):
-            self._coordinator.forget_outcome(stored)
+        if self._answers.records.find_failure(key) is not None:
+            self._coordinator.forget_outcome(failure_key(key))
 
     def _on_call(self, tag: int, frame: ClientFrame) -> None:
         ticket = self._admission.admit(request := frame.call)
