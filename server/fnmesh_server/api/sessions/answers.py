@@ -55,9 +55,13 @@ class KeptAnswers:
             return Error(StatusCode.ABORTED, _TOO_LARGE)
         return kept.answer
 
+    def has_stored_failure(self, key: CallKey) -> bool:
+        return self.records.has_failure(key)
+
     def drop(self, key: CallKey) -> None:
-        if self._kept.pop(key, None) is not None:
-            self._bytes -= self._sizes.pop(key, 0)
+        """Forgets an answer that its client has, which then need not be stored either."""
+        self._forget(key)
+        self.records.drop(key)
 
     def tick(self) -> None:
         self._ticks += 1
@@ -66,7 +70,11 @@ class KeptAnswers:
             key, oldest = next(iter(self._kept.items()))
             if self._ticks - oldest.kept_at <= limits.OUTCOME_SECONDS:
                 return
-            self.drop(key)
+            self._forget(key)
+
+    def _forget(self, key: CallKey) -> None:
+        if self._kept.pop(key, None) is not None:
+            self._bytes -= self._sizes.pop(key, 0)
 
     def _keep_reply(self, key: CallKey, reply: Reply) -> None:
         if (size := result_bytes(reply.results)) > limits.MAX_KEPT_ANSWER_BYTES:

@@ -67,6 +67,9 @@ class AnswerRecords:
         self._early_steps: set[Call] = set()  # the writes that were dispatched before their turn
         self._ticks = 0
 
+    def has_failure(self, key: CallKey) -> bool:
+        return self._journal is not None and failure_key(key) in self._outcomes
+
     def find_failure(self, key: CallKey) -> Error | None:
         stored = None if self._journal is None else self._outcomes.find(failure_key(key))
         return rpc.from_failure(Failure.FromString(stored.response)) if isinstance(stored, Reply) else None

@@ -237,8 +237,7 @@ class Session:
     def _settle(self, key: CallKey) -> None:
         self._coordinator.forget_outcome(key)
         self._answers.drop(key)
-        self._answers.records.drop(key)
-        if self._answers.records.find_failure(key) is not None:
+        if self._answers.has_stored_failure(key):
             self._coordinator.forget_outcome(failure_key(key))
 
     def _on_call(self, tag: int, frame: ClientFrame) -> None:
