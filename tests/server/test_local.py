@@ -1,14 +1,20 @@
 """A private mesh belongs to one user, and ends with its parent."""
 
+import asyncio
+import json
 import os
+import signal
 import stat
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 import fnmesh
+from fnmesh import local_mesh
+from fnmesh.reports import profiles
 from tests.server.support import eventually, is_gone, refused
 
 PARENT = """
@@ -45,4 +51,26 @@ def test_a_killed_coordinator_is_an_error_and_leaves_nothing():
         with refused("UNAVAILABLE", "has died"):
             variable.read()
     eventually(lambda: is_gone(worker))
+    assert not folder_of(mesh.address).exists()
+
+
+def test_a_frozen_coordinator_holds_up_neither_a_profile_nor_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(profiles, "_SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(local_mesh, "_STOP_SECONDS", 0.2)
+
+    async def freeze_while_profiling(mesh, coordinator):
+        async with fnmesh.aio.connect(mesh.address) as other, other.profile(tmp_path / "asyncio.json"):
+            coordinator.send_signal(signal.SIGSTOP)
+
+    with fnmesh.local(workers=1) as mesh:
+        worker = psutil.Process(mesh.workers()[0].pid)
+        coordinator = worker.parent()
+        with (
+            pytest.warns(UserWarning, match="sent nothing") as caught,
+            mesh.profile(tmp_path / "blocking.json"),
+        ):
+            asyncio.run(freeze_while_profiling(mesh, coordinator))
+    assert sum("sent nothing" in str(warning.message) for warning in caught) == 2
+    assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [{"traceEvents": []}] * 2
+    eventually(lambda: is_gone(coordinator) and is_gone(worker))
     assert not folder_of(mesh.address).exists()
