@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import uuid
 
 import numpy as np
 import pytest
@@ -13,36 +12,8 @@ import fnmesh
 from fnmesh.handles import placing
 from tests import traced
 from tests.large_models.conftest import MIB
+from tests.large_models.support import IDS, ROWS, WIDTH, assert_as_in_tensorflow, register, table_values
 from tests.server.support import refused
-
-ROWS, WIDTH = 23, 5
-IDS = np.array([[22, 0, 7], [8, 7, 15]])
-
-
-def table_values(seed=0, shape=(ROWS, WIDTH)):
-    return np.random.default_rng(seed).uniform(0.5, 1.5, shape).astype(np.float32)
-
-
-def register(mesh, function, args, shards):
-    """The function with its captured variables on the mesh, those with the table's rows in shards."""
-    concrete = traced.trace(function, *map(tf.TensorSpec.from_tensor, map(tf.constant, args)))
-    by_handle = {id(variable.handle): variable for variable in concrete.variables}
-    local = [by_handle[id(tensor)] for tensor in concrete.captured_inputs]
-    remote = [
-        mesh.variable(uuid.uuid4().hex, v.numpy(), shards=shards if v.shape[:1] == [ROWS] else 1)
-        for v in local
-    ]
-    return mesh.register(traced.library_of(concrete)), local, remote
-
-
-def assert_as_in_tensorflow(mesh, function, *args, shards=3):
-    ours, local, remote = register(mesh, function, args, shards)
-    for _ in range(2):
-        wanted = [t for t in tf.nest.flatten(tf.function(function)(*map(tf.constant, args))) if t is not None]
-        for got, want in zip(ours(*args, *remote), wanted, strict=True):
-            traced.assert_close(got, want)
-    for theirs, mine in zip(local, remote):
-        traced.assert_close(mine.read(), theirs.numpy())
 
 
 def handle(variable):
@@ -147,6 +118,8 @@ def test_reductions_over_any_axes(mesh):
         results = [kind(table, axes, keepdims=axes == 0) for kind in kinds for axes in (None, 0, [-3, 2])]
         results += [tf.nn.l2_loss(table), tf.reduce_any(table > 1.49), tf.reduce_all(table > 0.6, 0)]
         results.append(tf.gather(tf.reduce_min(table, 2), IDS))
+        turned = tf.transpose(table, [2, 0, 1]) * table_values(1, (ROWS, 1))
+        results += [tf.reduce_sum(turned, axes, keepdims=axes == 0) for axes in (None, 0, 1, 2, [0, 2])]
         # Each shard's own sum would overflow in half precision.
         results.append(tf.reduce_mean(tf.cast(table * 30_000, tf.float16)) > 20_000)
         table.assign(table / tf.reduce_max(table, 1, keepdims=True))
@@ -191,8 +164,10 @@ def test_seeded_lookups_and_updates_match_numpy(mesh):
     [
         (lambda table: tf.matmul(table, table, transpose_b=True, name="scores"), "scores"),
         (lambda table: tf.reduce_mean(tf.cast(table, tf.int32), name="mean"), "mean"),
-        (lambda table: tf.gather(table, [0], axis=1, name="column"), "column"),
-        (lambda table: tf.reduce_sum(tf.transpose(table), 1, name="sums"), "sums"),
+        (lambda table: tf.cumsum(table, name="totals"), "totals"),
+        (lambda table: tf.reshape(table, [WIDTH, ROWS], name="mixed"), "mixed"),
+        (lambda table: tf.raw_ops.Einsum(inputs=[table], equation="ab->ba", name="flipped"), "flipped"),
+        (lambda table: tf.nn.softmax(tf.transpose(table), name="shares"), "shares"),
         (lambda table: tf.multiply(table, 2.0, name="doubled"), "doubled"),
     ],
 )

@@ -63,6 +63,14 @@ def _rows_gradient(ids: Any, shape: Any, gradient: Any) -> Any:
     return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(shape.as_list(), tf.int64))
 
 
+def _part_gradient(take: Callable[[Any], Any], shape: Any, gradient: Any) -> Any:
+    zeros = tf.zeros(shape, gradient.dtype)
+    with tf.GradientTape() as tape:
+        tape.watch(zeros)
+        part = take(zeros)
+    return tape.gradient(part, zeros, gradient)
+
+
 def _discard(_: object) -> None:
     """Ignores a value. Returning an update's result would read the variable whole."""
 
@@ -128,7 +136,22 @@ class MeshVariable(ValuelessVariable):
     def gather_nd(self, indices: Any, name: str | None = None) -> Any:
         if not self.is_remote_eager():
             return super().gather_nd(indices, name)
+        if self._has_shards():
+            ids = tf.convert_to_tensor(indices)
+            return self._read_part(lambda variable: tf.gather_nd(variable, ids))
         return tf.gather_nd(self.read_value(), indices, name=name)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not (self.is_remote_eager() and self._has_shards()):
+            return super().__getitem__(key)
+
+        def assign(value: Any, name: str | None = None) -> Any:
+            self._remote_resources.run_once(lambda: _discard(self[key].assign(value)))
+            return self
+
+        part = self._read_part(lambda variable: variable[key])
+        part.assign = assign
+        return part
 
     def assign(self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True) -> Any:
         if not self.is_remote_eager():
@@ -163,6 +186,17 @@ class MeshVariable(ValuelessVariable):
         if self.remote is None:
             self._remote_resources.create_with(self)
         return self.remote
+
+    def _has_shards(self) -> bool:
+        remote = self._locate()
+        return remote is not None and bool(remote.shards)
+
+    def _read_part(self, take: Callable[[Any], Any]) -> Any:
+        """Returns the elements that `take` picks from the variable. No others leave the mesh."""
+        part = self.mesh.function(tf.function(lambda: take(self), autograph=False))()
+        # A copy has no record on the open tapes, which says that no gradient flows through the mesh.
+        copy = tf.constant(to_array(part), self.dtype)
+        return self.record_read(copy, functools.partial(_part_gradient, take, self.shape))
 
     def _preview(self) -> Any:
         if self.first_value is None:

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from fnmesh_graph.graph import Node, Ref
-from fnmesh_graph.passes.shards.splitter import INDEX, ShardLayout, Split, Splitter, assembled
+from fnmesh_graph.passes.shards.splits import ShardLayout, Split, assembled
+from fnmesh_graph.passes.shards.splitter import Splitter
 
 # Each op, with the attributes that transpose its two operands.
 PRODUCTS = {
@@ -19,11 +18,11 @@ def multiply(splitter: Splitter, node: Node) -> None:
     """Adds the nodes that stand for one of `PRODUCTS`."""
     names, splits = PRODUCTS[node.op], [splitter.splits.get(ref) for ref in node.inputs]
     given = [split for split in splits if split is not None]
-    if any(len(split.layout.shape) != 2 for split in given):
+    if any(split.rank != 2 for split in given):
         raise assembled(f"{node.op} of more than two axes")
     # The shards of a transposed value are still those of its rows, so the product transposes them.
-    flips = [node.attrs[name] != bool(split and split.is_transposed) for name, split in zip(names, splits)]
-    if node.op != "MatMul" and node.dtypes[0].kind == "c" and any(split.is_transposed for split in given):
+    flips = [node.attrs[name] != bool(split and split.order) for name, split in zip(names, splits)]
+    if node.op != "MatMul" and node.dtypes[0].kind == "c" and any(split.order for split in given):
         raise assembled(f"{node.op} of transposed complex numbers")  # its attributes also conjugate
     inner, layout = replace(node, attrs={**node.attrs, **dict(zip(names, flips))}), given[0].layout
     left, right = splits
@@ -35,9 +34,12 @@ def multiply(splitter: Splitter, node: Node) -> None:
     elif left is None and right is not None:
         parts = _on_shards(splitter, inner, layout, [node.inputs[:1] * len(right.refs), right.refs])
         splitter.add(splitter.joined(node, parts, -1))
-    elif left is not None and right is None and node.op == "MatMul":
+    elif left is not None and right is None:
         parts = _on_shards(splitter, inner, layout, [left.refs, node.inputs[1:] * len(left.refs)])
-        splitter.splits[Ref(node.name)] = Split(layout, parts, is_computed=True)
+        if node.op == "MatMul":
+            splitter.keep(node, Split(layout, parts, is_computed=True, may_join=True))
+        else:
+            splitter.add(splitter.joined(node, parts, -2))
     else:
         raise assembled(node.op)
 
@@ -48,10 +50,7 @@ def _summed_parts(
     """Returns each shard's part of an operand, along the axis that the product sums over."""
     if ref in splitter.splits or (sums_rows and node.op == "MatMul"):
         return splitter.parts(node, ref, layout, broadcasts=False)
-    sizes, axis = np.diff(layout.bounds).astype(np.int64), np.array(-2 if sums_rows else -1, INDEX)
-    inputs, dtype = [ref, splitter.constant(node, sizes), splitter.constant(node, axis)], splitter.dtypes[ref]
-    attrs = {"num_split": len(sizes), "T": dtype, "Tlen": sizes.dtype}
-    return splitter.add_beside(node, "SplitV", inputs, [dtype] * len(sizes), **attrs).outputs
+    return splitter.divide(node, ref, layout, -2 if sums_rows else -1)
 
 
 def _on_shards(

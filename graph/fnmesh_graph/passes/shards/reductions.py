@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from fnmesh_graph.graph import Node, Ref
-from fnmesh_graph.passes.constants import small_constant
-from fnmesh_graph.passes.shards.splitter import Split, Splitter, assembled
+from fnmesh_graph.passes.shards.splits import Split, assembled
+from fnmesh_graph.passes.shards.splitter import Splitter
+from fnmesh_graph.passes.shards.writer import Steps
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import invalid
 
 REDUCTIONS = frozenset({"All", "Any", "EuclideanNorm", "L2Loss", "Max", "Mean", "Min", "Prod", "Sum"})
 
@@ -18,11 +20,16 @@ _HALVES = (np.dtype(np.float16), dtypes.BFLOAT16)
 
 def reduce(splitter: Splitter, node: Node, source: Split) -> None:
     """Adds the nodes that stand for one of `REDUCTIONS`."""
-    rank = len(source.layout.shape)
-    given = np.arange(rank) if node.op == "L2Loss" else small_constant(node.inputs[1], splitter.nodes)
+    rank = source.rank
+    given = list(range(rank)) if node.op == "L2Loss" else splitter.known_integers(node.inputs[1])
     if given is None:
         raise assembled(f"{node.op} over axes that are not constant")
-    axes = sorted(set(given.ravel() % rank))
+    if not all(-rank <= axis < rank for axis in given):
+        raise invalid(f"the axes {given} must be in [{-rank}, {rank}) for a tensor of rank {rank}")
+    axes = sorted({axis % rank for axis in given})
+    if source.order:
+        _transposed(splitter, node, source, [source.order[axis] for axis in axes])
+        return
     if 0 in axes:
         _across_shards(splitter, node, source)
         return
@@ -35,7 +42,27 @@ def reduce(splitter: Splitter, node: Node, source: Split) -> None:
     sizes = [
         1 if axis in axes else n for axis, n in enumerate(source.layout.shape) if kept or axis not in axes
     ]
-    splitter.splits[Ref(node.name)] = Split(source.layout._replace(shape=tuple(sizes)), tuple(parts), True)
+    layout = source.layout._replace(shape=tuple(sizes))
+    splitter.splits[Ref(node.name)] = Split(
+        layout, tuple(parts), True, may_join=bool(axes) or source.may_join
+    )
+
+
+def _transposed(splitter: Splitter, node: Node, source: Split, axes: Sequence[int]) -> None:
+    """Reduces what the shards hold over some of its `axes`, and transposes the result."""
+    inputs = (
+        node.inputs[0],
+        *(splitter.constant(node, np.array(axes, splitter.dtypes[ref])) for ref in node.inputs[1:]),
+    )
+    inner = replace(node, name=splitter.name_beside(node, "untransposed"), inputs=inputs)
+    reduce(splitter, inner, source._replace(order=()))
+    kept = [axis for axis in source.order if node.attrs.get("keep_dims") or axis not in axes]
+    order = [*map(sorted(kept).index, kept)]
+    if (result := splitter.splits.get(Ref(inner.name))) is not None:
+        splitter.splits[Ref(node.name)] = result.transposed(order)
+    else:
+        steps = Steps(splitter, node)
+        splitter.add_result(node, steps.value(Ref(inner.name)).apply("Transpose", order).ref)
 
 
 def _across_shards(splitter: Splitter, node: Node, source: Split) -> None:
@@ -46,7 +73,8 @@ def _across_shards(splitter: Splitter, node: Node, source: Split) -> None:
     # TensorFlow rounds a half only once, at the end.
     wide = np.dtype(np.float32) if dtype in _HALVES else dtype
     widened = [_cast(splitter, node, ref, wide, home) for ref, home in zip(source.refs, source.layout.homes)]
-    inner = replace(node, name=f"{node.name}/partial", dtypes=(wide,), attrs={**node.attrs, "T": wide})
+    name = splitter.name_beside(node, "partial")
+    inner = replace(node, name=name, dtypes=(wide,), attrs={**node.attrs, "T": wide})
     if node.op == "L2Loss":
         parts = _on_shards(splitter, inner, source, widened)
         total = splitter.add_beside(node, "AddN", parts, [wide], N=len(parts), T=wide)
@@ -64,7 +92,7 @@ def _across_shards(splitter: Splitter, node: Node, source: Split) -> None:
         op = "Sum" if node.op == "Mean" else node.op
         total = splitter.add(replace(inner, op=op, inputs=(rows, node.inputs[1])))
     result = _cast(splitter, node, Ref(total.name), dtype, node.device)
-    splitter.add(replace(node, op="Identity", inputs=(result,), attrs={"T": dtype}))
+    splitter.add_result(node, result)
 
 
 def _on_shards(splitter: Splitter, node: Node, source: Split, operands: Sequence[Ref]) -> list[Ref]:
@@ -76,5 +104,7 @@ def _cast(splitter: Splitter, node: Node, ref: Ref, dtype: DType, device: str) -
     if splitter.dtypes[ref] == dtype:
         return ref
     attrs = {"SrcT": splitter.dtypes[ref], "DstT": dtype, "Truncate": False}
-    cast = Node(f"{node.name}/Cast", "Cast", (ref,), (dtype,), attrs, origin=node.origin, device=device)
+    cast = Node(
+        splitter.name_beside(node, "Cast"), "Cast", (ref,), (dtype,), attrs, origin=node.origin, device=device
+    )
     return Ref(splitter.add(cast).name)

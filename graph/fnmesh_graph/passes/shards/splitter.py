@@ -1,21 +1,28 @@
 """Writes the nodes that give each shard its part of a value."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fnmesh_graph import ops, shard_ops, signatures
+from fnmesh_graph.gradients.body import INT64
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.constants import small_constant, without_unused
-from fnmesh_protos import tensors
-from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import Error, invalid
+from fnmesh_graph.passes.shards.splits import ShardLayout, Split, assembled
+from fnmesh_graph.passes.shards.subscripts import subscript_of
+from fnmesh_graph.passes.shards.writer import INDEX, NodeWriter, Steps
 
-INDEX = np.dtype(np.int32)
-
+# Each element of the result depends only on that element of the operands.
+ELEMENTWISE = ops.ELEMENTWISE | {
+    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BitwiseAnd", "BitwiseOr", "BitwiseXor",
+    "CheckNumerics", "Complex", "ComplexAbs", "Conj", "Cos", "Cosh", "Elu", "EluGrad", "Erf", "Erfc",
+    "FloorDiv", "FloorMod", "Imag", "Invert", "LeakyRelu", "LeakyReluGrad", "LeftShift", "PreventGradient",
+    "Real", "ReciprocalGrad", "Relu6", "Relu6Grad", "ReluGrad", "RightShift", "Rint", "RsqrtGrad", "Selu",
+    "SeluGrad", "SigmoidGrad", "Sin", "Sinh", "Softplus", "SoftplusGrad", "Softsign", "SoftsignGrad",
+    "SqrtGrad", "Tan", "TanhGrad", "Xdivy", "Xlog1py", "Xlogy",
+}  # fmt: skip
 _FRESH_RANDOM = frozenset({"RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt"})
 _KEYED_RANDOM = frozenset(
     {"StatelessRandomUniformV2", "StatelessRandomNormalV2", "StatelessTruncatedNormalV2"}
@@ -31,68 +38,28 @@ _MAKERS = (
 _MAX_DEPTH = 64
 
 
-class ShardLayout(NamedTuple):
-    shape: tuple[int, ...]  # of the whole variable
-    bounds: tuple[int, ...]  # the first row of each shard, and then the number of rows
-    homes: tuple[str, ...]
-
-    def spans(self) -> Iterator[dict[str, int]]:
-        """Yields the attributes that tell an op of each shard."""
-        for start, stop in itertools.pairwise(self.bounds):
-            yield {"start": start, "stop": stop, "rows": self.bounds[-1]}
-
-
-class Split(NamedTuple):
-    """A value as an edge for each shard."""
-
-    layout: ShardLayout
-    refs: tuple[Ref, ...]
-    is_computed: bool = False  # then only its rank and its rows are known to be the variable's
-    is_transposed: bool = False  # then it stands for the transpose of the matrix that its edges hold
-
-
-def assembled(what: str) -> Error:
-    return invalid(
-        f"{what} would assemble a sharded variable whole; look up its rows with a gather, update it "
-        "by rows or element by element, with slots that are sharded alike, or do not shard it"
-    )
-
-
-class Splitter:
-    """Collects the nodes of one graph."""
-
+class Splitter(NodeWriter):
     def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
         self.splits: dict[Ref, Split] = {}
-        self.dtypes = graph.dtypes()
-        self.nodes: dict[str, Node] = {}
-        self.optional: set[str] = set()  # nodes that are dropped unless something needs them
         self._parts: dict[tuple[Ref, tuple[int, ...], int, bool], tuple[Ref, ...]] = {}
         self._made: dict[tuple[Ref, int, int], bool] = {}
-        self._serials = itertools.count()
+        self._wholes: dict[Ref, Ref] = {}
 
-    def add(self, node: Node) -> Node:
-        if node.name in self.nodes:
-            node = replace(node, name=f"{node.name}:{next(self._serials)}")
-        self.nodes[node.name] = node
-        self.dtypes.update(zip(node.outputs, node.dtypes))
-        return node
+    def keep(self, node: Node, result: Split) -> None:
+        """Notes a node's result. One number for each row comes together, since it may be broadcast."""
+        if result.may_join and result.rank == 1:
+            self.add(self.joined(node, result.refs, 0))
+        else:
+            self.splits[Ref(node.name)] = result
 
-    def add_beside(
-        self, node: Node, op: str, inputs: Sequence[Ref], dtypes: Sequence[DType], **attrs: Any
-    ) -> Node:
-        """Adds a step on the way to or from the shards of `node`, which is blamed if it fails."""
-        name = f"{node.name}/{op.removeprefix('_')}"
-        return self.add(Node(name, op, tuple(inputs), tuple(dtypes), attrs, node.after, origin=node.origin))
-
-    def constant(self, node: Node, value: tensors.Tensor) -> Ref:
-        proto = tensors.to_proto(value)
-        return Ref(self.add_beside(node, "Const", [], [value.dtype], dtype=value.dtype, value=proto).name)
-
-    def joined(self, node: Node, parts: Sequence[Ref], axis: int) -> Node:
-        """Returns a concatenation of the shards' results, to add in the place of `node`."""
-        inputs = (*parts, self.constant(node, np.array(axis, INDEX)))
-        attrs = {"N": len(parts), "T": node.dtypes[0], "Tidx": INDEX}
-        return replace(node, op="ConcatV2", inputs=inputs, attrs=attrs)
+    def whole(self, user: Node, ref: Ref) -> Ref:
+        """Puts a sharded value together."""
+        if ref not in self._wholes:
+            steps, split = Steps(self, replace(user, after=())), self.splits[ref]
+            value = steps.emit("ConcatV2", [*map(steps.value, split.refs)], 0)
+            self._wholes[ref] = (value.apply("Transpose", split.order) if split.order else value).ref
+        return self._wholes[ref]
 
     def finish(self, results: Sequence[Ref]) -> tuple[Node, ...]:
         kept = without_unused(list(self.nodes.values()), results, self.optional)
@@ -121,7 +88,7 @@ class Splitter:
     def parts(self, user: Node, ref: Ref, layout: ShardLayout, broadcasts: bool = True) -> tuple[Ref, ...]:
         """Returns an operand's part for each shard. One that is made from little is never made whole."""
         if (split := self.splits.get(ref)) is not None:
-            if split.layout.bounds != layout.bounds or len(split.layout.shape) != len(layout.shape):
+            if split.layout.bounds != layout.bounds or split.rank != len(layout.shape):
                 raise assembled(f"{user.op} on variables that are sharded differently")
             return split.refs
         is_made = self._is_made(ref, layout, _MAX_DEPTH)
@@ -135,6 +102,13 @@ class Splitter:
                 self._parts[key] = self._narrow(user, shard_ops.ROWS_OF, ref, layout, broadcasts)
         return self._parts[key]
 
+    def divide(self, user: Node, ref: Ref, layout: ShardLayout, axis: int) -> tuple[Ref, ...]:
+        """Returns each shard's part of a whole value that has a position for each row along an axis."""
+        sizes, dtype = np.diff(layout.bounds).astype(np.int64), self.dtypes[ref]
+        inputs = [ref, self.constant(user, sizes), self.constant(user, np.array(axis, INDEX))]
+        attrs = {"num_split": len(sizes), "T": dtype, "Tlen": sizes.dtype}
+        return self.add_beside(user, "SplitV", inputs, [dtype] * len(sizes), **attrs).outputs
+
     def route(self, node: Node, layout: ShardLayout) -> dict[int, tuple[Ref, ...]]:
         """Returns each shard's own indices of an update and its own values, by their positions among the
         inputs.
@@ -144,10 +118,14 @@ class Splitter:
             next(position for position, name in enumerate(names) if name in wanted)
             for wanted in (("indices", "segment_ids"), ("updates", "grad", "data"))
         )
-        given = node.inputs[at_indices], node.inputs[at_values]
-        if any(ref in self.splits for ref in given):
+        routes = self.own_rows(node, layout, node.inputs[at_indices], node.inputs[at_values])
+        return dict(zip((at_indices, at_values), routes))
+
+    def own_rows(self, node: Node, layout: ShardLayout, indices: Ref, values: Ref) -> list[tuple[Ref, ...]]:
+        """Returns each shard's own indices, and then each shard's own values."""
+        if indices in self.splits or values in self.splits:
             raise assembled(node.op)
-        types = [self.dtypes[ref] for ref in given]
+        types = [self.dtypes[indices], self.dtypes[values]]
         attrs: Mapping[str, Any] = {
             "Tindices": types[0],
             "T": types[1],
@@ -155,16 +133,42 @@ class Splitter:
             "sums_to_rank": len(layout.shape) if node.op == "UnsortedSegmentSum" else 0,
         }
         routes = [
-            self.add_beside(node, shard_ops.OWN_ROWS, given, types, **attrs, **span).outputs
+            self.add_beside(node, shard_ops.OWN_ROWS, [indices, values], types, **attrs, **span).outputs
             for span in layout.spans()
         ]
-        return dict(zip((at_indices, at_values), zip(*routes)))
+        return list(zip(*routes))
+
+    def slice_gradient(self, node: Node, layout: ShardLayout) -> tuple[Ref, ...]:
+        """Returns each shard's rows of a StridedSliceGrad whose shape is constant."""
+        steps, shape = Steps(self, node), self.known_integers(node.inputs[0])
+        index = subscript_of(steps, node, len(layout.shape))
+        if shape is None or index is None or (node.inputs[4] in self.splits and not index.keeps_rows):
+            raise assembled(node.op)
+        if index.keeps_rows:
+            own_ids, blocks = None, self.parts(node, node.inputs[4], layout.with_rank(index.rank), False)
+        else:
+            ids, block = index.row_ids(steps, shape[0]), index.to_block(steps.value(node.inputs[4]))
+            own_ids, blocks = self.own_rows(node, layout, ids.ref, block.ref)
+        (operands, masks), parts = index.for_block(steps), []
+        for at, (home, count) in enumerate(zip(layout.homes, np.diff(layout.bounds).tolist())):
+            own = Steps(self, node, home)
+            local = None if own_ids is None else own.value(own_ids[at])
+            sizes = own.vector([count if local is None else local.length().cast(INT64), *shape[1:]])
+            part = own.emit("StridedSliceGrad", sizes, *operands, own.value(blocks[at]), **masks)
+            if local is not None:
+                part = local.apply("ExpandDims", 1).apply("ScatterNd", part, own.vector([count, *shape[1:]]))
+            parts.append(part.ref)
+        return tuple(parts)
 
     def _is_made(self, ref: Ref, layout: ShardLayout, depth: int) -> bool:
-        """Returns whether a value with all the variable's rows comes, row by row, from one of `_MAKERS`."""
+        """Returns whether a value with all the variable's rows can be made shard by shard."""
         node, rank, rows = self.nodes.get(ref.name), len(layout.shape), layout.shape[0]
         if node is None or not depth or node.attrs.get("bad_indices_policy") == "IGNORE":
             return False
+        if node.op == "StridedSliceGrad":
+            shape = self.known_integers(node.inputs[0]) or []
+            is_table = len(shape) == rank and shape[0] == rows
+            return is_table and subscript_of(Steps(self, node), node, rank) is not None
         if node.op in _MAKERS:
             size = small_constant(node.inputs[_MAKERS[node.op]], self.nodes)
             if size is None:
@@ -172,7 +176,7 @@ class Splitter:
             return size.shape in ((), (rank,)) and size.flat[0] == rows
         if (ref, rank, rows) not in self._made:
             keeps_rows = node.op == "MatMul" and rank == 2 and not node.attrs["transpose_a"]
-            sources = node.inputs if node.op in ops.ELEMENTWISE else node.inputs[:keeps_rows]
+            sources = node.inputs if node.op in ELEMENTWISE else node.inputs[:keeps_rows]
             self._made[ref, rank, rows] = any(self._is_made(own, layout, depth - 1) for own in sources)
         return self._made[ref, rank, rows]
 
@@ -180,8 +184,10 @@ class Splitter:
         if node.op in _FRESH_RANDOM and node.name in self.optional:
             raise assembled("using these random numbers with variables that are sharded differently")
         self.optional.add(node.name)
+        if node.op == "StridedSliceGrad":
+            return self.slice_gradient(node, layout)
         columns: dict[int, Sequence[Ref]] = {}
-        if node.op in ops.ELEMENTWISE:
+        if node.op in ELEMENTWISE:
             columns.update((i, self.parts(node, ref, layout)) for i, ref in enumerate(node.inputs))
         elif node.op in _MAKERS and node.op not in _KEYED_RANDOM:
             at, is_even = _MAKERS[node.op], node.op in ("Fill", "BroadcastTo", "Tile")

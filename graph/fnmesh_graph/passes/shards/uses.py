@@ -1,26 +1,48 @@
 """What becomes of each node that uses a sharded value."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from fnmesh_graph import ops, shard_ops
+from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
-from fnmesh_graph.passes.constants import is_row_gather, small_constant
 from fnmesh_graph.passes.grouping import rewire
+from fnmesh_graph.passes.shards import gathers, shapes, slices
+from fnmesh_graph.passes.shards.columns import WITHIN_ROWS, within_rows
+from fnmesh_graph.passes.shards.einsums import contract
 from fnmesh_graph.passes.shards.products import PRODUCTS, multiply
+from fnmesh_graph.passes.shards.ranks import estimate_ranks
 from fnmesh_graph.passes.shards.reductions import REDUCTIONS, reduce
-from fnmesh_graph.passes.shards.splitter import ShardLayout, Split, Splitter, assembled
-from fnmesh_protos import tensors
+from fnmesh_graph.passes.shards.splits import AssemblyError, ShardLayout, Split, assembled
+from fnmesh_graph.passes.shards.splitter import ELEMENTWISE, Splitter
+from fnmesh_graph.passes.shards.writer import Steps
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import Error
 
 _ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _DENSE_UPDATES = ("ResourceApply", "DestroyResourceOp")
 _ROW_UPDATES = ("ResourceScatter", "ResourceSparseApply", "TensorScatter")
-_SHAPE_READERS = frozenset({"Shape", "VariableShape", "Size", "Rank"})
+# The rules for ops of which only the first input may be sharded.
+_OF_FIRST_INPUT: Mapping[str, Callable[[Splitter, Node, Split], None]] = {
+    **dict.fromkeys(("GatherNd", "ResourceGatherNd"), gathers.gather),
+    **dict.fromkeys(gathers.SEGMENT_REDUCTIONS, gathers.reduce_segments),
+    **dict.fromkeys(REDUCTIONS, reduce),
+    **dict.fromkeys(shapes.SHAPE_READERS, shapes.read_shape),
+    "Reshape": shapes.reshape,
+    "Slice": slices.plain_slice,
+    "StridedSlice": slices.strided_slice,
+    "Transpose": shapes.transpose,
+}
+_OF_ANY_INPUT: Mapping[str, Callable[[Splitter, Node], None]] = {
+    **dict.fromkeys(PRODUCTS, multiply),
+    **dict.fromkeys(WITHIN_ROWS, within_rows),
+    "Einsum": contract,
+    "ResourceStridedSliceAssign": slices.assign_slice,
+    "SparseTensorDenseMatMul": gathers.multiply_sparse,
+    "StridedSliceGrad": slices.spread_gradient,
+}
+_TAKE_TRANSPOSES = frozenset(
+    {*PRODUCTS, *REDUCTIONS, *shapes.SHAPE_READERS, "Einsum", "Reshape", "Transpose"}
+)
 # All shards would give the same answer.
 _QUESTIONS = frozenset({"VarIsInitializedOp", "DisableCopyOnRead"})
 
@@ -30,7 +52,7 @@ def shard(graph: Graph, layouts: Mapping[int, ShardLayout]) -> Graph:
 
     The state at each position in `layouts` becomes an argument for each shard, and so do its results.
     """
-    body = _Body(graph, {position: Split(layout, ()) for position, layout in layouts.items()})
+    body = _Body(graph, {position: Split(layout, ()) for position, layout in layouts.items()}, True)
     types, makers = graph.dtypes(), {node.name: node for node in graph.nodes}
     for ref in (graph.results[position] for position in body.results):
         if types[ref] != RESOURCE:
@@ -39,7 +61,7 @@ def shard(graph: Graph, layouts: Mapping[int, ShardLayout]) -> Graph:
 
 
 class _Body:
-    def __init__(self, graph: Graph, given: Mapping[int, Split]) -> None:
+    def __init__(self, graph: Graph, given: Mapping[int, Split], joins_results: bool) -> None:
         self._splitter = splitter = Splitter(graph)
         self._splits = splitter.splits
         self._moved: dict[Ref, Ref] = {}
@@ -51,16 +73,26 @@ class _Body:
                 self._splits[Ref(arg.name)] = given[position]._replace(refs=tuple(map(Ref, names)))
                 splitter.dtypes.update((Ref(name), arg.dtype) for name in names)
             args += [replace(arg, name=ref.name) for ref in self._flat([Ref(arg.name)])]
+        self._ranks = estimate_ranks(graph, {ref: split.rank for ref, split in self._splits.items()})
         for node in graph.nodes:
             after = tuple(name for source in node.after for name in self._renamed.get(source, (source,)))
             node = rewire(node if after == node.after else replace(node, after=after), self._moved)
             try:
-                self._visit(node) if any(ref in self._splits for ref in node.inputs) else splitter.add(node)
+                self._add(node)
             except Error as error:
                 raise node.origin.blame(error) from None
+        returned = [self._moved.get(ref, ref) for ref in graph.results]
+        if joins_results:
+            makers = {node.name: node for node in graph.nodes}
+            returned = [
+                splitter.whole(makers.get(ref.name, Node(ref.name, "Identity")), ref)
+                if self._may_join(ref)
+                else ref
+                for ref in returned
+            ]
         # Which of the results are sharded, and how.
-        self.results = self._among(graph.results)
-        results = self._flat([self._moved.get(ref, ref) for ref in graph.results])
+        self.results = self._among(returned)
+        results = self._flat(returned)
         self.graph = Graph(tuple(args), splitter.finish(results), results)
 
     def _flat(self, refs: Sequence[Ref]) -> tuple[Ref, ...]:
@@ -71,39 +103,80 @@ class _Body:
     def _among(self, refs: Sequence[Ref]) -> dict[int, Split]:
         return {i: self._splits[ref]._replace(refs=()) for i, ref in enumerate(refs) if ref in self._splits}
 
+    def _may_join(self, ref: Ref) -> bool:
+        return ref in self._splits and self._splits[ref].may_join
+
+    def _add(self, node: Node) -> None:
+        """Adds what stands for a node. If it cannot run on the shards, it gets whole what may be joined."""
+        splitter = self._splitter
+        if not any(ref in self._splits for ref in node.inputs):
+            splitter.add(node)
+            return
+        if not (joined := self._needed_whole(node)):
+            count = len(splitter.nodes)
+            try:
+                self._visit(node)
+            except AssemblyError:
+                if not (joined := [*filter(self._may_join, node.inputs)]):
+                    raise
+                splitter.optional.update(list(splitter.nodes)[count:])
+        if joined:
+            self._add(rewire(node, {ref: splitter.whole(node, ref) for ref in joined}))
+        elif node.name not in self._renamed and (split := self._splits.get(Ref(node.name))) is not None:
+            self._renamed[node.name] = tuple(ref.name for ref in split.refs if ref.name in splitter.nodes)
+
+    def _needed_whole(self, node: Node) -> list[Ref]:
+        """Returns the operands that do not have the first axis of the node's result, and may be joined.
+
+        A vector may be, such as the bias of an output layer, since the result is at least as large.
+        """
+        if node.op == "BiasAdd":
+            return [ref for ref in node.inputs[1:] if ref in self._splits]
+        if node.op not in ELEMENTWISE:
+            return []
+        splits = {ref: self._splits[ref] for ref in node.inputs if ref in self._splits}
+        rank = max(self._ranks[Ref(node.name)], *(split.rank for split in splits.values()))
+        return [ref for ref, own in splits.items() if own.rank < rank and (own.may_join or own.rank == 1)]
+
     def _visit(self, node: Node) -> None:
-        first, *others = (self._splits.get(ref) for ref in node.inputs)
-        is_alone = first is not None and not any(others)
+        splitter, splits = self._splitter, [self._splits.get(ref) for ref in node.inputs]
+        alone = None if any(splits[1:]) or node.attrs.get("bad_indices_policy") == "IGNORE" else splits[0]
+        is_transposed = any(split and split.order for split in splits)
         if node.bodies:
             self._control_flow(node)
-        elif node.op in PRODUCTS:
-            multiply(self._splitter, node)
-        elif first is not None and is_alone and self._transposes(node):
-            self._splits[Ref(node.name)] = first._replace(is_transposed=not first.is_transposed)
-        elif node.op != "Identity" and any(own and own.is_transposed for own in (first, *others)):
+        elif is_transposed and node.op in ELEMENTWISE and node.op != "EnsureShape":
+            self._elementwise_transposed(node)
+        elif is_transposed and node.op not in _TAKE_TRANSPOSES:
             raise assembled(f"{node.op} after a Transpose")
-        elif node.op in ops.ELEMENTWISE or node.op in ("ReadVariableOp", *_ASSIGNMENTS):
+        elif node.op in ELEMENTWISE or node.op in ("ReadVariableOp", *_ASSIGNMENTS):
             self._update(node, by_rows=False)
         elif node.op.startswith(_DENSE_UPDATES + _ROW_UPDATES):
             self._update(node, by_rows=node.op.startswith(_ROW_UPDATES))
-        elif first is None or not is_alone or node.attrs.get("bad_indices_policy") == "IGNORE":
-            raise assembled(node.op)
-        elif node.op in ("GatherNd", "ResourceGatherNd") or is_row_gather(node, self._splitter.nodes):
-            self._gather(node, first)
-        elif node.op in REDUCTIONS:
-            reduce(self._splitter, node, first)
-        elif node.op in _SHAPE_READERS and not first.is_computed:
-            self._shape(node, first.layout.shape)
-        elif node.op in _QUESTIONS:
-            self._splitter.add(replace(node, inputs=first.refs[:1]))
+        elif alone and gathers.takes_rows(splitter, node, alone):
+            gathers.gather(splitter, node, alone)
+        elif alone and node.op in _OF_FIRST_INPUT:
+            _OF_FIRST_INPUT[node.op](splitter, node, alone)
+        elif node.op in _OF_ANY_INPUT:
+            _OF_ANY_INPUT[node.op](splitter, node)
+        elif alone and node.op in _QUESTIONS:
+            splitter.add(replace(node, inputs=alone.refs[:1]))
         else:
             raise assembled(node.op)
-        if node.name not in self._renamed and (split := self._splits.get(Ref(node.name))) is not None:
-            self._renamed[node.name] = tuple(ref.name for ref in split.refs)
 
-    def _transposes(self, node: Node) -> bool:
-        order = small_constant(node.inputs[1], self._splitter.nodes) if node.op == "Transpose" else None
-        return order is not None and order.tolist() == [1, 0]
+    def _elementwise_transposed(self, node: Node) -> None:
+        """Gives the operands that are whole the order of axes in which the shards hold the others."""
+        splits = [self._splits[ref] for ref in node.inputs if ref in self._splits]
+        others = [
+            ref for ref in node.inputs if ref not in self._splits and self._splitter.declared_shape(ref) != ()
+        ]
+        if len({split.order for split in splits}) > 1 or (others and all(split.may_join for split in splits)):
+            raise assembled(f"{node.op} after a Transpose")
+        steps, order = Steps(self._splitter, node), splits[0].order
+        moved = {}
+        for value in map(steps.value, others):
+            full = value.apply("BroadcastTo", value.shape().apply("BroadcastArgs", [1] * len(order)))
+            moved[value.ref] = full.apply("Transpose", [*map(order.index, range(len(order)))]).ref
+        self._update(rewire(node, moved), by_rows=False)
 
     def _update(self, node: Node, by_rows: bool) -> None:
         """Runs a node on every shard, with that shard's part of its operands."""
@@ -123,47 +196,18 @@ class _Body:
         self._renamed[node.name] = tuple(copy.name for copy in copies)
         if node.op in ("ReadVariableOp", "Identity"):
             splitter.optional.update(self._renamed[node.name])
-        is_computed = not states and (lead.is_computed or len(node.inputs) > 1)
+        # Broadcasting can only widen an axis of size 1.
+        may_widen = len(node.inputs) > 1 and 1 in lead.layout.shape
+        is_computed = not states and (lead.is_computed or may_widen)
+        may_join = all(self._splits[ref].may_join for ref in node.inputs if ref in self._splits)
         layouts = [self._splits[ref].layout for ref in states] or [lead.layout]
         for ref, layout in zip(node.outputs, layouts):
-            self._splits[ref] = Split(
-                layout, tuple(Ref(copy.name, ref.output) for copy in copies), is_computed, lead.is_transposed
-            )
-
-    def _gather(self, node: Node, source: Split) -> None:
-        splitter, layout, indices = self._splitter, source.layout, node.inputs[1]
-        index_type, nd = splitter.dtypes[indices], node.op.endswith("Nd")
-        own = [
-            splitter.add_beside(
-                node, shard_ops.OWN_IDS, [indices], [index_type], Tindices=index_type, nd=nd, **span
-            )
-            for span in layout.spans()
-        ]
-        rest = [[ref] * len(own) for ref in node.inputs[2:]]
-        found = splitter.on_shards(node, layout, [source.refs, [Ref(ids.name) for ids in own], *rest])
-        attrs = {
-            "N": len(own),
-            "bounds": layout.bounds,
-            "T": node.dtypes[0],
-            "Tindices": index_type,
-            "nd": nd,
-        }
-        inputs = (indices, *(Ref(part.name) for part in found))
-        splitter.add(
-            replace(node, op=shard_ops.STITCH, inputs=inputs, attrs=attrs, beside=(), must_compile=False)
-        )
-
-    def _shape(self, node: Node, shape: tuple[int, ...]) -> None:
-        value = {"Size": math.prod(shape), "Rank": len(shape)}.get(node.op, shape)
-        attrs = {"dtype": node.dtypes[0], "value": tensors.to_proto(np.array(value).astype(node.dtypes[0]))}
-        self._splitter.add(replace(node, op="Const", inputs=(), attrs=attrs))
+            refs = tuple(Ref(copy.name, ref.output) for copy in copies)
+            self._splits[ref] = Split(layout, refs, is_computed, lead.order, may_join)
 
     def _control_flow(self, node: Node) -> None:
         given = self._among(node.inputs[1:] if node.op == ops.CASE else node.inputs)
-        bodies = [_Body(body, given) for body in node.bodies]
-        returned = given if node.op == ops.WHILE else bodies[0].results
-        if any(body.results != returned for body in bodies):
-            raise assembled("a value that is sharded in only some steps or branches")
+        bodies, returned = _bodies(node, given)
         dtypes: list[DType] = []
         for position, (ref, dtype) in enumerate(zip(node.outputs, node.dtypes)):
             count = len(returned[position].layout.homes) if position in returned else 1
@@ -183,3 +227,24 @@ class _Body:
                 bodies=tuple(body.graph for body in bodies),
             )
         )
+
+
+def _bodies(node: Node, given: Mapping[int, Split]) -> tuple[list[_Body], dict[int, Split]]:
+    """Returns the bodies of a loop or a branch, and how its outputs are sharded, on which they must agree."""
+    for joins_results in (False, True):
+        bodies = [_Body(body, given, joins_results) for body in node.bodies]
+        outputs = [body.results for body in bodies] + ([dict(given)] if node.op == ops.WHILE else [])
+        first, *others = ({i: split.in_outline() for i, split in own.items()} for own in outputs)
+        if any(own != first for own in others):
+            continue
+        merged = {i: _common([own[i] for own in outputs]) for i in first}
+        # A loop's body must also hold for what its later steps are given.
+        return _bodies(node, merged) if node.op == ops.WHILE and merged != given else (bodies, merged)
+    raise assembled("a value that is sharded in only some steps or branches")
+
+
+def _common(splits: Sequence[Split]) -> Split:
+    """Returns what is true of each of some values that have the same outline."""
+    first, *others = (split._replace(may_join=False) for split in splits)
+    common = first if all(split == first for split in others) else first.in_outline()
+    return common._replace(may_join=all(split.may_join for split in splits))
