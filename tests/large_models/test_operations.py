@@ -105,6 +105,7 @@ def test_ops_within_rows(mesh):
             tf.cumsum(tf.reverse(table, [1]), 1),
             tf.squeeze(tf.nn.elu(tf.expand_dims(table, 1)), 1),
             tf.math.top_k(table, 2).values,
+            tf.unstack(table, axis=1)[3],
             tf.reshape(table * 2, [-1, 1, WIDTH]),
         ]
         return [tf.gather(value, IDS) for value in values]
@@ -115,6 +116,16 @@ def test_ops_within_rows(mesh):
         return outputs(), sizes, tf.argmax(table, 1), tf.gather(tf.reshape(table, [-1]), IDS * 5)
 
     assert_as_in_tensorflow(mesh, use)
+
+
+def test_rows_are_added_before_a_lookup(mesh):
+    table, other = tf.Variable(table_values()), tf.Variable(table_values(1))
+
+    def outputs(extra):
+        longer = tf.concat([tf.zeros([1, WIDTH]), table, extra, other], 0)
+        return [tf.gather(longer, IDS * 2), tf.matmul(extra, longer, transpose_b=True)]
+
+    assert_as_in_tensorflow(mesh, lambda x: descend([table, other], lambda: outputs(x)), operand("bd"))
 
 
 def test_a_loop_may_change_the_width_of_a_sharded_value(mesh):

@@ -7,7 +7,7 @@ from fnmesh_graph.graph import Node, Ref
 from fnmesh_graph.passes.shards.splits import Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 
-# Each op, with the position of the input that names its axes. The others work on the last axis.
+# Each op, with the position of the input that names its axes. The others have an attribute, or use the last.
 _AXIS_INPUTS = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Cumprod", "Cumsum", "ExpandDims", "ReverseV2"), 1),
     "ConcatV2": -1,
@@ -15,9 +15,9 @@ _AXIS_INPUTS = {
     "Split": 0,
     "SplitV": 2,
 }
-WITHIN_ROWS = frozenset({*_AXIS_INPUTS, "BiasAdd", "LogSoftmax", "Softmax", "Squeeze", "TopKV2"})
+WITHIN_ROWS = frozenset({*_AXIS_INPUTS, "BiasAdd", "LogSoftmax", "Softmax", "Squeeze", "TopKV2", "Unpack"})
 # Their results have only some of each row, as a slice does.
-_SELECTIONS = frozenset({"ArgMax", "ArgMin", "GatherV2", "Split", "SplitV", "TopKV2"})
+_SELECTIONS = frozenset({"ArgMax", "ArgMin", "GatherV2", "Split", "SplitV", "TopKV2", "Unpack"})
 
 
 class _Use(NamedTuple):
@@ -51,14 +51,14 @@ def within_rows(splitter: Splitter, node: Node) -> None:
 
 def _use(splitter: Splitter, node: Node, rank: int) -> _Use | None:
     """Returns None unless the node is known to treat each row by itself."""
-    axes: Sequence[int] | None = node.attrs.get("squeeze_dims", [-1])
+    axes: Sequence[int] | None = node.attrs.get("squeeze_dims", [node.attrs.get("axis", -1)])
     if node.op in _AXIS_INPUTS:
         axes = splitter.known_integers(node.inputs[_AXIS_INPUTS[node.op]])
     count = rank + (node.op == "ExpandDims")
     if not axes or not all(0 < abs(axis) < count for axis in axes):
         return None
     match node.op:
-        case "ArgMax" | "ArgMin" | "Squeeze":
+        case "ArgMax" | "ArgMin" | "Squeeze" | "Unpack":
             return _Use([0], rank - len({axis % rank for axis in axes}))
         case "ConcatV2":
             return _Use(range(len(node.inputs) - 1), rank)

@@ -1,4 +1,4 @@
-"""Reads and changes the shape of a sharded value, as `tensordot` and Keras's `einsum` do around a product."""
+"""Reads a sharded value's shape, and transposes, reshapes or extends the value."""
 
 import itertools
 import math
@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from fnmesh_graph.graph import Node, Ref
-from fnmesh_graph.passes.shards.splits import Split, assembled
+from fnmesh_graph.passes.shards.columns import within_rows
+from fnmesh_graph.passes.shards.splits import ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_graph.passes.shards.writer import Integer, Steps
 from fnmesh_protos import tensors
+from fnmesh_protos.errors import invalid
 
 SHAPE_READERS = frozenset({"Shape", "VariableShape", "Size", "Rank"})
 
@@ -67,6 +69,34 @@ def reshape(splitter: Splitter, node: Node, source: Split) -> None:
     shape = tuple(size if isinstance(size := new[axis], int) else -1 for axis in rows_first)
     result = Split(layout._replace(shape=shape, bounds=bounds), tuple(refs), -1 in shape, (), source.may_join)
     splitter.keep(node, result.transposed(np.argsort(rows_first).tolist()))
+
+
+def concatenate(splitter: Splitter, node: Node) -> None:
+    """Adds the nodes for a ConcatV2. Along the rows, each operand that is whole becomes one more shard."""
+    *operands, axis = node.inputs
+    lead = next((splitter.splits[ref] for ref in operands if ref in splitter.splits), None)
+    if lead is None or splitter.known_integers(axis) not in ([0], [-lead.rank]):
+        within_rows(splitter, node)
+        return
+    splits = [splitter.splits.get(ref) or _as_shard(splitter, node, ref, lead) for ref in operands]
+    if any(split.rank != lead.rank for split in splits):
+        raise invalid("the operands of a concatenation must have the same rank")
+    counts = (stop - start for split in splits for start, stop in itertools.pairwise(split.layout.bounds))
+    bounds = tuple(itertools.accumulate(counts, initial=0))
+    layout = ShardLayout(bounds[-1:], bounds, tuple(home for split in splits for home in split.layout.homes))
+    refs = tuple(ref for split in splits for ref in split.refs)
+    may_join = all(split.may_join for split in splits)
+    splitter.splits[Ref(node.name)] = Split(layout.with_rank(lead.rank), refs, True, may_join=may_join)
+
+
+def _as_shard(splitter: Splitter, node: Node, ref: Ref, lead: Split) -> Split:
+    maker, shape = splitter.nodes.get(ref.name), splitter.declared_shape(ref)
+    if maker is not None and maker.op == "Fill":
+        shape = tuple(splitter.known_integers(maker.inputs[0]) or ())
+    if not shape or shape[0] < 1:
+        raise assembled("ConcatV2 with rows whose number is unknown")
+    checked = Steps(splitter, node).value(ref).apply("EnsureShape", shape=shape)
+    return Split(ShardLayout(shape, (0, shape[0]), lead.layout.homes[:1]), (checked.ref,), may_join=True)
 
 
 def _known_shape(splitter: Splitter, ref: Ref, split: Split) -> list[int]:

@@ -35,6 +35,7 @@ _OF_FIRST_INPUT: Mapping[str, Callable[[Splitter, Node, Split], None]] = {
 _OF_ANY_INPUT: Mapping[str, Callable[[Splitter, Node], None]] = {
     **dict.fromkeys(PRODUCTS, multiply),
     **dict.fromkeys(WITHIN_ROWS, within_rows),
+    "ConcatV2": shapes.concatenate,
     "Einsum": contract,
     "ResourceStridedSliceAssign": slices.assign_slice,
     "SparseTensorDenseMatMul": gathers.multiply_sparse,
