@@ -42,6 +42,31 @@ def test_the_output_layer_shares_the_table(mesh, replicas):
     assert len(mesh.variables["net/model/layers/1/embeddings"].shards) == 2
 
 
+class Positions(layers.Layer):
+    def build(self, shape):
+        self.table = self.add_weight((9, shape[-1]), name="table")
+
+    def call(self, x):
+        return x + self.table[1 : keras.ops.shape(x)[1] + 1]
+
+
+@pytest.mark.parametrize("replicas", [pytest.param(1, marks=long_test), 2])
+def test_layers_slice_their_tables_and_use_them_in_einsums(mesh, replicas):
+    def kind():
+        inputs, table = keras.Input([6], dtype="int32"), layers.Embedding(40, 4)
+        hidden = layers.EinsumDense("abc,cd->abd", (6, 4))(Positions()(table(inputs)))
+        tied = layers.Lambda(lambda x: keras.ops.einsum("...d,vd->...v", x, table.embeddings), (6, 40))
+        return models.compiled(keras.Model(inputs, keras.ops.softmax(tied(hidden)))), (TOKENS, TOKENS[::-1])
+
+    theirs, data = models.build(kind)
+    with mesh.scope("net", replicas=replicas) as scope:
+        scope.track(model=(ours := models.build(kind)[0]))
+        for layer in ours.layers[1:4]:
+            scope.shard(layer, 2)
+    assert_same_training(ours, theirs, data, batch_size=7)
+    assert sum(len(variable.shards) == 2 for variable in scope.variables().values()) >= 3
+
+
 def test_callbacks_swap_in_its_average_and_log_its_histogram(mesh, tmp_path):
     def kind():
         model, data = models.recommender()

@@ -53,7 +53,9 @@ def shard(graph: Graph, layouts: Mapping[int, ShardLayout]) -> Graph:
 
     The state at each position in `layouts` becomes an argument for each shard, and so do its results.
     """
-    body = _Body(graph, {position: Split(layout, ()) for position, layout in layouts.items()}, True)
+    body = _Body(
+        graph, {position: Split(layout, ()) for position, layout in layouts.items()}, joins_results=True
+    )
     types, makers = graph.dtypes(), {node.name: node for node in graph.nodes}
     for ref in (graph.results[position] for position in body.results):
         if types[ref] != RESOURCE:

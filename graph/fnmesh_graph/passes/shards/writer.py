@@ -140,7 +140,8 @@ class Steps(Body):
 
     def elements(self, ref: Ref, length: int | None = None) -> list[Integer] | None:
         """Returns the elements of a vector of integers, or None if its length is unknown."""
-        if (known := self._writer.known_integers(ref)) is not None and np.ndim(self._writer.folded(ref)) == 1:
+        folded = self._writer.folded(ref)
+        if folded is not None and folded.ndim == 1 and (known := sizes.numbers(folded)) is not None:
             return [*known]
         maker = producer(ref, self._writer.nodes)
         if (
