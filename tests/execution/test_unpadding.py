@@ -317,7 +317,7 @@ def test_attention_as_keras_writes_it_is_packed_with_no_transposes_of_its_scores
     nodes = engines.models[-1].message.graph.node
     makers = {node.output[0]: node for node in nodes}
     (masked,) = (makers[node.input[0]] for node in nodes if node.op_type == "Softmax")
-    assert makers[masked.input[1]].op_type == "MatMul"
+    assert makers[masked.input[0]].op_type == "MatMul"
 
 
 def with_weights_seen(own, x, y, mask):

@@ -18,7 +18,8 @@ from fnmesh_worker.execution.routine import CONTROL
 from fnmesh_worker.memory import budget
 from fnmesh_worker.onnx import arrays, model, runtime
 from fnmesh_worker.onnx.builder import building
-from fnmesh_worker.onnx.unpadding import skip_unneeded_tokens
+from fnmesh_worker.onnx.masking import mask_by_minimum
+from fnmesh_worker.onnx.unpadding import Dataflow, skip_unneeded_tokens
 from fnmesh_worker.onnx.values import Value, constant
 
 
@@ -55,10 +56,11 @@ class Lowered:
                 positions[id(value)] if passes_through else boundary.leave(value, self.outputs)
             )
         needed = [*self.outputs, *self.builder.root.conditions]
-        for_host = [value for call in self.builder.host_calls for value in call.inputs]
+        flow = Dataflow([*needed, *(value for call in self.builder.host_calls for value in call.inputs)])
         # Memory is reserved for every token, since only the run shows how many are needed.
         self.reserves_all = memory.guard(needed)
-        skip_unneeded_tokens([*needed, *for_host])
+        skip_unneeded_tokens(flow)
+        mask_by_minimum(flow.nodes)
         if (passed := arrays.all_passed()).known is None:
             self.outputs.append(passed)
 

@@ -75,7 +75,6 @@ _OPERATOR_FORMS: dict[str, Callable[..., Value]] = {
     "GreaterEqual": lambda x, y: x >= y,
     "Equal": lambda x, y: ox.equal(x, y),
     "NotEqual": lambda x, y: ~ox.equal(x, y),
-    "LogicalAnd": lambda x, y: x & y,
     "LogicalOr": lambda x, y: x | y,
     "LogicalNot": lambda x: ~x,
     "BitwiseAnd": lambda x, y: elementwise("BitwiseAnd", x, y),
@@ -85,6 +84,17 @@ _OPERATOR_FORMS: dict[str, Callable[..., Value]] = {
 }
 for _op, _form in _OPERATOR_FORMS.items():
     onnx_form(_op)(_form)
+
+
+@onnx_form("LogicalAnd")
+def logical_and_form(x: Value, y: Value) -> Value:
+    """Keras broadcasts a mask in this way, and later passes must be able to see the mask."""
+    for ones, mask in ((x, y), (y, x)):
+        if ones.node is not None and ones.node.op == "Expand":
+            fill, shape = ones.node.inputs
+            if fill.dims == () and fill.known:
+                return values.emit("Expand", [mask, shape], values.broadcast_shapes([x.dims, y.dims]))
+    return x & y
 
 
 @onnx_form("Select")

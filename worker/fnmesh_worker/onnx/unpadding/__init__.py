@@ -4,6 +4,7 @@
 and `rewriting` has the dense layers compute only the needed tokens.
 """
 
+from fnmesh_worker.onnx.unpadding.dataflow import Dataflow
 from fnmesh_worker.onnx.unpadding.rewriting import skip_unneeded_tokens
 
-__all__ = ["skip_unneeded_tokens"]
+__all__ = ["Dataflow", "skip_unneeded_tokens"]

@@ -19,9 +19,8 @@ _LEAST_WEIGHTS = 1 << 18
 _HEADS_FIRST = (0, 2, 1, 3)
 
 
-def skip_unneeded_tokens(outputs: Sequence[Value]) -> None:
+def skip_unneeded_tokens(flow: Dataflow) -> None:
     """Rewrites the graph being built. It may add conditions, and nodes that come after their users."""
-    flow = Dataflow(outputs)
     if _count_weights(flow.nodes, flow) < _LEAST_WEIGHTS:
         return
     root = BUILDER.get().root
