@@ -37,6 +37,14 @@ def test_a_gather_may_grow_a_little_but_not_a_lot():
     assert run_inline(direct, np.arange(8, dtype=np.int32), seconds=0) is None
 
 
+def test_a_small_run_does_not_make_a_step_forget_a_large_one():
+    table = tf.Variable(np.zeros((1000, 2), np.float32))
+    direct = Direct(table.sparse_read, IDS, budgeted=True)
+    direct(np.arange(1000, dtype=np.int32))
+    for count in (1, 900, 2, 1000):
+        assert run_inline(direct, np.arange(count, dtype=np.int32))[0].shape == (count, 2)
+
+
 def test_growth_that_only_the_data_shows_is_refused():
     table = tf.Variable(np.zeros((1000, 8), np.float32))
     direct = Direct(lambda ids: table.sparse_read(tf.unique(ids).y), IDS, budgeted=True)

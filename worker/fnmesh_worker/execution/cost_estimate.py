@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,15 @@ def is_foreseeable(graph: Graph) -> bool:
     return all(map(is_steady, graph.nodes))
 
 
+class _Run(NamedTuple):
+    shapes: list[Any]
+    static: list[Any]
+    seconds: float
+
+    def growth_to(self, shapes: list[Any], static: list[Any]) -> float:
+        return _growth(self.shapes, shapes) if static == self.static else math.inf
+
+
 class TimedStep:
     """A step that asks for its time before it runs. `static` are the inputs whose values decide shapes."""
 
@@ -53,8 +62,8 @@ class TimedStep:
         self.step = step
         self._static = static
         self._changing = changing
-        # The shapes, the static values and the seconds of an earlier run.
-        self._known: tuple[list[Any], list[Any], float] = ([None], [None], math.inf)
+        # The latest run bounds the time for smaller inputs closely, and a large one bounds it for others.
+        self._latest = self._large = _Run([None], [None], math.inf)
 
     def prepare(self, inputs: Sequence[Any]) -> None:
         prepare(self.step, inputs)
@@ -62,15 +71,15 @@ class TimedStep:
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         shapes = [() if inputs[i] is MISSING else getattr(inputs[i], "shape", None) for i in self._changing]
         static = [_fingerprint(inputs[i]) for i in self._static] if self._static else []
-        known_shapes, known_static, seconds = self._known
-        growth = _growth(known_shapes, shapes) if static == known_static else math.inf
-        inline_budget.require(seconds * growth)
+        latest, large = self._latest, self._large
+        growth = large.growth_to(shapes, static)
+        if large.seconds * growth > inline_budget.seconds_left():
+            inline_budget.require(latest.seconds * latest.growth_to(shapes, static))
         began = time.perf_counter()
         outputs = self.step(inputs)
-        taken = time.perf_counter() - began
-        # A run on larger inputs says more than this one, unless it was much slower.
-        if growth > 1 or shapes == known_shapes or seconds > 2 * taken:
-            self._known = shapes, static, taken
+        self._latest = latest = _Run(shapes, static, time.perf_counter() - began)
+        if growth > 1 or shapes == large.shapes:
+            self._large = latest
         return outputs
 
 

@@ -1,5 +1,6 @@
 """Runs a stage on its device: on a thread, unless it is known to be quick."""
 
+import math
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -16,10 +17,6 @@ from fnmesh_worker.execution.xla.padding import with_padding
 from fnmesh_worker.plans.attempt import Attempt
 from fnmesh_worker.profile import summary
 
-# A stage that took no longer than this is not worth the trip to a thread and back.
-_QUICK_SECONDS = 0.002
-# How long it may then hold the event loop.
-_MOST_SECONDS = 2 * _QUICK_SECONDS
 _MAX_BACKOFF = 64
 
 
@@ -32,15 +29,15 @@ class Stage:
         self._program = with_padding(graph, device, program)
         self._name = summary(graph)
         self._device = device
-        self._was_quick = False
+        self._seconds = math.inf  # of its latest run
         # A try that is refused is wasted, so each refusal in a row doubles the calls until the next try.
         self._backoff = self._calls_to_skip = 0
 
     async def __call__(self, inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
         if self._calls_to_skip:
             self._calls_to_skip -= 1
-        elif self._was_quick:
-            budget = inline_budget.DEADLINE.set(time.perf_counter() + _MOST_SECONDS)
+        elif self._may_run_inline and self._seconds < attempt.quick_seconds:
+            budget = inline_budget.DEADLINE.set(time.perf_counter() + 2 * attempt.quick_seconds)
             try:
                 outputs = attempt.compute_inline(self._run, inputs, attempt.control)
             except inline_budget.OverBudgetError:
@@ -70,7 +67,7 @@ class Stage:
                 outputs = self._program([self._fetch(value) for value in inputs])
         else:
             outputs = self._program(inputs)
-        self._was_quick = self._may_run_inline and time.perf_counter() - began < _QUICK_SECONDS
+        self._seconds = time.perf_counter() - began
         if control.profile:
             control.profile.add("run", self._name, began, device.name)
         return outputs
