@@ -114,6 +114,8 @@ REPLICAS = "_replicas"
 BATCH_AXES = "_batch_axes"
 FIXED_BATCH = "_fixed_batch"
 MAX_STALENESS = "_max_staleness"
+# An attribute of a call that has the engines chosen as if the sizes of its arguments were open.
+OPEN_SIZES = "_open_sizes"
 # The name of a BroadcastTo of a mean over the batch, for which each replica takes the mean of its own rows.
 REPLICA_MEAN = "ReplicaMean"
 

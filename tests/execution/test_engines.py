@@ -248,6 +248,8 @@ def test_explain_says_which_engine_runs_each_piece_and_why(mesh):
     for rows, engine, reason in ((2, "NumPy", "little work"), (50_000, "XLA", "its shapes are fixed")):
         plan = register(mesh, mixed, tf.TensorSpec([rows, 8]))[0].explain(None)
         assert [(piece.engine, reason in piece.reason) for piece in plan.pieces] == [(engine, True)]
+    plan = register(mesh, mixed, tf.TensorSpec([50_000, 8]))[0].explain(None, attrs={"_open_sizes": True})
+    assert [piece.engine for piece in plan.pieces] == ["ONNX Runtime", "NumPy", "ONNX Runtime"]
 
 
 def test_explain_foresees_a_form_that_does_not_suit_its_inputs(mesh):

@@ -18,6 +18,7 @@ from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.remote_resources import Use, owner_of, remote_resources_of
 from fnmesh.tensorflow.traces import (
     arguments,
+    compiling,
     device_requests,
     naming,
     open_sizes,
@@ -28,6 +29,7 @@ from fnmesh.tensorflow.traces import (
 )
 from fnmesh.tensorflow.traces.replicas import Batch, Strategy
 from fnmesh.tensorflow.variables import to_array
+from fnmesh_graph import ops
 from fnmesh_graph.building import stacks
 from fnmesh_protos import literals
 from fnmesh_protos.errors import failed_precondition
@@ -55,6 +57,7 @@ class _Trace:
     summaries: summaries.Summaries
     strategy: Strategy
     batch: Batch
+    may_skip_compiling: bool
     # The captures as they are sent, and the copies among them, as of a version of `RemoteResources`.
     captured: Sequence[Any] = ()
     followed: Sequence[copies.Copy] = ()
@@ -64,8 +67,10 @@ class _Trace:
         """As in TensorFlow, `set_seed` starts its sequences again. That takes a new function on the mesh."""
         return self.seeding is _UNSEEDED or self.seeding is tensorflow_internals.seeding()
 
-    def attrs(self, tensors: Sequence[Any]) -> dict[str, Any]:
+    def attrs(self, tensors: Sequence[Any], is_brief: bool) -> dict[str, Any]:
         """The batch that was traced gets compiled code. Any other takes the engine for sizes that vary."""
+        if is_brief and self.may_skip_compiling:
+            return {ops.OPEN_SIZES: True}
         return self.strategy.attrs(self.batch.axes, self.batch.sizes(tensors) == {self.batch.rows})
 
     def results(self, arrays: Sequence[Any]) -> Any:
@@ -111,6 +116,7 @@ class MeshFunction:
         self._signature = getattr(self._function, "input_signature", None)
         self._first_rows = 0  # of its first batch
         self._needs_sizes = False
+        self.is_brief = False  # whether its next calls would not repay the compilation of a small step
         # The specs of the first arguments, whose open sizes are open from the first trace.
         self.declared: Any = self._signature
         # TensorFlow would itself trace these with open sizes, so its results are those of such a trace.
@@ -128,7 +134,7 @@ class MeshFunction:
         """Returns the plan for a call. As a call does, it puts the variables on the mesh."""
         trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
         function = Function(self._mesh, trace.function.signature)
-        return (yield function.explain(*tensors, *trace.captured, attrs=trace.attrs(tensors)))
+        return (yield function.explain(*tensors, *trace.captured, attrs=trace.attrs(tensors, self.is_brief)))
 
     def start(self, args: Sequence[Any], after: Any = None) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
         """Sends a call, which runs only if the future `after` succeeds. It is for the blocking client.
@@ -136,7 +142,9 @@ class MeshFunction:
         Returns the call's future, and a function that makes the function's results from the future's.
         """
         trace, tensors = self._prepare(tuple(args), {})
-        request = requests.call_request(self._mesh.transport, trace.function, attrs=trace.attrs(tensors))
+        request = requests.call_request(
+            self._mesh.transport, trace.function, attrs=trace.attrs(tensors, self.is_brief)
+        )
         given = [*tensors, *trace.captured]
         return self._mesh.transport.submit(request, given, requests.all_results, None, after), trace.results
 
@@ -189,7 +197,11 @@ class MeshFunction:
     def _call(self, args: Any, kwargs: Any) -> Steps[Any]:
         trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
         results = trace.results(
-            (yield self._mesh.call(trace.function, *tensors, *trace.captured, attrs=trace.attrs(tensors)))
+            (
+                yield self._mesh.call(
+                    trace.function, *tensors, *trace.captured, attrs=trace.attrs(tensors, self.is_brief)
+                )
+            )
         )
         if tensorflow_internals.is_taping():
             _warn_of_gradients(
@@ -413,8 +425,20 @@ class MeshFunction:
             if on_mesh.copy_of(capture) is not None and _may_write(library.function[-1], arg.name)
         ]
         seeding = tensorflow_internals.seeding() if has_seeds else _UNSEEDED
+        # Each plan has its own seeded sequences, so a function that draws from them must keep to one.
+        is_small = not has_seeds and strategy == Strategy() and compiling.is_small(library, tensors, captures)
         trace = _Trace(
-            shapes, function, captures, written, outputs, typed, seeding, own_summaries, strategy, batch
+            shapes,
+            function,
+            captures,
+            written,
+            outputs,
+            typed,
+            seeding,
+            own_summaries,
+            strategy,
+            batch,
+            is_small,
         )
         cleanup.when_dropped(trace, functools.partial(on_mesh.unregister, library))
         return trace

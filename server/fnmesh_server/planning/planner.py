@@ -103,7 +103,7 @@ def make_program(source: GraphSource, inlined: Graph, aliases: Mapping[int, int]
     resolved = resolve(graph, aliases, kernels)
     lowered = read_only_rows(lower_collectives(resolved.graph))
     args = source.parallelism.as_compiled(lowered.args) if source.parallelism else lowered.args
-    variation = Variation.ARGUMENTS if has_open_shapes(args) else Variation.NONE
+    variation = Variation.ARGUMENTS if source.has_open_sizes or has_open_shapes(args) else Variation.NONE
     if source.writers and (written := _written_by(source.writers, source.library, kernels)) is not None:
         lowered = _with_constant_states(lowered, resolved.resources, written, source.packs)
     return Program(

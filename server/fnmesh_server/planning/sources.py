@@ -35,7 +35,7 @@ _PARALLEL_ATTRS = {
     ops.PACKED_ARGS: "list(int)",
     ops.PACKED_HOMES: "list(string)",
 }
-_ATTRS_OF_CALLS = _PARALLEL_ATTRS | parallelism.ATTRS
+_ATTRS_OF_CALLS = _PARALLEL_ATTRS | parallelism.ATTRS | {ops.OPEN_SIZES: "bool"}
 
 
 class GraphSource(NamedTuple):
@@ -53,6 +53,7 @@ class GraphSource(NamedTuple):
     reads_constants: bool = False  # whether nothing can write to its resources
     packs: Container[str] = ()  # the names of those resources that its engine may keep a copy of
     parallelism: Parallelism | None = None
+    has_open_sizes: bool = False  # whatever its function declares
 
     @property
     def is_model(self) -> bool:
@@ -68,9 +69,13 @@ def function(library: Library, name: str, given: Mapping[str, AttrValue]) -> Gra
     if len(attrs) == len(given):
         return source
     if any(key in given for key in _PARALLEL_ATTRS):
-        return _with_components(source, given)
-    wanted = parallelism.from_attrs(given)
-    return source._replace(parallelism=wanted, adapter=wanted)
+        source = _with_components(source, given)
+    elif any(key in given for key in parallelism.ATTRS):
+        wanted = parallelism.from_attrs(given)
+        source = source._replace(parallelism=wanted, adapter=wanted)
+    if ops.OPEN_SIZES in given and attr_values.decode(given[ops.OPEN_SIZES], "bool"):
+        source = source._replace(has_open_sizes=True, adapter=(source.adapter, ops.OPEN_SIZES))
+    return source
 
 
 def definition(body: FunctionDef, attrs: Mapping[str, AttrValue]) -> GraphSource:

@@ -150,10 +150,10 @@ class Prefetching:
                 self._may_group = self._is_small(step, self._sent[-1].call)
 
     def _is_small(self, step: Step, call: Call) -> bool:
-        model, params = self._model, self._model.history.params
+        model = self._model
         return (
             model.steps_per_execution == 1
-            and (params["steps"] or 0) * params["epochs"] >= _MANY_STEPS
+            and planned_steps(model) >= _MANY_STEPS
             and step.may_stack
             and not preview.may_vary(self._batches)
             and not (call.function.writes_copies or call.function.is_seeded)
@@ -223,6 +223,12 @@ class Sharing:
 
     def close(self) -> None:
         pass
+
+
+def planned_steps(model: keras.Model) -> int:
+    """Returns the steps in all epochs of the `fit` in progress, or 0 if Keras does not know them."""
+    params = getattr(getattr(model, "history", None), "params", None) or {}  # a custom `fit` may have none
+    return int((params.get("steps") or 0) * (params.get("epochs") or 0))
 
 
 def watches_batches(callbacks: Any) -> bool:

@@ -1,0 +1,73 @@
+"""Steps that are too few and too small to repay XLA's compilation run without it."""
+
+import contextlib
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fnmesh.tensorflow.traces import compiling
+from tests.keras_front_end.support import assert_same_weights, built_on, classifier
+
+RNG = np.random.default_rng(0)
+IDS, LABELS = RNG.integers(0, 300, (24, 3), np.int32), RNG.integers(0, 3, 24)
+
+
+@pytest.fixture
+def builds(mesh, tmp_path):
+    """Opens a block, and gives a list that afterwards says what its calls have built."""
+
+    @contextlib.contextmanager
+    def watching():
+        kinds = []
+        with mesh.profile(tmp_path / "trace.json"):
+            yield kinds
+        for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]:
+            if event.get("cat") == "compile":
+                kinds.append("session" if "session" in event["name"] else "code")
+
+    return watching
+
+
+def fit(*models, **options):
+    for model in models:
+        model.fit(IDS, LABELS, batch_size=8, shuffle=False, verbose=0, **options)
+
+
+def test_only_a_long_fit_is_compiled_and_both_train_as_keras_does(mesh, builds, monkeypatch):
+    monkeypatch.setattr(compiling, "FEW_STEPS", 6)
+    ours, theirs = built_on(mesh)[0], classifier()
+    with builds() as built:
+        fit(ours, theirs, epochs=2, validation_data=(IDS, LABELS))
+        predictions = ours.predict(IDS, verbose=0)
+    assert set(built) == {"session"}
+    np.testing.assert_allclose(predictions, theirs.predict(IDS, verbose=0), atol=1e-5)
+    with builds() as built:
+        fit(ours, theirs, epochs=3)
+        fit(ours, theirs, epochs=1)
+    assert set(built) == {"code"}
+    assert_same_weights(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: keras.layers.Conv1D(2, 2),
+        lambda: keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(3, 4)),
+    ],
+    ids=["convolution", "seeded noise"],
+)
+def test_some_steps_are_always_compiled(mesh, builds, layer):
+    def build():
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Embedding(300, 4), layer(), keras.layers.Flatten(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input([3], dtype="int32"), *layers])
+        model.compile("adam", "mse", jit_compile=False)
+        return model
+
+    model = built_on(mesh, build)[0]
+    with builds() as built:
+        fit(model)
+    assert set(built) == {"code"}
