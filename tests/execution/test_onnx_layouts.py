@@ -27,6 +27,24 @@ def test_a_chain_of_1d_convolutions_changes_its_layout_only_at_its_ends(engines)
     assert [engines.onnx_ops[op] for op in ("Transpose", "Unsqueeze", "Squeeze")] == [2, 1, 1]
 
 
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize(("rank", "axes", "pools"), [(1, [1], 1), (2, [1, -2], 1), (2, [1], 0)])
+def test_a_maximum_over_a_convolution_keeps_its_layout(engines, rank, axes, pools, keepdims):
+    def pooled(x):
+        y = tf.nn.convolution(x, abs(noise(*[2] * rank, 8, 16))) + noise(16)
+        return [tf.reduce_max(own, axes, keepdims) for own in (y, tf.nn.relu(y) * noise(16))]
+
+    direct = Direct(pooled, tf.TensorSpec([None, *[None] * rank, 8]))
+    for rows, size in ((3, 5), (1, 2), (0, 4)):
+        direct.check(noise(rows, *[size] * rank, 8))
+    engines.assert_one_session()
+    assert engines.onnx_ops["GlobalMaxPool"] == 2 * pools
+    for special in (np.nan, np.inf, -np.inf):
+        direct.check(np.full((1, *[3] * rank, 8), special, np.float32))
+        direct.check(np.where(noise(2, *[9] * rank, 8) > 2, np.float32(special), 1))
+    direct.check(noise(2, *[1] * rank, 8))
+
+
 @pytest.mark.parametrize(("strides", "convolutions"), [(1, 0), (2, 1)])
 def test_a_pointwise_convolution_of_gathered_pixels_is_a_product(engines, strides, convolutions):
     direct = Direct(

@@ -14,6 +14,9 @@ BROADCASTING = frozenset({
     "Where", "com.microsoft.FastGelu", "com.microsoft.Gelu",
 })  # fmt: skip
 PRODUCTS = frozenset({"MatMul", "com.microsoft.FusedMatMul"})
+_PER_IMAGE = frozenset(
+    {"AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize"}
+)
 
 
 def destination(node: OnnxNode, position: int, axis: int, expected: int | None = None) -> int | None:
@@ -39,7 +42,7 @@ def destination(node: OnnxNode, position: int, axis: int, expected: int | None =
             return along + axis if position else None if axis == along else axis if axis < along else aligned
         case "GatherND":
             return axis if axis < (x.ndim - 1 if position else attrs.get("batch_dims", 0)) else None
-        case "Conv" | "ConvTranspose" | "AveragePool" | "GlobalAveragePool" | "MaxPool" | "Resize":
+        case op if op in _PER_IMAGE:
             return 0 if position == axis == 0 and len(node.outputs) == 1 else None
     worked = _worked_axes(node)
     if worked is None or axis in (worked := [own % x.ndim for own in worked]):

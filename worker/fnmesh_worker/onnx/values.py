@@ -275,11 +275,7 @@ def _before_transpose(op: str, operands: Sequence[Value]) -> Value | None:
     x, *rows = sorted(operands, key=lambda value: value.known is not None)
     if x.node is None or x.node.op != "Transpose" or x.node.attrs["perm"] != (0, *range(2, x.ndim), 1):
         return None
-    source = planes = x.node.inputs[0]
-    for _ in range(_MOST_MERGED_OPS):
-        if source.node is not None and source.node.op in ("Add", "Mul"):
-            source = source.node.inputs[0]
-    if source.node is None or source.node.op != "Conv":
+    if not is_convolved(planes := x.node.inputs[0]):
         return None
     columns = []
     for row in rows:
@@ -287,6 +283,14 @@ def _before_transpose(op: str, operands: Sequence[Value]) -> Value | None:
             return None
         columns.append(constant(row.known.reshape(-1, *[1] * (x.ndim - 2))))
     return emit("Transpose", [emit(op, [planes, *columns], planes.shape)], x.shape, **x.node.attrs)
+
+
+def is_convolved(x: Value) -> bool:
+    """Returns whether a tensor is a convolution's result, perhaps shifted, scaled or rectified."""
+    for _ in range(_MOST_MERGED_OPS):
+        if x.node is not None and x.node.op in ("Add", "Mul", "Relu"):
+            x = x.node.inputs[0]
+    return x.node is not None and x.node.op == "Conv"
 
 
 def before_squeeze(x: Value) -> Value | None:
