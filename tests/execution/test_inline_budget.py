@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution import cost_estimate
+from fnmesh_worker.plans.contention import Contention
 from tests.execution.direct import Direct
 
 IDS = tf.TensorSpec([None], tf.int32)
@@ -58,6 +59,24 @@ def test_a_new_value_for_a_shape_is_refused():
     direct(3)
     assert run_inline(direct, 3)[0].shape == (3,)
     assert run_inline(direct, 1 << 20) is None
+
+
+def test_calls_are_alone_until_one_meets_another():
+    contention = Contention()
+
+    def is_alone(began, seconds):
+        answer = contention.on_begin(began)
+        contention.on_end(began + seconds)
+        return answer
+
+    assert is_alone(0, 0.005)
+    assert is_alone(0.006, 0.005)
+    assert not is_alone(0.011, 0.005)  # it was waiting for the last
+    assert not is_alone(0.017, 0.005)
+    assert contention.on_begin(1)
+    assert not is_alone(2, 0.005)
+    contention.on_end(3)
+    assert is_alone(4, 0.005)
 
 
 def test_nothing_is_compiled_inline():

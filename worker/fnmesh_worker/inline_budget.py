@@ -8,11 +8,6 @@ import math
 import time
 from contextvars import ContextVar
 
-# A stage that took no longer than this is not worth the trip to a thread and back.
-QUICK_SECONDS = 0.002
-# The trip costs about 0.2 ms, so longer stages skip it too while no other call is likely to wait for them.
-QUICK_SECONDS_ALONE = 0.008
-
 # The end of the budget, by `time.perf_counter`. A stage that runs on a thread has no limit.
 DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 

@@ -201,7 +201,6 @@ class Worker:
 
     def _start(self, order: Run, tensors: list[Portable]) -> None:
         self._was_busy = True
-        self._direct.note_other_work()
         if self._kept_plans is not None:
             self._kept_plans.on_run(order, self._runner.plans)
         if attempt := self._attempt(order.attempt):

@@ -11,7 +11,7 @@ from grpc import StatusCode
 from fnmesh_graph.devices import worker_of
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.link_pb2 import Message
-from fnmesh_worker import devices, inline_budget
+from fnmesh_worker import devices
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import Device
 from fnmesh_worker.execution.routine import Control
@@ -44,7 +44,7 @@ class Attempt:
     def __init__(self, number: int, worker: str, peers: Peers, budget: Budget) -> None:
         self.number = number
         self.control = Control(budget.limit)
-        self.quick_seconds = inline_budget.QUICK_SECONDS  # a quicker stage runs on the event loop
+        self.is_alone = False  # whether the worker is unlikely to get another call meanwhile
         self._budget = budget
         self.prepared: Prepared | None = None
         self.sent_to: set[str] = set()

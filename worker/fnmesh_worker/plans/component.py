@@ -35,12 +35,17 @@ class Component:
         slots = {ref: slot for slot, ref in enumerate(refs)}
         self._results = [slots[ref] for ref in graph.results]
         needed = set(self._results)
+        has_peers = any(node.op != ops.STAGE for node in graph.nodes)
         # Each with the slots of its inputs and of the values that end with it. Outputs take new slots.
         self._steps: list[tuple[_Step, list[int], set[int]]] = []
         for nodes in reversed(list(_with_sends_together(graph.nodes))):
             inputs = [slots[ref] for node in nodes for ref in node.inputs]
             dead = {*inputs, *(slots[ref] for ref in nodes[0].outputs)} - needed
-            step = _send(nodes, device) if nodes[0].op == ops.SEND else _bind(nodes[0], device, leaving)
+            step = (
+                _send(nodes, device)
+                if nodes[0].op == ops.SEND
+                else _bind(nodes[0], device, leaving, has_peers)
+            )
             self._steps.append((step, inputs, dead))
             needed.update(inputs)
         self._steps.reverse()
@@ -79,11 +84,10 @@ def _send(nodes: Sequence[Node], device: str) -> _Step:
     return send
 
 
-def _bind(node: Node, device: str, for_host: Container[Ref]) -> _Step:
+def _bind(node: Node, device: str, for_host: Container[Ref], has_peers: bool) -> _Step:
     if node.op == ops.STAGE:
-        return Stage(
-            node.bodies[0], devices.find(device), {ref.output for ref in node.outputs if ref in for_host}
-        )
+        leaving = {ref.output for ref in node.outputs if ref in for_host}
+        return Stage(node.bodies[0], devices.find(device), leaving, has_peers)
     bodies = [Component(body, device) for body in node.bodies]
 
     async def receive(inputs: list[Any], attempt: Attempt) -> Sequence[Any]:

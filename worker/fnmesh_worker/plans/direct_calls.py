@@ -4,7 +4,6 @@ They are calls of models that only read, so they need no locks and no commit. A 
 values as it starts, and keeps them even if the model is unloaded meanwhile.
 """
 
-import time
 from collections.abc import Callable
 
 from fnmesh_protos.errors import Error
@@ -12,15 +11,9 @@ from fnmesh_protos.transport import rpc
 from fnmesh_protos.transport.link import Link
 from fnmesh_protos.v1.link_pb2 import Done, Failed, Message, Run
 from fnmesh_protos.values import Portable
-from fnmesh_worker import inline_budget
 from fnmesh_worker.failures import as_error
 from fnmesh_worker.plans.attempt import Attempt
 from fnmesh_worker.plans.runner import Runner
-
-# A call that begins sooner than this after another has ended was already waiting for it.
-_TURNAROUND_SECONDS = 0.0003
-# Calls count as alone once none has met other work for this long.
-_ALONE_SECONDS = 0.1
 
 
 class DirectCalls:
@@ -33,11 +26,6 @@ class DirectCalls:
         self._new_attempt = new_attempt
         self._on_busy = on_busy
         self._attempts: dict[Link, dict[int, Attempt]] = {}  # each front end numbers its own
-        self._ended_at = self._contended_at = 0.0
-
-    def note_other_work(self) -> None:
-        """Keeps all but the quickest calls off the event loop for a while."""
-        self._contended_at = time.perf_counter()
 
     def on_message(self, link: Link, message: Message, values: list[Portable]) -> None:
         if message.HasField("abort"):
@@ -48,11 +36,6 @@ class DirectCalls:
             link.send(Message(failed=Failed(attempt=order.attempt, retry=True)))
             return
         attempt = self._attempts.setdefault(link, {})[order.attempt] = self._new_attempt(order.attempt)
-        now = time.perf_counter()
-        if self.running or now < self._ended_at + _TURNAROUND_SECONDS:
-            self._contended_at = now
-        elif now > self._contended_at + _ALONE_SECONDS:
-            attempt.quick_seconds = inline_budget.QUICK_SECONDS_ALONE
         self.running += 1
         self._on_busy(False)
         attempt.drive(self._run(link, attempt, order, values))
@@ -68,7 +51,6 @@ class DirectCalls:
     async def _run(self, link: Link, attempt: Attempt, order: Run, tensors: list[Portable]) -> None:
         try:
             results = (await self._runner.run(attempt, order, tensors)).results
-            self._ended_at = time.perf_counter()
             others = self.running - len(self._attempts[link])
             link.send(Message(done=Done(attempt=attempt.number, other_calls=others)), results)
         except Exception as exception:

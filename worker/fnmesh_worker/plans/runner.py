@@ -14,6 +14,7 @@ from fnmesh_worker.devices import HOST, Device
 from fnmesh_worker.memory.budget import reserve
 from fnmesh_worker.plans import copying
 from fnmesh_worker.plans.attempt import Attempt
+from fnmesh_worker.plans.contention import Contention
 from fnmesh_worker.plans.worker_plan import WorkerPlan
 from fnmesh_worker.store import Store, is_on_wrong_device, is_slow_to_store, storable
 from fnmesh_worker.threads import on_thread
@@ -40,6 +41,7 @@ class Runner:
     def __init__(self, store: Store) -> None:
         self.plans: dict[int, asyncio.Future[WorkerPlan]] = {}
         self._store = store
+        self._contention = Contention()
 
     def can_run(self, order: Run) -> bool:
         """Returns whether the order's plan is built, and all its resources are here."""
@@ -47,9 +49,13 @@ class Runner:
         return plan is not None and plan.done() and self._store.has_all(order.resources)
 
     async def run(self, attempt: Attempt, order: Run, tensors: list[Portable]) -> Outcome:
-        if order.HasField("copying"):
-            return await self._run_with_copies(attempt, order, tensors)
-        return await self._finish(attempt, order, *await self._compute(attempt, order, tensors, {}))
+        attempt.is_alone = self._contention.on_begin(time.perf_counter())
+        try:
+            if order.HasField("copying"):
+                return await self._run_with_copies(attempt, order, tensors)
+            return await self._finish(attempt, order, *await self._compute(attempt, order, tensors, {}))
+        finally:
+            self._contention.on_end(time.perf_counter())
 
     async def _run_with_copies(self, attempt: Attempt, order: Run, tensors: list[Portable]) -> Outcome:
         received = await copying.exchange(attempt, order.copying.before, self._store.get)

@@ -17,12 +17,21 @@ from fnmesh_worker.execution.xla.padding import with_padding
 from fnmesh_worker.plans.attempt import Attempt
 from fnmesh_worker.profile import summary
 
+# A stage that took no longer than this is not worth the trip to a thread and back. It may then hold the event
+# loop for twice as long.
+_QUICK_SECONDS = 0.002
+# The trip costs about 0.2 ms, so a longer stage skips it too if nothing is likely to wait for the loop.
+_QUICK_SECONDS_ALONE = 0.008
 _MAX_BACKOFF = 64
 
 
 class Stage:
-    def __init__(self, graph: Graph, device: Device, for_host: Collection[int] = ()) -> None:
-        """`for_host` has the positions of the results that only the host will use."""
+    def __init__(self, graph: Graph, device: Device, for_host: Collection[int], has_peers: bool) -> None:
+        """`for_host` has the positions of the results that only the host will use.
+
+        `has_peers` says that tensors may travel to or from other devices while the stage runs.
+        """
+        self._has_peers = has_peers
         # Any use of a GPU may wait behind the work of other calls.
         self._may_run_inline = cost_estimate.is_foreseeable(graph) and not device.is_gpu
         program = Program(graph, budgeted=self._may_run_inline, for_host=for_host)
@@ -34,10 +43,11 @@ class Stage:
         self._backoff = self._calls_to_skip = 0
 
     async def __call__(self, inputs: list[Any], attempt: Attempt) -> Sequence[Any]:
+        quick = _QUICK_SECONDS_ALONE if attempt.is_alone and not self._has_peers else _QUICK_SECONDS
         if self._calls_to_skip:
             self._calls_to_skip -= 1
-        elif self._may_run_inline and self._seconds < attempt.quick_seconds:
-            budget = inline_budget.DEADLINE.set(time.perf_counter() + 2 * attempt.quick_seconds)
+        elif self._may_run_inline and self._seconds < quick:
+            budget = inline_budget.DEADLINE.set(time.perf_counter() + 2 * quick)
             try:
                 outputs = attempt.compute_inline(self._run, inputs, attempt.control)
             except inline_budget.OverBudgetError:
