@@ -7,14 +7,17 @@ import signal
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import fnmesh
 from fnmesh import local_mesh
-from fnmesh.reports import profiles
+from fnmesh.transport import blocking
+from fnmesh_protos.transport import rpc
 from tests.server.support import eventually, is_gone, refused
 
 PARENT = """
@@ -54,23 +57,39 @@ def test_a_killed_coordinator_is_an_error_and_leaves_nothing():
     assert not folder_of(mesh.address).exists()
 
 
-def test_a_frozen_coordinator_holds_up_neither_a_profile_nor_the_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(profiles, "_SILENCE_SECONDS", 0.2)
+def test_a_frozen_coordinator_with_full_sockets_holds_up_nothing(tmp_path, monkeypatch):
+    # The coordinator refuses pings that come more often than this.
+    pings = {"grpc.keepalive_time_ms": 2600, "grpc.http2.ping_timeout_ms": 1000}
+    monkeypatch.setattr(rpc, "_CLIENT_OPTIONS", list((dict(rpc._CLIENT_OPTIONS) | pings).items()))
+    monkeypatch.setattr(blocking, "CANCEL_PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(local_mesh, "_STOP_SECONDS", 0.2)
+    large = fnmesh.trace(lambda x: x + np.arange(1 << 18, dtype=np.int32)).build(np.int32(0)).library
 
-    async def freeze_while_profiling(mesh, coordinator):
-        async with fnmesh.aio.connect(mesh.address) as other, other.profile(tmp_path / "asyncio.json"):
-            coordinator.send_signal(signal.SIGSTOP)
+    async def freeze_while_profiling():
+        async with fnmesh.aio.connect(mesh.address) as other:
+            with mesh.profile(tmp_path / "blocking.json"):
+                async with other.profile(tmp_path / "asyncio.json"):
+                    coordinator.send_signal(signal.SIGSTOP)
+                    requests = asyncio.gather(other.register(large), asyncio.to_thread(mesh.register, large))
+            coordinator.send_signal(signal.SIGCONT)
+            return await requests
 
-    with fnmesh.local(workers=1) as mesh:
+    with ThreadPoolExecutor(1) as thread, fnmesh.local(workers=1) as mesh:
         worker = psutil.Process(mesh.workers()[0].pid)
         coordinator = worker.parent()
-        with (
-            pytest.warns(UserWarning, match="sent nothing") as caught,
-            mesh.profile(tmp_path / "blocking.json"),
-        ):
-            asyncio.run(freeze_while_profiling(mesh, coordinator))
-    assert sum("sent nothing" in str(warning.message) for warning in caught) == 2
-    assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [{"traceEvents": []}] * 2
+        with pytest.warns(UserWarning, match="stopped answering") as caught:
+            _, function = asyncio.run(freeze_while_profiling())
+        assert sum("stopped answering" in str(warning.message) for warning in caught) == 2
+        assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [{"traceEvents": []}] * 2
+        # Each request was sent twice, and has counted once.
+        function.remove()
+        function.remove()
+        assert not mesh.functions
+
+        coordinator.send_signal(signal.SIGSTOP)
+        last = thread.submit(mesh.register, large)
+        assert not wait([last], 0.2).done
+    with refused("CANCELLED", "the mesh was closed"):
+        last.result()
     eventually(lambda: is_gone(coordinator) and is_gone(worker))
     assert not folder_of(mesh.address).exists()

@@ -12,12 +12,10 @@ from typing import Any, Self
 
 from fnmesh.steps import Steps, run_async, run_blocking
 from fnmesh.transport.base import Transport
-from fnmesh_protos.errors import Error, unavailable
+from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.mesh_pb2 import ProfileEvents, ProfileRequest
 
 _Span = ProfileEvents.Span
-# How long the end waits for a silent coordinator. gRPC's pings miss one whose socket is full.
-_SILENCE_SECONDS = 10
 
 
 class Profile:
@@ -29,7 +27,6 @@ class Profile:
         self._spans: list[_Span] = []
         self._dropped = 0
         self._failure: Error | None = None
-        self._has_ended = False
 
     def __enter__(self) -> Self:
         return run_blocking(self._begin(self._mesh.blocking.transport))
@@ -47,7 +44,7 @@ class Profile:
         self.path.touch()  # a bad path should fail before the work, not after it
         self._put, requests = transport.new_outbox()
         self._put([ProfileRequest(namespace=self._mesh.namespace)])
-        stream = self._stream = transport.open("Profile", requests)
+        stream = transport.open("Profile", requests)
         yield transport.next_message(stream)  # it says that the profile has begun
         self._join = transport.spawn(self._read(transport, stream))
         return self
@@ -58,20 +55,11 @@ class Profile:
                 self._spans += events.spans
                 self._dropped += events.dropped_spans
         except Error as error:
-            self._failure = self._failure or error
-        finally:
-            self._has_ended = True
+            self._failure = error
 
     def _end(self) -> Steps[None]:
         self._put(None)
-        while not self._has_ended and self._failure is None:
-            count = len(self._spans)
-            yield self._join(_SILENCE_SECONDS)
-            if not self._has_ended and len(self._spans) == count:
-                self._failure = unavailable(
-                    f"the coordinator sent nothing for {_SILENCE_SECONDS} seconds; check that it is running"
-                )
-                self._stream.cancel()
+        yield self._join()
         self.path.write_text(json.dumps({"traceEvents": list(_events(self._spans))}))
         if self._failure is not None or self._dropped:
             cause = self._failure or f"{self._dropped} spans came faster than they could be read"

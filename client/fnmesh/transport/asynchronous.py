@@ -22,8 +22,7 @@ class AsyncTransport(Asynchronous, Transport):
 
     async def close(self) -> None:
         self.endpoints.leave_coordinator()
-        for channel in self.channels.give_up():
-            await channel.close()
+        await run_async(self.channels.close())
         if others := self._tasks - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=CANCEL_PATIENCE_SECONDS)
 
@@ -71,9 +70,11 @@ class AsyncTransport(Asynchronous, Transport):
             task = asyncio.current_task()
             if task is None or task.cancelling():
                 raise
-            # Nobody cancelled the task, so gRPC cancelled the RPC, as it does when its channel closes.
+            # Nobody cancelled the task, so the RPC was cancelled because its channel is being closed.
             empty = grpc.aio.Metadata()
-            raise grpc.aio.AioRpcError(grpc.StatusCode.CANCELLED, empty, empty, "", "") from None
+            raise grpc.aio.AioRpcError(
+                grpc.StatusCode.CANCELLED, empty, empty, "Locally cancelled", ""
+            ) from None
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)

@@ -66,7 +66,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def wait(self, answer: Any) -> Any:
-        """Waits for what a unary RPC returned."""
+        """Waits for the response of a unary RPC. An interruption cancels the RPC."""
 
     @abc.abstractmethod
     def sleep(self, seconds: float) -> Any: ...
@@ -84,7 +84,7 @@ class Transport(abc.ABC):
     def open(self, method: str, request: Any, use: str = "small") -> Any:
         """Starts an RPC. `request` is a message, or for a stream of them, what `new_outbox` gave."""
         self.connection.check_open()
-        return self.channels.start(method, use, lambda own: own(request, metadata=self.connection.metadata))
+        return self.channels.start(method, use, request)
 
     @waits
     def greet(self, patience: float) -> Steps[None]:

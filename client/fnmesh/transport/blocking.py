@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import grpc
 
 from fnmesh.steps import Steps, run_blocking
-from fnmesh.transport.base import Transport
+from fnmesh.transport.base import CANCEL_PATIENCE_SECONDS, Transport
 from fnmesh.transport.call_socket import CallSockets
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.deadlines import Deadlines
@@ -103,8 +103,7 @@ class BlockingTransport(Transport):
 
     def close(self) -> None:
         self.connection.closed = True
-        for channel in self.channels.give_up():
-            channel.close()
+        self.spawn(self.channels.close())(CANCEL_PATIENCE_SECONDS)
         self.endpoints.leave_coordinator()
 
     def call(
@@ -153,11 +152,17 @@ class BlockingTransport(Transport):
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         return outbox.put, itertools.chain.from_iterable(iter(outbox.get, None))
 
-    def receive(self, stream: Any) -> Any:
+    @staticmethod  # so that a thread that waits here does not keep the transport from being collected
+    def receive(stream: Any) -> Any:
         return next(stream, None)
 
     def wait(self, answer: Any) -> Any:
-        return answer
+        try:
+            return answer.result()
+        except grpc.FutureCancelledError:
+            raise answer from None  # it is also an RpcError, with the code CANCELLED
+        finally:
+            answer.cancel()
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -1,15 +1,25 @@
-"""A client's gRPC channels. Given several coordinators, they follow the one that leads."""
+"""A client's gRPC channels. Given several coordinators, they follow the one that leads.
+
+gRPC finds a frozen coordinator by its pings, but starts their timer only once they have been written. So it
+never gives up a connection whose socket is full, and closing that channel waits for the write too. Linux ends
+such a connection if it is TCP. For any other, the client keeps one more connection that carries only a health
+watch. When a ping goes unanswered there, it cancels its RPCs and opens new channels.
+"""
 
 import contextlib
+import re
+import socket
 import threading
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import grpc
 
 from fnmesh.steps import Steps
 from fnmesh.transport.connection import Connection
 from fnmesh_protos.transport import leaders, rpc
+from fnmesh_protos.transport.tls import TLS
 from fnmesh_protos.v1 import mesh_pb2, status_pb2
 
 _METHODS = {
@@ -19,7 +29,8 @@ _METHODS = {
     for method in service.methods
 }
 # Each is a connection of its own, so that small calls wait neither for large ones nor for a model.
-_USES = ("small", "large", "files")
+_USES = ("small", "large", "files", "pings")
+_UNANSWERED_PING = re.compile("(ping|keepalive|watchdog) timeout")
 
 
 class Waiter(Protocol):
@@ -34,11 +45,40 @@ class Waiter(Protocol):
     def spawn(self, steps: Steps[None]) -> Callable[..., Any]: ...
 
 
-class _Target(NamedTuple):
-    """The way to one coordinator."""
+class _Target:
+    """The channels to one coordinator, and the RPCs on them."""
 
-    channels: dict[str, Any]  # by use
-    methods: dict[tuple[str, str], Any]  # by name and use
+    def __init__(self, address: str, tls: TLS | None, api: Any) -> None:
+        self.channels = {use: rpc.open_channel(address, tls, api) for use in _USES}
+        self.must_ping = address.startswith(("unix:", "unix-abstract:")) or not hasattr(
+            socket, "TCP_USER_TIMEOUT"
+        )
+        self._methods: dict[tuple[str, str], Any] = {}  # by name and use
+        self._rpcs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._is_cancelled = False
+        self._lock = threading.Lock()
+
+    def method(self, name: str, use: str) -> Any:
+        if (name, use) not in self._methods:
+            method = rpc.bind_method(self.channels[use], _METHODS[name])
+            # Another thread can cancel a blocking unary RPC only if it was started as a future.
+            self._methods[name, use] = getattr(method, "future", method)
+        return self._methods[name, use]
+
+    def track(self, started: Any) -> Any:
+        """Has `cancel` apply to an RPC, and returns that RPC."""
+        with self._lock:
+            self._rpcs.add(started)
+        if self._is_cancelled:
+            started.cancel()
+        return started
+
+    def cancel(self) -> None:
+        """Ends every RPC at once for whoever waits for it, even if its socket is full."""
+        with self._lock:
+            self._is_cancelled, rpcs = True, list(self._rpcs)
+        for started in rpcs:
+            started.cancel()
 
 
 class Channels:
@@ -53,35 +93,55 @@ class Channels:
         self._watched: list[Any] = []
         self._must_watch = len(connection.addresses) > 1
         self._is_closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @property
     def address(self) -> str:
         return self._choice.address
 
-    def start(self, name: str, use: str, start: Callable[[Any], Any]) -> Any:
-        """Returns what `start` gives for the method, as a generated stub would hold it."""
+    def start(self, name: str, use: str, request: Any) -> Any:
+        """Starts an RPC, and returns its future or its stream of responses."""
         if self._must_watch:
             self._start_watching()
         while True:
-            channels, methods = target = self._target
+            target = self._target
             try:
-                if (name, use) not in methods:
-                    methods[name, use] = rpc.bind_method(channels[use], _METHODS[name])
-                return start(methods[name, use])
+                if target.must_ping:
+                    self._start_pinging(target)
+                return target.track(target.method(name, use)(request, metadata=self._connection.metadata))
             except ValueError:
                 if target is self._target:  # or else another thread has just closed the channel
                     raise
 
-    def give_up(self) -> list[Any]:
-        """Returns every channel, for the caller to close."""
+    def close(self) -> Steps[None]:
+        """Cancels every RPC, and closes the channels. A blocking one waits while its socket is full."""
         with self._lock:
             self._is_closed = True
-            return [*self._target.channels.values(), *self._watched]
+        self._target.cancel()
+        yield from _close([*self._watched, *self._target.channels.values()])
 
     def _open(self) -> _Target:
-        tls = self._connection.tls
-        return _Target({use: rpc.open_channel(self.address, tls, self._api) for use in _USES}, {})
+        return _Target(self.address, self._connection.tls, self._api)
+
+    def _replace(self, old: _Target) -> None:
+        """Opens new channels, and cancels the old ones' RPCs, which are then sent again by their ids."""
+        with self._lock:
+            if self._is_closed or old is not self._target:
+                return
+            self._target = self._open()
+        self.on_switch()
+        old.cancel()
+        self._transport.spawn(_close(list(old.channels.values())))
+
+    def _start_pinging(self, target: _Target) -> None:
+        with self._lock:
+            if not target.must_ping:
+                return
+            target.must_ping = False
+        watch = target.track(leaders.watch(target.channels["pings"]))
+        # The reference is weak, so that a mesh that is dropped without being closed is still collected.
+        replace = weakref.WeakMethod(self._replace, lambda _: watch.cancel())
+        self._transport.spawn(_await_silence(target, watch, self._transport.receive, replace))
 
     def _start_watching(self) -> None:
         with self._lock:
@@ -97,18 +157,38 @@ class Channels:
             with contextlib.suppress(grpc.RpcError, ValueError):  # the latter if it has just been closed
                 stream = leaders.watch(channel)
                 while (response := (yield self._transport.receive(stream))) is not None:
-                    yield from self._report(address, response)
-            yield from self._report(address, None)
+                    self._report(address, response)
+            self._report(address, None)
             if not self._is_closed:
                 yield self._transport.sleep(leaders.RETRY_SECONDS)
 
-    def _report(self, address: str, response: bytes | None) -> Steps[None]:
-        """Closing the old channels breaks their RPCs, which are then sent again by their ids."""
+    def _report(self, address: str, response: bytes | None) -> None:
         self._connection.has_met_standby |= response == leaders.NOT_SERVING
         with self._lock:
-            if self._is_closed or not self._choice.report(address, response):
-                return
-            old, self._target = self._target, self._open()
-        self.on_switch()
-        for channel in old.channels.values():
-            yield channel.close()
+            if self._choice.report(address, response):
+                self._replace(self._target)
+
+
+def _await_silence(
+    target: _Target,
+    watch: Any,
+    receive: Callable[[Any], Any],
+    replace: "weakref.WeakMethod[Callable[[_Target], None]]",
+) -> Steps[None]:
+    """Replaces the target if an unanswered ping ends its watch.
+
+    Any other end leaves the RPCs alone, since a coordinator that is shutting down still answers them.
+    """
+    try:
+        while (yield receive(watch)) is not None:
+            pass
+    except grpc.RpcError as failure:
+        if _UNANSWERED_PING.search(failure.details() or "") and (method := replace()) is not None:
+            method(target)
+            return
+    target.must_ping = True
+
+
+def _close(channels: list[Any]) -> Steps[None]:
+    for channel in channels:
+        yield channel.close()

@@ -24,7 +24,11 @@ _TRANSIENT = (
     grpc.StatusCode.INTERNAL,
     grpc.StatusCode.UNKNOWN,
 )
+_SILENT = "it has stopped answering; check that its process is neither suspended nor out of memory"
 _CAUSES = {
+    "ping timeout": _SILENT,
+    "locally cancelled": _SILENT,  # by `channels`, when it gives a coordinator up
+    "connection attempt timed out": "it does not answer; check the address, and that it is not suspended",
     "status: 502": "a proxy answers there, but the coordinator behind it does not; see the proxy's error log",
     "http1.x server": "that port speaks HTTP; give the address of --listen, not of --http",
     "wrong_version_number": "it does not use TLS; leave out the TLS settings",
