@@ -257,6 +257,77 @@ def test_random_sequences_match_tensorflow():
     assert sum(check(parse_sequences(batch, optional=True))[0] for batch in batches) > 40
 
 
+def short_feature(rng, kind):
+    """Writes a Feature that mostly has one string or one packed run, and otherwise takes a rarer form."""
+    number, item = {
+        bytes: (1, lambda: rng.randbytes(rng.choice([0, 1, 8]))),
+        float: (2, lambda: np.float32(rng.gauss()).tobytes()),
+        int: (3, lambda: bytes(rng.randrange(128, 256) for _ in range(rng.randrange(10))) + b"\1"),
+    }[kind]
+    several = [item() for _ in range(rng.randrange(2, 5))]
+    tag = {float: b"\x0d", int: b"\x08"}.get(kind)
+    unpacked = [tag + value if tag else field(1, value) for value in several]
+    forms = [[field(1, item())], [field(1, *several)], unpacked, [field(1)], []]
+    return field(number, *rng.choices(forms, [12, 2, 2, 1, 1])[0]) if rng.random() < 0.95 else b""
+
+
+def wide_example(rng, kinds):
+    """Writes some keys twice, and leaves others out."""
+    keys = rng.choices(list(kinds), k=len(kinds) + 4)
+    return b"".join(
+        entries(field(1, key.encode()) + field(2, short_feature(rng, kinds[key]))) for key in keys
+    )
+
+
+WIDE_KINDS = {f"{kind.__name__}{number}": kind for kind in (bytes, float, int) for number in range(8)}
+WIDE_DTYPES = {
+    key: {bytes: "string", float: "float32", int: "int64"}[kind] for key, kind in WIDE_KINDS.items()
+}
+
+
+@pytest.fixture(scope="module")
+def wide_batch():
+    """Has enough features of each dtype that they are parsed as one message."""
+    rng = random.Random(0)
+    return [wide_example(rng, WIDE_KINDS) for _ in range(150)]
+
+
+def test_a_large_batch_matches_tensorflow(wide_batch):
+    fillers = {bytes: "pad", float: 0.5, int: np.int64(7)}
+    dense = [(key, fillers[kind], [-1]) for key, kind in WIDE_KINDS.items()]
+    assert check(parse(wide_batch, sparse=WIDE_DTYPES))[0]
+    assert check(parse(wide_batch, dense))[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "body"),
+    [
+        ("int3", field(3, field(1, b"\1\x80"))),
+        ("int3", field(3, field(1, b"\x80" * 10 + b"\1"))),
+        ("int3", field(2, field(1, b"abcd"))),
+        ("bytes3", field(1, field(1, b"abc"))[:-1]),
+        ("bytes3", field(1, field(1, b"abc")[:-1])),
+        ("float3", field(2, b"\x0dab")),
+    ],
+)
+def test_a_bad_feature_in_a_large_batch_is_refused_and_named(wide_batch, key, body):
+    records = [*wide_batch[:70], entries(field(1, key.encode()) + field(2, body)), *wide_batch[70:]]
+    assert not check(parse(records, sparse=WIDE_DTYPES))[0]
+    with pytest.raises(Error, match=f"feature '{key}' of record 70 "):
+        run(parse(records, sparse=WIDE_DTYPES))
+
+
+def test_long_sequences_match_tensorflow():
+    rng = random.Random(0)
+
+    def record():
+        ids = [random_values(rng, int, 2) for _ in range(40)]
+        words = [[rng.randbytes(3)] * rng.choice([1, 1, 1, 2]) for _ in range(40)]
+        return sequence({}, ids=[step for step in ids if step and len(step) == 2], words=words)
+
+    assert check(parse_sequences([record() for _ in range(20)]))[0]
+
+
 def test_a_damaged_record_never_changes_the_values_of_its_neighbours():
     rng, intact = random.Random(0), example(ids=[1, 300], tags=[b"a"])
     for _ in range(300):

@@ -1,26 +1,23 @@
 """Gathers the features of a batch of Examples or SequenceExamples into dense, sparse and ragged tensors."""
 
+import itertools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from itertools import compress, starmap
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fnmesh_graph.attrs import as_bytes
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import invalid
-from fnmesh_protos.tensors import Shape, Tensor, describe_shape, strings
+from fnmesh_protos.tensors import Shape, Tensor, describe_shape
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.text import string_arrays, wire_fields
 
 # For each part of a result, such as the indices of a sparse tensor, that part of every feature.
 Parts = tuple[list[Tensor], ...]
-# A key, the row of its record, and its serialized Feature or FeatureList.
-Entry = tuple[bytes, int, bytes]
-# What the records hold under one key, by rising row.
-Column = dict[int, bytes]
 
 # Field numbers in example.proto. An Example has its features where a SequenceExample has its context.
 _FEATURES, _FEATURE_LISTS = 1, 2
@@ -30,7 +27,14 @@ _LISTS = {
     np.dtype(np.float32): (2, "float_list"),
     np.dtype(np.int64): (3, "int64_list"),
 }
-_LENGTH_DELIMITED = 2
+
+
+class _Column(NamedTuple):
+    """The values that the records hold under one key."""
+
+    rows: Tensor  # of the records that have the key, in rising order
+    lengths: list[int]  # for each of those rows
+    values: Tensor
 
 
 class Batch:
@@ -46,30 +50,27 @@ class Batch:
             )
         self.size, self.is_scalar = serialized.size, serialized.ndim == 0
 
-    def entries(self, field: int) -> tuple[list[bytes], list[int], list[bytes]]:
+    def entries(self, field: int) -> tuple[list[bytes], Tensor, Tensor]:
         """Returns the key, the row and the value of each entry in one of the records' maps."""
         return wire_fields.gather_map(self._records, (field, _ITEMS), self._record)
 
     def place(self, key: str, row: int) -> str:
         return f"feature {key!r} of {self._record(row)}"
 
-    def places(self, key: str, column: Column) -> wire_fields.Place:
-        return lambda at: self.place(key, list(column)[at])
-
     def _record(self, row: int) -> str:
         return f"record {string_arrays.show(self._names[row]) if self._names else row}"
 
-    def per_record(self, rows: Collection[int], counts: list[int]) -> Tensor:
+    def per_record(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Returns the counts of some rows, with zero for the other records."""
         if len(rows) == self.size:
             return np.array(counts, np.int64)
         result = np.zeros(self.size, np.int64)
-        result[list(rows)] = counts
+        result[rows] = counts
         return result
 
-    def require_in_all(self, column: Column, key: str, cure: str) -> None:
-        if len(column) < self.size:
-            row = next(row for row in range(self.size) if row not in column)
+    def require_in_all(self, rows: Tensor, key: str, cure: str) -> None:
+        if len(rows) < self.size:
+            row = int(np.setdiff1d(np.arange(self.size), rows)[0])
             raise invalid(f"{self.place(key, row)} is missing; add it, or {cure}")
 
     def splits(self, lengths: Tensor) -> Tensor:
@@ -82,24 +83,38 @@ class Batch:
         return (indices[:, 1:], values, shape[1:]) if self.is_scalar else (indices, values, shape)
 
 
-def _columns(entries: Iterable[Entry]) -> defaultdict[bytes, Column]:
-    """Groups entries by key. Of a key that a record repeats, the last value stays."""
-    columns: defaultdict[bytes, Column] = defaultdict(dict)
-    for key, row, value in entries:
-        columns[key][row] = value
-    return columns
+class _Entries:
+    """The entries of the records' maps, by key. Of a key that a record repeats, the last value stays."""
+
+    def __init__(self, keys: list[bytes], rows: Tensor, values: Tensor) -> None:
+        numbers: defaultdict[bytes, int] = defaultdict(itertools.count().__next__)
+        labels = np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
+        # NumPy sorts integers of up to 16 bits in linear time.
+        order = labels.astype(np.min_scalar_type(len(numbers))).argsort(kind="stable")
+        labels, rows = labels[order], rows[order]
+        if np.count_nonzero(is_repeated := (labels[:-1] == labels[1:]) & (rows[:-1] == rows[1:])):
+            kept = np.append(~is_repeated, True)
+            order, labels, rows = order[kept], labels[kept], rows[kept]
+        bounds = labels.searchsorted(np.arange(len(numbers) + 1)).tolist()
+        self._spans = dict(zip(numbers, map(slice, bounds, bounds[1:])))
+        self._rows, self._values = rows, values[order].tolist()
+
+    def under(self, key: str) -> tuple[Tensor, list[bytes]]:
+        """Returns the rows that have a key, in rising order, and the serialized value in each."""
+        span = self._spans.get(as_bytes(key), slice(0))
+        return self._rows[span], self._values[span]
 
 
-def _values(features: Collection[bytes], dtype: DType, place: wire_fields.Place) -> tuple[Tensor, list[int]]:
+def _values(features: Sequence[bytes], dtype: DType, place: wire_fields.Place) -> tuple[Tensor, list[int]]:
     """Returns the values of serialized Features, and how many each holds."""
     number, name = _LISTS[dtype]
     values, lengths = wire_fields.gather(features, (number, _ITEMS), dtype, place)
     # Only a feature that seems empty can be of another kind, which its first byte then tells.
     if 0 in lengths:
-        for at, (feature, length) in enumerate(zip(features, lengths)):
-            if feature and not length and feature[0] != number << 3 | _LENGTH_DELIMITED:
+        for at in itertools.compress(range(len(lengths)), map(operator.not_, lengths)):
+            if features[at] and features[at][0] != number << 3 | wire_fields.LENGTH_DELIMITED:
                 raise invalid(f"{place(at)} holds another kind of list, but its dtype asks for a {name}")
-    return strings(values) if dtype == STRING else values, lengths
+    return values, lengths
 
 
 def _by_part(results: Sequence[Sequence[Tensor]], count: int) -> Parts:
@@ -137,71 +152,91 @@ class FlatFeatures:
     def __init__(self, batch: Batch, *, is_context: bool = False) -> None:
         self._batch = batch
         keys, rows, features = batch.entries(_FEATURES)
-        self._columns = self._dense_columns = _columns(zip(keys, rows, features))
+        self._entries = self._dense_entries = _Entries(keys, rows, features)
         # TensorFlow passes over an entry that holds no kind of list: in a batch, only for a dense feature.
-        if not is_context and not all(features):
-            self._dense_columns = _columns(compress(zip(keys, rows, features), features))
+        if not is_context and not all(features.tolist()):
+            kept = features.astype(bool)
+            self._dense_entries = _Entries(list(itertools.compress(keys, kept)), rows[kept], features[kept])
             if batch.is_scalar:
-                self._columns = self._dense_columns
+                self._entries = self._dense_entries
 
     def sparse(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
         results = []
-        for values, lengths in starmap(self._uneven, _per_key(keys, dtypes)):
-            indices, shape = string_arrays.sparse_layout(lengths)
+        for rows, lengths, values in self._read(self._entries, keys, dtypes):
+            indices, shape = string_arrays.sparse_layout(self._batch.per_record(rows, lengths))
             results.append(self._batch.sparse(indices, values, shape))
         return _by_part(results, 3)
 
     def ragged(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
-        columns = starmap(self._uneven, _per_key(keys, dtypes))
-        return _by_part([(values, self._batch.splits(lengths)) for values, lengths in columns], 2)
+        results = [
+            (values, self._batch.splits(self._batch.per_record(rows, lengths)))
+            for rows, lengths, values in self._read(self._entries, keys, dtypes)
+        ]
+        return _by_part(results, 2)
 
     def dense(self, keys: Sequence[str], defaults: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+        columns = self._read(self._dense_entries, keys, [default.dtype for default in defaults])
         return [
             self._batch.dense(
-                self._variable(key, default, _known(shape[1:], key))
+                self._variable(key, column, default, _known(shape[1:], key))
                 if shape and shape[0] < 0
-                else self._fixed(key, default, _known(shape, key))
+                else self._fixed(key, column, default, _known(shape, key))
             )
-            for key, default, shape in _per_key(keys, defaults, shapes)
+            for key, column, default, shape in _per_key(keys, columns, defaults, shapes)
         ]
 
-    def _read(self, column: Column, key: str, dtype: DType) -> tuple[Tensor, list[int]]:
-        return _values(column.values(), dtype, self._batch.places(key, column))
+    def _read(self, entries: _Entries, keys: Sequence[str], dtypes: Sequence[DType]) -> list[_Column]:
+        """Returns the column of each key. All those of one dtype are parsed together."""
+        groups: defaultdict[DType, list[str]] = defaultdict(list)
+        for key, dtype in _per_key(keys, dtypes):
+            groups[dtype].append(key)
+        columns = {dtype: iter(self._read_group(entries, group, dtype)) for dtype, group in groups.items()}
+        return [next(columns[dtype]) for dtype in dtypes]
 
-    def _uneven(self, key: str, dtype: DType, *, is_dense: bool = False) -> tuple[Tensor, Tensor]:
-        column = (self._dense_columns if is_dense else self._columns)[as_bytes(key)]
-        values, lengths = self._read(column, key, dtype)
-        return values, self._batch.per_record(column, lengths)
+    def _read_group(self, entries: _Entries, keys: list[str], dtype: DType) -> list[_Column]:
+        found = [*map(entries.under, keys)]
 
-    def _fixed(self, key: str, default: Tensor, shape: tuple[int, ...]) -> Tensor:
+        def place(at: int) -> str:
+            owners = [(key, row) for key, (rows, _) in zip(keys, found) for row in rows.tolist()]
+            return self._batch.place(*owners[at])
+
+        values, lengths = _values([*itertools.chain.from_iterable(held for _, held in found)], dtype, place)
+        columns, features_before, values_before = [], 0, 0
+        for rows, _ in found:
+            own = lengths[features_before : features_before + len(rows)]
+            count = sum(own)
+            columns.append(_Column(rows, own, values[values_before : values_before + count]))
+            features_before, values_before = features_before + len(rows), values_before + count
+        return columns
+
+    def _fixed(self, key: str, column: _Column, default: Tensor, shape: tuple[int, ...]) -> Tensor:
         if default.size and default.shape != shape:
             found = f"{describe_shape(default.shape)}; it must be {describe_shape(shape)}"
             raise invalid(f"the default of feature {key!r} has the shape {found}")
-        column, size = self._dense_columns[as_bytes(key)], math.prod(shape)
-        values, lengths = self._read(column, key, default.dtype)
+        (rows, lengths, values), size = column, math.prod(shape)
         if lengths.count(size) < len(lengths):
-            row, length = next(pair for pair in zip(column, lengths) if pair[1] != size)
+            row, length = next(pair for pair in zip(rows.tolist(), lengths) if pair[1] != size)
             raise invalid(f"{self._batch.place(key, row)} has {length} values; its shape needs {size}")
-        values = values.reshape(len(column), *shape)
-        if len(column) == self._batch.size:
+        values = values.reshape(len(rows), *shape)
+        if len(rows) == self._batch.size:
             return values
         if not default.size:
-            self._batch.require_in_all(column, key, "give it a default value")
+            self._batch.require_in_all(rows, key, "give it a default value")
         string_arrays.require_room(self._batch.size * default.nbytes, "a feature's defaults")
         result = default[np.newaxis].repeat(self._batch.size, 0)
-        result[list(column)] = values
+        result[rows] = values
         return result
 
-    def _variable(self, key: str, filler: Tensor, step_shape: tuple[int, ...]) -> Tensor:
+    def _variable(self, key: str, column: _Column, filler: Tensor, step_shape: tuple[int, ...]) -> Tensor:
         require(filler.size == 1, f"feature {key!r} has a variable length, so its default must be one value")
         require(0 not in step_shape, f"feature {key!r} has a dimension of size 0; make each positive")
-        values, lengths = self._uneven(key, filler.dtype, is_dense=True)
+        lengths = self._batch.per_record(column.rows, column.lengths)
         steps, left_over = np.divmod(lengths, size := math.prod(step_shape))
         if left_over.any():
             raise invalid(
                 f"{self._batch.place(key, int(left_over.argmax()))} needs a multiple of {size} values"
             )
-        return _padded(values, steps, step_shape, filler.reshape(()))
+        return _padded(column.values, steps, step_shape, filler.reshape(()))
 
 
 class SequenceFeatures:
@@ -209,11 +244,11 @@ class SequenceFeatures:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._columns = _columns(zip(*batch.entries(_FEATURE_LISTS)))
+        self._entries = _Entries(*batch.entries(_FEATURE_LISTS))
 
     def sparse(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
         results = []
-        for values, lengths, counts in starmap(self._steps, _per_key(keys, dtypes)):
+        for values, lengths, counts in itertools.starmap(self._steps, _per_key(keys, dtypes)):
             outer, outer_shape = string_arrays.sparse_layout(counts)
             inner, inner_shape = string_arrays.sparse_layout(lengths)
             indices = np.hstack([outer.repeat(lengths, 0), inner[:, 1:]])
@@ -224,7 +259,7 @@ class SequenceFeatures:
         """Returns the values, the splits between records, and the splits between steps."""
         results = [
             (values, self._batch.splits(counts), string_arrays.splits_of(lengths))
-            for values, lengths, counts in starmap(self._steps, _per_key(keys, dtypes))
+            for values, lengths, counts in itertools.starmap(self._steps, _per_key(keys, dtypes))
         ]
         return _by_part(results, 3)
 
@@ -237,7 +272,7 @@ class SequenceFeatures:
             values, lengths, counts = self._steps(key, dtype)
             size = math.prod(_known(shape, key))
             if key not in optional:
-                self._batch.require_in_all(self._columns[as_bytes(key)], key, "set allow_missing")
+                self._batch.require_in_all(self._entries.under(key)[0], key, "set allow_missing")
             if (wrong := lengths != size).any():
                 place = self._place(key, counts, int(wrong.argmax()))
                 raise invalid(f"{place} has {lengths[wrong][0]} values; its shape needs {size}")
@@ -247,10 +282,12 @@ class SequenceFeatures:
 
     def _steps(self, key: str, dtype: DType) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the values of all the records, the length of each step, and the steps in each record."""
-        column = self._columns[as_bytes(key)]
-        steps, held = wire_fields.gather(column.values(), (_ITEMS,), STRING, self._batch.places(key, column))
-        counts = self._batch.per_record(column, held)
-        values, lengths = _values(steps, dtype, lambda at: self._place(key, counts, at))
+        rows, lists = self._entries.under(key)
+        steps, held = wire_fields.gather(
+            lists, (_ITEMS,), STRING, lambda at: self._batch.place(key, rows[at])
+        )
+        counts = self._batch.per_record(rows, held)
+        values, lengths = _values(steps.tolist(), dtype, lambda at: self._place(key, counts, at))
         return values, np.array(lengths, np.int64), counts
 
     def _place(self, key: str, counts: Tensor, position: int) -> str:

@@ -75,8 +75,11 @@ def cut(items: Sequence[Any], lengths: Tensor) -> list[Any]:
 
 def sparse_layout(lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the indices and the shape of a sparse matrix whose rows are filled from the left."""
-    splits = splits_of(lengths)
-    indices = np.empty((splits[-1], 2), np.int64)
-    indices[:, 0] = np.arange(len(lengths)).repeat(lengths)
-    indices[:, 1] = np.arange(splits[-1]) - splits[:-1].repeat(lengths)
-    return indices, np.array([len(lengths), lengths.max(initial=0)])
+    rows = np.arange(len(lengths)).repeat(lengths)
+    indices = np.zeros((len(rows), 2), np.int64)
+    indices[:, 0] = rows
+    # Most features have at most one value in a row.
+    if len(rows) == np.count_nonzero(lengths):
+        return indices, np.array([len(lengths), min(len(rows), 1)])
+    indices[:, 1] = np.arange(len(rows)) - (lengths.cumsum() - lengths).repeat(lengths)
+    return indices, np.array([len(lengths), lengths.max()])

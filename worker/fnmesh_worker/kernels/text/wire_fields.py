@@ -4,6 +4,7 @@ Protobuf merges what it parses into what a message already holds: singular messa
 values are appended. So a schema in which every message is singular gathers a nested field into one list.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -17,19 +18,52 @@ from google.protobuf.message_factory import GetMessageClass
 
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import Error, invalid
+from fnmesh_protos.tensors import Tensor, strings
 
 _TYPES = {STRING: "TYPE_BYTES", np.dtype(np.float32): "TYPE_FLOAT", np.dtype(np.int64): "TYPE_INT64"}
 _ENTRY_KEY, _ENTRY_VALUE = 1, 2
 # Protobuf takes as long to start making an array as to list this many numbers.
 _FEW = 64
+LENGTH_DELIMITED = 2  # the wire type of a string, a message or packed numbers
+# With this many messages, of at most so many bytes on average, NumPy counts values sooner than a loop does.
+_MANY_MESSAGES, _SHORT_MESSAGE = 512, 64
+# A byte below this one ends a varint.
+_CONTINUED = 0x80
 
 Path = tuple[int, ...]  # field numbers, from the outermost message inwards
 # For an error, a function that names the message at a position.
 Place = Callable[[int], str]
 
 
-def gather(messages: Iterable[bytes], path: Path, dtype: DType, place: Place) -> tuple[Any, list[int]]:
-    """Returns the strings at a path as a list, or the numbers as an array, and how many each message has."""
+def gather(messages: Sequence[bytes], path: Path, dtype: DType, place: Place) -> tuple[Tensor, list[int]]:
+    """Returns the strings or the numbers at a path, and how many each message has."""
+    if len(path) == 2 and len(messages) >= _MANY_MESSAGES:
+        # If a message is malformed, the loop below finds out which.
+        with contextlib.suppress(DecodeError, Error):
+            if gathered := _gather_joined(messages, path, dtype, place):
+                return gathered
+    values, counts = _merge_each(messages, path, dtype, place)
+    return _as_tensor(values, dtype), counts
+
+
+def gather_map(messages: Sequence[bytes], path: Path, place: Place) -> tuple[list[bytes], Tensor, Tensor]:
+    """Returns, for the entries of a map, their keys, the positions of their messages, and their values."""
+    counts = _merge_each(messages, path, STRING, place)[1]
+    merged, (keys, values) = _merger(path, (_ENTRY_KEY, _ENTRY_VALUE), STRING)
+    expected = 1
+    for at, (message, count) in enumerate(zip(messages, counts)):
+        try:
+            merged.MergeFromString(message)
+        except DecodeError:
+            raise _malformed(place(at)) from None
+        expected += count
+        if not len(keys) == len(values) == expected:
+            raise invalid(f"an entry of {place(at)} lacks its key or its value; write one of each")
+    return keys[1:], np.arange(len(counts)).repeat(counts), _as_tensor(values, STRING)
+
+
+def _merge_each(messages: Iterable[bytes], path: Path, dtype: DType, place: Place) -> tuple[Any, list[int]]:
+    """Returns the repeated field that has gathered the values, and how many each message added to it."""
     merged, (values,) = _merger(path[:-1], path[-1:], dtype)
     ends = [1]
     try:
@@ -37,28 +71,56 @@ def gather(messages: Iterable[bytes], path: Path, dtype: DType, place: Place) ->
             ends.append(len(values))
     except DecodeError:
         raise _malformed(place(len(ends) - 1)) from None
-    counts = [*map(operator.sub, ends[1:], ends)]
+    return values, [*map(operator.sub, ends[1:], ends)]
+
+
+def _gather_joined(
+    messages: Sequence[bytes], path: Path, dtype: DType, place: Place
+) -> tuple[Tensor, list[int]] | None:
+    """Parses all the messages as one, or returns None if that would save no time.
+
+    No field can reach into the next message, since each is first checked by its header or parsed by itself.
+    """
+    sizes = np.fromiter(map(len, messages), np.int64, len(messages))
+    if sizes.sum() > _SHORT_MESSAGE * len(messages):
+        return None
+    joined = b"".join(messages)
+    counts, is_counted = _count_by_headers(joined, sizes, path, dtype)
+    (others,) = (~is_counted).nonzero()
+    if 2 * len(others) > len(messages):
+        return None
+    counts[others] = _merge_each(map(messages.__getitem__, others.tolist()), path, dtype, place)[1]
+    merged, (values,) = _merger(path[:-1], path[-1:], dtype)
+    merged.MergeFromString(joined)
+    return _as_tensor(values, dtype), counts.tolist()
+
+
+def _count_by_headers(joined: bytes, sizes: Tensor, path: Path, dtype: DType) -> tuple[Tensor, Tensor]:
+    """Returns how many values each message has, and for which messages that count holds.
+
+    It holds for a message of under 130 bytes that has one string or one run of packed numbers and nothing
+    else. Such a message starts with four bytes: the outer field's tag and length, and then the inner field's.
+    """
+    # The padding lets four bytes be read at the start of every message, and ends no varint.
+    data = np.frombuffer(joined + bytes([_CONTINUED] * 4), np.uint8)
+    starts = sizes.cumsum() - sizes
+    outer_tag, inner_tag = (number << 3 | LENGTH_DELIMITED for number in path)
+    is_counted = sizes - 2 < _CONTINUED
+    for offset, wanted in enumerate((outer_tag, sizes - 2, inner_tag, sizes - 4)):
+        is_counted &= data[offset:].take(starts) == wanted
     if dtype == STRING:
-        return values[1:], counts
-    return np.array(values[:] if ends[-1] < _FEW else values, dtype)[1:], counts
+        return np.ones_like(sizes), is_counted
+    if dtype.kind == "f":
+        return sizes // 4 - 1, is_counted & (sizes % 4 == 0)
+    is_last = data < _CONTINUED
+    return np.add.reduceat(is_last, starts, dtype=np.int64) - 4, is_counted & is_last[starts + sizes - 1]
 
 
-def gather_map(
-    messages: Sequence[bytes], path: Path, place: Place
-) -> tuple[list[bytes], list[int], list[bytes]]:
-    """Returns, for the entries of a map, their keys, the positions of their messages, and their values."""
-    counts = gather(messages, path, STRING, place)[1]
-    merged, (keys, values) = _merger(path, (_ENTRY_KEY, _ENTRY_VALUE), STRING)
-    positions: list[int] = []
-    for at, (message, count) in enumerate(zip(messages, counts)):
-        try:
-            merged.MergeFromString(message)
-        except DecodeError:
-            raise _malformed(place(at)) from None
-        positions += [at] * count
-        if not len(keys) == len(values) == len(positions) + 1:
-            raise invalid(f"an entry of {place(at)} lacks its key or its value; write one of each")
-    return keys[1:], positions, values[1:]
+def _as_tensor(field: Any, dtype: DType) -> Tensor:
+    """Returns the values of a field from `_merger`, without the one that it started with."""
+    if dtype == STRING:
+        return strings(field[1:])
+    return np.array(field[:] if len(field) < _FEW else field, dtype)[1:]
 
 
 def _malformed(name: str) -> Error:
