@@ -1,7 +1,7 @@
 import numpy as np
 from grpc import StatusCode
 
-from tests.kernels.oracle import against_tensorflow, case
+from tests.kernels.oracle import against_tensorflow, case, check
 from tests.kernels.text.strings_support import code_of, run
 
 INDICES = [[[0, 0], [2, 0], [2, 1]], [[0, 0], [0, 1], [1, 0], [2, 3]]]
@@ -61,3 +61,17 @@ test_matches_tensorflow = against_tensorflow(CASES)
 def test_huge_crosses_are_refused():
     huge = sparse_cross(NO_SPARSE, [np.zeros((1, 1 << 16), np.int64)] * 4, "int64")
     assert code_of(lambda: run(huge)) is StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_random_crosses_match_tensorflow():
+    rng = np.random.default_rng(0)
+
+    def column(rows, longest):
+        indices = np.argwhere(np.arange(longest) < rng.integers(longest + 1, size=(rows, 1)))
+        return indices, rng.integers(-9, 9, len(indices)), np.int64([rows, longest])
+
+    for _ in range(40):
+        rows, longest = rng.integers(1, 6), rng.choice([1, 3])
+        sparse = map(list, zip(*(column(rows, longest) for _ in range(rng.integers(1, 4)))))
+        dense = [rng.integers(9, size=(rows, 1))] * rng.integers(2)
+        assert check(sparse_cross(sparse, dense, rng.choice(["string", "int64"]).item(), 1000))[0]

@@ -1,7 +1,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.kernels.oracle import against_tensorflow, case, normal
+from tests.kernels.oracle import against_tensorflow, case, check, normal
 
 OUTER, INNER = np.array([0, 2, 2, 5]), np.array([0, 1, 4, 4, 6, 7])
 WORDS = list("abcde")
@@ -32,3 +32,14 @@ CASES = [
     case("RaggedTensorToTensor", [3, 1], WORDS, "", [5, [0, 0, 2, 3, 3]], **BY_IDS),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)
+
+
+def test_random_rows_are_padded_and_cut_as_in_tensorflow():
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        lengths = rng.integers(4, size=rng.integers(1, 5))
+        partitions, types = [np.append(0, lengths.cumsum())], {"row_partition_types": ["ROW_SPLITS"]}
+        if rng.random() < 0.5:
+            partitions, types = [np.int64(len(lengths)), np.arange(len(lengths)).repeat(lengths)], BY_IDS
+        shape, values = rng.choice([-1, -1, 1, 2, 5], 2), normal(lengths.sum())
+        assert check(case("RaggedTensorToTensor", shape, values, 9.0, partitions, **types))[0]

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.kernels.oracle import against_tensorflow, case, normal
+from tests.kernels.oracle import against_tensorflow, case, check, normal
 from tests.kernels.sparse.sparse_inputs import backwards, sparse
 
 X = INDICES, VALUES, SHAPE = sparse(normal(4, 5, 2))
@@ -42,3 +42,15 @@ CASES = [
     case("RaggedFillEmptyRowsGrad", [0, 1, 4], normal(6)),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)
+
+
+def test_filling_random_rows_matches_tensorflow():
+    rng, computed = np.random.default_rng(0), 0
+    for _ in range(80):
+        count = rng.integers(1, 4)
+        # One index in thirty is out of range, and half of the inputs are out of order.
+        rows = rng.integers(count, size=rng.integers(8))
+        rows = np.where(rng.random(len(rows)) < 1 / 30, rng.choice([-1, count]), rows)
+        indices = np.column_stack([np.sort(rows) if rng.random() < 0.5 else rows, np.arange(len(rows))])
+        computed += check(case("SparseFillEmptyRows", indices, normal(len(rows)), [count, 8], 9.0))[0]
+    assert 50 < computed < 80

@@ -27,7 +27,8 @@ class _Column(NamedTuple):
 
 def _dense_column(x: Tensor) -> _Column:
     rows, width = string_arrays.with_rank(x, 2, "a dense input").shape
-    return _Column(x.ravel(), np.broadcast_to(width, rows))
+    string_arrays.require_room(rows * _BYTES_PER_PICK, "the rows of a dense input")
+    return _Column(x.ravel(), np.array(width).repeat(rows))
 
 
 def _ragged_column(values: Tensor, splits: Tensor) -> _Column:
@@ -49,8 +50,10 @@ def _sparse_column(indices: Tensor, values: Tensor, shape: Tensor) -> _Column:
     )
     rows, batch = indices[:, 0], int(shape[0])
     string_arrays.require_room(batch * _BYTES_PER_PICK, "the rows of a sparse input")
-    require_in_range(rows, batch, "rows")
-    require(np.diff(rows) >= 0, "the rows of a sparse input are out of order; use tf.sparse.reorder")
+    if np.count_nonzero(rows[1:] < rows[:-1]):
+        raise invalid("the rows of a sparse input are out of order; use tf.sparse.reorder")
+    if len(rows) and (rows[0] < 0 or rows[-1] >= batch):
+        require_in_range(rows, batch, "rows")
     return _Column(values, np.bincount(rows, minlength=batch))
 
 
@@ -64,12 +67,13 @@ class _Crosses:
         string_arrays.require_room(total * len(columns) * _BYTES_PER_PICK, "the crosses")
         self.lengths = lengths.prod(0, np.int64)
         self._indices, self._shape = string_arrays.sparse_layout(self.lengths)
-        rows, rest = self._indices.T
+        rows, rest = self._indices[:, 0], self._indices[:, 1]
         # For each column, the value that each cross takes. The last column varies fastest.
         self._picks = (lengths.cumsum(1) - lengths).take(rows, axis=1)
-        for picks, counts in zip(self._picks[::-1], lengths[::-1]):
-            rest, pick = np.divmod(rest, counts[rows])
-            picks += pick
+        if self._shape[1] > 1:
+            for picks, counts in zip(self._picks[::-1], lengths[::-1]):
+                rest, pick = np.divmod(rest, counts[rows])
+                picks += pick
 
     def joined(self, separator: bytes) -> Tensor:
         texts = [x if x.dtype == STRING else string_arrays.each(b"%d".__mod__, x) for x, _ in self._columns]

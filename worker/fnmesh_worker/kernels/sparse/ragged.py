@@ -14,8 +14,8 @@ from fnmesh_worker.kernels.text.string_arrays import splits_of
 def row_ids(splits: Tensor) -> Tensor:
     """Returns the row of each element."""
     expect_rank(splits, 1, "row splits")
-    lengths = np.diff(splits)
-    if not len(splits) or splits[0] != 0 or lengths.min(initial=0) < 0:
+    lengths = splits[1:] - splits[:-1]
+    if not len(splits) or splits[0] != 0 or np.count_nonzero(lengths < 0):
         raise invalid(f"row splits must start at 0 and never decrease, but are {np.array2string(splits)}")
     return np.arange(len(lengths)).repeat(lengths)
 
@@ -121,13 +121,17 @@ def ragged_to_dense(
     coordinates, bounds = _coordinates(count, nested_rows)
     inner = values.shape[1:]
     rank = len(bounds) + len(inner)
-    wanted = tuple(as_ints(shape, "shape")) if shape.ndim or shape != -1 else (-1,) * rank
+    wanted = tuple(as_ints(shape, "shape")) if shape.ndim or int(shape) != -1 else (-1,) * rank
     if not fits(inner, wanted[len(bounds) :]) or len(wanted) != rank:
         raise invalid(f"shape {describe_shape(wanted)} must have rank {rank} and end in {list(inner)}")
     sizes = [bound if size < 0 else size for size, bound in zip(wanted, bounds)]
-    dense = np.full((*sizes, *inner), np.broadcast_to(default, inner), values.dtype)
     if len(values) < len(coordinates[0]):
         raise invalid(f"the rows hold {len(coordinates[0])} values, but only {len(values)} are given")
-    kept = np.flatnonzero(np.all([axis < size for axis, size in zip(coordinates, sizes)], 0))
-    dense[tuple(axis[kept] for axis in coordinates)] = values[kept]
+    dense = np.empty((*sizes, *inner), values.dtype)
+    dense[...] = np.broadcast_to(default, inner) if default.ndim else default
+    values = values[: len(coordinates[0])]
+    if any(size < bound for size, bound in zip(sizes, bounds)):
+        kept = np.logical_and.reduce([axis < size for axis, size in zip(coordinates, sizes)])
+        coordinates, values = [axis[kept] for axis in coordinates], values[kept]
+    dense[tuple(coordinates)] = values
     return dense

@@ -141,14 +141,22 @@ def fill_empty_rows(indices: Tensor, values: Tensor, shape: Tensor, default: Ten
     expect_rank(default, 0, "default_value")
     if not sizes:
         raise invalid("a scalar has no rows to fill; dense_shape must have an element")
-    require_in_range(indices[:, 0], sizes[0], "rows")
-    is_empty = np.bincount(indices[:, 0], minlength=sizes[0]) == 0
-    added = np.zeros((is_empty.sum(), len(sizes)), np.int64)
-    added[:, 0] = np.flatnonzero(is_empty)
+    rows = indices[:, 0]
+    in_order = not np.count_nonzero(rows[1:] < rows[:-1])
+    if len(rows) and not (in_order and rows[0] >= 0 and rows[-1] < sizes[0]):
+        require_in_range(rows, sizes[0], "rows")
+    is_empty = np.bincount(rows, minlength=sizes[0]) == 0
+    (empty_rows,) = is_empty.nonzero()
+    if in_order and not len(empty_rows):
+        return indices, values, is_empty, np.arange(len(rows))
+    added = np.zeros((len(empty_rows), len(sizes)), np.int64)
+    added[:, 0] = empty_rows
     filled = np.concatenate([indices, added])
     order = filled[:, 0].argsort(kind="stable")
-    filled_values = np.concatenate([values, np.full(len(added), default)])
-    return filled[order], filled_values[order], is_empty, order.argsort()[: len(values)]
+    filled_values = np.concatenate([values, default.repeat(len(added))])
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return filled.take(order, 0), filled_values[order], is_empty, places[: len(values)]
 
 
 @host_kernel("RaggedFillEmptyRows")

@@ -20,6 +20,9 @@ Hash = Callable[[bytes], int]
 
 fingerprint64: Hash = farmhash.fingerprint64
 
+# NumPy would convert a plain number to an array at every use.
+_MULTIPLIER, _SHIFT = np.array(MULTIPLIER, np.uint64), np.array(47, np.uint64)
+
 
 def keyed_hash(key: Sequence[int]) -> Hash:
     require(len(key) == 2, f"the key of a strong hash has {len(key)} numbers; it must have 2")
@@ -33,13 +36,13 @@ def hash_all(function: Hash, items: Iterable[bytes]) -> Tensor:
 
 def chain_fingerprints(first: Tensor, second: Tensor) -> Tensor:
     """Computes TensorFlow's FingerprintCat64, over uint64 vectors."""
+    combined = (first ^ _MULTIPLIER ^ _mix(second * _MULTIPLIER) * _MULTIPLIER) * _MULTIPLIER
+    return _mix(_mix(combined) * _MULTIPLIER)
 
-    def mix(words: Tensor) -> Tensor:
-        return np.asarray(words ^ words >> 47)
 
-    multiplier = np.uint64(MULTIPLIER)
-    combined = (first ^ multiplier ^ mix(second * multiplier) * multiplier) * multiplier
-    return mix(mix(combined) * multiplier)
+def _mix(words: Tensor) -> Tensor:
+    mixed: Tensor = words ^ words >> _SHIFT
+    return mixed
 
 
 def _buckets(function: Hash, x: Tensor, num_buckets: int) -> Tensor:
