@@ -1,7 +1,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.kernels.oracle import against_tensorflow, case, integers
+from tests.kernels.oracle import against_tensorflow, case, check, integers
 
 CASES = [
     case("Where", integers(2, 3, 4).astype(bool)),
@@ -24,3 +24,12 @@ CASES = [
     case("UnravelIndex", [0], [4, 0]),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)
+
+
+def test_unique_matches_tensorflow_on_short_and_long_vectors():
+    rng = np.random.default_rng(0)
+    for dtype in (np.int8, np.int32, np.int64, np.uint16):
+        limits = np.iinfo(dtype)
+        for size in (0, 1, 30, 200, 201):
+            values = rng.choice(rng.integers(limits.min, limits.max, 40, dtype), size)
+            assert check(case("Unique", values))[0]

@@ -108,6 +108,12 @@ class Table(Editable, kind="table"):
             found = list(map(layer.get, keys, found))
         return found
 
+    def find_or(self, keys: Sequence[Cell], defaults: Sequence[Cell]) -> list[Cell]:
+        """Returns the value of each key, or its default if the table lacks the key."""
+        if not self._layers:
+            return list(map(self._base.get, keys, defaults))
+        return [other if cell is None else cell for cell, other in zip(self.find(keys), defaults)]
+
     def entries(self) -> Mapping[Cell, Cell]:
         """Returns everything in the table, in a mapping that is valid until the next commit."""
         return self._fold_into(dict(self._base)) if self._layers else self._base

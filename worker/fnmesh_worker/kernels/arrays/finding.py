@@ -15,6 +15,9 @@ from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx.values import BOOL, INT64, Value, emit
 from fnmesh_worker.onnx.values import require as require_form
 
+# Up to this many integers, such as the ids of an embedding lookup, a dict takes less time than a sort.
+_FEW = 200
+
 
 @host_kernel("Where")
 def where(x: Tensor) -> Tensor:
@@ -62,6 +65,10 @@ def unique_with_counts(x: Tensor, axes: Tensor | None = None) -> tuple[Tensor, T
 
 @host_kernel("Unique", "UniqueV2")
 def unique(x: Tensor, axes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    if axes is None and x.ndim == 1 and (x.dtype == STRING or (x.dtype.kind in "iu" and len(x) <= _FEW)):
+        places: dict[int | bytes, int] = {}
+        labelled = [places.setdefault(value, len(places)) for value in x.tolist()]
+        return np.fromiter(places, x.dtype, len(places)), np.array(labelled, np.int64)
     return unique_with_counts(x, axes)[:2]
 
 

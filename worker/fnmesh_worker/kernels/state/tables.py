@@ -154,7 +154,7 @@ def find(state: State, keys: Tensor, default: Tensor) -> Tensor:
     # Only a mutable table has a default for each key. The others use the first for all.
     if table.type.flavor is not Flavor.MUTABLE or len(defaults) == 1:
         defaults = defaults[:1] * len(cells)
-    found = [other if cell is None else cell for cell, other in zip(table.find(cells), defaults)]
+    found = table.find_or(cells, defaults)
     return value.stack(found).reshape(shape)
 
 

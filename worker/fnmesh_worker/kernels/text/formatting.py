@@ -11,7 +11,7 @@ from fnmesh_graph.attrs import as_bytes
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import invalid, unimplemented
-from fnmesh_protos.tensors import Tensor
+from fnmesh_protos.tensors import Tensor, strings
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import host_kernel
 from fnmesh_worker.kernels.text import string_arrays
@@ -39,8 +39,12 @@ def as_string(
     if x.dtype.kind == "u" and fill in ("+", " "):
         fill = ""
     size = f"{width if width > 0 else ''}{f'.{precision}' if precision >= 0 else ''}"
-    if x.dtype == STRING or x.dtype.kind in "iu":
-        return string_arrays.each(f"%{fill}{size}{'s' if x.dtype == STRING else 'd'}".encode().__mod__, x)
+    if x.dtype == STRING:
+        return string_arrays.each(f"%{fill}{size}s".encode().__mod__, x)
+    if x.dtype.kind in "iu":
+        # One long format takes half as long as one for each number.
+        listed = f"%{fill}{size}d,".encode() * x.size % tuple(x.ravel().tolist())
+        return strings(listed.split(b",")[:-1], x.shape)
     pattern = f"%{fill}{size}{'g' if shortest else 'e' if scientific else 'f'}".encode()
 
     def real(number: float) -> bytes:
