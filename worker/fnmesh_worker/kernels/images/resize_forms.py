@@ -4,13 +4,15 @@ Most gather, since ONNX's own Resize picks other neighbours and does not keep a 
 """
 
 import math
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Any
 
 from fnmesh_worker.kernels.registry import onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
 from fnmesh_worker.onnx.values import FLOAT32, INT64, Dim, Value, as_vector, elementwise
+
+_EXACT_SCALES = (1, 2, 4, 8, 16)
 
 
 def _new_lengths(images: Value, size: Value) -> list[Dim]:
@@ -32,7 +34,7 @@ def _sources(inputs: Dim, outputs: Dim, align_corners: bool, half_pixel_centers:
 def _whole_scale(old: Dim, new: Dim) -> int:
     """Returns the small power of two by which a length is known to grow, or else 0."""
     (ours, sizes), (theirs, other_sizes) = values.factors_of(old), values.factors_of(new)
-    return next((scale for scale in (1, 2, 4, 8, 16) if (ours * scale, sizes) == (theirs, other_sizes)), 0)
+    return next((scale for scale in _EXACT_SCALES if (ours * scale, sizes) == (theirs, other_sizes)), 0)
 
 
 def _pixels(images: Value, places: Value, axis: int) -> Value:
@@ -65,36 +67,59 @@ def resize_bilinear(images: Value, size: Value, *, align_corners: bool, half_pix
     lengths = _new_lengths(images, size)
     if list(images.shape[1:3]) == lengths and not (align_corners and half_pixel_centers):
         return ox.cast(images, FLOAT32)
+    values.require(not (align_corners and half_pixel_centers))
+    mode = "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
+
+    def in_one_pass(*extent: Value | None, **attrs: Any) -> list[Value]:
+        ox.require_finite(floats := ox.cast(images, FLOAT32))
+        shape = [images.shape[0], *lengths, images.shape[3]]
+        attrs |= {"mode": "linear", "coordinate_transformation_mode": mode}
+        return [values.emit("Resize", [floats, None, *extent], shape, **attrs)]
+
+    def to_lengths() -> list[Value]:
+        return in_one_pass(None, ox.from_elements(lengths), axes=(1, 2))
+
+    def by_axis() -> list[Value]:
+        resized = images
+        for axis in (2, 1):
+            sources = _sources(images.shape[axis], lengths[axis - 1], align_corners, half_pixel_centers)
+            resized = _interpolated(resized, axis, sources, half_pixel_centers)
+        return [resized]
+
     scales = [*map(_whole_scale, images.shape[1:3], lengths)]
     if all(scales) and not align_corners:
-        # It takes one pass, and its weights are then short binary fractions.
-        ox.require_finite(images := ox.cast(images, FLOAT32))
-        return values.emit(
-            "Resize",
-            [images, None, values.constant([1, *scales, 1], FLOAT32)],
-            [images.shape[0], *lengths, images.shape[3]],
-            mode="linear",
-            coordinate_transformation_mode="half_pixel" if half_pixel_centers else "asymmetric",
+        # Constant scales let ONNX Runtime keep the layout of the convolutions around it.
+        return in_one_pass(values.constant([1, *scales, 1], FLOAT32))[0]
+    # This includes an image that has the size already, whose infinities TensorFlow only copies.
+    is_exact = _has_exact_weights(images.shape[1:3], lengths, align_corners)
+    if isinstance(is_exact, Value):
+        return ox.choose(is_exact, to_lengths, by_axis)[0]
+    return (to_lengths() if is_exact else by_axis())[0]
+
+
+def _has_exact_weights(old: Sequence[Dim], new: Sequence[Dim], align_corners: bool) -> bool | Value:
+    """Returns whether ONNX's Resize would weigh by short binary fractions, as TensorFlow then does too."""
+    spans = [(before - int(align_corners), after - int(align_corners)) for before, after in zip(old, new)]
+    if all(isinstance(length, int) for length in (*old, *new)):
+        return all(
+            length == 1 or any(before * scale == after for scale in _EXACT_SCALES)
+            for length, (before, after) in zip(old, spans)
         )
-    height, width = images.shape[1:3]
-    across = _interpolated(
-        images, 2, _sources(width, lengths[1], align_corners, half_pixel_centers), half_pixel_centers
-    )
-    # TensorFlow only copies an image that has the size already, and so keeps its infinities.
-    differs = [~ox.equal(as_vector(old), as_vector(new)) for old, new in zip((height, width), lengths)]
-    values.require(differs[0] | differs[1] | (abs(ox.reduce("ReduceSum", across, range(4))) < np.inf))
-    return _interpolated(
-        across, 1, _sources(height, lengths[0], align_corners, half_pixel_centers), half_pixel_centers
-    )
+    fits = []
+    for length, new_length, (before, after) in zip(map(as_vector, old), map(as_vector, new), spans):
+        matches = ox.equal(as_vector(before) * values.constant(_EXACT_SCALES, INT64), as_vector(after))
+        fits.append((ox.any_along(matches, [0]) | ox.equal(length, 1)) & (length >= 1) & (new_length >= 1))
+    return ox.reshape(fits[0] & fits[1], [])
 
 
 def _interpolated(images: Value, axis: int, sources: Value, half_pixel_centers: bool) -> Value:
     places = sources - 0.5 * half_pixel_centers
     below = elementwise("Floor", places)
     low, high = (
-        ox.cast(_pixels(images, side, axis), FLOAT32) for side in (below, elementwise("Ceil", places))
+        ox.cast(_as_images(_pixels(images, side, axis), images, axis), FLOAT32)
+        for side in (below, elementwise("Ceil", places))
     )
-    shares = ox.with_new_axes(places - below, [1])
+    shares = ox.with_new_axes(places - below, range(1, 4 - axis))
     if axis == 2:  # ONNX Runtime would broadcast slowly over a few channels
-        shares = ox.broadcast_to(shares, low.shape[1:])
-    return _as_images(low + (high - low) * shares, images, axis)
+        shares = ox.broadcast_to(shares, low.shape[2:])
+    return low + (high - low) * shares
