@@ -37,6 +37,8 @@ CASES = [
     *with_gradients(CONV_2D, (1, 4, 5, 32), (3, 3, 32, 4), (2, 1), **UNEVEN),
     *with_gradients(CONV_2D, (1, 9, 9, 1), (7, 7, 1, 2), (2, 2)),
     *with_gradients(CONV_2D, (2, 6, 7, 4), (3, 3, 4, 20), (1, 2)),
+    *with_gradients(CONV_2D, (2, 4, 5, 64), (3, 2, 64, 70), (1, 1)),  # the taps take several products
+    *with_gradients(CONV_2D, (2, 3, 2, 64), (1, 1, 64, 3), (1, 1), "VALID"),
     case(
         "Conv2D", np.where(normal(1, 6, 6, 2) > 1.5, np.nan, normal(1, 6, 6, 2)), normal(3, 2, 2, 3), **PLAIN
     ),
@@ -52,6 +54,7 @@ CASES = [
     *with_gradients(CONV_3D, (2, 4, 5, 4, 2), (2, 3, 2, 2, 3), (1, 2, 1)),
     *with_gradients(CONV_3D, (1, 3, 3, 3, 2), (2, 2, 2, 2, 1), (1, 1, 1), "VALID"),
     *with_gradients(DEPTHWISE, (2, 6, 7, 3), (3, 2, 3, 2), (2, 2)),
+    *with_gradients(DEPTHWISE, (2, 6, 7, 3), (3, 2, 3, 2), (1, 1)),
     *with_gradients(DEPTHWISE, (2, 6, 5, 4), (3, 3, 4, 1), (1, 1), dtype=BFLOAT16, **UNEVEN),
     *with_gradients(DEPTHWISE, (1, 11, 12, 2), (8, 8, 2, 1), (2, 2), "VALID"),
     case("Conv", normal(2, 5, 5, 2), normal(2, 2, 2, 3), **PLAIN),

@@ -60,6 +60,10 @@ CASES = [
     *max_pools(IMAGE.astype(np.float16), TILED),
     *max_pools(IMAGE, LARGE),
     *max_pools(IMAGE, window((2, 3), (2, 3))),
+    *(max_pools(IMAGE, tiles)[1] for tiles in (TILED, window((3, 3), (3, 3)), window((1, 1), (1, 1)))),
+    max_pools(IMAGE[:, :4, :4], window((3, 3), (3, 3)))[1],  # padded on both sides
+    max_pools(np.where(IMAGE < -1, -np.inf, IMAGE), TILED)[1],
+    case("MaxPoolGrad", IMAGE, POOLED, np.where(POOLED > 0, np.inf, POOLED), **window((2, 2), (2, 2))),
     *max_pools(normal(1, 17, 16, 2), window((8, 8), (8, 8), "VALID")),
     *max_pools(VOLUME, window((2, 2, 2), (2, 2, 2), "VALID"), "MaxPool3D"),
     *max_pools(VOLUME, window((2, 3, 2), (1, 2, 2)), "MaxPool3D"),

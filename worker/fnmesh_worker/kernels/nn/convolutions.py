@@ -1,31 +1,17 @@
 """Convolutions and their gradients: attributes, layouts and checks. The arithmetic is in the lowerings."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.nn import convolution_lowerings as lowerings
 from fnmesh_worker.kernels.nn.activations import widened
-from fnmesh_worker.kernels.nn.window_forms import (
-    OpenWindow,
-    from_channels_first,
-    lies_channels_last,
-    to_channels_first,
-    without_padding,
-)
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape, Window, as_shape, require_shape
-from fnmesh_worker.kernels.registry import Array, Static, onnx_form, xla_kernel
-from fnmesh_worker.onnx import arrays as ox
-from fnmesh_worker.onnx import values
-from fnmesh_worker.onnx.values import Dim, Value, emit
+from fnmesh_worker.kernels.registry import Array, Static, xla_kernel
 
 _CUDNN = ("use_cudnn_on_gpu",)
-# The gradient of a filter takes a few ONNX nodes for each position in the window.
-_MOST_TAPS_IN_ONNX = 128
 
 
 @dataclass(frozen=True)
@@ -261,141 +247,3 @@ def conv_of_any_rank(
         x, filters
     )
     return y.reshape(*batch, *y.shape[1:])
-
-
-class _ConvolutionForm(_Convolution):
-    """The same three computations in ONNX, whose filters are [output channels, input channels, *window]."""
-
-    def forward(self, x: Value, filters: Value) -> Value:
-        if self._is_pointwise(x, filters) and lies_channels_last(x):
-            _, *lengths, channels = self.layout.ordered(x.shape, "the input")
-            self._open_plan(channels, lengths, filters.shape)
-            return ox.matmul(x, ox.reshape(filters, filters.shape[-2:]))
-        x, padding, explicit = without_padding(x, self.layout, self.padding, self.explicit_paddings)
-        x = to_channels_first(x, self.layout)
-        padded = replace(self, padding=padding, explicit_paddings=explicit)
-        grouped, groups, window = padded._open_plan(x.shape[1], x.shape[2:], filters.shape)
-        return from_channels_first(window.convolve(x, _onnx_filters(filters, grouped), groups), self.layout)
-
-    def input_gradient(self, shape: Sequence[Dim], filters: Value, grad: Value) -> Value:
-        batch, *lengths, channels = self.layout.ordered(shape, "the input")
-        grouped, groups, window = self._open_plan(channels, lengths, filters.shape)
-        grad = to_channels_first(grad, self.layout)
-        values.require_equal(grad.shape, [batch, grouped[-1], *window.outputs])
-        grad = window.checked(grad)
-        if groups == 1 and filters.known is not None and (mirror := window.mirrored()) is not None:
-            # ONNX Runtime's Conv is several times as fast as its ConvTranspose.
-            flipped = np.flip(filters.known.reshape(grouped), tuple(range(len(lengths)))).swapaxes(-1, -2)
-            weights = _onnx_filters(values.constant(flipped), flipped.shape)
-            y = emit("Conv", [grad, weights], [batch, channels, *lengths], **mirror)
-            return from_channels_first(y, self.layout)
-        spread = emit(
-            "ConvTranspose",
-            [grad, _onnx_filters(filters, grouped)],
-            [batch, channels, *[None] * len(lengths)],
-            group=groups,
-            strides=window.strides,
-            dilations=window.dilations,
-        )
-        # This cuts off the padding, and adds zeros for what the last stop did not reach.
-        edges = [
-            (0 - before, n + before - full)
-            for n, (before, _), full in zip(lengths, window.pads, spread.shape[2:])
-        ]
-        return from_channels_first(
-            ox.pad(spread, [(0, 0), (0, 0), *edges], shape=[batch, channels, *lengths]), self.layout
-        )
-
-    def filter_gradient(self, x: Value, shape: Sequence[Dim], grad: Value) -> Value:
-        if self.layout.channels_first:
-            x, grad = (
-                from_channels_first(value, DataFormat(self.layout.spatial_rank)) for value in (x, grad)
-            )
-        batch, *lengths, channels = x.shape
-        grouped, groups, window = self._open_plan(channels, lengths, shape)
-        values.require_equal(grad.shape, [batch, *window.outputs, grouped[-1]])
-        values.require(math.prod(window.sizes) <= _MOST_TAPS_IN_ONNX)
-        return ox.reshape(ox.concat([_tap_gradient(tap, grad, groups) for tap in window.taps(x)], 0), shape)
-
-    def _is_pointwise(self, x: Value, filters: Value) -> bool:
-        """Returns whether it is a product of each pixel with one matrix."""
-        is_plain = not (self.depthwise or self.layout.channels_first or any(self.explicit_paddings))
-        return is_plain and {*self.strides, *filters.shape[:-2]} == {1} and x.shape[-1] == filters.shape[-2]
-
-    def _open_plan(
-        self, channels: Dim, lengths: Sequence[Dim], filter_shape: Sequence[Dim]
-    ) -> tuple[Shape, int, OpenWindow]:
-        """Returns the filters' shape as a grouped convolution's, the number of groups, and the window."""
-        *sizes, reads, writes = map(ox.fixed, filter_shape)
-        values.require(len(sizes) == len(lengths) and min(reads, writes) > 0)
-        if self.depthwise:
-            groups, reads, writes = reads, 1, reads * writes
-        else:
-            groups = channels // reads if isinstance(channels, int) else 1
-        values.require_equal([channels, writes % groups], [groups * reads, 0])
-        window = OpenWindow.over(
-            lengths,
-            tuple(sizes),
-            self.layout.spatial(self.strides, "strides"),
-            self.layout.pads(self.padding, self.explicit_paddings),
-            self.layout.spatial(self.dilations, "dilations"),
-        )
-        return (*sizes, reads, writes), groups, window
-
-
-def _tap_gradient(seen: Value, grad: Value, groups: int) -> Value:
-    """Returns the gradient of one position of the filters, from what that sees at every stop."""
-    if seen.shape[-1] == grad.shape[-1] == groups:
-        return ox.total(seen * grad, range(grad.ndim - 1))
-    stops = math.prod(grad.shape[:-1])
-    if groups == 1:
-        a, b = (ox.reshape(x, [stops, x.shape[-1]]) for x in (seen, grad))
-        return ox.matmul(a, b, True)
-    a, b = (
-        ox.transpose(ox.reshape(x, [stops, groups, x.shape[-1] // groups]), [1, 0, 2]) for x in (seen, grad)
-    )
-    return ox.transpose(ox.matmul(a, b, True), [1, 0, 2])
-
-
-def _onnx_filters(filters: Value, grouped: Shape) -> Value:
-    rank = len(grouped)
-    return ox.transpose(ox.reshape(filters, grouped), [rank - 1, rank - 2, *range(rank - 2)])
-
-
-def _declare_forms(
-    forward: Sequence[str], by_input: Sequence[str], by_filter: Sequence[str], depthwise: bool
-) -> None:
-    def declare(ops: Sequence[str], compute: Callable[..., Value]) -> None:
-        @onnx_form(*ops)
-        def form(
-            *inputs: Value,
-            strides: Shape,
-            dilations: Shape,
-            padding: str,
-            explicit_paddings: Shape = (),
-            data_format: str,
-        ) -> Value:
-            layout = DataFormat.of(data_format)
-            return compute(
-                _ConvolutionForm(layout, strides, dilations, padding, explicit_paddings, depthwise), *inputs
-            )
-
-    declare(forward, _ConvolutionForm.forward)
-    declare(
-        by_input, lambda form, sizes, filters, grad: form.input_gradient(ox.integers(sizes), filters, grad)
-    )
-    declare(by_filter, lambda form, x, sizes, grad: form.filter_gradient(x, ox.integers(sizes), grad))
-
-
-_declare_forms(
-    ["Conv2D", "Conv3D"],
-    ["Conv2DBackpropInput", "Conv3DBackpropInputV2"],
-    ["Conv2DBackpropFilter", "Conv3DBackpropFilterV2"],
-    depthwise=False,
-)
-_declare_forms(
-    ["DepthwiseConv2dNative"],
-    ["DepthwiseConv2dNativeBackpropInput"],
-    ["DepthwiseConv2dNativeBackpropFilter"],
-    depthwise=True,
-)

@@ -1,7 +1,11 @@
 """The ONNX forms of pooling, its gradients, and patches."""
 
 import functools
+import math
 import operator
+from collections.abc import Sequence
+
+import numpy as np
 
 from fnmesh_protos import dtypes
 from fnmesh_worker.kernels.nn.pooling import lowest
@@ -15,10 +19,12 @@ from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
 from fnmesh_worker.kernels.registry import onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
-from fnmesh_worker.onnx.values import INT64, Dim, Value, as_vector, elementwise, emit, emit_many
+from fnmesh_worker.onnx.values import FLOAT32, INT64, Dim, Value, as_vector, elementwise, emit, emit_many
 
 # The gradient of a mean takes a few nodes for each window that can cover one place.
 _MOST_OVERLAPS = 32
+# The gradient of maxima over tiles takes a few nodes for each place in a tile.
+_LARGEST_TILE = 9
 
 
 def _open_window(
@@ -83,16 +89,53 @@ def max_pool_grad_form(
 ) -> Value:
     layout = DataFormat.of(data_format)
     values.require_equal(y.shape, grad.shape)
-    x, grad = to_channels_first(x, layout), to_channels_first(grad, layout)
-    window = _open_window(x, layout, ksize, strides, padding, explicit_paddings)
-    values.require_equal(grad.shape, [*x.shape[:2], *window.outputs])
-    x = window.checked(x)
+    planes = to_channels_first(x, layout)
+    window = _open_window(planes, layout, ksize, strides, padding, explicit_paddings)
+    values.require_equal(to_channels_first(grad, layout).shape, [*planes.shape[:2], *window.outputs])
+    is_tiled = window.sizes == window.strides and math.prod(window.sizes) <= _LARGEST_TILE
+    if is_tiled and x.dtype == FLOAT32 and not layout.channels_first:
+        return _tiled_gradient(x, grad, window)
+    x, grad = window.checked(planes), to_channels_first(grad, layout)
     _, winners = emit_many("MaxPool", [x], [(x.dtype, grad.shape), (INT64, grad.shape)], **window.attrs())
     _require_no_nan(x)
     values.require(winners >= 0)  # a window of only -inf has none
     flat = [ox.reshape(value, [grad.size]) for value in (winners, grad)]
     spread = ox.scatter_rows(ox.full([x.size], 0, grad.dtype), flat[0], flat[1], "add")
     return from_channels_first(ox.reshape(spread, x.shape), layout)
+
+
+def _tiled_gradient(x: Value, grad: Value, window: OpenWindow) -> Value:
+    """Gives each window's gradient to its first maximum, for windows that tile an input with channels last.
+
+    This arithmetic is several times as fast as ONNX Runtime's search for indices and its scatter.
+    """
+    fill = values.constant(-np.inf, FLOAT32)
+    seen = [window.patches(x, [tap], fill) for tap in range(math.prod(window.sizes))]
+    best = functools.reduce(functools.partial(elementwise, "Max"), seen)
+    values.require(~ox.is_nan(ox.reduce("ReduceSum", x, range(x.ndim))))
+    ox.require_finite(best)  # or the padding could win
+    ox.require_finite(grad)  # or a product with zero would be NaN
+    rest, shares = ox.reshape(grad, best.shape), []
+    for own in seen[:-1]:
+        shares.append(rest * ox.cast(own >= best, FLOAT32))
+        rest -= shares[-1]
+    zeros = ox.full([x.shape[0], 1, x.shape[-1]], 0, FLOAT32)
+    return ox.take(ox.concat([*shares, rest, zeros], 1), _share_numbers(x.shape[1:-1], window), 1)
+
+
+def _share_numbers(lengths: Sequence[Dim], window: OpenWindow) -> Value:
+    """Returns the position of each place among all stops of all taps, or their count if no tile covers it."""
+    stops = math.prod(window.outputs)
+    count = as_vector(stops * math.prod(window.sizes))
+    numbers = values.constant(0, INT64)
+    for axis, (length, size, (before, _)) in enumerate(zip(lengths, window.sizes, window.pads)):
+        places = ox.arange(length) + as_vector(before)
+        stop = places / size
+        per_tap = as_vector(stops * math.prod(window.sizes[axis + 1 :]))
+        own = (places - stop * size) * per_tap + stop * as_vector(math.prod(window.outputs[axis + 1 :]))
+        is_covered = stop < as_vector(window.outputs[axis])
+        numbers = ox.with_new_axes(numbers, [axis]) + ox.where(is_covered, own, count)
+    return elementwise("Min", numbers, count)
 
 
 @onnx_form("AvgPoolGrad", "AvgPool3DGrad")

@@ -1,15 +1,17 @@
 """The geometry of a sliding window for ONNX forms, whose inputs have open sizes and their channels first."""
 
-import itertools
+import math
 import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx.host_calls import unless_empty
-from fnmesh_worker.onnx.values import Dim, Value, emit, require
+from fnmesh_worker.onnx.values import INT64, Dim, Value, as_vector, constant, emit, require
 
 _MOST_STEPS_BACK = 10
 
@@ -97,19 +99,30 @@ class OpenWindow:
         require(max(self.dilations) == 1 and all(map(operator.ge, self.sizes, self.strides)))
         return {**attrs, "auto_pad": "SAME_UPPER"}
 
-    def mirrored(self) -> dict[str, Any] | None:
-        """Returns the attributes of a convolution by flipped filters that transposes this one, if any."""
-        widths = [size - 1 - pair[side] for side in (0, 1) for size, pair in zip(self.sizes, self.pads)]
-        if max(self.strides + self.dilations) > 1 or not all(isinstance(n, int) and n >= 0 for n in widths):
+    def mirrored(self, inputs: Sequence[Dim]) -> "OpenWindow | None":
+        """Returns the window in which flipped filters transpose a convolution over this one, if any."""
+        pads = [(size - 1 - before, size - 1 - after) for size, (before, after) in zip(self.sizes, self.pads)]
+        is_padding = all(isinstance(width, int) and width >= 0 for pair in pads for width in pair)
+        if max(self.strides + self.dilations) > 1 or not is_padding:
             return None
-        return {"kernel_shape": self.sizes, "strides": self.strides, "pads": tuple(widths)}
+        return replace(self, pads=pads, outputs=list(inputs))
 
-    def taps(self, x: Value) -> Iterator[Value]:
-        """Yields what each position in the window sees at every stop, for an input with its channels last."""
-        padded = ox.pad(x, [(0, 0), *self.pads, (0, 0)])
-        for tap in itertools.product(*map(range, self.sizes)):
-            seen = padded
-            for axis, (index, count) in enumerate(zip(tap, self.outputs)):
-                start, stride = index * self.dilations[axis], self.strides[axis]
-                seen = ox.sliced(seen, axis + 1, start, count * stride + start, stride, count)
-            yield seen
+    def patches(self, x: Value, taps: Sequence[int], fill: Value | None = None) -> Value:
+        """Returns what some taps see of an input with its channels last, as [batch, stops, taps * channels].
+
+        The taps are numbered in row-major order.
+        """
+        padded = ox.pad(x, [(0, 0), *self.pads, (0, 0)], fill)
+        batch, *lengths, channels = padded.shape
+        pixels = ox.reshape(padded, [batch, math.prod(lengths), channels])
+        if max(self.sizes + self.strides) == 1:
+            return pixels
+        starts, offsets = constant(0, INT64), constant([0], INT64)
+        for axis, indices in enumerate(np.unravel_index(taps, self.sizes)):
+            length, stops = as_vector(lengths[axis]), ox.arange(self.outputs[axis]) * self.strides[axis]
+            starts = ox.with_new_axes(starts, [axis]) * length + stops
+            offsets = offsets * length + constant(indices * self.dilations[axis], INT64)
+        count = math.prod(self.outputs)
+        # Unlike a slice, a gather copies once for all axes, and uses every thread.
+        seen = ox.take(pixels, ox.reshape(starts, [count, 1]) + offsets, 1)
+        return ox.reshape(seen, [batch, count, len(taps) * channels])

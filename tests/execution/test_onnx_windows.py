@@ -1,0 +1,74 @@
+"""The forms of sliding windows and of resizing answer by themselves, with no help from the kernels."""
+
+import pytest
+import tensorflow as tf
+
+from tests.execution.direct import Direct
+from tests.kernels.oracle import assert_same, normal
+
+IMAGES = tf.TensorSpec([None, None, None, 2])
+
+
+@pytest.mark.parametrize(
+    ("filter_shape", "data_format", "dilation"),
+    [((3, 2, 64, 4), "NCHW", 1), ((3, 2, 16, 8), "NHWC", 1), ((3, 2, 64, 4), "NHWC", 2)],
+)
+def test_forms_of_gradients_take_channels_first_groups_and_dilations(
+    engines, filter_shape, data_format, dilation
+):
+    order = [0, 3, 1, 2] if data_format == "NCHW" else [0, 1, 2, 3]
+    x, grad = (
+        normal(2, 7, 6, 64).transpose(order),
+        normal(2, 7 - 2 * dilation, 5, filter_shape[-1]).transpose(order),
+    )
+    filters, attrs = (
+        normal(*filter_shape),
+        {
+            "strides": [1] * 4,
+            "padding": "VALID",
+            "data_format": data_format,
+            "dilations": [1, dilation, 1, 1],
+        },
+    )
+
+    def gradients(x, given, grad):
+        by_input = [
+            tf.raw_ops.Conv2DBackpropInput(input_sizes=tf.shape(x), filter=own, out_backprop=grad, **attrs)
+            for own in (given, filters)
+        ]
+        return *by_input, tf.raw_ops.Conv2DBackpropFilter(
+            input=x, filter_sizes=filter_shape, out_backprop=grad, **attrs
+        )
+
+    x_spec, grad_spec = (tf.TensorSpec([None, *own.shape[1:]]) for own in (x, grad))
+    direct = Direct(gradients, x_spec, tf.TensorSpec(filter_shape), grad_spec)
+    wanted = tf.function(gradients, jit_compile=True, autograph=False)(x, filters, grad)
+    for got, want in zip(direct(x, filters, grad), wanted, strict=True):
+        assert_same(got, want, 1e-4)
+    engines.assert_one_session()
+
+
+@pytest.mark.parametrize(("size", "padding"), [(2, "VALID"), (2, "SAME"), (3, "SAME")])
+def test_the_gradient_of_maxima_over_tiles_takes_every_size(engines, size, padding):
+    def gradient(x):
+        y = tf.nn.max_pool(tf.round(x), size, size, padding)
+        attrs = {"ksize": [1, size, size, 1], "strides": [1, size, size, 1], "padding": padding}
+        return tf.raw_ops.MaxPoolGrad(orig_input=tf.round(x), orig_output=y, grad=y - 0.5, **attrs)
+
+    direct = Direct(gradient, IMAGES)
+    for shape in ((1, 2, 2, 2), (2, 7, 4, 2), (3, 6, 5, 2)):
+        direct.check(normal(*shape))
+    engines.assert_one_session()
+    assert not engines.onnx_ops["ScatterElements"]
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_a_bilinear_resize_chooses_its_method_for_each_size(engines, align_corners):
+    def resized(x):
+        attrs = {"align_corners": align_corners, "half_pixel_centers": not align_corners}
+        return tf.raw_ops.ResizeBilinear(images=x, size=[9, 17] if align_corners else [8, 16], **attrs)
+
+    direct = Direct(lambda x: resized(tf.tanh(x) * x + x), IMAGES)
+    for shape in ((2, 4, 4, 2), (2, 3, 5, 2), (1, 1, 1, 2), (1, 8, 2, 2), (1, 20, 3, 2), (0, 1, 1, 2)):
+        direct.check(normal(*shape))
+    engines.assert_one_session()
