@@ -173,7 +173,7 @@ def _await_silence(
     target: _Target,
     watch: Any,
     receive: Callable[[Any], Any],
-    replace: "weakref.WeakMethod[Callable[[_Target], None]]",
+    replace: Callable[[], Callable[[_Target], None] | None],
 ) -> Steps[None]:
     """Replaces the target if an unanswered ping ends its watch.
 
