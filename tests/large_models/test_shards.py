@@ -169,6 +169,7 @@ def test_seeded_lookups_and_updates_match_numpy(mesh):
         (lambda table: tf.raw_ops.Einsum(inputs=[table], equation="ab->ba", name="flipped"), "flipped"),
         (lambda table: tf.nn.softmax(tf.transpose(table), name="shares"), "shares"),
         (lambda table: tf.multiply(table, 2.0, name="doubled"), "doubled"),
+        (lambda table: tf.reduce_sum(tf.multiply(table, tf.ones([2, 1, 1]), name="stacked")), "stacked"),
     ],
 )
 def test_assembling_a_table_is_refused_by_the_name_of_the_node(mesh, use, node):

@@ -1,6 +1,6 @@
 """Estimates ranks, since most graphs declare no shapes for their nodes.
 
-An estimate decides only whether a value is put together, so a wrong one never changes a result.
+An estimate decides only whether a value is put together or refused, so a wrong one never changes a result.
 """
 
 from collections.abc import Mapping

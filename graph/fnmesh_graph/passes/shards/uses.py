@@ -147,6 +147,8 @@ class _Body:
         is_transposed = any(split and split.order for split in splits)
         if node.bodies:
             self._control_flow(node)
+        elif node.op in ELEMENTWISE and self._ranks[Ref(node.name)] > max(own.rank for own in splits if own):
+            raise assembled(f"{node.op} with an operand that has more axes")
         elif is_transposed and node.op in ELEMENTWISE and node.op != "EnsureShape":
             self._elementwise_transposed(node)
         elif is_transposed and node.op not in _TAKE_TRANSPOSES:
