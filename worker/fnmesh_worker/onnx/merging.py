@@ -19,6 +19,21 @@ _LARGEST_OFFSET = 8
 _LARGEST_FACTOR = 1e9
 
 
+class _Index:
+    """Finds the neighbours of a graph's tensors, by their names."""
+
+    def __init__(self, graph: pb.Graph) -> None:
+        self.uses = Counter(names_used(graph))
+        self.makers = {node.output[0]: node for node in graph.node}
+        self.followers = {node.input[0]: node for node in graph.node if node.op_type in ("Add", "Mul")}
+        self._constants = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
+
+    def operand(self, node: pb.Node | None, op: str, shape: list[int]) -> Tensor | None:
+        """Returns the constant that a node adds or multiplies by, as a vector, if it has this shape."""
+        found = self._constants.get(node.input[1]) if node is not None and node.op_type == op else None
+        return np.frombuffer(found.raw_data, FLOAT32) if found and found.dims == shape else None
+
+
 def merge_into_convolutions(graph: pb.Graph, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Merges the bias and the normalization that follow a convolution.
 
@@ -32,22 +47,16 @@ def merge_into_convolutions(graph: pb.Graph, weights: Mapping[str, Tensor]) -> d
     ]
     if not convolutions:
         return {}
-    uses = Counter(names_used(graph))
-    followers = {node.input[0]: node for node in graph.node if node.op_type in ("Add", "Mul")}
-    constants = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
-    factors, merged = {}, set()
+    index, factors, merged = _Index(graph), {}, set()
     for node in convolutions:
         filters, result = weights[node.input[1]], node.output[0]
-        if filters.dtype != FLOAT32 or uses[node.input[1]] > 1:
+        if filters.dtype != FLOAT32 or index.uses[node.input[1]] > 1:
             continue
         column = [len(filters), *[1] * (filters.ndim - 2)]
         factor, bias = np.ones(len(filters), FLOAT32), np.zeros(len(filters), FLOAT32)
-        while uses[result] == 1 and (follower := followers.get(result)) is not None:
-            operand = constants.get(follower.input[1])
-            if operand is None or operand.dims != column:
-                break
-            vector = np.frombuffer(operand.raw_data, FLOAT32)
-            if not np.isfinite(vector).all():
+        while index.uses[result] == 1 and (follower := index.followers.get(result)) is not None:
+            vector = index.operand(follower, follower.op_type, column)
+            if vector is None or not np.isfinite(vector).all():
                 break
             factor, bias = (
                 (factor * vector, bias * vector) if follower.op_type == "Mul" else (factor, bias + vector)
@@ -70,30 +79,20 @@ def merge_into_dense_layers(
     products = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
     if not products:
         return {}
-    uses = Counter(names_used(graph))
-    makers = {node.output[0]: node for node in graph.node}
-    followers = {node.input[0]: node for node in graph.node if node.op_type == "Add"}
-    constants = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
-
-    def vector(node: pb.Node | None, op: str, size: int) -> Tensor | None:
-        """Returns the constant that a node adds or multiplies by."""
-        operand = constants.get(node.input[1]) if node is not None and node.op_type == op else None
-        return np.frombuffer(operand.raw_data, FLOAT32) if operand and operand.dims == [size] else None
-
-    factors, merged = {}, set[str]()
+    index, factors, merged = _Index(graph), {}, set[str]()
     for node in products:
         matrix, shifting, biasing = (
             weights[node.input[1]],
-            makers.get(node.input[0]),
-            followers.get(node.output[0]),
+            index.makers.get(node.input[0]),
+            index.followers.get(node.output[0]),
         )
         if matrix.dtype != FLOAT32 or matrix.ndim != 2 or shifting is None or biasing is None:
             continue
         rows, columns = matrix.shape
-        offset, bias = vector(shifting, "Add", rows), vector(biasing, "Add", columns)
+        offset, bias = index.operand(shifting, "Add", [rows]), index.operand(biasing, "Add", [columns])
         if offset is None or bias is None or not np.abs(offset).max() <= _LARGEST_OFFSET:
             continue
-        factor = vector(scaling := makers.get(shifting.input[0]), "Mul", rows)
+        factor = index.operand(scaling := index.makers.get(shifting.input[0]), "Mul", [rows])
         if (
             scaling is None
             or factor is None
@@ -102,7 +101,7 @@ def merge_into_dense_layers(
             continue
         if values[scaling.input[0]].shape[-1:] != (rows,):
             continue
-        is_only_use = all(uses[name] == 1 for name in (*node.input, *node.output, *scaling.output))
+        is_only_use = all(index.uses[name] == 1 for name in (*node.input, *node.output, *scaling.output))
         if is_only_use and np.isfinite(bias := bias + offset @ matrix).all():
             factors[node.input[1]] = factor[:, None]
             merged.update(scaling.output, shifting.output)

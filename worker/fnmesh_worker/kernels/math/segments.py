@@ -76,16 +76,13 @@ def _count(value: Static, name: str = "num_segments") -> int:
     return count
 
 
-def _sizes(xp: Xp, ids: Array, count: int, rank: int) -> Array:
-    """Returns the number of rows in each segment, shaped to broadcast over a result of the given rank."""
-    return reduce_segments(xp, "Sum", xp.ones(ids.shape + (1,) * (rank - 1), np.int64), ids, count)
-
-
 def _normalized(xp: Xp, reduction: str, totals: Array, ids: Array) -> Array:
-    """Turns the sums of segments into the results of "Mean" or "SqrtN"."""
+    """Turns the sums of segments into the results of "Mean" or "SqrtN". No id may be out of range."""
     if reduction == "Sum":
         return totals
-    sizes = xp.maximum(_sizes(xp, ids, len(totals), totals.ndim), 1).astype(totals.dtype)
+    count = len(totals)
+    sizes = np.bincount(ids, minlength=count) if xp is np else xp.bincount(ids, length=count)
+    sizes = xp.maximum(sizes, 1).astype(totals.dtype).reshape(count, *[1] * (totals.ndim - 1))
     if is_integer(totals):
         return truncated_quotient(xp, totals, sizes)
     return totals / (sizes if reduction == "Mean" else xp.sqrt(sizes))
