@@ -48,6 +48,20 @@ def test_forms_of_gradients_take_channels_first_groups_and_dilations(
     engines.assert_one_session()
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_input_gradient_of_a_depthwise_convolution_needs_no_transposed_one(engines, stride):
+    def gradient(x):
+        filters, strides = normal(3, 5, 32, 1), [1, stride, stride, 1]
+        y = tf.nn.depthwise_conv2d(x, filters, strides, "SAME")
+        return tf.nn.depthwise_conv2d_backprop_input(tf.shape(x), filters, y / 10, strides, "SAME")
+
+    direct = Direct(gradient, tf.TensorSpec([None, None, None, 32]))
+    for shape in ((1, 1, 1, 32), (2, 7, 4, 32), (1, 6, 9, 32)):
+        direct.check(normal(*shape))
+    engines.assert_one_session()
+    assert not engines.onnx_ops["ConvTranspose"]
+
+
 @pytest.mark.parametrize(("size", "padding"), [(2, "VALID"), (2, "SAME"), (3, "SAME")])
 def test_the_gradient_of_maxima_over_tiles_takes_every_size(engines, size, padding):
     def gradient(x):

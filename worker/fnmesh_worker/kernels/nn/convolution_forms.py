@@ -27,6 +27,8 @@ _MOST_TAPS = 128
 _PATCH_WIDTH = 320
 # A product with fewer columns than this is slow.
 _FEWEST_COLUMNS = 64
+# ONNX Runtime broadcasts slowly over fewer channels.
+_FEWEST_CHANNELS_FOR_PHASES = 32
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,13 @@ class _ConvolutionForm:
         grouped, groups, window = self._open_plan(channels, lengths, filters.shape)
         wanted = [batch, *window.outputs, grouped[-1]]
         values.require_equal(self.layout.ordered(grad.shape, "the gradient"), wanted)
+        for length in lengths:
+            values.require(length >= 1)  # which the window does not ensure, since padding alone can fill it
         mirror = window.mirrored(lengths)
         if mirror is not None and groups == 1 and self._suits_products(filters, grouped):
             return _product_of_patches(grad, _flipped(filters, grouped, groups), mirror)
+        if self._suits_phases(grouped, groups, window):
+            return _depthwise_by_phase(grad, ox.reshape(filters, grouped), window, lengths)
         grad = window.checked(to_channels_first(grad, self.layout))
         if mirror is not None:
             # ONNX Runtime's Conv is up to several times as fast as its ConvTranspose.
@@ -106,6 +112,15 @@ class _ConvolutionForm:
         """Returns whether products of patches beat ONNX Runtime's Conv, which packs only constant filters."""
         is_wide = grouped[-2] >= _FEWEST_COLUMNS and math.prod(grouped[:-2]) <= _MOST_TAPS
         return is_wide and filters.known is None and not self.layout.channels_first
+
+    def _suits_phases(self, grouped: Shape, groups: int, window: OpenWindow) -> bool:
+        """Returns whether a strided convolution has one filter for each channel, and skips no place."""
+        is_single = grouped[-2:] == (1, groups) and groups >= _FEWEST_CHANNELS_FOR_PHASES
+        is_dense = max(window.dilations) == 1 and all(map(operator.ge, window.sizes, window.strides))
+        is_small = math.prod(window.sizes) <= _MOST_TAPS
+        return (
+            is_single and is_dense and is_small and max(window.strides) > 1 and not self.layout.channels_first
+        )
 
     def _is_pointwise(self, x: Value, filters: Value) -> bool:
         """Returns whether it is a product of each pixel with one matrix."""
@@ -165,6 +180,23 @@ def _product_of_patches(x: Value, filters: Value, window: OpenWindow) -> Value:
         for run in _runs(math.prod(window.sizes), reads)
     ]
     return ox.reshape(functools.reduce(operator.add, products), [x.shape[0], *window.outputs, writes])
+
+
+def _depthwise_by_phase(grad: Value, filters: Value, window: OpenWindow, inputs: Sequence[Dim]) -> Value:
+    """Returns the input's gradient for a strided convolution with one filter for each channel.
+
+    The places that have one remainder by the strides, or phase, are read by the same few taps. So their
+    gradient is a small convolution in single steps.
+    """
+    sizes = tuple(-(-size // stride) for size, stride in zip(window.sizes, window.strides))
+    full = OpenWindow.over(grad.shape[1:-1], sizes, (1,) * len(sizes), tuple((n - 1, n - 1) for n in sizes))
+    phases: dict[Shape, list[Value]] = {}
+    for number, tap in enumerate(np.ndindex(window.sizes)):
+        back, phase = np.divmod(tap, window.strides)
+        seen = full.patches(grad, [int(np.ravel_multi_index(np.subtract(sizes, 1) - back, sizes))])
+        phases.setdefault(tuple(phase), []).append(seen * ox.sliced(_rows(filters), 0, number, number + 1))
+    tiles = replace(window, sizes=window.strides, outputs=full.outputs)
+    return tiles.untiled([functools.reduce(operator.add, terms) for terms in phases.values()], inputs)
 
 
 def _dense_gradient(patches: Value, grad: Value, rows: int, columns: int) -> Value:

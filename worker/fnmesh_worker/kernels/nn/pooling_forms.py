@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -119,23 +118,7 @@ def _tiled_gradient(x: Value, grad: Value, window: OpenWindow) -> Value:
     for own in seen[:-1]:
         shares.append(rest * ox.cast(own >= best, FLOAT32))
         rest -= shares[-1]
-    zeros = ox.full([x.shape[0], 1, x.shape[-1]], 0, FLOAT32)
-    return ox.take(ox.concat([*shares, rest, zeros], 1), _share_numbers(x.shape[1:-1], window), 1)
-
-
-def _share_numbers(lengths: Sequence[Dim], window: OpenWindow) -> Value:
-    """Returns the position of each place among all stops of all taps, or their count if no tile covers it."""
-    stops = math.prod(window.outputs)
-    count = as_vector(stops * math.prod(window.sizes))
-    numbers = values.constant(0, INT64)
-    for axis, (length, size, (before, _)) in enumerate(zip(lengths, window.sizes, window.pads)):
-        places = ox.arange(length) + as_vector(before)
-        stop = places / size
-        per_tap = as_vector(stops * math.prod(window.sizes[axis + 1 :]))
-        own = (places - stop * size) * per_tap + stop * as_vector(math.prod(window.outputs[axis + 1 :]))
-        is_covered = stop < as_vector(window.outputs[axis])
-        numbers = ox.with_new_axes(numbers, [axis]) + ox.where(is_covered, own, count)
-    return elementwise("Min", numbers, count)
+    return window.untiled([*shares, rest], x.shape[1:-1])
 
 
 @onnx_form("AvgPoolGrad", "AvgPool3DGrad")

@@ -11,7 +11,7 @@ import numpy as np
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx.host_calls import unless_empty
-from fnmesh_worker.onnx.values import INT64, Dim, Value, as_vector, constant, emit, require
+from fnmesh_worker.onnx.values import INT64, Dim, Value, as_vector, constant, elementwise, emit, require
 
 _MOST_STEPS_BACK = 10
 
@@ -126,3 +126,20 @@ class OpenWindow:
         # Unlike a slice, a gather copies once for all axes, and uses every thread.
         seen = ox.take(pixels, ox.reshape(starts, [count, 1]) + offsets, 1)
         return ox.reshape(seen, [batch, count, len(taps) * channels])
+
+    def untiled(self, parts: Sequence[Value], inputs: Sequence[Dim]) -> Value:
+        """Undoes `patches` for windows that tile the input, given a [batch, stops, channels] for each tap.
+
+        A place that no window covers gets zeros.
+        """
+        batch, stops, channels = parts[0].shape
+        zeros_at, numbers = as_vector(stops * len(parts)), constant(0, INT64)
+        for axis, (length, size, (before, _)) in enumerate(zip(inputs, self.sizes, self.pads)):
+            places = ox.arange(length) + as_vector(before)
+            stop = places / size
+            per_tap = as_vector(stops * math.prod(self.sizes[axis + 1 :]))
+            own = (places - stop * size) * per_tap + stop * as_vector(math.prod(self.outputs[axis + 1 :]))
+            is_covered = stop < as_vector(self.outputs[axis])
+            numbers = ox.with_new_axes(numbers, [axis]) + ox.where(is_covered, own, zeros_at)
+        joined = ox.concat([*parts, ox.full([batch, 1, channels], 0, parts[0].dtype)], 1)
+        return ox.take(joined, elementwise("Min", numbers, zeros_at), 1)
