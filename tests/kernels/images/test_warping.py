@@ -9,6 +9,7 @@ from tests.kernels.oracle import against_tensorflow, case, integers, normal, uni
 IMAGES = normal(2, 6, 7, 2)
 BOXES = np.float32([[0.1, 0.2, 0.8, 0.7], [0.9, 1.3, -0.2, 0.1], [0, 0, 1, 1]])
 OWNERS = [1, 0, 1]
+NOT_FINITE = np.float32([np.inf, -np.inf, np.nan, *range(9)])[integers(12, 2, 6, 7, 64)]
 # Whether a box that ends at the edge reads it, or falls just outside, depends on the rounding.
 TO_THE_EDGE = np.concatenate([uniform(40, 2), np.ones((40, 2), np.float32)], 1)
 TRANSFORMS = np.float32([[1.9, -0.8, -7.3, 0.7, 2.2, -4.1, 0.01, 0.02], [0.5, 0, -1, 0, 1.5, 0.5, -0.25, 0]])
@@ -27,7 +28,9 @@ CASES = [
         [8, 12],
         tolerance=1e-4,
     ),
-    case("CropAndResize", normal(2, 6, 7, 600), BOXES, OWNERS, [7, 8], tolerance=1e-4),  # several blocks
+    case("CropAndResize", normal(2, 6, 7, 600), BOXES, OWNERS, [9, 10], tolerance=1e-4),  # several blocks
+    case("CropAndResize", np.full((2, 6, 7, 64), 255, np.uint8), BOXES, OWNERS, [7, 8], tolerance=0),
+    case("CropAndResize", NOT_FINITE, BOXES, OWNERS, [11, 4]),
     case("CropAndResize", IMAGES, BOXES[:0], np.int32([]), [2, 2]),
     case("CropAndResize", IMAGES, BOXES, [0, 2, 0], [2, 2]),
     case("CropAndResize", IMAGES, BOXES * np.nan, OWNERS, [2, 2]),

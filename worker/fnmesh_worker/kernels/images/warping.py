@@ -14,7 +14,11 @@ from fnmesh_worker.kernels.images.resizing import image_size, round_half_away, r
 from fnmesh_worker.kernels.nn.windows import Shape, as_shape, require_shape
 from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel
 
-_BLOCK_ELEMENTS = 1 << 15
+_BLOCK_ELEMENTS = 1 << 17
+# With fewer, starting a product for each point takes longer than the product saves.
+_FEWEST_CHANNELS_FOR_PRODUCT = 64
+# NumPy broadcasts slowly over this few channels.
+_FEW_CHANNELS = 4
 
 
 def _pixel_numbers(xp: Xp, shape: Shape, image: Array, y: Array, x: Array) -> Array:
@@ -102,20 +106,37 @@ def _interpolated_in_blocks(images: Tensor, image: Tensor, y: Tensor, x: Tensor)
     """Interpolates as many points at a time as fit the processor's cache."""
     channels, pixels = images.shape[-1], images.reshape(-1, images.shape[-1])
     places = itertools.product((np.floor(y), np.ceil(y)), (np.floor(x), np.ceil(x)))
-    corners = [_pixel_numbers(np, images.shape, image.ravel(), *place).ravel() for place in places]
+    numbers = np.stack([_pixel_numbers(np, images.shape, image.ravel(), *place).ravel() for place in places])
     down, across = (part.reshape(-1, 1) for part in np.broadcast_arrays(y - np.floor(y), x - np.floor(x)))
     crops, step = np.empty((len(down), channels), np.float32), max(1, _BLOCK_ELEMENTS // channels)
+    blend = _blend_by_product if channels >= _FEWEST_CHANNELS_FOR_PRODUCT else _blend_by_axis
     for start in range(0, len(crops), step):
         block = slice(start, start + step)
-        left, top, lower_left, bottom = (
-            take(pixels, corner[block], 0).astype(np.float32, copy=False) for corner in corners
-        )
-        for low, high, share in ((left, top, across), (lower_left, bottom, across), (top, bottom, down)):
-            high -= low
-            high *= share[block]
-            high += low
-        crops[block] = bottom
+        corners = take(pixels, numbers[:, block], 0).astype(np.float32, copy=False)
+        blend(corners, down[block], across[block], crops[block])
     return crops.reshape(len(y), y.shape[1], x.shape[2], channels)
+
+
+def _blend_by_axis(corners: Tensor, down: Tensor, across: Tensor, out: Tensor) -> None:
+    """Interpolates between corners of shape [4, points, channels], which it overwrites."""
+    left, top, lower_left, bottom = corners
+    for low, high, share in ((left, top, across), (lower_left, bottom, across), (top, bottom, down)):
+        high -= low
+        np.multiply(high, share, out=high, order="F" if high.shape[1] <= _FEW_CHANNELS else "C")
+        high += low
+    out[...] = bottom
+
+
+def _blend_by_product(corners: Tensor, down: Tensor, across: Tensor, out: Tensor) -> None:
+    """Does the same with one product for each point, which reads the channels fewer times.
+
+    It weighs differences, so that a flat area stays exact and an infinity gives NaN where TensorFlow's does.
+    """
+    corners[1] -= corners[0]
+    corners[3] -= corners[2]
+    corners[2:] -= corners[:2]
+    weights = np.stack([np.ones_like(down), across, down, down * across], 2)
+    np.matmul(weights, corners.swapaxes(0, 1), out=out[:, None])
 
 
 def _crop_gradient(xp: Xp, grad: Array, shape: Shape, boxes: Array, image: Array) -> tuple[Array, ...]:
