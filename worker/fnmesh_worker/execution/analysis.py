@@ -12,7 +12,7 @@ from fnmesh_graph import ops, signatures
 from fnmesh_graph.graph import Graph, Node, Ref, Variation
 from fnmesh_protos import dtypes, tensors
 from fnmesh_worker.execution.routine import LARGE_CONSTANT
-from fnmesh_worker.kernels.registry import Backend, backend_of, static_slots
+from fnmesh_worker.kernels.registry import KERNELS, Backend, backend_of, static_slots
 from fnmesh_worker.values.opaque import MISSING
 
 # TensorFlow marks these so as not to fold them before it knows the device. Ours are the same on all.
@@ -49,6 +49,11 @@ def is_scalar_loop(node: Node, values: Sequence[Any]) -> bool:
     """
     is_steady = node.op == ops.WHILE and node.varying is not Variation.DATA
     return is_steady and all(getattr(value, "shape", None) == () for value in values)
+
+
+def is_costly(node: Node) -> bool:
+    """Returns whether an op does much work for each element, as a product or a resize does."""
+    return node.op in ops.CONTRACTIONS or (node.op in KERNELS and KERNELS[node.op].costly)
 
 
 def is_pure(node: Node) -> bool:

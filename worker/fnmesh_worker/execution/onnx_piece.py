@@ -71,7 +71,7 @@ def is_trivial(graph: Graph) -> bool:
 
 
 def _is_heavy(node: Node) -> bool:
-    return node.op in ops.CONTRACTIONS or analysis.backend(node) is Backend.XLA
+    return analysis.is_costly(node) or analysis.backend(node) is Backend.XLA
 
 
 class OnnxPiece:

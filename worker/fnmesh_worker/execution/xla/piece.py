@@ -21,7 +21,7 @@ from fnmesh_worker.execution.routine import Routine, Step, on_host
 from fnmesh_worker.execution.xla.recompiles import Recompiles
 from fnmesh_worker.execution.xla.tracing import traceable
 from fnmesh_worker.kernels import checks
-from fnmesh_worker.kernels.registry import KERNELS, METADATA_ONLY_OPS, Backend
+from fnmesh_worker.kernels.registry import METADATA_ONLY_OPS, Backend
 from fnmesh_worker.values.opaque import MISSING, Opaque
 from fnmesh_worker.values.rows import EditedRows
 
@@ -56,7 +56,7 @@ def host_limit(graph: Graph) -> float:
     limit = -1
     if len(work) <= _FEW_NODES and not is_gpu:
         limit = _INITIALIZED_ELEMENTS if _only_initializes(graph) else _ELEMENT_STEPS // len(work)
-        limit = _COSTLY_ELEMENTS if any(map(_is_costly, work)) else limit
+        limit = _COSTLY_ELEMENTS if any(map(analysis.is_costly, work)) else limit
     return max(limit, _VARYING_ELEMENTS) if any(node.varying is Variation.DATA for node in work) else limit
 
 
@@ -81,10 +81,6 @@ def _uses_variable(graph: Graph, work: list[Node]) -> bool:
         if analysis.backend(node) is not Backend.HOST_OUTSIDE_LOOPS
         for ref in node.inputs
     )
-
-
-def _is_costly(node: Node) -> bool:
-    return node.op in ops.CONTRACTIONS or (node.op in KERNELS and KERNELS[node.op].costly)
 
 
 @dataclass(frozen=True)
