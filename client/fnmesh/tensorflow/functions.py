@@ -57,7 +57,7 @@ class _Trace:
     summaries: summaries.Summaries
     strategy: Strategy
     batch: Batch
-    may_skip_compiling: bool
+    may_skip_compiling: bool = False
     # The captures as they are sent, and the copies among them, as of a version of `RemoteResources`.
     captured: Sequence[Any] = ()
     followed: Sequence[copies.Copy] = ()
@@ -66,12 +66,6 @@ class _Trace:
     def is_current(self) -> bool:
         """As in TensorFlow, `set_seed` starts its sequences again. That takes a new function on the mesh."""
         return self.seeding is _UNSEEDED or self.seeding is tensorflow_internals.seeding()
-
-    def attrs(self, tensors: Sequence[Any], is_brief: bool) -> dict[str, Any]:
-        """The batch that was traced gets compiled code. Any other takes the engine for sizes that vary."""
-        if is_brief and self.may_skip_compiling:
-            return {ops.OPEN_SIZES: True}
-        return self.strategy.attrs(self.batch.axes, self.batch.sizes(tensors) == {self.batch.rows})
 
     def results(self, arrays: Sequence[Any]) -> Any:
         """Returns what the function does, given the results of its call, and writes its summaries."""
@@ -134,7 +128,7 @@ class MeshFunction:
         """Returns the plan for a call. As a call does, it puts the variables on the mesh."""
         trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
         function = Function(self._mesh, trace.function.signature)
-        return (yield function.explain(*tensors, *trace.captured, attrs=trace.attrs(tensors, self.is_brief)))
+        return (yield function.explain(*tensors, *trace.captured, attrs=self._attrs(trace, tensors)))
 
     def start(self, args: Sequence[Any], after: Any = None) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
         """Sends a call, which runs only if the future `after` succeeds. It is for the blocking client.
@@ -142,9 +136,8 @@ class MeshFunction:
         Returns the call's future, and a function that makes the function's results from the future's.
         """
         trace, tensors = self._prepare(tuple(args), {})
-        request = requests.call_request(
-            self._mesh.transport, trace.function, attrs=trace.attrs(tensors, self.is_brief)
-        )
+        attrs = self._attrs(trace, tensors)
+        request = requests.call_request(self._mesh.transport, trace.function, attrs=attrs)
         given = [*tensors, *trace.captured]
         return self._mesh.transport.submit(request, given, requests.all_results, None, after), trace.results
 
@@ -185,6 +178,12 @@ class MeshFunction:
                 trace.written = [item for item in trace.written if id(item) not in moved]
                 trace.version = -1
 
+    def _attrs(self, trace: _Trace, tensors: Sequence[Any]) -> dict[str, Any]:
+        if self.is_brief and trace.may_skip_compiling:
+            return {ops.OPEN_SIZES: True}
+        # Replicas compile for the batch that was traced. Any other takes the engine for sizes that vary.
+        return trace.strategy.attrs(trace.batch.axes, trace.batch.sizes(tensors) == {trace.batch.rows})
+
     def _all_traces(self) -> list[_Trace]:
         return [trace for traces in list(self._traces.values()) for trace in traces]
 
@@ -196,12 +195,9 @@ class MeshFunction:
     @waits
     def _call(self, args: Any, kwargs: Any) -> Steps[Any]:
         trace, tensors = yield self._mesh.transport.compute(lambda: self._prepare(args, kwargs))
+        attrs = self._attrs(trace, tensors)
         results = trace.results(
-            (
-                yield self._mesh.call(
-                    trace.function, *tensors, *trace.captured, attrs=trace.attrs(tensors, self.is_brief)
-                )
-            )
+            (yield self._mesh.call(trace.function, *tensors, *trace.captured, attrs=attrs))
         )
         if tensorflow_internals.is_taping():
             _warn_of_gradients(
@@ -425,21 +421,12 @@ class MeshFunction:
             if on_mesh.copy_of(capture) is not None and _may_write(library.function[-1], arg.name)
         ]
         seeding = tensorflow_internals.seeding() if has_seeds else _UNSEEDED
-        # Each plan has its own seeded sequences, so a function that draws from them must keep to one.
-        is_small = not has_seeds and strategy == Strategy() and compiling.is_small(library, tensors, captures)
         trace = _Trace(
-            shapes,
-            function,
-            captures,
-            written,
-            outputs,
-            typed,
-            seeding,
-            own_summaries,
-            strategy,
-            batch,
-            is_small,
+            shapes, function, captures, written, outputs, typed, seeding, own_summaries, strategy, batch
         )
+        # Each plan has its own seeded sequences, so a function that draws from them must keep to one.
+        if not has_seeds and strategy == Strategy():
+            trace.may_skip_compiling = compiling.is_small(library, tensors, captures)
         cleanup.when_dropped(trace, functools.partial(on_mesh.unregister, library))
         return trace
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from fnmesh_protos import literals
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 
 FEW_STEPS = 500
@@ -21,7 +22,7 @@ def is_small(library: FunctionDefLibrary, tensors: Sequence[Any], captures: Sequ
     """Returns whether a step runs about as fast without XLA, which one that trains convolutions does not."""
     shapes = (capture.shape for capture in captures if isinstance(capture, tf.Variable))
     return (
-        sum(tensor.nbytes for tensor in tensors) <= _MOST_BATCH_BYTES
+        sum(literals.to_array(tensor).nbytes for tensor in tensors) <= _MOST_BATCH_BYTES
         and sum(shape.num_elements() or math.inf for shape in shapes) <= _MOST_ELEMENTS
         and not any("Backprop" in node.op for function in library.function for node in function.node_def)
     )
