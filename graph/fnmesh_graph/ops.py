@@ -181,8 +181,8 @@ CONTRACTIONS = FUSED_RECURRENT | frozenset({
     "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2DBackpropFilter",
     "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter", "XlaDot", "XlaDotV2", "XlaEinsum",
 })  # fmt: skip
-# Each element of the result depends only on that element of the operands.
-ELEMENTWISE = frozenset({
+# The elementwise ops of which an optimizer's update is made.
+BASIC_ELEMENTWISE = frozenset({
     "Abs", "Add", "AddN", "AddV2", "Cast", "Ceil", "ClipByValue", "Div", "DivNoNan", "EnsureShape", "Equal",
     "Exp", "Expm1", "Floor", "Greater", "GreaterEqual", "Identity", "IsFinite", "IsInf", "IsNan", "Less",
     "LessEqual", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul",
@@ -190,3 +190,12 @@ ELEMENTWISE = frozenset({
     "SelectV2", "Sigmoid", "Sign", "Snapshot", "Sqrt", "Square", "SquaredDifference", "StopGradient", "Sub",
     "Tanh", "ZerosLike",
 })  # fmt: skip
+# Each element of the result depends only on that element of the operands.
+ELEMENTWISE = BASIC_ELEMENTWISE | {
+    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BitwiseAnd", "BitwiseOr", "BitwiseXor",
+    "CheckNumerics", "Complex", "ComplexAbs", "Conj", "Cos", "Cosh", "Elu", "EluGrad", "Erf", "Erfc",
+    "FloorDiv", "FloorMod", "Imag", "Invert", "LeakyRelu", "LeakyReluGrad", "LeftShift", "PreventGradient",
+    "Real", "ReciprocalGrad", "Relu6", "Relu6Grad", "ReluGrad", "RightShift", "Rint", "RsqrtGrad", "Selu",
+    "SeluGrad", "SigmoidGrad", "Sin", "Sinh", "Softplus", "SoftplusGrad", "Softsign", "SoftsignGrad",
+    "SqrtGrad", "Tan", "TanhGrad", "Xdivy", "Xlog1py", "Xlogy",
+}  # fmt: skip

@@ -66,7 +66,7 @@ def slots(
         Parties[tuple[str, int]](),
     )
     for node in graph.nodes:
-        if node.op in ops.ELEMENTWISE or (not node.bodies and RESOURCE in map(types.get, node.inputs)):
+        if node.op in ops.BASIC_ELEMENTWISE or (not node.bodies and RESOURCE in map(types.get, node.inputs)):
             for ref, size in zip(node.inputs, measured[node]):
                 parties.join((node.name, size), (ref.name, size))
     firsts: dict[tuple[str, int], int] = {}

@@ -381,6 +381,11 @@ def require_finite(x: Value) -> None:
         require(abs(reduce("ReduceSum", x, range(x.ndim))) < np.inf)
 
 
+def require_norm_below(x: Value, limit: float) -> None:
+    """Fails the run on a NaN, or if the Euclidean norm of all the values reaches the limit or overflows."""
+    require(emit("ReduceSumSquare", [x], [], keepdims=0) < limit**2)
+
+
 def all_hold() -> Value:
     """Returns a scalar that says whether the scope's conditions so far all hold."""
     # ONNX Runtime refuses the least of no booleans, and gives 255 as that of no bytes.

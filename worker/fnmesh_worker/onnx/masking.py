@@ -7,7 +7,7 @@ import numpy as np
 from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.axes import PRODUCTS
 from fnmesh_worker.onnx.builder import BUILDER, OnnxNode
-from fnmesh_worker.onnx.values import FLOAT32, Value, constant, emit, require
+from fnmesh_worker.onnx.values import FLOAT32, Value, constant
 
 # Keras gives this to a masked score. A run fails if a real score could be as low.
 _HIGHEST_FILL = -1e9
@@ -29,7 +29,7 @@ def mask_by_minimum(nodes: Iterable[OnnxNode]) -> None:
                 limits = [fill if own is fill else constant(np.inf, FLOAT32) for own in choices]
                 # All layers share this. A broadcast of whole matrices is quicker than one of rows.
                 limit = arrays.where(mask, *limits) + arrays.full(scores.shape[-2:], 0, FLOAT32)
-                require(emit("ReduceSumSquare", [scores], [], keepdims=0) < _HIGHEST_FILL**2)
+                arrays.require_norm_below(scores, -_HIGHEST_FILL)
                 where.op, where.inputs = "Min", [scores, limit]
 
 

@@ -22,14 +22,8 @@ from fnmesh_graph.passes.data_parallel.sizes import Dim, is_batch
 from fnmesh_protos.dtypes import VARIANT
 
 _ELEMENTWISE = ops.ELEMENTWISE | {
-    "Acos", "Acosh", "Angle", "AsString", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BitwiseAnd",
-    "BitwiseOr", "BitwiseXor", "Bucketize", "CheckNumerics", "Complex", "ComplexAbs", "Conj", "Cos", "Cosh",
-    "Digamma", "Elu", "EluGrad", "Erf", "Erfc", "Erfinv", "FloorDiv", "FloorMod", "Imag", "Invert",
-    "LeakyRelu", "LeakyReluGrad", "LeftShift", "Lgamma", "Mod", "PreventGradient", "Real", "ReciprocalGrad",
-    "Relu6", "Relu6Grad", "ReluGrad", "RightShift", "Rint", "RsqrtGrad", "Selu", "SeluGrad", "SigmoidGrad",
-    "Sin", "Sinh", "Softplus", "SoftplusGrad", "Softsign", "SoftsignGrad", "SqrtGrad", "StaticRegexReplace",
-    "StringLower", "StringToHashBucketFast", "StringToHashBucketStrong", "Tan", "TanhGrad", "TruncateDiv",
-    "Xdivy", "Xlog1py", "Xlogy",
+    "Angle", "AsString", "Bucketize", "Digamma", "Erfinv", "Lgamma", "Mod", "StaticRegexReplace",
+    "StringLower", "StringToHashBucketFast", "StringToHashBucketStrong", "TruncateDiv",
 }  # fmt: skip
 _SUMS = frozenset({"Add", "AddV2", "AddN"})
 # A segment sum with more elements is quicker to compute from the gathered rows than to add up.

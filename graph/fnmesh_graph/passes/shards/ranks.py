@@ -5,10 +5,10 @@ An estimate decides only whether a value is put together or refused, so a wrong 
 
 from collections.abc import Mapping
 
+from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.constants import small_constant
 from fnmesh_graph.passes.shards.products import PRODUCTS
-from fnmesh_graph.passes.shards.splitter import ELEMENTWISE
 
 _LIKE_FIRST_INPUT = frozenset({"BiasAdd", "ConcatV2", "LogSoftmax", "ReadVariableOp", "Softmax", "Transpose"})
 
@@ -25,7 +25,7 @@ def estimate_ranks(graph: Graph, given: Mapping[Ref, int]) -> dict[Ref, int]:
 
 
 def _estimate(node: Node, inputs: list[int], nodes: Mapping[str, Node]) -> int:
-    if node.op in ELEMENTWISE:
+    if node.op in ops.ELEMENTWISE:
         return max(inputs)
     if node.op in PRODUCTS:
         return max(2, *inputs)

@@ -14,15 +14,6 @@ from fnmesh_graph.passes.shards.splits import ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.subscripts import subscript_of
 from fnmesh_graph.passes.shards.writer import INDEX, NodeWriter, Steps
 
-# Each element of the result depends only on that element of the operands.
-ELEMENTWISE = ops.ELEMENTWISE | {
-    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BitwiseAnd", "BitwiseOr", "BitwiseXor",
-    "CheckNumerics", "Complex", "ComplexAbs", "Conj", "Cos", "Cosh", "Elu", "EluGrad", "Erf", "Erfc",
-    "FloorDiv", "FloorMod", "Imag", "Invert", "LeakyRelu", "LeakyReluGrad", "LeftShift", "PreventGradient",
-    "Real", "ReciprocalGrad", "Relu6", "Relu6Grad", "ReluGrad", "RightShift", "Rint", "RsqrtGrad", "Selu",
-    "SeluGrad", "SigmoidGrad", "Sin", "Sinh", "Softplus", "SoftplusGrad", "Softsign", "SoftsignGrad",
-    "SqrtGrad", "Tan", "TanhGrad", "Xdivy", "Xlog1py", "Xlogy",
-}  # fmt: skip
 _FRESH_RANDOM = frozenset({"RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt"})
 _KEYED_RANDOM = frozenset(
     {"StatelessRandomUniformV2", "StatelessRandomNormalV2", "StatelessTruncatedNormalV2"}
@@ -176,7 +167,7 @@ class Splitter(NodeWriter):
             return size.shape in ((), (rank,)) and size.flat[0] == rows
         if (ref, rank, rows) not in self._made:
             keeps_rows = node.op == "MatMul" and rank == 2 and not node.attrs["transpose_a"]
-            sources = node.inputs if node.op in ELEMENTWISE else node.inputs[:keeps_rows]
+            sources = node.inputs if node.op in ops.ELEMENTWISE else node.inputs[:keeps_rows]
             self._made[ref, rank, rows] = any(self._is_made(own, layout, depth - 1) for own in sources)
         return self._made[ref, rank, rows]
 
@@ -187,7 +178,7 @@ class Splitter(NodeWriter):
         if node.op == "StridedSliceGrad":
             return self.slice_gradient(node, layout)
         columns: dict[int, Sequence[Ref]] = {}
-        if node.op in ELEMENTWISE:
+        if node.op in ops.ELEMENTWISE:
             columns.update((i, self.parts(node, ref, layout)) for i, ref in enumerate(node.inputs))
         elif node.op in _MAKERS and node.op not in _KEYED_RANDOM:
             at, is_even = _MAKERS[node.op], node.op in ("Fill", "BroadcastTo", "Tile")

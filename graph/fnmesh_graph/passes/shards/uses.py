@@ -13,7 +13,7 @@ from fnmesh_graph.passes.shards.products import PRODUCTS, multiply
 from fnmesh_graph.passes.shards.ranks import estimate_ranks
 from fnmesh_graph.passes.shards.reductions import REDUCTIONS, reduce
 from fnmesh_graph.passes.shards.splits import AssemblyError, ShardLayout, Split, assembled
-from fnmesh_graph.passes.shards.splitter import ELEMENTWISE, Splitter
+from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_graph.passes.shards.writer import Steps
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import Error
@@ -135,7 +135,7 @@ class _Body:
         """
         if node.op == "BiasAdd":
             return [ref for ref in node.inputs[1:] if ref in self._splits]
-        if node.op not in ELEMENTWISE:
+        if node.op not in ops.ELEMENTWISE:
             return []
         splits = {ref: self._splits[ref] for ref in node.inputs if ref in self._splits}
         rank = max(self._ranks[Ref(node.name)], *(split.rank for split in splits.values()))
@@ -147,13 +147,15 @@ class _Body:
         is_transposed = any(split and split.order for split in splits)
         if node.bodies:
             self._control_flow(node)
-        elif node.op in ELEMENTWISE and self._ranks[Ref(node.name)] > max(own.rank for own in splits if own):
+        elif node.op in ops.ELEMENTWISE and self._ranks[Ref(node.name)] > max(
+            own.rank for own in splits if own
+        ):
             raise assembled(f"{node.op} with an operand that has more axes")
-        elif is_transposed and node.op in ELEMENTWISE and node.op != "EnsureShape":
+        elif is_transposed and node.op in ops.ELEMENTWISE and node.op != "EnsureShape":
             self._elementwise_transposed(node)
         elif is_transposed and node.op not in _TAKE_TRANSPOSES:
             raise assembled(f"{node.op} after a Transpose")
-        elif node.op in ELEMENTWISE or node.op in ("ReadVariableOp", *_ASSIGNMENTS):
+        elif node.op in ops.ELEMENTWISE or node.op in ("ReadVariableOp", *_ASSIGNMENTS):
             self._update(node, by_rows=False)
         elif node.op.startswith(_DENSE_UPDATES + _ROW_UPDATES):
             self._update(node, by_rows=node.op.startswith(_ROW_UPDATES))

@@ -156,5 +156,5 @@ class _Rewriter:
 
 def _checked(x: Value) -> Value:
     """Fails the run on a NaN or a huge number, which TensorFlow could spread from a token that is skipped."""
-    require(emit("ReduceSumSquare", [x], [], keepdims=0) < np.inf)
+    arrays.require_norm_below(x, np.inf)
     return x
