@@ -121,7 +121,11 @@ class Function(Handle):
 
     @waits
     def remove(self) -> Steps[None]:
-        """Undoes one registration. Calls that are running finish."""
+        """Undoes one registration. Calls that are running finish, and then its plans and code are freed.
+
+        Callers that were already planned keep it until the coordinator restarts, or until another function
+        takes its name.
+        """
         yield self._transport.change("RemoveFunction", pb.RemoveFunctionRequest(name=self.name))
 
     def _differentiate(self, mode: "pb.DifferentiateRequest.Mode", wrt: Sequence[int] = ()) -> Steps[Self]:

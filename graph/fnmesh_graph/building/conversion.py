@@ -36,7 +36,19 @@ def graph_to_function(
     append_hash: bool = False,
     description: str = "",
 ) -> Conversion:
-    """Tensors are named `node` or `node:index`. With no `body`, it is every node that is not an input."""
+    """Returns the function, and the new name of each node. Tensors are named `node` or `node:index`.
+
+    `inputs` and `outputs` are any tensors that are not references. With no `body`, it is every node that is
+    not an input, unpruned, and each input node must have one output. `control_outputs` are nodes that run
+    although no output needs them.
+
+    By default an output is named after its node. Outputs are named first, then inputs, then nodes, and a
+    clash gets `_0`, `_1`. `append_hash` adds `_` and 11 characters that depend on the definition, less its
+    name and its control outputs. They differ from TensorFlow's.
+
+    A repeated input or name, or a use of something outside the body and the inputs, is INVALID_ARGUMENT. An
+    output index past the end is OUT_OF_RANGE.
+    """
     library.check_name("function", name)
     try:
         converter = _Converter(graph, description)

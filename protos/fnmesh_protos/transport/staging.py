@@ -2,7 +2,13 @@
 
 The coordinator only tells the client the port and a key, which is good for one connection. The client sends
 the key, and the worker answers READY. The bytes of the tensors then follow each other raw, in whichever
-direction they go, and the worker confirms arguments with READY again.
+direction they go, and the worker confirms arguments with READY again. If the client cannot reach a worker,
+the coordinator relays the bytes.
+
+The coordinator still gathers whatever it must split, convert, batch or keep: the batches of replicas, the
+requests to a model with replicas or batching, strings that are results or are sharded, and the results of
+writes. It also gathers the results of a submitted call that reads variables, which could not run again behind
+later calls, and the arguments of queued calls once they take about a quarter of a worker's free memory.
 """
 
 import itertools

@@ -1,4 +1,38 @@
-"""Encodes changes as the journal's records, and decodes them. `docs/state.md` describes the format."""
+"""Encodes changes as the journal's records, and decodes them. This is a stored format.
+
+A record is the length of its message and that of its values' description, as little-endian uint32s; the
+message, from `journal.proto`; the description, as in `fnmesh_protos.transport.wire`; zeros up to a multiple
+of 64; and the bytes of its tensors. Strings are every length as a uint64, and then all the bytes.
+
+    Key, with a JSON array in it       Message    Values
+    function/[namespace, name]         Function
+    model/[namespace, name, version]   Model
+    watch/[namespace, name]            Watch
+    variable/RESOURCE                  Variable
+    roster/                            Roster
+    value/RESOURCE                     Value      the whole value, and edits in each later record
+    outcome/[namespace, call id]       Outcome    the call's results
+
+An outcome's key has the name of the call's token as a third item, if it has one. The namespace of a stored
+failure ends in U+0001. An outcome goes when its client confirms the answer, or when it expires.
+
+A sharded variable has a Variable for each shard. The first bears the variable's name, and lists the rows of
+all in `info.shards`. Each other has U+0002 and its number after that name.
+
+An assignment replaces all of a value's records, and so does the next write once its edits outweigh it. A
+value is a tensor, or the `parts()` of its class in the worker. These kinds can also be edited:
+
+    Kind      The parts of a whole value                        The parts of an edit
+    rows      the tensor                                        row numbers; their new rows
+    filling   the shape of a variable that is being loaded;     the next rows
+              its first rows
+    table     the flavor (0 static, 1 mutable, 2 dense) and     keys; their new values; removed keys
+              the least buckets; the load factor; the
+              reserved keys; keys; values
+
+Format 1 differs only in its models: their keys have no version, `scope` names their one replica, and none is
+watched.
+"""
 
 import contextlib
 import json

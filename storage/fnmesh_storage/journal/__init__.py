@@ -1,4 +1,4 @@
-"""The journal, which keeps a mesh's state in a folder or in PostgreSQL. `docs/state.md` has the format.
+"""The journal, which keeps a mesh's state in a folder or in PostgreSQL. `docs/state.md` is the manual.
 
 `database`, `lease` and `postgres` need psycopg, so they are imported only when a URL asks for them.
 """

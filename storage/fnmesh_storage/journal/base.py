@@ -1,4 +1,10 @@
-"""What every journal is: a durable map from keys to lists of records, which are stored in pieces."""
+"""What every journal is: a durable map from keys to lists of records, which are stored in pieces.
+
+A batch of changes is one transaction. A key's records are in the order of their pieces' ids. A record of
+`size` bytes is cut into pieces of up to 4 MiB with consecutive ids, and `start` is a piece's offset. Its
+`checksum` is the CRC-32C of the key in UTF-8, `start` and `size` as little-endian int64s, and `data`. The one
+row of the head table has the number of the last batch, and the sum of all checksums.
+"""
 
 import abc
 import itertools

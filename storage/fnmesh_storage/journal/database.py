@@ -1,4 +1,9 @@
-"""A connection to the PostgreSQL database that holds a journal, and the tables in it."""
+"""A connection to the PostgreSQL database that holds a journal, and the tables in it.
+
+The tables are a stored format. `base` describes the pieces, whose `key_hash` is the CRC-32C of the key. The
+one row of `fnmesh_head` also has the format, and the epoch and session of the only connection that may write.
+The one row of `fnmesh_lease` has an empty `holder` once the lease has been released.
+"""
 
 import contextlib
 import os

@@ -1,8 +1,16 @@
-"""The journal in a folder, in SQLite. `docs/state.md` describes the format.
+"""The journal in a folder, in SQLite. This is a stored format, and `base` describes the pieces.
 
 SQLite makes each batch atomic and drops a torn tail. On top of that, every piece of data has a checksum,
 the database holds the sum of those checksums, and a separate file holds the number of the last batch
 that was acknowledged. So damage is refused where SQLite would have passed over it.
+
+- `journal.db` and `journal.db-wal` are the database, in WAL mode. Its `application_id` is 0x666E6D73, and its
+  `user_version` is the format. The log shrinks back to 8 MiB at a later write.
+- `acknowledged` holds that number as a uint64, and the CRC-32C of those 8 bytes as a uint32, little-endian.
+  It is not synced itself, so after a power cut it may lag. The coordinator holds a `flock` on it.
+- `reserve` holds nothing. It keeps room for a full disk, and is made again if it is missing.
+
+Deleting may need room, since SQLite moves other pages into the gap before it shrinks the file.
 """
 
 import fcntl

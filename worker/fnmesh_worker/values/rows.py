@@ -1,4 +1,8 @@
-"""Reads and writes rows of a variable, at a cost that follows the rows and not the variable."""
+"""Reads and writes rows of a variable, at a cost that follows the rows and not the variable.
+
+A commit writes the rows in place. If anything has seen the variable whole, it is copied first, so that a read
+stays a snapshot.
+"""
 
 import threading
 import weakref

@@ -1,4 +1,7 @@
-"""Decides which collective nodes are the members of one instance: by their keys, and then by their order."""
+"""Decides which collective nodes are the members of one instance: by their keys, and then by their order.
+
+Keys that are not constants are matched by order alone, and compared when the function runs.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
