@@ -1,4 +1,4 @@
-"""How much the coordinator takes on, and how long it waits. `docs/limits.md` lists these for users."""
+"""How much the coordinator takes on, and how long it waits. `docs/limits.md` lists the main ones."""
 
 MAX_CALLS = 10_000  # queued or running
 MAX_CALL_BYTES = 8 << 30  # the arguments of those calls
