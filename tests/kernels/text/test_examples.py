@@ -56,7 +56,6 @@ ODD_RECORDS = [
     entries(field(1, b"unused") + field(2, b"\xff"), KEY + VALUE),
     entries(KEY + field(2, field(4))),
     entries(KEY + field(2, field(2))),
-    entries(KEY + field(2, field(3, field(1, b"\7")), field(1))),
     entries(KEY + VALUE) + field(2, b"\xff"),
 ]
 EXAMPLES = [
@@ -315,6 +314,40 @@ def test_a_bad_feature_in_a_large_batch_is_refused_and_named(wide_batch, key, bo
     assert not check(parse(records, sparse=WIDE_DTYPES))[0]
     with pytest.raises(Error, match=f"feature '{key}' of record 70 "):
         run(parse(records, sparse=WIDE_DTYPES))
+
+
+ONE, TWO = field(1, b"\1"), field(1, b"\2")
+FEATURES_IN_PIECES = {
+    "two lists": ("int3", field(3, ONE) + field(3, TWO)),
+    "two lists of strings": ("bytes3", field(1, ONE) + field(1, TWO)),
+    "an empty list first": ("int3", field(3) + field(3, TWO)),
+    "another kind last": ("int3", field(3, ONE) + field(1, TWO)),
+    "two packed runs": ("int3", field(3, ONE, TWO)),
+    "two runs of floats": ("float3", field(2, field(1, b"abcd"), field(1, b"efgh"))),
+    "packed and then unpacked": ("int3", field(3, ONE, b"\x08\2")),
+}
+
+
+@pytest.mark.parametrize(("key", "body"), FEATURES_IN_PIECES.values(), ids=FEATURES_IN_PIECES)
+def test_a_feature_of_which_tensorflow_reads_only_a_piece_is_refused(wide_batch, key, body):
+    name, dtype = field(1, key.encode()), WIDE_DTYPES[key]
+    record, steps = entries(name + field(2, body)), field(2, field(1, name + field(2, field(1, body))))
+    for batch, place in ((record, "record 0"), ([*wide_batch, record], "record 150")):
+        with pytest.raises(Error, match=f"feature '{key}' of {place} is not one .* in one piece"):
+            run(parse(batch, sparse=WIDE_DTYPES))
+    with pytest.raises(Error, match=f"step 0 of feature '{key}' of record 0 is not one "):
+        run(parse_sequences([steps], key, dtype, ()))
+
+
+def test_a_list_of_another_kind_is_refused_although_the_right_kind_follows():
+    assert not check(parse([entries(KEY + field(2, field(1, ONE), field(3, TWO)))], sparse=UNEVEN))[0]
+
+
+def test_lists_match_tensorflow_at_the_sizes_where_their_lengths_take_another_byte():
+    counts = [*range(120, 132), *range(16374, 16388)]
+    records = [example(ids=[1] * count, tags=[b"a" * count]) for count in counts]
+    unpacked = [Example.FromString(example(ids=[1] * count)).SerializeToString() for count in range(60, 68)]
+    assert check(parse(records + unpacked, ragged=UNEVEN))[0]
 
 
 def test_long_sequences_match_tensorflow():

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -21,12 +20,6 @@ Parts = tuple[list[Tensor], ...]
 
 # Field numbers in example.proto. An Example has its features where a SequenceExample has its context.
 _FEATURES, _FEATURE_LISTS = 1, 2
-_ITEMS = 1  # of every list and map
-_LISTS = {
-    STRING: (1, "bytes_list"),
-    np.dtype(np.float32): (2, "float_list"),
-    np.dtype(np.int64): (3, "int64_list"),
-}
 
 
 class _Column(NamedTuple):
@@ -52,7 +45,7 @@ class Batch:
 
     def entries(self, field: int) -> tuple[list[bytes], Tensor, Tensor]:
         """Returns the key, the row and the value of each entry in one of the records' maps."""
-        return wire_fields.gather_map(self._records, (field, _ITEMS), self._record)
+        return wire_fields.gather_map(self._records, (field, wire_fields.ITEMS), self._record)
 
     def place(self, key: str, row: int) -> str:
         return f"feature {key!r} of {self._record(row)}"
@@ -103,18 +96,6 @@ class _Entries:
         """Returns the rows that have a key, in rising order, and the serialized value in each."""
         span = self._spans.get(as_bytes(key), slice(0))
         return self._rows[span], self._values[span]
-
-
-def _values(features: Sequence[bytes], dtype: DType, place: wire_fields.Place) -> tuple[Tensor, list[int]]:
-    """Returns the values of serialized Features, and how many each holds."""
-    number, name = _LISTS[dtype]
-    values, lengths = wire_fields.gather(features, (number, _ITEMS), dtype, place)
-    # Only a feature that seems empty can be of another kind, which its first byte then tells.
-    if 0 in lengths:
-        for at in itertools.compress(range(len(lengths)), map(operator.not_, lengths)):
-            if features[at] and features[at][0] != number << 3 | wire_fields.LENGTH_DELIMITED:
-                raise invalid(f"{place(at)} holds another kind of list, but its dtype asks for a {name}")
-    return values, lengths
 
 
 def _by_part(results: Sequence[Sequence[Tensor]], count: int) -> Parts:
@@ -200,7 +181,8 @@ class FlatFeatures:
             owners = [(key, row) for key, (rows, _) in zip(keys, found) for row in rows.tolist()]
             return self._batch.place(*owners[at])
 
-        values, lengths = _values([*itertools.chain.from_iterable(held for _, held in found)], dtype, place)
+        features = [*itertools.chain.from_iterable(held for _, held in found)]
+        values, lengths = wire_fields.gather_lists(features, dtype, place)
         columns, features_before, values_before = [], 0, 0
         for rows, _ in found:
             own = lengths[features_before : features_before + len(rows)]
@@ -284,10 +266,12 @@ class SequenceFeatures:
         """Returns the values of all the records, the length of each step, and the steps in each record."""
         rows, lists = self._entries.under(key)
         steps, held = wire_fields.gather(
-            lists, (_ITEMS,), STRING, lambda at: self._batch.place(key, rows[at])
+            lists, (wire_fields.ITEMS,), lambda at: self._batch.place(key, rows[at])
         )
         counts = self._batch.per_record(rows, held)
-        values, lengths = _values(steps.tolist(), dtype, lambda at: self._place(key, counts, at))
+        values, lengths = wire_fields.gather_lists(
+            steps.tolist(), dtype, lambda at: self._place(key, counts, at)
+        )
         return values, np.array(lengths, np.int64), counts
 
     def _place(self, key: str, counts: Tensor, position: int) -> str:

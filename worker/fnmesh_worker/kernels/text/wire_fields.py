@@ -6,8 +6,9 @@ values are appended. So a schema in which every message is singular gathers a ne
 
 import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,28 +22,43 @@ from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor, strings
 
 _TYPES = {STRING: "TYPE_BYTES", np.dtype(np.float32): "TYPE_FLOAT", np.dtype(np.int64): "TYPE_INT64"}
+# Field numbers in example.proto.
 _ENTRY_KEY, _ENTRY_VALUE = 1, 2
+ITEMS = 1  # of every list and map
+_LISTS = {
+    STRING: (1, "bytes_list"),
+    np.dtype(np.float32): (2, "float_list"),
+    np.dtype(np.int64): (3, "int64_list"),
+}
 # Protobuf takes as long to start making an array as to list this many numbers.
 _FEW = 64
-LENGTH_DELIMITED = 2  # the wire type of a string, a message or packed numbers
+_LENGTH_DELIMITED = 2  # the wire type of a string, a message or packed numbers
+_UNPACKED = {np.dtype(np.float32): 5, np.dtype(np.int64): 0}  # the wire types of single numbers
 # With this many messages, of at most so many bytes on average, NumPy counts values sooner than a loop does.
-_MANY_MESSAGES, _SHORT_MESSAGE = 512, 64
+_MANY_MESSAGES, _SHORT_MESSAGE = 160, 64
 # A byte below this one ends a varint.
 _CONTINUED = 0x80
+_REMEMBERED_SIZES = 4096
 
 Path = tuple[int, ...]  # field numbers, from the outermost message inwards
 # For an error, a function that names the message at a position.
 Place = Callable[[int], str]
 
 
-def gather(messages: Sequence[bytes], path: Path, dtype: DType, place: Place) -> tuple[Tensor, list[int]]:
-    """Returns the strings or the numbers at a path, and how many each message has."""
-    if len(path) == 2 and len(messages) >= _MANY_MESSAGES:
-        # If a message is malformed, the loop below finds out which.
+def gather(messages: Sequence[bytes], path: Path, place: Place) -> tuple[Tensor, list[int]]:
+    """Returns the strings at a path, and how many each message has."""
+    values, counts = _merge_each(messages, path, STRING, place)
+    return _as_tensor(values, STRING), counts
+
+
+def gather_lists(features: Sequence[bytes], dtype: DType, place: Place) -> tuple[Tensor, list[int]]:
+    """Returns the values of serialized Features, and how many each holds."""
+    if len(features) >= _MANY_MESSAGES:
+        # If a feature is malformed, the loop below finds out which.
         with contextlib.suppress(DecodeError, Error):
-            if gathered := _gather_joined(messages, path, dtype, place):
+            if gathered := _gather_joined(features, dtype, place):
                 return gathered
-    values, counts = _merge_each(messages, path, dtype, place)
+    values, counts = _merge_lists(features, dtype, place)
     return _as_tensor(values, dtype), counts
 
 
@@ -62,7 +78,7 @@ def gather_map(messages: Sequence[bytes], path: Path, place: Place) -> tuple[lis
     return keys[1:], np.arange(len(counts)).repeat(counts), _as_tensor(values, STRING)
 
 
-def _merge_each(messages: Iterable[bytes], path: Path, dtype: DType, place: Place) -> tuple[Any, list[int]]:
+def _merge_each(messages: Sequence[bytes], path: Path, dtype: DType, place: Place) -> tuple[Any, list[int]]:
     """Returns the repeated field that has gathered the values, and how many each message added to it."""
     merged, (values,) = _merger(path[:-1], path[-1:], dtype)
     ends = [1]
@@ -74,9 +90,53 @@ def _merge_each(messages: Iterable[bytes], path: Path, dtype: DType, place: Plac
     return values, [*map(operator.sub, ends[1:], ends)]
 
 
-def _gather_joined(
-    messages: Sequence[bytes], path: Path, dtype: DType, place: Place
-) -> tuple[Tensor, list[int]] | None:
+def _merge_lists(features: Sequence[bytes], dtype: DType, place: Place) -> tuple[Any, list[int]]:
+    """Does what `_merge_each` does, and refuses a Feature that has several lists or packed runs.
+
+    TensorFlow's ops disagree on such a Feature: most read only its first run, and one reads them all.
+    """
+    (number, name), starts = _LISTS[dtype], _starts(dtype)
+    merged = _merge_each(features, (number, ITEMS), dtype, place)
+    is_plain = [*map(bytes.startswith, features, map(starts, map(len, features)))]
+    if all(is_plain):
+        return merged
+    at = is_plain.index(False)
+    if features[at][0] != _tag(number):
+        raise invalid(f"{place(at)} holds another kind of list, but its dtype asks for a {name}")
+    raise invalid(
+        f"{place(at)} is not one {name} written in one piece, so TensorFlow may drop some of its values; "
+        "put them all in one list, and write the record with SerializeToString"
+    )
+
+
+@functools.cache
+def _starts(dtype: DType) -> Callable[[int], tuple[bytes, ...]]:
+    """Returns a function that tells how a Feature of some size may start if one list fills it."""
+
+    @functools.lru_cache(_REMEMBERED_SIZES)
+    def starts(size: int) -> tuple[bytes, ...]:
+        if not size:
+            return (b"",)
+        header = _header(_LISTS[dtype][0], size)
+        if dtype == STRING or len(header) == size:
+            return (header,)
+        return header + _header(ITEMS, size - len(header)), header + bytes([_tag(ITEMS, _UNPACKED[dtype])])
+
+    return starts
+
+
+def _header(number: int, size: int) -> bytes:
+    """Returns the tag and the length of a field that takes `size` bytes with them."""
+    width = next(width for width in itertools.count(1) if size - 1 - width < _CONTINUED**width)
+    *low, high = ((size - 1 - width) // _CONTINUED**place % _CONTINUED for place in range(width))
+    return bytes([_tag(number), *(digit | _CONTINUED for digit in low), high])
+
+
+def _tag(number: int, wire_type: int = _LENGTH_DELIMITED) -> int:
+    return number << 3 | wire_type
+
+
+def _gather_joined(messages: Sequence[bytes], dtype: DType, place: Place) -> tuple[Tensor, list[int]] | None:
     """Parses all the messages as one, or returns None if that would save no time.
 
     No field can reach into the next message, since each is first checked by its header or parsed by itself.
@@ -84,12 +144,12 @@ def _gather_joined(
     sizes = np.fromiter(map(len, messages), np.int64, len(messages))
     if sizes.sum() > _SHORT_MESSAGE * len(messages):
         return None
-    joined = b"".join(messages)
+    joined, path = b"".join(messages), (_LISTS[dtype][0], ITEMS)
     counts, is_counted = _count_by_headers(joined, sizes, path, dtype)
     (others,) = (~is_counted).nonzero()
     if 2 * len(others) > len(messages):
         return None
-    counts[others] = _merge_each(map(messages.__getitem__, others.tolist()), path, dtype, place)[1]
+    counts[others] = _merge_lists([*map(messages.__getitem__, others.tolist())], dtype, place)[1]
     merged, (values,) = _merger(path[:-1], path[-1:], dtype)
     merged.MergeFromString(joined)
     return _as_tensor(values, dtype), counts.tolist()
@@ -104,7 +164,7 @@ def _count_by_headers(joined: bytes, sizes: Tensor, path: Path, dtype: DType) ->
     # The padding lets four bytes be read at the start of every message, and ends no varint.
     data = np.frombuffer(joined + bytes([_CONTINUED] * 4), np.uint8)
     starts = sizes.cumsum() - sizes
-    outer_tag, inner_tag = (number << 3 | LENGTH_DELIMITED for number in path)
+    outer_tag, inner_tag = map(_tag, path)
     is_counted = sizes - 2 < _CONTINUED
     for offset, wanted in enumerate((outer_tag, sizes - 2, inner_tag, sizes - 4)):
         is_counted &= data[offset:].take(starts) == wanted
