@@ -15,6 +15,16 @@ def table_values(seed=0, shape=(ROWS, WIDTH)):
     return np.random.default_rng(seed).uniform(0.5, 1.5, shape).astype(np.float32)
 
 
+def descend(weights, outputs):
+    """Takes a step of gradient descent on some outputs, and returns them."""
+    with tf.GradientTape() as tape:
+        results = outputs()
+        loss = tf.add_n([tf.reduce_mean(tf.sin(result)) for result in results])
+    for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+        weight.assign_sub(0.01 * tf.convert_to_tensor(gradient))
+    return results
+
+
 def register(mesh, function, args, shards):
     """The function with its captured variables on the mesh, those with the table's rows in shards."""
     concrete = traced.trace(function, *map(tf.TensorSpec.from_tensor, map(tf.constant, args)))

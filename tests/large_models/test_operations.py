@@ -5,23 +5,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.large_models.support import IDS, ROWS, WIDTH, assert_as_in_tensorflow, table_values
+from tests.large_models.support import IDS, ROWS, WIDTH, assert_as_in_tensorflow, descend, table_values
 
 SIZES = {"v": ROWS, "d": WIDTH, "b": 2, "t": 3, "e": 4, ".": 1}
 
 
 def operand(term):
     return table_values(len(term), [SIZES[label] for label in term.replace("...", "bt")])
-
-
-def descend(weights, outputs):
-    """Takes a step of gradient descent on some outputs, and returns them."""
-    with tf.GradientTape() as tape:
-        results = outputs()
-        loss = tf.add_n([tf.reduce_mean(tf.sin(result)) for result in results])
-    for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
-        weight.assign_sub(0.01 * tf.convert_to_tensor(gradient))
-    return results
 
 
 def test_einsums_and_their_gradients(mesh):

@@ -164,12 +164,13 @@ def test_seeded_lookups_and_updates_match_numpy(mesh):
     [
         (lambda table: tf.matmul(table, table, transpose_b=True, name="scores"), "scores"),
         (lambda table: tf.reduce_mean(tf.cast(table, tf.int32), name="mean"), "mean"),
-        (lambda table: tf.cumsum(table, name="totals"), "totals"),
+        (lambda table: tf.reverse(table, [0], name="backwards"), "backwards"),
+        (lambda table: tf.nn.softmax(tf.reshape(table, [-1]), name="flat"), "flat"),
         (lambda table: tf.reshape(table, [WIDTH, ROWS], name="mixed"), "mixed"),
         (lambda table: tf.raw_ops.Einsum(inputs=[table], equation="ab->ba", name="flipped"), "flipped"),
         (lambda table: tf.nn.softmax(tf.transpose(table), name="shares"), "shares"),
         (lambda table: tf.multiply(table, 2.0, name="doubled"), "doubled"),
-        (lambda table: tf.reduce_sum(tf.multiply(table, tf.ones([2, 1, 1]), name="stacked")), "stacked"),
+        (lambda table: tf.subtract(tf.expand_dims(table, 1), table, name="pairs"), "pairs"),
     ],
 )
 def test_assembling_a_table_is_refused_by_the_name_of_the_node(mesh, use, node):
@@ -178,6 +179,8 @@ def test_assembling_a_table_is_refused_by_the_name_of_the_node(mesh, use, node):
     with pytest.raises(fnmesh.Error, match="assemble a sharded variable") as raised:
         function(*remote)
     assert (raised.value.code, raised.value.node) == (StatusCode.INVALID_ARGUMENT, node)
+    assert "write `variable[:]`" in str(raised.value)
+    assert_as_in_tensorflow(mesh, lambda: use(table[:]))
 
 
 def test_one_draw_of_random_numbers_is_the_same_for_all_who_use_it(mesh):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fnmesh_graph.graph import Node, Ref
-from fnmesh_graph.passes.shards.splits import Split, assembled
+from fnmesh_graph.passes.shards.splits import CONSTANT_AXES, Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 
 # Each op, with the position of the input that names its axes. The others have an attribute, or use the last.
@@ -30,8 +30,10 @@ def within_rows(splitter: Splitter, node: Node) -> None:
     given = {at: splitter.splits[ref] for at, ref in enumerate(node.inputs) if ref in splitter.splits}
     lead = next(iter(given.values()))
     use, layout = _use(splitter, node, lead.rank), lead.layout
+    if axes_of(splitter, node) is None:
+        raise assembled(f"{node.op} along an axis that is not constant", CONSTANT_AXES)
     if use is None or not given.keys() <= set(use.operands):
-        raise assembled(f"{node.op} across the rows, or along an axis that is not constant,")
+        raise assembled(f"{node.op}, which does not treat each row by itself here,")
     columns = [
         splitter.parts(node, ref, layout, broadcasts=False) if at in use.operands else [ref] * len(lead.refs)
         for at, ref in enumerate(node.inputs)
@@ -49,12 +51,16 @@ def within_rows(splitter: Splitter, node: Node) -> None:
         splitter.splits.update(zip(node.outputs, results))
 
 
+def axes_of(splitter: Splitter, node: Node) -> list[int] | None:
+    """Returns the axes along which one of `WITHIN_ROWS` works, if they are constant."""
+    if node.op in _AXIS_INPUTS:
+        return splitter.known_integers(node.inputs[_AXIS_INPUTS[node.op]])
+    return list(node.attrs.get("squeeze_dims", [node.attrs.get("axis", -1)]))
+
+
 def _use(splitter: Splitter, node: Node, rank: int) -> _Use | None:
     """Returns None unless the node is known to treat each row by itself."""
-    axes: Sequence[int] | None = node.attrs.get("squeeze_dims", [node.attrs.get("axis", -1)])
-    if node.op in _AXIS_INPUTS:
-        axes = splitter.known_integers(node.inputs[_AXIS_INPUTS[node.op]])
-    count = rank + (node.op == "ExpandDims")
+    axes, count = axes_of(splitter, node), rank + (node.op == "ExpandDims")
     if not axes or not all(0 < abs(axis) < count for axis in axes):
         return None
     match node.op:

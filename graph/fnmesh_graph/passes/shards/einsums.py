@@ -10,6 +10,7 @@ from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_protos.errors import invalid
 
 _ELLIPSIS = "..."
+_SPELL_OUT = "give each axis a letter"
 
 
 def contract(splitter: Splitter, node: Node) -> None:
@@ -30,7 +31,7 @@ def contract(splitter: Splitter, node: Node) -> None:
     )
     stays_sharded = label in output and _ELLIPSIS not in output and (output[0] == label or not may_join)
     if label in output and not (stays_sharded or may_join):
-        raise assembled("Einsum with an ellipsis that sums over none of its axes")
+        raise assembled("Einsum with an ellipsis that sums over none of its axes", _SPELL_OUT)
     made = label + output.replace(label, "") if stays_sharded else output
     columns = [
         _parts(splitter, node, ref, term, label, layout) if split is None else split.refs
@@ -73,7 +74,7 @@ def _terms(equation: str, splits: Sequence[Split | None]) -> tuple[list[str], st
         if _ELLIPSIS not in terms[at] and len(terms[at]) != split.rank:
             raise invalid(f"the subscripts {terms[at]!r} do not fit an operand of rank {split.rank}")
         if split.order and _ELLIPSIS in terms[at]:
-            raise assembled("Einsum with an ellipsis after a Transpose")
+            raise assembled("Einsum with an ellipsis after a Transpose", _SPELL_OUT)
         if split.order:
             terms[at] = "".join(letter for _, letter in sorted(zip(split.order, terms[at])))
     return terms, output

@@ -68,7 +68,7 @@ def multiply_sparse(splitter: Splitter, node: Node) -> None:
     """Runs a SparseTensorDenseMatMul on the rows that the sparse matrix has entries for."""
     source = splitter.splits.get(node.inputs[3])
     if source is None or node.attrs["adjoint_b"] or any(ref in splitter.splits for ref in node.inputs[:3]):
-        raise assembled(node.op)
+        raise assembled(f"{node.op} with adjoint_b, or with a sparse matrix that is sharded,")
     steps, summed, count = Steps(splitter, node), int(not node.attrs["adjoint_a"]), source.layout.shape[0]
     sizes = steps.emit_all("Unpack", steps.value(node.inputs[2]), num=2)
     steps.require(

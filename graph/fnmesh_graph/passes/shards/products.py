@@ -19,11 +19,12 @@ def multiply(splitter: Splitter, node: Node) -> None:
     names, splits = PRODUCTS[node.op], [splitter.splits.get(ref) for ref in node.inputs]
     given = [split for split in splits if split is not None]
     if any(split.rank != 2 for split in given):
-        raise assembled(f"{node.op} of more than two axes")
+        raise assembled(f"{node.op} of a sharded value with more than two axes", "use tf.einsum")
     # The shards of a transposed value are still those of its rows, so the product transposes them.
     flips = [node.attrs[name] != bool(split and split.order) for name, split in zip(names, splits)]
     if node.op != "MatMul" and node.dtypes[0].kind == "c" and any(split.order for split in given):
-        raise assembled(f"{node.op} of transposed complex numbers")  # its attributes also conjugate
+        # Its attributes also conjugate.
+        raise assembled(f"{node.op} of transposed complex numbers", "use tf.einsum")
     inner, layout = replace(node, attrs={**node.attrs, **dict(zip(names, flips))}), given[0].layout
     left, right = splits
     sums_rows = [flips[0], not flips[1]]
@@ -41,7 +42,7 @@ def multiply(splitter: Splitter, node: Node) -> None:
         else:
             splitter.add(splitter.joined(node, parts, -2))
     else:
-        raise assembled(node.op)
+        raise assembled(f"{node.op} that pairs the rows of one shard with those of the others")
 
 
 def _summed_parts(

@@ -1,6 +1,7 @@
 """Estimates ranks, since most graphs declare no shapes for their nodes.
 
-An estimate decides only whether a value is put together or refused, so a wrong one never changes a result.
+A wrong estimate never changes a result: it decides only whether a value is put together or refused, or else
+it is checked when the graph runs.
 """
 
 from collections.abc import Mapping
@@ -31,6 +32,11 @@ def _estimate(node: Node, inputs: list[int], nodes: Mapping[str, Node]) -> int:
         return max(2, *inputs)
     if node.op in _LIKE_FIRST_INPUT or node.op == "ExpandDims":
         return inputs[0] + (node.op == "ExpandDims")
+    if node.op == "StridedSlice":
+        added, dropped = (int(node.attrs[mask]).bit_count() for mask in ("new_axis_mask", "shrink_axis_mask"))
+        return max(0, inputs[0] + added - dropped)
+    if node.op in ("GatherV2", "ResourceGather") and not node.attrs["batch_dims"]:
+        return max(0, inputs[0] + inputs[1] - 1)
     if node.op == "Einsum":
         output = node.attrs["equation"].partition("->")[2]
         return len(output.replace("...", "."))

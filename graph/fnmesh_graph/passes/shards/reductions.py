@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fnmesh_graph.graph import Node, Ref
-from fnmesh_graph.passes.shards.splits import Split, assembled
+from fnmesh_graph.passes.shards.splits import CONSTANT_AXES, Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_graph.passes.shards.writer import Steps
 from fnmesh_protos import dtypes
@@ -23,7 +23,7 @@ def reduce(splitter: Splitter, node: Node, source: Split) -> None:
     rank = source.rank
     given = list(range(rank)) if node.op == "L2Loss" else splitter.known_integers(node.inputs[1])
     if given is None:
-        raise assembled(f"{node.op} over axes that are not constant")
+        raise assembled(f"{node.op} over axes that are not constant", CONSTANT_AXES)
     if not all(-rank <= axis < rank for axis in given):
         raise invalid(f"the axes {given} must be in [{-rank}, {rank}) for a tensor of rank {rank}")
     axes = sorted({axis % rank for axis in given})
@@ -69,7 +69,7 @@ def _across_shards(splitter: Splitter, node: Node, source: Split) -> None:
     """Reduces each shard to one row, and then those rows."""
     dtype = node.dtypes[0]
     if node.op in ("Mean", "EuclideanNorm") and dtype.kind in "iu":
-        raise assembled(f"{node.op} of integers")  # each shard would round its own result
+        raise assembled(f"{node.op} of integers, which each shard would round,", "cast them to floats")
     # TensorFlow rounds a half only once, at the end.
     wide = np.dtype(np.float32) if dtype in _HALVES else dtype
     widened = [_cast(splitter, node, ref, wide, home) for ref, home in zip(source.refs, source.layout.homes)]

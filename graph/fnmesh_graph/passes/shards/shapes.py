@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from fnmesh_graph.graph import Node, Ref
-from fnmesh_graph.passes.shards.columns import within_rows
-from fnmesh_graph.passes.shards.splits import ShardLayout, Split, assembled
+from fnmesh_graph.passes.shards.columns import axes_of, within_rows
+from fnmesh_graph.passes.shards.splits import CONSTANT_AXES, ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_graph.passes.shards.writer import Integer, Steps
 from fnmesh_protos import tensors
@@ -39,7 +39,7 @@ def transpose(splitter: Splitter, node: Node, source: Split) -> None:
     """Only notes the new order unless the rows stay first, since a product takes any order."""
     order = splitter.known_integers(node.inputs[1])
     if order is None or sorted(order) != list(range(source.rank)):
-        raise assembled("Transpose with an order that is not constant")
+        raise assembled("Transpose with an order that is not constant", CONSTANT_AXES)
     result = source.transposed(order)
     if result.order and not result.order[0]:
         shards = (Steps(splitter, node, home) for home in source.layout.homes)
@@ -47,6 +47,22 @@ def transpose(splitter: Splitter, node: Node, source: Split) -> None:
         layout = source.layout._replace(shape=tuple(source.layout.shape[axis] for axis in result.order))
         result = result._replace(layout=layout, refs=tuple(refs), order=())
     splitter.splits[Ref(node.name)] = result
+
+
+def expand(splitter: Splitter, node: Node, source: Split) -> None:
+    """Adds the nodes for an ExpandDims."""
+    if source.rank > 1 and not source.may_join and axes_of(splitter, node) in ([0], [-source.rank - 1]):
+        splitter.splits[Ref(node.name)] = with_new_axis(splitter, node, source)
+    else:
+        within_rows(splitter, node)
+
+
+def with_new_axis(splitter: Splitter, node: Node, source: Split) -> Split:
+    """Returns the value with an axis of size 1 in front. The shards hold that axis last."""
+    shards = (Steps(splitter, node, home) for home in source.layout.homes)
+    refs = tuple(own.value(ref).apply("ExpandDims", -1).ref for own, ref in zip(shards, source.refs))
+    layout = source.layout._replace(shape=(*source.layout.shape, 1))
+    return source._replace(layout=layout, refs=refs, order=(source.rank, *source.axes))
 
 
 def reshape(splitter: Splitter, node: Node, source: Split) -> None:
@@ -89,12 +105,32 @@ def concatenate(splitter: Splitter, node: Node) -> None:
     splitter.splits[Ref(node.name)] = Split(layout.with_rank(lead.rank), refs, True, may_join=may_join)
 
 
+def pad(splitter: Splitter, node: Node, source: Split) -> None:
+    """Adds the nodes for a Pad or a PadV2. New rows go to the first shard and to the last."""
+    amounts, layout = splitter.known_integers(node.inputs[1]), source.layout
+    if amounts is None:
+        raise assembled(f"{node.op} by amounts that are not constant", "give them as Python numbers")
+    if len(amounts) != 2 * source.rank or min(amounts) < 0:
+        raise invalid(f"the paddings {amounts} must be two numbers for each axis, and none may be negative")
+    before, after, *others = amounts
+    bounds = (0, *(bound + before for bound in layout.bounds[1:-1]), layout.shape[0] + before + after)
+    refs = []
+    for at, (home, ref) in enumerate(zip(layout.homes, source.refs)):
+        own, rows = Steps(splitter, node, home), [before * (at == 0), after * (at == len(source.refs) - 1)]
+        paddings = np.reshape([*rows, *others], (-1, 2))
+        refs.append(own.value(ref).apply(node.op, paddings, *map(own.value, node.inputs[2:])).ref)
+    padded = ShardLayout(bounds[-1:], bounds, layout.homes).with_rank(source.rank)
+    splitter.keep(node, Split(padded, tuple(refs), is_computed=True, may_join=source.may_join))
+
+
 def _as_shard(splitter: Splitter, node: Node, ref: Ref, lead: Split) -> Split:
     maker, shape = splitter.nodes.get(ref.name), splitter.declared_shape(ref)
     if maker is not None and maker.op == "Fill":
         shape = tuple(splitter.known_integers(maker.inputs[0]) or ())
     if not shape or shape[0] < 1:
-        raise assembled("ConcatV2 with rows whose number is unknown")
+        raise assembled(
+            "ConcatV2 with rows whose number is unknown", "give them a shape with tf.ensure_shape"
+        )
     checked = Steps(splitter, node).value(ref).apply("EnsureShape", shape=shape)
     return Split(ShardLayout(shape, (0, shape[0]), lead.layout.homes[:1]), (checked.ref,), may_join=True)
 

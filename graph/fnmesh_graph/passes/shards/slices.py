@@ -8,7 +8,7 @@ import numpy as np
 from fnmesh_graph.gradients.body import INT64, Value
 from fnmesh_graph.graph import Node, Ref
 from fnmesh_graph.passes.shards.gathers import take_rows
-from fnmesh_graph.passes.shards.splits import ShardLayout, Split, assembled
+from fnmesh_graph.passes.shards.splits import SHARD_ALIKE, ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_graph.passes.shards.subscripts import Subscript, subscript_of
 from fnmesh_graph.passes.shards.writer import Steps
@@ -55,7 +55,7 @@ def plain_slice(splitter: Splitter, node: Node, source: Split) -> None:
 def assign_slice(splitter: Splitter, node: Node) -> None:
     """Adds the nodes that stand for a ResourceStridedSliceAssign."""
     if (target := splitter.splits.get(node.inputs[0])) is None:
-        raise assembled(f"{node.op} on a variable that is not sharded")
+        raise assembled(f"{node.op} on a variable that is not sharded", SHARD_ALIKE)
     steps, layout = Steps(splitter, node), target.layout
     index = _subscript(steps, node, target)
     if index.keeps_rows:
@@ -74,14 +74,14 @@ def spread_gradient(splitter: Splitter, node: Node) -> None:
     """Adds the nodes that stand for a StridedSliceGrad whose gradient is sharded."""
     gradient, shape = splitter.splits.get(node.inputs[4]), splitter.known_integers(node.inputs[0])
     if gradient is None or not shape or shape[0] != gradient.layout.shape[0]:
-        raise assembled(node.op)
+        raise assembled(f"{node.op}, the gradient of a slice whose rows cannot be matched to shards,")
     layout = gradient.layout._replace(shape=tuple(shape))
     splitter.splits[Ref(node.name)] = Split(layout, splitter.slice_gradient(node, layout))
 
 
 def _subscript(steps: Steps, node: Node, source: Split) -> Subscript:
     if (index := subscript_of(steps, node, source.rank)) is None:
-        raise assembled("a slice whose index is malformed or of unknown length")
+        raise assembled(f"{node.op} whose index is malformed or of unknown length", "index it as in NumPy")
     return index
 
 
@@ -96,7 +96,7 @@ def _narrow_all_rows(
 def _new_rows(splitter: Splitter, node: Node, target: Split, index: Subscript) -> list[tuple[Ref, ...]]:
     """Returns each shard's own ids among those that an assignment names, and the new values of those rows."""
     if node.inputs[4] in splitter.splits:
-        raise assembled("assigning it to some rows")
+        raise assembled(f"{node.op} of a sharded value to only some rows")
     steps, layout = Steps(splitter, node), target.layout
     ids = index.row_ids(steps, layout.shape[0])
     operands, masks = index.for_block(steps)

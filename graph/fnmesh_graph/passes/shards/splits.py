@@ -9,6 +9,10 @@ from grpc import StatusCode
 from fnmesh_graph.graph import Ref
 from fnmesh_protos.errors import Error
 
+# Cures that several refusals share.
+SHARD_ALIKE = "give them the same shards with `beside`"
+CONSTANT_AXES = "give the axes as Python numbers"
+
 
 class ShardLayout(NamedTuple):
     shape: tuple[int, ...]  # of the whole variable
@@ -56,9 +60,10 @@ class AssemblyError(Error):
     """A node needs all of a sharded value in one place."""
 
 
-def assembled(what: str) -> Error:
+def assembled(what: str, cure: str = "take the rows that it needs with a gather or a slice") -> Error:
+    """Returns the refusal of a use. `what` names the op, and the reason why it cannot run on the shards."""
     return AssemblyError(
         StatusCode.INVALID_ARGUMENT,
-        f"{what} would assemble a sharded variable whole; take its rows with a gather or a slice, update it "
-        "by rows or element by element, with slots that are sharded alike, or do not shard it",
+        f"{what} would assemble a sharded variable whole; {cure}, or write `variable[:]` where it is read "
+        "if one worker has room for all of it",
     )

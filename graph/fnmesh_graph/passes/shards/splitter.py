@@ -10,7 +10,7 @@ from fnmesh_graph import ops, shard_ops, signatures
 from fnmesh_graph.gradients.body import INT64
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.constants import small_constant, without_unused
-from fnmesh_graph.passes.shards.splits import ShardLayout, Split, assembled
+from fnmesh_graph.passes.shards.splits import SHARD_ALIKE, ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.subscripts import subscript_of
 from fnmesh_graph.passes.shards.writer import INDEX, NodeWriter, Steps
 
@@ -27,12 +27,14 @@ _MAKERS = (
 )
 # How far behind an operand to look for such an op.
 _MAX_DEPTH = 64
+_DRAW_AGAIN = "draw them once for each use, or with a stateless op"
 
 
 class Splitter(NodeWriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.splits: dict[Ref, Split] = {}
+        self.moved: dict[Ref, Ref] = {}  # the whole values that stand for outputs of the original graph
         self._parts: dict[tuple[Ref, tuple[int, ...], int, bool], tuple[Ref, ...]] = {}
         self._made: dict[tuple[Ref, int, int], bool] = {}
         self._wholes: dict[Ref, Ref] = {}
@@ -56,7 +58,9 @@ class Splitter(NodeWriter):
         kept = without_unused(list(self.nodes.values()), results, self.optional)
         for node in kept:
             if node.op in _FRESH_RANDOM and node.name in self.optional:
-                raise node.origin.blame(assembled("using these random numbers both whole and by shard"))
+                raise node.origin.blame(
+                    assembled(f"using the numbers of {node.op} both whole and by shard", _DRAW_AGAIN)
+                )
         return kept
 
     def on_shards(self, node: Node, layout: ShardLayout, columns: Sequence[Sequence[Ref]]) -> list[Node]:
@@ -80,7 +84,7 @@ class Splitter(NodeWriter):
         """Returns an operand's part for each shard. One that is made from little is never made whole."""
         if (split := self.splits.get(ref)) is not None:
             if split.layout.bounds != layout.bounds or split.rank != len(layout.shape):
-                raise assembled(f"{user.op} on variables that are sharded differently")
+                raise assembled(f"{user.op} on variables that are sharded differently", SHARD_ALIKE)
             return split.refs
         is_made = self._is_made(ref, layout, _MAX_DEPTH)
         key = (ref, layout.bounds, len(layout.shape), broadcasts or is_made)
@@ -115,7 +119,7 @@ class Splitter(NodeWriter):
     def own_rows(self, node: Node, layout: ShardLayout, indices: Ref, values: Ref) -> list[tuple[Ref, ...]]:
         """Returns each shard's own indices, and then each shard's own values."""
         if indices in self.splits or values in self.splits:
-            raise assembled(node.op)
+            raise assembled(f"{node.op} whose indices or updates are sharded")
         types = [self.dtypes[indices], self.dtypes[values]]
         attrs: Mapping[str, Any] = {
             "Tindices": types[0],
@@ -134,7 +138,7 @@ class Splitter(NodeWriter):
         steps, shape = Steps(self, node), self.known_integers(node.inputs[0])
         index = subscript_of(steps, node, len(layout.shape))
         if shape is None or index is None or (node.inputs[4] in self.splits and not index.keeps_rows):
-            raise assembled(node.op)
+            raise assembled(f"{node.op}, the gradient of a slice whose rows cannot be matched to shards,")
         if index.keeps_rows:
             own_ids, blocks = None, self.parts(node, node.inputs[4], layout.with_rank(index.rank), False)
         else:
@@ -173,7 +177,7 @@ class Splitter(NodeWriter):
 
     def _make_parts(self, node: Node, layout: ShardLayout) -> tuple[Ref, ...]:
         if node.op in _FRESH_RANDOM and node.name in self.optional:
-            raise assembled("using these random numbers with variables that are sharded differently")
+            raise assembled(f"{node.op} for variables that are sharded differently", _DRAW_AGAIN)
         self.optional.add(node.name)
         if node.op == "StridedSliceGrad":
             return self.slice_gradient(node, layout)

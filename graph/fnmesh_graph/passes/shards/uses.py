@@ -6,13 +6,13 @@ from dataclasses import replace
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.grouping import rewire
-from fnmesh_graph.passes.shards import gathers, shapes, slices
+from fnmesh_graph.passes.shards import gathers, rows, shapes, slices
 from fnmesh_graph.passes.shards.columns import WITHIN_ROWS, within_rows
 from fnmesh_graph.passes.shards.einsums import contract
 from fnmesh_graph.passes.shards.products import PRODUCTS, multiply
 from fnmesh_graph.passes.shards.ranks import estimate_ranks
 from fnmesh_graph.passes.shards.reductions import REDUCTIONS, reduce
-from fnmesh_graph.passes.shards.splits import AssemblyError, ShardLayout, Split, assembled
+from fnmesh_graph.passes.shards.splits import SHARD_ALIKE, AssemblyError, ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_graph.passes.shards.writer import Steps
 from fnmesh_protos.dtypes import RESOURCE, DType
@@ -27,6 +27,8 @@ _OF_FIRST_INPUT: Mapping[str, Callable[[Splitter, Node, Split], None]] = {
     **dict.fromkeys(gathers.SEGMENT_REDUCTIONS, gathers.reduce_segments),
     **dict.fromkeys(REDUCTIONS, reduce),
     **dict.fromkeys(shapes.SHAPE_READERS, shapes.read_shape),
+    **dict.fromkeys(("Pad", "PadV2"), shapes.pad),
+    "ExpandDims": shapes.expand,
     "Reshape": shapes.reshape,
     "Slice": slices.plain_slice,
     "StridedSlice": slices.strided_slice,
@@ -59,7 +61,8 @@ def shard(graph: Graph, layouts: Mapping[int, ShardLayout]) -> Graph:
     types, makers = graph.dtypes(), {node.name: node for node in graph.nodes}
     for ref in (graph.results[position] for position in body.results):
         if types[ref] != RESOURCE:
-            raise makers[ref.name].origin.blame(assembled("returning this value"))
+            maker = makers[ref.name]
+            raise maker.origin.blame(assembled(f"returning the result of {maker.op}"))
     return body.graph
 
 
@@ -67,8 +70,9 @@ class _Body:
     def __init__(self, graph: Graph, given: Mapping[int, Split], joins_results: bool) -> None:
         self._splitter = splitter = Splitter(graph)
         self._splits = splitter.splits
-        self._moved: dict[Ref, Ref] = {}
+        self._moved = splitter.moved
         self._renamed: dict[str, tuple[str, ...]] = {}  # what a node that waited for one must now wait for
+        self._most_rows = max((split.layout.shape[0] for split in given.values()), default=0)
         args = []
         for position, arg in enumerate(graph.args):
             if position in given:
@@ -107,7 +111,12 @@ class _Body:
         return {i: self._splits[ref]._replace(refs=()) for i, ref in enumerate(refs) if ref in self._splits}
 
     def _may_join(self, ref: Ref) -> bool:
-        return ref in self._splits and self._splits[ref].may_join
+        if (split := self._splits.get(ref)) is None or self._splitter.dtypes[ref] == RESOURCE:
+            return False
+        # One number for each row may come together, but not a flattened table.
+        count, *others = split.layout.shape
+        is_narrow = not others or (not split.is_computed and set(others) == {1})
+        return split.may_join or (is_narrow and count <= self._most_rows)
 
     def _add(self, node: Node) -> None:
         """Adds what stands for a node. If it cannot run on the shards, it gets whole what may be joined."""
@@ -147,14 +156,17 @@ class _Body:
         is_transposed = any(split and split.order for split in splits)
         if node.bodies:
             self._control_flow(node)
-        elif node.op in ops.ELEMENTWISE and self._ranks[Ref(node.name)] > max(
-            own.rank for own in splits if own
-        ):
-            raise assembled(f"{node.op} with an operand that has more axes")
+        elif source := rows.source_of(splitter, node):
+            rows.down_rows(splitter, node, source)
+        elif node.op in ops.ELEMENTWISE and any(own and own.rank < self._rank_of(node) for own in splits):
+            self._broadcast(node)
         elif is_transposed and node.op in ops.ELEMENTWISE and node.op != "EnsureShape":
             self._elementwise_transposed(node)
         elif is_transposed and node.op not in _TAKE_TRANSPOSES:
-            raise assembled(f"{node.op} after a Transpose")
+            raise assembled(
+                f"{node.op} after a transpose or a broadcast that moves the rows off the first axis",
+                "apply it while the rows come first",
+            )
         elif node.op in ops.ELEMENTWISE or node.op in ("ReadVariableOp", *_ASSIGNMENTS):
             self._update(node, by_rows=False)
         elif node.op.startswith(_DENSE_UPDATES + _ROW_UPDATES):
@@ -168,7 +180,34 @@ class _Body:
         elif alone and node.op in _QUESTIONS:
             splitter.add(replace(node, inputs=alone.refs[:1]))
         else:
-            raise assembled(node.op)
+            raise assembled(f"{node.op}, which cannot run shard by shard,")
+
+    def _rank_of(self, node: Node) -> int:
+        """Estimates the rank of an elementwise node. Only a whole operand can add to that of the others."""
+        ranks = [
+            self._splits[ref].rank if ref in self._splits else self._ranks[Ref(node.name)]
+            for ref in node.inputs
+        ]
+        return max(ranks)
+
+    def _broadcast(self, node: Node) -> None:
+        """Runs an elementwise node whose result has more axes than a sharded operand."""
+        splitter, rank, inputs = self._splitter, self._rank_of(node), list(node.inputs)
+        if all(self._splits[ref].rank < rank for ref in inputs if ref in self._splits):
+            steps = Steps(splitter, node)
+            ranks = [steps.value(ref).apply("Rank") for ref in inputs if ref not in self._splits]
+            steps.require(
+                steps.emit("Pack", ranks).apply("Max", 0).apply("Equal", rank),
+                f"{node.op} cannot tell how many axes meet a sharded variable; use tf.ensure_shape",
+            )
+            node = replace(node, after=steps.after)
+        for at, ref in enumerate(node.inputs):
+            if (split := self._splits.get(ref)) is not None:
+                while split.rank < rank:
+                    split = shapes.with_new_axis(splitter, node, split)
+                inputs[at] = Ref(splitter.name_beside(node, f"broadcast:{at}"))
+                self._splits[inputs[at]], splitter.dtypes[inputs[at]] = split, splitter.dtypes[ref]
+        self._elementwise_transposed(replace(node, inputs=tuple(inputs)))
 
     def _elementwise_transposed(self, node: Node) -> None:
         """Gives the operands that are whole the order of axes in which the shards hold the others."""
@@ -177,7 +216,7 @@ class _Body:
             ref for ref in node.inputs if ref not in self._splits and self._splitter.declared_shape(ref) != ()
         ]
         if len({split.order for split in splits}) > 1 or (others and all(split.may_join for split in splits)):
-            raise assembled(f"{node.op} after a Transpose")
+            raise assembled(f"{node.op} of values that have their sharded rows on different axes")
         steps, order = Steps(self._splitter, node), splits[0].order
         moved = {}
         for value in map(steps.value, others):
@@ -190,7 +229,7 @@ class _Body:
         splitter = self._splitter
         states = [ref for ref in node.inputs if splitter.dtypes[ref] == RESOURCE]
         if any(ref not in self._splits for ref in states or node.inputs[:by_rows]):
-            raise assembled(f"{node.op} on a variable that is not sharded")
+            raise assembled(f"{node.op} on a variable that is not sharded", SHARD_ALIKE)
         lead = next(self._splits[ref] for ref in (*states, *node.inputs) if ref in self._splits)
         routed = splitter.route(node, lead.layout) if by_rows else {}
         columns = [
@@ -247,7 +286,7 @@ def _bodies(node: Node, given: Mapping[int, Split]) -> tuple[list[_Body], dict[i
         merged = {i: _common([own[i] for own in outputs]) for i in first}
         # A loop's body must also hold for what its later steps are given.
         return _bodies(node, merged) if node.op == ops.WHILE and merged != given else (bodies, merged)
-    raise assembled("a value that is sharded in only some steps or branches")
+    raise assembled("a loop or a branch whose value is sharded in only some steps or branches")
 
 
 def _common(splits: Sequence[Split]) -> Split:

@@ -105,12 +105,12 @@ class Steps(Body):
         self._writer = writer
         self._user = node
         self._device = device
-        self._after = node.after
+        self.after = node.after  # what the next step waits for
 
     def add(self, node: Node) -> Node:
         name, origin = self._writer.name_beside(self._user, node.name), self._user.origin
         added = self._writer.add(
-            replace(node, name=name, after=self._after, origin=origin, device=self._device)
+            replace(node, name=name, after=self.after, origin=origin, device=self._device)
         )
         self._writer.optional.add(added.name)
         return added
@@ -119,7 +119,7 @@ class Steps(Body):
         """Makes the later steps fail unless a condition holds."""
         text = self.constant(tensors.strings([message.encode()], ()), dtypes.STRING)
         attrs = {"T": (text.dtype,), "summarize": 3}
-        self._after = (self.add(Node("Assert", "Assert", (condition.ref, text.ref), (), attrs)).name,)
+        self.after = (self.add(Node("Assert", "Assert", (condition.ref, text.ref), (), attrs)).name,)
 
     def scalar(self, number: Integer) -> Value:
         return self.constant(number, INT64) if isinstance(number, int) else number
