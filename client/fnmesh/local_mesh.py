@@ -1,7 +1,9 @@
 """A private mesh on this machine."""
 
 import os
+import selectors
 import shutil
+import signal
 import subprocess
 import weakref
 from collections.abc import Iterable, Mapping
@@ -89,10 +91,11 @@ def local(
     connection = Connection(
         address, token="", has_ended=lambda: process.poll() is not None, shares_memory=True
     )
-    return Mesh(
-        connection,
-        weakref.finalize(connection, _stop, process, Path(address.removeprefix("unix:")).parent, os.getpid()),
-    )
+    folder = Path(address.removeprefix("unix:")).parent
+    stop = weakref.finalize(connection, _stop, process, folder, os.getpid())
+    mesh = Mesh(connection, stop)
+    mesh.transport.close_after(mesh, stop)
+    return mesh
 
 
 def _place(state: str) -> str:
@@ -101,7 +104,18 @@ def _place(state: str) -> str:
 
 def _await_address(process: "subprocess.Popen[bytes]") -> str:
     assert process.stdout is not None
-    with process.stdout:
+    with process.stdout, selectors.DefaultSelector() as selector:
+        # A start has no time limit, since it may have much state to read.
+        selector.register(process.stdout, selectors.EVENT_READ)
+        was_suspended = False
+        while not selector.select(_STOP_SECONDS):
+            is_suspended = _is_suspended(process)
+            if was_suspended and is_suspended:
+                process.send_signal(signal.SIGCONT)  # so that it can clean up when it is told to end
+                raise unavailable(
+                    "the coordinator was suspended as it started; check what sent it SIGSTOP, and try again"
+                )
+            was_suspended = is_suspended
         line = process.stdout.readline().decode()
         if line.startswith(READY_PREFIX):
             return line.removeprefix(READY_PREFIX).strip()
@@ -111,6 +125,13 @@ def _await_address(process: "subprocess.Popen[bytes]") -> str:
             )
             raise Error(StatusCode[code], message.strip())
     raise unavailable("the coordinator ended as it started; its own message is above")
+
+
+def _is_suspended(process: "subprocess.Popen[bytes]") -> bool:
+    if not hasattr(os, "waitid") or process.poll() is not None:
+        return False
+    found = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return found is not None and found.si_code == os.CLD_STOPPED
 
 
 def _stop(process: "subprocess.Popen[bytes]", folder: Path | None, owner: int) -> None:

@@ -102,6 +102,7 @@ def connect(
     trust, or a `fnmesh.TLS`.
     """
     mesh = Mesh(Connection(address, namespace, token, tls))
+    mesh.transport.close_after(mesh)
     try:
         mesh.transport.greet(FIRST_CONTACT_SECONDS)
     except Error:

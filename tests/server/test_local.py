@@ -1,6 +1,7 @@
 """A private mesh belongs to one user, and ends with its parent."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -93,3 +94,24 @@ def test_a_frozen_coordinator_with_full_sockets_holds_up_nothing(tmp_path, monke
         last.result()
     eventually(lambda: is_gone(coordinator) and is_gone(worker))
     assert not folder_of(mesh.address).exists()
+
+
+def test_a_coordinator_that_is_suspended_as_it_starts_is_an_error(tmp_path, monkeypatch):
+    (tmp_path / "suspending.py").write_text("import os, signal\nos.kill(os.getpid(), signal.SIGSTOP)\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), os.pathsep)
+    monkeypatch.setattr(local_mesh, "_STOP_SECONDS", 0.5)
+    before = set(psutil.Process().children())
+    with refused("UNAVAILABLE", "suspended as it started"):
+        fnmesh.local(workers=1, plugins=["suspending"])
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_dropped_mesh_lasts_as_long_as_its_handles_and_then_ends():
+    mesh = fnmesh.local(workers=1)
+    coordinator = psutil.Process(mesh.workers()[0].pid).parent()
+    kept = mesh.run_op("Neg", 1, keep=True)[0]
+    del mesh
+    gc.collect()
+    assert kept.read() == -1
+    del kept
+    eventually(lambda: gc.collect() is not None and is_gone(coordinator))

@@ -18,6 +18,7 @@ from fnmesh.transport.call_socket import CallSockets
 from fnmesh.transport.connection import Connection
 from fnmesh.transport.deadlines import Deadlines
 from fnmesh.transport.endpoints import Endpoint
+from fnmesh.transport.retries import PAUSE_SECONDS
 from fnmesh.transport.session import DetourError, Finish, PendingCall, unanswered
 from fnmesh_protos.errors import Error
 from fnmesh_protos.v1.mesh_pb2 import CallRequest
@@ -100,8 +101,19 @@ class BlockingTransport(Transport):
         self.hold, self.drop = self._small.hold, self._small.drop
         self._sockets = CallSockets(connection, self.endpoints, self.ports, self._small.wake)
         self._deadlines = Deadlines([self._small.session, self._large.session])
+        self._finalizer: weakref.finalize[..., Any] | None = None
+
+    def close_after(self, owner: object, on_close: Callable[[], object] = lambda: None) -> None:
+        """Closes once `owner` has been collected and the calls in progress have been answered.
+
+        The transport is never collected by itself, since its own threads refer to it.
+        """
+        self._finalizer = weakref.finalize(owner, self._on_dropped, on_close)
+        self._finalizer.atexit = False
 
     def close(self) -> None:
+        if self._finalizer is not None:
+            self._finalizer.detach()
         self.connection.closed = True
         self.spawn(self.channels.close())(CANCEL_PATIENCE_SECONDS)
         self.endpoints.leave_coordinator()
@@ -152,8 +164,7 @@ class BlockingTransport(Transport):
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         return outbox.put, itertools.chain.from_iterable(iter(outbox.get, None))
 
-    @staticmethod  # so that a thread that waits here does not keep the transport from being collected
-    def receive(stream: Any) -> Any:
+    def receive(self, stream: Any) -> Any:
         return next(stream, None)
 
     def wait(self, answer: Any) -> Any:
@@ -174,6 +185,20 @@ class BlockingTransport(Transport):
         thread = threading.Thread(target=run_blocking, args=[steps], name="fnmesh-stream", daemon=True)
         thread.start()
         return thread.join
+
+    def _on_dropped(self, on_close: Callable[[], object]) -> None:
+        """The garbage collector calls this under any lock, so another thread does the work."""
+
+        def close_when_idle() -> None:
+            sessions = (self._small.session, self._large.session)
+            while not all(call.is_over() for own in sessions for call in own.pending.copy().values()):
+                time.sleep(PAUSE_SECONDS)
+            self.close()
+            on_close()
+
+        with contextlib.suppress(Error):  # in a forked child, which must leave its parent's channels alone
+            self.connection.check_open()
+            threading.Thread(target=close_when_idle, name="fnmesh-closing", daemon=True).start()
 
     def _free_endpoint(self) -> Endpoint | None:
         """Returns where a call can have a socket of its own, unless it would overtake one on a stream."""

@@ -3,7 +3,8 @@
 gRPC finds a frozen coordinator by its pings, but starts their timer only once they have been written. So it
 never gives up a connection whose socket is full, and closing that channel waits for the write too. Linux ends
 such a connection if it is TCP. For any other, the client keeps one more connection that carries only a health
-watch. When a ping goes unanswered there, it cancels its RPCs and opens new channels.
+watch. When a ping goes unanswered there, or that connection cannot be made, it cancels its RPCs and opens new
+channels.
 """
 
 import contextlib
@@ -31,6 +32,9 @@ _METHODS = {
 # Each is a connection of its own, so that small calls wait neither for large ones nor for a model.
 _USES = ("small", "large", "files", "pings")
 _UNANSWERED_PING = re.compile("(ping|keepalive|watchdog) timeout")
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+# Longer than a coordinator's shutdown, in which it accepts no connection but still answers its RPCs.
+_UNREACHED_SECONDS = 30
 
 
 class Waiter(Protocol):
@@ -39,6 +43,8 @@ class Waiter(Protocol):
     connection: Connection
 
     def receive(self, stream: Any) -> Any: ...
+
+    def wait(self, answer: Any) -> Any: ...
 
     def sleep(self, seconds: float) -> Any: ...
 
@@ -55,7 +61,7 @@ class _Target:
         )
         self._methods: dict[tuple[str, str], Any] = {}  # by name and use
         self._rpcs: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._is_cancelled = False
+        self.is_cancelled = False
         self._lock = threading.Lock()
 
     def method(self, name: str, use: str) -> Any:
@@ -69,14 +75,14 @@ class _Target:
         """Has `cancel` apply to an RPC, and returns that RPC."""
         with self._lock:
             self._rpcs.add(started)
-        if self._is_cancelled:
+        if self.is_cancelled:
             started.cancel()
         return started
 
     def cancel(self) -> None:
         """Ends every RPC at once for whoever waits for it, even if its socket is full."""
         with self._lock:
-            self._is_cancelled, rpcs = True, list(self._rpcs)
+            self.is_cancelled, rpcs = True, list(self._rpcs)
         for started in rpcs:
             started.cancel()
 
@@ -138,10 +144,31 @@ class Channels:
             if not target.must_ping:
                 return
             target.must_ping = False
-        watch = target.track(leaders.watch(target.channels["pings"]))
-        # The reference is weak, so that a mesh that is dropped without being closed is still collected.
-        replace = weakref.WeakMethod(self._replace, lambda _: watch.cancel())
-        self._transport.spawn(_await_silence(target, watch, self._transport.receive, replace))
+        self._transport.spawn(self._ping(target))
+
+    def _ping(self, target: _Target) -> Steps[None]:
+        """Replaces the target if a ping goes unanswered, or if there is no connection to ping on for long.
+
+        The end of a watch leaves the RPCs alone, since a coordinator answers them while it shuts down.
+        """
+        transport, channel = self._transport, target.channels["pings"]
+        while not target.is_cancelled:
+            try:
+                check = channel.unary_unary(_HEALTH_CHECK)
+                start = getattr(check, "future", check)
+                yield transport.wait(
+                    target.track(start(b"", timeout=_UNREACHED_SECONDS, wait_for_ready=True))
+                )
+                watch = target.track(leaders.watch(channel))
+                while (yield transport.receive(watch)) is not None:
+                    pass
+            except ValueError:  # the channel has just been closed
+                return
+            except grpc.RpcError as failure:
+                if _is_silence(failure):
+                    self._replace(target)
+            if not target.is_cancelled:
+                yield transport.sleep(leaders.RETRY_SECONDS)
 
     def _start_watching(self) -> None:
         with self._lock:
@@ -169,24 +196,9 @@ class Channels:
                 self._replace(self._target)
 
 
-def _await_silence(
-    target: _Target,
-    watch: Any,
-    receive: Callable[[Any], Any],
-    replace: Callable[[], Callable[[_Target], None] | None],
-) -> Steps[None]:
-    """Replaces the target if an unanswered ping ends its watch.
-
-    Any other end leaves the RPCs alone, since a coordinator that is shutting down still answers them.
-    """
-    try:
-        while (yield receive(watch)) is not None:
-            pass
-    except grpc.RpcError as failure:
-        if _UNANSWERED_PING.search(failure.details() or "") and (method := replace()) is not None:
-            method(target)
-            return
-    target.must_ping = True
+def _is_silence(failure: Any) -> bool:
+    is_late = failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    return is_late or _UNANSWERED_PING.search(failure.details() or "") is not None
 
 
 def _close(channels: list[Any]) -> Steps[None]:
