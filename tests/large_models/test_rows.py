@@ -62,6 +62,15 @@ def test_running_totals_and_their_gradients(mesh, exclusive, reverse):
     assert_as_in_tensorflow(mesh, lambda: descend([table, vector], outputs))
 
 
+def test_a_running_sum_of_halves_is_rounded_as_without_shards(mesh):
+    table = tf.Variable(table_values().astype(np.float16))
+    sums = []
+    for shards in (1, 3):
+        function, _, remote = register(mesh, lambda: tf.gather(tf.cumsum(table), IDS), [], shards)
+        sums.append(function(*remote))
+    np.testing.assert_array_equal(*sums)
+
+
 def test_pieces_and_padded_tables_and_their_gradients(mesh):
     table, vector = tf.Variable(table_values()), tf.Variable(table_values(1, [ROWS]))
 
@@ -96,6 +105,18 @@ def test_distances_to_every_row_and_their_gradients(mesh):
     assert_as_in_tensorflow(mesh, lambda x: descend([table], lambda: outputs(x)), QUERIES)
 
 
+def test_an_operand_with_more_axes_than_can_be_told_needs_them_stated(mesh):
+    table = tf.Variable(table_values())
+
+    def scores(state):
+        return tf.reduce_sum(state(tf.roll(QUERIES[:, None], 1, 0)) * table, -1)
+
+    function, _, remote = register(mesh, lambda: scores(tf.identity), [], 3)
+    with pytest.raises(fnmesh.Error, match="state their number"):
+        function(*remote)
+    assert_as_in_tensorflow(mesh, lambda: scores(lambda x: tf.ensure_shape(x, [None] * 3)))
+
+
 def test_a_vector_comes_together_where_an_op_needs_it_whole(mesh):
     vector, table = tf.Variable(table_values(1, [ROWS])), tf.Variable(table_values())
 
@@ -111,6 +132,32 @@ def test_a_vector_comes_together_where_an_op_needs_it_whole(mesh):
         ]
 
     assert_as_in_tensorflow(mesh, lambda: descend([vector, table], outputs))
+
+
+def test_gradients_of_a_vector_that_is_broadcast(mesh):
+    table, vector = tf.Variable(table_values(0, [ROWS, ROWS])), tf.Variable(table_values(1, [ROWS]))
+
+    def outputs():
+        scaled = (table - tf.reduce_mean(table, 0)) * vector
+        return [
+            tf.reduce_sum(tf.reduce_max(table, 0, keepdims=True) * vector, 0),
+            tf.gather(tf.reduce_mean(table * 2, 0, keepdims=True), [0, 0]),
+            tf.reduce_sum(tf.concat([scaled, table_values(2, [ROWS, 2])], 1), 0),
+        ]
+
+    assert_as_in_tensorflow(mesh, lambda: descend([table, vector], outputs))
+
+
+def test_a_gradient_whose_axes_cannot_be_told_needs_the_vector_whole(mesh):
+    vector = tf.Variable(table_values(1, [ROWS]))
+
+    def step(read):
+        return descend([vector], lambda: [tf.gather(table_values(0, [ROWS, ROWS]) * read() * read(), IDS)])
+
+    function, _, remote = register(mesh, lambda: step(lambda: vector), [], 3)
+    with pytest.raises(fnmesh.Error, match=r"write `variable\[:\]`"):
+        function(*remote)
+    assert_as_in_tensorflow(mesh, lambda: step(lambda: vector[:]))
 
 
 def test_a_table_that_no_worker_could_hold_is_searched_and_split(mesh):

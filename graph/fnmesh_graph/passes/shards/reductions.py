@@ -48,6 +48,11 @@ def reduce(splitter: Splitter, node: Node, source: Split) -> None:
     )
 
 
+def wide_dtype(dtype: DType) -> DType:
+    """Returns the dtype in which to add numbers up, so that a half is rounded only once, at the end."""
+    return np.dtype(np.float32) if dtype in _HALVES else dtype
+
+
 def _transposed(splitter: Splitter, node: Node, source: Split, axes: Sequence[int]) -> None:
     """Reduces what the shards hold over some of its `axes`, and transposes the result."""
     inputs = (
@@ -70,8 +75,7 @@ def _across_shards(splitter: Splitter, node: Node, source: Split) -> None:
     dtype = node.dtypes[0]
     if node.op in ("Mean", "EuclideanNorm") and dtype.kind in "iu":
         raise assembled(f"{node.op} of integers, which each shard would round,", "cast them to floats")
-    # TensorFlow rounds a half only once, at the end.
-    wide = np.dtype(np.float32) if dtype in _HALVES else dtype
+    wide = wide_dtype(dtype)
     widened = [_cast(splitter, node, ref, wide, home) for ref, home in zip(source.refs, source.layout.homes)]
     name = splitter.name_beside(node, "partial")
     inner = replace(node, name=name, dtypes=(wide,), attrs={**node.attrs, "T": wide})

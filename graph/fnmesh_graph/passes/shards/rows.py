@@ -7,6 +7,7 @@ from fnmesh_graph.gradients.body import INT64, Value
 from fnmesh_graph.graph import Node, Ref
 from fnmesh_graph.passes.shards.columns import axes_of
 from fnmesh_graph.passes.shards.gathers import take_rows
+from fnmesh_graph.passes.shards.reductions import wide_dtype
 from fnmesh_graph.passes.shards.splits import ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_graph.passes.shards.writer import Steps
@@ -67,12 +68,12 @@ def _accumulate(splitter: Splitter, node: Node, source: Split) -> None:
     total = None
     for home, ref in [*zip(source.layout.homes, source.refs)][::step]:
         own = Steps(splitter, node, home)
-        rows = own.value(ref)
+        rows = own.value(ref).cast(wide_dtype(node.dtypes[0]))
         if total is None:
             total = _rows(rows, 0, 1).apply("ZerosLike" if node.op == "Cumsum" else "OnesLike")
         totals = own.emit("ConcatV2", [total, rows][::step], 0).apply(node.op, 0, reverse=step < 0)
         drops_last = node.attrs["exclusive"] != node.attrs["reverse"]
-        parts.append((_rows(totals, 0, -1) if drops_last else _rows(totals, 1)).ref)
+        parts.append((_rows(totals, 0, -1) if drops_last else _rows(totals, 1)).cast(node.dtypes[0]).ref)
         total = _rows(totals, 0, 1) if step < 0 else _rows(totals, -1)
     splitter.splits[Ref(node.name)] = source._replace(refs=tuple(parts[::step]))
 

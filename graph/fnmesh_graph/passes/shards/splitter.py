@@ -165,7 +165,7 @@ class Splitter(NodeWriter):
             is_table = len(shape) == rank and shape[0] == rows
             return is_table and subscript_of(Steps(self, node), node, rank) is not None
         if node.op in _MAKERS:
-            size = small_constant(node.inputs[_MAKERS[node.op]], self.nodes)
+            size = self.folded(node.inputs[_MAKERS[node.op]])
             if size is None:
                 return node.op != "Tile"  # whose multiples are a size only if they repeat a single row
             return size.shape in ((), (rank,)) and size.flat[0] == rows

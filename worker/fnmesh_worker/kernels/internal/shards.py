@@ -85,7 +85,8 @@ def _has_all_rows(shape: tuple[int, ...], rank: int, rows: int, broadcasts: bool
         return False
     raise invalid(
         f"a tensor of shape {describe_shape(shape)} meets a sharded variable with {rank} axes and "
-        f"{rows} rows; give it the variable's shape"
+        f"{rows} rows; give it the variable's shape. If it is meant to have more axes, state their number "
+        "with tf.ensure_shape, or write `variable[:]` if one worker has room for all of the variable"
     )
 
 
