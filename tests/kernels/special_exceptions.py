@@ -46,6 +46,8 @@ WITHOUT_ORACLE = _table(
     (NOT_FINITE, "QuantizedMul QuantizedRelu"),
     # Another algorithm or formula carries what is not finite to other elements, or refuses it.
     (EXTREME, "BandedTriangularSolve CholeskyGrad Eig Lu MatrixInverse MatrixSolve"),
+    (NOT_FINITE, "XlaSelfAdjointEig"),
+    (EXTREME, "XlaSvd"),
     (EXTREME, "MatrixSquareRoot Qr AudioSpectrogram CTCLoss LRN LRNGrad ImageProjectiveTransformV3"),
     (
         NOT_FINITE,
@@ -74,7 +76,8 @@ WITHOUT_ANSWER = _table(
     # A Fourier transform makes NaN or infinity of an infinity, as its order of sums has it.
     ({"inf"}, "AudioSpectrogram"),
     # The matrix is singular, so the result is not unique or is lost to rounding.
-    ({"zeros", "overflow"}, "Eig Qr SelfAdjointEigV2 Svd"),
+    ({"zeros", "overflow"}, "Eig Qr SelfAdjointEigV2 Svd XlaSelfAdjointEig XlaSvd"),
+    ({"ties"}, "XlaSvd"),
     (EXTREME, "MatrixSolveLs"),
     ({"inf", "zeros"}, "TridiagonalSolve"),
     # A huge order or parameter overflows on the way.
