@@ -13,6 +13,7 @@ from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.cost_estimate import TimedStep
 from fnmesh_worker.execution.engines import Engine, with_similar
+from fnmesh_worker.execution.host_routine import host_routine
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.onnx_piece import FAILED, OnnxPiece, is_trivial
 from fnmesh_worker.execution.routine import Routine, Step, on_host
@@ -70,7 +71,7 @@ class Program:
         if engine is Engine.HOST or (engine is Engine.ONNX and is_trivial(graph)):
             # A session that failed keeps its own packed weights, and a second copy would double them.
             packs = FAILED not in self._refusals.values()
-            return Routine(analysis.with_constant_operands(graph, packs), self._bind_on_host)
+            return host_routine(analysis.with_constant_operands(graph, packs), self._bind_on_host)
         without = functools.partial(self._without, graph)
         if DEVICE.get().is_gpu:
             if refused := gpu_piece.foreseen_refusals(graph):

@@ -17,7 +17,8 @@ from fnmesh_worker import inline_budget
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import CompileCache, compile_function
-from fnmesh_worker.execution.routine import Routine, Step, on_host
+from fnmesh_worker.execution.host_routine import host_routine
+from fnmesh_worker.execution.routine import Routine, Step
 from fnmesh_worker.execution.xla.recompiles import Recompiles
 from fnmesh_worker.execution.xla.tracing import traceable
 from fnmesh_worker.kernels import checks
@@ -161,7 +162,7 @@ class XlaPiece:
     @functools.cached_property
     def _host(self) -> Step:
         inline_budget.require()
-        return Routine(self._graph, on_host)
+        return host_routine(self._graph)
 
     @functools.cached_property
     def _traceable(self) -> Routine:
