@@ -48,6 +48,23 @@ def test_forms_of_gradients_take_channels_first_groups_and_dilations(
     engines.assert_one_session()
 
 
+@pytest.mark.parametrize(
+    ("filter_shape", "convolutions"),
+    [((3, 2, 64, 5), 1), ((1, 1, 64, 5), 1), ((2, 3, 16, 8), 1), ((2, 3, 2, 64, 3), 1), ((4, 64, 5), 0)],
+    ids=str,
+)
+@pytest.mark.parametrize(("stride", "padding"), [(1, "VALID"), (2, "SAME")])
+def test_a_convolution_takes_filters_that_change(engines, filter_shape, convolutions, stride, padding):
+    rank = len(filter_shape) - 2
+    specs = tf.TensorSpec([None, *[None] * rank, 64]), tf.TensorSpec(filter_shape)
+    direct = Direct(lambda x, filters: tf.nn.convolution(x, filters / 9, stride, padding), *specs)
+    for rows, size in ((2, 7), (1, 4), (0, 6)):
+        direct.check(normal(rows, *[size] * rank, 64), normal(*filter_shape))
+    engines.assert_one_session()
+    assert engines.onnx_ops["Conv"] == convolutions
+    direct.check(normal(1, *[1] * rank, 64), normal(*filter_shape))
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_the_input_gradient_of_a_depthwise_convolution_needs_no_transposed_one(engines, stride):
     def gradient(x):

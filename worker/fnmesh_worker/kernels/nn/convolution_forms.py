@@ -48,9 +48,13 @@ class _ConvolutionForm:
             self._open_plan(channels, lengths, filters.shape)
             return ox.matmul(x, ox.reshape(filters, filters.shape[-2:]))
         x, padding, explicit = without_padding(x, self.layout, self.padding, self.explicit_paddings)
-        x = to_channels_first(x, self.layout)
+        _, *lengths, channels = self.layout.ordered(x.shape, "the input")
         padded = replace(self, padding=padding, explicit_paddings=explicit)
-        grouped, groups, window = padded._open_plan(x.shape[1], x.shape[2:], filters.shape)
+        grouped, groups, window = padded._open_plan(channels, lengths, filters.shape)
+        is_sequence = lengths[:-1] == [1]  # as TensorFlow writes a 1-D convolution
+        if is_sequence and groups == 1 and self._suits_products(filters, grouped):
+            return _product_of_patches(x, filters, window)
+        x = to_channels_first(x, self.layout)
         return from_channels_first(window.convolve(x, _onnx_filters(filters, grouped), groups), self.layout)
 
     def input_gradient(self, shape: Sequence[Dim], filters: Value, grad: Value) -> Value:
@@ -218,8 +222,14 @@ def _grouped_gradient(seen: Value, grad: Value, groups: int) -> Value:
 
 
 def _onnx_filters(filters: Value, grouped: Shape) -> Value:
-    rank = len(grouped)
-    return ox.transpose(ox.reshape(filters, grouped), [rank - 1, rank - 2, *range(rank - 2)])
+    *sizes, reads, writes = grouped
+    if filters.known is not None:
+        return ox.transpose(ox.reshape(filters, grouped), [len(sizes) + 1, len(sizes), *range(len(sizes))])
+    # Every run transposes these, and ONNX Runtime is many times as fast if it moves one axis at a time.
+    if (taps := math.prod(sizes)) > 1 and reads > 1:
+        filters = ox.transpose(ox.reshape(filters, [taps, reads, writes]), [1, 0, 2])
+    by_output = ox.transpose(ox.reshape(filters, [reads * taps, writes]), [1, 0])
+    return ox.reshape(by_output, [writes, reads, *sizes])
 
 
 def _declare_forms(
