@@ -51,6 +51,18 @@ def test_only_a_long_fit_is_compiled_and_both_train_as_keras_does(mesh, builds, 
     assert_same_weights(ours, theirs)
 
 
+def test_a_large_model_is_compiled_only_for_training(mesh, builds, monkeypatch):
+    monkeypatch.setattr(compiling, "_MOST_ELEMENTS", 10)
+    ours, theirs = built_on(mesh)[0], classifier()
+    with builds() as built:
+        fit(ours, theirs)
+    assert set(built) == {"code"}
+    with builds() as built:
+        losses = [model.evaluate(IDS, LABELS, verbose=0) for model in (ours, theirs)]
+    assert set(built) == {"session"}
+    np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     "layer",
     [

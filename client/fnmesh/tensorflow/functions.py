@@ -426,7 +426,7 @@ class MeshFunction:
         )
         # Each plan has its own seeded sequences, so a function that draws from them must keep to one.
         if not has_seeds and strategy == Strategy():
-            trace.may_skip_compiling = compiling.is_small(library, tensors, captures)
+            trace.may_skip_compiling = compiling.gains_little(library, tensors, captures)
         cleanup.when_dropped(trace, functools.partial(on_mesh.unregister, library))
         return trace
 
