@@ -103,16 +103,21 @@ def with_constant_operands(graph: Graph, packs: bool = True) -> Graph:
     """Tells the bodies of a graph's loops and branches which of their arguments are the same in every call.
 
     A body that the host drives can then keep its weights in the layout that suits its engine, if it `packs`.
+
+    A branch also learns the declared shapes of its operands. It would otherwise take each short vector of
+    row splits for a shape, and build a session for every length of it.
     """
     constants = {Ref(arg.name): arg for arg in graph.args if arg.is_constant}
+    declarations = graph.declarations()
 
     def declared(node: Node, body: Graph) -> Graph:
-        args = [
-            replace(arg, is_constant=True, may_pack=packs and constants[ref].may_pack)
-            if ref in constants and (node.op == ops.CASE or body.passes_through(i))
-            else arg
-            for i, (arg, ref) in enumerate(zip(body.args, node.inputs[node.op == ops.CASE :]))
-        ]
+        args = []
+        for i, (arg, ref) in enumerate(zip(body.args, node.inputs[node.op == ops.CASE :])):
+            if node.op == ops.CASE and ref in declarations:
+                arg = replace(arg, shape=declarations[ref].shape)
+            if ref in constants and (node.op == ops.CASE or body.passes_through(i)):
+                arg = replace(arg, is_constant=True, may_pack=packs and constants[ref].may_pack)
+            args.append(arg)
         return replace(body, args=tuple(args))
 
     nodes = [
