@@ -12,6 +12,7 @@ from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.grouping import group, rewire
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.engines import Chooser, Engine, suits_onnx
+from fnmesh_worker.execution.repeats import without_repeats
 
 _TURNS = list(Engine)
 # XLA's time to compile grows with the square of the longest chain of nodes, so longer ones are cut.
@@ -20,6 +21,7 @@ _LONGEST_XLA_CHAIN = 1000
 
 def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
     """Returns a graph of large constants and of pieces, whose op is the value of their `Engine`."""
+    graph = without_repeats(graph)
     steps = [node for node in graph.nodes if analysis.is_large_constant(node)]
     chooser = Chooser(graph, refusals)
     levels, members = _find_levels(graph, chooser, {node.name for node in steps})
