@@ -12,6 +12,12 @@ CASES = [
     case("RaggedRange", [0, 5, 8, 3], [3, 3, 1, 9], [1, 1, -3, 4]),
     case("RaggedRange", 0.5, [2.0, 0.0, 900.0], 0.1, Tsplits=tf.int32),
     case("RaggedRange", 0, 3, 0),
+    case("RaggedRange", 7, 2, -2),
+    case("RaggedRange", 1, 9, [2, -1, 3]),
+    case("RaggedRange", 1.0, 2.0, [0.3, -1.0, 0.7]),
+    case("RaggedRange", np.zeros(0, np.int32), 3, 0),
+    case("RaggedRange", [0, 2**31 - 9, -(2**31)], [40, 2**31 - 1, -(2**30)], [1, 3, 2**29]),
+    case("RaggedRange", np.array([0, -(2**62)]), np.array([40, 0]), np.array([1, 2**61])),
     case(
         "RaggedGather",
         [OUTER, INNER],

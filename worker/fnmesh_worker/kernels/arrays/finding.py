@@ -22,7 +22,7 @@ _FEW = 200
 @host_kernel("Where")
 def where(x: Tensor) -> Tensor:
     expect_min_rank(x, 1, "the condition")
-    return np.argwhere(x)
+    return np.array(x.nonzero()).T
 
 
 @onnx_form("Where")

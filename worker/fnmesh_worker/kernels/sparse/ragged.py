@@ -38,23 +38,25 @@ def ragged_range(
         raise invalid(
             f"starts, limits and deltas must be scalars or vectors of one size, not {sorted(shapes)}"
         )
-    starts, limits, deltas = np.broadcast_arrays(*np.atleast_1d(starts, limits, deltas))
-    if not deltas.all():
+    has_rows = (0,) not in shapes
+    if has_rows and np.count_nonzero(deltas) < deltas.size:
         raise invalid("deltas must not be zero")
+    starts = starts.reshape(-1)
     if starts.dtype.kind == "i":
-        lengths = -((starts.astype(np.int64) - limits) // deltas)
+        lengths = np.maximum(-((starts.astype(np.int64) - limits) // deltas), 0)
     else:
-        lengths = np.ceil((limits - starts) / deltas).astype(np.float64)
-    lengths = lengths.clip(min=0)
+        lengths = np.maximum(np.ceil((limits - starts) / deltas).astype(np.float64), 0)
     if not lengths.sum(dtype=np.float64) <= np.iinfo(Tsplits).max:
         raise invalid(f"the ranges hold more elements than {Tsplits} can count; use larger deltas")
-    splits = splits_of(lengths.astype(np.int64))
-    rows = row_ids(splits)
+    lengths = lengths.astype(np.int64, copy=False)
+    splits = splits_of(lengths)
+    steps = deltas.repeat(lengths) if deltas.ndim else deltas
     if starts.dtype.kind == "i":
-        return splits, starts[rows] + ranks_in_runs(rows) * deltas[rows]
+        # Each row's range is extended back to the first position of all. Any overflow on the way cancels.
+        return splits, (starts - splits[:-1] * deltas).repeat(lengths) + np.arange(splits[-1]) * steps
     # TensorFlow adds the delta again and again, and the rounding of that shows in long rows.
-    values = deltas[rows]
-    for start, low, high in zip(starts, splits, splits[1:]):
+    values = np.full(splits[-1], steps)
+    for start, low, high in zip(np.broadcast_to(starts, lengths.shape), splits, splits[1:]):
         values[low:high][:1] = start
         values[low:high].cumsum(out=values[low:high])
     return splits, values

@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import re2
@@ -13,6 +13,11 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, strings
 from fnmesh_worker.kernels.registry import host_kernel
 from fnmesh_worker.kernels.text import string_arrays
+
+# The offsets of a match, and then those of each group. They are -1 for what did not match.
+Spans: TypeAlias = list[tuple[int, int]]
+# It takes a text, and the offsets between which to look.
+Matcher: TypeAlias = Callable[[bytes | memoryview, int, int], Spans]
 
 # In a rewrite: a group's number, an escaped backslash, plain text, or a backslash that escapes nothing.
 _REWRITE_TOKEN = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
@@ -40,6 +45,16 @@ def compiled(pattern: bytes) -> Any:
         ) from None
 
 
+def matcher(regex: Any, *, whole: bool = False) -> Matcher:
+    """Returns a function that finds the first match, or else one of the `whole` text.
+
+    The library's public methods wrap this one in Python, which takes twice as long as a short search.
+    """
+    return functools.partial(
+        regex._regexp.Match, re2._Anchor.ANCHOR_BOTH if whole else re2._Anchor.UNANCHORED
+    )
+
+
 @host_kernel("RegexFullMatch")
 def full_match(x: Tensor, pattern: Tensor) -> Tensor:
     return _full_match(x, string_arrays.scalar(pattern, "pattern"))
@@ -63,8 +78,9 @@ def static_replace(x: Tensor, *, pattern: str, rewrite: str, replace_global: boo
 
 
 def _full_match(x: Tensor, pattern: bytes) -> Tensor:
-    matches = compiled(pattern).fullmatch
-    return np.array([matches(item) is not None for item in x.ravel().tolist()], bool).reshape(x.shape)
+    match = matcher(compiled(pattern), whole=True)
+    found = [match(item, 0, len(item))[0][0] >= 0 for item in x.ravel().tolist()]
+    return np.array(found, bool).reshape(x.shape)
 
 
 def _replace(x: Tensor, pattern: bytes, rewrite: bytes, everywhere: bool) -> Tensor:
@@ -81,18 +97,20 @@ def _replace(x: Tensor, pattern: bytes, rewrite: bytes, everywhere: bool) -> Ten
         if not everywhere:
             return x
         template = template[: template.index(b"")]
-    results, written = [], 0
+    search, results, written = matcher(regex), [], 0
     for item in x.ravel().tolist():
         pieces: list[bytes] = []
         copied = 0
-        for match in _matches(regex, item, everywhere):
-            new = b"".join([(match[part] or b"") if isinstance(part, int) else part for part in template])
+        for spans in _matches(search, item, everywhere):
+            new = b"".join(
+                [item[slice(*spans[part])] if isinstance(part, int) else part for part in template]
+            )
             string_arrays.require_room(len(new), "the replacements", written)
             written += len(new)
-            start, end = match.span()
+            start, end = spans[0]
             pieces += (item[copied:start], new)
             copied = end
-        results.append(b"".join([*pieces, item[copied:]]))
+        results.append(b"".join([*pieces, item[copied:]]) if pieces else item)
     return strings(results, x.shape)
 
 
@@ -105,16 +123,16 @@ def _as_ascii_set(pattern: bytes) -> re.Pattern[bytes] | None:
     return re.compile(b"[%s]%s" % (re.escape(members), match[1])) if members else None
 
 
-def _matches(regex: Any, item: bytes, everywhere: bool) -> Iterator[Any]:
+def _matches(search: Matcher, item: bytes, everywhere: bool) -> Iterator[Spans]:
     """Yields the matches of a pattern.
 
     Unlike Python's search, RE2's passes over an empty match where the last match ended.
     """
     position, last_end = 0, -1
-    while match := regex.search(item, position):
-        if match.end() != last_end:
-            yield match
-            position = last_end = match.end()
+    while (end := (spans := search(item, position, len(item)))[0][1]) >= 0:
+        if end != last_end:
+            yield spans
+            position = last_end = end
             if not everywhere:
                 return
         elif character := _UTF8_CHARACTER.match(item, position):

@@ -87,7 +87,9 @@ def join(inputs: list[Tensor], *, separator: str) -> Tensor:
         raise invalid(f"the inputs have the shapes {found}; all but the scalars must have the same one")
     if not inputs:
         return strings([b""], ())
-    return string_arrays.each(as_bytes(separator).join, _rows(np.stack(np.broadcast_arrays(*inputs), -1), 1))
+    shape = shapes.pop() if shapes else ()
+    columns = [x.ravel().tolist() if x.ndim else [x.item()] * math.prod(shape) for x in inputs]
+    return strings(list(map(as_bytes(separator).join, zip(*columns))), shape)
 
 
 @host_kernel("ReduceJoin")

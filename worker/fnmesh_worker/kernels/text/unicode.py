@@ -10,7 +10,6 @@ import unicodedata2
 
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, strings
-from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import host_kernel
 from fnmesh_worker.kernels.text import regexes, string_arrays
 
@@ -163,15 +162,14 @@ def encode(
     lengths = string_arrays.row_lengths(
         splits, len(string_arrays.with_rank(points, 1, "input_values")), "input_splits"
     )
-
-    def character(point: int) -> str:
-        if 0 <= point <= _MAX_CODE_POINT and point not in _SURROGATES:
-            return chr(point)
-        require(errors != "strict", f"{point} is not a character; set errors to 'replace' or 'ignore'")
-        return replacement
-
-    rows = string_arrays.cut(points.tolist(), lengths)
-    return strings(["".join(map(character, row)).encode(output_encoding) for row in rows])
+    is_surrogate = (points >= _SURROGATES.start) & (points < _SURROGATES.stop)
+    is_valid = (points >= 0) & (points <= _MAX_CODE_POINT) & ~is_surrogate
+    if errors == "strict" and not is_valid.all():
+        raise invalid(f"{points[is_valid.argmin()]} is not a character; set errors to 'replace' or 'ignore'")
+    marked = np.where(is_valid, points, _SURROGATES.start).astype("<i4")
+    rows = string_arrays.cut(marked.tobytes().decode("utf-32-le", "surrogatepass"), lengths)
+    mark = chr(_SURROGATES.start)
+    return strings([row.replace(mark, replacement).encode(output_encoding) for row in rows])
 
 
 @host_kernel("UnicodeScript")

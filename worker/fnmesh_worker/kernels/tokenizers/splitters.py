@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -85,15 +85,16 @@ def _runs(points: Tensor, splits: Tensor, kinds: Tensor, is_kept: Tensor) -> tup
 
 @host_kernel("RegexSplitWithOffsets")
 def split_at_pattern(x: Tensor, delimiter: Tensor, kept_delimiter: Tensor) -> tuple[Tensor, ...]:
-    find = _delimiter_finder(string_arrays.scalar(delimiter, "delim_regex_pattern"))
+    search, group = _delimiter_search(string_arrays.scalar(delimiter, "delim_regex_pattern"))
     kept = string_arrays.scalar(kept_delimiter, "keep_delim_regex_pattern")
-    matches_kept = (_without_groups(kept) or regexes.compiled(kept)).fullmatch
-    is_kept = functools.cache(lambda text: bool(kept) and matches_kept(text) is not None)
+    match_kept = regexes.matcher(_without_groups(kept) or regexes.compiled(kept), whole=True)
+    is_kept = functools.cache(lambda text: bool(kept) and match_kept(text, 0, len(text))[0][0] >= 0)
 
     def split(text: bytes) -> list[Token]:
         text = text.partition(b"\0")[0]  # tensorflow-text reads no further
         tokens, done = [], 0
-        for start, end, consumed in find(text):
+        while (consumed := (spans := search(text, done, len(text)))[0][1]) >= 0:
+            start, end = spans[group]
             if start < 0 or consumed == done:
                 raise invalid(
                     f"the pattern {string_arrays.show(delimiter.item())} finds an empty delimiter in "
@@ -124,27 +125,23 @@ def _without_groups(pattern: bytes) -> Any:
 
 
 @functools.lru_cache(maxsize=128)
-def _delimiter_finder(pattern: bytes) -> Callable[[bytes], Iterator[tuple[int, int, int]]]:
-    """Returns a function that yields the offsets of each match's first group, and the end of the match.
+def _delimiter_search(pattern: bytes) -> tuple[regexes.Matcher, int]:
+    """Returns a search for a pattern, and the number of the span that stands for the pattern's first group.
 
-    Each search takes the end of the match before it for the start of the text.
+    The search takes the offset at which it begins for the start of the text.
     """
     regex, group = regexes.compiled(pattern), 1
     if not regex.groups:
-        return lambda text: iter(())
+        return lambda text, start, end: [(-1, -1)], 0
     if pattern[:1] + pattern[-1:] == b"()" and (inside := _without_groups(pattern[1:-1])):
         regex, group = inside, 0
+    search = regexes.matcher(regex)
 
-    def in_whole(text: bytes) -> Iterator[tuple[int, int, int]]:
-        return ((*match.span(group), match.end()) for match in regex.finditer(text))
+    def in_rest(text: bytes | memoryview, start: int, end: int) -> regexes.Spans:
+        spans = search(memoryview(text)[start:], 0, end - start)
+        return [(first + start, last + start) if first >= 0 else (first, last) for first, last in spans]
 
-    def in_rest(text: bytes) -> Iterator[tuple[int, int, int]]:
-        view, done = memoryview(text), 0
-        while match := regex.search(view[done:]):
-            start, end = match.span(group)
-            yield (done + start if start >= 0 else start), done + end, (done := done + match.end())
-
-    return in_rest if _LOOKS_BACK.search(pattern) else in_whole
+    return in_rest if _LOOKS_BACK.search(pattern) else search, group
 
 
 @host_kernel("SplitMergeTokenizeWithOffsets")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.registry import State, host_kernel
 from fnmesh_worker.kernels.text.characters import CHARACTER
 from fnmesh_worker.kernels.tokenizers import batches
-from fnmesh_worker.values.table_state import CellType, Flavor, Table
+from fnmesh_worker.values.table_state import Cell, CellType, Flavor, Table
 
 _OUT_OF_VOCABULARY = np.int64(-1).tobytes()
 # For a word with more characters, it pays to find the longest entry of the vocabulary first.
@@ -22,7 +23,7 @@ _LONG_WORD = 256
 
 @dataclass(frozen=True)
 class _Splitter:
-    vocabulary: Table
+    vocabulary: Mapping[Cell, Cell]
     suffix_indicator: bytes
     max_bytes: int
     max_characters: int
@@ -33,15 +34,20 @@ class _Splitter:
         if len(word) > self.max_bytes:
             # tensorflow-text ends this token at its own length, and not at the word's.
             return [(token := self._unknown(word), 0, len(token))]
-        edges = [0, *itertools.accumulate(map(len, CHARACTER.findall(word)))]
+        edges = (
+            range(len(word) + 1)
+            if word.isascii()
+            else [0, *itertools.accumulate(map(len, CHARACTER.findall(word)))]
+        )
         reach = self.max_characters if self.max_characters > 0 else len(edges)
         if reach > _LONG_WORD and len(edges) > _LONG_WORD:
             reach = min(reach, self._longest_entry)
-        pieces, first = [], 0
+        find, pieces, first = self.vocabulary.get, [], 0
         while (start := edges[first]) < len(word):
             prefix = self.suffix_indicator if start else b""
             for last in range(min(first + reach, len(edges) - 1), first, -1):
-                if self._has(piece := prefix + word[start : edges[last]]):
+                piece = prefix + word[start : edges[last]]
+                if find(piece, _OUT_OF_VOCABULARY) != _OUT_OF_VOCABULARY:
                     break
             else:
                 if not self.splits_unknown:
@@ -52,15 +58,12 @@ class _Splitter:
             first = last
         return pieces
 
-    def _has(self, piece: bytes) -> bool:
-        return self.vocabulary.find((piece,))[0] not in (None, _OUT_OF_VOCABULARY)
-
     def _unknown(self, text: bytes) -> bytes:
         return text if self.unknown_token is None else self.unknown_token
 
     @functools.cached_property
     def _longest_entry(self) -> int:
-        return max(map(len, self.vocabulary.entries()), default=0)
+        return max(map(len, self.vocabulary), default=0)
 
 
 @host_kernel("WordpieceTokenizeWithOffsets")
@@ -82,7 +85,7 @@ def tokenize(
     if table.type.flavor is Flavor.STATIC and not table.size:
         raise invalid("the vocabulary's table is not initialized; run its initializer first")
     splitter = _Splitter(
-        table,
+        table.entries(),
         as_bytes(suffix_indicator),
         max_bytes_per_word,
         max_chars_per_token,
