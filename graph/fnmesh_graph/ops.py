@@ -136,12 +136,14 @@ ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 # They become loops: see `rewrites/datasets/`.
 DATASET_OPS = frozenset({
     "AnonymousIteratorV3", "BatchDataset", "BatchDatasetV2", "CacheDataset", "CacheDatasetV2",
-    "ConcatenateDataset", "DatasetCardinality", "DatasetToSingleElement", "DummyMemoryCache", "FilterDataset",
-    "FinalizeDataset", "FlatMapDataset", "IteratorGetNext", "IteratorGetNextAsOptional",
-    "IteratorGetNextSync", "MakeIterator", "MapDataset", "ModelDataset", "OptionsDataset",
-    "ParallelBatchDataset", "ParallelMapDataset", "ParallelMapDatasetV2", "PrefetchDataset", "RangeDataset",
-    "ReduceDataset", "RepeatDataset", "RewriteDataset", "ScanDataset", "ShardDataset", "SkipDataset",
-    "TakeDataset", "TakeWhileDataset", "TensorDataset", "TensorSliceDataset", "UnbatchDataset", "ZipDataset",
+    "ConcatenateDataset", "DatasetCardinality", "DatasetToSingleElement", "DummyMemoryCache",
+    "DummySeedGenerator", "FilterDataset", "FinalizeDataset", "FlatMapDataset", "InterleaveDataset",
+    "IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSync", "MakeIterator", "MapDataset",
+    "ModelDataset", "OptionsDataset", "PaddedBatchDataset", "PaddedBatchDatasetV2", "ParallelBatchDataset",
+    "ParallelInterleaveDatasetV4", "ParallelMapDataset", "ParallelMapDatasetV2", "PrefetchDataset",
+    "RangeDataset", "ReduceDataset", "RepeatDataset", "RewriteDataset", "ScanDataset", "ShardDataset",
+    "ShuffleDatasetV3", "SkipDataset", "TakeDataset", "TakeWhileDataset", "TensorDataset",
+    "TensorSliceDataset", "UnbatchDataset", "WindowDataset", "ZipDataset",
 })  # fmt: skip
 # It gathers concurrent calls of a function into batches. Here each runs by itself, as a plain call.
 BATCHED_CALL = "BatchFunction"

@@ -1,13 +1,15 @@
 """Pipelines of `tf.data` that one call makes and uses up."""
 
+import itertools
 import json
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from fnmesh_graph import ops
-from fnmesh_graph.rewrites.datasets.lowering import MAKERS
+from fnmesh_graph.rewrites.datasets.lowering import CONSUMERS, MAKERS
 from tests.kernels.oracle import assert_same, normal
 from tests.models.support import command
 from tests.server.support import refused
@@ -35,6 +37,19 @@ PIPELINES = {
     "flat_map": lambda x: Dataset.range(4).flat_map(lambda count: rows(x).take(count)).batch(4).unbatch(),
     "strings": lambda x: rows(tf.as_string(x)).batch(2).map(tf.strings.length),
     "nested": lambda x: Dataset.from_tensors(x).map(lambda y: rows(y).reduce(x[0], tf.maximum)).take(-1),
+    "skip all": lambda x: rows(x).repeat().skip(-1).concatenate(rows(x)),
+    "window": lambda x: rows(x).window(3, 1, 2).flat_map(lambda window: window.batch(3)),
+    "buffered window": lambda x: positive(x).repeat().window(2, 3).flat_map(lambda w: w.batch(2)).take(4),
+    "padded_batch": lambda x: Dataset.range(5).map(lambda count: x[:count]).padded_batch(2, [None, 3], 9.0),
+    "shuffle": lambda x: rows(x).shuffle(3, seed=1).batch(2).repeat(3),
+    "buffered shuffle": lambda x: rows(x).repeat().shuffle(3, seed=1).take(20),
+    "shuffle all": lambda x: positive(x).shuffle(tf.data.UNKNOWN_CARDINALITY, seed=1),
+    "empty pass": lambda x: Dataset.range(4).shuffle(4, 5).take(1).filter(lambda i: i > 1).repeat(9),
+    "interleave": lambda x: Dataset.range(6).interleave(lambda count: rows(x).take(count), 3, 2),
+    "ragged": lambda x: rows(tf.ragged.range([2, 0, 3, 1])).batch(2).batch(2).map(lambda y: y.to_tensor()),
+    "time series": lambda x: keras.utils.timeseries_dataset_from_array(
+        normal(20, 2), np.arange(20), 4, sampling_rate=2, batch_size=1, shuffle=True, seed=3
+    ),
 }
 
 
@@ -47,7 +62,7 @@ def assert_as_in_tensorflow(mesh, function, *inputs):
 
 
 def test_every_dataset_op_has_a_lowering():
-    assert MAKERS.keys() == ops.DATASET_OPS
+    assert MAKERS.keys() | CONSUMERS.keys() == ops.DATASET_OPS
 
 
 @pytest.mark.parametrize("name", PIPELINES)
@@ -88,13 +103,70 @@ def iterators(x):
     return total, next(iter(positive(tf.abs(x)))), rows(x).batch(99).get_single_element()
 
 
-@pytest.mark.parametrize("function", [loop_with_break, epochs, iterators])
+def shuffled_epochs(x):
+    batches, total = rows(x).shuffle(5, seed=2).batch(2), tf.zeros([2])
+    for _ in tf.range(batches.cardinality()):
+        for batch in batches:
+            total = total / 2 + batch[0]
+    return total
+
+
+def loop_over_windows(x):
+    total = tf.zeros([2])
+    for window in rows(x).window(3, 2):
+        for row in window:
+            total = total / 2 + row
+    return total
+
+
+@pytest.mark.parametrize("function", [loop_with_break, epochs, iterators, shuffled_epochs, loop_over_windows])
 def test_loops_and_iterators(mesh, function):
     assert_as_in_tensorflow(mesh, function, normal(7, 2), normal(1, 2))
 
 
 def test_an_empty_dataset_leaves_the_first_state(mesh):
     assert_as_in_tensorflow(mesh, epochs, normal(0, 2))
+
+
+def test_next_past_the_end_is_out_of_range(mesh):
+    def three(x):
+        items, total = iter(rows(x)), tf.zeros([2])
+        for _ in tf.range(3):
+            total += next(items)
+        return total
+
+    concrete = tf.function(three).get_concrete_function(SPEC)
+    with pytest.raises(tf.errors.OutOfRangeError):
+        concrete(normal(2, 2))
+    with refused("OUT_OF_RANGE", "End of sequence"):
+        mesh.register(library_of(concrete))(normal(2, 2))
+    assert_as_in_tensorflow(mesh, three, normal(3, 2))
+
+
+@pytest.mark.parametrize("reshuffles", [True, False])
+def test_a_shuffle_without_a_seed_gives_every_order(mesh, reshuffles):
+    def passes():
+        batches = Dataset.range(3).shuffle(3, reshuffle_each_iteration=reshuffles).batch(3).repeat(2)
+        return batches.batch(2).get_single_element()
+
+    # A global seed that another test left would seed the shuffle.
+    tf.random.set_seed(None)
+    ours = mesh.function(passes)
+    orders = [[tuple(row) for row in np.asarray(ours())] for _ in range(150)]
+    assert {first for first, _ in orders} == set(itertools.permutations(range(3)))
+    assert any(first != second for first, second in orders) == reshuffles
+
+
+def test_a_function_that_captures_a_dataset_has_its_effects(mesh):
+    count = tf.Variable(0)
+
+    def counted():
+        count.assign(0)
+        stamps = Dataset.range(2).map(lambda _: count.assign_add(1))
+        sums = Dataset.range(3).map(lambda _: stamps.reduce(0, tf.add))
+        return sums.skip(2).get_single_element()
+
+    assert int(mesh.function(counted)()) == int(tf.function(counted)())
 
 
 def test_elements_that_are_dropped_still_have_their_effects(mesh):
@@ -145,6 +217,9 @@ def test_a_saved_retrieval_that_streams_its_candidates(mesh, tmp_path):
         (lambda x: rows((x, x[1:])), "of the same size"),
         (lambda x: rows(x).batch(tf.size(x, tf.int64) * 0), "greater than zero|by zero"),
         (lambda x: Dataset.range(1, 3).map(lambda count: x[:count]).batch(2), "shape"),
+        (lambda x: rows(x).window(tf.size(x, tf.int64) * 0).flat_map(lambda w: w), "greater than zero"),
+        (lambda x: rows(x).shuffle(tf.size(x, tf.int64) * 0), "greater than zero"),
+        (lambda x: rows(x).interleave(rows, 2, tf.size(x, tf.int64) * 0), "greater than zero"),
     ],
 )
 def test_a_bad_pipeline_fails_as_in_tensorflow(mesh, pipeline, message):
@@ -158,8 +233,19 @@ def test_a_bad_pipeline_fails_as_in_tensorflow(mesh, pipeline, message):
         mesh.register(library_of(concrete))(normal(3, 2))
 
 
+def test_an_element_that_is_larger_than_its_padded_shape(mesh):
+    def padded(x):
+        return next(iter(Dataset.from_tensors(x).padded_batch(1, [2, 2])))
+
+    concrete = tf.function(padded).get_concrete_function(SPEC)
+    with pytest.raises(tf.errors.DataLossError):
+        concrete(normal(3, 2))
+    with refused("DATA_LOSS", "cannot be padded"):
+        mesh.register(library_of(concrete))(normal(3, 2))
+
+
 NEVER_RUN = {
-    "ShuffleDataset": lambda x: next(iter(rows(x).shuffle(3))),
+    "UniqueDataset": lambda x: next(iter(Dataset.range(3).unique())),
     "in a file": lambda x: next(iter(rows(x).cache("a"))),
     "cannot be cached": lambda x: next(iter(rows(x).map(lambda row: tf.random.normal([])).cache())),
     "may never end": lambda x: next(iter(positive(x).repeat())),
@@ -167,6 +253,11 @@ NEVER_RUN = {
         rows(x).concatenate(rows(x)).reduce(0.0, lambda y, _: y + tf.random.normal([], seed=1))
     ),
     "cannot be a result": rows,
+    "cache it first": lambda x: next(iter(rows(x).shuffle(3).cache())),
+    "machine's cores": lambda x: next(iter(rows(x).interleave(rows))),
+    "use flat_map": lambda x: next(iter(rows(x).interleave(lambda row: rows(row).repeat(), 2))),
+    "kept for later": lambda x: next(iter(rows(x).window(2).batch(2).flat_map(lambda _: rows(x)))),
+    "TensorFlow's order": lambda x: next(iter(rows(x).shuffle(3, seed=1).repeat(2).repeat(2))),
 }
 
 

@@ -1,7 +1,8 @@
 """Copies a graph, with loops in place of its dataset ops."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fnmesh_graph import definitions, limits, ops, signatures
@@ -11,25 +12,25 @@ from fnmesh_graph.gradients.body import Value
 from fnmesh_graph.graph import Graph, Node, Origin, Ref
 from fnmesh_graph.passes.inline import inline
 from fnmesh_graph.passes.prune import prune
-from fnmesh_graph.rewrites.datasets.consumers import Iterator, Unused
-from fnmesh_graph.rewrites.datasets.indexed import ENDLESS
-from fnmesh_graph.rewrites.datasets.scope import BOOL, Scope, Values
-from fnmesh_graph.rewrites.datasets.streams import Dataset
-from fnmesh_graph.rewrites.datasets.transformations import MAKERS, Site
-from fnmesh_protos.dtypes import VARIANT
+from fnmesh_graph.rewrites.datasets import reordering, streams, traits  # noqa: F401  (it declares makers)
+from fnmesh_graph.rewrites.datasets.consumers import CONSUMERS, Iterator, Unused
+from fnmesh_graph.rewrites.datasets.scope import BOOL, Scope, only_tensors
+from fnmesh_graph.rewrites.datasets.streams import Dataset, Element, Reshuffled
+from fnmesh_graph.rewrites.datasets.traits import Traits
+from fnmesh_graph.rewrites.datasets.transformations import MAKERS, Function, Site
+from fnmesh_protos.dtypes import RESOURCE, VARIANT
 from fnmesh_protos.errors import Error, exhausted, invalid, unimplemented
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
-from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 
-# Their signatures call them stateful, but running them once more or less changes no result.
-_WITHOUT_EFFECT = (
-    signatures.RESOURCE_READERS | ops.DATASET_OPS | ops.TABLE_HANDLES | ops.PLAIN_HANDLES | {"Assert"}
-)
+# They say for themselves when a pass over their input begins. Any other step begins one with its own.
+_BEGIN_PASSES = frozenset({"RepeatDataset", "CacheDataset", "CacheDatasetV2", traits.SHUFFLE})
+_EXPANDING = frozenset({"FlatMapDataset", "InterleaveDataset", "ParallelInterleaveDatasetV4"})
 # What the inputs of dataset ops must be, by name. Any other is a tensor, or is captured.
 _KINDS: dict[str, type] = {
     **dict.fromkeys(["dataset", "input_dataset", "input_datasets", "another_dataset"], Dataset),
     "iterator": Iterator,
     "cache": Unused,
+    "seed_generator": object,
     "other_arguments": object,
 }
 
@@ -39,7 +40,7 @@ def lower_datasets(graph: Graph, lookup: Lookup) -> Graph:
         return graph
     lowering, scope = _Lowering(graph, lookup), Scope(Origin())
     args = [scope.arg(arg.dtype, arg.name) for arg in graph.args]
-    results = _tensors(lowering.copy(scope, graph, args))
+    results = only_tensors(lowering.copy(scope, graph, args))
     return replace(scope.graph(args, results), args=graph.args)
 
 
@@ -64,32 +65,13 @@ def _has_datasets(graph: Graph) -> bool:
     return any(node.op in ops.DATASET_OPS for node in graph.walk())
 
 
-def _integer(value: Value) -> int | None:
-    known = value.known()
-    return int(known.item()) if known is not None and known.size == 1 else None
-
-
-def _tensors(items: Sequence[Any]) -> Values:
-    if not all(isinstance(item, Value) for item in items):
-        raise unimplemented(
-            "a dataset or an iterator cannot be a result, an element, or the outcome of a loop or a branch; "
-            "use it up where it is made"
-        )
-    return items
-
-
-@dataclass(frozen=True)
-class _Function:
-    lowering: "_Lowering"
-    graph: Graph
-    captured: Sequence[Any]
-    gives_dataset: bool
-    has_effects: bool
-
-    def __call__(self, scope: Scope, args: Values) -> Sequence[Any]:
-        self.lowering.note_use(self.graph)
-        results = self.lowering.copy(scope, self.graph, [*args, *self.captured])
-        return results if self.gives_dataset else _tensors(results)
+def _check_kinds(node: Node, inputs: Sequence[Any]) -> None:
+    for name, slots in signatures.arg_ranges(signatures.signature(node.op).input_arg, node.attrs).items():
+        if not all(isinstance(inputs[slot], _KINDS.get(name, Value)) for slot in slots):
+            raise unimplemented(
+                f"the input {name!r} of {node.op} is a dataset or an iterator that comes from "
+                "outside the function, or is part of an element; make the dataset inside, of tensors"
+            )
 
 
 class _Lowering:
@@ -98,8 +80,7 @@ class _Lowering:
         self._graphs: dict[Any, Graph] = {}
         self._used: set[Graph] = set()
         self._depth = self._count = 0
-        inputs = (arg for op in self._effects(graph) for arg in signatures.signature(op).input_arg)
-        self._writes = any(arg.type == DT_RESOURCE for arg in inputs)
+        self._writes = traits.writes(self._reach(graph))
 
     def _graph_of(self, node: Node) -> Graph | None:
         """Returns the function of a dataset op."""
@@ -121,31 +102,7 @@ class _Lowering:
                     pending.append(inner)
         return found
 
-    def _effects(self, graph: Graph) -> set[str]:
-        return {op for op in self._reach(graph) - _WITHOUT_EFFECT if signatures.signature(op).is_stateful}
-
-    def _reads_changing_state(self, node: Node, inputs: Sequence[Any]) -> bool:
-        """Returns whether the elements of a dataset op may follow from a resource that the call writes."""
-        if any(isinstance(x, Dataset) and x.is_unsteady for x in inputs):
-            return True
-        graph = self._graph_of(node)
-        return self._writes and graph is not None and bool(self._reach(graph) & signatures.RESOURCE_READERS)
-
-    def _may_be_endless(self, node: Node, inputs: Sequence[Any]) -> bool:
-        sources = [x.may_be_endless for x in inputs if isinstance(x, Dataset)]
-        match node.op:
-            case "RangeDataset":
-                return (stop := _integer(inputs[1])) is not None and abs(stop) >= ENDLESS
-            case "RepeatDataset":
-                return any(sources) or (count := _integer(inputs[1])) is None or count < 0
-            case "TakeDataset":
-                return any(sources) and ((count := _integer(inputs[1])) is None or count < 0)
-            case "ZipDataset":
-                return all(sources)
-        graph = self._graph_of(node)
-        return any(sources) or (graph is not None and "RepeatDataset" in self._reach(graph))
-
-    def note_use(self, function: Graph) -> None:
+    def _note_use(self, function: Graph) -> None:
         """Refuses a second copy of a node with seeds, which would draw the same numbers as the first."""
         if function in self._used:
             for node in function.walk():
@@ -164,7 +121,8 @@ class _Lowering:
         if self._count > limits.MAX_NODES or self._depth >= limits.MAX_NESTING:
             raise exhausted("with its datasets made into loops, the function is too large or too deep")
         if len(args) != len(graph.args) or any(
-            isinstance(x, Value) and x.dtype != arg.dtype for x, arg in zip(args, graph.args)
+            x.dtype != arg.dtype if isinstance(x, Value) else arg.dtype not in (VARIANT, RESOURCE)
+            for x, arg in zip(args, graph.args)
         ):
             raise invalid(
                 "the function of a dataset does not suit its elements and the values that it captures"
@@ -215,7 +173,7 @@ class _Lowering:
             results = self.copy(inner, body, args)
             if node.op == ops.WHILE:
                 results = [y for x, y in zip(args, results) if isinstance(x, Value) or y is not x]
-            bodies.append((inner, [x for x in args if isinstance(x, Value)], _tensors(results)))
+            bodies.append((inner, [x for x in args if isinstance(x, Value)], only_tensors(results)))
         tensors = [x for x in inputs if isinstance(x, Value)]
         if node.op == ops.CASE:
             return scope.enclose(node, tensors, bodies)
@@ -223,37 +181,58 @@ class _Lowering:
         return [next(outputs) if is_passed else x for x, is_passed in zip(operands, is_tensor)]
 
     def _dataset_op(self, scope: Scope, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+        _check_kinds(node, inputs)
+        if node.op in CONSUMERS:
+            return list(self._make(scope, node, inputs, Traits()))
+        graph = self._graph_of(node)
+        # An op with a function has one source, and its other datasets are captured.
+        sources, captured = (inputs, []) if graph is None else (inputs[:1], inputs[1:])
+        own = traits.infer(
+            node,
+            scope,
+            inputs,
+            [x.traits for x in inputs if isinstance(x, Dataset)],
+            set() if graph is None else self._reach(graph),
+            self._writes,
+        )
+        if any(isinstance(x, Reshuffled) for x in captured):
+            own = replace(own, has_effects=True)
+
+        def begin(inner: Scope) -> Dataset:
+            outer, inner.origin = inner.origin, node.origin
+            begun = [streams.begun(inner, x) if isinstance(x, Dataset) else x for x in sources]
+            try:
+                made: Dataset = self._make(inner, node, [*begun, *captured], own)
+            except Error as error:
+                raise node.origin.blame(error) from None
+            inner.origin = outer
+            return made
+
+        if node.op not in _BEGIN_PASSES and any(isinstance(x, Reshuffled) for x in sources):
+            return [replace(streams.reshuffled(begin), traits=own)]
+        return [replace(self._make(scope, node, inputs, own), traits=own)]
+
+    def _make(self, scope: Scope, node: Node, inputs: Sequence[Any], own: Traits) -> Any:
         args, groups = signatures.signature(node.op).input_arg, []
-        for arg, slots in zip(args, signatures.arg_ranges(args, node.attrs).values()):
+        for slots, arg in zip(signatures.arg_ranges(args, node.attrs).values(), args):
             group = inputs[slots.start : slots.stop]
-            if not all(isinstance(x, _KINDS.get(arg.name, Value)) for x in group):
-                raise unimplemented(
-                    f"the input {arg.name!r} of {node.op} is a dataset or an iterator that comes from "
-                    "outside the function, or is part of an element; make the dataset inside, of tensors"
-                )
             groups.append(group if signatures.is_list(arg) else group[0])
+        make = CONSUMERS.get(node.op) or MAKERS[node.op]
+        return make(Site(scope, node.attrs, partial(self._function, node), own), *groups)
 
-        def function(captured: Sequence[Any]) -> _Function:
-            graph = self._graph_of(node)
-            assert graph is not None
-            gives_dataset = node.op == "FlatMapDataset"
-            wanted = {"ScanDataset": ("Tstate", "output_types")}.get(node.op, ("output_types",))
-            types = tuple(dtype for attr in wanted for dtype in node.attrs[attr])
-            types = (VARIANT,) if gives_dataset else (BOOL,) if "predicate" in node.attrs else types
-            if graph.result_dtypes() != types:
-                raise invalid(f"the function of {node.op} returns other dtypes than the op declares")
-            return _Function(self, graph, captured, gives_dataset, bool(self._effects(graph)))
+    def _function(self, node: Node, captured: Sequence[Any]) -> Function:
+        graph = self._graph_of(node)
+        assert graph is not None
+        wanted = {"ScanDataset": ("Tstate", "output_types")}.get(node.op, ("output_types",))
+        types = tuple(dtype for attr in wanted for dtype in node.attrs[attr])
+        types = (VARIANT,) if node.op in _EXPANDING else (BOOL,) if "predicate" in node.attrs else types
+        if graph.result_dtypes() != types:
+            raise invalid(f"the function of {node.op} returns other dtypes than the op declares")
+        if node.op != "ReduceDataset" and any(isinstance(x, Dataset) and x.traits.shuffles for x in captured):
+            raise traits.unknown_order()
 
-        site = Site(scope, node.attrs, function)
-        made = MAKERS[node.op](site, *groups)
-        if not isinstance(made, Dataset):
-            return list(made)
-        is_unsteady = made.has_effects or self._reads_changing_state(node, inputs)
-        return [
-            replace(
-                made,
-                types=site.types,
-                is_unsteady=is_unsteady,
-                may_be_endless=self._may_be_endless(node, inputs),
-            )
-        ]
+        def call(scope: Scope, args: Element) -> Element:
+            self._note_use(graph)
+            return self.copy(scope, graph, [*args, *captured])
+
+        return call

@@ -10,9 +10,19 @@ from fnmesh_graph import ops
 from fnmesh_graph.gradients.body import INT64, Body, Value
 from fnmesh_graph.graph import Node, Origin, Variation
 from fnmesh_protos import dtypes, tensors
+from fnmesh_protos.errors import unimplemented
 
 BOOL = np.dtype(bool)
 Values: TypeAlias = Sequence[Value]
+
+
+def only_tensors(items: Sequence[Any]) -> Values:
+    if not all(isinstance(item, Value) for item in items):
+        raise unimplemented(
+            "a dataset or an iterator cannot be a result, the outcome of a loop or a branch, or an element "
+            "that is batched or kept for later; use it up where it is made, or flatten it with flat_map"
+        )
+    return items
 
 
 class Scope(Body):
@@ -44,9 +54,10 @@ class Scope(Body):
 
         return super().emit_all(op, *map(localized, inputs), **attrs)
 
-    def effect(self, op: str, *inputs: Any, **attrs: Any) -> None:
-        self.emit_all(op, *inputs, **attrs)
+    def effect(self, op: str, *inputs: Any, **attrs: Any) -> Values:
+        outputs = self.emit_all(op, *inputs, **attrs)
         self.effects.append(self.nodes[-1].name)
+        return outputs
 
     def require(self, condition: Value, message: str) -> None:
         text = self.constant(tensors.strings([message.encode()], ()), dtypes.STRING)
@@ -57,6 +68,18 @@ class Scope(Body):
 
     def flag(self, truth: bool) -> Value:
         return self.constant(truth, BOOL)
+
+    def counter(self) -> Value:
+        """Returns the handle of a variable that lives as long as the call, and starts at zero."""
+        handle = self.emit(ops.VARIABLE_HANDLE, dtype=INT64, shape=(), shared_name=ops.ANONYMOUS)
+        self.effect("AssignVariableOp", handle, self.integer(0))
+        return handle
+
+    def advance(self, counter: Value) -> Value:
+        """Adds one to a counter, and returns the value that it had before."""
+        before = self.emit("ReadVariableOp", counter, dtype=INT64)
+        self.effect("AssignVariableOp", counter, before + 1)
+        return before
 
     def loop(self, initial: Values, step: Callable[["Scope", Values], Values]) -> Values:
         """Repeats `step` while the first of the values is true, and returns their last state."""
@@ -74,7 +97,7 @@ class Scope(Body):
 
     def enclose(self, node: Node, inputs: Values, bodies: Sequence[tuple["Scope", Values, Values]]) -> Values:
         """Adds a loop or a branch. Each body is a scope with its arguments and its results."""
-        results = [[*map(inner.local, own)] for inner, _, own in bodies]
+        results = [[*map(inner.local, only_tensors(own))] for inner, _, own in bodies]
         outer = list({(x.body, x.ref): x for inner, _, _ in bodies for x in inner.captured}.values())
         passed_on = outer if node.op == ops.WHILE else []
         graphs = [

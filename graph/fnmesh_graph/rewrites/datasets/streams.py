@@ -1,35 +1,53 @@
 """Datasets that can only be run through from their start."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 from fnmesh_graph.gradients.body import Value
-from fnmesh_graph.rewrites.datasets.scope import Scope, Values
+from fnmesh_graph.rewrites.datasets import kernel_ops
+from fnmesh_graph.rewrites.datasets.scope import Scope, Values, only_tensors
+from fnmesh_graph.rewrites.datasets.traits import ENDLESS, Traits
 from fnmesh_protos.dtypes import DType
 
+# Each component is a tensor or, as for a window, a dataset.
+Element: TypeAlias = Sequence[Any]
 # Takes a state and an element, and gives the next state. A state starts with whether more are wanted.
-Consumer: TypeAlias = Callable[[Scope, Values, Values], Values]
+Consumer: TypeAlias = Callable[[Scope, Values, Element], Values]
+# Takes a store for each component, and gives a batch.
+Stacker: TypeAlias = Callable[[Scope, Values], Values]
 
 
 @dataclass(frozen=True)
 class Dataset:
     # Writes the nodes that pass the elements to a consumer, given its first state. Returns its last.
     fold: Callable[[Scope, Values, Consumer], Values]
-    # Whether computing an element writes a resource or draws random numbers.
-    has_effects: bool
-    # The others are set only for a dataset that stands for a node.
-    types: Sequence[DType] = field(default=(), kw_only=True)
-    # Whether computing an element earlier or again might give another result.
-    is_unsteady: bool = field(default=False, kw_only=True)
-    may_be_endless: bool = field(default=False, kw_only=True)
+    # They are set only for a dataset that the user's function can name.
+    traits: Traits = field(default=Traits(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class Reshuffled(Dataset):
+    """A dataset that has another order in each pass."""
+
+    # Writes the nodes that begin a pass, and returns the dataset of that one pass.
+    begin: Callable[[Scope], Dataset]
+
+
+def reshuffled(begin: Callable[[Scope], Dataset]) -> Reshuffled:
+    return Reshuffled(lambda scope, initial, consume: begin(scope).fold(scope, initial, consume), begin)
+
+
+def begun(scope: Scope, source: Dataset) -> Dataset:
+    """Returns the dataset of the next pass."""
+    return replace(source.begin(scope), traits=source.traits) if isinstance(source, Reshuffled) else source
 
 
 class Outcome(NamedTuple):
     """What a transformation makes of one element."""
 
     state: Values
-    element: Values
+    element: Element
     is_kept: Value | None = None
     wants_more: Value | None = None
 
@@ -39,7 +57,6 @@ def transformed(
     state: Values,
     step: Callable[[Scope, Values, Values], Outcome],
     starts: Value | None = None,
-    has_effects: bool = False,
 ) -> Dataset:
     """Passes each element through `step`, with a state of its own. Unless it `starts`, it takes none."""
 
@@ -58,7 +75,7 @@ def transformed(
             1 + len(state) :
         ]
 
-    return Dataset(fold, source.has_effects or has_effects)
+    return Dataset(fold)
 
 
 def _both(scope: Scope, first: Value, second: Value | None) -> Value:
@@ -83,32 +100,30 @@ def chained(first: Dataset, second: Dataset) -> Dataset:
     def fold(scope: Scope, initial: Values, consume: Consumer) -> Values:
         return second.fold(scope, first.fold(scope, initial, consume), consume)
 
-    return Dataset(fold, first.has_effects or second.has_effects)
+    return Dataset(fold)
 
 
-def flattened(
-    source: Dataset, expand: Callable[[Scope, Values], Dataset], has_effects: bool = False
-) -> Dataset:
+def flattened(source: Dataset, expand: Callable[[Scope, Element], Dataset]) -> Dataset:
     def fold(scope: Scope, initial: Values, consume: Consumer) -> Values:
         return source.fold(
             scope, initial, lambda inner, state, element: expand(inner, element).fold(inner, state, consume)
         )
 
-    return Dataset(fold, source.has_effects or has_effects)
+    return Dataset(fold)
 
 
 def repeated(source: Dataset, count: Value) -> Dataset:
-    """`count` must not be negative. A pass that finds no element is the last."""
+    """`count` must not be negative. If it is endless, a pass that finds no element is the last."""
 
     def fold(scope: Scope, initial: Values, consume: Consumer) -> Values:
         def note(inner: Scope, state: Values, element: Values) -> Values:
             return [*consume(inner, state[:-1], element), inner.flag(True)]
 
         def one_pass(inner: Scope, state: Values) -> Values:
-            *theirs, has_elements = source.fold(inner, [*state[2:], inner.flag(False)], note)
+            *theirs, goes_on = source.fold(inner, [*state[2:], inner.emit("Less", count, ENDLESS)], note)
             left = inner.emit("Sub", state[1], 1)
             return [
-                _both(inner, _both(inner, theirs[0], has_elements), inner.emit("Greater", left, 0)),
+                _both(inner, _both(inner, theirs[0], goes_on), inner.emit("Greater", left, 0)),
                 left,
                 *theirs,
             ]
@@ -116,35 +131,44 @@ def repeated(source: Dataset, count: Value) -> Dataset:
         starts = _both(scope, initial[0], scope.emit("Greater", count, 0))
         return scope.loop([starts, count, *initial], one_pass)[2:]
 
-    return Dataset(fold, source.has_effects)
+    return Dataset(fold)
 
 
-def empty_lists(scope: Scope, types: Sequence[DType]) -> Values:
-    return [scope.emit("EmptyTensorList", -1, -1, element_dtype=dtype) for dtype in types]
+def empty_stores(scope: Scope, types: Sequence[DType]) -> Values:
+    return [scope.emit(kernel_ops.EMPTY_STORE, T=dtype) for dtype in types]
 
 
-def pushed(scope: Scope, lists: Values, element: Values) -> Values:
-    return [scope.emit("TensorListPushBack", items, x) for items, x in zip(lists, element)]
+def pushed(scope: Scope, stores: Values, element: Element, op: str = kernel_ops.APPEND) -> Values:
+    return [scope.emit(op, store, x) for store, x in zip(stores, only_tensors(element))]
 
 
-def stacked(scope: Scope, lists: Values, types: Sequence[DType]) -> Values:
-    return [scope.emit("TensorListStack", items, -1, element_dtype=t) for items, t in zip(lists, types)]
+def extended(scope: Scope, stores: Values, source: Dataset, op: str = kernel_ops.APPEND) -> Values:
+    """Adds all elements of a dataset to a store for each component."""
+    initial = [scope.flag(True), *stores]
+    return source.fold(scope, initial, lambda inner, state, x: [state[0], *pushed(inner, state[1:], x, op)])[
+        1:
+    ]
 
 
 def collect(scope: Scope, source: Dataset, types: Sequence[DType]) -> Values:
-    """Returns a tensor list for each component."""
-    initial = [scope.flag(True), *empty_lists(scope, types)]
-    return source.fold(scope, initial, lambda inner, state, x: [state[0], *pushed(inner, state[1:], x)])[1:]
+    return extended(scope, empty_stores(scope, types), source)
 
 
-def batched(source: Dataset, size: Value, drops_rest: Value, types: Sequence[DType]) -> Dataset:
+def stacked(scope: Scope, stores: Values, types: Sequence[DType]) -> Values:
+    positions = scope.emit("Range", scope.integer(0), scope.emit(kernel_ops.STORE_LENGTH, stores[0]), 1)
+    return [scope.emit(kernel_ops.STORE_ITEM, x, positions, T=dtype) for x, dtype in zip(stores, types)]
+
+
+def batched(source: Dataset, size: Value, drops_rest: Value, stack: Stacker) -> Dataset:
+    types = source.traits.types
+
     def fold(scope: Scope, initial: Values, consume: Consumer) -> Values:
         def flush(inner: Scope, state: Values) -> Values:
-            batch = stacked(inner, state[len(initial) + 1 :], types)
+            batch = stack(inner, state[len(initial) + 1 :])
             return [
                 *consume(inner, state[: len(initial)], batch),
                 inner.integer(0),
-                *empty_lists(inner, types),
+                *empty_stores(inner, types),
             ]
 
         def gather(inner: Scope, state: Values, element: Values) -> Values:
@@ -152,10 +176,10 @@ def batched(source: Dataset, size: Value, drops_rest: Value, types: Sequence[DTy
             state = [*state[: len(initial)], count, *pushed(inner, state[len(initial) + 1 :], element)]
             return inner.choose(inner.emit("Equal", count, size), lambda full: flush(full, state), state)
 
-        last = source.fold(scope, [*initial, scope.integer(0), *empty_lists(scope, types)], gather)
+        last = source.fold(scope, [*initial, scope.integer(0), *empty_stores(scope, types)], gather)
         has_rest = _both(
             scope, scope.emit("Greater", last[len(initial)], 0), scope.emit("LogicalNot", drops_rest)
         )
         return scope.choose(has_rest, lambda rest: flush(rest, last)[: len(initial)], last[: len(initial)])
 
-    return Dataset(fold, source.has_effects)
+    return Dataset(fold)

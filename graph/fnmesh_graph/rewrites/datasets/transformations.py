@@ -1,30 +1,24 @@
 """Makes the dataset that each of TensorFlow's dataset ops stands for."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 from fnmesh_graph.attrs import Attrs
 from fnmesh_graph.gradients.body import Value
-from fnmesh_graph.rewrites.datasets import indexed, streams
-from fnmesh_graph.rewrites.datasets.indexed import ENDLESS, Indexed
+from fnmesh_graph.rewrites.datasets import indexed, kernel_ops, streams
+from fnmesh_graph.rewrites.datasets.indexed import Indexed
 from fnmesh_graph.rewrites.datasets.scope import Scope, Values
-from fnmesh_graph.rewrites.datasets.streams import Dataset, Outcome
-from fnmesh_protos.dtypes import VARIANT, DType
+from fnmesh_graph.rewrites.datasets.streams import Dataset, Element, Outcome, Reshuffled, Stacker
+from fnmesh_graph.rewrites.datasets.traits import ENDLESS, Traits
 from fnmesh_protos.errors import invalid, unimplemented
 
 _UNSTEADY = "draws random numbers, or uses variables in a call that writes any,"
 
 Maker = TypeVar("Maker", bound=Callable[..., Any])
-
-
-class Function(Protocol):
-    """The function that an op names, with the values that it captures."""
-
-    @property
-    def has_effects(self) -> bool: ...
-
-    def __call__(self, scope: Scope, args: Values) -> Sequence[Any]: ...
+# The function that an op names, with the values that it captures.
+Function: TypeAlias = Callable[[Scope, Element], Element]
 
 
 @dataclass(frozen=True)
@@ -34,44 +28,42 @@ class Site:
     scope: Scope
     attrs: Attrs
     function: Callable[[Sequence[Any]], Function]  # takes the captured inputs
-
-    @property
-    def types(self) -> Sequence[DType]:
-        found: Sequence[DType] = self.attrs.get("output_types") or self.attrs["Toutput_types"]
-        return found
-
-    def require_dense(self) -> None:
-        if VARIANT in self.types:
-            raise unimplemented(
-                "this step of a dataset takes only dense tensors; pass the parts of ragged ones"
-            )
+    traits: Traits  # of the dataset that it makes, if any
 
 
 MAKERS: dict[str, Callable[..., Any]] = {}
 
 
-def maker(*ops: str) -> Callable[[Maker], Maker]:
+def maker(*ops: str, table: dict[str, Callable[..., Any]] = MAKERS) -> Callable[[Maker], Maker]:
     def declare(function: Maker) -> Maker:
-        MAKERS.update(dict.fromkeys(ops, function))
+        table.update(dict.fromkeys(ops, function))
         return function
 
     return declare
 
 
-def with_positions(site: Site, source: Dataset) -> Indexed:
+def require_storable(use: str, is_unsteady: bool, may_be_endless: bool) -> None:
+    """Refuses a dataset whose elements cannot all be computed in advance."""
+    if is_unsteady or may_be_endless:
+        cause = _UNSTEADY if is_unsteady else "may never end, for want of take with a constant count,"
+        raise unimplemented(f"a dataset that {cause} cannot be {use}")
+
+
+def with_positions(scope: Scope, source: Dataset) -> Indexed:
+    """Unless its elements can be found by position, runs through a dataset now and keeps them."""
     if isinstance(source, Indexed):
         return source
-    if source.is_unsteady or source.may_be_endless:
-        raise unimplemented(
-            f"a dataset of unknown length that {_UNSTEADY if source.is_unsteady else 'may never end'} cannot "
-            "be given to an iterator, nor zipped with another such; loop over the dataset itself"
-        )
-    return indexed.stored(site.scope, source, source.types)
+    traits = source.traits
+    require_storable(
+        "given to an iterator or zipped with another such, unless its length is known; loop over it instead",
+        traits.is_unsteady,
+        traits.may_be_endless,
+    )
+    return indexed.stored(scope, streams.collect(scope, source, traits.types), traits.types)
 
 
 @maker("TensorSliceDataset")
 def _slices(site: Site, components: Values) -> Dataset:
-    site.require_dense()
     return indexed.slices(site.scope, components)
 
 
@@ -82,7 +74,7 @@ def _single(site: Site, components: Values) -> Dataset:
 
 @maker("RangeDataset")
 def _range(site: Site, start: Value, stop: Value, step: Value) -> Dataset:
-    return indexed.numbers(site.scope, start, stop, step, site.types[0])
+    return indexed.numbers(site.scope, start, stop, step, site.traits.types[0])
 
 
 @maker("PrefetchDataset", "OptionsDataset", "RewriteDataset", "FinalizeDataset", "ModelDataset")
@@ -96,7 +88,9 @@ def _cache(site: Site, source: Dataset, filename: Value, cache: object = None) -
     name = filename.known()
     if name is None or name.size != 1 or name.item():
         raise unimplemented("a dataset cannot be cached in a file; call cache() without a name")
-    if source.is_unsteady:
+    if isinstance(source, Reshuffled):
+        raise unimplemented("a dataset that is shuffled in each pass cannot be cached; cache it first")
+    if source.traits.is_unsteady:
         raise unimplemented(f"a dataset that {_UNSTEADY} cannot be cached; leave out cache()")
     return source
 
@@ -106,19 +100,14 @@ def _map(site: Site, source: Dataset, captured: Sequence[Any], parallelism: obje
     f = site.function(captured)
     if isinstance(source, Indexed):
         at = source.at
-        has_effects = source.has_effects or f.has_effects
-        return indexed.indexed(
-            source.length, lambda scope, i: f(scope, at(scope, i)), has_effects=has_effects
-        )
-    return streams.transformed(source, [], lambda scope, _, x: Outcome([], f(scope, x)), None, f.has_effects)
+        return indexed.indexed(source.length, lambda scope, i: f(scope, at(scope, i)))
+    return streams.transformed(source, [], lambda scope, _, x: Outcome([], f(scope, x)))
 
 
 @maker("FilterDataset")
 def _filter(site: Site, source: Dataset, captured: Sequence[Any]) -> Dataset:
     f = site.function(captured)
-    return streams.transformed(
-        source, [], lambda scope, _, x: Outcome([], x, *f(scope, x)), None, f.has_effects
-    )
+    return streams.transformed(source, [], lambda scope, _, x: Outcome([], x, *f(scope, x)))
 
 
 @maker("TakeWhileDataset")
@@ -129,7 +118,7 @@ def _take_while(site: Site, source: Dataset, captured: Sequence[Any]) -> Dataset
         (holds,) = f(scope, element)
         return Outcome([], element, holds, holds)
 
-    return streams.transformed(source, [], step, has_effects=f.has_effects)
+    return streams.transformed(source, [], step)
 
 
 @maker("ScanDataset")
@@ -140,38 +129,66 @@ def _scan(site: Site, source: Dataset, initial: Values, captured: Sequence[Any])
         results = f(scope, [*state, *element])
         return Outcome(results[: len(state)], results[len(state) :])
 
-    return streams.transformed(source, initial, step, has_effects=f.has_effects)
+    return streams.transformed(source, initial, step)
+
+
+def expansion(site: Site, captured: Sequence[Any]) -> Callable[[Scope, Element], Dataset]:
+    """Returns the op's function, which makes a dataset of each element."""
+    f = site.function(captured)
+
+    def expand(scope: Scope, element: Element) -> Dataset:
+        (found,) = f(scope, element)
+        if not isinstance(found, Dataset):
+            raise invalid("the function of flat_map or interleave must return a dataset")
+        return found
+
+    return expand
 
 
 @maker("FlatMapDataset")
 def _flat_map(site: Site, source: Dataset, captured: Sequence[Any]) -> Dataset:
-    f = site.function(captured)
-
-    def expand(scope: Scope, element: Values) -> Dataset:
-        (found,) = f(scope, element)
-        if not isinstance(found, Dataset):
-            raise invalid("the function of flat_map must return a dataset")
-        return found
-
-    return streams.flattened(source, expand, f.has_effects)
+    return streams.flattened(source, expansion(site, captured))
 
 
 @maker("UnbatchDataset")
 def _unbatch(site: Site, source: Dataset) -> Dataset:
-    site.require_dense()
     return streams.flattened(source, indexed.slices)
+
+
+def _batched(
+    scope: Scope, source: Dataset, size: Value, drops_rest: Value | None, pad: Stacker | None
+) -> Dataset:
+    scope.require(scope.emit("Greater", size, 0), "Batch size must be greater than zero")
+    drops_rest = drops_rest or scope.flag(False)
+    # TensorFlow computes the elements that it drops, and their effects must not be lost.
+    if isinstance(source, Indexed) and not source.traits.has_effects:
+        return indexed.batched(scope, source, size, drops_rest, pad)
+    return streams.batched(
+        source, size, drops_rest, pad or partial(streams.stacked, types=source.traits.types)
+    )
 
 
 @maker("BatchDataset", "BatchDatasetV2")
 def _batch(site: Site, source: Dataset, size: Value, drops_rest: Value | None = None) -> Dataset:
-    scope = site.scope
-    site.require_dense()
-    scope.require(scope.emit("Greater", size, 0), "Batch size must be greater than zero")
-    drops_rest = drops_rest or scope.flag(False)
-    # TensorFlow computes the elements that it drops, and their effects must not be lost.
-    if isinstance(source, Indexed) and not source.has_effects:
-        return indexed.batched(scope, source, size, drops_rest, site.types)
-    return streams.batched(source, size, drops_rest, site.types)
+    return _batched(site.scope, source, size, drops_rest, None)
+
+
+@maker("PaddedBatchDataset", "PaddedBatchDatasetV2")
+def _padded_batch(
+    site: Site,
+    source: Dataset,
+    size: Value,
+    shapes: Values,
+    paddings: Values,
+    drops_rest: Value | None = None,
+) -> Dataset:
+    if len(shapes) != len(paddings) or tuple(site.traits.types) != tuple(source.traits.types):
+        raise invalid("padded_batch needs a shape, and a padding of the same dtype, for each component")
+
+    def pad(scope: Scope, stores: Values) -> Values:
+        return [scope.emit(kernel_ops.PADDED_STACK, *inputs) for inputs in zip(stores, shapes, paddings)]
+
+    return _batched(site.scope, source, size, drops_rest, pad)
 
 
 @maker("ParallelBatchDataset")
@@ -208,7 +225,10 @@ def _paired(
 
 @maker("SkipDataset")
 def _skip(site: Site, source: Dataset, count: Value) -> Dataset:
-    return _every(site.scope, source, _count(site.scope, count), site.scope.integer(1))
+    scope = site.scope
+    # A negative count skips all, even of a dataset that never ends.
+    wanted = scope.emit("SelectV2", scope.emit("Less", count, 0), scope.integer(0), scope.integer(ENDLESS))
+    return _take(site, _every(scope, source, scope.emit("Maximum", count, 0), scope.integer(1)), wanted)
 
 
 @maker("ShardDataset")
@@ -224,12 +244,8 @@ def _shard(site: Site, source: Dataset, count: Value, index: Value) -> Dataset:
 
 
 def _every(scope: Scope, source: Dataset, first: Value, stride: Value) -> Dataset:
-    if isinstance(source, Indexed) and not source.has_effects:
-        left = scope.emit("Maximum", scope.emit("Sub", source.length, first), 0)
-        length = indexed.unless_endless(scope, source.length, indexed.rounded_up(scope, left, stride))
-        return indexed.rearranged(
-            source, length, lambda inner, i: inner.emit("AddV2", inner.emit("Mul", i, stride), first)
-        )
+    if isinstance(source, Indexed) and not source.traits.has_effects:
+        return indexed.strided(scope, source, first, stride)
 
     def step(inner: Scope, position: Value, element: Values) -> Outcome:
         offset = inner.emit("Sub", position, first)
@@ -244,6 +260,8 @@ def _every(scope: Scope, source: Dataset, first: Value, stride: Value) -> Datase
 @maker("RepeatDataset")
 def _repeat(site: Site, source: Dataset, count: Value) -> Dataset:
     scope, count = site.scope, _count(site.scope, count)
+    if isinstance(source, Reshuffled):
+        return streams.reshuffled(lambda _: streams.repeated(source, count))
     if not isinstance(source, Indexed):
         return streams.repeated(source, count)
     period = scope.emit("Maximum", source.length, 1)
@@ -265,13 +283,12 @@ def _zip(site: Site, parts: Sequence[Dataset]) -> Dataset:
     scope, unknown = site.scope, [at for at, part in enumerate(parts) if not isinstance(part, Indexed)]
     if not unknown:
         return indexed.zipped(scope, [part for part in parts if isinstance(part, Indexed)])
-    lead = max(unknown, key=lambda at: parts[at].is_unsteady or parts[at].may_be_endless)
-    others = [with_positions(site, part) for at, part in enumerate(parts) if at != lead]
+    lead = max(unknown, key=lambda at: parts[at].traits.is_unsteady or parts[at].traits.may_be_endless)
+    others = [with_positions(scope, part) for at, part in enumerate(parts) if at != lead]
 
     def pair(inner: Scope, position: Value, element: Values) -> Values:
         found = [other.at(inner, position) for other in others]
         return [x for own in (*found[:lead], element, *found[lead:]) for x in own]
 
     count = indexed.zipped(scope, others).length if others else scope.integer(ENDLESS)
-    has_effects = any(part.has_effects for part in parts)
-    return replace(_paired(scope, parts[lead], count, pair), has_effects=has_effects)
+    return _paired(scope, parts[lead], count, pair)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,14 @@ def _components(encoded: Opaque, dtype: DType) -> tuple[Ragged, ...]:
 def from_variant(
     encoded: Opaque, *, input_ragged_rank: int, output_ragged_rank: int, Tvalues: DType
 ) -> tuple[list[Tensor], Tensor]:
+    if isinstance(encoded, Variants) and any(isinstance(item, Variants) for item in encoded.items):
+        # A dataset that is batched twice gives a vector of vectors.
+        if len({getattr(item, "shape", ()) for item in encoded.items}) > 1:
+            raise invalid("batches of different sizes cannot be batched again; pass drop_remainder=True")
+        inner = partial(from_variant, output_ragged_rank=output_ragged_rank - 1, Tvalues=Tvalues)
+        rows = (inner(item, input_ragged_rank=input_ragged_rank) for item in encoded.items)
+        encoded = Variants(tuple(Ragged(tuple(splits), values) for splits, values in rows))
+        input_ragged_rank = -1
     components = _components(encoded, Tvalues)
     batched = isinstance(encoded, Variants)
     rank = max(output_ragged_rank - batched, 0)
