@@ -43,14 +43,18 @@ def export_learners(root):
     data, asked = examples(ROWS), examples(40)
     asked["age"][::5], asked["colour"][::7], asked["colour"][1::7] = np.nan, "", "pink"
     y, boosted, forest = signal(data), ydf.GradientBoostedTreesLearner, ydf.RandomForestLearner
+    data["age"][::9] = np.nan
+    asked["member"] = np.resize(np.float32([0, 1, 0.3, 0.7, -1, np.nan]), 40)
     two, three = np.where(y > 1, "yes", "no"), np.digitize(y, [0, 2])
     for name, (learner, label, options) in {
         "binary": (boosted, two, {}),
         "classes": (forest, three, {"discretize_numerical_columns": True}),
         "regression": (boosted, y, {"task": ydf.Task.REGRESSION, "split_axis": "SPARSE_OBLIQUE"}),
+        "slow": (forest, two, {"missing_value_policy": "LOCAL_IMPUTATION"}),
+        "one_class": (forest, np.zeros(ROWS, int), {}),
     }.items():
         model = learner(label="y", num_trees=8, **options).train(data | {"y": label}, verbose=0)
-        model.to_tensorflow_saved_model(str(root / name), mode="tf")
+        model.to_tensorflow_saved_model(str(root / name), mode="tf", feature_dtypes={"member": tf.float32})
         record(root / name, asked)
 
 

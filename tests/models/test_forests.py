@@ -36,7 +36,7 @@ def assert_as_recorded(model, folder, rows=slice(None)):
         assert_same(y, arrays[f"out/{name}"][slice(None) if name == "classes" else rows])
 
 
-@pytest.mark.parametrize("name", ["binary", "classes", "regression", "sets"])
+@pytest.mark.parametrize("name", ["binary", "classes", "regression", "slow", "one_class", "sets"])
 def test_a_forest_gives_tensorflows_results(mesh, exports, name):
     model = mesh.load(exports / name)
     for rows in (slice(None), slice(2, 3), slice(0)):

@@ -41,6 +41,8 @@ class Forest:
 
         self._native, self._cores = native, machine.cores()
         self._model = native.LoadModel(folder, "")
+        # The fast engines cannot run every forest, as where each node has its own value for what is missing.
+        self.is_fast = bool(self._model.ListCompatibleEngines())
         self._spec = self._model.data_spec()
         self._features = self._features_by_kind()
         self.classes = self._classes()
@@ -110,7 +112,10 @@ class Forest:
 
     def predict(self, examples: Examples) -> Tensor:
         threads = min(self._cores, 1 + len(examples.numbers) // _ROWS_FOR_A_THREAD)
-        return self._apply(lambda dataset: self._model.Predict(dataset, False, threads), examples)
+        if self.is_fast:
+            # For the fast engines TensorFlow takes every number but 0 as true, and otherwise those from 0.5.
+            examples = examples._replace(booleans=np.sign(abs(examples.booleans)))
+        return self._apply(lambda dataset: self._model.Predict(dataset, not self.is_fast, threads), examples)
 
     def leaves(self, examples: Examples) -> Tensor:
         if not hasattr(self._model, "PredictLeaves"):
@@ -154,7 +159,8 @@ class Forest:
             if not _is_missing(x[0]):
                 words = np.empty(len(x), object)
                 for row, items in enumerate(x):
-                    words[row] = _known(items, count).astype("S")
+                    # An empty word is numbered as missing. After the first place, it matches no condition.
+                    words[row] = _known(items[items != _MISSING], count).astype("S")
                 dataset.PopulateColumnCategoricalSetNPBytes(name, words, None, column_idx=column)
         dataset.SetAndCheckNumRowsAndFillMissing(False)
         return dataset

@@ -111,6 +111,9 @@ def predict(
     elif len(forest.classes) == 2 and found.shape[1] == 1:
         found = np.clip(found, 0, 1)
         found = np.concatenate([1 - found, found], 1)
+    elif len(forest.classes) == 1 and forest.is_fast:
+        # TensorFlow takes a fast engine's only output for the second of two classes, and gives the first.
+        found = 1 - np.clip(found, 0, 1)
     if found.shape[1] != dense_output_dim:
         raise invalid(f"dense_output_dim is {dense_output_dim}, but the forest has {found.shape[1]} outputs")
     return found, tensors.strings(names)
