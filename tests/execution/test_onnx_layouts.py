@@ -152,6 +152,26 @@ def test_the_gradients_of_slices_are_joined_if_they_divide_their_tensor(engines,
     assert engines.onnx_ops["Pad"] == pads
 
 
+@pytest.mark.parametrize(
+    ("combine", "expansions"),
+    [
+        (lambda wide, x: wide / 3 * x, 0),
+        (lambda wide, x: x / (2 / wide), 0),
+        (lambda wide, x: wide * wide / 3, 1),
+        (lambda wide, x: wide * x[:1], 1),
+    ],
+)
+def test_a_broadcast_is_made_only_where_a_product_needs_it(engines, combine, expansions):
+    def function(x):
+        return combine(tf.broadcast_to(tf.reduce_sum(x, 1, keepdims=True), tf.shape(x)), x)
+
+    direct = Direct(function, tf.TensorSpec([None, 5]))
+    for rows in (3, 1, 0):
+        direct.check(noise(rows, 5))
+    engines.assert_one_session()
+    assert engines.onnx_ops["Expand"] == expansions
+
+
 @pytest.mark.parametrize("keep_dims", [False, True])
 @pytest.mark.parametrize("axes", [[1, 2], [2, 0, 1], [3, 1], [0, 1, 2, 3]], ids=str)
 def test_a_sum_over_images_is_accurate_at_any_size(engines, axes, keep_dims):

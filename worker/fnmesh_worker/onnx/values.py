@@ -264,7 +264,19 @@ def elementwise(op: str, *operands: Any, dtype: DType | None = None, **attrs: An
         return emit("Squeeze", [elementwise(op, *images, dtype=dtype, **attrs), constant([1], INT64)], shape)
     if op in ("Add", "Mul", "Relu") and (merged := _before_transpose(op, values)) is not None:
         return merged
+    if op in ("Mul", "Div") and like == FLOAT32 and (smaller := _before_expand(op, values)) is not None:
+        return smaller
     return emit(op, values, shape, like if dtype is None else dtype, **attrs)
+
+
+def _before_expand(op: str, operands: Sequence[Value]) -> Value | None:
+    """Uses a tensor as it was before a broadcast, such as the one in the gradient of a mean."""
+    for position, (x, other) in enumerate((operands, operands[::-1])):
+        if x.node is not None and x.node.op == "Expand" and x.dims and other.dims in ((), x.dims):
+            small, shape = x.node.inputs
+            result = elementwise(op, *((other, small) if position else (small, other)))
+            return result if result.dims == x.dims else emit("Expand", [result, shape], x.dims)
+    return None
 
 
 def _before_transpose(op: str, operands: Sequence[Value]) -> Value | None:

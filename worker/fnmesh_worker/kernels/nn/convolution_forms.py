@@ -171,7 +171,11 @@ def _flipped(filters: Value, grouped: Shape, groups: int) -> Value:
         split = ox.take(split, values.constant(np.arange(taps)[::-1], INT64))
     else:
         split = values.constant(split.known[::-1])
-    return ox.reshape(ox.transpose(split, [0, 3, 2, 1]), [*sizes, writes // groups, groups * reads])
+    if groups == 1:  # ONNX Runtime would not see that only one axis moves
+        exchanged = ox.transpose(ox.reshape(split, [taps, reads, writes]), [0, 2, 1])
+    else:
+        exchanged = ox.transpose(split, [0, 3, 2, 1])
+    return ox.reshape(exchanged, [*sizes, writes // groups, groups * reads])
 
 
 def _product_of_patches(x: Value, filters: Value, window: OpenWindow) -> Value:
