@@ -18,6 +18,6 @@ def dequantize(
     # XLA rounds each step to bfloat16. A table of the 256 results keeps a compiler from merging the steps.
     low, high, top = np.array([min_range, max_range, 255], ml_dtypes.bfloat16)
     table = np.arange(256).astype(ml_dtypes.bfloat16) * ((high - low) / top) + low
-    levels = (packed[..., None] >> np.uint32([24, 16, 8, 0])) & 255
+    levels = (packed[..., None] >> np.array([24, 16, 8, 0], np.uint32)) & 255
     found = xp.asarray(table)[levels.reshape(*packed.shape[:-1], 4 * packed.shape[-1])]
     return found.T if transpose_output else found
