@@ -244,6 +244,14 @@ def test_an_element_that_is_larger_than_its_padded_shape(mesh):
         mesh.register(library_of(concrete))(normal(3, 2))
 
 
+def test_ragged_tensors_cannot_be_batched_three_times(mesh):
+    def values(x):
+        return next(iter(rows(tf.RaggedTensor.from_tensor(x)).batch(1).batch(1).batch(2))).flat_values
+
+    with refused("UNIMPLEMENTED", "three times"):
+        mesh.register(library_of(tf.function(values).get_concrete_function(SPEC)))(normal(3, 2))
+
+
 NEVER_RUN = {
     "UniqueDataset": lambda x: next(iter(Dataset.range(3).unique())),
     "in a file": lambda x: next(iter(rows(x).cache("a"))),

@@ -5,6 +5,7 @@ FNMESH_PIPELINES sets how many are tried. Each follows from its number alone, wh
 
 import os
 import random
+import re
 
 import numpy as np
 import pytest
@@ -238,7 +239,7 @@ def iterated(dataset):
 
 
 def agrees(mesh, number):
-    """Returns False if the pipeline is refused, and fails if it gives other elements."""
+    """Returns False if either side refuses the pipeline, and fails if it gives other elements."""
     log = []
 
     @tf.autograph.experimental.do_not_convert
@@ -253,22 +254,22 @@ def agrees(mesh, number):
         return consume(dataset)
 
     concrete = tf.function(function).get_concrete_function(*SPECS)
+    draws = np.random.default_rng(number)
     try:
         ours = mesh.register(library_of(concrete))
+        for length in (0, 1, draws.integers(2, 12)):
+            numbers = draws.integers(0, 10, (length, 2))
+            words = np.array([b"word"[: row[1] % 5] for row in numbers], object)
+            wanted = concrete(numbers, tf.constant(words, tf.string)).numpy()
+            assert np.ravel(ours(numbers, words)).tolist() == wanted.tolist(), (number, length, log)
     except fnmesh.Error as error:
         assert error.code.name == "UNIMPLEMENTED", (number, log)
         return False
-    draws = np.random.default_rng(number)
-    for length in (0, 1, draws.integers(2, 12)):
-        numbers = draws.integers(0, 10, (length, 2))
-        words = np.array([b"word"[: row[1] % 5] for row in numbers], object)
-        try:
-            wanted = concrete(numbers, tf.constant(words, tf.string)).numpy()
-        except tf.errors.InvalidArgumentError as error:
-            # Only running shows that the batches of a ragged dataset differ in size.
-            assert "different shapes" in error.message, (number, length, log)
-            continue
-        assert np.ravel(ours(numbers, words)).tolist() == wanted.tolist(), (number, length, log)
+    except tf.errors.InvalidArgumentError as error:
+        # Only running shows that ragged batches differ in size. And TensorFlow fails on a shuffle that is
+        # repeated zero times, once it has fused the two.
+        assert re.search("different shapes|count must be greater", error.message), (number, log)
+        return False
     return True
 
 

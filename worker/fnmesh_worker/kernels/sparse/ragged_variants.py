@@ -9,7 +9,7 @@ import numpy as np
 
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
-from fnmesh_protos.errors import invalid
+from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.layout import as_shape, expect_min_rank
 from fnmesh_worker.kernels.registry import host_kernel
@@ -98,6 +98,9 @@ def from_variant(
         # A dataset that is batched twice gives a vector of vectors.
         if len({getattr(item, "shape", ()) for item in encoded.items}) > 1:
             raise invalid("batches of different sizes cannot be batched again; pass drop_remainder=True")
+        if any(isinstance(row, Variants) for item in encoded.items for row in item.items):
+            # TensorFlow gives row splits that do not describe a ragged tensor.
+            raise unimplemented("ragged tensors cannot be batched three times in a row; put a map between")
         inner = partial(from_variant, output_ragged_rank=output_ragged_rank - 1, Tvalues=Tvalues)
         rows = (inner(item, input_ragged_rank=input_ragged_rank) for item in encoded.items)
         encoded = Variants(tuple(Ragged(tuple(splits), values) for splits, values in rows))
