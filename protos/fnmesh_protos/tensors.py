@@ -80,8 +80,7 @@ def count_elements(shape: Sequence[int] | None) -> int:
 
 def strings(items: Sequence[bytes], shape: Sequence[int] | None = None) -> Tensor:
     """Returns a string tensor. NumPy's own string dtypes would drop trailing NULs."""
-    array = np.empty(len(items), STRING)
-    array[:] = items
+    array = np.fromiter(items, STRING, len(items))
     return array if shape is None else array.reshape(shape)
 
 

@@ -9,8 +9,8 @@ import itertools
 from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.v1.link_pb2 import LinkVersion
 
-VERSION = 3
-OLDEST_PEER = 2
+VERSION = 4
+OLDEST_PEER = 4
 OWN = LinkVersion(number=VERSION, oldest_peer=OLDEST_PEER)
 
 
