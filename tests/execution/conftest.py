@@ -41,8 +41,8 @@ def engines(monkeypatch):
         compiled._compile,
     )
 
-    def making(self, model, *options):
-        make(self, model, *options)
+    def making(self, model, *options, **named):
+        make(self, model, *options, **named)
         seen.models.append(model)
 
     def running(self, *args):

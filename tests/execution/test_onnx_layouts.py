@@ -89,7 +89,7 @@ def test_sizes_worked_out_in_python_are_those_of_a_session(seed):
             size = operation(a, rng.choice([b, -number, 1 << 40]) if operation in combining else number)
             sizes += [size] * isinstance(size, values.Size)
         wanted = [size.value for size in sizes] + [(sizes[-1] - 99).value / values.as_vector(7)]
-        session = runtime.Session(model.write(builder.root, [x], wanted), is_parallel=False)
+        session = runtime.Session(model.write(builder.root, [x], wanted), threads=1)
         arithmetic = SizeArithmetic()
         assert all(map(arithmetic.add, wanted)) and not arithmetic.add(wanted[0] / wanted[1])
     given = {x.name: np.zeros(rng.integers(0, 50, 2), np.float32)}

@@ -287,7 +287,7 @@ def _run_form(node, inputs, open_sizes, known_statics):
     if lowered.refusals:
         raise NotCoveredError
     try:
-        session = BoundSession(lowered, {}, is_parallel=False)
+        session = BoundSession(lowered, {}, threads=1)
     except runtime.RunError as error:
         raise ValueError(error) from None  # which is right only if TensorFlow refuses the case too
     try:

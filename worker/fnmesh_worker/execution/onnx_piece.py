@@ -11,7 +11,7 @@ import numpy as np
 
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Arg, Graph, Node
-from fnmesh_protos import buffers, dtypes, tensors
+from fnmesh_protos import buffers, dtypes, machine, tensors
 from fnmesh_protos.errors import exhausted
 from fnmesh_worker import inline_budget
 from fnmesh_worker.counters import TOTALS
@@ -20,6 +20,7 @@ from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import CompileCache
 from fnmesh_worker.execution.lowering import boundary
 from fnmesh_worker.execution.lowering.boundary import Outline, TensorOutline
+from fnmesh_worker.execution.lowering.halves import find_division
 from fnmesh_worker.execution.lowering.sessions import BoundSession, Lowered
 from fnmesh_worker.execution.routine import CONTROL, Step, prepare
 from fnmesh_worker.kernels.registry import Backend
@@ -134,11 +135,14 @@ class OnnxPiece:
             isinstance(outline, TensorOutline) and np.prod(outline.shape) >= _LARGE_INPUT
             for outline in outlines
         )
+        threads = machine.cores() if is_parallel else 1
         try:
             lowered = Lowered(graph, outlines, built_in)
             if lowered.refusals:
                 return self._without(lowered.refusals)
-            session = BoundSession(lowered, constants, is_parallel)
+            may_halve = threads > 1 and lowered.reserves_all
+            division = find_division(graph, outlines, lowered.fed, lowered.outputs) if may_halve else None
+            session = BoundSession(lowered, constants, threads, division)
         except (NoFormError, runtime.RunError) as error:
             log.warning("ONNX Runtime refused %s, which will run node by node: %s", summary(graph), error)
             return self._node_by_node

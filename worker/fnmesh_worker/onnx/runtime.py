@@ -99,24 +99,29 @@ class Model(NamedTuple):
     has_loop: bool
     factors: Mapping[str, Tensor] = {}  # by which some of the weights are still to be multiplied
 
+    def with_final_weights(self) -> "Model":
+        """Returns the model with its weights as a session reads them, so that several can share them."""
+        with ThreadPoolExecutor(machine.cores()) as threads:
+            made = threads.map(_contiguous, self.weights.values(), map(self.factors.get, self.weights))
+            return self._replace(weights=dict(zip(self.weights, made)), factors={})
+
 
 class Session:
-    def __init__(self, model: Model, is_parallel: bool, arena_bytes: int = 0) -> None:
-        """A parallel session has a thread for each core. Any other computes on its caller's thread.
+    def __init__(self, model: Model, threads: int, arena_bytes: int = 0, keeps_memory: bool = False) -> None:
+        """The `threads` include the caller's.
 
-        The sessions with `arena_bytes` share that much memory, and a run that would pass it fails.
+        The sessions with `arena_bytes` share that much memory, and a run that would pass it fails. A session
+        that `keeps_memory` has an arena of its own.
         """
         self._outputs = [output.name for output in model.message.graph.output]
-        options = _options(is_parallel)
+        options = _options(threads, keeps_memory)
         self._has_arena = bool(arena_bytes)
         if arena_bytes:
             _register_arena(arena_bytes)
             options.add_session_config_entry("session.use_env_allocators", "1")
         # The session reads these where they lie, for as long as it lives. It never copies one, and does not
         # say which of them a kernel has packed, so even those must be kept.
-        with ThreadPoolExecutor(machine.cores()) as threads:
-            made = threads.map(_contiguous, model.weights.values(), map(model.factors.get, model.weights))
-            self._weights = dict(zip(model.weights, made))
+        self._weights = model.with_final_weights().weights
         if self._weights:
             contents = [x.reshape(-1).view(np.uint8) for x in self._weights.values()]
             options.add_external_initializers_from_files_in_memory(
@@ -135,13 +140,18 @@ class Session:
 
     def run(self, inputs: Mapping[str, Tensor], options: Any) -> list[Tensor]:
         if self._has_arena:
-            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+            free_memory_after(options)
         try:
             # The public method first checks the inputs in Python, which takes longer than a small run.
             outputs: list[Tensor] = self._session._sess.run(self._outputs, inputs, options)
         except Exception as error:
             raise RunError(str(error)) from None
         return outputs
+
+
+def free_memory_after(options: Any) -> None:
+    """Has the runs with these options end by freeing what their session's arena no longer uses."""
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
 
 @functools.cache
@@ -164,13 +174,13 @@ def _contiguous(array: Tensor, factor: Tensor | None) -> Tensor:
     return copy if factor is None else np.multiply(copy, factor, out=copy)
 
 
-def _options(is_parallel: bool) -> Any:
+def _options(threads: int, keeps_memory: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
     # Both keep memory for every shape that they have seen. The C allocator reuses it as well.
-    options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern, options.enable_cpu_mem_arena = False, keeps_memory
     # A pool that sessions share would spin for 55 ms after every run, and starve the other processes.
-    options.intra_op_num_threads = machine.cores() if is_parallel else 1
+    options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.set_denormal_as_zero", str(int(denormals.are_flushed())))
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")

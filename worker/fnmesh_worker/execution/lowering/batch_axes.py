@@ -1,4 +1,4 @@
-"""Proves that a graph treats each row of a batch apart from the others, so that rows may be added to it.
+"""Proves that a graph treats each row of a batch apart from the others, so that it may be padded or divided.
 
 The proof runs on the graph's ONNX form, in which the number of rows is a symbol. Whatever is not known
 to keep the rows apart is taken to mix them.
@@ -21,14 +21,16 @@ _IDEMPOTENT = frozenset({"ReduceMin", "ReduceMax"})
 
 
 class _MixesRowsError(Exception):
-    """Rows that are added might change the results for the others."""
+    """Rows that are added or left out might change the results for the others."""
 
 
 def batched_results(
-    graph: Graph, outlines: Sequence[TensorOutline], batched: Container[int]
+    graph: Graph, outlines: Sequence[TensorOutline], batched: Container[int], only_copies: bool
 ) -> list[bool] | None:
     """Returns whether each result has a row for each row of the `batched` inputs, or None if the rows may
     mix.
+
+    With `only_copies`, the rows may mix in ways that a copy of a row does not change.
     """
     try:
         with building(fuses_loops=False) as builder:
@@ -39,7 +41,7 @@ def batched_results(
             ]
             results = [_tensor(result) for result in lower(graph, args)]
             _require(not builder.host_calls)
-            proof = _Proof(rows)
+            proof = _Proof(rows, only_copies)
             proof.check([*results, *builder.root.conditions])
             _require(all(proof.axis(x) is None or x.shape[0] is rows for x in results))
             return [proof.axis(x) is not None for x in results]
@@ -63,8 +65,9 @@ class _Proof:
     the inputs.
     """
 
-    def __init__(self, rows: Size) -> None:
+    def __init__(self, rows: Size, only_copies: bool) -> None:
         self._rows = rows
+        self._only_copies = only_copies
 
     def axis(self, value: Value) -> int | None:
         axes = [axis for axis, dim in enumerate(value.shape) if self._counts_rows(dim)]
@@ -115,7 +118,7 @@ class _Proof:
             _require(wanted is None or inputs[0].shape[wanted] in (1, output.shape[wanted]))
         if all(axis is None for axis in axes):
             _require(wanted is None or node.op in ("Expand", "Tile"))
-        elif wanted is not None or node.op not in _IDEMPOTENT:
+        elif wanted is not None or not (self._only_copies and node.op in _IDEMPOTENT):
             _require(wanted is not None and not (node.op in ("Concat", "GatherElements") and None in axes))
             for position, axis in enumerate(axes):
                 _require(axis is None or destination(node, position, axis, wanted) == wanted)

@@ -13,6 +13,7 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution.lowering import boundary, memory
 from fnmesh_worker.execution.lowering.graphs import lower
+from fnmesh_worker.execution.lowering.halves import Division, HalvedSession
 from fnmesh_worker.execution.lowering.size_arithmetic import SizeArithmetic
 from fnmesh_worker.execution.routine import CONTROL
 from fnmesh_worker.memory import budget
@@ -68,7 +69,9 @@ class Lowered:
 class _Computation:
     """Computes some of a lowered piece's values, from those of its inputs that they need."""
 
-    def __init__(self, lowered: Lowered, outputs: Sequence[Value], is_parallel: bool) -> None:
+    def __init__(
+        self, lowered: Lowered, outputs: Sequence[Value], threads: int, division: Division | None = None
+    ) -> None:
         inputs = [value for fed in lowered.fed.values() for value in fed]
         inputs += [value for call in lowered.builder.host_calls for value in call.outputs]
         written = model.write(lowered.builder.root, inputs, outputs)
@@ -76,11 +79,11 @@ class _Computation:
         self._has_loop = written.has_loop
         shared = budget.current()
         arena = shared.limit if shared and shared.is_bounded and not lowered.reserves_all else 0
-        self._session = runtime.Session(written, is_parallel, arena) if outputs else None
+        self._session = (
+            runtime.Session(written, threads, arena) if division is None else HalvedSession(written, division)
+        )
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        if self._session is None:
-            return []
         if self._has_loop:
             inline_budget.require()
         control, options = CONTROL.get(), runtime.RunOptions()
@@ -96,7 +99,10 @@ class _Computation:
 class BoundSession:
     """Runs a lowered piece, or raises `RunError`. Its constant inputs are bound once."""
 
-    def __init__(self, lowered: Lowered, constants: Mapping[int, Any], is_parallel: bool) -> None:
+    def __init__(
+        self, lowered: Lowered, constants: Mapping[int, Any], threads: int, division: Division | None = None
+    ) -> None:
+        """With a `division`, the threads share the batch, and otherwise each op."""
         self._readers = lowered.readers
         self._constants = constants  # kept, since their ids are part of the piece's key
         calls = lowered.builder.host_calls
@@ -107,11 +113,9 @@ class BoundSession:
         self._sizes = SizeArithmetic()
         early = [value for value in early if not self._sizes.add(value)]
         self._early_names = _names(early)
-        self._early, self._main = (
-            _Computation(lowered, early, False),
-            _Computation(lowered, lowered.outputs, is_parallel),
-        )
-        taken = {*self._early.names, *self._main.names, *self._sizes.inputs}
+        self._early = _Computation(lowered, early, threads=1) if early else None
+        self._main = _Computation(lowered, lowered.outputs, threads, division) if lowered.outputs else None
+        taken = self._sizes.inputs.union(*(part.names for part in (self._early, self._main) if part))
         needed = [(i, _names(fed)) for i, fed in lowered.fed.items() if not taken.isdisjoint(_names(fed))]
         self._bound = {value.name: value.known for value in given if value.known is not None}
         self._bound |= _feeds([(i, names) for i, names in needed if i in constants], constants)
@@ -120,7 +124,8 @@ class BoundSession:
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         tensors = self._bound | _feeds(self._varying, inputs)
         tensors.update(self._sizes(tensors))
-        tensors.update(zip(self._early_names, self._early(tensors)))
+        if self._early:
+            tensors.update(zip(self._early_names, self._early(tensors)))
         for function, takes, gives in self._calls:
             try:
                 tensors.update(zip(gives, map(np.asarray, function(*[tensors[name] for name in takes]))))
@@ -128,7 +133,7 @@ class BoundSession:
                 if error.code is StatusCode.RESOURCE_EXHAUSTED:
                     raise
                 raise runtime.RunError(error.message) from None
-        outputs = iter(self._main(tensors))
+        outputs = iter(self._main(tensors) if self._main else ())
         return [inputs[read] if isinstance(read, int) else read(outputs) for read in self._readers]
 
 

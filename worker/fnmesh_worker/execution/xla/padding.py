@@ -50,7 +50,7 @@ class _Padded:
         @functools.lru_cache(_KEPT_PROOFS)
         def prove(outlines: tuple[TensorOutline, ...]) -> list[bool] | None:
             inline_budget.require()
-            return batched_results(graph, outlines, batched)
+            return batched_results(graph, outlines, batched, only_copies=True)
 
         self._prove = prove
 
