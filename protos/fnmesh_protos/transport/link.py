@@ -335,11 +335,12 @@ class Link(asyncio.BufferedProtocol):
         kind, _, message_size, layout_size, size = _HEADER.unpack_from(data)
         layout_at = _HEADER.size + message_size
         payload_at = layout_at + layout_size
-        if kind != _WHOLE or size > _SMALL_BYTES or payload_at + size > len(data):
+        if kind != _WHOLE or payload_at + size > len(data):
             return 0
         values = []
         if layout_size:
-            payload = np.frombuffer(data[payload_at : payload_at + size].tobytes(), np.uint8)
+            payload = np.frombuffer(data, np.uint8, size, payload_at)
+            payload = payload.copy() if size <= _SMALL_BYTES else buffers.aligned_copy(payload)
             values = wire.unpack(data[layout_at:payload_at], payload)
         self.listener.on_message(self, Message.FromString(data[_HEADER.size : layout_at].tobytes()), values)
         return int(payload_at + size)

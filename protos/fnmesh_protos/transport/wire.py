@@ -9,7 +9,7 @@ The tensors' bytes lie one after another, each padded to a multiple of 64.
 import functools
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,6 @@ from fnmesh_protos.values import Composite, Portable
 _MAX_DEPTH = 80
 _PADDING = bytes(ALIGNMENT)
 _SMALL_BYTES = 1024
-_MAX_KNOWN = 1024
-
-# A shape, a dtype and an offset.
-_View: TypeAlias = tuple[tuple[int, ...], DType, int]
-# Calls repeat their shapes, so a description is read and checked once for each size of payload.
-_known_layouts: dict[tuple[bytes, int], list[_View]] = {}
 
 
 class Packed(NamedTuple):
@@ -48,6 +42,8 @@ def tensor_bytes(array: Tensor) -> memoryview:
 def tensor_from_bytes(raw: Tensor, dtype: DType, shape: Sequence[int]) -> Tensor:
     """Undoes `tensor_bytes`, for bytes from outside. Numbers are not copied."""
     count = tensors.count_elements(shape)
+    if dtype.kind in "fiu" and len(raw) == count * dtype.itemsize:
+        return np.ndarray(shape, dtype, raw)
     if dtypes.is_numeric(dtype):
         return tensors.from_bytes(raw, dtype, count).reshape(shape)
     if dtype != STRING:
@@ -55,7 +51,7 @@ def tensor_from_bytes(raw: Tensor, dtype: DType, shape: Sequence[int]) -> Tensor
     lengths = raw[: 8 * count].view(np.uint64) if 8 * count <= len(raw) else None
     if lengths is None or 8 * count + sum(lengths.tolist()) != len(raw):
         raise invalid(f"{len(raw)} bytes do not hold a tensor of {count} strings")
-    text, ends = raw[8 * count :].tobytes(), np.cumsum(lengths).tolist()
+    text, ends = raw[8 * count :].tobytes(), lengths.cumsum().tolist()
     return tensors.strings([text[start:end] for start, end in zip([0, *ends], ends)], shape)
 
 
@@ -90,46 +86,29 @@ def _numbers(*numbers: int) -> bytes:
 
 def unpack(layout: bytes | memoryview, payload: Tensor) -> list[Portable]:
     """Returns the values, as views of the payload's bytes."""
-    key = (bytes(layout), len(payload)) if len(layout) <= _SMALL_BYTES else None
-    if key is not None and (views := _known_layouts.get(key)) is not None:
-        return [np.ndarray(shape, dtype, payload, offset) for shape, dtype, offset in views]
-    if len(layout) % 8:
-        raise invalid("the description of the values is cut short")
-    reader = _LayoutReader(struct.unpack(f"<{len(layout) // 8}q", layout), payload)
-    try:
-        values = [reader.read(code, 0) for code in reader.numbers]
-    except StopIteration:
-        raise invalid("the description of the values is cut short") from None
-    if key is not None and reader.views is not None:
-        if len(_known_layouts) >= _MAX_KNOWN:
-            _known_layouts.clear()
-        _known_layouts[key] = reader.views
-    return values
-
-
-class _LayoutReader:
-    """A class and not a closure, which would refer to itself and so keep the payload alive."""
-
-    def __init__(self, numbers: Sequence[int], payload: Tensor) -> None:
-        self.numbers = iter(numbers)
-        self._payload = payload
-        self._offset = 0
-        self.views: list[_View] | None = []  # None once there is a value whose bytes must be looked at
-
-    def read(self, code: int, depth: int) -> Portable:
-        numbers = self.numbers
-        first, count = next(numbers), next(numbers)
-        if first < 0 or count < 0 or depth > _MAX_DEPTH:
+    numbers = struct.unpack_from(f"<{len(layout) // 8}q", layout)
+    values: list[Portable] = []
+    # Each composite that still lacks parts: its kind, its number of parts, and the values before it.
+    enclosing: list[tuple[str, int, list[Portable]]] = []
+    at = offset = 0
+    while at + 3 <= len(numbers):
+        code, size, count = numbers[at : at + 3]
+        if size < 0 or count < 0 or len(enclosing) > _MAX_DEPTH:
             raise invalid("the description of the values is damaged")
-        if code == 0:
-            self.views = None
-            kind = "".join([chr(next(numbers) & 0x7F) for _ in range(first)])
-            return Composite(kind, tuple([self.read(next(numbers), depth + 1) for _ in range(count)]))
-        raw = self._payload[self._offset : self._offset + first]
-        tensor = tensor_from_bytes(raw, dtypes.from_enum(code), [next(numbers) for _ in range(count)])
-        if tensor.dtype.kind in "bO" or not tensor.size:
-            self.views = None
-        elif self.views is not None:
-            self.views.append((tensor.shape, tensor.dtype, self._offset))
-        self._offset += first + -first % ALIGNMENT
-        return tensor
+        start, at = at + 3, at + 3 + (count if code else size)
+        if at > len(numbers):
+            break
+        if code:
+            raw = payload[offset : offset + size]
+            values.append(tensor_from_bytes(raw, dtypes.from_enum(code), numbers[start:at]))
+            offset += size + -size % ALIGNMENT
+        else:
+            enclosing.append(("".join([chr(letter & 0x7F) for letter in numbers[start:at]]), count, values))
+            values = []
+        while enclosing and len(values) == enclosing[-1][1]:
+            kind, _, before = enclosing.pop()
+            before.append(Composite(kind, tuple(values)))
+            values = before
+    if enclosing or 8 * at != len(layout):
+        raise invalid("the description of the values is cut short")
+    return values

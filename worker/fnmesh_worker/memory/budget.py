@@ -4,13 +4,12 @@ The budget does not follow each tensor. What has been filled shows in the proces
 only has to add what calls have been granted and may not have filled yet.
 """
 
-import contextlib
 import gc
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -33,7 +32,7 @@ _RESIDENT = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+) kB")
 
 @dataclass(eq=False)
 class Claim:
-    """What one running stage has asked for."""
+    """What one running stage has asked for. Within its `with` block, `reserve` draws on its budget."""
 
     budget: "Budget"
     check_stopped: Callable[[], None]
@@ -42,6 +41,16 @@ class Claim:
     total: int = 0  # over all its requests
     is_waiting: bool = False
     refusal: Error | None = None  # its latest, for code that can only raise MemoryError
+
+    def __enter__(self) -> None:
+        self._token = CLAIM.set(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        CLAIM.reset(self._token)
+        if self.total:
+            self.budget.release(self)
+        if isinstance(error, MemoryError) and self.refusal is not None:
+            raise self.refusal from None
 
 
 CLAIM: ContextVar[Claim | None] = ContextVar("claim", default=None)
@@ -78,20 +87,10 @@ class Budget:
         idle = max(self._resident() - stored, 0)
         self._ceiling = min(idle + self._given + ALLOWANCE, self._most) if self._given else self._most
 
-    @contextlib.contextmanager
-    def claim(self, check_stopped: Callable[[], None]) -> Iterator[None]:
-        """Opens a block in which `reserve` draws on this budget."""
-        token = CLAIM.set(claim := Claim(self, check_stopped))
-        try:
-            yield
-        except MemoryError as error:
-            raise claim.refusal or error from None
-        finally:
-            CLAIM.reset(token)
-            if claim.total:
-                with self._changed:
-                    self._claims.discard(claim)
-                    self._changed.notify_all()
+    def release(self, claim: Claim) -> None:
+        with self._changed:
+            self._claims.discard(claim)
+            self._changed.notify_all()
 
     def has_room(self, size: int) -> bool:
         """Returns whether so many bytes fit now. It is for the event loop, which cannot wait."""

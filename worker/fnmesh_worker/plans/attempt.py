@@ -16,7 +16,7 @@ from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import Device
 from fnmesh_worker.execution.routine import Control
 from fnmesh_worker.memory import numpy_allocator
-from fnmesh_worker.memory.budget import Budget
+from fnmesh_worker.memory.budget import Budget, Claim
 from fnmesh_worker.plans.peers import Peers
 from fnmesh_worker.store import Prepared
 from fnmesh_worker.threads import on_thread
@@ -87,7 +87,7 @@ class Attempt:
 
     def compute_inline(self, work: Callable[..., T], *args: Any) -> T:
         """Does work within the worker's memory budget, on this thread."""
-        with self._budget.claim(self.control.check):
+        with Claim(self._budget, self.control.check):
             return work(*args)
 
     def compute(self, work: Callable[..., T], *args: Any) -> "asyncio.Future[T]":

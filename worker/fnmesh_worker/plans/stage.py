@@ -20,8 +20,8 @@ from fnmesh_worker.profile import summary
 # A stage that took no longer than this is not worth the trip to a thread and back. It may then hold the event
 # loop for twice as long.
 _QUICK_SECONDS = 0.002
-# The trip costs about 0.2 ms, so a longer stage skips it too if nothing is likely to wait for the loop.
-_QUICK_SECONDS_ALONE = 0.008
+# The trip costs up to 0.4 ms, so a longer stage skips it too if nothing is likely to wait for the loop.
+_QUICK_SECONDS_ALONE = 0.02
 _MAX_BACKOFF = 64
 
 
