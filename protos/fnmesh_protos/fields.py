@@ -19,7 +19,16 @@ def delimited(number: int, parts: Sequence[Buffer]) -> list[Buffer]:
 
     Each of its parts must be a buffer of bytes.
     """
-    return [_varint(number << 3 | _LENGTH_DELIMITED) + _varint(sum(map(len, parts))), *parts]
+    return [field_header(number, sum(map(len, parts))), *parts]
+
+
+def field_header(number: int, length: int, width: int = 1) -> bytes:
+    """Returns a field's tag and the length of its content, which is written in at least `width` bytes."""
+    return _varint(tag(number)) + _varint(length, width)
+
+
+def tag(number: int, wire_type: int = _LENGTH_DELIMITED) -> int:
+    return number << 3 | wire_type
 
 
 class Field(NamedTuple):
@@ -34,12 +43,12 @@ def split(message: memoryview) -> list[Field] | None:
     at = 0
     while at < len(message) and len(found) < _MOST_FIELDS:
         start = at
-        tag, at = _read_varint(message, at)
+        key, at = _read_varint(message, at)
         value, inside = _read_varint(message, at)
-        if tag & 7 not in (0, _LENGTH_DELIMITED):
+        if key & 7 not in (0, _LENGTH_DELIMITED):
             return None
-        at = inside + value if tag & 7 else inside
-        found.append(Field(tag >> 3, message[start:at], message[inside:at] if tag & 7 else None))
+        at = inside + value if key & 7 else inside
+        found.append(Field(key >> 3, message[start:at], message[inside:at] if key & 7 else None))
     return found if at == len(message) else None
 
 
@@ -70,8 +79,10 @@ def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
     return 0, len(message) + 1
 
 
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+def _varint(value: int, width: int = 1) -> bytes:
+    if value < 0x80 and width <= 1:
+        return bytes([value])
+    return bytes([value & 0x7F | 0x80]) + _varint(value >> 7, width - 1)
 
 
 def varints(integers: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

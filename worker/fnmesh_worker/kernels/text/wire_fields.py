@@ -19,6 +19,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import Error, invalid
+from fnmesh_protos.fields import field_header, tag
 from fnmesh_protos.tensors import Tensor, strings
 
 _TYPES = {STRING: "TYPE_BYTES", np.dtype(np.float32): "TYPE_FLOAT", np.dtype(np.int64): "TYPE_INT64"}
@@ -32,7 +33,6 @@ _LISTS = {
 }
 # Protobuf takes as long to start making an array as to list this many numbers.
 _FEW = 64
-_LENGTH_DELIMITED = 2  # the wire type of a string, a message or packed numbers
 _UNPACKED = {np.dtype(np.float32): 5, np.dtype(np.int64): 0}  # the wire types of single numbers
 # With this many messages, of at most so many bytes on average, NumPy counts values sooner than a loop does.
 _MANY_MESSAGES, _SHORT_MESSAGE = 160, 64
@@ -101,7 +101,7 @@ def _merge_lists(features: Sequence[bytes], dtype: DType, place: Place) -> tuple
     if all(is_plain):
         return merged
     at = is_plain.index(False)
-    if features[at][0] != _tag(number):
+    if features[at][0] != tag(number):
         raise invalid(f"{place(at)} holds another kind of list, but its dtype asks for a {name}")
     raise invalid(
         f"{place(at)} is not one {name} written in one piece, so TensorFlow may drop some of its values; "
@@ -120,7 +120,7 @@ def _starts(dtype: DType) -> Callable[[int], tuple[bytes, ...]]:
         header = _header(_LISTS[dtype][0], size)
         if dtype == STRING or len(header) == size:
             return (header,)
-        return header + _header(ITEMS, size - len(header)), header + bytes([_tag(ITEMS, _UNPACKED[dtype])])
+        return header + _header(ITEMS, size - len(header)), header + bytes([tag(ITEMS, _UNPACKED[dtype])])
 
     return starts
 
@@ -128,12 +128,7 @@ def _starts(dtype: DType) -> Callable[[int], tuple[bytes, ...]]:
 def _header(number: int, size: int) -> bytes:
     """Returns the tag and the length of a field that takes `size` bytes with them."""
     width = next(width for width in itertools.count(1) if size - 1 - width < _CONTINUED**width)
-    *low, high = ((size - 1 - width) // _CONTINUED**place % _CONTINUED for place in range(width))
-    return bytes([_tag(number), *(digit | _CONTINUED for digit in low), high])
-
-
-def _tag(number: int, wire_type: int = _LENGTH_DELIMITED) -> int:
-    return number << 3 | wire_type
+    return field_header(number, max(size - 1 - width, 0), width)
 
 
 def _gather_joined(messages: Sequence[bytes], dtype: DType, place: Place) -> tuple[Tensor, list[int]] | None:
@@ -164,7 +159,7 @@ def _count_by_headers(joined: bytes, sizes: Tensor, path: Path, dtype: DType) ->
     # The padding lets four bytes be read at the start of every message, and ends no varint.
     data = np.frombuffer(joined + bytes([_CONTINUED] * 4), np.uint8)
     starts = sizes.cumsum() - sizes
-    outer_tag, inner_tag = map(_tag, path)
+    outer_tag, inner_tag = map(tag, path)
     is_counted = sizes - 2 < _CONTINUED
     for offset, wanted in enumerate((outer_tag, sizes - 2, inner_tag, sizes - 4)):
         is_counted &= data[offset:].take(starts) == wanted
