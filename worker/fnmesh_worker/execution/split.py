@@ -5,6 +5,7 @@ its inputs. For XLA, a value that decides a shape must come from an earlier piec
 key of this one. Shared nodes belong to no level: every piece computes those that it needs.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -12,7 +13,9 @@ from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.grouping import group, rewire
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.engines import Chooser, Engine, suits_onnx
-from fnmesh_worker.execution.repeats import without_repeats
+from fnmesh_worker.execution.onnx_piece import is_trivial
+from fnmesh_worker.execution.simplifying.idioms import without_idioms
+from fnmesh_worker.execution.simplifying.repeats import without_repeats
 
 _TURNS = list(Engine)
 # XLA's time to compile grows with the square of the longest chain of nodes, so longer ones are cut.
@@ -21,10 +24,11 @@ _LONGEST_XLA_CHAIN = 1000
 
 def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
     """Returns a graph of large constants and of pieces, whose op is the value of their `Engine`."""
-    graph = without_repeats(graph)
+    graph = without_repeats(without_idioms(graph))
     steps = [node for node in graph.nodes if analysis.is_large_constant(node)]
     chooser = Chooser(graph, refusals)
     levels, members = _find_levels(graph, chooser, {node.name for node in steps})
+    _postpone_sessions(graph, levels, members, chooser.shared)
     pieces = _with_shared_inputs(graph, members, chooser.shared)
     wanted = {
         ref
@@ -74,6 +78,30 @@ def _find_levels(
             members[level].append(node)
         levels[node.name] = level
     return levels, members
+
+
+def _postpone_sessions(
+    graph: Graph, levels: dict[str, int], members: dict[int, list[Node]], shared: set[str]
+) -> None:
+    """Moves a session's work into the next session, if what cannot wait is too little to need one."""
+    sessions = sorted(level for level in members if _TURNS[level % len(_TURNS)] is Engine.ONNX)
+    nodes = {node.name: node for node in graph.nodes}
+    for level, later in itertools.pairwise(sessions):
+        pending = [node for between in range(level + 1, later) for node in members.get(between, ())]
+        urgent: set[str] = set()
+        while pending:
+            for name in pending.pop().sources:
+                if name in nodes and name not in urgent and (name in shared or levels[name] >= level):
+                    urgent.add(name)
+                    pending.append(nodes[name])
+        staying = [node for node in members[level] if node.name in urgent]
+        if is_trivial(Graph((), tuple(staying), ())):
+            waiting = [node for node in members[level] if node.name not in urgent]
+            levels.update((node.name, later) for node in waiting)
+            members[later] += waiting
+            members[level] = staying
+            if not staying:
+                del members[level]
 
 
 def _next_turn(level: int, engine: Engine) -> int:

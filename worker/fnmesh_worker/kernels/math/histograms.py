@@ -7,7 +7,10 @@ from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.math.segments import reduce_segments
 from fnmesh_worker.kernels.numerics import exact_quotient, require_same_shape, scalar
-from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel
+from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values as symbolic
+from fnmesh_worker.onnx.values import Value
 
 
 def _count_rows(xp: Xp, values: Array, size: Static, weights: Array, binary: bool) -> Array:
@@ -44,6 +47,23 @@ def dense_bincount(xp: Xp, values: Array, size: Static, weights: Array, *, binar
         require_same_shape(input=values, weights=weights)
     counts = _count_rows(xp, xp.atleast_2d(values), size, weights, binary_output)
     return counts if values.ndim == 2 else counts[0]
+
+
+@onnx_form("DenseBincount")
+def dense_bincount_form(values: Value, size: Value, weights: Value, *, binary_output: bool) -> Value:
+    width = scalar(ox.known(size), "size")
+    symbolic.require(values.ndim in (1, 2) and width >= 0)
+    symbolic.require(values >= 0)
+    if weights.size != 0:
+        symbolic.require_equal(values.shape, weights.shape)
+    if weights.size == 0 or binary_output:
+        weights = ox.full(values.shape, 1, weights.dtype)
+    # One more bin takes the values that are left out.
+    empty, axis = ox.full([*values.shape[:-1], width + 1], 0, weights.dtype), values.ndim - 1
+    inputs = [empty, symbolic.elementwise("Min", values, width), weights]
+    reduction = "none" if binary_output else "add"
+    counts = symbolic.emit("ScatterElements", inputs, empty.shape, axis=axis, reduction=reduction)
+    return ox.sliced(counts, axis, 0, width)
 
 
 @kernel("HistogramFixedWidth")

@@ -11,9 +11,10 @@ from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.numerics import is_integer, limits, scalar, truncated_quotient, widened
 from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, onnx_form
+from fnmesh_worker.kernels.sparse.ragged import ROW_IDS
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
-from fnmesh_worker.onnx.values import INT64, Value
+from fnmesh_worker.onnx.values import INT64, Dim, Value
 
 # For each reduction, NumPy's ufunc and the method of JAX's `array.at[ids]`.
 _COMBINERS: dict[str, tuple[np.ufunc, str]] = {
@@ -123,8 +124,18 @@ def unsorted_sum_form(data: Value, ids: Value, num_segments: Value) -> Value:
     values.require_equal(data.shape[: ids.ndim], ids.shape)
     flat = ox.reshape(ox.cast(ids, INT64), [ids.size])
     values.require(flat < values.as_vector(count))
-    rows = ox.reshape(data, [ids.size, *row])
     values.require(count >= 0)
+    if data.source[0] == "Fill":
+        # A mean counts its terms in this way. All the columns are equal, so one is enough.
+        column = ox.broadcast_to(data.source[1][1], [ids.size, *[1] * len(row)])
+        return ox.broadcast_to(_sum_rows(column, flat, count, ids), [count, *row])
+    return _sum_rows(ox.reshape(data, [ids.size, *row]), flat, count, ids)
+
+
+def _sum_rows(rows: Value, flat: Value, count: Dim, ids: Value) -> Value:
+    row = rows.shape[1:]
+    if ids.source[0] == ROW_IDS:
+        return ox.scatter_rows(ox.full([count, *row], 0, rows.dtype), flat, rows, "add")
     # A negative id drops its row, so it is sent to one more segment.
     places = ox.where(flat < 0, values.as_vector(count), flat)
     # Most segments of an embedding's gradient are empty, and a scatter is slow in so large a tensor. So each
@@ -132,7 +143,7 @@ def unsorted_sum_form(data: Value, ids: Value, num_segments: Value) -> Value:
     firsts = ox.scatter_rows(
         ox.broadcast_to(values.as_vector(ids.size), [count + 1]), places, ox.arange(ids.size), "min"
     )
-    sums = ox.scatter_rows(ox.full([ids.size + 1, *row], 0, data.dtype), ox.take(firsts, places), rows, "add")
+    sums = ox.scatter_rows(ox.full([ids.size + 1, *row], 0, rows.dtype), ox.take(firsts, places), rows, "add")
     return ox.take(sums, ox.sliced(firsts, 0, 0, count))
 
 

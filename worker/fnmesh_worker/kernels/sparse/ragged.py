@@ -2,13 +2,25 @@
 
 import numpy as np
 
+from fnmesh_graph import ops
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape, fits
 from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.layout import as_int, as_ints, expect_min_rank, expect_rank
-from fnmesh_worker.kernels.registry import host_kernel
+from fnmesh_worker.kernels.registry import host_kernel, onnx_form
 from fnmesh_worker.kernels.sparse.coordinates import ranks_in_runs
 from fnmesh_worker.kernels.text.string_arrays import splits_of
+from fnmesh_worker.onnx import arrays as ox
+from fnmesh_worker.onnx import values as symbolic
+from fnmesh_worker.onnx.values import INT64, Value
+
+# The row of each of a ragged tensor's values. A worker writes it for itself, so no plan holds it.
+ROW_IDS = ops.internal(
+    "_RowIds",
+    'input_arg { name: "splits" type_attr: "Tsplits" } input_arg { name: "values" type_attr: "T" } '
+    'output_arg { name: "ids" type_attr: "out_type" } attr { name: "Tsplits" type: "type" } '
+    'attr { name: "T" type: "type" } attr { name: "out_type" type: "type" }',
+)
 
 
 def row_ids(splits: Tensor) -> Tensor:
@@ -18,6 +30,34 @@ def row_ids(splits: Tensor) -> Tensor:
     if not len(splits) or splits[0] != 0 or np.count_nonzero(lengths < 0):
         raise invalid(f"row splits must start at 0 and never decrease, but are {np.array2string(splits)}")
     return np.arange(len(lengths)).repeat(lengths)
+
+
+@host_kernel(ROW_IDS)
+def row_of_each_value(splits: Tensor, values: Tensor) -> Tensor:
+    """As in `tf.ragged.row_splits_to_segment_ids`, splits may start anywhere, and a fall is an empty row."""
+    expect_rank(splits, 1, "row splits")
+    lengths = np.maximum(splits[1:] - splits[:-1], 0)
+    if not len(splits) or values.shape[:1] != (lengths.sum(dtype=np.float64),):
+        raise invalid(
+            f"the row splits {np.array2string(splits)} do not fit values of shape {list(values.shape)}"
+        )
+    return np.arange(len(lengths)).repeat(lengths)
+
+
+@onnx_form(ROW_IDS)
+def row_of_each_value_form(splits: Value, values: Value) -> Value:
+    symbolic.require(splits.ndim == 1)
+    count, size = values.shape[0], splits.shape[0]
+    splits = ox.cast(splits, INT64)
+    # Taking an element fails the run if there is none.
+    first_and_last = ox.take(splits, symbolic.constant([0, -1], INT64))
+    symbolic.require(ox.equal(first_and_last, ox.from_elements([0, count])))
+    starts, ends = ox.sliced(splits, 0, 0, size - 1), ox.sliced(splits, 0, 1, size)
+    symbolic.require(starts <= ends)
+    # A value's row is the number of rows that end at or before it.
+    ending = ox.scatter_rows(ox.full([count + 1], 0, INT64), ends, ox.full(ends.shape, 1, INT64), "add")
+    ended = symbolic.emit("CumSum", [ending, symbolic.constant(0, INT64)], ending.shape)
+    return ox.sliced(ended, 0, 0, count)
 
 
 def check_nesting(nested_splits: list[Tensor], values: Tensor) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from fnmesh_graph.graph import Graph, Node, Ref
+from fnmesh_graph.passes.grouping import rewire
 from fnmesh_protos import dtypes
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.kernels.registry import SEQUENCE
@@ -23,24 +24,22 @@ def without_repeats(graph: Graph) -> Graph:
         return graph
     alike: dict[Hashable, list[Node]] = {}
     firsts: dict[str, str] = {}  # for each node that was dropped, the one that stands for it
-
-    def moved(refs: tuple[Ref, ...]) -> tuple[Ref, ...]:
-        return tuple(Ref(firsts.get(ref.name, ref.name), ref.output) for ref in refs)
-
+    moved: dict[Ref, Ref] = {}
     nodes = []
     for node in graph.nodes:
-        if not firsts.keys().isdisjoint(node.sources):
-            after = tuple(firsts.get(name, name) for name in node.after)
-            node = replace(node, inputs=moved(node.inputs), after=after)
+        node = rewire(node, moved)
+        if not firsts.keys().isdisjoint(node.after):
+            node = replace(node, after=tuple(firsts.get(name, name) for name in node.after))
         if _may_merge(node):
             others = alike.setdefault(_key(node), [])
             if first := next((other for other in others if other.attrs == node.attrs), None):
                 firsts[node.name] = first.name
+                moved.update(zip(node.outputs, first.outputs))
                 continue
             others.append(node)
         nodes.append(node)
     effects = tuple(firsts.get(name, name) for name in graph.effects)
-    return Graph(graph.args, tuple(nodes), moved(graph.results), effects)
+    return Graph(graph.args, tuple(nodes), tuple(moved.get(ref, ref) for ref in graph.results), effects)
 
 
 def _may_merge(node: Node) -> bool:
