@@ -14,7 +14,8 @@ from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tensors import Tensor
 
 _MISSING = -1
-_ROWS_FOR_A_THREAD = 2000
+# Starting a thread takes about as long as 2,000 walks down a tree.
+_WALKS_FOR_A_THREAD = 20_000
 # A column that no model uses. It gives a dataset its number of rows, even if every feature is missing.
 _ROWS = "fnmesh rows"
 
@@ -43,6 +44,7 @@ class Forest:
         self._model = native.LoadModel(folder, "")
         # The fast engines cannot run every forest, as where each node has its own value for what is missing.
         self.is_fast = bool(self._model.ListCompatibleEngines())
+        self._trees = self._model.num_trees() if hasattr(self._model, "num_trees") else 1
         self._spec = self._model.data_spec()
         self._features = self._features_by_kind()
         self.classes = self._classes()
@@ -111,8 +113,8 @@ class Forest:
         )
 
     def predict(self, examples: Examples) -> Tensor:
-        threads = min(self._cores, 1 + len(examples.numbers) // _ROWS_FOR_A_THREAD)
-        if self.is_fast:
+        threads = min(self._cores, 1 + len(examples.numbers) * self._trees // _WALKS_FOR_A_THREAD)
+        if self.is_fast and examples.booleans.size:
             # For the fast engines TensorFlow takes every number but 0 as true, and otherwise those from 0.5.
             examples = examples._replace(booleans=np.sign(abs(examples.booleans)))
         return self._apply(lambda dataset: self._model.Predict(dataset, not self.is_fast, threads), examples)
@@ -125,6 +127,8 @@ class Forest:
     def _apply(self, function: Callable[[Any], Tensor], examples: Examples) -> Tensor:
         if not (count := len(examples.numbers)):
             return self._apply(function, self._missing_example())[:0]
+        if not examples.booleans.size and not examples.sets.size:
+            return function(self._dataset(examples)).reshape(count, -1)
         result = None
         for rows in _groups(examples):
             part = Examples(*(features[rows] for features in examples))

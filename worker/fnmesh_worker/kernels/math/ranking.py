@@ -63,7 +63,8 @@ def top_k_form(x: Value, count: Value) -> list[Value]:
     values.require(k >= 0)
     values.require(k <= x.shape[-1])
     if not is_integer(x):
-        values.require(~ox.is_nan(x))  # the kernel puts NaN last, and ONNX Runtime anywhere
+        # The kernel puts NaN last, and ONNX Runtime anywhere. A sum finds one in a single pass.
+        values.require(~ox.is_nan(ox.reduce("ReduceSum", x, [x.ndim - 1])))
     shape = [*x.shape[:-1], k]
     return emit_many("TopK", [x, values.as_vector(k)], [(x.dtype, shape), (INT64, shape)])
 

@@ -1,6 +1,7 @@
 """Fourier transforms, and the audio features that are built on them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -23,20 +24,31 @@ def _bins(lengths: Sequence[int]) -> list[int]:
     return [*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1]
 
 
+def _library(xp: Xp) -> Any:
+    """SciPy transforms several rows at once, and so takes a fraction of NumPy's time."""
+    import scipy.fft
+
+    return scipy.fft if xp is np else xp.fft
+
+
 def _fft(xp: Xp, x: Array, lengths: Sequence[int], axes: Sequence[int]) -> Array:
-    return xp.fft.fftn(x, lengths, axes) if x.size and all(lengths) else _zeros(xp, x, lengths, axes)
+    return _library(xp).fftn(x, lengths, axes) if x.size and all(lengths) else _zeros(xp, x, lengths, axes)
 
 
 def _ifft(xp: Xp, x: Array, lengths: Sequence[int], axes: Sequence[int]) -> Array:
-    return xp.fft.ifftn(x, lengths, axes) if x.size and all(lengths) else _zeros(xp, x, lengths, axes)
+    return _library(xp).ifftn(x, lengths, axes) if x.size and all(lengths) else _zeros(xp, x, lengths, axes)
 
 
 def _rfft(xp: Xp, x: Array, lengths: Sequence[int], axes: Sequence[int]) -> Array:
-    return xp.fft.rfftn(x, lengths, axes) if x.size and all(lengths) else _zeros(xp, x, _bins(lengths), axes)
+    return (
+        _library(xp).rfftn(x, lengths, axes)
+        if x.size and all(lengths)
+        else _zeros(xp, x, _bins(lengths), axes)
+    )
 
 
 def _irfft(xp: Xp, x: Array, lengths: Sequence[int], axes: Sequence[int]) -> Array:
-    return xp.fft.irfftn(x, lengths, axes) if x.size and all(lengths) else _zeros(xp, x, lengths, axes)
+    return _library(xp).irfftn(x, lengths, axes) if x.size and all(lengths) else _zeros(xp, x, lengths, axes)
 
 
 def _inner_axes(x: Array, rank: int) -> tuple[int, ...]:

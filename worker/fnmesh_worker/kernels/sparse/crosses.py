@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,13 @@ _BYTES_PER_PICK = 32
 class _Column(NamedTuple):
     values: Tensor
     lengths: Tensor
+    is_single: bool = False  # whether each row is known to have one value
 
 
 def _dense_column(x: Tensor) -> _Column:
     rows, width = string_arrays.with_rank(x, 2, "a dense input").shape
     string_arrays.require_room(rows * _BYTES_PER_PICK, "the rows of a dense input")
-    return _Column(x.ravel(), np.array(width).repeat(rows))
+    return _Column(x.ravel(), np.array(width).repeat(rows), width == 1)
 
 
 def _ragged_column(values: Tensor, splits: Tensor) -> _Column:
@@ -62,9 +63,23 @@ class _Crosses:
         if len(batches := {len(column.lengths) for column in columns}) != 1:
             raise invalid(f"the inputs have {sorted(batches)} rows; give one or more of the same batch size")
         self._columns = columns
-        lengths = np.array([column.lengths for column in columns])
+        self._picks: Any
+        if all(column.is_single for column in columns):
+            self._pair_up(*batches)
+        else:
+            self._combine(np.array([column.lengths for column in columns]))
+
+    def _pair_up(self, rows: int) -> None:
+        """Each row has one cross, which is the usual case for dense features."""
+        string_arrays.require_room(rows * len(self._columns) * _BYTES_PER_PICK, "the crosses")
+        self.lengths = self._columns[0].lengths
+        self._indices, self._shape = np.zeros((rows, 2), np.int64), np.array([rows, min(rows, 1)])
+        self._indices[:, 0] = np.arange(rows)
+        self._picks = [slice(None)] * len(self._columns)
+
+    def _combine(self, lengths: Tensor) -> None:
         total = lengths.prod(0, np.float64).sum()
-        string_arrays.require_room(total * len(columns) * _BYTES_PER_PICK, "the crosses")
+        string_arrays.require_room(total * len(lengths) * _BYTES_PER_PICK, "the crosses")
         self.lengths = lengths.prod(0, np.int64)
         self._indices, self._shape = string_arrays.sparse_layout(self.lengths)
         rows, rest = self._indices[:, 0], self._indices[:, 1]
@@ -76,7 +91,7 @@ class _Crosses:
                 picks += pick
 
     def joined(self, separator: bytes) -> Tensor:
-        texts = [x if x.dtype == STRING else string_arrays.each(b"%d".__mod__, x) for x, _ in self._columns]
+        texts = [x if x.dtype == STRING else string_arrays.each(b"%d".__mod__, x) for x, *_ in self._columns]
         size = sum(string_arrays.lengths_of(x)[picks].sum() for x, picks in zip(texts, self._picks))
         string_arrays.require_room(size + len(separator) * len(texts) * len(self._indices), "the crosses")
         return strings(list(map(separator.join, zip(*(x[picks] for x, picks in zip(texts, self._picks))))))
@@ -93,7 +108,7 @@ class _Crosses:
     def joined_or_hashed(self, dtype: DType, num_buckets: int, hash_key: int) -> Tensor:
         if dtype == STRING:
             return self.joined(_SEPARATOR)
-        return self.hashed([_plain_codes(x) for x, _ in self._columns], num_buckets, hash_key)
+        return self.hashed([_plain_codes(x) for x, *_ in self._columns], num_buckets, hash_key)
 
     def sparse(self, values: Tensor) -> Sparse:
         return self._indices, values, self._shape

@@ -31,12 +31,12 @@ _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 @host_kernel("HashTableV2", "AnonymousHashTable", ignores=_NAMING)
 def open_static(state: State, *, key_dtype: DType, value_dtype: DType) -> Table:
-    return _open(state, TableType(Flavor.STATIC, CellType(key_dtype), CellType(value_dtype)))
+    return _open(state, _scalar_type(Flavor.STATIC, key_dtype, value_dtype))
 
 
 @host_kernel("MutableHashTableV2", "AnonymousMutableHashTable", ignores=_NAMING)
 def open_mutable(state: State, *, key_dtype: DType, value_dtype: DType) -> Table:
-    return _open(state, TableType(Flavor.MUTABLE, CellType(key_dtype), CellType(value_dtype)))
+    return _open(state, _scalar_type(Flavor.MUTABLE, key_dtype, value_dtype))
 
 
 @host_kernel("MutableHashTableOfTensorsV2", "AnonymousMutableHashTableOfTensors", ignores=_NAMING)
@@ -68,6 +68,11 @@ def open_dense(
         raise invalid(f"initial_num_buckets is {initial_num_buckets}; it must be a power of 2, at least 4")
     value = _cell_type(value_dtype, value_shape, "value_shape")
     return _open(state, TableType(Flavor.DENSE, key, value, reserved, initial_num_buckets, max_load_factor))
+
+
+@functools.cache
+def _scalar_type(flavor: Flavor, key: DType, value: DType) -> TableType:
+    return TableType(flavor, CellType(key), CellType(value))
 
 
 def _cell_type(dtype: DType, shape: Shape, name: str) -> CellType:

@@ -16,11 +16,22 @@ INT64: DType = np.dtype(np.int64)
 WITH_OFFSETS = (STRING, INT64, INT64)
 # What Python's objects for a token take. There can be a token for each byte of a text.
 TOKEN_BYTES = 200
+# A batch that needs no more memory than this asks for it at once, and is soon done.
+_SMALL_BATCH_BYTES = 1 << 21
 
 
 def texts(x: Tensor, bytes_per_byte: int = TOKEN_BYTES) -> Iterator[bytes]:
-    """Yields each string once there is memory to work on it, unless the call has been stopped."""
-    for text in x.ravel().tolist():
+    """Gives each string once there is memory to work on it, unless the call has been stopped."""
+    listed = x.ravel().tolist()
+    if (needed := bytes_per_byte * (len(listed) + sum(map(len, listed)))) > _SMALL_BATCH_BYTES:
+        return _one_by_one(listed, bytes_per_byte)
+    check_stopped()
+    budget.reserve(needed)
+    return iter(listed)
+
+
+def _one_by_one(listed: list[bytes], bytes_per_byte: int) -> Iterator[bytes]:
+    for text in listed:
         check_stopped()
         budget.reserve(bytes_per_byte * len(text))
         yield text

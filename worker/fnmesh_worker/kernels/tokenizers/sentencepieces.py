@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -120,7 +121,7 @@ def open_model(state: State, *, model: str) -> _Model:
 def _for_each_text(option: Tensor, count: int, name: str) -> list[Any]:
     if option.shape not in ((), (count,)):
         raise invalid(f"{name} has the shape {describe_shape(option.shape)}; it must be [] or [{count}]")
-    return list(np.broadcast_to(option, count).tolist())
+    return list(option.tolist()) if option.ndim else [option.item()] * count
 
 
 def _segmentations(
@@ -129,7 +130,7 @@ def _segmentations(
     """Yields the library's `kind` of result for each text: one segmentation, or the best few."""
     if return_nbest and not 1 <= string_arrays.scalar(nbest_size, "nbest_size") <= _MOST_SEGMENTATIONS:
         raise invalid(f"nbest_size is {nbest_size}; with return_nbest it must be 1 to {_MOST_SEGMENTATIONS}")
-    require(np.isfinite(alpha), "alpha is not finite; give a number such as 0.1")
+    require(all(map(math.isfinite, alpha.flat)), "alpha is not finite; give a number such as 0.1")
     sizes, alphas = _for_each_text(nbest_size, x.size, "nbest_size"), _for_each_text(alpha, x.size, "alpha")
     texts = batches.texts(x, batches.TOKEN_BYTES * (int(nbest_size) if return_nbest else 1))
     with _reported("SentencePiece cannot tokenize the text", "check nbest_size and the model"):

@@ -34,6 +34,12 @@ class _Splitter:
         if len(word) > self.max_bytes:
             # tensorflow-text ends this token at its own length, and not at the word's.
             return [(token := self._unknown(word), 0, len(token))]
+        if (
+            word
+            and self.max_characters <= 0
+            and self.vocabulary.get(word, _OUT_OF_VOCABULARY) != _OUT_OF_VOCABULARY
+        ):
+            return [(word, 0, len(word))]
         edges = (
             range(len(word) + 1)
             if word.isascii()
