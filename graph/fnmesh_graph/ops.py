@@ -12,6 +12,11 @@ def internal(name: str, signature: str = "") -> str:
     return name
 
 
+def is_backward(name: str) -> bool:
+    """Returns whether a node has a name that TensorFlow gives to those of a backward pass."""
+    return "gradient_tape/" in name or "gradients/" in name
+
+
 _CHANNEL = 'attr { name: "channel" type: "int" }'
 _PEER = _CHANNEL + ' attr { name: "peer" type: "string" }'
 _FUNCTION = 'attr { name: "function" type: "string" }'

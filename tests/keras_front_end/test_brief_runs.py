@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from fnmesh.tensorflow.traces import compiling
+from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from tests.keras_front_end.support import assert_same_weights, built_on, classifier
 
 RNG = np.random.default_rng(0)
@@ -61,6 +62,12 @@ def test_a_large_model_is_compiled_only_for_training(mesh, builds, monkeypatch):
         losses = [model.evaluate(IDS, LABELS, verbose=0) for model in (ours, theirs)]
     assert set(built) == {"session"}
     np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "trains"), [("gradient_tape/a", True), ("gradients/a", True), ("a", False)])
+def test_a_backward_pass_is_known_by_either_of_its_names(name, trains):
+    library = FunctionDefLibrary(function=[{"node_def": [{"name": name, "op": "MatMul"}]}])
+    assert compiling.gains_little(library, [np.zeros(1 << 17, np.uint8)], []) != trains
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ The gradient is computed from the states that the variables had when the step be
 commit. The update takes the gradient to the states that they have when the step holds its locks.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fnmesh_graph import ops
@@ -13,8 +13,6 @@ from fnmesh_graph.passes.grouping import rewire
 from fnmesh_graph.passes.replicate import prefixed
 from fnmesh_protos.dtypes import RESOURCE
 
-# TensorFlow puts the nodes of a backward pass under these names.
-_GRADIENT_SCOPES = ("gradient_tape/", "gradients/")
 _UPDATE = "update:"
 
 
@@ -26,9 +24,9 @@ def divide_step(graph: Graph, state_count: int, worker: str = "") -> Graph:
     graph = _without_passed_states(graph)
     states = graph.args[len(graph.args) - state_count :]
     tensors = [arg.name for arg in graph.args[: len(graph.args) - state_count]]
-    backward = {node.name for node in graph.nodes if any(scope in node.name for scope in _GRADIENT_SCOPES)}
+    backward = {node.name for node in graph.nodes if ops.is_backward(node.name)}
     gradient = _with_sources(graph, backward)
-    carried = _carried(graph, tensors, backward, gradient)
+    carried, activations = _carried(graph, tensors, backward, gradient)
     idle = _unused(graph)
     update = _with_sources(graph, {ref.name for ref in graph.results} | (idle - gradient), carried)
     # A node that runs in both parts has another name in the second.
@@ -55,7 +53,8 @@ def divide_step(graph: Graph, state_count: int, worker: str = "") -> Graph:
         for node in graph.nodes
         if node.name in gradient
     ]
-    nodes = (*first, Node("update", ops.BARRIER), *latest, *second)
+    early, late = _by_need_of_locks(second, {*tensors, *activations})
+    nodes = (*first, *early, Node("update", ops.BARRIER), *latest, *late)
     return Graph((*graph.args, *deferred), nodes, renamed.results)
 
 
@@ -88,8 +87,8 @@ def _unused(graph: Graph) -> set[str]:
 
 def _carried(
     graph: Graph, tensors: Collection[str], backward: Collection[str], gradient: Collection[str]
-) -> set[str]:
-    """Returns the nodes whose values the update takes from the gradient's part: activations and gradients.
+) -> tuple[set[str], set[str]]:
+    """Returns the activations and gradients that the update takes over, and then the activations alone.
 
     The update computes anything else again from the latest states, such as a counter plus one, or what an
     optimizer makes of an earlier gradient of the same step. Otherwise it would undo another step's write.
@@ -109,7 +108,19 @@ def _carried(
         )
         if node.name in gradient and (is_activation or node.name in backward) and not writes:
             carried.add(node.name)
-    return carried
+    return carried, carried - from_gradient
+
+
+def _by_need_of_locks(update: Sequence[Node], activations: set[str]) -> tuple[list[Node], list[Node]]:
+    """Sets apart what follows from the activations alone, such as the loss, to run with the gradient."""
+    early: list[Node] = []
+    late: list[Node] = []
+    for node in update:
+        is_plain = node.dtypes and RESOURCE not in node.dtypes and not node.bodies
+        if is_plain and activations.issuperset(node.sources):
+            activations.add(node.name)
+        (early if node.name in activations else late).append(node)
+    return early, late
 
 
 def _on(node: Node, worker: str) -> Node:

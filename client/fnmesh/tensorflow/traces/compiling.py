@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from fnmesh_graph import ops
 from fnmesh_protos import literals
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 
@@ -27,7 +28,7 @@ def gains_little(library: FunctionDefLibrary, tensors: Sequence[Any], captures: 
     """
     nodes = [node for function in library.function for node in function.node_def]
     batch_bytes = sum(literals.to_array(tensor).nbytes for tensor in tensors)
-    if not any("Conv" in node.op or "gradient_tape/" in node.name for node in nodes):
+    if not any("Conv" in node.op or ops.is_backward(node.name) for node in nodes):
         return batch_bytes <= _MOST_INFERRED_BYTES
     shapes = (capture.shape for capture in captures if isinstance(capture, tf.Variable))
     return (
