@@ -153,7 +153,7 @@ def _needs_own_memory(array: Tensor) -> bool:
 
 def is_slow_to_store(state: Any, is_for_xla: bool) -> bool:
     if isinstance(state, EditedRows):
-        return not state.commits_in_place
+        return not state.commits_in_place and (state.on_gpu or state.nbytes > _QUICK_COPY_BYTES)
     if isinstance(state, np.ndarray) and not (is_for_xla or state.dtype == dtypes.STRING):
         return state.nbytes > _QUICK_COPY_BYTES and _needs_own_memory(state)
     return isinstance(state, np.ndarray | Filling) and state.nbytes > _QUICK_COPY_BYTES

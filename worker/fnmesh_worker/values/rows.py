@@ -19,7 +19,7 @@ from fnmesh_worker.values import gpu_rows
 from fnmesh_worker.values.opaque import Editable, variable_value
 
 # Below this size, copying a variable is quicker than keeping its edits apart.
-_SMALL_BYTES = 1 << 16
+_SMALL_BYTES = 1 << 12
 _COPIED_IN_A_SECOND = 1 << 30
 _LOCKED_BYTES = 4 << 20
 _NO_IDS = np.empty(0, np.int64)
