@@ -9,6 +9,8 @@ _LOCAL = 'output_arg { name: "local" type_attr: "Tindices" } '
 _INDEXING = ' attr { name: "Tindices" type: "type" } attr { name: "nd" type: "bool" }'
 # A shard has the rows from `start` to `stop`, of `rows` in all.
 _SHARD = "".join(f' attr {{ name: "{name}" type: "int" }}' for name in ("start", "stop", "rows"))
+# Each of N shards has the rows between two neighbouring `bounds`.
+_SHARDS = ' attr { name: "N" type: "int" } attr { name: "bounds" type: "list(int)" }'
 # With `broadcasts`, what has fewer axes than the variable, or a single row, is the same for every shard.
 _OPERAND = (
     'input_arg { name: "x" type_attr: "T" } output_arg { name: "y" type_attr: "T" }'
@@ -17,23 +19,24 @@ _OPERAND = (
 
 # Those of the indices that fall in a shard, counted from its first row.
 OWN_IDS = internal("_OwnIds", _INDICES + _LOCAL + _INDEXING + _SHARD)
-# The same, with their values. A segment sum, which drops negative indices, gives the rank that it must have.
+# The same for all shards at once, with their values. A segment sum, which drops negative indices, gives the
+# rank that it must have.
 OWN_ROWS = internal(
     "_OwnRows",
     _INDICES
     + 'input_arg { name: "values" type_attr: "T" } '
-    + _LOCAL
-    + 'output_arg { name: "own" type_attr: "T" } attr { name: "sums_to_rank" type: "int" }'
+    + 'output_arg { name: "local" type_attr: "Tindices" number_attr: "N" } '
+    + 'output_arg { name: "own" type_attr: "T" number_attr: "N" } attr { name: "sums_to_rank" type: "int" }'
     + _T
     + _INDEXING
-    + _SHARD,
+    + _SHARDS,
 )
 # What each shard found, in the order of the indices.
 STITCH = internal(
     "_Stitch",
     _INDICES
     + 'input_arg { name: "found" type_attr: "T" number_attr: "N" } output_arg { name: "y" type_attr: "T" }'
-    + ' attr { name: "N" type: "int" } attr { name: "bounds" type: "list(int)" }'
+    + _SHARDS
     + _T
     + _INDEXING,
 )

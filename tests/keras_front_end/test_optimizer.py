@@ -6,10 +6,12 @@ import pytest
 import tensorflow as tf
 
 from fnmesh.tensorflow import LazyAdam, RowwiseAdagrad
+from fnmesh_graph.rewrites import fused_ops
 from tests.keras_front_end.support import assert_same_weights, batch, built_on, classifier
+from tests.server.support import refused
 
 
-@pytest.mark.parametrize("where", ["eager", "traced", "mesh"])
+@pytest.mark.parametrize("where", ["eager", "traced", "mesh", "compiled"])
 @pytest.mark.parametrize("name", ["embeddings", "other"])
 def test_rows_change_as_in_numpy(mesh, where, name):
     rng = np.random.default_rng(0)
@@ -20,7 +22,8 @@ def test_rows_change_as_in_numpy(mesh, where, name):
     def apply(ids, values):
         optimizer.apply([tf.IndexedSlices(values, ids, table.shape)], [table])
 
-    step = {"eager": lambda f: f, "traced": tf.function, "mesh": mesh.function}[where](apply)
+    traced = tf.function(apply, jit_compile=where == "compiled")
+    step = {"eager": apply, "traced": traced}.get(where) or mesh.function(traced)
     for ids in ([1, 5, 1, 1], [5, 0, 8, 8], []):
         ids, values = np.array(ids, np.int64), rng.standard_normal((len(ids), 4), np.float32)
         step(tf.constant(ids), tf.constant(values))
@@ -28,10 +31,41 @@ def test_rows_change_as_in_numpy(mesh, where, name):
         np.add.at(gradient, ids, values)
         sums += (gradient**2).mean(1, keepdims=True) if name == "embeddings" else gradient**2
         want = want - 0.5 * gradient / np.sqrt(sums + 1e-7)
-    if where == "mesh":
+    if where in ("mesh", "compiled"):
         step.pull()
     np.testing.assert_allclose(table.numpy(), want, atol=1e-6)
     np.testing.assert_allclose(optimizer.variables[-1].numpy(), sums, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "count", "shards"),
+    [("embeddings", "float32", 5000, 1), ("other", "float64", 40, 2), ("embeddings", "float16", 40, 2)],
+)
+def test_a_mesh_updates_rows_in_one_op_where_they_lie(mesh, name, dtype, count, shards):
+    rng = np.random.default_rng(0)
+    start = rng.standard_normal((300, 8)).astype(dtype)
+
+    def build(dtype):
+        table, optimizer = keras.Variable(start.astype(dtype), dtype=dtype, name=name), RowwiseAdagrad(0.5)
+        optimizer.build([table])
+        return table, optimizer, lambda ids, values: optimizer.apply([tf.IndexedSlices(values, ids)], [table])
+
+    theirs, _, eager_step = build("float64")
+    with mesh.scope("net") as scope:
+        ours, optimizer, step = build(dtype)
+        scope.track(table=ours, optimizer=optimizer)
+        scope.shard(ours, shards)
+    step = mesh.function(step)
+    for most in (300, 100):  # the second leaves a shard with no rows
+        ids, values = rng.zipf(1.3, count) * 77 % most, rng.standard_normal((count, 8)).astype(dtype)
+        step(ids, values)
+        eager_step(tf.constant(ids), tf.constant(values.astype("float64")))
+    with refused("INVALID_ARGUMENT", "300"):
+        step(np.append(ids[1:], 300), values)
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=8 * np.finfo(dtype).resolution)
+    plan = step.explain(ids, values)
+    assert len({node.device for node in plan.nodes if node.op == fused_ops.ROWWISE_ADAGRAD}) == shards
+    assert not any(node.op == "ResourceGather" for node in plan.nodes)
 
 
 def test_without_tables_it_is_keras_adagrad():

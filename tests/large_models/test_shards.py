@@ -399,3 +399,14 @@ def test_a_keras_step_never_reads_a_whole_table_that_it_looks_up(mesh):
     function, _, remote = register(mesh, look_up, [IDS], 1)
     assert "ReadVariableOp" not in {node.op for node in function.explain(IDS, *remote).nodes}
     assert_as_in_tensorflow(mesh, look_up, IDS, shards=1)
+
+
+def test_each_shard_works_out_simple_indices_for_itself(mesh):
+    table = tf.Variable(table_values())
+
+    def wrapped(ids):
+        return tf.gather(table, tf.where(ids < 0, ids + tf.cast(tf.constant([ROWS])[0], tf.int64), ids))
+
+    assert_as_in_tensorflow(mesh, wrapped, IDS - 8)
+    function, _, remote = register(mesh, wrapped, [IDS], shards=3)
+    assert len(function.explain(IDS, *remote).transfers) == 2  # the rows of the other two shards

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from fnmesh.tensorflow.paths import slot_name
 from fnmesh.tensorflow.private_api import keras_internals
+from fnmesh.tensorflow.traces import naming
+from fnmesh_graph.rewrites import fused_ops
 
 
 class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
@@ -52,10 +54,28 @@ class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
             accumulator.assign(total)
             variable.assign_sub(rate * gradient / tf.sqrt(total + self.epsilon))
             return
-        ids, summed = gradient.indices, _summed_rows(gradient)
-        total = tf.gather(accumulator, ids) + squared(summed)
-        accumulator.scatter_update(tf.IndexedSlices(total, ids))
-        variable.scatter_sub(tf.IndexedSlices(rate * gradient.values / tf.sqrt(total + self.epsilon), ids))
+
+        def stepped(before: Any, rate: Any, epsilon: Any, values: Any, ids: Any) -> tuple[Any, Any]:
+            """Returns the new rows of the accumulator, and what to subtract from the variable's."""
+            total = before + squared(_summed_rows(tf.IndexedSlices(values, ids)))
+            return total, rate * values / tf.sqrt(total + epsilon)
+
+        def update_rows(table: Any, sums: Any, rate: Any, epsilon: Any, values: Any, ids: Any) -> None:
+            before = tf.raw_ops.ResourceGather(resource=sums, indices=ids, dtype=values.dtype)
+            total, change = stepped(before, rate, epsilon, values, ids)
+            tf.raw_ops.ResourceScatterUpdate(resource=sums, indices=ids, updates=total)
+            tf.raw_ops.ResourceScatterSub(resource=table, indices=ids, updates=change)
+
+        ids = gradient.indices
+        operands = rate, tf.convert_to_tensor(self.epsilon, variable.dtype), gradient.values, ids
+        if tf.executing_eagerly():  # a variable on a mesh then has no handle that an op could use
+            total, change = stepped(tf.gather(accumulator, ids), *operands)
+            accumulator.scatter_update(tf.IndexedSlices(total, ids))
+            variable.scatter_sub(tf.IndexedSlices(change, ids))
+        else:
+            # A trace that two tables shared would keep the shape of the first.
+            fused = tf.function(naming.implementing(fused_ops.ROWWISE_ADAGRAD, update_rows), autograph=False)
+            fused(variable.handle, accumulator.handle, *operands)
 
 
 class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]

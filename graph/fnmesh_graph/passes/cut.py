@@ -13,13 +13,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fnmesh_graph import ops
+from fnmesh_graph import ops, shard_ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_graph.passes.grouping import group, rewire
 from fnmesh_graph.passes.place import devices_of, output_device
+from fnmesh_graph.rewrites import fused_ops
 from fnmesh_protos import tensors
 
 _TOKEN = np.dtype(bool)
+_HEAVY = ops.CONTRACTIONS | {fused_ops.ROWWISE_ADAGRAD}
+_LOOKUPS = frozenset({"ResourceGather", "ResourceGatherNd", shard_ops.STITCH})
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class _Cutter:
         self._constants: dict[str, Node] = {}
         self._parts: dict[str, dict[str, Node]] = {}  # of each shared node, by device
         self._outputs: dict[tuple[str, str], list[Ref]] = {}  # what the outputs of each such part stand for
+        self._turns: set[str] = set()  # the LATEST nodes
         self._nodes = list(self._expand(graph.nodes))
         self._levels = self._find_levels()
         self._last = max(self._levels.values(), default=0) + 1
@@ -140,7 +144,7 @@ class _Cutter:
             if node.name in awaited or any(ref in self._sends for ref in node.outputs):
                 awaited.update((node.name, *node.sources))
         rest = [node for node in nodes if node.name not in awaited]
-        if not awaited or not any(node.op in ops.CONTRACTIONS for node in rest):
+        if not awaited or not any(node.op in _HEAVY for node in rest):
             return {node.name: node for node in nodes}, []
         return {node.name: node for node in nodes if node.name in awaited}, rest
 
@@ -171,6 +175,7 @@ class _Cutter:
                 yield replace(node, device="")
                 continue
             if node.op == ops.LATEST:  # it waits, as a receive does, and so cannot be part of a stage
+                self._turns.add(node.name)
                 self._parts[node.name] = {node.device: node}
                 self._outputs[node.name, node.device] = list(node.outputs)
                 node = replace(node, device="", homes=(node.device,))
@@ -244,17 +249,27 @@ class _Cutter:
             for device, ref in self._uses(node):
                 crosses = ref.name in self._parts or self._homes.get(ref, "") not in ("", device)
                 level = max(level, levels.get(ref.name, 0) + crosses)
-            levels[node.name] = level
+            # A device waits for its turn before the barrier's first level, which thus needs no second stage.
+            levels[node.name] = floor - 1 if node.name in self._turns else level
         # A free or constant node waits for its first consumer, so that it joins the stage that uses it.
         constant = set(self._constants)
         for node in self._nodes:
             if node.inputs and not node.bodies and constant.issuperset(node.sources):
                 constant.add(node.name)
+        # A lookup in shards is soon answered, so work beside it gains more from joining the stage after it.
+        answered = {(node.device, levels[node.name]) for node in self._nodes if node.op == shard_ops.STITCH}
         latest: dict[str, int] = {}
         for node in reversed(self._nodes):
+            level, limit = levels[node.name], latest.get(node.name, 0)
             if node.name in constant or (node.op in ops.FREE and node.op not in ops.SHAPE_READERS):
-                levels[node.name] = max(levels[node.name], latest.get(node.name, 0))
-            for name in node.after:
+                levels[node.name] = max(level, limit)
+            elif answered and not node.bodies and node.op not in _LOOKUPS:
+                joined = (
+                    at for at in (level + 1, level + 2) if (node.device, at) in answered and at <= limit
+                )
+                levels[node.name] = next(joined, level)
+            # The indices of a lookup are at hand before its answer, and need no piece after it.
+            for name in (*node.after, *(ref.name for ref in node.inputs[: node.op == shard_ops.STITCH])):
                 latest[name] = 0
             for device, ref in self._uses(node):
                 level = levels[node.name] if self._homes.get(ref) == device else 0

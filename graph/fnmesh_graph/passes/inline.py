@@ -12,6 +12,7 @@ from fnmesh_graph import definitions, devices, limits, ops
 from fnmesh_graph.attrs import Callee
 from fnmesh_graph.definitions import Lookup
 from fnmesh_graph.graph import Arg, Graph, Node, Ref
+from fnmesh_graph.rewrites import fused_ops
 from fnmesh_graph.xla import computations
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
@@ -145,6 +146,8 @@ class _Builder:
         if must_compile and scope.depth and _wraps_one_op(graph):
             must_compile = whole = False
         scope = replace(scope, must_compile=scope.must_compile or must_compile)
+        if scope.depth and not scope.must_compile and (fused := fused_ops.implemented_by(definition, wanted)):
+            return self._add(replace(site, op=fused[0], attrs=fused[1]))
         if not (whole and scope.depth) and not library.is_recursive(callee.name):
             return self._expand(graph, site, scope)
         node = replace(site, name=site.name or callee.name, attrs={"function": callee.name})

@@ -3,18 +3,29 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fnmesh.tensorflow.traces import seeds
 from fnmesh.tensorflow.traces.summaries import Summaries
 from fnmesh_graph import definitions
+from fnmesh_graph.rewrites import fused_ops
 from fnmesh_protos.tf.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, NameAttrList, NodeDef
 from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 
 _SERIAL = re.compile(r"^__(?:inference|forward|backward)_+|_\d+(?=_|$)")
 # They name functions that only TensorFlow's own gradients use.
 _LINKS = ("backward_function_name", "forward_function_name")
+_IMPLEMENTING = "fnmesh_implementing"
+
+
+def implementing(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function, so that a mesh runs one of `fused_ops` in place of its traces.
+
+    The mark is in its name, since TensorFlow's `experimental_implements` refuses one that writes variables.
+    """
+    function.__name__ = _IMPLEMENTING + op
+    return function
 
 
 def library_of(
@@ -56,9 +67,11 @@ def library_of(
                     callee.name = visit(callee.name)
             for link in _LINKS:
                 definition.attr.pop(link, None)
+            if (own_name := _SERIAL.sub("", name)).startswith(_IMPLEMENTING):
+                definition.attr[fused_ops.IMPLEMENTS].s = own_name.removeprefix(_IMPLEMENTING).encode()
             definition.signature.name = ""
             digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()[:16]
-            names[name] = definition.signature.name = f"{_SERIAL.sub('', name)[:100]}_{digest}"
+            names[name] = definition.signature.name = f"{own_name[:100]}_{digest}"
             renamed[names[name]] = definition
         return names[name]
 

@@ -85,14 +85,12 @@ def multiply_sparse(splitter: Splitter, node: Node) -> None:
 
 def _own_ids(splitter: Splitter, node: Node, layout: ShardLayout, indices: Ref, nd: bool) -> list[Ref]:
     dtype = splitter.dtypes[indices]
-    return [
-        Ref(
-            splitter.add_beside(
-                node, shard_ops.OWN_IDS, [indices], [dtype], Tindices=dtype, nd=nd, **span
-            ).name
-        )
-        for span in layout.spans()
-    ]
+    own = []
+    for home, span in zip(layout.homes, layout.spans()):
+        given = splitter.recomputed(indices, home)
+        route = splitter.add_beside(node, shard_ops.OWN_IDS, [given], [dtype], Tindices=dtype, nd=nd, **span)
+        own.append(Ref(route.name))
+    return own
 
 
 def _stitched(

@@ -1,6 +1,7 @@
 """Writes the nodes that give each shard its part of a value."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,12 +28,17 @@ _MAKERS = (
 )
 # How far behind an operand to look for such an op.
 _MAX_DEPTH = 64
+# Each shard repeats up to this many steps to find its indices, which costs less than a message to it.
+_MOST_REPEATED = 6
+_REPEATABLE = ops.BASIC_ELEMENTWISE | {"ExpandDims", "FloorMod", "Reshape", "Squeeze"}
 _DRAW_AGAIN = "draw them once for each use, or with a stateless op"
 
 
 class Splitter(NodeWriter):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, sent: Collection[str] = ()) -> None:
+        """`sent` names the arguments that the coordinator sends to whichever workers use them."""
         super().__init__(graph)
+        self._sent = sent
         self.splits: dict[Ref, Split] = {}
         self.moved: dict[Ref, Ref] = {}  # the whole values that stand for outputs of the original graph
         self._parts: dict[tuple[Ref, tuple[int, ...], int, bool], tuple[Ref, ...]] = {}
@@ -104,6 +110,38 @@ class Splitter(NodeWriter):
         attrs = {"num_split": len(sizes), "T": dtype, "Tlen": sizes.dtype}
         return self.add_beside(user, "SplitV", inputs, [dtype] * len(sizes), **attrs).outputs
 
+    def recomputed(self, indices: Ref, home: str) -> Ref:
+        """Returns the indices as a shard works them out from the call's arguments, if that is quick.
+
+        Keras wraps negative ids around, so the shards would otherwise wait for the worker that does that.
+        """
+        steps: dict[str, Node] = {}
+        pending, work = [indices], 0
+        while pending:
+            node = self.nodes.get((ref := pending.pop()).name)
+            if ref.name in self._sent or ref.name in steps:
+                continue
+            if node is None or node.after:
+                return indices
+            if node.op != "Const":
+                is_constant = self.folded(ref) is not None
+                work += not is_constant
+                is_plain = (is_constant or node.op in _REPEATABLE) and not (node.device or node.must_compile)
+                if not is_plain or work > _MOST_REPEATED:
+                    return indices
+                steps[node.name] = node
+                pending += node.inputs
+
+        @functools.cache
+        def copy(name: str) -> str:
+            if (node := steps.get(name)) is None:
+                return name
+            inputs = tuple(Ref(copy(ref.name), ref.output) for ref in node.inputs)
+            name = self.name_beside(node, "repeated")
+            return self.add(replace(node, name=name, inputs=inputs, device=home, beside=())).name
+
+        return Ref(copy(indices.name), indices.output)
+
     def route(self, node: Node, layout: ShardLayout) -> dict[int, tuple[Ref, ...]]:
         """Returns each shard's own indices of an update and its own values, by their positions among the
         inputs.
@@ -120,18 +158,18 @@ class Splitter(NodeWriter):
         """Returns each shard's own indices, and then each shard's own values."""
         if indices in self.splits or values in self.splits:
             raise assembled(f"{node.op} whose indices or updates are sharded")
-        types = [self.dtypes[indices], self.dtypes[values]]
+        types, count = [self.dtypes[indices], self.dtypes[values]], len(layout.homes)
         attrs: Mapping[str, Any] = {
             "Tindices": types[0],
             "T": types[1],
             "nd": "ScatterNd" in node.op or node.op.startswith("TensorScatter"),
             "sums_to_rank": len(layout.shape) if node.op == "UnsortedSegmentSum" else 0,
+            "N": count,
+            "bounds": layout.bounds,
         }
-        routes = [
-            self.add_beside(node, shard_ops.OWN_ROWS, [indices, values], types, **attrs, **span).outputs
-            for span in layout.spans()
-        ]
-        return list(zip(*routes))
+        each = [dtype for dtype in types for _ in range(count)]
+        routes = self.add_beside(node, shard_ops.OWN_ROWS, [indices, values], each, **attrs).outputs
+        return [routes[:count], routes[count:]]
 
     def slice_gradient(self, node: Node, layout: ShardLayout) -> tuple[Ref, ...]:
         """Returns each shard's rows of a StridedSliceGrad whose shape is constant."""

@@ -1,6 +1,6 @@
 """What becomes of each node that uses a sharded value."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fnmesh_graph import ops
@@ -15,12 +15,13 @@ from fnmesh_graph.passes.shards.reductions import REDUCTIONS, reduce
 from fnmesh_graph.passes.shards.splits import SHARD_ALIKE, AssemblyError, ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.splitter import Splitter
 from fnmesh_graph.passes.shards.writer import Steps
+from fnmesh_graph.rewrites import fused_ops
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import Error
 
 _ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _DENSE_UPDATES = ("ResourceApply", "DestroyResourceOp")
-_ROW_UPDATES = ("ResourceScatter", "ResourceSparseApply", "TensorScatter")
+_ROW_UPDATES = ("ResourceScatter", "ResourceSparseApply", "TensorScatter", fused_ops.ROWWISE_ADAGRAD)
 # The rules for ops of which only the first input may be sharded.
 _OF_FIRST_INPUT: Mapping[str, Callable[[Splitter, Node, Split], None]] = {
     **dict.fromkeys(("GatherNd", "ResourceGatherNd"), gathers.gather),
@@ -55,9 +56,9 @@ def shard(graph: Graph, layouts: Mapping[int, ShardLayout]) -> Graph:
 
     The state at each position in `layouts` becomes an argument for each shard, and so do its results.
     """
-    body = _Body(
-        graph, {position: Split(layout, ()) for position, layout in layouts.items()}, joins_results=True
-    )
+    given = {position: Split(layout, ()) for position, layout in layouts.items()}
+    sent = {arg.name for arg in graph.args if arg.dtype != RESOURCE}
+    body = _Body(graph, given, joins_results=True, sent=sent)
     types, makers = graph.dtypes(), {node.name: node for node in graph.nodes}
     for ref in (graph.results[position] for position in body.results):
         if types[ref] != RESOURCE:
@@ -67,8 +68,10 @@ def shard(graph: Graph, layouts: Mapping[int, ShardLayout]) -> Graph:
 
 
 class _Body:
-    def __init__(self, graph: Graph, given: Mapping[int, Split], joins_results: bool) -> None:
-        self._splitter = splitter = Splitter(graph)
+    def __init__(
+        self, graph: Graph, given: Mapping[int, Split], joins_results: bool, sent: Collection[str] = ()
+    ) -> None:
+        self._splitter = splitter = Splitter(graph, sent)
         self._splits = splitter.splits
         self._moved = splitter.moved
         self._renamed: dict[str, tuple[str, ...]] = {}  # what a node that waited for one must now wait for
@@ -232,6 +235,10 @@ class _Body:
             raise assembled(f"{node.op} on a variable that is not sharded", SHARD_ALIKE)
         lead = next(self._splits[ref] for ref in (*states, *node.inputs) if ref in self._splits)
         routed = splitter.route(node, lead.layout) if by_rows else {}
+        if by_rows:
+            # The other operands are an optimizer's settings, and each shard checks that they are scalars.
+            whole = [(i, ref) for i, ref in enumerate(node.inputs) if i and ref not in self._splits]
+            routed = {i: (ref,) * len(lead.layout.homes) for i, ref in whole} | routed
         columns = [
             routed.get(i) or splitter.parts(node, ref, lead.layout, broadcasts=node.op not in _ASSIGNMENTS)
             for i, ref in enumerate(node.inputs)

@@ -100,8 +100,13 @@ def _outputs(node: Node, inputs: list[Any], decides_shape: bool) -> list[Any]:
     """
     if node.op in (shard_ops.OWN_IDS, shard_ops.OWN_ROWS):
         outer = inputs[0].shape[: inputs[0].ndim - node.attrs["nd"]]
-        count = math.prod(outer) * (node.attrs["stop"] - node.attrs["start"]) // node.attrs["rows"]
-        return [_any_tensor((count, *x.shape[len(outer) :]), x.dtype) if x.ndim else x for x in inputs]
+        bounds = node.attrs.get("bounds") or (node.attrs["start"], node.attrs["stop"])
+        counts = (math.prod(outer) * np.diff(bounds) // node.attrs.get("rows", bounds[-1])).tolist()
+        return [
+            _any_tensor((count, *x.shape[len(outer) :]), x.dtype) if x.ndim else x
+            for x in inputs
+            for count in counts
+        ]
     if node.op == shard_ops.STITCH:
         outer = inputs[0].shape[: inputs[0].ndim - node.attrs["nd"]]
         return [_any_tensor(outer + inputs[1].shape[1:], node.dtypes[0])]

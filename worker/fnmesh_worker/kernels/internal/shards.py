@@ -1,5 +1,6 @@
 """Takes indices and operands to the shards of a variable, and brings back the rows that they find."""
 
+import itertools
 import math
 
 import numpy as np
@@ -34,24 +35,24 @@ def _row_ids(indices: Tensor, nd: bool, rows: int, drops_negative: bool = False)
     return ids.view(np.uint64)
 
 
-def _own(indices: Tensor, ids: Tensor, nd: bool, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    """Returns the shard's indices, and which of all the indices those are."""
-    is_own = ids - np.uint64(start) < stop - start
-    local = indices[is_own]
-    if len(local):
-        (local[:, 0] if nd else local)[...] -= start
-    return local, is_own
+def _counted_from(start: int, indices: Tensor, nd: bool) -> Tensor:
+    """Changes a shard's own copy of some indices in place."""
+    if len(indices):
+        (indices[:, 0] if nd else indices)[...] -= start
+    return indices
 
 
 @host_kernel(shard_ops.OWN_IDS)
 def own_ids(indices: Tensor, *, nd: bool, start: int, stop: int, rows: int) -> Tensor:
-    return _own(indices, _row_ids(indices, nd, rows), nd, start, stop)[0]
+    is_own = _row_ids(indices, nd, rows) - np.uint64(start) < stop - start
+    return _counted_from(start, indices[is_own], nd)
 
 
 @host_kernel(shard_ops.OWN_ROWS)
 def own_rows(
-    indices: Tensor, values: Tensor, *, nd: bool, sums_to_rank: int, start: int, stop: int, rows: int
-) -> tuple[Tensor, Tensor]:
+    indices: Tensor, values: Tensor, *, nd: bool, sums_to_rank: int, bounds: tuple[int, ...]
+) -> tuple[list[Tensor], list[Tensor]]:
+    rows = bounds[-1]
     if nd and indices.ndim == 1:
         indices = indices[:, None]
     ids = _row_ids(indices, nd, rows, drops_negative=sums_to_rank > 0)
@@ -64,9 +65,18 @@ def own_rows(
             f"which must start with that of the indices, {describe_shape(ids.shape)}"
         ),
     )
-    local, is_own = _own(indices, ids, nd, start, stop)
+    # A dropped index comes after all bounds.
+    owners = np.array(bounds, np.uint64).searchsorted(ids.ravel(), side="right").astype(np.int16)
+    order = owners.argsort(stable=True)
+    ends = np.bincount(owners, minlength=len(bounds)).cumsum().tolist()[: len(bounds)]
+
+    def by_shard(x: Tensor) -> list[Tensor]:
+        ordered = x.reshape(ids.size, *x.shape[ids.ndim :]).take(order, axis=0)
+        return [ordered[start:end] for start, end in itertools.pairwise(ends)]
+
+    local = [_counted_from(start, own, nd) for start, own in zip(bounds, by_shard(indices))]
     is_for_all = not values.ndim and (ids.ndim or not (nd or sums_to_rank))
-    return local, values if is_for_all else values[is_own]
+    return local, [values] * len(local) if is_for_all else by_shard(values)
 
 
 # No host kernel, since the shape of its result does not depend on the data, and what follows can be compiled.
@@ -74,7 +84,12 @@ def own_rows(
 def stitch(xp: Xp, indices: Array, found: list[Array], *, nd: bool, bounds: tuple[int, ...]) -> Array:
     ids = indices[..., 0] if nd else indices
     owners = xp.searchsorted(xp.asarray(bounds), ids.ravel(), side="right").astype(np.int16)
-    places = xp.argsort(xp.argsort(owners, stable=True))
+    order = owners.argsort(stable=True)
+    if xp is np:
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+    else:
+        places = order.argsort()
     return xp.concatenate(found).take(places, axis=0).reshape(ids.shape + found[0].shape[1:])
 
 

@@ -12,10 +12,12 @@ import jax
 import numpy as np
 
 from fnmesh_graph import signatures
+from fnmesh_graph.rewrites import fused_ops
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 from fnmesh_worker.kernels.checks import require, require_in_range
-from fnmesh_worker.kernels.registry import Array, State, Xp, kernel, loop_kernel
+from fnmesh_worker.kernels.registry import Array, State, Xp, host_kernel, kernel, loop_kernel
+from fnmesh_worker.kernels.state.id_groups import IdGroups
 from fnmesh_worker.values import rows
 
 Values = Sequence[Array]
@@ -96,16 +98,20 @@ def _check_variables(names: list[str], states: Sequence[State], shape: tuple[int
             )
 
 
-def _apply_to_rows(
-    xp: Xp, step: Step, names: list[str], states: Sequence[State], grad: Array, indices: Array
-) -> list[State]:
-    """Steps the rows at `indices`. A row that is named again takes another step, from its new value."""
-    shape = rows.shape_of(states[0])
+def _check_rows(shape: tuple[int, ...], grad: Array, indices: Array) -> None:
     if not shape or indices.ndim != 1 or grad.shape[:1] != indices.shape:
         raise invalid(
             "var must have rows, and indices must be a vector with one entry for each row of grad; "
             f"their shapes are {list(shape)}, {list(indices.shape)} and {list(grad.shape)}"
         )
+
+
+def _apply_to_rows(
+    xp: Xp, step: Step, names: list[str], states: Sequence[State], grad: Array, indices: Array
+) -> list[State]:
+    """Steps the rows at `indices`. A row that is named again takes another step, from its new value."""
+    shape = rows.shape_of(states[0])
+    _check_rows(shape, grad, indices)
     _check_variables(names, states, (shape[0], *grad.shape[1:]), grad)
     require_in_range(indices, shape[0])
     if not len(indices) or not shape[0]:
@@ -143,6 +149,27 @@ def _step_in_turn(step: Step, gathered_rows: Values, grad: Array, is_first: Arra
 
     start: Values = [value[0] for value in gathered_rows]
     return jax.lax.scan(visit, start, (gathered_rows, grad, is_first))[1]
+
+
+@host_kernel(fused_ops.ROWWISE_ADAGRAD, writes=["var", "accum"])
+def rowwise_adagrad(
+    var: State, accum: State, lr: Array, epsilon: Array, grad: Array, indices: Array
+) -> tuple[State, State]:
+    shape = rows.shape_of(var)
+    _check_rows(shape, grad, indices)
+    require(not lr.ndim and not epsilon.ndim, "lr and epsilon must be scalars")
+    is_narrow = len(shape) == 2 and rows.shape_of(accum) != shape
+    _check_variables(["var"], [var], (shape[0], *grad.shape[1:]), grad)
+    _check_variables(["accum"], [accum], (shape[0], 1) if is_narrow else shape, grad)
+    require_in_range(indices, shape[0])
+    if not len(indices):
+        return var, accum
+    groups = IdGroups(indices)
+    ids, summed = groups.ids, groups.sums(grad)
+    squares = np.vecdot(summed, summed)[:, None] / shape[1] if is_narrow else summed * summed
+    total = rows.gather(np, accum, ids) + squares
+    moved = rows.gather(np, var, ids) - summed * (lr / np.sqrt(total + epsilon))
+    return rows.assign(np, var, ids, moved), rows.assign(np, accum, ids, total)
 
 
 def _toward(average: Array, value: Array, decay: Array) -> Array:

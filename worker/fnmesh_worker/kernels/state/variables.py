@@ -22,6 +22,7 @@ from fnmesh_worker.kernels.registry import (
     loop_kernel,
     onnx_form,
 )
+from fnmesh_worker.kernels.state.id_groups import IdGroups
 from fnmesh_worker.onnx import values
 from fnmesh_worker.onnx.values import Value
 from fnmesh_worker.values import rows
@@ -185,21 +186,11 @@ def _scatter(op: str, ufunc: np.ufunc, method: str) -> None:
 
 
 def _scatter_on_host(state: State, ids: Array, updates: Array, combine: Any) -> State:
-    # Sorting numbers that hold both the id and its position is several times as fast as a stable sort.
-    bits = len(ids).bit_length()
-    keys = np.sort(ids.astype(np.int64) << bits | np.arange(len(ids)))
-    ids, order = keys >> bits, keys & ((1 << bits) - 1)
-    is_first = np.ones(len(ids), bool)
-    is_first[1:] = ids[1:] != ids[:-1]
-    unique = ids[is_first]
-    values = rows.gather(np, state, unique)
-    combine(values, updates.take(order[is_first], axis=0), out=values)
-    if len(unique) < len(ids):
-        # Only the repeats pay for `at`, which is quick only on a vector.
-        width = values[0].size
-        places = np.searchsorted(unique, ids[~is_first])[:, None] * width + np.arange(width)
-        combine.at(values.reshape(-1), places.ravel(), updates.take(order[~is_first], axis=0).ravel())
-    return rows.assign(np, state, unique, values)
+    groups = IdGroups(ids)
+    values = rows.gather(np, state, groups.ids)
+    combine(values, groups.firsts(updates), out=values)
+    groups.combine_repeats(combine, values, updates)
+    return rows.assign(np, state, groups.ids, values)
 
 
 _scatter("ResourceScatterAdd", np.add, "add")
