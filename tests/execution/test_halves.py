@@ -25,6 +25,10 @@ def network(x):
     return tf.nn.relu(tf.nn.relu(x @ WIDE) @ HIDDEN) @ NARROW
 
 
+def is_halved(runs, rows):
+    return len(runs) == 2 and sum(runs) == rows and max(runs) < 0.6 * rows
+
+
 @pytest.fixture
 def runs(monkeypatch):
     """The most rows among the inputs of each run of a session, on a machine of two cores."""
@@ -43,19 +47,19 @@ def runs(monkeypatch):
 def test_a_batch_is_halved_only_if_its_rows_are_apart(runs, name):
     step = {**APART, **MIXED, **EXTREMES}[name]
     Direct(lambda x: step(network(x)) + 1, ROWS).check(noise(201, 6))
-    assert (sorted(runs) == [100, 101]) if name in APART else (min(runs) >= 201)
+    assert is_halved(runs, 201) if name in APART else min(runs) >= 201
 
 
-@pytest.mark.parametrize("rows, wanted", [(0, [0]), (5, [5]), (4000, [1000] * 4)])
-def test_a_small_batch_stays_whole_and_a_large_one_runs_in_parts(runs, rows, wanted):
+@pytest.mark.parametrize(("rows", "count"), [(0, 1), (5, 1), (3001, 4)])
+def test_a_small_batch_stays_whole_and_a_large_one_runs_in_parts(runs, rows, count):
     Direct(network, ROWS).check(noise(rows, 6))
-    assert sorted(runs) == wanted
+    assert (len(runs), sum(runs)) == (count, rows)
 
 
 @pytest.mark.parametrize("other_rows", [1, 100, 200])
 def test_inputs_may_differ_in_their_rows_as_tensorflow_allows(runs, other_rows):
     Direct(lambda x, y: network(x * y), ROWS, ROWS).check(noise(200, 6), noise(other_rows, 6))
-    assert runs == ([100, 100] if other_rows == 200 else [200])
+    assert is_halved(runs, 200) if other_rows == 200 else runs == [200]
 
 
 @pytest.mark.parametrize("row", [0, 199])
@@ -64,7 +68,7 @@ def test_a_bad_id_in_either_half_is_tensorflows_error(runs, row, bad):
     direct = Direct(lambda ids: network(tf.gather(NARROW, ids)), tf.TensorSpec([None], tf.int32))
     ids = np.arange(200, dtype=np.int32)
     direct.check(ids)
-    assert runs == [100, 100]
+    assert is_halved(runs, 200)
     ids[row] = bad
     direct.check(ids)
 

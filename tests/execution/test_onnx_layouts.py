@@ -296,3 +296,21 @@ def test_the_gradient_of_a_mean_over_no_windows_is_zero():
         return tf.gradients(tf.nn.avg_pool2d(x, 3, 1, "VALID"), x)
 
     Direct(gradient, IMAGES).check(noise(1, 4, 2, 8))
+
+
+def test_the_session_does_not_check_again_that_a_window_fits(engines):
+    Direct(lambda x: conv(conv(x, 3, 2), 3, 2), IMAGES).check(noise(1, 9, 7, 8))
+    assert not engines.onnx_ops["GreaterOrEqual"]
+
+
+@pytest.mark.parametrize(("shift", "selects"), [(5, 0), (4, 1)])
+def test_a_lookup_itself_counts_negative_ids_from_the_end(engines, shift, selects):
+    direct = Direct(
+        lambda ids: tf.tanh(tf.gather(noise(5, 3), tf.where(ids < 0, ids + shift, ids))),
+        tf.TensorSpec([None], tf.int32),
+    )
+    direct.check([0, -1, 4, -4])
+    engines.assert_one_session()
+    assert engines.onnx_ops["Where"] == selects
+    for ids in ([-5], [-6], [5], [-(2**31)]):
+        direct.check(ids)

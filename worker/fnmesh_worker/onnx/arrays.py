@@ -240,6 +240,20 @@ def is_non_negative(x: Value) -> bool:
     return divisor is not None and bool((divisor > 0).all())
 
 
+def before_wrapping(indices: Value, length: Dim) -> Value | None:
+    """Returns `i` for `where(i < 0, i + length, i)`, which Keras computes before each lookup."""
+    if indices.node is None or indices.node.op != "Where" or isinstance(length, Size):
+        return None
+    is_negative, wrapped, given = indices.node.inputs
+
+    def applies(x: Value, op: str, number: int) -> bool:
+        if x.node is None or x.node.op != op or x.node.inputs[0] is not given:
+            return False
+        return (known := x.node.inputs[1].known) is not None and known.tolist() == number
+
+    return given if applies(is_negative, "Less", 0) and applies(wrapped, "Add", length) else None
+
+
 def arange(count: Dim) -> Value:
     return emit("Range", [constant(0, INT64), from_elements(count), constant(1, INT64)], [count])
 

@@ -11,7 +11,7 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.onnx.arrays import MOST_ELEMENTS, after_checks, fixed
 from fnmesh_worker.onnx.builder import BUILDER, NoFormError
-from fnmesh_worker.onnx.values import Dim, Size, Stated, Value, placeholder
+from fnmesh_worker.onnx.values import Dim, Size, Stated, Value, as_vector, placeholder
 
 
 class HostCall(NamedTuple):
@@ -49,6 +49,8 @@ def unless_empty(x: Value, sizes: Sequence[Dim]) -> Value:
         if early := [size for size in unsure if size not in builder.positive and is_known_early(size)]:
             builder.host_calls.append(HostCall(_require_positive, early, []))
             builder.positive.update(early)
+        for size in builder.positive.intersection(unsure):
+            scope.conditions.pop(size >= as_vector(1), None)  # the session need not check it again
         unsure = [size for size in unsure if size not in builder.positive]
     elif not scope.is_branch:  # a loop starts only if the checks that are the same at every step hold
         unsure = [size for size in unsure if size.scope.depth >= scope.depth]

@@ -27,8 +27,8 @@ from fnmesh_worker.onnx.values import Dims, Size, Value, factors_of
 
 # Work is counted in multiplications. Reading or writing an element takes as long as this many.
 _ELEMENT_WORK = 8
-# A row with more work gains from several threads by itself.
-_MOST_ROW_WORK = 1 << 22
+# With less work in a row, few batches are worth halving. A row with more gains from threads by itself.
+_LEAST_ROW_WORK, _MOST_ROW_WORK = 1 << 16, 1 << 22
 # A half with less work ends about as soon as another thread could start it.
 _LEAST_HALF_WORK = 1 << 23
 # Each half reads and may pack all the weights. With more, even one row gains from all the cores.
@@ -77,7 +77,8 @@ class HalvedSession:
         return runtime.Session(self._model, machine.cores())
 
     def _run_halves(self, inputs: Mapping[str, Tensor], rows: int, options: Any) -> list[Tensor]:
-        middle = (rows + 1) // 2
+        # The other thread starts later, and should end first, so that this one need not be woken.
+        middle = rows // 2 + self._division.least_rows // 4
         later = self._second, inputs, range(middle, rows), options
         second = _second_thread.submit(self._run_rows, *later)
         try:
@@ -121,7 +122,7 @@ def find_division(
     if (cost := _estimate(needed)) is None:
         return None
     row_work = cost.row_products + _ELEMENT_WORK * cost.row_elements
-    if not 0 < row_work <= _MOST_ROW_WORK or cost.shared_elements > _MOST_WEIGHTS:
+    if not _LEAST_ROW_WORK <= row_work <= _MOST_ROW_WORK or cost.shared_elements > _MOST_WEIGHTS:
         return None
     least_rows = math.ceil(max(_ELEMENT_WORK * cost.shared_elements, _LEAST_HALF_WORK) / row_work)
     most_rows = _MOST_RUN_ELEMENTS // cost.row_elements

@@ -57,6 +57,8 @@ def gather_form(params: Value, indices: Value, axis: Value, *, batch_dims: int) 
     along = as_axis(as_int(ox.known(axis), "axis"), params.ndim)
     batch = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
     values.require(batch in (0, along) and batch <= indices.ndim)
+    if not batch and (given := ox.before_wrapping(indices, params.shape[along])) is not None:
+        return ox.take(params, given, along)
     values.require(ox.is_non_negative(indices) or indices >= 0)
     if not batch:
         return ox.take(params, indices, along)
