@@ -155,6 +155,23 @@ def test_values_that_do_not_fit_are_dropped_and_the_link_stays(monkeypatch, size
     with_listener(scenario)
 
 
+def test_lent_values_stay_whole_while_they_are_held_and_the_rest_go_by_the_socket():
+    images = [np.full(70_000 + 999 * number, number, np.float32) for number in range(24)]
+
+    async def scenario(address, inbox):
+        sender = await link.dial(address, Inbox(), SECURITY)
+        sender.most_copied_bytes = 1 << 18
+        while not sender.shares_memory:
+            await asyncio.sleep(0.01)
+        assert not any(sender.send(Message(commit=1), [image]) for image in images)
+        held = [(await inbox.get())[1][0] for _ in images]
+        assert set(map(shared_memory.is_borrowed, held)) == {False, True}
+        for found, image in zip(held, images):
+            np.testing.assert_array_equal(found, image)
+
+    with_listener(scenario)
+
+
 def test_shared_memory_that_cannot_be_attached_comes_again_in_chunks(monkeypatch):
     refusals = []
 

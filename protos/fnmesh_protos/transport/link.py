@@ -99,6 +99,7 @@ class Link(asyncio.BufferedProtocol):
         self.listener = listener
         self.closed = False
         self.shares_memory = False
+        self.most_copied_bytes = _CHUNK_BYTES  # through the socket, if memory can be shared
         self.heard = False  # set by any bytes that arrive, for whoever watches for silence
         # This gives the memory for incoming values, or raises MemoryError.
         self.allocate: Callable[[int], Tensor] = buffers.allocate
@@ -122,15 +123,21 @@ class Link(asyncio.BufferedProtocol):
             return None
         encoded = message.SerializeToString()
         layout, parts, size = wire.pack(values) if values else (b"", [], 0)
-        if size <= _CHUNK_BYTES:
+        segment = None
+        if size > self.most_copied_bytes and self.shares_memory and self._has_room(size):
+            segment = shared_memory.POOL.take(max(size, _CHUNK_BYTES))
+        if segment is None and size <= _CHUNK_BYTES:
             header = _HEADER.pack(_WHOLE, 0, len(encoded), len(layout), size)
             self._transport.write(b"".join([header, encoded, layout, *parts]))
             return None
         self._last_stream = self._last_stream % 0xFFFFFFFF + 1
         stream = self._last_stream
-        segment = shared_memory.POOL.take(size) if self.shares_memory and self._has_room(size) else None
         header = _HEADER.pack(_LEND if segment else _OPEN, stream, len(encoded), len(layout), size)
         head = header + encoded + layout
+        if segment and size <= _CHUNK_BYTES:
+            segment.fill(parts)
+            self._hand_over(stream, head, segment, encoded)
+            return None
         if segment:
             return self._start_stream(stream, encoded, self._lend(stream, head, parts, segment, encoded))
         self._transport.write(head)
@@ -166,6 +173,9 @@ class Link(asyncio.BufferedProtocol):
         encoded: bytes,
     ) -> None:
         await asyncio.to_thread(segment.fill, parts)
+        self._hand_over(stream, head, segment, encoded)
+
+    def _hand_over(self, stream: int, head: bytes, segment: shared_memory.Segment, encoded: bytes) -> None:
         if not self._transport.is_closing():
             self._lent[stream] = segment, encoded
             self._transport.write(head + segment.reference)

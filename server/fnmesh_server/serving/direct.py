@@ -24,6 +24,8 @@ from fnmesh_server.serving.methods import ModelCall
 _REDIAL_SECONDS = 0.5
 # What a worker has said of its other front ends' calls is believed for this long.
 _LOAD_SECONDS = 0.2
+# A call soon gives its inputs back, so shared memory pays for smaller ones than usual, such as a photograph.
+_MOST_COPIED_BYTES = 1 << 18
 
 # A call's outputs or its error, or None if the worker could not take it.
 _Answer: TypeAlias = list[Tensor] | Error | None
@@ -51,7 +53,7 @@ class _Worker:
                 try:
                     self.has_closed.clear()
                     self.link = await links.dial(self.address, self, security)
-                    self.link.allocate = allocate
+                    self.link.allocate, self.link.most_copied_bytes = allocate, _MOST_COPIED_BYTES
                     await self.has_closed.wait()
                 except OSError:
                     pass  # its calls go through the coordinator meanwhile
