@@ -9,8 +9,8 @@ import itertools
 from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.v1.link_pb2 import LinkVersion
 
-VERSION = 4
-OLDEST_PEER = 4
+VERSION = 5
+OLDEST_PEER = 5
 OWN = LinkVersion(number=VERSION, oldest_peer=OLDEST_PEER)
 
 

@@ -155,6 +155,8 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
 
 def _is_small(jaxpr: Jaxpr) -> bool:
     for equation in jaxpr.eqns:
+        if equation.primitive.name == "stablehlo_call":  # its sizes, loops and scatters cannot be seen
+            return False
         sizes = [getattr(value.aval, "size", 0) for value in (*equation.invars, *equation.outvars)]
         if max(sizes, default=0) > _SMALL_ELEMENTS or (
             equation.primitive.name.startswith("scatter") and sizes[1] > _FEW_INDICES
