@@ -10,6 +10,7 @@ import numpy as np
 from fnmesh_graph import ops, shard_ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_graph.passes.remote import KEEP_IF_LARGE
+from fnmesh_graph.rewrites import fused_ops
 from fnmesh_protos.tensors import MAX_RANK
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution import analysis
@@ -21,6 +22,7 @@ from fnmesh_worker.values.opaque import MISSING
 _STEADY_HOST_OPS = frozenset({
     "Where", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "ListDiff", "DynamicPartition",
     "ResourceCountUpTo", ops.MISSING, shard_ops.OWN_IDS, shard_ops.OWN_ROWS, KEEP_IF_LARGE,
+    fused_ops.ROWWISE_ADAGRAD,
 })  # fmt: skip
 # With these, a shape can grow out of all proportion to the shape that it is computed from.
 _POWERS = frozenset({"Pow", "Exp", "LeftShift"})
