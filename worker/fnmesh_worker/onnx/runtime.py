@@ -44,6 +44,8 @@ _EXTEND_AS_REQUESTED = 1
 _SLAB = 32
 # Folding would otherwise expand a tensor of zeros, however large, and keep it as long as the session.
 _LARGEST_FOLDED_BYTES = 1 << 16
+# A pointwise convolution reads this many channels in a pass. The usual 128 take 2 to 4% longer on AVX2.
+_POINTWISE_CHANNELS = 48
 # The first takes -0.0 + 0 for -0.0, and the second 1 / x * y for y / x, which hides an overflow.
 _UNSAFE_REWRITES = ["NoopElimination", "DivMulFusion"]
 
@@ -185,6 +187,9 @@ def _options(threads: int, keeps_memory: bool) -> Any:
     options.add_session_config_entry("session.set_denormal_as_zero", str(int(denormals.are_flushed())))
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     options.add_session_config_entry("session.prepack.enable_parallel", "1")
+    options.add_session_config_entry(
+        "mlas.nchwc_pointwise_conv_max_input_channel_batch", str(_POINTWISE_CHANNELS)
+    )
     options.add_session_config_entry(
         "optimization.constant_folding_max_output_size_in_bytes", str(_LARGEST_FOLDED_BYTES)
     )
