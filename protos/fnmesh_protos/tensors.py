@@ -114,10 +114,9 @@ def from_proto(proto: TensorProto) -> Tensor:
     dtype, shape = declared(proto)
     count = math.prod(shape)
     if content := proto.tensor_content:
-        if dtype.kind not in "bO" and len(content) == count * dtype.itemsize:
-            return np.ndarray(shape, dtype, content)
-        flat = _split_strings(content, count) if dtype == STRING else from_bytes(content, dtype, count)
-        return flat.reshape(shape)
+        if dtype == STRING:
+            return _split_strings(content, count).reshape(shape)
+        return from_bytes(content, dtype, shape)
     listed = _listed_values(proto, dtype)[:count]
     if len(listed) == count:
         return listed.reshape(shape)
@@ -174,16 +173,16 @@ def _header(dtype: DType, shape: tuple[int, ...]) -> bytes:
     return TensorProto(dtype=dtypes.to_enum(dtype), tensor_shape=shape_to_proto(shape)).SerializeToString()
 
 
-def from_bytes(content: Any, dtype: DType, count: int) -> Tensor:
-    """Views a buffer as `count` numbers."""
-    raw = np.frombuffer(content, np.uint8)
-    if len(raw) != count * dtype.itemsize:
+def from_bytes(content: Buffer | Tensor, dtype: DType, shape: Sequence[int]) -> Tensor:
+    """Views bytes, or a vector of them, as numbers."""
+    if len(content) != (count := math.prod(shape)) * dtype.itemsize:
         raise invalid(
-            f"a tensor of {count} {dtype} values needs {count * dtype.itemsize} bytes, but has {len(raw)}"
+            f"a tensor of {count} {dtype} values needs {count * dtype.itemsize} bytes, but has {len(content)}"
         )
-    if dtype.kind == "b" and raw.max(initial=0) > 1:
+    array = np.ndarray(shape, dtype, content)
+    if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
         raise invalid("a bool tensor holds a byte that is neither 0 nor 1")
-    return raw.view(dtype)
+    return array
 
 
 def only_message(proto: TensorProto) -> bytes:

@@ -42,10 +42,8 @@ def tensor_bytes(array: Tensor) -> memoryview:
 def tensor_from_bytes(raw: Tensor, dtype: DType, shape: Sequence[int]) -> Tensor:
     """Undoes `tensor_bytes`, for bytes from outside. Numbers are not copied."""
     count = tensors.count_elements(shape)
-    if dtype.kind in "fiu" and len(raw) == count * dtype.itemsize:
-        return np.ndarray(shape, dtype, raw)
     if dtypes.is_numeric(dtype):
-        return tensors.from_bytes(raw, dtype, count).reshape(shape)
+        return tensors.from_bytes(raw, dtype, shape)
     if dtype != STRING:
         raise invalid(f"a tensor cannot have the dtype {dtypes.name(dtype)}")
     lengths = raw[: 8 * count].view(np.uint64) if 8 * count <= len(raw) else None

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import hashlib
 import itertools
-import math
 import secrets
 import urllib.parse
 import weakref
@@ -94,7 +93,7 @@ class Client:
         if cut is not None:
             dtype, shape = tensors.declared(pb.RecvTensorResponse.FromString(cut[0]).tensor)
             if dtypes.is_numeric(dtype):
-                return tensors.from_bytes(cut[1], dtype, math.prod(shape)).reshape(shape)
+                return tensors.from_bytes(cut[1], dtype, shape)
         response = pb.RecvTensorResponse.FromString(raw)
         return None if response.is_dead else response.tensor
 

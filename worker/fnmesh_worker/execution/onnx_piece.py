@@ -20,7 +20,7 @@ from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import CompileCache
 from fnmesh_worker.execution.lowering import boundary
 from fnmesh_worker.execution.lowering.boundary import Outline, TensorOutline
-from fnmesh_worker.execution.lowering.halves import find_division
+from fnmesh_worker.execution.lowering.division import find_division
 from fnmesh_worker.execution.lowering.sessions import BoundSession, Lowered
 from fnmesh_worker.execution.routine import CONTROL, Step, prepare
 from fnmesh_worker.kernels.registry import Backend

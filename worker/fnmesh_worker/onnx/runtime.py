@@ -3,12 +3,11 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnmesh_protos import dtypes, machine
+from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_protos.tensors import Tensor
@@ -41,7 +40,6 @@ _TYPES: dict[DType, tuple[int, str]] = {
 }
 _FATAL = 4
 _EXTEND_AS_REQUESTED = 1
-_SLAB = 32
 # Folding would otherwise expand a tensor of zeros, however large, and keep it as long as the session.
 _LARGEST_FOLDED_BYTES = 1 << 16
 # A pointwise convolution reads this many channels in a pass. The usual 128 take 2 to 4% longer on AVX2.
@@ -97,15 +95,8 @@ _KERNELS = _find_kernels()
 
 class Model(NamedTuple):
     message: pb.Model
-    weights: Mapping[str, Tensor]  # the values of the constants that the message only names
+    weights: Mapping[str, Tensor]  # the contiguous values of the constants that the message only names
     has_loop: bool
-    factors: Mapping[str, Tensor] = {}  # by which some of the weights are still to be multiplied
-
-    def with_final_weights(self) -> "Model":
-        """Returns the model with its weights as a session reads them, so that several can share them."""
-        with ThreadPoolExecutor(machine.cores()) as threads:
-            made = threads.map(_contiguous, self.weights.values(), map(self.factors.get, self.weights))
-            return self._replace(weights=dict(zip(self.weights, made)), factors={})
 
 
 class Session:
@@ -123,7 +114,7 @@ class Session:
             options.add_session_config_entry("session.use_env_allocators", "1")
         # The session reads these where they lie, for as long as it lives. It never copies one, and does not
         # say which of them a kernel has packed, so even those must be kept.
-        self._weights = model.with_final_weights().weights
+        self._weights = model.weights
         if self._weights:
             contents = [x.reshape(-1).view(np.uint8) for x in self._weights.values()]
             options.add_external_initializers_from_files_in_memory(
@@ -165,21 +156,10 @@ def _register_arena(size: int) -> None:
     onnxruntime.create_and_register_allocator(place, onnxruntime.OrtArenaCfg(settings))
 
 
-@np.errstate(all="ignore")
-def _contiguous(array: Tensor, factor: Tensor | None) -> Tensor:
-    """Copies a transposed array in slabs that fit the processor's cache, which takes half the time."""
-    if factor is None and (array.ndim < 2 or array.flags.c_contiguous):
-        return np.ascontiguousarray(array)
-    copy = np.empty(array.shape, array.dtype)
-    for start in range(0, array.shape[1], _SLAB):
-        copy[:, start : start + _SLAB] = array[:, start : start + _SLAB]
-    return copy if factor is None else np.multiply(copy, factor, out=copy)
-
-
 def _options(threads: int, keeps_memory: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
-    # Both keep memory for every shape that they have seen. The C allocator reuses it as well.
+    # A pattern is kept for every shape, and an arena holds its peak. The C allocator reuses memory too.
     options.enable_mem_pattern, options.enable_cpu_mem_arena = False, keeps_memory
     # A pool that sessions share would spin for 55 ms after every run, and starve the other processes.
     options.intra_op_num_threads = threads

@@ -78,7 +78,7 @@ def enter(outline: TensorOutline | ListOutline) -> tuple[Any, list[Value]]:
 
 
 def to_feeds(value: Any) -> Sequence[Tensor]:
-    if type(value) is np.ndarray or not isinstance(value, TensorList):
+    if not isinstance(value, TensorList):
         array = np.asarray(value)
         return (array.astype(FLOAT32) if array.dtype == BFLOAT16 else array,)
     header = np.array([len(value), value.type.limit, *(value.type.element or ())], INT64)

@@ -12,8 +12,9 @@ from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution.lowering import boundary, memory
+from fnmesh_worker.execution.lowering.division import Division
 from fnmesh_worker.execution.lowering.graphs import lower
-from fnmesh_worker.execution.lowering.halves import Division, HalvedSession
+from fnmesh_worker.execution.lowering.halves import HalvedSession
 from fnmesh_worker.execution.lowering.size_arithmetic import SizeArithmetic
 from fnmesh_worker.execution.routine import CONTROL
 from fnmesh_worker.memory import budget
