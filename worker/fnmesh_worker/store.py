@@ -1,10 +1,11 @@
 """The committed state of a worker's resources, and writes on their way to it."""
 
 import itertools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from fnmesh_protos import buffers, dtypes
@@ -30,6 +31,7 @@ class Prepared:
     sizes: Mapping[int, int]
     growth: int
     stamp: int = 0  # names the write, as the journal does. 0 is equal to no stamp
+    reshaped: Collection[int] = ()  # the resources whose dtype, shape or size the writes may change
 
 
 class Store:
@@ -49,6 +51,10 @@ class Store:
     def has_all(self, resources: Iterable[int]) -> bool:
         return all(map(self._states.__contains__, resources))
 
+    def pin(self, resources: Iterable[int]) -> dict[int, Any]:
+        """Returns the states in a form that later commits leave as it is."""
+        return {resource: opaque.pinned(self.get(resource)) for resource in resources}
+
     def move(self, resource: int, old: Any, new: Any) -> Any:
         """Replaces a state by its copy on another device, unless the state has changed. Returns the copy."""
         if self._states.get(resource) is old:
@@ -57,8 +63,13 @@ class Store:
 
     def prepare(self, states: Mapping[int, Any], stamp: int = 0) -> Prepared:
         """Sets memory aside for states that are `storable`."""
-        sizes = {resource: opaque.size_of(state) for resource, state in states.items()}
-        growth = max(0, sum(size - self._sizes.get(resource, 0) for resource, size in sizes.items()))
+        reshaped = {
+            resource: opaque.size_of(state)
+            for resource, state in states.items()
+            if not _are_alike(state, self._states.get(resource))
+        }
+        sizes = {resource: self._sizes.get(resource, 0) for resource in states} | reshaped
+        growth = max(0, sum(size - self._sizes.get(resource, 0) for resource, size in reshaped.items()))
         free = max(0, self._limit - self.used)
         if self._limit and growth > free:
             raise exhausted(
@@ -66,7 +77,7 @@ class Store:
                 f"{self._limit:,} are free; delete variables, use another worker, or raise --memory"
             )
         self.used += growth
-        return Prepared(states, sizes, growth, stamp)
+        return Prepared(states, sizes, growth, stamp, reshaped.keys())
 
     def abort(self, prepared: Prepared) -> None:
         self.used -= prepared.growth
@@ -115,6 +126,16 @@ class Store:
         self.commit(Prepared({resource: storable(state, HOST)}, {resource: opaque.size_of(state)}, 0, stamp))
 
 
+def _are_alike(new: Any, old: Any) -> bool:
+    """Returns whether two states are sure to have the same dtype, shape and size."""
+    if type(new) is not type(old):
+        return False
+    if type(new) in (np.ndarray, EditedRows):
+        return bool(new.shape == old.shape and new.dtype == old.dtype != dtypes.STRING)
+    # The results of one compiled function share their descriptions, which are slow to compare.
+    return isinstance(new, jax.Array) and (new.aval is old.aval or new.aval == old.aval)
+
+
 def describe(write: Done.Write, state: Any, size: int) -> None:
     if state is MISSING:
         return
@@ -154,9 +175,11 @@ def _needs_own_memory(array: Tensor) -> bool:
 def is_slow_to_store(state: Any, is_for_xla: bool) -> bool:
     if isinstance(state, EditedRows):
         return not state.commits_in_place and (state.on_gpu or state.nbytes > _QUICK_COPY_BYTES)
-    if isinstance(state, np.ndarray) and not (is_for_xla or state.dtype == dtypes.STRING):
-        return state.nbytes > _QUICK_COPY_BYTES and _needs_own_memory(state)
-    return isinstance(state, np.ndarray | Filling) and state.nbytes > _QUICK_COPY_BYTES
+    if not isinstance(state, (np.ndarray, Filling)) or state.nbytes <= _QUICK_COPY_BYTES:
+        return False
+    return (
+        isinstance(state, Filling) or is_for_xla or state.dtype == dtypes.STRING or _needs_own_memory(state)
+    )
 
 
 def is_on_wrong_device(state: Any, device: Device) -> bool:

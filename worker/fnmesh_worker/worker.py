@@ -115,9 +115,7 @@ class Worker:
                 self.tensor_port.discard_results(message.abort)
             case "pin":
                 if attempt := self._attempt(message.pin.attempt):
-                    attempt.pinned = {
-                        key: opaque.pinned(self._store.get(key)) for key in message.pin.resources
-                    }
+                    attempt.pinned = self._store.pin(message.pin.resources)
             case "turn":
                 if attempt := self._attempts.get(message.turn):
                     attempt.take_turn()
@@ -206,6 +204,8 @@ class Worker:
         if attempt := self._attempt(order.attempt):
             if order.profile:
                 attempt.control.profile = Profile(attempt.number)
+            if order.pins:
+                attempt.pinned = self._store.pin(order.pins)
             attempt.drive(self._run(attempt, order, tensors))
         elif order.profile:
             self._link.send(Message(spans=Spans(attempt=order.attempt)))
@@ -215,22 +215,21 @@ class Worker:
             outcome = await self._runner.run(attempt, order, [*map(self.tensor_port.resolve, tensors)])
             if order.stages_results and self.tensor_port.number:
                 outcome.results[:] = self.tensor_port.keep(attempt.number, outcome.results)
-            self._finish(attempt, outcome, order.stamp or order.attempt)
+            self._finish(attempt, order, outcome)
         except Exception as exception:
             self._fail(attempt, as_error(exception))
 
-    def _finish(self, attempt: Attempt, outcome: Outcome, stamp: int) -> None:
+    def _finish(self, attempt: Attempt, order: Run, outcome: Outcome) -> None:
         values, reported, reports, states, began = outcome
-        attempt.pinned = {}
         message = Message()
         done = message.done
         done.attempt = attempt.number
         if states:
-            attempt.prepared = self._store.prepare(states, stamp)
+            attempt.prepared = prepared = self._store.prepare(states, order.stamp or order.attempt)
+            if not (order.send_writes or order.HasField("copying")):
+                reported = list(prepared.reshaped)
             for resource in reported:
-                describe(
-                    done.writes.add(resource=resource), states[resource], attempt.prepared.sizes[resource]
-                )
+                describe(done.writes.add(resource=resource), states[resource], prepared.sizes[resource])
             for write, (value, is_edits) in zip(done.writes, reports):
                 write.edits = is_edits
                 values.append(value)

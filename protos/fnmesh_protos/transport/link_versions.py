@@ -9,8 +9,8 @@ import itertools
 from fnmesh_protos.errors import failed_precondition
 from fnmesh_protos.v1.link_pb2 import LinkVersion
 
-VERSION = 5
-OLDEST_PEER = 5
+VERSION = 6
+OLDEST_PEER = 6
 OWN = LinkVersion(number=VERSION, oldest_peer=OLDEST_PEER)
 
 

@@ -319,7 +319,7 @@ class Expect(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "stamp", "only_prepare", "copying", "is_pinned", "stages_results")
+    __slots__ = ("attempt", "plan", "resources", "send_writes", "send_whole", "profile", "stamp", "only_prepare", "copying", "is_pinned", "pins", "stages_results")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
@@ -330,6 +330,7 @@ class Run(_message.Message):
     ONLY_PREPARE_FIELD_NUMBER: _ClassVar[int]
     COPYING_FIELD_NUMBER: _ClassVar[int]
     IS_PINNED_FIELD_NUMBER: _ClassVar[int]
+    PINS_FIELD_NUMBER: _ClassVar[int]
     STAGES_RESULTS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     plan: int
@@ -341,8 +342,9 @@ class Run(_message.Message):
     only_prepare: bool
     copying: Copying
     is_pinned: bool
+    pins: _containers.RepeatedScalarFieldContainer[int]
     stages_results: bool
-    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., stamp: _Optional[int] = ..., only_prepare: bool = ..., copying: _Optional[_Union[Copying, _Mapping]] = ..., is_pinned: bool = ..., stages_results: bool = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., plan: _Optional[int] = ..., resources: _Optional[_Iterable[int]] = ..., send_writes: bool = ..., send_whole: _Optional[_Iterable[int]] = ..., profile: bool = ..., stamp: _Optional[int] = ..., only_prepare: bool = ..., copying: _Optional[_Union[Copying, _Mapping]] = ..., is_pinned: bool = ..., pins: _Optional[_Iterable[int]] = ..., stages_results: bool = ...) -> None: ...
 
 class Copying(_message.Message):
     __slots__ = ("before", "after", "dropped", "unreported")

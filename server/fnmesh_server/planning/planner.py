@@ -73,6 +73,7 @@ class PlanPart:
     tensors: Sequence[int]  # positions among the call's tensor arguments
     resources: Sequence[int]
     results: Sequence[int]
+    pinned: Sequence[int]  # the resources from which an asynchronous step computes its gradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,9 +239,12 @@ def _part(
         deferred=sum(i >= len(program.graph.args) - deferred for i in args),
     )
     resources = [i - tensor_count for i in args[len(tensors) :]]
+    read = {ref.name for part in components.values() for node in part.graph.nodes for ref in node.inputs}
+    stale = range(tensor_count, tensor_count + deferred)
     return PlanPart(
         link_pb2.Message(install=install),
         tensors,
         resources,
         [i for i in results if i < program.result_count],
+        [i - tensor_count for i in args if i in stale and program.graph.args[i].name in read],
     )

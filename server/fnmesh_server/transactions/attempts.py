@@ -7,6 +7,8 @@ import numpy as np
 
 from fnmesh_graph.devices import worker_of
 from fnmesh_graph.passes.resources import KeptResult
+from fnmesh_protos.buffers import ALIGNMENT
+from fnmesh_protos.dtypes import STRING
 from fnmesh_protos.tensors import Tensor
 from fnmesh_protos.transport import staging, wire
 from fnmesh_protos.transport.staging import Staged
@@ -25,19 +27,14 @@ from fnmesh_server.transactions.operations import Goal
 
 # What replaying one record of edits costs beyond its bytes. It bounds how many a variable can gather.
 _EDIT_OVERHEAD = 16 << 10
+# A link writes values of this size at once. Larger ones may travel in chunks or in shared memory.
+_SMALL_ORDER_BYTES = 64 << 10
 
 
 def workers_of(plan: Plan, location: Location) -> list[str]:
     return list(
         {**plan.parts, **dict.fromkeys(copies.workers_of(location.copies))} if location.copies else plan.parts
     )
-
-
-def pins(attempt: Attempt) -> Iterator[Send]:
-    """Yields the messages with which the workers keep the present values for an asynchronous step."""
-    for worker, part in attempt.plan.parts.items():
-        numbers = dict.fromkeys(attempt.location.numbers[i] for i in part.resources)
-        yield Send(worker, Message(pin=Pin(attempt=attempt.number, resources=numbers)))
 
 
 def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
@@ -68,6 +65,20 @@ def orders(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Send]:
         run.stages_results = stages_results
         own = () if only_prepares else (tensors[i] for i in part.tensors)
         yield Send(worker, message, [x.reference(worker) if type(x) is Staged else x for x in own])
+
+
+def pin(attempt: Attempt, orders: Sequence[Send]) -> Iterator[Send]:
+    """Has the workers keep the present values for an asynchronous step.
+
+    A small order says so itself. For each of the others, this yields a message to send ahead of it.
+    """
+    for worker, message, values in orders:
+        if (part := attempt.plan.parts.get(worker)) is not None:
+            numbers = [attempt.location.numbers[i] for i in part.pinned]
+            if _keeps_its_place(values):
+                message.run.pins.extend(numbers)
+            else:
+                yield Send(worker, Message(pin=Pin(attempt=attempt.number, resources=numbers)))
 
 
 def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -> tuple[list[Change], Reply]:
@@ -103,6 +114,12 @@ def conclude(call: Call, attempt: Attempt, program: Program, catalog: Catalog) -
         kept = sorted((use.key.position, key) for use, key in uses if isinstance(use.key, KeptResult))
         return changes, Reply(b"", [*results, *(Reference(key, info=made[key]) for _, key in kept)])
     return changes, Reply(b"", results)
+
+
+def _keeps_its_place(values: Sequence[Any]) -> bool:
+    """Returns whether a message with these values is so small that no later one can overtake it."""
+    are_numbers = all(type(x) is np.ndarray and x.dtype != STRING for x in values)
+    return are_numbers and sum(x.nbytes + ALIGNMENT for x in values) <= _SMALL_ORDER_BYTES
 
 
 def _may_stage_results(call: Call, keys: Sequence[ResourceKey], catalog: Catalog) -> bool:
@@ -145,6 +162,8 @@ def _results(attempt: Attempt, program: Program) -> list[Any]:
 
 
 def _writes(call: Call, attempt: Attempt, catalog: Catalog) -> Iterator[Change]:
+    if not any(done.writes for done, _ in attempt.reports.values()):
+        return
     keys = attempt.location.keys
     positions = {number: position for position, number in enumerate(attempt.location.numbers)}
     for worker, part in attempt.plan.parts.items():

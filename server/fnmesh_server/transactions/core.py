@@ -375,11 +375,12 @@ class Core:
         self._install(plan)
         is_recorded = self._is_durable and call.binding.writes_state and call.request.goal is Goal.RUN
         attempt = call.attempt = Attempt(self._next_attempt, plan, location, is_recorded, is_early)
-        self._actions += attempts.pins(attempt) if is_early else ()
         self._by_attempt[attempt.number] = call
         self._next_attempt += 1
         call.phase, call.tries, call.dispatched_at = Phase.RUNNING, call.tries + 1, self._clock()
-        self._actions.append(actions.Dispatch(call, list(attempts.orders(call, attempt, self._catalog))))
+        orders = list(attempts.orders(call, attempt, self._catalog))
+        self._actions += attempts.pin(attempt, orders) if is_early else ()
+        self._actions.append(actions.Dispatch(call, orders))
 
     def _on_done(self, worker: str, done: Done, values: list[Portable]) -> None:
         if (call := self._by_attempt.get(done.attempt)) is None or call.phase is not Phase.RUNNING:

@@ -56,8 +56,8 @@ class Component:
             if isinstance(step, Stage):
                 step.prepare([args[slot] if slot < len(args) else None for slot in inputs], control)
 
-    async def __call__(self, args: Sequence[Any], attempt: Attempt) -> list[Any]:
-        values = list(args)
+    async def __call__(self, values: list[Any], attempt: Attempt) -> list[Any]:
+        """Takes over the list of its arguments, and adds to it the values that it computes."""
         for step, inputs, dead in self._steps:
             values += await step([values[slot] for slot in inputs], attempt)
             for slot in dead:

@@ -77,11 +77,10 @@ class Runner:
             return None, [], {}
         building = self.plans[order.plan]
         plan = building.result() if building.done() else await asyncio.shield(building)
-        states = (
-            [*map(attempt.pinned.get, order.resources)]
-            if order.is_pinned
-            else self._store.get_all(order.resources)
-        )
+        if order.is_pinned:
+            states, attempt.pinned = [*map(attempt.pinned.get, order.resources)], {}
+        else:
+            states = self._store.get_all(order.resources)
         if received:
             states = [received.get(number, (state,))[0] for number, state in zip(order.resources, states)]
         if order.only_prepare:
@@ -92,16 +91,18 @@ class Runner:
             states[-plan.deferred :] = [functools.partial(self._store.get, number) for number in late]
             if not order.is_pinned:
                 attempt.take_turn()
-        inputs = [*map(opaque.from_portable, tensors), *states]
+        inputs = states
+        inputs[:0] = map(opaque.from_portable, tensors)
         for position, device in plan.homes.items():
             if position >= len(tensors) and is_on_wrong_device(inputs[position], device):
                 resource = order.resources[position - len(tensors)]
                 inputs[position] = await self._move_to_device(resource, inputs[position], device)
+        old_states = [inputs[len(tensors) + position] for position, _ in plan.written]
         results, new_states = await plan(inputs, attempt)
         writes = {
             order.resources[position]: (state, device)
-            for (position, device), state in zip(plan.written, new_states)
-            if state is not inputs[len(tensors) + position]
+            for (position, device), old, state in zip(plan.written, old_states, new_states)
+            if state is not old
         }
         return plan, results, writes
 

@@ -54,18 +54,17 @@ class WorkerPlan:
         for component, args in self._components:
             component.prepare([inputs[i] for i in args], control)
 
-    async def __call__(self, inputs: Sequence[Any], attempt: Attempt) -> tuple[list[Any], list[Any]]:
-        """Takes the call's tensors followed by its resources, and returns the results and the new states."""
+    async def __call__(self, inputs: list[Any], attempt: Attempt) -> tuple[list[Any], list[Any]]:
+        """Takes the call's tensors followed by its resources, and returns the results and the new states.
+
+        It empties `inputs`, so that each ends at its last use. A pinned state costs every commit until then.
+        """
+        runs = [component([inputs[i] for i in args], attempt) for component, args in self._components]
+        inputs.clear()
         outputs: Sequence[list[Any]]
-        if len(self._components) == 1:
-            component, args = self._components[0]
-            outputs = [await component([inputs[i] for i in args], attempt)]
+        if len(runs) == 1:
+            outputs = [await runs[0]]
         else:
-            outputs = await asyncio.gather(
-                *(
-                    attempt.own(asyncio.create_task(component([inputs[i] for i in args], attempt)))
-                    for component, args in self._components
-                )
-            )
+            outputs = await asyncio.gather(*(attempt.own(asyncio.create_task(run)) for run in runs))
         values = [outputs[component][output] for component, output in self._sources]
         return values[: self._result_count], values[self._result_count :]

@@ -1,6 +1,6 @@
 """Values that are not plain arrays: tensor lists, optionals, and the states of tables and variables."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, cast
 
@@ -12,8 +12,11 @@ from fnmesh_protos.transport import shared_memory
 from fnmesh_protos.values import Composite, Portable
 
 
-class Opaque(ABC):
-    """An immutable value with a portable form. A subclass names its kind: `class A(Opaque, kind="a")`."""
+class Opaque:
+    """An immutable value with a portable form. A subclass names its kind: `class A(Opaque, kind="a")`.
+
+    It is no `ABC`, since `isinstance` would then run Python code, several times for each variable of a call.
+    """
 
     kind: ClassVar[str]
     _kinds: ClassVar[dict[str, type["Opaque"]]] = {}

@@ -4,6 +4,7 @@ A commit writes the rows in place. If anything has seen the variable whole, it i
 stays a snapshot.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -40,6 +41,10 @@ class _Base:
     def copy(self) -> "_Base":
         return _Base((gpu_rows.copy if self.on_gpu else buffers.aligned_copy)(self.array), None, private=True)
 
+    @functools.cached_property
+    def no_rows(self) -> Any:
+        return self.take(_NO_IDS)
+
     def take(self, ids: Tensor) -> Any:
         return gpu_rows.take(self.array, ids) if self.on_gpu else self.array.take(ids, axis=0)
 
@@ -63,7 +68,7 @@ class EditedRows(Editable, kind="rows"):
     def __init__(self, base: _Base, ids: Tensor = _NO_IDS, values: Tensor | None = None) -> None:
         self._base = base
         self._ids = ids  # sorted, without repeats
-        self._values = base.take(ids) if values is None else values
+        self._values = base.no_rows if values is None else values
         self.shape: tuple[int, ...] = base.array.shape
         self.dtype: dtypes.DType = base.array.dtype
 
@@ -139,9 +144,9 @@ class EditedRows(Editable, kind="rows"):
     def commit(self) -> "EditedRows":
         base = self._base
         with base.lock:
-            if pins := list(base.pins):
+            if base.pins:
                 old = base.take(self._ids)
-                for pin in pins:
+                for pin in list(base.pins):
                     pin.keep(self._ids, old)
             base.array = self._write()
         return EditedRows(base)
