@@ -17,16 +17,18 @@ _OPERAND = (
     ' attr { name: "rank" type: "int" } attr { name: "broadcasts" type: "bool" }' + _T + _SHARD
 )
 
-# Those of the indices that fall in a shard, counted from its first row.
-OWN_IDS = internal("_OwnIds", _INDICES + _LOCAL + _INDEXING + _SHARD)
+# Those of the indices that fall in a shard, counted from its first row. With `wraps`, a negative index counts
+# from the end of the variable.
+OWN_IDS = internal("_OwnIds", _INDICES + _LOCAL + ' attr { name: "wraps" type: "bool" }' + _INDEXING + _SHARD)
 # The same for all shards at once, with their values. A segment sum, which drops negative indices, gives the
-# rank that it must have.
+# rank that it must have. With `sums_repeats`, each index comes once and in order, with the sum of its values.
 OWN_ROWS = internal(
     "_OwnRows",
     _INDICES
     + 'input_arg { name: "values" type_attr: "T" } '
     + 'output_arg { name: "local" type_attr: "Tindices" number_attr: "N" } '
     + 'output_arg { name: "own" type_attr: "T" number_attr: "N" } attr { name: "sums_to_rank" type: "int" }'
+    + ' attr { name: "sums_repeats" type: "bool" }'
     + _T
     + _INDEXING
     + _SHARDS,

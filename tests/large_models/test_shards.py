@@ -401,12 +401,18 @@ def test_a_keras_step_never_reads_a_whole_table_that_it_looks_up(mesh):
     assert_as_in_tensorflow(mesh, look_up, IDS, shards=1)
 
 
-def test_each_shard_works_out_simple_indices_for_itself(mesh):
+@pytest.mark.parametrize(("end", "selections"), [(ROWS, 1), (ROWS - 1, 4)])
+def test_each_shard_works_out_simple_indices_for_itself(mesh, end, selections):
     table = tf.Variable(table_values())
 
     def wrapped(ids):
-        return tf.gather(table, tf.where(ids < 0, ids + tf.cast(tf.constant([ROWS])[0], tf.int64), ids))
+        return tf.gather(table, tf.where(ids < 0, ids + tf.cast(tf.constant([end])[0], tf.int64), ids))
 
     assert_as_in_tensorflow(mesh, wrapped, IDS - 8)
     function, _, remote = register(mesh, wrapped, [IDS], shards=3)
-    assert len(function.explain(IDS, *remote).transfers) == 2  # the rows of the other two shards
+    plan = function.explain(IDS, *remote)
+    assert len(plan.transfers) == 2  # the rows of the other two shards
+    assert sum(node.op == "SelectV2" for node in plan.nodes) == selections
+    for bad in (ROWS, -end - 1):
+        with refused("INVALID_ARGUMENT", f"not in .0, {ROWS}"):
+            function(np.full_like(IDS, bad), *remote)

@@ -30,12 +30,17 @@ class Counters(tf.Module):
         return seen_rows.values, seen_count, self.count.assign(self.count + 1 + 0 * seen_count)
 
 
-@pytest.mark.parametrize("most", [1, 3])
-def test_each_step_reads_one_recent_version_and_is_applied_once(mesh, most):
+@pytest.mark.parametrize(("most", "padding"), [(1, 0), (3, 0), (3, 1 << 18)])
+def test_each_step_reads_one_recent_version_and_is_applied_once(mesh, most, padding):
+    """With padding, a step's order is so large that later messages can overtake it."""
     with mesh.scope("net", asynchronous=True, max_staleness=most) as scope:
         scope.track(counters=(counters := Counters()))
         scope.shard(counters.table, 2)
-    step, ids = mesh.function(counters.step), np.array([0, ROWS - 1])
+    padded, ids = mesh.function(lambda ids: counters.step(ids[:2])), np.array([0, ROWS - 1])
+
+    def step(ids):
+        return padded(np.pad(ids, (0, padding)))
+
     with ThreadPoolExecutor(6) as feeders:
         results = list(feeders.map(step, [ids] * STEPS))
         with refused("INVALID_ARGUMENT", str(ROWS)):

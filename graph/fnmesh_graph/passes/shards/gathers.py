@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from fnmesh_graph import shard_ops
 from fnmesh_graph.gradients.body import INT64, Value
 from fnmesh_graph.graph import Node, Ref
@@ -84,13 +86,33 @@ def multiply_sparse(splitter: Splitter, node: Node) -> None:
 
 
 def _own_ids(splitter: Splitter, node: Node, layout: ShardLayout, indices: Ref, nd: bool) -> list[Ref]:
-    dtype = splitter.dtypes[indices]
-    own = []
+    unwrapped = None if nd else _before_wrapping(splitter, indices, layout.shape[0])
+    dtype, own = splitter.dtypes[indices], []
+    attrs = {"Tindices": dtype, "nd": nd, "wraps": unwrapped is not None}
     for home, span in zip(layout.homes, layout.spans()):
-        given = splitter.recomputed(indices, home)
-        route = splitter.add_beside(node, shard_ops.OWN_IDS, [given], [dtype], Tindices=dtype, nd=nd, **span)
+        given = splitter.recomputed(unwrapped or indices, home)
+        route = splitter.add_beside(node, shard_ops.OWN_IDS, [given], [dtype], **attrs, **span)
         own.append(Ref(route.name))
     return own
+
+
+def _before_wrapping(splitter: Splitter, indices: Ref, rows: int) -> Ref | None:
+    """Returns `x` if the indices are `where(x < 0, x + rows, x)`, as those of a Keras embedding are."""
+
+    def operand(ref: Ref, op: str, number: int) -> Ref | None:
+        node = splitter.nodes.get(ref.name)
+        if node is None or node.op != op or node.after:
+            return None
+        constant = splitter.folded(node.inputs[1])
+        return node.inputs[0] if constant is not None and constant.tolist() == number else None
+
+    select = producer(indices, splitter.nodes)
+    if select is None or select.op != "SelectV2" or select.after:
+        return None
+    if splitter.dtypes[indices].kind != "i" or rows > np.iinfo(splitter.dtypes[indices]).max:
+        return None
+    is_negative, from_end, given = select.inputs
+    return given if operand(is_negative, "Less", 0) == operand(from_end, "AddV2", rows) == given else None
 
 
 def _stitched(

@@ -14,6 +14,7 @@ from fnmesh_graph.passes.constants import small_constant, without_unused
 from fnmesh_graph.passes.shards.splits import SHARD_ALIKE, ShardLayout, Split, assembled
 from fnmesh_graph.passes.shards.subscripts import subscript_of
 from fnmesh_graph.passes.shards.writer import INDEX, NodeWriter, Steps
+from fnmesh_graph.rewrites import fused_ops
 
 _FRESH_RANDOM = frozenset({"RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt"})
 _KEYED_RANDOM = frozenset(
@@ -113,7 +114,7 @@ class Splitter(NodeWriter):
     def recomputed(self, indices: Ref, home: str) -> Ref:
         """Returns the indices as a shard works them out from the call's arguments, if that is quick.
 
-        Keras wraps negative ids around, so the shards would otherwise wait for the worker that does that.
+        The shards would otherwise wait for the worker that, say, casts them.
         """
         steps: dict[str, Node] = {}
         pending, work = [indices], 0
@@ -164,6 +165,7 @@ class Splitter(NodeWriter):
             "T": types[1],
             "nd": "ScatterNd" in node.op or node.op.startswith("TensorScatter"),
             "sums_to_rank": len(layout.shape) if node.op == "UnsortedSegmentSum" else 0,
+            "sums_repeats": node.op == fused_ops.ROWWISE_ADAGRAD,
             "N": count,
             "bounds": layout.bounds,
         }

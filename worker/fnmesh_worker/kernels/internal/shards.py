@@ -13,6 +13,7 @@ from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.random.distributions import keyed_stream
 from fnmesh_worker.kernels.random.philox import Stream
 from fnmesh_worker.kernels.registry import Array, State, Static, Xp, host_kernel, kernel, loop_kernel
+from fnmesh_worker.kernels.state.id_groups import sum_repeats
 from fnmesh_worker.values import opaque
 
 # The method of a stream that each op draws with.
@@ -23,7 +24,9 @@ DRAWS = {
 }
 
 
-def _row_ids(indices: Tensor, nd: bool, rows: int, drops_negative: bool = False) -> Tensor:
+def _row_ids(
+    indices: Tensor, nd: bool, rows: int, drops_negative: bool = False, wraps: bool = False
+) -> Tensor:
     """Returns the ids, checked and unsigned, so that one comparison tells whether each lies in a range."""
     if nd:
         require(
@@ -31,6 +34,7 @@ def _row_ids(indices: Tensor, nd: bool, rows: int, drops_negative: bool = False)
         )
     ids = (indices[..., 0] if nd else indices).astype(np.int64, copy=False)
     if ids.view(np.uint64).max(initial=0) >= rows:
+        ids = np.where(ids < 0, ids + rows, ids) if wraps else ids
         require_in_range(np.maximum(ids, 0) if drops_negative else ids, rows)
     return ids.view(np.uint64)
 
@@ -43,14 +47,21 @@ def _counted_from(start: int, indices: Tensor, nd: bool) -> Tensor:
 
 
 @host_kernel(shard_ops.OWN_IDS)
-def own_ids(indices: Tensor, *, nd: bool, start: int, stop: int, rows: int) -> Tensor:
-    is_own = _row_ids(indices, nd, rows) - np.uint64(start) < stop - start
-    return _counted_from(start, indices[is_own], nd)
+def own_ids(indices: Tensor, *, nd: bool, wraps: bool, start: int, stop: int, rows: int) -> Tensor:
+    local = _row_ids(indices, nd, rows, wraps=wraps) - start
+    is_own = local < stop - start
+    return _counted_from(start, indices[is_own], nd) if nd else local[is_own].view(np.int64)
 
 
 @host_kernel(shard_ops.OWN_ROWS)
 def own_rows(
-    indices: Tensor, values: Tensor, *, nd: bool, sums_to_rank: int, bounds: tuple[int, ...]
+    indices: Tensor,
+    values: Tensor,
+    *,
+    nd: bool,
+    sums_to_rank: int,
+    sums_repeats: bool,
+    bounds: tuple[int, ...],
 ) -> tuple[list[Tensor], list[Tensor]]:
     rows = bounds[-1]
     if nd and indices.ndim == 1:
@@ -65,6 +76,8 @@ def own_rows(
             f"which must start with that of the indices, {describe_shape(ids.shape)}"
         ),
     )
+    if sums_repeats and ids.ndim == 1 and values.ndim:  # the shards refuse any other
+        return _own_sums(ids.view(np.int64), values, bounds)
     # A dropped index comes after all bounds.
     owners = np.array(bounds, np.uint64).searchsorted(ids.ravel(), side="right").astype(np.int16)
     order = owners.argsort(stable=True)
@@ -77,6 +90,13 @@ def own_rows(
     local = [_counted_from(start, own, nd) for start, own in zip(bounds, by_shard(indices))]
     is_for_all = not values.ndim and (ids.ndim or not (nd or sums_to_rank))
     return local, [values] * len(local) if is_for_all else by_shard(values)
+
+
+def _own_sums(ids: Tensor, values: Tensor, bounds: tuple[int, ...]) -> tuple[list[Tensor], list[Tensor]]:
+    """The sort that brings an id's repeats together also brings each shard's ids together."""
+    ids, sums = sum_repeats(ids, values)
+    spans = [*itertools.starmap(slice, itertools.pairwise(ids.searchsorted(bounds).tolist()))]
+    return [ids[span] - start for span, start in zip(spans, bounds)], [sums[span] for span in spans]
 
 
 # No host kernel, since the shape of its result does not depend on the data, and what follows can be compiled.

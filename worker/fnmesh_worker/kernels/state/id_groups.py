@@ -48,3 +48,11 @@ class IdGroups:
         sums = self.firsts(updates)
         self.combine_repeats(np.add, sums, updates)
         return sums
+
+
+def sum_repeats(ids: Tensor, updates: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a vector of checked ids sorted and without repeats, and the sum of each id's updates."""
+    if (ids[1:] > ids[:-1]).all():  # as a shard gets them
+        return ids, widened(updates)
+    groups = IdGroups(ids)
+    return groups.ids, groups.sums(updates)

@@ -17,7 +17,7 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.registry import Array, State, Xp, host_kernel, kernel, loop_kernel
-from fnmesh_worker.kernels.state.id_groups import IdGroups
+from fnmesh_worker.kernels.state.id_groups import sum_repeats
 from fnmesh_worker.values import rows
 
 Values = Sequence[Array]
@@ -164,8 +164,7 @@ def rowwise_adagrad(
     require_in_range(indices, shape[0])
     if not len(indices):
         return var, accum
-    groups = IdGroups(indices)
-    ids, summed = groups.ids, groups.sums(grad)
+    ids, summed = sum_repeats(indices, grad)
     squares = np.vecdot(summed, summed)[:, None] / shape[1] if is_narrow else summed * summed
     total = rows.gather(np, accum, ids) + squares
     moved = rows.gather(np, var, ids) - summed * (lr / np.sqrt(total + epsilon))
