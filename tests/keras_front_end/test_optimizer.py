@@ -38,15 +38,21 @@ def test_rows_change_as_in_numpy(mesh, where, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "count", "shards"),
-    [("embeddings", "float32", 5000, 1), ("other", "float64", 40, 2), ("embeddings", "float16", 40, 2)],
+    ("kind", "name", "dtype", "count", "shards"),
+    [
+        (RowwiseAdagrad, "embeddings", "float32", 5000, 1),
+        (RowwiseAdagrad, "other", "float64", 40, 2),
+        (RowwiseAdagrad, "embeddings", "float16", 40, 2),
+        (LazyAdam, "embeddings", "float64", 5000, 2),
+        (LazyAdam, "embeddings", "float64", 40, 1),
+    ],
 )
-def test_a_mesh_updates_rows_in_one_op_where_they_lie(mesh, name, dtype, count, shards):
+def test_a_mesh_updates_rows_in_one_op_where_they_lie(mesh, kind, name, dtype, count, shards):
     rng = np.random.default_rng(0)
     start = rng.standard_normal((300, 8)).astype(dtype)
 
     def build(dtype):
-        table, optimizer = keras.Variable(start.astype(dtype), dtype=dtype, name=name), RowwiseAdagrad(0.5)
+        table, optimizer = keras.Variable(start.astype(dtype), dtype=dtype, name=name), kind(0.5)
         optimizer.build([table])
         return table, optimizer, lambda ids, values: optimizer.apply([tf.IndexedSlices(values, ids)], [table])
 
@@ -64,7 +70,7 @@ def test_a_mesh_updates_rows_in_one_op_where_they_lie(mesh, name, dtype, count, 
         step(np.append(ids[1:], 300), values)
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=8 * np.finfo(dtype).resolution)
     plan = step.explain(ids, values)
-    assert len({node.device for node in plan.nodes if node.op == fused_ops.ROWWISE_ADAGRAD}) == shards
+    assert len({node.device for node in plan.nodes if node.op in fused_ops.ROW_UPDATES}) == shards
     assert not any(node.op == "ResourceGather" for node in plan.nodes)
 
 

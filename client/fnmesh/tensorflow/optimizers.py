@@ -1,6 +1,6 @@
 """Optimizers whose cost follows the rows that a batch touches. Keras's own rewrite the whole table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -55,27 +55,11 @@ class RowwiseAdagrad(keras.optimizers.Adagrad):  # type: ignore[misc]
             variable.assign_sub(rate * gradient / tf.sqrt(total + self.epsilon))
             return
 
-        def stepped(before: Any, rate: Any, epsilon: Any, values: Any, ids: Any) -> tuple[Any, Any]:
-            """Returns the new rows of the accumulator, and what to subtract from the variable's."""
-            total = before + squared(_summed_rows(tf.IndexedSlices(values, ids)))
-            return total, rate * values / tf.sqrt(total + epsilon)
+        def rule(before: Any, summed: Any, rate: Any, epsilon: Any) -> tuple[Any, ...]:
+            total = before[1] + squared(summed)
+            return before[0] - rate * summed / tf.sqrt(total + epsilon), total
 
-        def update_rows(table: Any, sums: Any, rate: Any, epsilon: Any, values: Any, ids: Any) -> None:
-            before = tf.raw_ops.ResourceGather(resource=sums, indices=ids, dtype=values.dtype)
-            total, change = stepped(before, rate, epsilon, values, ids)
-            tf.raw_ops.ResourceScatterUpdate(resource=sums, indices=ids, updates=total)
-            tf.raw_ops.ResourceScatterSub(resource=table, indices=ids, updates=change)
-
-        ids = gradient.indices
-        operands = rate, tf.convert_to_tensor(self.epsilon, variable.dtype), gradient.values, ids
-        if tf.executing_eagerly():  # a variable on a mesh then has no handle that an op could use
-            total, change = stepped(tf.gather(accumulator, ids), *operands)
-            accumulator.scatter_update(tf.IndexedSlices(total, ids))
-            variable.scatter_sub(tf.IndexedSlices(change, ids))
-        else:
-            # A trace that two tables shared would keep the shape of the first.
-            fused = tf.function(naming.implementing(fused_ops.ROWWISE_ADAGRAD, update_rows), autograph=False)
-            fused(variable.handle, accumulator.handle, *operands)
+        _update_rows(fused_ops.ROWWISE_ADAGRAD, rule, [variable, accumulator], gradient, rate, self.epsilon)
 
 
 class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
@@ -88,20 +72,57 @@ class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
         if not isinstance(gradient, tf.IndexedSlices):
             super().update_step(gradient, variable, learning_rate)
             return
-        gradient = tf.cast(gradient, variable.dtype)
-        ids, summed = gradient.indices, _summed_rows(gradient)
-        slots = [slot.value for slot in keras_internals.adam_slots(self, variable)]
-        momentum, velocity, *largest = (tf.gather(slot, ids) for slot in slots)
-        momentum += (summed - momentum) * (1 - self.beta_1)
-        velocity += (tf.square(summed) - velocity) * (1 - self.beta_2)
-        rows = [momentum, velocity, *(tf.maximum(old, velocity) for old in largest)]
-        for slot, new in zip(slots, rows):
-            slot.scatter_update(tf.IndexedSlices(new, ids))
         step = tf.cast(self.iterations + 1, variable.dtype)
         first, second = (1 - tf.cast(beta, variable.dtype) ** step for beta in (self.beta_1, self.beta_2))
         rate = tf.cast(learning_rate, variable.dtype) * tf.sqrt(second) / first
-        moved = tf.gather(variable, ids) - rate * momentum / (tf.sqrt(rows[-1]) + self.epsilon)
-        variable.scatter_update(tf.IndexedSlices(moved, ids))
+        _update_rows(
+            None if self.amsgrad else fused_ops.LAZY_ADAM,
+            _adam_rule,
+            [variable, *(slot.value for slot in keras_internals.adam_slots(self, variable))],
+            tf.cast(gradient, variable.dtype),
+            *(rate, 1 - self.beta_1, 1 - self.beta_2, self.epsilon),
+        )
+
+
+def _adam_rule(
+    before: Any, summed: Any, rate: Any, momentum_weight: Any, velocity_weight: Any, epsilon: Any
+) -> tuple[Any, ...]:
+    values, momentum, velocity, *largest = before
+    momentum += (summed - momentum) * momentum_weight
+    velocity += (tf.square(summed) - velocity) * velocity_weight
+    slots = [momentum, velocity, *(tf.maximum(old, velocity) for old in largest)]
+    return values - rate * momentum / (tf.sqrt(slots[-1]) + epsilon), *slots
+
+
+def _update_rows(
+    op: str | None,
+    rule: Callable[..., Sequence[Any]],
+    variables: Sequence[Any],
+    gradient: Any,
+    *settings: Any,
+) -> None:
+    """Steps the rows that a sparse gradient names. A mesh runs `op` in its place, if there is one.
+
+    The rule makes new rows from those of each variable, their summed gradient and the settings.
+    """
+    dtype = gradient.values.dtype
+    settings = tuple(tf.convert_to_tensor(setting, dtype) for setting in settings)
+    if op is None or tf.executing_eagerly():  # a variable on a mesh then has no handle that an op could use
+        before = [tf.gather(variable, gradient.indices) for variable in variables]
+        for variable, rows in zip(variables, rule(before, _summed_rows(gradient), *settings)):
+            variable.scatter_update(tf.IndexedSlices(rows, gradient.indices))
+        return
+
+    def update(handles: Sequence[Any], settings: Sequence[Any], values: Any, ids: Any) -> None:
+        before = [tf.raw_ops.ResourceGather(resource=handle, indices=ids, dtype=dtype) for handle in handles]
+        for handle, rows in zip(
+            handles, rule(before, _summed_rows(tf.IndexedSlices(values, ids)), *settings)
+        ):
+            tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=rows)
+
+    # A trace that two tables shared would keep the shape of the first.
+    fused = tf.function(naming.implementing(op, update), autograph=False)
+    fused([variable.handle for variable in variables], settings, gradient.values, gradient.indices)
 
 
 def _summed_rows(gradient: Any) -> Any:

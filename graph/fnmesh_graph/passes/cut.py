@@ -21,7 +21,7 @@ from fnmesh_graph.rewrites import fused_ops
 from fnmesh_protos import tensors
 
 _TOKEN = np.dtype(bool)
-_HEAVY = ops.CONTRACTIONS | {fused_ops.ROWWISE_ADAGRAD}
+_HEAVY = ops.CONTRACTIONS | fused_ops.ROW_UPDATES
 _LOOKUPS = frozenset({"ResourceGather", "ResourceGatherNd", shard_ops.STITCH})
 
 

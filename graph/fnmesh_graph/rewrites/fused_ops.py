@@ -8,29 +8,44 @@ from typing import Any
 
 import numpy as np
 
+from fnmesh_graph import signatures
 from fnmesh_graph.ops import internal
 from fnmesh_protos import dtypes
-from fnmesh_protos.dtypes import RESOURCE, DType
+from fnmesh_protos.dtypes import DType
 from fnmesh_protos.tf.graph_pb2 import FunctionDef
 
 IMPLEMENTS = "_implements"
 
-# A step of Adagrad on the rows at `indices`, each by the sum of its gradients. If `accum` has just one
-# column, it takes the mean of a row's squares. Each shard of a table runs this on its own rows.
-ROWWISE_ADAGRAD = internal(
-    "_ResourceSparseApplyRowwiseAdagrad",
-    'input_arg { name: "var" type: DT_RESOURCE } input_arg { name: "accum" type: DT_RESOURCE } '
-    + "".join(f'input_arg {{ name: "{name}" type_attr: "T" }} ' for name in ("lr", "epsilon", "grad"))
-    + 'input_arg { name: "indices" type_attr: "Tindices" } attr { name: "T" type: "type" } '
-    'attr { name: "Tindices" type: "type" } is_stateful: true',
+
+def _row_update(name: str, variables: Sequence[str], settings: Sequence[str]) -> str:
+    """Declares an optimizer's step on the rows at `indices`, each by the sum of its gradients.
+
+    Each shard of a table runs it on its own rows.
+    """
+    return internal(
+        name,
+        "".join(f'input_arg {{ name: "{arg}" type: DT_RESOURCE }} ' for arg in variables)
+        + "".join(f'input_arg {{ name: "{arg}" type_attr: "T" }} ' for arg in (*settings, "grad"))
+        + 'input_arg { name: "indices" type_attr: "Tindices" } attr { name: "T" type: "type" } '
+        'attr { name: "Tindices" type: "type" } is_stateful: true',
+    )
+
+
+# If `accum` has just one column, it takes the mean of a row's squares.
+ROWWISE_ADAGRAD = _row_update("_ResourceSparseApplyRowwiseAdagrad", ["var", "accum"], ["lr", "epsilon"])
+# `lr` includes the correction for the moments' bias, and each weight is 1 minus one of Adam's betas.
+LAZY_ADAM = _row_update(
+    "_ResourceSparseApplyLazyAdam", ["var", "m", "v"], ["lr", "m_weight", "v_weight", "epsilon"]
 )
+ROW_UPDATES = frozenset({ROWWISE_ADAGRAD, LAZY_ADAM})
 
 
 def implemented_by(definition: FunctionDef, types: Sequence[DType]) -> tuple[str, dict[str, Any]] | None:
     """Returns the op that stands for a function with arguments of these types, and its attributes."""
-    is_marked = IMPLEMENTS in definition.attr and definition.attr[IMPLEMENTS].s == ROWWISE_ADAGRAD.encode()
-    if not is_marked or definition.signature.output_arg or len(types) != 6:
+    op = definition.attr[IMPLEMENTS].s.decode(errors="replace") if IMPLEMENTS in definition.attr else ""
+    if op not in ROW_UPDATES or definition.signature.output_arg or len(types) < 2:
         return None
     real, index = types[-2:]
-    fits = tuple(types[:4]) == (RESOURCE, RESOURCE, real, real) and index in (np.int32, np.int64)
-    return (ROWWISE_ADAGRAD, {"T": real, "Tindices": index}) if fits and dtypes.is_float(real) else None
+    attrs = {"T": real, "Tindices": index}
+    fits = [*types] == [*signatures.flat_dtypes(signatures.signature(op).input_arg, attrs)]
+    return (op, attrs) if fits and dtypes.is_float(real) and index in (np.int32, np.int64) else None

@@ -22,7 +22,7 @@ from fnmesh_worker.values.opaque import MISSING
 _STEADY_HOST_OPS = frozenset({
     "Where", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "ListDiff", "DynamicPartition",
     "ResourceCountUpTo", ops.MISSING, shard_ops.OWN_IDS, shard_ops.OWN_ROWS, KEEP_IF_LARGE,
-    fused_ops.ROWWISE_ADAGRAD,
+    *fused_ops.ROW_UPDATES,
 })  # fmt: skip
 # With these, a shape can grow out of all proportion to the shape that it is computed from.
 _POWERS = frozenset({"Pow", "Exp", "LeftShift"})

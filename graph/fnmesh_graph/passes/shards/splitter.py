@@ -165,7 +165,7 @@ class Splitter(NodeWriter):
             "T": types[1],
             "nd": "ScatterNd" in node.op or node.op.startswith("TensorScatter"),
             "sums_to_rank": len(layout.shape) if node.op == "UnsortedSegmentSum" else 0,
-            "sums_repeats": node.op == fused_ops.ROWWISE_ADAGRAD,
+            "sums_repeats": node.op in fused_ops.ROW_UPDATES,
             "N": count,
             "bounds": layout.bounds,
         }

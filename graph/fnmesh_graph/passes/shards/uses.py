@@ -21,7 +21,7 @@ from fnmesh_protos.errors import Error
 
 _ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _DENSE_UPDATES = ("ResourceApply", "DestroyResourceOp")
-_ROW_UPDATES = ("ResourceScatter", "ResourceSparseApply", "TensorScatter", fused_ops.ROWWISE_ADAGRAD)
+_ROW_UPDATES = ("ResourceScatter", "ResourceSparseApply", "TensorScatter", *fused_ops.ROW_UPDATES)
 # The rules for ops of which only the first input may be sharded.
 _OF_FIRST_INPUT: Mapping[str, Callable[[Splitter, Node, Split], None]] = {
     **dict.fromkeys(("GatherNd", "ResourceGatherNd"), gathers.gather),

@@ -16,6 +16,7 @@ from fnmesh_graph.rewrites import fused_ops
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tf.tensor_pb2 import DT_RESOURCE
 from fnmesh_worker.kernels.checks import require, require_in_range
+from fnmesh_worker.kernels.numerics import widened
 from fnmesh_worker.kernels.registry import Array, State, Xp, host_kernel, kernel, loop_kernel
 from fnmesh_worker.kernels.state.id_groups import sum_repeats
 from fnmesh_worker.values import rows
@@ -169,6 +170,26 @@ def rowwise_adagrad(
     total = rows.gather(np, accum, ids) + squares
     moved = rows.gather(np, var, ids) - summed * (lr / np.sqrt(total + epsilon))
     return rows.assign(np, var, ids, moved), rows.assign(np, accum, ids, total)
+
+
+@host_kernel(fused_ops.LAZY_ADAM, writes=["var", "m", "v"])
+def lazy_adam(
+    var: State, m: State, v: State, lr: Array, m_weight: Array, v_weight: Array, epsilon: Array,
+    grad: Array, indices: Array,
+) -> Values:  # fmt: skip
+    shape, states = rows.shape_of(var), (var, m, v)
+    _check_rows(shape, grad, indices)
+    require(not (lr.ndim or m_weight.ndim or v_weight.ndim or epsilon.ndim), "the settings must be scalars")
+    _check_variables(["var", "m", "v"], states, (shape[0], *grad.shape[1:]), grad)
+    require_in_range(indices, shape[0])
+    if not len(indices):
+        return states
+    ids, summed = sum_repeats(indices, grad)
+    values, momentum, velocity = (widened(rows.gather(np, state, ids)) for state in states)
+    momentum += (summed - momentum) * m_weight
+    velocity += (summed * summed - velocity) * v_weight
+    values -= lr * momentum / (np.sqrt(velocity) + epsilon)
+    return [rows.assign(np, state, ids, new) for state, new in zip(states, (values, momentum, velocity))]
 
 
 def _toward(average: Array, value: Array, decay: Array) -> Array:
