@@ -1,4 +1,4 @@
-"""A small model's batch is halved between two sessions, if that can change no result."""
+"""A small model's batch is halved between two threads, if that can change no result."""
 
 from concurrent.futures import ThreadPoolExecutor
 

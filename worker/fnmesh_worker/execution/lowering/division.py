@@ -19,7 +19,7 @@ _ELEMENT_WORK = 8
 _LEAST_ROW_WORK, _MOST_ROW_WORK = 1 << 16, 1 << 22
 # A half with less work ends about as soon as another thread could start it.
 _LEAST_HALF_WORK = 1 << 23
-# Each half reads and may pack all the weights. With more, even one row gains from all the cores.
+# Each half reads all the weights. With more, even one row gains from all the cores.
 _MOST_WEIGHTS = 1 << 21
 # A session keeps its memory, so one run makes at most this many elements. They also fit the cache.
 _MOST_RUN_ELEMENTS = 1 << 21

@@ -1,8 +1,7 @@
-"""Runs the two halves of a small model's batch at once, each in its own session on half of the cores.
+"""Runs the two halves of a small model's batch at once, on two threads that share a session.
 
-The threads of one session share each op. When the ops are small, its serial steps and the traffic between
-the cores' caches then leave two cores only 1.3 times as fast as one. Each half needs memory of its own too,
-since a block that one core has just freed is slow for the other to write.
+A session's own threads would share each op. When the ops are small, its serial steps and the traffic between
+the cores' caches then leave two cores only 1.3 times as fast as one.
 """
 
 import functools
@@ -29,9 +28,8 @@ class HalvedSession:
     def __init__(self, model: runtime.Model, division: Division) -> None:
         self._model = model
         self._division = division
-        self._first, self._second = (
-            runtime.Session(model, machine.cores() // 2, keeps_memory=True) for _ in range(2)
-        )
+        # The second half brings a thread of its own.
+        self._session = runtime.Session(model, machine.cores() - 1, keeps_memory=True)
         self._running: list[object] = []
 
     def run(self, inputs: Mapping[str, Tensor], options: Any) -> list[Tensor]:
@@ -43,7 +41,7 @@ class HalvedSession:
         self._running.append(options)
         try:
             if rows < 2 * self._division.least_rows:
-                return self._first.run(inputs, options)
+                return self._session.run(inputs, options)
             return self._run_halves(inputs, rows, options)
         finally:
             self._running.remove(options)
@@ -57,10 +55,10 @@ class HalvedSession:
     def _run_halves(self, inputs: Mapping[str, Tensor], rows: int, options: Any) -> list[Tensor]:
         # The other thread starts later, and should end first, so that this one need not be woken.
         middle = rows // 2 + self._division.least_rows // 4
-        later = self._second, inputs, range(middle, rows), options
+        later = inputs, range(middle, rows), options
         second = _second_thread.submit(self._run_rows, *later)
         try:
-            runs = self._run_rows(self._first, inputs, range(middle), options)
+            runs = self._run_rows(inputs, range(middle), options)
         except BaseException:
             if not second.cancel():
                 wait([second])
@@ -70,12 +68,10 @@ class HalvedSession:
         # The only output without rows is the one that says that the checks have passed.
         return [np.concatenate(parts) if parts[0].ndim else parts[0] for parts in zip(*runs)]
 
-    def _run_rows(
-        self, session: runtime.Session, inputs: Mapping[str, Tensor], rows: range, options: Any
-    ) -> list[list[Tensor]]:
-        count = math.ceil(len(rows) / self._division.most_rows)
+    def _run_rows(self, inputs: Mapping[str, Tensor], rows: range, options: Any) -> list[list[Tensor]]:
+        batched, count = self._division.batched, math.ceil(len(rows) / self._division.most_rows)
         bounds = [rows.start + len(rows) * run // count for run in range(count + 1)]
         return [
-            session.run({**inputs, **{x: inputs[x][start:stop] for x in self._division.batched}}, options)
+            self._session.run({**inputs, **{x: inputs[x][start:stop] for x in batched}}, options)
             for start, stop in itertools.pairwise(bounds)
         ]
