@@ -31,6 +31,12 @@ RESOURCE_READERS = frozenset({
     "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2", "WordpieceTokenizeWithOffsets",
     *SENTENCEPIECE_READERS, *FOREST_READERS,
 })  # fmt: skip
+# Most models have these, to restore their variables and for their dense layers.
+_COMMON = (
+    "AddV2", "AssignVariableOp", "BiasAdd", "Cast", "ConcatV2", "Const", "GatherV2", "Identity", "MatMul",
+    "Mul", "NoOp", "Pack", "Placeholder", "ReadVariableOp", "Relu", "Reshape", "RestoreV2", "Rsqrt", "Shape",
+    "StatefulPartitionedCall", "StridedSlice", "Sub", "VarHandleOp",
+)  # fmt: skip
 
 
 @functools.cache
@@ -53,6 +59,12 @@ def signature(op: str) -> OpDef:
     if op.startswith("CudnnRNN"):
         found.is_stateful = False  # their only state is that of dropout, which is refused
     return found
+
+
+def parse_common() -> None:
+    """Parses the signatures of common ops in advance, so that a server's first load need not."""
+    for op in _COMMON:
+        signature(op)
 
 
 def declare(op: str, text: str) -> None:

@@ -20,7 +20,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from fnmesh_graph import plugins
+from fnmesh_graph import plugins, signatures
 from fnmesh_protos import buffers, logs
 from fnmesh_protos.errors import Error, failed_precondition
 from fnmesh_protos.settings import (
@@ -81,6 +81,7 @@ _MESH = mesh_pb2.DESCRIPTOR.services_by_name["Mesh"]
 
 def main(settings: ServerSettings) -> NoReturn:
     logs.configure(settings, "coordinator")
+    signatures.parse_common()
     tune_process()
     # Whoever started the process reads its first line, so what a plugin prints goes to the log.
     announcements, sys.stdout = sys.stdout, sys.stderr

@@ -11,7 +11,7 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
 from fnmesh_storage.bundle.reader import BLOCK_BYTES, BundleReader
 
-_LEAST_BLOCKS, _LEAST_BLOCK_BYTES = 8, 4 << 20
+_LEAST_BLOCKS, _LEAST_BLOCK_BYTES = 8, 8 << 20
 _EXTENT = re.compile(r"([0-9]{1,18}),([0-9]{1,18})")
 
 
