@@ -8,10 +8,12 @@ import tensorflow as tf
 
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution import cost_estimate
+from fnmesh_worker.kernels.tokenizers import flat_models
 from fnmesh_worker.plans.contention import Contention
 from tests.execution.direct import Direct
 
 IDS = tf.TensorSpec([None], tf.int32)
+TEXTS = tf.TensorSpec([None], tf.string)
 COUNT = tf.TensorSpec([], tf.int32)
 
 
@@ -61,6 +63,29 @@ def test_a_new_value_for_a_shape_is_refused():
     assert run_inline(direct, 1 << 20) is None
 
 
+def test_text_runs_inline_only_while_it_is_short():
+    direct = Direct(lambda x: tf.strings.to_hash_bucket_fast(tf.strings.lower(x), 9), TEXTS, budgeted=True)
+    assert cost_estimate.is_foreseeable(direct.inlined)
+    direct(["A" * 100])
+    np.testing.assert_array_equal(run_inline(direct, ["b" * 200, "C"]), direct(["B" * 200, "c"]))
+    assert run_inline(direct, ["a" * 8000]) is None
+    for texts in (["a" * 9000], [""] * 9000):
+        direct(texts)
+        assert run_inline(direct, texts) is None
+
+
+def test_no_tokenizer_is_read_inline():
+    cache, model = flat_models.ModelCache("test", lambda fields: "read"), np.zeros(16, np.uint8)
+
+    def read():
+        with cache.open(model) as found:
+            return found
+
+    assert run_inline(read) is None
+    read()
+    assert run_inline(read) == "read"
+
+
 def test_calls_are_alone_until_one_meets_another():
     contention = Contention()
 
@@ -99,7 +124,7 @@ def test_a_compiled_loop_gives_up_when_its_time_is_over():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda n: tf.strings.regex_full_match(tf.as_string(n), "1+"),
+        lambda n: tf.strings.regex_full_match("11", tf.as_string(n)),
         lambda n: tf.cond(n > 0, lambda: n + 1, lambda: n),
         lambda n: tf.zeros([2 ** tf.size(tf.range(n))]),
     ],

@@ -11,7 +11,8 @@ from fnmesh_graph import ops, shard_ops
 from fnmesh_graph.graph import Graph, Node
 from fnmesh_graph.passes.remote import KEEP_IF_LARGE
 from fnmesh_graph.rewrites import fused_ops
-from fnmesh_protos.tensors import MAX_RANK
+from fnmesh_protos.dtypes import STRING
+from fnmesh_protos.tensors import MAX_RANK, Shape
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.routine import Step, prepare
@@ -24,6 +25,17 @@ _STEADY_HOST_OPS = frozenset({
     "ResourceCountUpTo", ops.MISSING, shard_ops.OWN_IDS, shard_ops.OWN_ROWS, KEEP_IF_LARGE,
     *fused_ops.ROW_UPDATES,
 })  # fmt: skip
+# Pure ops whose work follows the bytes of their strings, and not the size of their table or model.
+_TEXT_OPS = frozenset({
+    "HashTableV2", "LookupTableFindV2", "LookupTableSizeV2", "StringToHashBucket", "StringToHashBucketFast",
+    "StringToHashBucketStrong", "AsString", "StringToNumber", "StringLength", "StringLower", "StringUpper",
+    "StringStrip", "StringSplit", "StringSplitV2", "StaticRegexFullMatch", "StaticRegexReplace",
+    "CaseFoldUTF8", "NormalizeUTF8", "RegexSplitWithOffsets", "WordpieceTokenizeWithOffsets",
+    "FastBertNormalize", "FastWordpieceTokenizeWithOffsets", ops.SENTENCEPIECE_HANDLE,
+    "SentencepieceTokenizeOp", "SimpleMLInferenceOpWithHandle",
+})  # fmt: skip
+# Some text takes many times as long as other text of its length, so only this much counts as foreseeable.
+_MOST_TEXT_BYTES = 1 << 13
 # With these, a shape can grow out of all proportion to the shape that it is computed from.
 _POWERS = frozenset({"Pow", "Exp", "LeftShift"})
 _MOST_GROWTH = 16
@@ -40,9 +52,9 @@ def is_foreseeable(graph: Graph) -> bool:
             return not any(map(analysis.is_control_flow, node.bodies[0].walk()))
         if node.op in _POWERS and node.name in deciders:
             return False
-        return (
-            analysis.backend(node) is not Backend.HOST or node.name in folded or node.op in _STEADY_HOST_OPS
-        )
+        if node.op in _STEADY_HOST_OPS or node.op in _TEXT_OPS:
+            return True
+        return analysis.backend(node) is not Backend.HOST or node.name in folded
 
     return all(map(is_steady, graph.nodes))
 
@@ -59,9 +71,10 @@ class _Run(NamedTuple):
 class TimedStep:
     """A step that asks for its time before it runs. `static` are the inputs whose values decide shapes."""
 
-    def __init__(self, step: Step, static: Sequence[int], changing: Sequence[int]) -> None:
-        """`changing` are the inputs that can differ from one call to the next."""
+    def __init__(self, step: Step, static: Sequence[int], changing: Sequence[int], op: str = "") -> None:
+        """`changing` are the inputs that can differ from one call to the next. A piece has no `op`."""
         self.step = step
+        self._measure = _text_size if op in _TEXT_OPS else _shape
         self._static = static
         self._changing = changing
         # The latest run bounds the time for smaller inputs closely, and a large one bounds it for others.
@@ -71,7 +84,7 @@ class TimedStep:
         prepare(self.step, inputs)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        shapes = [() if inputs[i] is MISSING else getattr(inputs[i], "shape", None) for i in self._changing]
+        shapes = [self._measure(inputs[i]) for i in self._changing]
         static = [_fingerprint(inputs[i]) for i in self._static] if self._static else []
         latest, large = self._latest, self._large
         growth = large.growth_to(shapes, static)
@@ -83,6 +96,20 @@ class TimedStep:
         if growth > 1 or shapes == large.shapes:
             self._large = latest
         return outputs
+
+
+def _shape(value: Any) -> Shape:
+    return () if value is MISSING else getattr(value, "shape", None)
+
+
+def _text_size(value: Any) -> Shape:
+    """Returns a shape that grows with the bytes of a text op's input, or None if those are too many."""
+    if not isinstance(value, np.ndarray) or value.dtype != STRING:
+        return getattr(value, "shape", ())
+    if value.size > _MOST_TEXT_BYTES:
+        return None
+    size = value.size + sum(map(len, value.flat))
+    return (size,) if size <= _MOST_TEXT_BYTES else None
 
 
 def _fingerprint(value: Any) -> object:

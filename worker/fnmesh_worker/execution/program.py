@@ -92,9 +92,8 @@ class Program:
         step = _bind_on_host(node, self._enclosing)
         if not self._budgeted:
             return step
-        return TimedStep(
-            step, () if node.bodies else static_slots(node.op, node.attrs), range(len(node.inputs))
-        )
+        static = () if node.bodies else static_slots(node.op, node.attrs)
+        return TimedStep(step, static, range(len(node.inputs)), node.op)
 
 
 class _Branches:

@@ -11,6 +11,7 @@ from fnmesh_graph import asset_ops
 from fnmesh_protos import tensors
 from fnmesh_protos.errors import failed_precondition, invalid
 from fnmesh_protos.tensors import Tensor
+from fnmesh_worker import inline_budget
 from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.forests import loading
 from fnmesh_worker.kernels.forests.forest import Examples, Forest
@@ -43,6 +44,8 @@ class _Files(Opaque, kind="decision forest"):
         return cls(*parts)
 
     def forest(self, is_new: bool = False) -> Forest:
+        if self._forest is None:
+            inline_budget.require()
         with self._lock:
             if self._forest is None:
                 files = {name.decode(): content for name, content in zip(self._names, self._contents)}

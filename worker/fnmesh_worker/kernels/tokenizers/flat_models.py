@@ -13,6 +13,7 @@ import flatbuffers
 
 from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import Tensor
+from fnmesh_worker import inline_budget
 from fnmesh_worker.memory import budget
 
 Model = TypeVar("Model")
@@ -95,6 +96,7 @@ class ModelCache(Generic[Model]):
         for known, model in self._known.copy():
             if known == data:
                 return model
+        inline_budget.require()
         budget.reserve(_GROWTH * len(data))
         try:
             model = self._read(Fields(data))

@@ -15,6 +15,7 @@ from fnmesh_graph.attrs import as_bytes
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import exhausted, invalid
 from fnmesh_protos.tensors import Tensor, describe_shape, strings
+from fnmesh_worker import inline_budget
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.registry import Function, State, host_kernel
 from fnmesh_worker.kernels.text import string_arrays
@@ -95,6 +96,7 @@ class _Model(Opaque, kind="sentencepiece model"):
 
 @functools.lru_cache(maxsize=CACHED_MODELS)
 def _loaded(attribute: str) -> _Model:
+    inline_budget.require()
     return _Model(as_bytes(attribute))
 
 
