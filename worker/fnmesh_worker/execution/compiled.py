@@ -24,6 +24,7 @@ from fnmesh_worker.execution.routine import CONTROL
 from fnmesh_worker.kernels.checks import UntraceableError
 from fnmesh_worker.memory import budget
 from fnmesh_worker.profile import summary
+from fnmesh_worker.stablehlo import calling
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +156,7 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
 
 def _is_small(jaxpr: Jaxpr) -> bool:
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "stablehlo_call":  # its sizes, loops and scatters cannot be seen
+        if equation.primitive is calling.PRIMITIVE:  # its sizes, loops and scatters cannot be seen
             return False
         sizes = [getattr(value.aval, "size", 0) for value in (*equation.invars, *equation.outvars)]
         if max(sizes, default=0) > _SMALL_ELEMENTS or (

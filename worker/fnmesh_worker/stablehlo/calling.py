@@ -21,12 +21,12 @@ class Module:
     needs_lapack: bool = False
 
 
-_call = Primitive("stablehlo_call")
-_call.multiple_results = True
+PRIMITIVE = Primitive("stablehlo_call")
+PRIMITIVE.multiple_results = True
 
 
 def call(module: Module, inputs: Sequence[Any]) -> list[Any]:
-    return list(_call.bind(*inputs, module=module))
+    return list(PRIMITIVE.bind(*inputs, module=module))
 
 
 def _outputs(*inputs: Any, module: Module) -> list[Any]:
@@ -34,7 +34,7 @@ def _outputs(*inputs: Any, module: Module) -> list[Any]:
 
 
 def _run_alone(*inputs: Any, module: Module) -> Any:
-    return jax.jit(functools.partial(_call.bind, module=module))(*inputs)
+    return jax.jit(functools.partial(PRIMITIVE.bind, module=module))(*inputs)
 
 
 def _lower(context: Any, *inputs: Any, module: Module) -> Any:
@@ -50,6 +50,6 @@ def _lower(context: Any, *inputs: Any, module: Module) -> Any:
     return func.CallOp(result_types, ir.FlatSymbolRefAttr.get(name), list(inputs)).results
 
 
-_call.def_abstract_eval(_outputs)
-_call.def_impl(_run_alone)
-mlir.register_lowering(_call, _lower)
+PRIMITIVE.def_abstract_eval(_outputs)
+PRIMITIVE.def_impl(_run_alone)
+mlir.register_lowering(PRIMITIVE, _lower)
