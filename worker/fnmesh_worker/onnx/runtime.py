@@ -44,6 +44,8 @@ _EXTEND_AS_REQUESTED = 1
 _LARGEST_FOLDED_BYTES = 1 << 16
 # A pointwise convolution reads this many channels in a pass. The usual 128 take 2 to 4% longer on AVX2.
 _POINTWISE_CHANNELS = 48
+# During a training step, the client and the coordinator prepare the next ones, and may need the cores too.
+_TRAINING_SPIN_US = 30
 # The first takes -0.0 + 0 for -0.0, and the second 1 / x * y for y / x, which hides an overflow.
 _UNSAFE_REWRITES = ["NoopElimination", "DivMulFusion"]
 
@@ -100,14 +102,23 @@ class Model(NamedTuple):
 
 
 class Session:
-    def __init__(self, model: Model, threads: int, arena_bytes: int = 0, keeps_memory: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        threads: int,
+        arena_bytes: int = 0,
+        keeps_memory: bool = False,
+        trains: bool = False,
+    ) -> None:
         """The `threads` include the caller's.
 
         The sessions with `arena_bytes` share that much memory, and a run that would pass it fails. A session
-        that `keeps_memory` has an arena of its own.
+        that `keeps_memory` has an arena of its own. The idle threads of one that `trains` soon sleep.
         """
         self._outputs = [output.name for output in model.message.graph.output]
         options = _options(threads, keeps_memory)
+        if trains:
+            options.add_session_config_entry("session.intra_op.spin_duration_us", str(_TRAINING_SPIN_US))
         self._has_arena = bool(arena_bytes)
         if arena_bytes:
             _register_arena(arena_bytes)

@@ -37,6 +37,7 @@ class Lowered:
         self.outputs: list[Value] = []
         self.readers: list[int | boundary.Reader] = []  # a position stands for an input that passes through
         self.reserves_all = True  # whether it knows before a run how much memory that takes
+        self.trains = any(node.op.startswith(("Assign", "ResourceApply")) for node in graph.nodes)
         with building() as self.builder:
             args: list[Any] = []
             for position, outline in enumerate(outlines):
@@ -81,7 +82,9 @@ class _Computation:
         shared = budget.current()
         arena = shared.limit if shared and shared.is_bounded and not lowered.reserves_all else 0
         self._session = (
-            runtime.Session(written, threads, arena) if division is None else HalvedSession(written, division)
+            runtime.Session(written, threads, arena, trains=lowered.trains)
+            if division is None
+            else HalvedSession(written, division)
         )
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
