@@ -23,14 +23,14 @@ def rows(monkeypatch):
     seen = []
     make, run = runtime.Session.__init__, runtime.Session.run
 
-    def making(self, model, *options):
+    def making(self, model, *options, **named):
         graph = model.message.graph
         constants = {tensor.name for tensor in graph.initializer}
         products = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in constants]
         self.own = len(graph.output)
         for node in sorted(products, key=lambda node: int(node.input[1][1:])):
             graph.output.add(name=node.input[0])
-        make(self, model, *options)
+        make(self, model, *options, **named)
 
     def running(self, *args):
         outputs = run(self, *args)
