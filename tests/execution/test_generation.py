@@ -59,11 +59,12 @@ def test_a_served_decoder_builds_nothing_for_a_new_prompt_length(mesh, tmp_path,
 
 def test_a_greedy_loop_is_one_session_that_writes_straight_into_the_carried_cache(monkeypatch):
     models, session = [], runtime.Session
-    monkeypatch.setattr(
-        runtime,
-        "Session",
-        lambda model, *args, **named: models.append(model) or session(model, *args, **named),
-    )
+
+    def making(model, *options, **named):
+        models.append(model)
+        return session(model, *options, **named)
+
+    monkeypatch.setattr(runtime, "Session", making)
     Direct(Decoder(greedy).generate, PROMPTS).check(integers(WORDS, 2, 4))
     (loop,) = (node for model in models for node in model.message.graph.node if node.op_type == "Loop")
     (update,) = (node for node in loop.attribute[0].g.node if node.op_type == "ScatterND")
