@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from fnmesh_worker.onnx import runtime
 from tests.execution.direct import Direct
 from tests.kernels.oracle import integers, normal
 from tests.traced import assert_close, assert_matches_tensorflow, building_nothing
@@ -57,16 +56,11 @@ def test_a_served_decoder_builds_nothing_for_a_new_prompt_length(mesh, tmp_path,
             assert_close(served(prompts=prompts)["output_0"], generate(prompts))
 
 
-def test_a_greedy_loop_is_one_session_that_writes_straight_into_the_carried_cache(monkeypatch):
-    models, session = [], runtime.Session
-
-    def making(model, *options, **named):
-        models.append(model)
-        return session(model, *options, **named)
-
-    monkeypatch.setattr(runtime, "Session", making)
+def test_a_greedy_loop_is_one_session_that_writes_straight_into_the_carried_cache(engines):
     Direct(Decoder(greedy).generate, PROMPTS).check(integers(WORDS, 2, 4))
-    (loop,) = (node for model in models for node in model.message.graph.node if node.op_type == "Loop")
+    (loop,) = (
+        node for model in engines.models for node in model.message.graph.node if node.op_type == "Loop"
+    )
     (update,) = (node for node in loop.attribute[0].g.node if node.op_type == "ScatterND")
     assert update.input[0] in [arg.name for arg in loop.attribute[0].g.input]
 
