@@ -17,6 +17,15 @@ from fnmesh_worker.values.opaque import MISSING
 
 # TensorFlow marks these so as not to fold them before it knows the device. Ours are the same on all.
 _STATEFUL_IN_NAME = frozenset({"DeviceIndex", "StatelessRandomGetAlg", "StatelessRandomGetKeyCounterAlg"})
+# The attribute of a slice whose position is an ordinary input of the compiled code.
+DYNAMIC_POSITION = "dynamic_position"
+# For each op that reads or writes a slice, the inputs that say where it lies. Pad is Slice's gradient.
+_POSITION_SLOTS = {
+    **dict.fromkeys(("Slice", "Pad"), (1,)),
+    **dict.fromkeys(
+        ("StridedSlice", "StridedSliceGrad", "TensorStridedSliceUpdate", "ResourceStridedSliceAssign"), (1, 2)
+    ),
+}
 
 
 def is_control_flow(node: Node) -> bool:
@@ -71,7 +80,16 @@ def static_inputs(node: Node) -> list[Ref]:
     if node.op == ops.CASE:
         positions = {position for body in node.bodies for position in static_args(body)}
         return [node.inputs[position + 1] for position in sorted(positions)]
-    return [] if is_control_flow(node) else [node.inputs[slot] for slot in static_slots(node.op, node.attrs)]
+    if is_control_flow(node):
+        return []
+    dynamic = _POSITION_SLOTS[node.op] if DYNAMIC_POSITION in node.attrs else ()
+    return [node.inputs[slot] for slot in static_slots(node.op, node.attrs) if slot not in dynamic]
+
+
+def is_moving_slice(node: Node, folded: Container[str]) -> bool:
+    """Returns whether a node is a slice with no bound among the `folded` nodes, as `x[i : i + 4]` is."""
+    slots = _POSITION_SLOTS.get(node.op)
+    return slots is not None and not any(node.inputs[slot].name in folded for slot in slots)
 
 
 def shape_deciders(graph: Graph) -> set[str]:
@@ -171,7 +189,7 @@ def volume(shape: Any) -> float:
     return abs(math.prod(size or 1 for size in np.ravel(shape).tolist()))
 
 
-def foldable(graph: Graph, excluded: Container[str] = ()) -> set[str]:
+def foldable(graph: Graph, excluded: Container[str] = (), with_branches: bool = False) -> set[str]:
     """Returns the nodes whose values follow from small constants and from shapes alone."""
     found: set[str] = set()
     for node in graph.nodes:
@@ -180,11 +198,13 @@ def foldable(graph: Graph, excluded: Container[str] = ()) -> set[str]:
         if node.op in ops.SHAPE_READERS:
             folds = dtypes.is_numeric(node.attrs["T"])
         else:
-            folds = (
-                all(ref.name in found for ref in node.inputs)
-                and is_pure(node)
-                and backend(node) is not Backend.XLA
-            )
-        if folds and not is_large_constant(node):
+            folds = all(ref.name in found for ref in node.inputs) and _can_fold(node, with_branches)
+        if folds:
             found.add(node.name)
     return found
+
+
+def _can_fold(node: Node, with_branches: bool) -> bool:
+    if node.op == ops.CASE:
+        return with_branches and all(_can_fold(inner, True) for body in node.bodies for inner in body.nodes)
+    return is_pure(node) and backend(node) is not Backend.XLA and not is_large_constant(node)

@@ -67,12 +67,16 @@ class Chooser:
         self._rewritten = _rewritten_states(graph)
         self._whole = {Ref(name) for name in self._constants} | self._rewritten
         self._deciders = analysis.shape_deciders(graph)
-        self._folded = analysis.foldable(graph, refusals)
+        self._folded = analysis.foldable(graph, refusals, with_branches=DEVICE.get().is_gpu)
         # The nodes that belong to no piece, since each piece computes those of them that it needs.
         self.shared = self._folded | self._weights(graph)
         self._on_gpu: set[str] = set()
         if DEVICE.get().is_gpu:
-            self._on_gpu = gpu_nodes.lookups(graph) | gpu_nodes.loops_and_lists(graph, self._folded, refusals)
+            self._on_gpu = (
+                gpu_nodes.lookups(graph)
+                | gpu_nodes.loops_and_lists(graph, self._folded, refusals)
+                | gpu_nodes.branches(graph, self._folded)
+            )
 
     def choose(self, node: Node) -> Choice:
         if not suits_onnx(node):
@@ -132,6 +136,8 @@ class Chooser:
                 return _ROWS
         if self.is_shape_arithmetic(node):
             return Choice(Engine.HOST, "it works out a shape")
+        if analysis.is_moving_slice(node, self._folded) and analysis.DYNAMIC_POSITION not in node.attrs:
+            return Choice(Engine.HOST, "XLA would compile again for each position of the slice")
         if node.must_compile:
             return Choice(Engine.XLA, "the function asks to be compiled")
         return _ON_GPU if DEVICE.get().is_gpu else Choice(Engine.XLA, "its shapes are fixed")

@@ -12,7 +12,7 @@ from fnmesh_worker.execution import analysis, onnx_piece
 from fnmesh_worker.execution.engines import Choice, Chooser, Engine, with_similar
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.program import Program
-from fnmesh_worker.execution.split import split
+from fnmesh_worker.execution.split import rewritten_for_xla, split
 from fnmesh_worker.execution.xla import gpu_piece
 from fnmesh_worker.execution.xla.piece import XlaPiece
 
@@ -31,7 +31,7 @@ def pieces(component: Graph, examples: Examples) -> Iterator[Plan.Piece]:
 
 def _program(graph: Graph, examples: Examples, refusals: Mapping[str, str]) -> Iterator[Plan.Piece]:
     """Follows the choices that `Program` makes."""
-    chooser = Chooser(graph, refusals)
+    chooser = Chooser(graph := rewritten_for_xla(graph), refusals)
     choices = {node.name: chooser.choose(node) for node in graph.nodes if node.name not in chooser.shared}
     for piece in split(graph, refusals).nodes:
         for body in map(analysis.with_constant_operands, piece.bodies):

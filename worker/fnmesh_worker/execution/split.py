@@ -15,7 +15,9 @@ from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.engines import Chooser, Engine, suits_onnx
 from fnmesh_worker.execution.onnx_piece import is_trivial
 from fnmesh_worker.execution.simplifying.idioms import without_idioms
+from fnmesh_worker.execution.simplifying.masks import with_masks_on_gpu
 from fnmesh_worker.execution.simplifying.repeats import without_repeats
+from fnmesh_worker.execution.simplifying.slices import with_dynamic_positions
 
 _TURNS = list(Engine)
 # XLA's time to compile grows with the square of the longest chain of nodes, so longer ones are cut.
@@ -24,7 +26,7 @@ _LONGEST_XLA_CHAIN = 1000
 
 def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
     """Returns a graph of large constants and of pieces, whose op is the value of their `Engine`."""
-    graph = without_repeats(without_idioms(graph))
+    graph = rewritten_for_xla(without_repeats(without_idioms(graph)))
     steps = [node for node in graph.nodes if analysis.is_large_constant(node)]
     chooser = Chooser(graph, refusals)
     levels, members = _find_levels(graph, chooser, {node.name for node in steps})
@@ -47,6 +49,11 @@ def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
         steps.append(rewire(piece, moved))
         moved.update(zip(outputs, piece.outputs))
     return Graph(graph.args, tuple(steps), tuple(moved.get(ref, ref) for ref in graph.results))
+
+
+def rewritten_for_xla(graph: Graph) -> Graph:
+    """Returns the graph in a form that takes fewer pieces and compilations. Its nodes keep their names."""
+    return with_dynamic_positions(with_masks_on_gpu(graph))
 
 
 def _find_levels(

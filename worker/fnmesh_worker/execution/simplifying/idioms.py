@@ -1,41 +1,23 @@
 """Replaces the nodes that some of TensorFlow's functions expand to with fewer, which a session can hold."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
-from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.engines import suits_onnx
 from fnmesh_worker.execution.simplifying.patterns import ANY, Matcher, MaybeCast, Op, Pattern
+from fnmesh_worker.execution.simplifying.rewriting import rewrite
 from fnmesh_worker.kernels.sparse.ragged import ROW_IDS
 
 
 def without_idioms(graph: Graph) -> Graph:
     """Rewrites the idioms whose shapes vary, and drops the nodes that only they needed."""
-    matcher, nodes, is_changed = Matcher(graph), list[Node](), False
-    for node in graph.nodes:
-        others = _REWRITES[node.op](node, matcher) if node.op in _REWRITES and suits_onnx(node) else None
-        nodes += others or [node]
-        is_changed |= others is not None
-    return _without_orphans(replace(graph, nodes=tuple(nodes)), graph) if is_changed else graph
-
-
-def _uses(graph: Graph) -> Counter[str]:
-    sources = (name for node in graph.nodes for name in node.sources)
-    return Counter([*sources, *(ref.name for ref in graph.results), *graph.effects])
-
-
-def _without_orphans(graph: Graph, original: Graph) -> Graph:
-    """Drops the pure nodes that have lost their last use. One that never had any must still run."""
-    uses, earlier, kept = _uses(graph), _uses(original), []
-    for node in reversed(graph.nodes):
-        if earlier[node.name] and not uses[node.name] and analysis.is_pure(node):
-            uses.subtract(node.sources)
-        else:
-            kept.append(node)
-    return replace(graph, nodes=tuple(reversed(kept)))
+    matcher = Matcher(graph)
+    return rewrite(
+        graph,
+        lambda node: _REWRITES[node.op](node, matcher) if node.op in _REWRITES and suits_onnx(node) else None,
+    )
 
 
 def _plain_assertion(case: Node, matcher: Matcher) -> list[Node] | None:
@@ -141,7 +123,7 @@ def _by_row_splits(reduction: Node, matcher: Matcher) -> list[Node] | None:
     return [row_ids, replace(reduction, inputs=(data, Ref(row_ids.name), count))]
 
 
-# Each returns the nodes that take the place of one, or None. The last of them keeps its name.
+# Each returns the nodes that take the place of one, or None.
 _REWRITES: dict[str, Callable[[Node, Matcher], list[Node] | None]] = {
     ops.CASE: _plain_assertion,
     "DenseBincount": _fixed_bins,

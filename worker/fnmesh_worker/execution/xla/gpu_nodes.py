@@ -35,6 +35,23 @@ def lookups(graph: Graph) -> set[str]:
     }
 
 
+def branches(graph: Graph, folded: Container[str]) -> set[str]:
+    """Returns the branches that shapes choose, and that hold only what XLA computes."""
+    types = graph.dtypes()
+    return {
+        node.name
+        for node in graph.nodes
+        if node.op == ops.CASE
+        and all(ref.name in folded for ref in (node.inputs[0], *analysis.static_inputs(node)))
+        and {STRING, VARIANT}.isdisjoint([*node.dtypes, *(types[ref] for ref in node.inputs)])
+        and all(_suits_branch(inner) for body in node.bodies for inner in body.walk())
+    }
+
+
+def _suits_branch(node: Node) -> bool:
+    return node.op == ops.CASE or analysis.backend(node) in (Backend.EITHER, Backend.XLA)
+
+
 def loops_and_lists(graph: Graph, folded: Container[str], refused: Container[str]) -> set[str]:
     """Returns the counted loops and the ops on lists, but for those that share a list with the host."""
     types = graph.dtypes()

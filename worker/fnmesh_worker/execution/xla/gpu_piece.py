@@ -1,4 +1,4 @@
-"""A piece on a GPU. It also holds lookups, lists and counted loops, and saves transfers where it can."""
+"""A piece on a GPU. It also holds lookups, lists, loops and branches, and saves transfers where it can."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -48,7 +48,8 @@ class GpuPiece(XlaPiece):
         super().__init__(graph)
         self._without = without
         self._for_host = for_host
-        self._loops = _loop_refusals(graph)
+        branches = {node.name: "the host chooses the branch" for node in graph.nodes if node.op == ops.CASE}
+        self._control_flow = _loop_refusals(graph) | branches
         self._lookups = {node.name: "it reads rows" for node in graph.nodes if gpu_nodes.is_lookup(node)}
         others = (node.inputs for node in graph.nodes if node.name not in self._lookups)
         used_whole = set(graph.results).union(*others)
@@ -67,8 +68,8 @@ class GpuPiece(XlaPiece):
 
     @functools.cached_property
     def _host(self) -> Step:
-        if self._loops:
-            return self._without(self._loops)
+        if self._control_flow:
+            return self._without(self._control_flow)
         return self._without_lookups if self._lookups else Routine(self._graph, on_host)
 
     @functools.cached_property
@@ -77,7 +78,7 @@ class GpuPiece(XlaPiece):
 
     def _compile(self, inputs: list[Any], fixed: list[int], dynamic: list[Any]) -> Variant:
         compile_piece = functools.partial(super()._compile, inputs, fixed, dynamic)
-        if not (self._loops or self._lookups):
+        if not (self._control_flow or self._lookups):
             return compile_piece()
         return unless_untraceable(compile_piece) or _UNTRACEABLE
 
@@ -94,7 +95,7 @@ class GpuPiece(XlaPiece):
             return {number: x for number, x in outputs.items() if number not in bundle}, buffer
 
         # If the GPU refuses an op, the tables and loops must not follow it to the CPU.
-        may_use_cpu = not (self._loops or self._lookups)
+        may_use_cpu = not (self._control_flow or self._lookups)
         compiled = compile_function(self._graph, bundling, dynamic, NO_ENTROPY, may_use_cpu=may_use_cpu)
         no_entropy = DEVICE.get().put(NO_ENTROPY)
 

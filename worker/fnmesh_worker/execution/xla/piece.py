@@ -130,9 +130,10 @@ class XlaPiece:
             variant = self._compiled_for.get(key, lambda: self._compile(inputs, fixed, dynamic))
         except Error as error:
             if error.code is StatusCode.INVALID_ARGUMENT and any(
-                node.op == "Assert" for node in self._graph.nodes
+                node.op == "Assert" or analysis.DYNAMIC_POSITION in node.attrs for node in self._graph.nodes
             ):
-                self._host(given)  # an assertion may have been meant to catch this first
+                # An assertion may have been meant to catch this first, and only the host can name a position.
+                self._host(given)
             raise
         computed, passed = variant.function(
             dynamic, checks.new_entropy() if variant.is_random else NO_ENTROPY

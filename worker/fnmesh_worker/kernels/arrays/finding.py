@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fnmesh_graph import ops
 from fnmesh_protos.dtypes import BFLOAT16, STRING
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
@@ -18,6 +19,13 @@ from fnmesh_worker.onnx.values import require as require_form
 # Up to this many integers, such as the ids of an embedding lookup, a dict takes less time than a sort.
 _FEW = 200
 
+# A GPU's worker writes it for itself, so no plan holds it.
+EXTREME_INDICES = ops.internal(
+    "_ExtremeIndices",
+    'input_arg { name: "condition" type_attr: "T" } output_arg { name: "indices" type: DT_INT64 } '
+    'attr { name: "T" type: "type" } attr { name: "largest" type: "bool" }',
+)
+
 
 @host_kernel("Where")
 def where(x: Tensor) -> Tensor:
@@ -30,6 +38,18 @@ def where_form(x: Value) -> Value:
     require_form(x.ndim >= 1)
     mask = x if x.dtype == BOOL else ~ox.equal(x, 0)
     return ox.transpose(emit("NonZero", [mask], [x.ndim, None], INT64), [1, 0])
+
+
+@kernel(EXTREME_INDICES)
+def extreme_indices(xp: Xp, x: Array, *, largest: bool) -> Array:
+    """Returns a row with the largest or the smallest value of each column that Where would give."""
+    expect_min_rank(x, 1, "the condition")
+    pick, empty = (xp.max, np.iinfo(INT64).min) if largest else (xp.min, np.iinfo(INT64).max)
+    mask, extremes = x != 0, []
+    for axis, size in enumerate(x.shape):
+        is_found = mask.any(tuple(other for other in range(x.ndim) if other != axis))
+        extremes.append(pick(xp.arange(size, dtype=INT64), where=is_found, initial=empty))
+    return xp.stack(extremes)[None]
 
 
 def labels(values: Tensor) -> Tensor:
