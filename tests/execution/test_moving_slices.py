@@ -19,6 +19,7 @@ SLICES = {
     "reversed window": lambda x, i: x[i + 2 : i : -1],
     "block": lambda x, i: tf.slice(x, [i, 1, 0], [2, 4, 3]),
     "block to the end": lambda x, i: tf.slice(x, [i, 0, 0], [2, -1, -1]),
+    "range of indices": lambda x, i: tf.gather(x, tf.range(i, i + 2)),
     "update": lambda x, i: tf.raw_ops.TensorStridedSliceUpdate(
         input=x, begin=[i], end=[i + 1], strides=[1], value=tf.ones(SHAPE[1:]), shrink_axis_mask=1
     ),
@@ -56,6 +57,40 @@ def test_a_loop_around_a_loop_compiles_nothing_after_its_first_step(engines, nam
     compiles = engines.compiles
     direct.check(noise(*SHAPE), 10)
     assert engines.compiles == compiles > 0
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_an_inner_loop_compiles_once_for_every_index_of_the_outer_one(engines, on_gpu):
+    def pairs(x):
+        total = tf.zeros([3])
+        for i in tf.range(12):
+            for j in tf.range(i):
+                total = tf.tanh(total + x[i, j] * x[i, 0])
+        return total
+
+    Direct(pairs, BLOCK, on_gpu=on_gpu).check(noise(*SHAPE))
+    assert engines.loop_compiles == 1
+
+
+def prefixes(x, i):
+    return tf.scan(lambda state, row: tf.tanh(state + row), x[: i + 2])[-1]
+
+
+def inner_window(x, i):
+    return tf.foldl(lambda state, row: tf.tanh(state + row * tf.reduce_sum(x[i : 2 * i], 0)), x)
+
+
+@pytest.mark.parametrize("step", [prefixes, inner_window])
+def test_an_outer_loop_whose_counter_decides_shapes_compiles_nothing_on_a_cpu(engines, step):
+    def nested(x):
+        total = tf.zeros(SHAPE[1:])
+        for i in tf.range(12):
+            total += step(x, i)
+        return total
+
+    Direct(nested, BLOCK).check(noise(*SHAPE))
+    assert (engines.compiles, engines.failed_runs) == (0, 0)
+    assert engines.sessions
 
 
 @pytest.mark.parametrize("name", SLICES)

@@ -19,8 +19,10 @@ from fnmesh_worker.values.opaque import MISSING
 _STATEFUL_IN_NAME = frozenset({"DeviceIndex", "StatelessRandomGetAlg", "StatelessRandomGetKeyCounterAlg"})
 # The attribute of a slice whose position is an ordinary input of the compiled code.
 DYNAMIC_POSITION = "dynamic_position"
-# For each op that reads or writes a slice, the inputs that say where it lies. Pad is Slice's gradient.
+# For each op that reads or writes a slice, the inputs that say where it lies. Range gives a slice of the
+# integers, and Pad is the gradient of Slice.
 _POSITION_SLOTS = {
+    "Range": (0, 1),
     **dict.fromkeys(("Slice", "Pad"), (1,)),
     **dict.fromkeys(
         ("StridedSlice", "StridedSliceGrad", "TensorStridedSliceUpdate", "ResourceStridedSliceAssign"), (1, 2)

@@ -11,6 +11,7 @@ from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis, onnx_piece
 from fnmesh_worker.execution.engines import Choice, Chooser, Engine, with_similar
 from fnmesh_worker.execution.loop import Loop
+from fnmesh_worker.execution.outer_loops import body_for_host
 from fnmesh_worker.execution.program import Program
 from fnmesh_worker.execution.split import rewritten_for_xla, split
 from fnmesh_worker.execution.xla import gpu_piece
@@ -63,7 +64,8 @@ def _on_host(choices: Mapping[Node, Choice], examples: Examples) -> Iterator[Pla
             inner += _piece([node], Choice(Engine.XLA, "the loop is compiled whole, for each shape"))
         else:
             groups[choice].append(node)
-            inner += [piece for body in node.bodies for piece in _program(body, examples, {})]
+            bodies = [body_for_host(node)] if node.op == ops.WHILE else node.bodies
+            inner += [piece for body in bodies for piece in _program(body, examples, {})]
     for choice, nodes in groups.items():
         yield from _piece(nodes, choice)
     yield from inner

@@ -17,6 +17,7 @@ from fnmesh_protos import dtypes
 from fnmesh_worker import inline_budget
 from fnmesh_worker.execution import analysis, engines
 from fnmesh_worker.execution.compiled import CompileCache, compile_function, unless_untraceable
+from fnmesh_worker.execution.outer_loops import body_for_host
 from fnmesh_worker.execution.routine import CONTROL, Routine, Step, prepare
 from fnmesh_worker.execution.xla.carried_lists import (
     ListLayout,
@@ -67,7 +68,7 @@ class Loop:
         self._body = body = loop.bodies[0]
         # The steps that the host runs may turn out to change their shapes.
         self._on_host = functools.cache(
-            lambda varying: make_program(mark_all(body, Variation.DATA) if varying else body)
+            lambda varying: make_program(mark_all(body, Variation.DATA) if varying else body_for_host(loop))
         )
         self._is_for_xla = not engines.suits_onnx(loop)
         self._node = loop

@@ -15,9 +15,15 @@ def with_dynamic_positions(graph: Graph) -> Graph:
     matcher, folded = Matcher(graph), analysis.foldable(graph)
 
     def marked(node: Node) -> list[Node] | None:
-        if not analysis.is_moving_slice(node, folded) or suits_onnx(node):
+        if suits_onnx(node):
             return None
-        if not (dtypes.is_numeric(node.attrs["T"]) and _has_fixed_extent(node, matcher)):
+        if node.bodies:
+            return [replace(node, bodies=tuple(map(with_dynamic_positions, node.bodies)))]
+        if not (
+            analysis.is_moving_slice(node, folded)
+            and _has_fixed_extent(node, matcher)
+            and dtypes.is_numeric(node.attrs["T"])
+        ):
             return None
         return [replace(node, attrs={**node.attrs, analysis.DYNAMIC_POSITION: True})]
 
@@ -26,7 +32,7 @@ def with_dynamic_positions(graph: Graph) -> Graph:
 
 def _has_fixed_extent(node: Node, matcher: Matcher) -> bool:
     """Returns whether a slice has the same shape wherever it lies, as `x[:, i]` does."""
-    if node.op == "Pad":
+    if node.op in ("Range", "Pad"):
         return False
     if node.op == "Slice":
         sizes = matcher.integers(node.inputs[2])
