@@ -6,15 +6,16 @@ import jax
 
 log = logging.getLogger(__name__)
 
-TESTED_VERSION = "0.10"
+VERSION = ".".join(jax.__version__.split(".")[:2])
+TESTED_VERSIONS = ("0.10", "0.11")
 
 
 def use_as_compilation_cache(store: object) -> bool:
     """Has JAX keep compiled code in `store`, for which it has no public way. Returns whether it will."""
-    if jax.__version__.split(".")[:2] != TESTED_VERSION.split("."):
+    if VERSION not in TESTED_VERSIONS:
         log.warning(
             "compiled code is not kept on disk: that uses private parts of JAX, and is tested with %s, "
-            "not %s; install JAX %s", TESTED_VERSION, jax.__version__, TESTED_VERSION,
+            "not %s; install one of those", " and ".join(TESTED_VERSIONS), jax.__version__,
         )  # fmt: skip
         return False
     from jax._src import compilation_cache

@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, subjaxprs
 from fnmesh_graph.graph import Graph
 from fnmesh_protos import buffers
 from fnmesh_protos.errors import Error, exhausted
-from fnmesh_worker import disk_cache, inline_budget
+from fnmesh_worker import disk_cache, inline_budget, jax_internals
 from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import DEVICE, HOST
 from fnmesh_worker.execution.routine import CONTROL
@@ -34,8 +34,10 @@ MAX_VARIANTS = 32  # of one piece or loop
 MAX_COMPILED = 512  # in the whole worker
 _NEGLIGIBLE_BYTES = 32 << 20
 # XLA's older emitters compile in half the time. Their code is slower only for large tensors, and for
-# scatters, of which they make a loop.
-QUICK_COMPILATION: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False}
+# scatters, of which they make a loop. JAX 0.11 no longer has them.
+QUICK_COMPILATION: dict[str, str | bool] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax_internals.VERSION == "0.10" else {}
+)
 _SMALL_ELEMENTS, _FEW_INDICES = 1 << 20, 1 << 12
 
 
