@@ -3,6 +3,7 @@
 import os
 import signal
 
+import jax
 import numpy as np
 import pytest
 from grpc import StatusCode
@@ -57,6 +58,50 @@ def test_training_leaves_the_weights_on_the_gpu_and_keeps_float32_whole(mesh):
     assert report["arrays"]["(256, 128)"]["device"] == report["arrays"]["()"]["device"] == "device:GPU:0"
     assert report["fetched"] == 8 * 128 * 4
     assert report["precisions"] == ["HIGHEST"]
+
+
+def test_quotients_and_square_roots_are_correctly_rounded(mesh):
+    @fnmesh.trace
+    def arithmetic(x, y):
+        with fnmesh.device(GPU):
+            return (
+                op.FloorDiv(x * y, y),
+                x / y,
+                x / op.Max(x, 1, keep_dims=True),
+                op.Reciprocal(y),
+                op.Sqrt(x),
+            )
+
+    x, y = np.random.default_rng(0).integers(1, 4096, (2, 64, 128)).astype(np.float32)
+    wanted = x, x / y, x / x.max(1, keepdims=True), 1 / y, np.sqrt(x)
+    for found, own in zip(arithmetic.on(mesh)(x, y), wanted, strict=True):
+        np.testing.assert_array_equal(found, own)
+
+
+def test_a_module_from_jax_keeps_float32_whole(mesh):
+    def layers(x, filters, weights):
+        return jax.lax.conv(x, filters, (1, 1), "SAME") @ weights
+
+    args = normal(2, 32, 16, 16), normal(32, 32, 3, 3), normal(16, 64)
+    with jax.default_matmul_precision("default"):
+        exported = jax.export.export(jax.jit(layers), platforms=["cpu"])(*args)
+    wanted = np.lib.stride_tricks.sliding_window_view(
+        np.pad(args[0], [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3)
+    )
+    wanted = np.einsum("nchwij,kcij->nkhw", wanted.astype(np.float64), args[1]) @ args[2]
+
+    @fnmesh.trace
+    def call(*args):
+        with fnmesh.device(GPU):
+            return op.XlaCallModule(
+                list(args), module=exported.mlir_module_serialized, Tout=[np.float32], Sout=[wanted.shape],
+                version=exported.calling_convention_version, platforms=["CPU"],
+            )  # fmt: skip
+
+    probe(mesh)
+    (found,) = call.on(mesh)(*args)
+    np.testing.assert_allclose(found, wanted, atol=2e-3)  # TF32 would be off by 0.1
+    assert probe(mesh)["precisions"] == ["HIGHEST"]
 
 
 def test_a_loop_runs_on_the_gpu(mesh):

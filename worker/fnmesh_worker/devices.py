@@ -14,6 +14,8 @@ from fnmesh_worker import jax_internals
 
 # If set, virtual CPU devices stand in for the worker's GPUs, and are treated in every way as GPUs are.
 VIRTUAL_GPUS_VARIABLE = "FNMESH_VIRTUAL_GPUS"
+# XLA would approximate quotients and square roots on a GPU, and 41.0 // 41.0 would be 0.
+_IEEE_ARITHMETIC = "--xla_backend_extra_options=-nvptx-prec-divf32=2,-nvvm-reflect-add=__CUDA_PREC_SQRT=1"
 
 # JAX's devices, by our names for them.
 _handles: dict[str, Any] = {}
@@ -79,8 +81,9 @@ def _configure_gpus(deterministic: bool) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name, and JAX refuses both at once
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")
+    os.environ["XLA_FLAGS"] = f"{_IEEE_ARITHMETIC} {os.environ.get('XLA_FLAGS', '')}"
     # This also turns autotuning off, whose choice of kernels depends on their timings.
-    flag, flags = "--xla_gpu_exclude_nondeterministic_ops", os.environ.get("XLA_FLAGS", "")
+    flag, flags = "--xla_gpu_exclude_nondeterministic_ops", os.environ["XLA_FLAGS"]
     if deterministic and flag not in flags:
         os.environ["XLA_FLAGS"] = f"{flag}=true {flags}"
 

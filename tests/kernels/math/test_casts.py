@@ -22,6 +22,7 @@ CASES = [
     case("Cast", ["1"], DstT=np.float32),
     *(case("Bitcast", normal(3, 2), type=dtype) for dtype in [np.int32, np.uint8, np.int64, np.complex64]),
     case("Bitcast", z, type=np.float32),
+    case("Bitcast", [[1.0, np.inf], [np.nan, 2.0]], type=np.complex64, view=lambda z: [z[0].real, z[0].imag]),
     case("Bitcast", integers(9, 3), type=np.int64),
     case("Complex", normal(2, 3), normal(3)),
     case("Complex", np.float64(1), np.float64([np.inf, 2]), Tout=np.complex128),

@@ -20,6 +20,7 @@ CASES = [
     case("HistogramFixedWidth", [np.inf, -np.inf], [0.0, 1.0], 2),
     case("HistogramFixedWidth", [np.nan], [0.0, 1.0], 2),
     case("HistogramFixedWidth", [0.5], [1.0, 1.0], 2),
+    case("HistogramFixedWidth", [0.5], [-np.inf, 1.0], 2),
     case("Bucketize", [[-5, 0.1, 0.2], [10, np.inf, np.nan]], boundaries=[0, 0.1, 10]),
     case("Bucketize", np.float64([0.1, 0.2]), boundaries=[0.1]),
     case("Bucketize", [0, 1, 2], boundaries=[0.5, 2]),

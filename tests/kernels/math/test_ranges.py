@@ -19,6 +19,7 @@ CASES = [
     case("Range", *np.float64([0, 1, 0.1])),
     case("Range", 0.0, np.inf, 1.0),
     case("LinSpace", 1.0, -2.0, 7),
+    case("LinSpace", -np.inf, 2.0, 2),
     case("LinSpace", 1.0, 2.0, 1),
     case("LinSpace", 1.0, 2.0, 0),
     case("SobolSample", 5, 9, 0),

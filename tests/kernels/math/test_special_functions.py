@@ -20,5 +20,6 @@ CASES = [
     ),
     case("Betainc", uniform(4, high=5), 2.0, uniform(4)),
     case("Betainc", [0.0, 1, 1, 1, 1], [1.0, 0, 2, 2, 2], [0.5, 0.5, 0, 1, 1.5]),
+    case("Betainc", [0.0, 0, 2, 2, 0], [2.0, 2, 0, 0, 0], [0.0, 1, 0, 1, 0]),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)

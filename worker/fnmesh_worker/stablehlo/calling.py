@@ -13,12 +13,15 @@ from jaxlib.mlir.dialects import func
 
 from fnmesh_worker import jax_internals
 
+_PRODUCTS = frozenset({"stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution"})
+
 
 @dataclass(frozen=True, repr=False)
 class Module:
     code: bytes  # MLIR bytecode or text, whose `main` has fixed shapes
     outputs: tuple[jax.ShapeDtypeStruct, ...]
     needs_lapack: bool = False
+    forbids_tf32: bool = False
 
 
 PRIMITIVE = Primitive("stablehlo_call")
@@ -37,6 +40,14 @@ def _run_alone(*inputs: Any, module: Module) -> Any:
     return jax.jit(functools.partial(PRIMITIVE.bind, module=module))(*inputs)
 
 
+def _raise_precision(op: ir.Operation) -> ir.WalkResult:
+    """A module's products have a precision of their own, which JAX's setting does not reach."""
+    if op.name in _PRODUCTS and "algorithm" not in op.attributes:
+        highest = ir.Attribute.parse("#stablehlo<precision HIGHEST>")
+        op.attributes["precision_config"] = ir.ArrayAttr.get([highest, highest])
+    return ir.WalkResult.ADVANCE
+
+
 def _lower(context: Any, *inputs: Any, module: Module) -> Any:
     outer = context.module_context
     if module.needs_lapack:
@@ -44,6 +55,8 @@ def _lower(context: Any, *inputs: Any, module: Module) -> Any:
             raise NotImplementedError("LAPACK runs only on the CPU")  # so the piece is compiled for that
         jax_internals.load_lapack()
     inner = ir.Module.parse(module.code)
+    if module.forbids_tf32:
+        inner.operation.walk(_raise_precision)
     main: Any = ir.SymbolTable(inner.operation)["main"]
     result_types = main.type.results
     name = mlir.merge_mlir_modules(outer.module, "module", inner, dst_symtab=outer.symbol_table)

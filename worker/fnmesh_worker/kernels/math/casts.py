@@ -74,6 +74,9 @@ def bitcast(xp: Xp, x: Array, *, type: DType) -> Array:
                 f"to bitcast {x.dtype} to {type}, the last dimension of {list(shape)} must be {pieces}"
             )
         shape = shape[:-1]
+    if type.kind == "c" and xp is not np:  # JAX's view has the fault that `make_complex` avoids
+        parts = x.ravel().view(np.finfo(type).dtype)
+        return make_complex(xp, parts[::2], parts[1::2]).reshape(shape)
     return x.ravel().view(type).reshape(shape)
 
 

@@ -74,7 +74,8 @@ def fixed_width_histogram(xp: Xp, values: Array, value_range: Array, nbins: Stat
     if value_range.shape != (2,):
         raise invalid(f"value_range must be [low, high], but has shape {list(value_range.shape)}")
     low, high = value_range.astype(np.float64)
-    require(low < high, lambda: f"value_range is [{low}, {high}], and must be increasing")
+    is_range = (low < high) & xp.isfinite(low) & xp.isfinite(high)
+    require(is_range, lambda: f"value_range is [{low}, {high}], and must be finite and increasing")
     values = values.ravel().astype(np.float64)
     require(~xp.isnan(values), "Histogram values must not contain NaN; mask them first")
     divisor = np.float64(count)

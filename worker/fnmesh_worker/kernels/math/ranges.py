@@ -60,8 +60,8 @@ def linspace(xp: Xp, start: Array, stop: Array, num: Static) -> Array:
         raise invalid(f"num is {count}, and must be positive")
     if count == 1:
         return start[np.newaxis]
-    leading = start + xp.arange(count - 1, dtype=start.dtype) * ((stop - start) / (count - 1))
-    return xp.append(leading, stop)
+    between = start + xp.arange(1, count - 1, dtype=start.dtype) * ((stop - start) / (count - 1))
+    return xp.concatenate([start[np.newaxis], between, stop[np.newaxis]])
 
 
 @host_kernel("SobolSample")

@@ -114,7 +114,9 @@ def incomplete_gamma_gradient(a: Array, x: Array) -> Array:
 @kernel("Betainc")
 def incomplete_beta(xp: Xp, a: Array, b: Array, x: Array) -> Array:
     require_same_shape(**{name: value for name, value in zip("abx", (a, b, x)) if value.ndim})
-    return _special(xp).betainc(a, b, x)
+    # Where a parameter is zero, TensorFlow keeps the limit up to both ends of the interval.
+    result = xp.where((a == 0) & (b > 0) & (x == 0), 1, _special(xp).betainc(a, b, x))
+    return xp.where((b == 0) & (a > 0) & (x == 1), 0, result)
 
 
 onnx_form("Erf")(functools.partial(elementwise, "Erf"))

@@ -1,12 +1,14 @@
 """XlaCallModule, which holds a whole function from JAX as a StableHLO module."""
 
 import functools
+from dataclasses import replace
 
 from fnmesh_graph.attrs import as_bytes
 from fnmesh_graph.xla import modules
 from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import DType
 from fnmesh_worker import inline_budget
+from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.kernels.registry import Array, xla_kernel
 from fnmesh_worker.stablehlo import calling, sandbox
 from fnmesh_worker.stablehlo.messages import Request
@@ -36,4 +38,5 @@ def call_module(
         modules.checks_shapes(version, disabled_checks),
     )
     prepare = _prepare_once if len(module) <= _LARGEST_KEPT else sandbox.prepare
-    return calling.call(prepare(request, as_bytes(module)), args)
+    prepared, device = prepare(request, as_bytes(module)), DEVICE.get()
+    return calling.call(replace(prepared, forbids_tf32=device.is_gpu and not device.uses_tf32), args)
