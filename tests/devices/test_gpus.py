@@ -104,6 +104,32 @@ def test_a_module_from_jax_keeps_float32_whole(mesh):
     assert probe(mesh)["precisions"] == ["HIGHEST"]
 
 
+FACTORIZATIONS = {
+    "Cholesky": op.Cholesky,
+    "MatrixDeterminant": op.MatrixDeterminant,
+    "LogMatrixDeterminant": lambda x: op.LogMatrixDeterminant(x)[1],
+    "MatrixInverse": op.MatrixInverse,
+    "Qr": lambda x: op.Qr(x)[1],
+}
+
+
+@pytest.mark.parametrize("name", FACTORIZATIONS)
+def test_a_nan_in_a_matrix_reaches_the_result_or_is_refused(mesh, name):
+    @fnmesh.trace
+    def factor(x):
+        with fnmesh.device(GPU):
+            return FACTORIZATIONS[name](x)
+
+    for row, column in zip(*np.tril_indices(4)):
+        x = np.eye(4, dtype=np.float32) + 1
+        x[row, column] = np.nan
+        if name == "MatrixInverse":
+            with pytest.raises(fnmesh.Error, match="not invertible"):
+                factor.on(mesh)(x)
+        else:
+            assert np.isnan(factor.on(mesh)(x)).any(), (row, column)
+
+
 def test_a_loop_runs_on_the_gpu(mesh):
     weights = mesh.variable("weights", 0.1 * normal(64, 64), device=GPU)
 

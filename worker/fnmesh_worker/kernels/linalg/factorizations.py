@@ -94,6 +94,11 @@ def cholesky_grad(xp: Xp, factor: Array, grad: Array) -> Array:
     return triangular_solve(xp, factor, half.mT, lower=True, adjoint=True)
 
 
+def _unless_nan(xp: Xp, x: Array, results: Array) -> Array:
+    """Returns the result for each matrix, or NaN if it holds one. A GPU's LU can take a NaN for zero."""
+    return xp.where(xp.isnan(x).any((-2, -1)), np.nan, results)
+
+
 @kernel("Lu")
 def lu(xp: Xp, x: Array) -> tuple[Array, Array]:
     x = _square(x)
@@ -107,7 +112,8 @@ def lu(xp: Xp, x: Array) -> tuple[Array, Array]:
         packed, order = xp.tril(lower, -1) + upper, xp.argsort(inverse_order)
     else:
         packed, _, order = jax.lax.linalg.lu(x)
-    require(abs(xp.linalg.diagonal(packed)) > 0, "Input is not invertible: a pivot is zero or NaN")
+    pivots = _unless_nan(xp, x, abs(xp.linalg.diagonal(packed)).min(-1))
+    require(pivots > 0, "Input is not invertible: a pivot is zero or NaN")
     return packed, order
 
 
@@ -167,12 +173,13 @@ def least_squares(xp: Xp, matrix: Array, rhs: Array, l2_regularizer: Array, *, f
 
 @kernel("MatrixDeterminant")
 def determinant(xp: Xp, x: Array) -> Array:
-    return xp.linalg.det(_square(x))
+    return _unless_nan(xp, x, xp.linalg.det(_square(x)))
 
 
 @kernel("LogMatrixDeterminant")
 def log_determinant(xp: Xp, x: Array) -> tuple[Array, Array]:
     sign, log_abs = xp.linalg.slogdet(_square(x))
+    log_abs = _unless_nan(xp, x, log_abs)
     return xp.where(xp.isnan(log_abs), log_abs, sign), log_abs
 
 
