@@ -45,7 +45,7 @@ def compile_twice():
             error = ""
             try:
                 placed = jax.jit(function, in_shardings=on_h100, out_shardings=on_h100)
-                compiled.compile_lowered(placed.lower(*outlines))
+                placed.lower(*outlines).compile()
             except Exception as exception:
                 error = f"{type(exception).__name__}: {' '.join(str(exception).split())[:300]}"
             with open(os.environ[REPORT], "a") as report:

@@ -11,6 +11,9 @@ _FLAGS = {
     "--xla_cpu_experimental_ynn_fusion_type": "-individual_convolution",
     # Or compiled code would skip the roundings of bfloat16 that TensorFlow and NumPy make.
     "--xla_allow_excess_precision": "false",
+    # Products go to cuBLAS, as TensorFlow's do. Tuning Triton's kernels for them makes a model compile
+    # about three times as long, and XLA can fail to tile them.
+    "--xla_gpu_enable_triton_gemm": "false",
     # Each part of a module has a fixed cost, so more parts than cores only slow its compilation.
     "--xla_cpu_parallel_codegen_split_count": str(min(machine.cores(), 32)),
 }

@@ -136,7 +136,7 @@ def _compile(function: Callable[..., Any], outlines: Any) -> Callable[..., Any]:
     lowered = traced.lower()
     control.check()
     is_small = not DEVICE.get().is_gpu and _is_small(traced.jaxpr.jaxpr)
-    executable = lowered.compile(QUICK_COMPILATION) if is_small else compile_lowered(lowered)
+    executable = lowered.compile(QUICK_COMPILATION) if is_small else lowered.compile()
     memory = executable.memory_analysis()
     needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
     if 0 < control.memory_limit < needed:
@@ -166,16 +166,6 @@ def _is_small(jaxpr: Jaxpr) -> bool:
         ):
             return False
     return all(map(_is_small, subjaxprs(jaxpr)))
-
-
-def compile_lowered(lowered: jax.stages.Lowered) -> Any:
-    try:
-        return lowered.compile()
-    except jax.errors.JaxRuntimeError as error:
-        if not (DEVICE.get().is_gpu and str(error).startswith("INTERNAL")):
-            raise
-    # XLA can fail to tile a product that it has fused for Triton. cuBLAS takes any.
-    return lowered.compile(compiler_options={"xla_gpu_enable_triton_gemm": False})
 
 
 def _is_unaligned(value: Any) -> bool:
