@@ -102,6 +102,18 @@ def test_a_position_past_either_end_means_what_it_does_in_tensorflow(name):
         direct.check(noise(*SHAPE), position)
 
 
+def test_a_position_that_is_no_vector_is_refused():
+    direct = Direct(
+        lambda x, at: tf.slice(x, at, [2]),
+        tf.TensorSpec([5]),
+        tf.TensorSpec(None, tf.int32),
+        on_gpu=True,
+        engine="xla",
+    )
+    for position in ([1], [[1]]):
+        direct.check(noise(5), position)
+
+
 @pytest.mark.parametrize("rows", [0, 4])
 def test_the_error_names_the_position(rows):
     direct = Direct(lambda x, i: tf.tanh(x)[i], tf.TensorSpec([rows, 2]), POSITION, on_gpu=True, engine="xla")

@@ -9,7 +9,7 @@ from jax import lax
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import PartlyKnown, is_traced, require
-from fnmesh_worker.kernels.layout import as_ints, as_shape, blank, expect_shape
+from fnmesh_worker.kernels.layout import as_ints, as_shape, blank, expect_rank, expect_shape
 from fnmesh_worker.kernels.registry import Array, Static, StaticUnlessLooping, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
@@ -32,6 +32,7 @@ class _Part(enum.Enum):
 def _positions(vector: Any, name: str) -> list[Any]:
     if not isinstance(vector, PartlyKnown):
         return as_ints(vector, name)
+    expect_rank(vector.traced, 1, name)
     return [vector.traced[at] if known is None else known for at, known in enumerate(vector.known)]
 
 
