@@ -39,7 +39,7 @@ def with_masks_on_gpu(graph: Graph) -> Graph:
 def _of_extreme_indices(reduction: Node, where: Node) -> list[Node]:
     """Reduces a single row in place of one for each true element, whose number changes with the data."""
     extremes = replace(
-        where, name=f"{reduction.name}/extremes", op=EXTREME_INDICES, shapes=(),
+        where, name=f"{reduction.name}:extremes", op=EXTREME_INDICES, shapes=(),
         attrs={"T": where.attrs["T"], "largest": reduction.op == "Max"},
     )  # fmt: skip
     return [extremes, replace(reduction, inputs=(Ref(extremes.name), reduction.inputs[1]))]
@@ -49,11 +49,11 @@ def _as_fill(node: Node) -> list[Node]:
     """Writes OnesLike or ZerosLike so that a mask made from it, such as a triangle, follows from shapes."""
     (dtype,) = node.dtypes
     shape = replace(
-        node, name=f"{node.name}/shape", op="Shape", dtypes=(_INT64,), shapes=(),
+        node, name=f"{node.name}:shape", op="Shape", dtypes=(_INT64,), shapes=(),
         attrs={"T": dtype, "out_type": _INT64},
     )  # fmt: skip
     value = replace(
-        node, name=f"{node.name}/value", op="Const", inputs=(), shapes=(),
+        node, name=f"{node.name}:value", op="Const", inputs=(), shapes=(),
         attrs={"dtype": dtype, "value": tensors.to_proto(np.array(_FILLS[node.op], dtype))},
     )  # fmt: skip
     inputs = Ref(shape.name), Ref(value.name)
