@@ -12,6 +12,8 @@ from fnmesh_worker.execution.simplifying.rewriting import rewrite
 
 def with_dynamic_positions(graph: Graph) -> Graph:
     """Marks the slices whose position can change and decides no shape, so that XLA takes it as an input."""
+    if all(map(suits_onnx, graph.nodes)):
+        return graph
     matcher, folded = Matcher(graph), analysis.foldable(graph)
 
     def marked(node: Node) -> list[Node] | None:
