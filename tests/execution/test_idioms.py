@@ -96,3 +96,19 @@ def test_a_count_has_as_many_bins_as_its_bounds_allow(least, most):
     direct = Direct(lambda x: tf.math.bincount(x, minlength=least, maxlength=most, axis=-1), INTEGERS)
     for x in ([0], [3, 3, 1], [9, 0], []):
         direct.check(np.int64(x))
+
+
+@pytest.mark.parametrize("width", [8, 33, 4096, (1 << 17) + 1])
+def test_rows_with_one_id_are_all_added_however_many_there_are(engines, width):
+    def sums(x, ids):
+        by_position = tf.tensor_scatter_nd_add(x[:2], ids[:, None], x[2:])
+        return tf.math.unsorted_segment_sum(x[2:], ids, 2), by_position
+
+    direct = Direct(sums, tf.TensorSpec([None, width]), INTEGERS)
+    most = (1 << 17) // width  # the rows that ScatterND takes, whose threads would lose some of more
+    for count in (0, 1, most, most + 1, 5 * most + 3):
+        x, ids = np.ones((count + 2, width), np.float32), np.ones(count, np.int64)
+        for _ in range(10):
+            assert [set(np.unique(own[1])) for own in direct(x, ids)] == [{count}, {count + 1}]
+        direct.check(x, np.arange(count) % 2)
+    engines.assert_one_session()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 
 import grpc
 import keras
+import numpy as np
 import tensorflow as tf
 
 from fnmesh.tensorflow.training import preview
@@ -71,6 +73,7 @@ class Prefetching:
 
     def __init__(self, model: keras.Model, data: Any) -> None:
         self._model = model
+        self._has_arrays = all(isinstance(leaf, np.ndarray) for leaf in tf.nest.flatten(data))
         self._sent: deque[_Sent] = deque()
         self._batches: Iterator[Any] | None = None  # as Keras gave them
         self._rest: Iterator[Any] = iter(())  # those of them that are still to be sent
@@ -93,9 +96,10 @@ class Prefetching:
         elif batches is not self._batches:
             self._rest = batches
         if batches is not self._batches or self._given >= self._per_epoch:
-            self.close()
+            self._cancel()
             self._given_before = self._given_before + self._given if batches is self._batches else 0
-            self._batches, self._given = batches, 0
+            self._given = 0
+            self._replace_iterator(batches)
         if self._owed:
             self._ahead, self._given = self._ahead - 1, self._given + 1
             return self._owed.pop()
@@ -113,6 +117,21 @@ class Prefetching:
         raise self._obstacle
 
     def close(self) -> None:
+        self._cancel()
+        self._rest = iter(())
+        self._replace_iterator(None)
+
+    def _replace_iterator(self, batches: Iterator[Any] | None) -> None:
+        """Freeing an iterator waits for tf.data's autotuner, which may sleep for as long as the epoch took.
+
+        Another thread can do that for arrays. A dataset's iterator may hold what the next needs, such as the
+        lock of a cache.
+        """
+        spent, self._batches = [self._batches], batches
+        if self._has_arrays and spent[0] is not None and spent[0] is not batches:
+            threading.Thread(target=spent.clear, name="fnmesh-free-iterator").start()
+
+    def _cancel(self) -> None:
         """Cancels the steps that Keras has not asked for. Any that has already committed did so whole."""
         while self._sent:
             self._sent.pop().future.cancel()
