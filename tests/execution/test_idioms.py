@@ -98,7 +98,7 @@ def test_a_count_has_as_many_bins_as_its_bounds_allow(least, most):
         direct.check(np.int64(x))
 
 
-@pytest.mark.parametrize("width", [8, 33, 4096, (1 << 17) + 1])
+@pytest.mark.parametrize("width", [8, 33, 4096, 1 << 16])
 def test_rows_with_one_id_are_all_added_however_many_there_are(engines, width):
     def sums(x, ids):
         by_position = tf.tensor_scatter_nd_add(x[:2], ids[:, None], x[2:])
@@ -112,3 +112,17 @@ def test_rows_with_one_id_are_all_added_however_many_there_are(engines, width):
             assert [set(np.unique(own[1])) for own in direct(x, ids)] == [{count}, {count + 1}]
         direct.check(x, np.arange(count) % 2)
     engines.assert_one_session()
+
+
+@pytest.mark.parametrize(
+    ("rows", "segments", "leaves"), [(None, 99, False), (None, 9999, True), (9999, 9, True)]
+)
+def test_a_sum_of_many_rows_leaves_the_session(engines, rows, segments, leaves):
+    def sums(x, ids):
+        return tf.math.unsorted_segment_sum(tf.tanh(x @ np.eye(16, dtype="f")), ids, segments)
+
+    direct = Direct(sums, tf.TensorSpec([rows, 16]), tf.TensorSpec([rows], tf.int64), engine="onnx")
+    rng = np.random.default_rng(0)
+    for ids in (rng.integers(-1, segments, 9999), np.full(9999, segments)):
+        direct.check(rng.random((9999, 16), np.float32), ids)
+    assert bool(engines.refusals) == leaves

@@ -38,7 +38,7 @@ def fit(*models, **options):
 
 
 def test_only_a_long_fit_is_compiled_and_both_train_as_keras_does(mesh, builds, monkeypatch):
-    monkeypatch.setattr(compiling, "FEW_STEPS", 6)
+    monkeypatch.setattr(compiling, "_MOST_STEPS", 6)
     ours, theirs = built_on(mesh)[0], classifier()
     with builds() as built:
         fit(ours, theirs, epochs=2, validation_data=(IDS, LABELS))
@@ -53,7 +53,7 @@ def test_only_a_long_fit_is_compiled_and_both_train_as_keras_does(mesh, builds, 
 
 
 def test_a_large_model_is_compiled_only_for_training(mesh, builds, monkeypatch):
-    monkeypatch.setattr(compiling, "_MOST_ELEMENTS", 10)
+    monkeypatch.setattr(compiling, "_MOST_WORK", 10)
     ours, theirs = built_on(mesh)[0], classifier()
     with builds() as built:
         fit(ours, theirs)
@@ -67,7 +67,7 @@ def test_a_large_model_is_compiled_only_for_training(mesh, builds, monkeypatch):
 @pytest.mark.parametrize(("name", "trains"), [("gradient_tape/a", True), ("gradients/a", True), ("a", False)])
 def test_a_backward_pass_is_known_by_either_of_its_names(name, trains):
     library = FunctionDefLibrary(function=[{"node_def": [{"name": name, "op": "MatMul"}]}])
-    assert compiling.gains_little(library, [np.zeros(1 << 17, np.uint8)], []) != trains
+    assert (compiling.uncompiled_steps(library, [np.zeros(1 << 17, np.uint8)], []) == 0) == trains
 
 
 @pytest.mark.parametrize(
@@ -90,3 +90,36 @@ def test_some_steps_are_always_compiled(mesh, builds, layer):
     with builds() as built:
         fit(model)
     assert set(built) == {"code"}
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: keras.optimizers.Adam(),
+        lambda: keras.optimizers.AdamW(weight_decay=0.1, amsgrad=True, clipnorm=0.5, use_ema=True),
+        lambda: keras.optimizers.RMSprop(momentum=0.5, centered=True),
+    ],
+    ids=["Adam", "AdamW", "RMSprop"],
+)
+def test_the_update_of_a_large_table_compiles_once_for_batches_of_any_length(mesh, builds, optimizer):
+    def build():
+        keras.utils.set_random_seed(0)
+        table = keras.layers.Embedding(33_000, 32, embeddings_regularizer=keras.regularizers.L2(1e-4))
+        layers = [table, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input([None], dtype="int32"), *layers])
+        model.compile(optimizer(), "mse", jit_compile=False)
+        return model
+
+    def batches(lengths):
+        made = [(RNG.integers(0, 33_000, (4, length), np.int32), np.ones((4, 1))) for length in lengths]
+        specs = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None, 1])
+        return tf.data.Dataset.from_generator(lambda: made, output_signature=specs)
+
+    ours, theirs = built_on(mesh, build)[0], build()
+    for lengths, kinds in (([3, 9, 2], {"session", "code"}), ([40, 1, 1500], set())):
+        data = batches(lengths)
+        with builds() as built:
+            ours.fit(data, verbose=0, shuffle=False)
+        theirs.fit(data, verbose=0, shuffle=False)
+        assert set(built) == kinds
+    assert_same_weights(ours, theirs)

@@ -1,8 +1,10 @@
 """`fit` sends steps ahead only where nobody can tell, and feeders share a dataset's batches."""
 
 import _thread
+import queue
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -64,6 +66,21 @@ def test_steps_that_are_sent_ahead_keep_their_order_and_their_epochs(mesh):
         ).history, model.seen.numpy().tolist()
 
     assert orders(counting_on(mesh)[0]) == orders(Counting())
+
+
+@pytest.mark.parametrize("is_dataset", [False, True])
+def test_fit_does_not_wait_for_the_iterators_of_arrays_to_be_freed(mesh, is_dataset):
+    """A dataset's are freed before the next is used, as in Keras, since they may hold the lock of a cache."""
+    freers, next_logs = queue.SimpleQueue(), feeding.Prefetching.next_logs
+
+    def watched(feeder, step, batches):
+        weakref.finalize(batches, lambda: freers.put(threading.current_thread()))
+        return next_logs(feeder, step, batches)
+
+    with mock.patch.object(feeding.Prefetching, "next_logs", watched):
+        data = numbers([1]) if is_dataset else np.ones((1, 1), np.int64)
+        counting_on(mesh)[0].fit(data, epochs=3, verbose=0, shuffle=False)
+    assert [freers.get(timeout=30) is threading.current_thread() for _ in range(3)] == [is_dataset] * 3
 
 
 def test_a_step_that_is_sent_ahead_is_sent_once(mesh):

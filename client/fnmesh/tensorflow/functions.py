@@ -57,7 +57,7 @@ class _Trace:
     summaries: summaries.Summaries
     strategy: Strategy
     batch: Batch
-    may_skip_compiling: bool = False
+    uncompiled_steps: float = 0  # the most calls that would not repay its compilation
     # The captures as they are sent, and the copies among them, as of a version of `RemoteResources`.
     captured: Sequence[Any] = ()
     followed: Sequence[copies.Copy] = ()
@@ -110,7 +110,7 @@ class MeshFunction:
         self._signature = getattr(self._function, "input_signature", None)
         self._first_rows = 0  # of its first batch
         self._needs_sizes = False
-        self.is_brief = False  # whether its next calls would not repay the compilation of a small step
+        self.planned_steps = 0  # how many steps its next calls will run, or 0 if nobody knows
         # The specs of the first arguments, whose open sizes are open from the first trace.
         self.declared: Any = self._signature
         # TensorFlow would itself trace these with open sizes, so its results are those of such a trace.
@@ -179,7 +179,7 @@ class MeshFunction:
                 trace.version = -1
 
     def _attrs(self, trace: _Trace, tensors: Sequence[Any]) -> dict[str, Any]:
-        if self.is_brief and trace.may_skip_compiling:
+        if 0 < self.planned_steps <= trace.uncompiled_steps:
             return {ops.OPEN_SIZES: True}
         # Replicas compile for the batch that was traced. Any other takes the engine for sizes that vary.
         return trace.strategy.attrs(trace.batch.axes, trace.batch.sizes(tensors) == {trace.batch.rows})
@@ -426,7 +426,7 @@ class MeshFunction:
         )
         # Each plan has its own seeded sequences, so a function that draws from them must keep to one.
         if not has_seeds and strategy == Strategy():
-            trace.may_skip_compiling = compiling.gains_little(library, tensors, captures)
+            trace.uncompiled_steps = compiling.uncompiled_steps(library, tensors, captures)
         cleanup.when_dropped(trace, functools.partial(on_mesh.unregister, library))
         return trace
 

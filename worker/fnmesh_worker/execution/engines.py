@@ -10,6 +10,7 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.dtypes import RESOURCE, STRING, VARIANT
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
+from fnmesh_worker.execution.large_updates import FUSED
 from fnmesh_worker.execution.xla import gpu_nodes
 from fnmesh_worker.kernels.registry import FORMS, SEQUENCE, Backend
 from fnmesh_worker.onnx import runtime
@@ -52,7 +53,8 @@ def with_similar(graph: Graph, refusals: Mapping[str, str]) -> dict[str, str]:
 
     Lowering stops at a refused node, so finding a long chain of them one by one would take quadratic time.
     """
-    kinds = {(node.op, node.dtypes): refusals[node.name] for node in graph.nodes if node.name in refusals}
+    refused = (node for node in graph.nodes if refusals.get(node.name) not in (None, FUSED))
+    kinds = {(node.op, node.dtypes): refusals[node.name] for node in refused}
     similar = (node for node in graph.nodes if (node.op, node.dtypes) in kinds and not node.bodies)
     return {**{node.name: kinds[node.op, node.dtypes] for node in similar}, **refusals}
 
@@ -83,7 +85,8 @@ class Chooser:
             return self._for_xla(node)
         if (obstacle := self._obstacle_to_onnx(node)) is None:
             return Choice(Engine.ONNX, _VARIATIONS[node.varying])
-        return Choice(Engine.XLA if analysis.backend(node) is Backend.XLA else Engine.HOST, obstacle)
+        needs_xla = obstacle == FUSED or analysis.backend(node) is Backend.XLA
+        return Choice(Engine.XLA if needs_xla else Engine.HOST, obstacle)
 
     def reads_constant(self, node: Node) -> bool:
         """Returns whether a node reads a model's variable that nothing writes, which never fails."""

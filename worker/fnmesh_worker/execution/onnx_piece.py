@@ -18,6 +18,7 @@ from fnmesh_worker.counters import TOTALS
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.execution.compiled import CompileCache
+from fnmesh_worker.execution.large_updates import large_updates
 from fnmesh_worker.execution.lowering import boundary
 from fnmesh_worker.execution.lowering.boundary import Outline, TensorOutline
 from fnmesh_worker.execution.lowering.division import find_division
@@ -116,6 +117,8 @@ class OnnxPiece:
     def _build(self, inputs: Sequence[Any]) -> Step:
         graph, began = self._graph, time.perf_counter()
         outlines = _outlines(graph, inputs)
+        if updates := large_updates(graph, outlines):
+            return self._without(updates)
         constants = {i: inputs[i] for i in self._constants}
         # A call that departs from the declared shapes gets a second session, which shares the weights.
         is_as_declared = all(
@@ -158,8 +161,9 @@ def foreseen_refusals(graph: Graph, examples: Sequence[Any]) -> Mapping[str, str
     """
     if not _are_outlined(graph, examples):
         return {}
+    outlines = _outlines(graph, examples)
     try:
-        return Lowered(graph, _outlines(graph, examples), {}).refusals
+        return large_updates(graph, outlines) or Lowered(graph, outlines, {}).refusals
     except NoFormError as error:
         return dict.fromkeys((node.name for node in graph.nodes), str(error))
 

@@ -40,7 +40,7 @@ _LONGEST_FLOAT32_SUM = 1 << 14
 _EXACT_IN_FLOAT64 = 2.0**53
 # ScatterND adds rows of this width or more several times as fast as ScatterElements does. But its threads
 # race on repeated ids, so it gets only as many elements as it keeps to one thread (it divides 210,000).
-_WIDE_ROW, _SERIAL_SCATTER_ELEMENTS = 8, 1 << 17
+WIDE_ROW, SERIAL_SCATTER_ELEMENTS = 8, 1 << 17
 _FLOAT64: DType = np.dtype(np.float64)
 _UINT8: DType = np.dtype(np.uint8)
 
@@ -323,8 +323,8 @@ def scatter_rows(x: Value, ids: Value, rows: Value, reduction: str) -> Value:
     """Combines rows into `x`, in order."""
     count, width = ids.shape[0], math.prod(x.shape[1:])
     places = cast(ids, INT64)
-    if reduction == "add" and x.dtype == FLOAT32 and isinstance(width, int) and width >= _WIDE_ROW:
-        few = minimum(count, _SERIAL_SCATTER_ELEMENTS // width)
+    if reduction == "add" and x.dtype == FLOAT32 and isinstance(width, int) and width >= WIDE_ROW:
+        few = minimum(count, SERIAL_SCATTER_ELEMENTS // width)
         first = [reshape(sliced(places, 0, 0, few), [few, 1]), sliced(rows, 0, 0, few)]
         x = emit("ScatterND", [x, *first], x.shape, reduction=reduction)
         if few == count:

@@ -1,6 +1,6 @@
-"""Judges whether a step runs often enough to repay its compilation by XLA.
+"""Judges how often a step must run to repay its compilation by XLA.
 
-Compiling a small step takes as long as running several hundred, and then saves about a seventh of each. The
+Compiling a small step takes as long as running a few hundred, and then saves about a seventh of each. The
 engine for shapes that vary is ready at once.
 """
 
@@ -14,25 +14,29 @@ from fnmesh_graph import ops
 from fnmesh_protos import literals
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 
-FEW_STEPS = 500
-# XLA gains more on a larger step, since it fuses the passes over each tensor. Slots count as variables.
-_MOST_ELEMENTS, _MOST_BATCH_BYTES = 2 << 20, 64 << 10
-_MOST_INFERRED_BYTES = 1 << 20
+_MOST_STEPS = 1500
+# XLA gains more on a larger step. This bounds the steps times the elements of the variables, slots included.
+_MOST_WORK = 3e9
+_MOST_BATCH_BYTES, _MOST_INFERRED_BYTES = 64 << 10, 1 << 20
+_MOST_CONVOLVED_ELEMENTS = 2 << 20
 
 
-def gains_little(library: FunctionDefLibrary, tensors: Sequence[Any], captures: Sequence[Any]) -> bool:
-    """Returns whether a step runs about as fast without XLA.
+def uncompiled_steps(library: FunctionDefLibrary, tensors: Sequence[Any], captures: Sequence[Any]) -> float:
+    """Returns the most runs of a step that take less time without XLA.
 
-    Inference does in a model of any size that has no convolution. Any other step must be small, and must
-    not train a convolution.
+    Inference without a convolution is as fast, in a model of any size. Training a convolution is much slower.
     """
     nodes = [node for function in library.function for node in function.node_def]
     batch_bytes = sum(literals.to_array(tensor).nbytes for tensor in tensors)
-    if not any("Conv" in node.op or ops.is_backward(node.name) for node in nodes):
-        return batch_bytes <= _MOST_INFERRED_BYTES
+    convolves = any("Conv" in node.op for node in nodes)
+    if not convolves and not any(ops.is_backward(node.name) for node in nodes):
+        return math.inf if batch_bytes <= _MOST_INFERRED_BYTES else 0
     shapes = (capture.shape for capture in captures if isinstance(capture, tf.Variable))
-    return (
-        batch_bytes <= _MOST_BATCH_BYTES
-        and sum(shape.num_elements() or math.inf for shape in shapes) <= _MOST_ELEMENTS
-        and not any("Backprop" in node.op for node in nodes)
-    )
+    elements = sum(shape.num_elements() or math.inf for shape in shapes)
+    if (
+        batch_bytes > _MOST_BATCH_BYTES
+        or any("Backprop" in node.op for node in nodes)
+        or (convolves and elements > _MOST_CONVOLVED_ELEMENTS)
+    ):
+        return 0
+    return min(_MOST_STEPS, _MOST_WORK / max(elements, 1))

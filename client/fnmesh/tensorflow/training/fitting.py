@@ -11,7 +11,6 @@ import tensorflow as tf
 from fnmesh.tensorflow import paths, sharded_keras, taking_over
 from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.remote_resources import RemoteResources
-from fnmesh.tensorflow.traces import compiling
 from fnmesh.tensorflow.training.feeding import (
     Feeder,
     OneAtATime,
@@ -55,7 +54,7 @@ class _LoopMaker:
         # Steps that share a call would share its turn, and so could not overlap with those of other feeders.
         may_stack = not self.on_mesh.strategy_for(map(keras_internals.unwrap, model.weights)).max_staleness
         step = Step(self.on_mesh.mesh, model, f"{kind}_step", may_stack)
-        step.expect(is_brief=kind != "train")  # XLA is no faster at inference
+        step.expect(1)  # XLA is no faster at inference, however long. Training says its own number.
         self._loop = functools.partial(_predictions if kind == "predict" else self._next_logs, step)
         setattr(model, f"{kind}_function", self._loop)
 
@@ -63,7 +62,7 @@ class _LoopMaker:
         # `train_on_batch` gives a generator, and a callback may call it in the middle of a `fit`.
         feeder = None if inspect.isgenerator(batches) else self._fitting
         if self._kind == "train":
-            step.expect(is_brief=feeder is not None and 0 < planned_steps(self._model) <= compiling.FEW_STEPS)
+            step.expect(0 if feeder is None else planned_steps(self._model))
         return (feeder or OneAtATime(self._model)).next_logs(step, batches)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:

@@ -57,9 +57,9 @@ class Step:
             self._single.is_settled = functools.partial(_are_slots_or_totals, model)
         self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
 
-    def expect(self, is_brief: bool) -> None:
-        """Says whether the next steps are too few to repay a compilation."""
-        self._single.is_brief = self._loop.is_brief = is_brief
+    def expect(self, steps: int) -> None:
+        """Says how many steps will follow, since a few do not repay a compilation. 0 stands for unknown."""
+        self._single.planned_steps = self._loop.planned_steps = steps
 
     def calls(self, batches: Sequence[Any], declared: Any = None, source: Any = None) -> list[Call]:
         """Returns the calls that run the step on each batch. `source` is the iterator that gave them.
