@@ -125,4 +125,4 @@ def test_a_sum_of_many_rows_leaves_the_session(engines, rows, segments, leaves):
     rng = np.random.default_rng(0)
     for ids in (rng.integers(-1, segments, 9999), np.full(9999, segments)):
         direct.check(rng.random((9999, 16), np.float32), ids)
-    assert bool(engines.refusals) == leaves
+    assert any("many rows" in reason for reason in engines.refusals.values()) == leaves
