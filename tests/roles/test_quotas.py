@@ -5,6 +5,7 @@ import pytest
 
 import fnmesh
 from fnmesh import op
+from fnmesh.handles import placing
 from tests.faults.proxy import Proxy
 from tests.roles.support import Guarded, fetch, wait_at
 from tests.server.functions import register
@@ -64,6 +65,22 @@ def test_everything_that_a_namespace_keeps_counts_against_its_memory(server, con
     resize(lowered.variables["first"], 5)
     lowered.variables["first"].delete()
     assert kept.read().size == 3 << 10
+
+
+def test_the_variables_of_a_model_are_made_under_a_quota_on_calls_and_all_or_none(limited):
+    def model(prefix):
+        return [
+            placing.NewVariable(
+                f"{prefix}{i}", np.uint8, [1024], beside=f"{prefix}{i - 1}" * (i % 2), value=kib(1) + i
+            )
+            for i in range(70)
+        ]
+
+    mesh = limited("--calls", "2", "--memory", "100KiB")
+    assert [variable.read()[0] for variable in placing.create(mesh, model("a"))] == list(range(70))
+    with refused("RESOURCE_EXHAUSTED", "quota"):
+        placing.create(mesh, model("b"))
+    assert sorted(mesh.variables) == sorted(new.name for new in model("a"))
 
 
 def test_arguments_past_the_memory_are_refused_before_they_are_sent_on(limited):

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,9 @@ from fnmesh_protos.errors import Error, invalid
 from fnmesh_protos.tensors import describe_shape
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 from fnmesh_protos.v1 import mesh_pb2 as pb
+
+# The most that is made at once. An initializer needs several times the memory of its variable.
+_GROUP_CALLS, _GROUP_BYTES = 32, 32 << 20
 
 
 @dataclass(eq=False)
@@ -44,6 +48,17 @@ class NewVariable(Remote):
         return pb.NewVariable(
             name=self.name, device=self.device, shards=self.shards, beside=self.beside, outline=outline
         )
+
+    def to_request(self, home: str) -> pb.NewVariable:
+        request = self.to_proto()
+        request.device = home
+        if self.initializer is not None:
+            request.initializer.CopyFrom(self.initializer)
+        return request
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 def create(
@@ -69,17 +84,18 @@ def create(
             request.args.extend(map(to_outline, args))
         homes = dict(zip(absent, mesh.transport.request("Place", request).devices))
         with contextlib.ExitStack() as undoing:
-            while absent:
-                # Those that others are beside come first.
-                new = next(new for new in absent.values() if new.beside not in absent)
-                del absent[new.name]
-                try:
-                    found[new.name] = _create_one(mesh, new, homes[new.name])
-                    undoing.callback(_delete, found[new.name])
-                except Error as error:
-                    if not attach or error.code is not StatusCode.ALREADY_EXISTS:
-                        raise
-                    found[new.name] = _matching(new, mesh.variables[new.name])
+            for group in _groups(absent):
+                found |= _try_together(mesh, group, homes, undoing) if len(group) > 1 else {}
+                # One that failed among others may only have lacked room, or have met a quota on calls.
+                for new in [new for new in group if new.name not in found]:
+                    try:
+                        info = variables.create(mesh.transport, new.to_request(homes[new.name]), new.value)
+                        found[new.name] = Variable(mesh, info)
+                        undoing.callback(_delete, found[new.name])
+                    except Error as error:
+                        if not attach or error.code is not StatusCode.ALREADY_EXISTS:
+                            raise
+                        found[new.name] = _matching(new, mesh.variables[new.name])
             undoing.pop_all()
     return [found[new.name] for new in new_variables]
 
@@ -141,12 +157,35 @@ def _homes(variable: Variable) -> list[str]:
     return [shard.device for shard in variable.shards] or [variable.device]
 
 
-def _create_one(mesh: Any, new: NewVariable, home: str) -> Variable:
-    request = new.to_proto()
-    request.device = home
-    if new.initializer is not None:
-        request.initializer.CopyFrom(new.initializer)
-    return Variable(mesh, variables.create(mesh.transport, request, new.value))
+def _groups(absent: Mapping[str, NewVariable]) -> Iterator[list[NewVariable]]:
+    """Yields the variables in groups that may be made at once. Those that others are beside come first."""
+    while absent:
+        group: list[NewVariable] = []
+        for new in (new for new in absent.values() if new.beside not in absent):
+            is_full = len(group) == _GROUP_CALLS or sum(own.nbytes for own in (*group, new)) > _GROUP_BYTES
+            if group and is_full:
+                yield group
+                group = []
+            group.append(new)
+        yield group
+        absent = {name: new for name, new in absent.items() if new.beside in absent}
+
+
+def _try_together(
+    mesh: Any, group: Sequence[NewVariable], homes: Mapping[str, str], undoing: contextlib.ExitStack
+) -> dict[str, Variable]:
+    """Returns those of the variables that could be made at once, which spares a round trip for each."""
+
+    def undo(future: Any) -> None:
+        if not future.cancel() and future.has_succeeded():
+            _delete(Variable(mesh, future.result()))
+
+    futures = {}
+    for new in group:
+        call = variables.creation(new.to_request(homes[new.name]), new.value)
+        futures[new.name] = mesh.transport.submit(*call, None)
+        undoing.callback(undo, futures[new.name])
+    return {name: Variable(mesh, own.result()) for name, own in futures.items() if own.exception() is None}
 
 
 def _delete(variable: Variable) -> None:

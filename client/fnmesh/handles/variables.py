@@ -11,6 +11,7 @@ from fnmesh.handles.requests import first_result, no_result
 from fnmesh.steps import Steps, waits
 from fnmesh.transport.arguments import Remote
 from fnmesh.transport.base import Transport
+from fnmesh.transport.session import Finish
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, describe_shape
@@ -115,5 +116,10 @@ def new_variable(name: str, device: str | Sequence[str] | None, shards: int, bes
 
 def create(transport: Transport, new: NewVariable, value: Any) -> Any:
     """Creates a variable, and gives its VariableInfo."""
+    return transport.call(*creation(new, value), None)
+
+
+def creation(new: NewVariable, value: Any) -> tuple[CallRequest, list[Any], Finish[VariableInfo]]:
+    """Returns the request that creates a variable, its arguments, and what reads its answer."""
     args = [] if new.HasField("initializer") else [value]
-    return transport.call(CallRequest(create_variable=new), args, lambda response, _: response.created, None)
+    return CallRequest(create_variable=new), args, lambda response, _: response.created
