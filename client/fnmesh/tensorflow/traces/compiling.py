@@ -14,7 +14,7 @@ from fnmesh_graph import ops
 from fnmesh_protos import literals
 from fnmesh_protos.tf.graph_pb2 import FunctionDefLibrary
 
-_MOST_STEPS = 1500
+_MOST_STEPS = 2000
 # XLA gains more on a larger step. This bounds the steps times the elements of the variables, slots included.
 _MOST_WORK = 3e9
 _MOST_BATCH_BYTES, _MOST_INFERRED_BYTES = 64 << 10, 1 << 20
