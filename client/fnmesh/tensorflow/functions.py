@@ -401,8 +401,9 @@ class MeshFunction:
         )
         main = library.function[-1].signature
         resources = [capture for capture in captures if not isinstance(capture, np.ndarray)]
+        asked = device_requests.first_uses(library)
         requests = {
-            id(capture): device_requests.first_use(library, main.name, arg.name)
+            id(capture): asked.get(arg.name, "")
             for arg, capture in zip(main.input_arg[len(tensors) :], captures)
             if not isinstance(capture, np.ndarray) and on_mesh.remote(capture) is None
         }
@@ -415,10 +416,11 @@ class MeshFunction:
             raise
         flat = tf.nest.flatten(outputs, expand_composites=True)
         typed = [(leaf, leaf.dtype if tf.is_tensor(leaf) else None) for leaf in flat]
+        writable = _writable(library.function[-1])
         written = [
             capture
             for arg, capture in zip(main.input_arg[len(tensors) :], captures)
-            if on_mesh.copy_of(capture) is not None and _may_write(library.function[-1], arg.name)
+            if on_mesh.copy_of(capture) is not None and arg.name in writable
         ]
         seeding = tensorflow_internals.seeding() if has_seeds else _UNSEEDED
         trace = _Trace(
@@ -460,15 +462,16 @@ def _warn_of_gradients(name: str, inputs: Any, results: Any) -> None:
     )
 
 
-def _may_write(definition: FunctionDef, arg: str) -> bool:
+def _writable(definition: FunctionDef) -> set[str]:
+    """Returns the names of all inputs that a node may write, if they are resources."""
+    found: set[str] = set()
     for node in definition.node_def:
-        positions = {position for position, text in enumerate(node.input) if text == arg}
-        if positions and node.op not in _READING_OPS:
+        if node.op not in _READING_OPS:
             # TensorFlow lists these for calls, loops and branches.
-            read_only = node.attr.get("_read_only_resource_inputs")
-            if read_only is None or positions - set(read_only.list.i):
-                return True
-    return False
+            listed = node.attr.get("_read_only_resource_inputs")
+            read_only = set() if listed is None else set(listed.list.i)
+            found.update(text for position, text in enumerate(node.input) if position not in read_only)
+    return found
 
 
 def _debug_info(library: FunctionDefLibrary, names: dict[str, str]) -> GraphDebugInfo:

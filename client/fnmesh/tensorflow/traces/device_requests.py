@@ -1,6 +1,7 @@
 """Which worker the user's `tf.device` blocks ask for."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -33,25 +34,31 @@ def current() -> str:
     return _noted.get() or ""
 
 
-def first_use(library: FunctionDefLibrary, function: str, arg: str, outer: str = "") -> str:
-    """Returns the first worker that is named for a node that uses a resource, in a function or in its
-    callees.
+def first_uses(library: FunctionDefLibrary) -> dict[str, str]:
+    """Returns, for the arguments of the last function, the first worker that is named for a node that uses
+    one, there or in a callee.
     """
-    definition = next(item for item in library.function if item.signature.name == function)
-    for node in definition.node_def:
-        if arg not in node.input:
-            continue
-        device = devices.merge(outer, node.device)
-        callees = [item for item in library.function if item.signature.name in definitions.callees(node)]
-        for callee in callees:
-            # A branch takes all of its node's inputs but the first.
+    by_name = {item.signature.name: item for item in library.function}
+
+    @functools.cache
+    def within(function: str, outer: str) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for node in by_name[function].node_def:
+            device = devices.merge(outer, node.device) if node.device else outer
             data = [text for text in node.input if not text.startswith("^")]
-            inner = callee.signature.input_arg[data.index(arg) - len(data)].name
-            if found := first_use(library, callee.signature.name, inner, device):
-                return found
-        if not callees and devices.parse(device).task is not None:
-            return device
-    return ""
+            callees = [name for name in definitions.callees(node) if name in by_name]
+            for callee in callees:
+                inner = within(callee, device)
+                # A branch takes all of its node's inputs but the first.
+                args = by_name[callee].signature.input_arg
+                for text, arg in reversed([*zip(reversed(data), reversed(args))]):
+                    if arg.name in inner:
+                        found.setdefault(text, inner[arg.name])
+            if device and not callees and devices.parse(device).task is not None:
+                found |= {text: device for text in data if text not in found}
+        return found
+
+    return within(library.function[-1].signature.name, "")
 
 
 def _device(name: Any) -> Any:
