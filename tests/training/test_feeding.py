@@ -87,7 +87,8 @@ def test_a_step_that_is_sent_ahead_is_sent_once(mesh):
     model, _ = counting_on(mesh)
     with mock.patch.object(mesh.transport, "submit", wraps=mesh.transport.submit) as submit:
         model.fit(numbers(range(40)), verbose=0, shuffle=False)
-    assert submit.call_count == model.seen.numpy().sum() == 40
+    steps = [call for call in submit.call_args_list if not call.args[0].HasField("create_variable")]
+    assert len(steps) == model.seen.numpy().sum() == 40
 
 
 def test_a_long_chain_of_calls_runs_in_order_or_fails_whole(mesh):

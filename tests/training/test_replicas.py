@@ -1,15 +1,18 @@
 """A scope with replicas gives what one worker, or plain Keras, gives on the whole batch."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import fnmesh
+from fnmesh.tensorflow.tracer import Tracer
 from fnmesh_graph.passes.data_parallel import buckets
 from tests.server.support import long_test, refused
 from tests.training import models
-from tests.training.support import assert_same_training, gathers, on_mesh
+from tests.training.support import assert_same_training, fit, gathers, on_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 
@@ -108,6 +111,15 @@ def test_a_step_that_reads_the_batchs_size_is_split_and_traced_for_each(mesh, ro
     assert len({node.device for node in step.explain(x).nodes if node.op == "Sum"}) == 2
     with pytest.warns(UserWarning, match="traced and compiled for each shape"):
         assert step(x[:3]) == 3
+
+
+def test_a_built_model_is_traced_once_for_its_replicas(mesh):
+    with mesh.scope("net", replicas=2) as scope:
+        scope.track(model=(model := keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])))
+        model.compile("adam", "mse")
+    with mock.patch.object(Tracer, "_trace", autospec=True, side_effect=Tracer._trace) as traces:
+        fit(model, (np.ones((25, 2)), np.ones(25)))
+    assert traces.call_count == 1
 
 
 def test_a_failure_on_one_replica_undoes_the_step_on_all(mesh):

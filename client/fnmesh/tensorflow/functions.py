@@ -1,9 +1,8 @@
 """A `tf.function` whose calls run on a mesh."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +15,13 @@ from fnmesh.steps import Steps, waits
 from fnmesh.tensorflow import cleanup, copies
 from fnmesh.tensorflow.private_api import keras_internals, tensorflow_internals
 from fnmesh.tensorflow.remote_resources import Use, owner_of, remote_resources_of
+from fnmesh.tensorflow.tracer import Traced, Tracer
 from fnmesh.tensorflow.traces import (
     arguments,
     compiling,
     device_requests,
     naming,
-    open_sizes,
     relaxing,
-    replicas,
     seeds,
     summaries,
 )
@@ -39,10 +37,6 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDeb
 _SENT_BYTES = 1 << 16
 _READING_OPS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "LookupTableFindV2")
 _UNSEEDED = object()
-_EAGER_NOTE = (
-    "On a mesh, run_eagerly traces each step anew, so its tensors have no values that Python could read; "
-    "use TensorFlow's ops in the step, or compute with NumPy in a callback"
-)
 
 
 @dataclass
@@ -95,28 +89,12 @@ class MeshFunction:
         `is_eager` says that it stands for one run of eager code. Its Python code then runs once, sees the
         true sizes, and draws random numbers that no other run repeats.
         """
-        self._batch_axis, self._is_eager = batch_axis, is_eager
-        # Given the variables that a trace has made, says whether a second trace would be the same.
-        self.is_settled: Callable[[Sequence[Any]], bool] = lambda made: is_eager
         self._traces: dict[Hashable, list[_Trace]] = {}
         functools.update_wrapper(self, function, updated=())
         self._mesh, self.is_async = mesh, mesh.is_async
         self._remote_resources = remote_resources_of(mesh)
-        self._function: Any = (
-            function
-            if hasattr(function, "get_concrete_function") or hasattr(function, "captured_inputs")
-            else tf.function(function)
-        )
-        self._signature = getattr(self._function, "input_signature", None)
-        self._first_rows = 0  # of its first batch
-        self._needs_sizes = False
+        self.tracer = Tracer(self._remote_resources, function, relaxes, batch_axis, is_eager)
         self.planned_steps = 0  # how many steps its next calls will run, or 0 if nobody knows
-        # The specs of the first arguments, whose open sizes are open from the first trace.
-        self.declared: Any = self._signature
-        # TensorFlow would itself trace these with open sizes, so its results are those of such a trace.
-        self._relaxes_freely = bool(
-            relaxes or self._signature or tensorflow_internals.reduces_retracing(function)
-        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
@@ -211,10 +189,11 @@ class MeshFunction:
                 "a mesh.function cannot be called inside a tf.function that runs on the client; "
                 "wrap the outer function in mesh.function too, or track the Keras model in a scope"
             )
-        return self._function(*args, **kwargs)
+        return self.tracer.function(*args, **kwargs)
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[_Trace, list[Any]]:
-        structure = (arguments.conform(args, self._signature) if self._signature else args, kwargs)
+        signature = self.tracer.signature
+        structure = (arguments.conform(args, signature) if signature else args, kwargs)
         tensors: list[Any] = []
         shapes: list[Any] = []
         key = arguments.split(structure, tensors, shapes)
@@ -222,7 +201,8 @@ class MeshFunction:
             with self._remote_resources.lock:
                 if (trace := self._find(key, tensors, shapes)) is None:
                     earlier = [trace for trace in self._traces.get(key, ()) if trace.is_current()]
-                    trace = self._new_trace(structure, tensors, shapes, earlier)
+                    latest = earlier[-1].shapes if earlier else None
+                    trace = self._install(self.tracer.trace(structure, tensors, shapes, latest), tensors)
                     self._traces[key] = [*earlier, trace]
         if trace.version != self._remote_resources.version:
             self._bind(trace)
@@ -251,137 +231,9 @@ class MeshFunction:
                 return trace
         return None
 
-    def _new_trace(
-        self, structure: Any, tensors: list[Any], shapes: list[Any], earlier: list[_Trace]
-    ) -> _Trace:
-        """Leaves open the sizes that have varied or are declared open, unless the function needs them.
-
-        If it turns out to use a scope that has replicas, it is traced again for them.
-        """
-        if not earlier:
-            self._first_rows = Batch.among(tensors, shapes, self._batch_axis).rows
-        wide = relaxing.as_declared(self.declared, shapes)
-        wide = relaxing.relaxed(earlier[-1].shapes, wide) if earlier else wide
-        traced, obstacle = None, None
-        with tensorflow_internals.noting_traces() as forget:
-            if wide != shapes and not self._needs_sizes:
-                traced, obstacle = self._try_trace(structure, wide)
-            if traced is None:
-                traced, wide = self._trace(structure, shapes), shapes
-        handles = (
-            x for x in traced[0].captured_inputs if x.dtype == tf.resource and not summaries.is_writer(x)
-        )
-        strategy = self._remote_resources.strategy_for(map(owner_of, handles))
-        may_split = strategy.replicas > 1 and not self._is_eager
-        batch = Batch.among(tensors, shapes, self._batch_axis) if may_split else Batch()
-        if batch.axes:
-            forget()  # a `tf.function` would answer with what it has traced
-            opened = wide if obstacle or self._needs_sizes else batch.opened(wide)
-            is_open_anyway = batch.opened(wide) == wide
-            traced, wide = self._trace_for_replicas(structure, wide, opened)
-            if is_open_anyway and seeds.has_seeds(traced[0]):
-                batch = batch._replace(rows=0)  # a plan for just one size would have sequences of its own
-        trace = self._install(traced[0], traced[1], tensors, wide, strategy, batch)
-        if obstacle:
-            # A function that TensorFlow would relax must still see an open size once that has varied.
-            self._needs_sizes = not (self._relaxes_freely and isinstance(obstacle, relaxing.OpenSizeError))
-            reason = str(obstacle).strip().rpartition("\n")[2].strip() or type(obstacle).__name__
-            warnings.warn(
-                f"{getattr(self, '__name__', 'the function')} will be traced and compiled for each shape, "
-                f"because it cannot be traced with a size left open ({reason}); "
-                "use tf.shape(x) in place of x.shape",
-                stacklevel=9,
-            )
-        return trace
-
-    def _trace_for_replicas(
-        self, structure: Any, shapes: list[Any], opened: list[Any]
-    ) -> tuple[Any, list[Any]]:
-        """Returns what `_trace` does, and the shapes that it used.
-
-        With the batch's size open, as in `opened`, one trace serves all batches. Code that reads that size in
-        Python gets the `shapes` that it would see on one worker.
-        """
-        with replicas.normalizing_by_replica():
-            if opened != shapes and (traced := self._try_trace(structure, opened, opens_rows=True)[0]):
-                return traced, opened
-            with self._as_with_fixed_sizes():
-                return self._trace(structure, shapes), shapes
-
-    def _try_trace(
-        self, structure: Any, shapes: list[Any], opens_rows: bool = False
-    ) -> tuple[Any, Exception | None]:
-        """Returns what `_trace` does for shapes with open sizes, or else None and the obstacle.
-
-        `opens_rows` says that the batch's size is open only so that replicas can share it.
-        """
-        is_watched = opens_rows or not self._relaxes_freely
-        try:
-            with (
-                self._as_with_fixed_sizes(),
-                relaxing.refusing_open_sizes(trusts_packages=not opens_rows)
-                if is_watched
-                else contextlib.nullcontext(),
-            ):
-                traced = self._trace(structure, shapes)
-        except Exception as error:  # whatever the user's code makes of a size that is None
-            return None, error
-        return traced, None
-
-    @contextlib.contextmanager
-    def _as_with_fixed_sizes(self) -> Iterator[None]:
-        with open_sizes.for_any_length(), open_sizes.weighing_batches(self._has_fixed_rows):
-            yield
-
-    def _has_fixed_rows(self, rows: Any) -> Any:
-        """Returns whether TensorFlow would run a batch of so many rows in a trace for just that many."""
-        if self._signature:
-            return None
-        return tf.equal(rows, self._first_rows) if self._relaxes_freely else True
-
-    def _trace(self, structure: Any, shapes: list[Any]) -> tuple[Any, Any]:
-        """Returns the concrete function, and the structure of its results."""
-        # TensorFlow would take a Keras variable for an array.
-        leaves = [keras_internals.unwrap(leaf) for leaf in tf.nest.flatten(structure)]
-        outputs: list[Any] = []
-
-        def call(*symbols: Any) -> Any:
-            remaining = iter(symbols)
-            args, kwargs = tf.nest.pack_sequence_as(
-                structure, [next(remaining) if arguments.is_data(leaf) else leaf for leaf in leaves]
-            )
-            try:
-                outputs[:] = [self._function(*args, **kwargs)]
-            except Exception as error:
-                if self._is_eager:
-                    error.add_note(_EAGER_NOTE)
-                raise
-            return [
-                item for item in tf.nest.flatten(outputs[0], expand_composites=True) if tf.is_tensor(item)
-            ]
-
-        call.__name__ = getattr(self, "__name__", "function")
-        specs = list(map(arguments.spec, filter(arguments.is_data, leaves), shapes))
-        with self._remote_resources.tracing() as made, tensorflow_internals.noting_traces() as forget:
-            concrete = tf.function(call, autograph=False).get_concrete_function(*specs)
-        if made and not self.is_settled(made):
-            # TensorFlow discards a trace that makes variables, but it does not see these being made. Code
-            # relies on that: an optimizer that is not built yet scales the loss by a constant.
-            forget()
-            with self._remote_resources.tracing():
-                concrete = tf.function(call, autograph=False).get_concrete_function(*specs)
-        return concrete, outputs[0]
-
-    def _install(
-        self,
-        concrete: Any,
-        outputs: Any,
-        tensors: list[Any],
-        shapes: list[Any],
-        strategy: Strategy,
-        batch: Batch,
-    ) -> _Trace:
+    def _install(self, traced: Traced, tensors: list[Any]) -> _Trace:
         """Registers a trace and puts what it captures on the mesh, or does neither."""
+        concrete, outputs, shapes, strategy, batch = traced
         on_mesh = self._remote_resources
         captures = [self._capture(tensor) for tensor in concrete.captured_inputs]
         kept = [
@@ -397,7 +249,7 @@ class MeshFunction:
             is_private=has_seeds,
             summaries=own_summaries,
             with_shapes=strategy.replicas > 1,
-            renews_seeds=self._is_eager,
+            renews_seeds=self.tracer.is_eager,
         )
         main = library.function[-1].signature
         resources = [capture for capture in captures if not isinstance(capture, np.ndarray)]

@@ -38,9 +38,6 @@ MOST_ELEMENTS = 2 * MAX_RANK
 _LONGEST_FLOAT32_SUM = 1 << 14
 # It adds and multiplies integers as float64.
 _EXACT_IN_FLOAT64 = 2.0**53
-# ScatterND adds rows of this width or more several times as fast as ScatterElements does. But its threads
-# race on repeated ids, so it gets only as many elements as it keeps to one thread (it divides 210,000).
-WIDE_ROW, SERIAL_SCATTER_ELEMENTS = 8, 1 << 17
 _FLOAT64: DType = np.dtype(np.float64)
 _UINT8: DType = np.dtype(np.uint8)
 
@@ -317,23 +314,6 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
     """Gathers along an axis. An index past the end fails the run, but a negative one counts from the end."""
     indices = indices if indices.dtype == np.int32 else cast(indices, INT64)
     return emit("Gather", [x, indices], replaced(x.shape, axis, *indices.shape), axis=axis)
-
-
-def scatter_rows(x: Value, ids: Value, rows: Value, reduction: str) -> Value:
-    """Combines rows into `x`, in order."""
-    count, width = ids.shape[0], math.prod(x.shape[1:])
-    places = cast(ids, INT64)
-    if reduction == "add" and x.dtype == FLOAT32 and isinstance(width, int) and width >= WIDE_ROW:
-        few = minimum(count, SERIAL_SCATTER_ELEMENTS // width)
-        first = [reshape(sliced(places, 0, 0, few), [few, 1]), sliced(rows, 0, 0, few)]
-        x = emit("ScatterND", [x, *first], x.shape, reduction=reduction)
-        if few == count:
-            return x
-        places, rows = sliced(places, 0, few, count), sliced(rows, 0, few, count)
-    if width != 1:  # it scatters into a vector twice as fast
-        places = reshape(places, [places.shape[0], 1]) * as_vector(width) + arange(width)
-    flat = [reshape(tensor, [tensor.size]) for tensor in (x, places, rows)]
-    return reshape(emit("ScatterElements", flat, [x.size], reduction=reduction), x.shape)
 
 
 def reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:

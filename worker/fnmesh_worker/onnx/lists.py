@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fnmesh_protos.dtypes import DType
 from fnmesh_worker.onnx import arrays
 from fnmesh_worker.onnx.builder import NoFormError
+from fnmesh_worker.onnx.scatters import scatter_rows
 from fnmesh_worker.onnx.values import (
     INT64,
     Dim,
@@ -146,11 +147,9 @@ class SymbolicList:
         if self.item_shape is not None:
             require_equal(self.item_shape, shape)
         if adds:
-            return self.holding(arrays.scatter_rows(self.stacked(shape), indices, rows, "add"))
+            return self.holding(scatter_rows(self.stacked(shape), indices, rows, "add"))
         # Each item comes from the last write to its index. The old items follow the written ones.
-        last = arrays.scatter_rows(
-            arrays.full([self.length], -1, INT64), indices, arrays.arange(count), "max"
-        )
+        last = scatter_rows(arrays.full([self.length], -1, INT64), indices, arrays.arange(count), "max")
         filler = arrays.full(shape, 0, self.dtype) if self.repeated is None else self.repeated
         old = [] if self.rows is None else [self._kept_rows()]
         places = elementwise("Min", arrays.arange(self.length), as_vector(old[0].shape[0] if old else 0))

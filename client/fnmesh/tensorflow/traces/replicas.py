@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from fnmesh.tensorflow.traces import seeds
 from fnmesh.tensorflow.traces.open_sizes import replacing
 from fnmesh_graph import ops
 from fnmesh_protos.errors import invalid
@@ -72,6 +73,10 @@ class Batch(NamedTuple):
             axis = max([next(axes) for _ in _components(shape)], default=-1)
             opened.append(shape if axis < 0 else (*shape[:axis], None, *shape[axis + 1 :]))
         return opened
+
+    def traced_as(self, concrete: Any, shapes: Sequence[Any]) -> "Batch":
+        """Gives no size a plan of its own if one worker would draw all batches from one seeded sequence."""
+        return self._replace(rows=0) if self.opened(shapes) == shapes and seeds.has_seeds(concrete) else self
 
 
 def _components(shape: Any) -> list[tuple[Any, ...]]:

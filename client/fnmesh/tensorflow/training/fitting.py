@@ -51,9 +51,8 @@ class _LoopMaker:
         if kind == "train":
             optimizer = model.optimizer
             optimizer.finalize_variable_values = functools.partial(_finalize, optimizer)
-        # Steps that share a call would share its turn, and so could not overlap with those of other feeders.
-        may_stack = not self.on_mesh.strategy_for(map(keras_internals.unwrap, model.weights)).max_staleness
-        step = Step(self.on_mesh.mesh, model, f"{kind}_step", may_stack)
+        strategy = self.on_mesh.strategy_for(map(keras_internals.unwrap, model.weights))
+        step = Step(self.on_mesh.mesh, model, f"{kind}_step", strategy)
         step.expect(1)  # XLA is no faster at inference, however long. Training says its own number.
         self._loop = functools.partial(_predictions if kind == "predict" else self._next_logs, step)
         setattr(model, f"{kind}_function", self._loop)

@@ -13,6 +13,7 @@ from fnmesh.tensorflow import paths
 from fnmesh.tensorflow.functions import MeshFunction
 from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.traces import arguments
+from fnmesh.tensorflow.traces.replicas import Strategy
 from fnmesh.tensorflow.training.weighing import KerasTraces, weighed
 from fnmesh.tensorflow.variables import to_array
 
@@ -42,19 +43,23 @@ class Call(NamedTuple):
 class Step:
     """One of a model's steps."""
 
-    def __init__(self, mesh: Any, model: keras.Model, name: str, may_stack: bool) -> None:
+    def __init__(self, mesh: Any, model: keras.Model, name: str, strategy: Strategy) -> None:
         """`name` is that of the model's method, such as `train_step`."""
         self.body, self.is_eager = getattr(model, name), bool(model.run_eagerly)
         self._wrap = functools.partial(MeshFunction, mesh, relaxes=True)
-        self.may_stack = may_stack and not self.is_eager
+        # Steps that share a call would share its turn, and so could not overlap with those of other feeders.
+        self.may_stack = not (strategy.max_staleness or self.is_eager)
         self._keras_traces = KerasTraces(model.steps_per_execution)
         self._single = self._wrap(weighed(self.body))
         # Whether it has seeded random ops and several steps per execution, or None until a trace shows that.
         self._is_seeded_in_executions = None if model.steps_per_execution > 1 and not self.is_eager else False
         self._loop = self._wrap(_in_loop(weighed(self.body)), batch_axis=1)
         self._unrolled = self._wrap(_unrolled(self.body))
+        # A layer that is still to be built may need the number of rows, which a trace for replicas lacks.
+        for function in (self._single, self._loop):
+            function.tracer.expects_replicas = strategy.replicas > 1 and model.built
         if getattr(self.body, "__func__", None) is getattr(keras.Model, name):
-            self._single.is_settled = functools.partial(_are_slots_or_totals, model)
+            self._single.tracer.is_settled = functools.partial(_are_slots_or_totals, model)
         self._stack_sizes: dict[Hashable, int] = {}  # the largest so far, for each kind of batch
 
     def expect(self, steps: int) -> None:
@@ -108,7 +113,7 @@ class Step:
         if self.is_eager:
             # Keras would run the step's Python code again.
             return Call(self._wrap(self.body, is_eager=True), (batch,))
-        self._single.declared = declared
+        self._single.tracer.declared = declared
         return Call(self._single, (batch, *self._keras_traces.arguments_after(batch)))
 
     def _stacked(self, kind: Hashable, batches: Sequence[Any]) -> Call:

@@ -11,6 +11,7 @@ from fnmesh_worker.kernels.layout import as_shape, blank, expect_min_rank, expec
 from fnmesh_worker.kernels.registry import Array, State, Static, Xp, kernel, loop_kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.scatters import scatter_rows
 from fnmesh_worker.onnx.values import INT64, Value
 from fnmesh_worker.values import rows
 
@@ -103,7 +104,7 @@ def _scattered_form(x: Value, indices: Value, updates: Value, policy: str, reduc
     for axis in range(1, depth):
         positions = positions * values.as_vector(outer[axis]) + ox.sliced(coordinates, 1, axis, axis + 1)
     slots, new = ox.reshape(x, [math.prod(outer), *row]), ox.reshape(updates, [count, *row])
-    return ox.reshape(ox.scatter_rows(slots, positions, new, reduction), x.shape)
+    return ox.reshape(scatter_rows(slots, positions, new, reduction), x.shape)
 
 
 def _declare_scatters(suffix: str, method: str, *aliases: str) -> None:

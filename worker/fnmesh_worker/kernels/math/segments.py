@@ -15,6 +15,7 @@ from fnmesh_worker.kernels.sparse.ragged import ROW_IDS
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
 from fnmesh_worker.onnx.builder import BUILDER, NoFormError
+from fnmesh_worker.onnx.scatters import SERIAL_ELEMENTS, WIDE_ROW, scatter_rows
 from fnmesh_worker.onnx.values import INT64, Dim, Dims, Value
 
 # For each reduction, NumPy's ufunc and the method of JAX's `array.at[ids]`.
@@ -139,22 +140,22 @@ def _are_many_rows(data: Value, count: Dim, row: Dims) -> bool:
     """Where the number of rows is open, as it is for a batch of sentences, that of the segments decides."""
     width = math.prod(row)
     size = data.size if isinstance(data.size, int) else count * width
-    is_wide = data.dtype.kind == "f" and isinstance(width, int) and width >= ox.WIDE_ROW
-    return is_wide and isinstance(size, int) and size > ox.SERIAL_SCATTER_ELEMENTS
+    is_wide = data.dtype.kind == "f" and isinstance(width, int) and width >= WIDE_ROW
+    return is_wide and isinstance(size, int) and size > SERIAL_ELEMENTS
 
 
 def _sum_rows(rows: Value, flat: Value, count: Dim, ids: Value) -> Value:
     row = rows.shape[1:]
     if ids.source[0] == ROW_IDS:
-        return ox.scatter_rows(ox.full([count, *row], 0, rows.dtype), flat, rows, "add")
+        return scatter_rows(ox.full([count, *row], 0, rows.dtype), flat, rows, "add")
     # A negative id drops its row, so it is sent to one more segment.
     places = ox.where(flat < 0, values.as_vector(count), flat)
     # Most segments of an embedding's gradient are empty, and a scatter is slow in so large a tensor. So each
     # sum is made in the place of its first row, and the empty segments share a last row of zeros.
-    firsts = ox.scatter_rows(
+    firsts = scatter_rows(
         ox.broadcast_to(values.as_vector(ids.size), [count + 1]), places, ox.arange(ids.size), "min"
     )
-    sums = ox.scatter_rows(ox.full([ids.size + 1, *row], 0, rows.dtype), ox.take(firsts, places), rows, "add")
+    sums = scatter_rows(ox.full([ids.size + 1, *row], 0, rows.dtype), ox.take(firsts, places), rows, "add")
     return ox.take(sums, ox.sliced(firsts, 0, 0, count))
 
 

@@ -18,6 +18,7 @@ from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
 from fnmesh_worker.kernels.registry import onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx.scatters import scatter_rows
 from fnmesh_worker.onnx.values import FLOAT32, INT64, Dim, Value, as_vector, elementwise, emit, emit_many
 
 # The gradient of a mean takes a few nodes for each window that can cover one place.
@@ -99,7 +100,7 @@ def max_pool_grad_form(
     _require_no_nan(x)
     values.require(winners >= 0)  # a window of only -inf has none
     flat = [ox.reshape(value, [grad.size]) for value in (winners, grad)]
-    spread = ox.scatter_rows(ox.full([x.size], 0, grad.dtype), flat[0], flat[1], "add")
+    spread = scatter_rows(ox.full([x.size], 0, grad.dtype), flat[0], flat[1], "add")
     return from_channels_first(ox.reshape(spread, x.shape), layout)
 
 

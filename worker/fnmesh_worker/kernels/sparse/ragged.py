@@ -12,6 +12,7 @@ from fnmesh_worker.kernels.sparse.coordinates import ranks_in_runs
 from fnmesh_worker.kernels.text.string_arrays import splits_of
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values as symbolic
+from fnmesh_worker.onnx.scatters import scatter_rows
 from fnmesh_worker.onnx.values import INT64, Value
 
 # The row of each of a ragged tensor's values. A worker writes it for itself, so no plan holds it.
@@ -55,7 +56,7 @@ def row_of_each_value_form(splits: Value, values: Value) -> Value:
     starts, ends = ox.sliced(splits, 0, 0, size - 1), ox.sliced(splits, 0, 1, size)
     symbolic.require(starts <= ends)
     # A value's row is the number of rows that end at or before it.
-    ending = ox.scatter_rows(ox.full([count + 1], 0, INT64), ends, ox.full(ends.shape, 1, INT64), "add")
+    ending = scatter_rows(ox.full([count + 1], 0, INT64), ends, ox.full(ends.shape, 1, INT64), "add")
     ended = symbolic.emit("CumSum", [ending, symbolic.constant(0, INT64)], ending.shape)
     return ox.sliced(ended, 0, 0, count)
 
