@@ -2,13 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from fnmesh.tensorflow import RowwiseAdagrad
+from fnmesh.tensorflow import RowwiseAdagrad, paths
 from tests.functions import fails
 from tests.keras_front_end.support import another_client, assert_same_weights, batch, built_on, classifier
 
@@ -315,3 +316,16 @@ def test_mistakes_say_what_to_do(mesh):
         scope.track(model=tf.Module())
     with another_client(mesh) as other, fails("INVALID_ARGUMENT", "another Mesh"):
         other.function(model)(batch()[0])
+
+
+def test_assigning_to_an_untracked_variable_names_nothing_until_something_leads_to_it(mesh):
+    with mesh.scope("pair") as scope:
+        scope.track(holder=(holder := tf.Module()))
+        layer = keras.layers.Dense(2)
+        layer.build((None, 1))
+    with mock.patch.object(paths, "walk", wraps=paths.walk) as walk:
+        layer.set_weights([np.ones((1, 2)), np.ones(2)])
+    assert (walk.call_count, list(mesh.variables)) == (0, [])
+    holder.parts = {"late": [(keras.Sequential([layer]),)]}
+    layer.bias.assign([2, 3])
+    assert sorted(variable.read().sum() for variable in mesh.variables.values()) == [2, 5]

@@ -5,9 +5,10 @@ paths are the shortest ones, so they change when an optimizer comes to refer to 
 """
 
 import gc
+import types
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
@@ -27,6 +28,7 @@ _OWNERS = (
     keras.random.SeedGenerator,
 )
 _CONTAINERS = (Mapping, list, tuple)
+_SETTINGS = frozenset({type(None), bool, int, float, str, set, types.FunctionType, types.MethodType})
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,21 @@ def walk(roots: Mapping[str, Any], prefix: str = "") -> dict[int, Found]:
     return {key: replace(item, path=prefix + item.path) for key, item in found.items()}
 
 
+def may_lead_to(roots: Iterable[Any], resource: Any) -> bool:
+    """Returns False only if `walk` would not find a resource. It needs no names, and so is much quicker."""
+    pending, seen = list(roots), {}
+    while pending:
+        if (item := unwrap(pending.pop())) is resource:
+            return True
+        if id(item) not in seen and not isinstance(item, tf.Variable):
+            seen[id(item)] = item
+            if isinstance(item, list | tuple | Mapping):
+                pending += filter(_may_lead_on, item.values() if isinstance(item, Mapping) else item)
+            elif isinstance(item, _OWNERS):
+                pending += filter(_may_lead_on, vars(item).values())
+    return False
+
+
 def instances(root: Any, kind: type) -> list[Any]:
     """Returns every layer or model of a kind that an object is or leads to."""
     seen, pending = {id(root): root}, [root]
@@ -127,6 +144,9 @@ class TrackedObjects:
     def is_alive(self) -> bool:
         return self._scope() is not None or any(root() is not None for root in self._roots.values())
 
+    def may_lead_to(self, resource: Any) -> bool:
+        return may_lead_to((root() for root in self._roots.values()), resource)
+
     def walk(self) -> dict[int, Found]:
         found = walk({keyword: root() for keyword, root in self._roots.items()}, self._prefix)
         return {key: replace(item, attach=self._attaches(item)) for key, item in found.items()}
@@ -166,8 +186,16 @@ def _children(item: Any, skip: str = "") -> Iterator[tuple[str, Any]]:
     else:
         return
     for name, child in pairs:
-        if isinstance(child, _OWNERS + _CONTAINERS):
+        if _may_lead_on(child):
             yield quote(name, safe=""), child
+
+
+def _may_lead_on(item: Any) -> bool:
+    """Most attributes of a layer are settings or empty containers."""
+    kind = type(item)
+    if kind in _SETTINGS:
+        return False
+    return bool(item) if kind in (list, tuple, dict) else isinstance(item, _OWNERS + _CONTAINERS)
 
 
 def _attributes(item: Any, skip: str) -> list[tuple[str, Any]]:

@@ -162,7 +162,7 @@ class RemoteResources:
         """Makes a variable that eager code needs, with the rest of its scope, unless it has no name yet."""
         with self.lock:
             for tracked in () if id(variable) in self._displaced else self.scopes:
-                if id(variable) in (found := tracked.walk()):
+                if tracked.may_lead_to(variable) and id(variable) in (found := tracked.walk()):
                     # `fit` touches metrics and the learning rate before its first step can guide the cut.
                     is_minor = not variable.trainable and variable.shape.num_elements() <= FEW_ELEMENTS
                     wanted = [variable] if is_minor else [item.resource for item in found.values()]
