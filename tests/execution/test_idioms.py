@@ -126,3 +126,20 @@ def test_a_sum_of_many_rows_leaves_the_session(engines, rows, segments, leaves):
     for ids in (rng.integers(-1, segments, 9999), np.full(9999, segments)):
         direct.check(rng.random((9999, 16), np.float32), ids)
     assert any("many rows" in reason for reason in engines.refusals.values()) == leaves
+
+
+def test_sums_of_wide_rows_agree_on_empty_mismatched_and_wrong_ids():
+    rng, wide = np.random.default_rng(0), tf.TensorSpec([None, 2, 4])
+    directs = [
+        Direct(function, wide, wide, INTEGERS)
+        for function in (
+            lambda x, new, ids: tf.math.unsorted_segment_sum(new, ids, tf.shape(x)[0]),
+            lambda x, new, ids: tf.tensor_scatter_nd_add(x, ids[:, None], new),
+        )
+    ]
+    for _ in range(150):
+        slots, count = rng.integers(0, 4, 2)
+        x, new = (rng.random((n, 2, 4), np.float32) for n in (slots, count + (rng.random() < 0.2)))
+        ids = rng.choice([0, 0, 0, 1, 1, 2, -1, 1 << 40], count)
+        for direct in directs:
+            direct.check(x, new, ids)
