@@ -166,6 +166,9 @@ LOWERED = (
     | {BATCHED_CALL, "SymbolicGradient"}
 )
 
+ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+# They give a variable's whole value, from the variable or from one another.
+WHOLE_READS = frozenset({"ReadVariableOp", "Identity", "StopGradient"})
 # They look at a tensor's shape and not at its elements.
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 # They cost next to nothing, whatever the size of their inputs.

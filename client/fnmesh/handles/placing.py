@@ -87,15 +87,9 @@ def create(
             for group in _groups(absent):
                 found |= _try_together(mesh, group, homes, undoing) if len(group) > 1 else {}
                 # One that failed among others may only have lacked room, or have met a quota on calls.
-                for new in [new for new in group if new.name not in found]:
-                    try:
-                        info = variables.create(mesh.transport, new.to_request(homes[new.name]), new.value)
-                        found[new.name] = Variable(mesh, info)
-                        undoing.callback(_delete, found[new.name])
-                    except Error as error:
-                        if not attach or error.code is not StatusCode.ALREADY_EXISTS:
-                            raise
-                        found[new.name] = _matching(new, mesh.variables[new.name])
+                for new in group:
+                    if new.name not in found:
+                        found[new.name] = _create_one(mesh, new, homes[new.name], attach, undoing)
             undoing.pop_all()
     return [found[new.name] for new in new_variables]
 
@@ -186,6 +180,19 @@ def _try_together(
         futures[new.name] = mesh.transport.submit(*call, None)
         undoing.callback(undo, futures[new.name])
     return {name: Variable(mesh, own.result()) for name, own in futures.items() if own.exception() is None}
+
+
+def _create_one(
+    mesh: Any, new: NewVariable, home: str, attach: bool, undoing: contextlib.ExitStack
+) -> Variable:
+    try:
+        variable = Variable(mesh, variables.create(mesh.transport, new.to_request(home), new.value))
+    except Error as error:
+        if not attach or error.code is not StatusCode.ALREADY_EXISTS:
+            raise
+        return _matching(new, mesh.variables[new.name])
+    undoing.callback(_delete, variable)
+    return variable
 
 
 def _delete(variable: Variable) -> None:

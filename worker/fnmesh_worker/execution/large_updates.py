@@ -17,9 +17,7 @@ FUSED = "it updates a large variable, in fewer passes than ONNX Runtime would"
 
 # With smaller variables or fewer ops, a hundred steps would not repay the compilation.
 _SMALL_ELEMENTS, _FEW_OPS = 1 << 20, 3
-_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
-_READS = frozenset({"ReadVariableOp", "Identity", "StopGradient"})
-_FUSABLE = ops.BASIC_ELEMENTWISE | _ASSIGNMENTS | _READS
+_FUSABLE = ops.BASIC_ELEMENTWISE | ops.ASSIGNMENTS | ops.WHOLE_READS
 
 
 def large_updates(graph: Graph, outlines: Sequence[Outline]) -> dict[str, str]:
@@ -32,14 +30,14 @@ def large_updates(graph: Graph, outlines: Sequence[Outline]) -> dict[str, str]:
     }
     derived: dict[str, Node] = {}
     for node in graph.nodes if old else ():
-        operands = node.inputs[:1] if node.op in _ASSIGNMENTS else node.inputs
-        if node.op in _READS and operands[0].name in old:
+        operands = node.inputs[:1] if node.op in ops.ASSIGNMENTS else node.inputs
+        if node.op in ops.WHOLE_READS and operands[0].name in old:
             old.add(node.name)
         elif node.op in _FUSABLE and any(ref.name in old or ref.name in derived for ref in operands):
             derived[node.name] = node
     updates, needed = [], set[str]()
     for node in reversed(derived.values()):
-        if node.op in _ASSIGNMENTS or node.name in needed:
+        if node.op in ops.ASSIGNMENTS or node.name in needed:
             updates.append(node)
             needed.update(ref.name for ref in node.inputs)
     is_worthwhile = sum(node.op not in ops.FREE for node in updates) > _FEW_OPS

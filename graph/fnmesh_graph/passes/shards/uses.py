@@ -19,7 +19,6 @@ from fnmesh_graph.rewrites import fused_ops
 from fnmesh_protos.dtypes import RESOURCE, DType
 from fnmesh_protos.errors import Error
 
-_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _DENSE_UPDATES = ("ResourceApply", "DestroyResourceOp")
 _ROW_UPDATES = ("ResourceScatter", "ResourceSparseApply", "TensorScatter", *fused_ops.ROW_UPDATES)
 # The rules for ops of which only the first input may be sharded.
@@ -170,7 +169,7 @@ class _Body:
                 f"{node.op} after a transpose or a broadcast that moves the rows off the first axis",
                 "apply it while the rows come first",
             )
-        elif node.op in ops.ELEMENTWISE or node.op in ("ReadVariableOp", *_ASSIGNMENTS):
+        elif node.op in ops.ELEMENTWISE or node.op in ("ReadVariableOp", *ops.ASSIGNMENTS):
             self._update(node, by_rows=False)
         elif node.op.startswith(_DENSE_UPDATES + _ROW_UPDATES):
             self._update(node, by_rows=node.op.startswith(_ROW_UPDATES))
@@ -240,7 +239,7 @@ class _Body:
             whole = [(i, ref) for i, ref in enumerate(node.inputs) if i and ref not in self._splits]
             routed = {i: (ref,) * len(lead.layout.homes) for i, ref in whole} | routed
         columns = [
-            routed.get(i) or splitter.parts(node, ref, lead.layout, broadcasts=node.op not in _ASSIGNMENTS)
+            routed.get(i) or splitter.parts(node, ref, lead.layout, broadcasts=node.op not in ops.ASSIGNMENTS)
             for i, ref in enumerate(node.inputs)
         ]
         if node.op == "AssignVariableOp":

@@ -74,7 +74,7 @@ def _uses_variable(graph: Graph, work: list[Node]) -> bool:
     """Returns whether NumPy would need a whole variable, which must not leave its GPU."""
     handles = {arg.name for arg in graph.args if arg.dtype == dtypes.RESOURCE}
     for node in graph.nodes:
-        if node.op in ("ReadVariableOp", "Identity", "StopGradient") and node.inputs[0].name in handles:
+        if node.op in ops.WHOLE_READS and node.inputs[0].name in handles:
             handles.add(node.name)
     return any(
         ref.name in handles
