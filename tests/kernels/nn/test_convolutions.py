@@ -1,10 +1,16 @@
+import functools
+import re
+
 import jax
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.compiler.xla import xla_data_pb2
 
 from fnmesh_protos.dtypes import BFLOAT16
 from fnmesh_worker.kernels.nn import convolution_lowerings, convolutions
+from fnmesh_worker.kernels.nn.windows import Window
+from fnmesh_worker.kernels.xla import products
 from tests.kernels.oracle import against_tensorflow, assert_same, case, integers, normal
 
 CONV_2D = ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
@@ -93,3 +99,49 @@ def test_channels_first_groups_and_dilations_match_compiled_tensorflow(filter_sh
     y, *gradients = theirs(x, filters)
     for got, want in zip(ours(x, filters, grad), [y, *gradients, *gradients], strict=True):
         assert_same(got, want, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_gradients_that_eigen_computes_are_the_transposes_of_the_convolution(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = int(rng.integers(1, 4)), int(rng.integers(1, 3))
+    inputs, sizes, strides, dilations = (
+        tuple(rng.integers(*bounds, rank).tolist()) for bounds in [(5, 9), (1, 4), (1, 4), (1, 3)]
+    )
+    pads = tuple(map(tuple, rng.integers(0, 4, (rank, 2)).tolist()))
+    window = Window.over(inputs, sizes, strides, pads, dilations)
+    x, filters = normal(2, *inputs, 3 * groups), normal(*sizes, 3, 2 * groups)
+    grad = normal(*window.output_shape(2, 2 * groups))
+    _, pull_back = jax.vjp(functools.partial(convolution_lowerings._native, window=window), x, filters)
+    of_input, of_filters = pull_back(grad)
+    assert_same(convolution_lowerings._native_input_gradient(x.shape, filters, grad, window), of_input, 1e-4)
+    if groups == 1:
+        got = convolution_lowerings._native_filter_gradient(x, filters.shape, grad, window)
+        assert_same(got, of_filters, 1e-4)
+
+
+def test_convolutions_in_a_loop_have_the_layout_that_xla_gives_to_eigen():
+    attrs = {"strides": (1, 1, 1, 1), "dilations": (1, 1, 1, 1), "padding": "SAME", "data_format": "NCHW"}
+    numbers = xla_data_pb2.ConvolutionDimensionNumbers(
+        input_feature_dimension=1,
+        kernel_input_feature_dimension=2,
+        kernel_output_feature_dimension=3,
+        output_feature_dimension=1,
+        input_spatial_dimensions=[2, 3],
+        kernel_spatial_dimensions=[0, 1],
+        output_spatial_dimensions=[2, 3],
+    )
+    layout, ones, pads = numbers.SerializeToString().decode(), np.ones(2, int), np.ones((2, 2), int)
+
+    def step(_, values):
+        x, filters = values
+        y = products.conv(x, filters, ones, pads, ones, ones, np.array(1), dimension_numbers=layout)
+        grad = convolutions.conv(y, filters, **attrs)
+        return (
+            convolutions.conv_backprop_input_like(x, filters, grad, **attrs),
+            convolutions.conv_backprop_filter_like(x, filters, grad, **attrs),
+        )
+
+    loop = jax.jit(lambda steps, *values: jax.lax.fori_loop(0, steps, step, values))
+    code = loop.lower(2, normal(8, 8, 12, 12), normal(3, 3, 8, 8)).compile().as_text()
+    assert re.findall(r"dim_labels=([\w>-]+)", code) == ["b01f_01io->b01f"] * 4

@@ -44,7 +44,7 @@ def input_gradient(shape: Shape, filters: Array, grad: Array, window: Window) ->
         return _depthwise_input_gradient(shape, filters, grad, window)
     if on_cpu() and shape[-1] == filters.shape[-2] and _spreading_pays(filters, grad, window):
         return _spread_input_gradient(shape, filters, grad, window)
-    return _transposed(lambda x: _native(x, filters, window), shape, grad)
+    return _native_input_gradient(shape, filters, grad, window)
 
 
 def filter_gradient(x: Array, shape: Shape, grad: Array, window: Window) -> Array:
@@ -56,7 +56,7 @@ def filter_gradient(x: Array, shape: Shape, grad: Array, window: Window) -> Arra
     )
     if on_cpu() and (grouped or window.tap_count == 1 or not suits_eigen):
         return _filter_gradient_by_tap(x, shape, grad, window)
-    return _transposed(lambda filters: _native(x, filters, window), shape, grad)
+    return _native_filter_gradient(x, shape, grad, window)
 
 
 def _is_depthwise(input_shape: Shape, filter_shape: Shape) -> bool:
@@ -71,17 +71,51 @@ def _transposed(linear: Callable[[Array], Array], shape: Shape, grad: Array) -> 
     return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, grad.dtype))(grad)[0]
 
 
+def channels_last(rank: int) -> lax.ConvDimensionNumbers:
+    """Returns the only layout that XLA gives to Eigen, for arrays of a rank.
+
+    It rearranges any other, except inside a loop or a branch, where it runs scalar code 20 times as slowly.
+    """
+    images = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(images, (rank - 1, rank - 2, *range(rank - 2)), images)
+
+
 def _native(x: Array, filters: Array, window: Window) -> Array:
-    spatial = "DHW"[-len(window.sizes) :]
+    groups = x.shape[-1] // filters.shape[-2]
     return lax.conv_general_dilated(
-        x,
-        filters,
-        window.strides,
-        window.pads,
-        rhs_dilation=window.dilations,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        feature_group_count=x.shape[-1] // filters.shape[-2],
+        x, filters, window.strides, window.pads, None, window.dilations, channels_last(x.ndim), groups
     )
+
+
+def _native_input_gradient(shape: Shape, filters: Array, grad: Array, window: Window) -> Array:
+    """Convolves the gradient, its strides filled by zeros, with the mirrored filters."""
+    if not on_cpu():
+        return _transposed(lambda x: _native(x, filters, window), shape, grad)
+    rank, groups = len(window.sizes), shape[-1] // filters.shape[-2]
+    by_group = jnp.flip(filters, range(rank)).reshape(*filters.shape[:-1], groups, -1)
+    mirrored = by_group.swapaxes(-3, -1).reshape(*window.sizes, -1, shape[-1])
+    pads = [
+        (reach - 1 - before, length + before - span)
+        for reach, span, length, (before, _) in zip(window.reaches, window.spans, window.inputs, window.pads)
+    ]
+    return lax.conv_general_dilated(
+        grad, mirrored, (1,) * rank, pads, window.strides, window.dilations, channels_last(grad.ndim), groups
+    )
+
+
+def _native_filter_gradient(x: Array, shape: Shape, grad: Array, window: Window) -> Array:
+    """Convolves the input, its batch and channels exchanged, with the gradient."""
+    if not on_cpu():
+        return _transposed(lambda filters: _native(x, filters, window), shape, grad)
+    pads = [
+        (before, reach - 1 + span - length - before)
+        for reach, span, length, (before, _) in zip(window.reaches, window.spans, window.inputs, window.pads)
+    ]
+    images, filters = x.swapaxes(0, -1), jnp.moveaxis(grad, 0, -2)
+    by_channel = lax.conv_general_dilated(
+        images, filters, window.dilations, pads, None, window.strides, channels_last(x.ndim)
+    )
+    return jnp.moveaxis(by_channel, 0, -2)
 
 
 def _product_of_patches(x: Array, filters: Array, window: Window) -> Array:
@@ -117,9 +151,8 @@ def _placed(grad: Array, window: Window, tap: Tap, lengths: Shape) -> Array:
     """Zeros of the given spatial size, with each stop's value at the place that `tap` reads from there."""
     edges = []
     for axis, length in enumerate(lengths):
-        stride = window.strides[axis]
         first = tap[axis] * window.dilations[axis] - window.pads[axis][0]
-        edges.append((first, length - 1 - first - (window.outputs[axis] - 1) * stride, stride - 1))
+        edges.append((first, length - first - window.spans[axis], window.strides[axis] - 1))
     return lax.pad(grad, grad.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
 
 
@@ -137,7 +170,7 @@ def _depthwise_input_gradient(shape: Shape, filters: Array, grad: Array, window:
     """Slides the mirrored filters in single steps over the gradient, with its strides filled by zeros."""
     rank = len(window.sizes)
     last_tap = tuple(size - 1 for size in window.sizes)
-    lengths = tuple(n + last * step for n, last, step in zip(window.inputs, last_tap, window.dilations))
+    lengths = tuple(length + reach - 1 for length, reach in zip(window.inputs, window.reaches))
     mirrored = dataclasses.replace(
         window, inputs=lengths, strides=(1,) * rank, pads=((0, 0),) * rank, outputs=window.inputs
     )
@@ -149,7 +182,7 @@ def _depthwise_filter_gradient(x: Array, grad: Array, window: Window) -> Array:
     """Accumulates one row of one image at a time, since XLA sums over leading axes without vectors."""
     padded = window.padded(_repeated(x, grad.shape[-1]))
     (height, width), (down, across) = window.sizes, window.strides
-    band_shape = (1, (height - 1) * window.dilations[0] + 1, *padded.shape[2:])
+    band_shape = (1, window.reaches[0], *padded.shape[2:])
 
     def add_row(row: Array, totals: list[Array]) -> list[Array]:
         image, stop = row // window.outputs[0], row % window.outputs[0]

@@ -107,6 +107,16 @@ class Window:
     def tap_count(self) -> int:
         return math.prod(self.sizes)
 
+    @property
+    def reaches(self) -> Shape:
+        """How many places lie from the first tap to the last, along each axis."""
+        return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.sizes, self.dilations))
+
+    @property
+    def spans(self) -> Shape:
+        """How many places lie from the first stop to the last, along each axis."""
+        return tuple((count - 1) * stride + 1 for count, stride in zip(self.outputs, self.strides))
+
     def output_shape(self, batch: int, channels: int) -> Shape:
         return (batch, *self.outputs, channels)
 
@@ -123,8 +133,7 @@ class Window:
     def seen(self, padded: Array, tap: Tap) -> Array:
         """Returns what one tap sees at every stop."""
         starts = [0, *(index * dilation for index, dilation in zip(tap, self.dilations)), 0]
-        spans = [(count - 1) * stride + 1 for count, stride in zip(self.outputs, self.strides)]
-        shape, strides = [padded.shape[0], *spans, padded.shape[-1]], [1, *self.strides, 1]
+        shape, strides = [padded.shape[0], *self.spans, padded.shape[-1]], [1, *self.strides, 1]
         if not isinstance(tap[0], int):
             padded, starts = lax.dynamic_slice(padded, starts, shape), [0] * len(shape)
         return lax.slice(padded, starts, [start + span for start, span in zip(starts, shape)], strides)

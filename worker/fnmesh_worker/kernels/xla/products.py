@@ -11,6 +11,7 @@ from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.layout import as_int, as_ints, expect_shape
 from fnmesh_worker.kernels.linalg.products import einsum, einsum_form
+from fnmesh_worker.kernels.nn.convolution_lowerings import channels_last, on_cpu
 from fnmesh_worker.kernels.nn.window_forms import OpenWindow
 from fnmesh_worker.kernels.numerics import HALVES
 from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form, xla_kernel
@@ -112,17 +113,20 @@ def conv(
     ]
     if any(len(own) != lhs.ndim - 2 or min(own, default=1) < 1 for own in steps):
         raise invalid(f"strides and dilations must be {lhs.ndim - 2} positive numbers each, but are {steps}")
-    return lax.conv_general_dilated(
-        lhs.astype(dtype),
-        rhs.astype(dtype),
+    used = channels_last(lhs.ndim) if on_cpu() else layouts
+    to_lhs, to_rhs, to_result = (np.take(own, np.argsort(axes)) for own, axes in zip(layouts, used))
+    result = lax.conv_general_dilated(
+        lhs.astype(dtype).transpose(to_lhs),
+        rhs.astype(dtype).transpose(to_rhs),
         steps[0],
         padding.tolist(),
         steps[1],
         steps[2],
-        layouts,
+        used,
         as_int(feature_group_count, "feature_group_count"),
         batch_group_count,
     )
+    return result.transpose(np.argsort(to_result))
 
 
 @onnx_form("XlaConv", "XlaConvV2")
