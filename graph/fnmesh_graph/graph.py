@@ -54,6 +54,7 @@ class Arg:
     resizes: bool = False  # for a resource, whether it is declared with a size that is open
     is_constant: bool = False  # whether every call gets the same value
     may_pack: bool = False  # whether an engine may keep a copy of that value, in the layout that suits it
+    has_fixed_shape: bool = False  # whether every call gets the same shape, although none is declared
 
 
 @dataclass(frozen=True, slots=True, eq=False)

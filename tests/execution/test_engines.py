@@ -39,6 +39,18 @@ def test_attention_takes_every_length_in_one_session(engines):
     assert engines.onnx_ops["LayerNormalization"] == 1
 
 
+def test_filters_that_an_earlier_piece_computes_keep_a_convolution_in_its_session(engines):
+    filters = tf.Variable(noise(3, 3, 2, 4))
+
+    def convolve(x):
+        return tf.nn.conv2d(x, tf.math.digamma(filters**2 + 1), 1, "SAME")
+
+    direct = Direct(convolve, tf.TensorSpec([None, None, None, 2]))
+    for side in (4, 7, 9):
+        direct.check(noise(2, side, 5, 2))
+    engines.assert_one_session()
+
+
 @pytest.mark.parametrize(
     "gelu",
     [

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fnmesh_graph import ops, signatures
-from fnmesh_graph.graph import Graph, Node, Ref, Variation
+from fnmesh_graph.graph import Arg, Graph, Node, Ref, Variation
 from fnmesh_protos import dtypes, tensors
 from fnmesh_worker.execution.routine import LARGE_CONSTANT
 from fnmesh_worker.kernels.registry import KERNELS, Backend, backend_of, static_slots
@@ -147,6 +147,22 @@ def with_constant_operands(graph: Graph, packs: bool = True) -> Graph:
         for node in graph.nodes
     ]
     return replace(graph, nodes=tuple(nodes))
+
+
+def from_variables(graph: Graph) -> dict[Ref, Arg]:
+    """Declares the tensors that follow from variables and constants alone, as normalized filters do."""
+    found = {
+        Ref(arg.name): arg
+        for arg in graph.args
+        if arg.has_fixed_shape or (arg.dtype == dtypes.RESOURCE and not arg.resizes)
+    }
+    for node in graph.nodes:
+        if node.varying is not Variation.DATA and (node.op == ops.CASE or not is_control_flow(node)):
+            is_derived = all(ref in found for ref in node.inputs)
+            for ref, dtype in zip(node.outputs, node.dtypes):
+                if is_derived or (dtype == dtypes.RESOURCE and node.inputs[0] in found):
+                    found[ref] = Arg(node.name, dtype, has_fixed_shape=True)
+    return found
 
 
 def invariant_pushes(body: Graph) -> dict[int, Ref]:

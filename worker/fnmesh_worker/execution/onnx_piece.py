@@ -192,7 +192,9 @@ def _outline(value: Any, arg: Arg, decides_shape: bool) -> Outline:
         return None
     if arg.dtype is dtypes.RESOURCE:
         return TensorOutline(dtype, (-1,) * len(shape) if arg.resizes else shape)
-    if decides_shape and boundary.could_be_shape(dtype, shape) and arg.shape != (-1,):
+    if arg.has_fixed_shape or (
+        decides_shape and boundary.could_be_shape(dtype, shape) and arg.shape != (-1,)
+    ):
         return TensorOutline(dtype, shape)
     if arg.shape is not None and tensors.fits(shape, arg.shape):
         return TensorOutline(dtype, arg.shape)

@@ -40,7 +40,7 @@ def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
         if ref.name not in chooser.shared and levels[ref.name] != level
     }
     wanted.update(graph.results)
-    types, declarations = graph.dtypes(), graph.declarations()
+    types, declarations = graph.dtypes(), {**analysis.from_variables(graph), **graph.declarations()}
     moved: dict[Ref, Ref] = {}
     for level, nodes in pieces.items():
         own = {ref for node in members[level] for ref in node.outputs if ref in wanted}
