@@ -1,4 +1,3 @@
-import functools
 import re
 
 import jax
@@ -101,23 +100,36 @@ def test_channels_first_groups_and_dilations_match_compiled_tensorflow(filter_sh
         assert_same(got, want, 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_the_gradients_that_eigen_computes_are_the_transposes_of_the_convolution(seed):
+@pytest.mark.parametrize("seed", range(30))
+def test_the_forms_for_a_cpu_agree_with_the_plain_convolution_and_its_transposes(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    rank, groups = int(rng.integers(1, 4)), int(rng.integers(1, 3))
-    inputs, sizes, strides, dilations = (
-        tuple(rng.integers(*bounds, rank).tolist()) for bounds in [(5, 9), (1, 4), (1, 4), (1, 3)]
+    rank, (groups, reads) = 1 + seed % 3, [(1, 1), (1, 3), (1, 33), (2, 2), (3, 1)][seed % 5]
+    largest = {1: 40, 2: 7, 3: 4}[rank]
+    sizes, strides, dilations, spare = (
+        rng.integers(1, bound, rank) for bound in (largest, 4, rng.integers(2, 4), 2 * largest)
     )
     pads = tuple(map(tuple, rng.integers(0, 4, (rank, 2)).tolist()))
-    window = Window.over(inputs, sizes, strides, pads, dilations)
-    x, filters = normal(2, *inputs, 3 * groups), normal(*sizes, 3, 2 * groups)
+    inputs = (sizes - 1) * dilations + spare
+    window = Window.over(
+        *(tuple(x.tolist()) for x in (inputs, sizes, strides)), pads, tuple(dilations.tolist())
+    )
+    x, filters = normal(2, *inputs, groups * reads), normal(*sizes, reads, 2 * groups)
     grad = normal(*window.output_shape(2, 2 * groups))
-    _, pull_back = jax.vjp(functools.partial(convolution_lowerings._native, window=window), x, filters)
-    of_input, of_filters = pull_back(grad)
-    assert_same(convolution_lowerings._native_input_gradient(x.shape, filters, grad, window), of_input, 1e-4)
-    if groups == 1:
-        got = convolution_lowerings._native_filter_gradient(x, filters.shape, grad, window)
-        assert_same(got, of_filters, 1e-4)
+
+    def results(on_cpu):
+        monkeypatch.setattr(convolution_lowerings, "on_cpu", lambda: on_cpu)
+
+        def compute(x, filters, grad):
+            return (
+                convolution_lowerings.convolve(x, filters, window),
+                convolution_lowerings.input_gradient(x.shape, filters, grad, window),
+                convolution_lowerings.filter_gradient(x, filters.shape, grad, window),
+            )
+
+        return jax.jit(compute)(x, filters, grad)
+
+    for got, want in zip(results(on_cpu=True), results(on_cpu=False)):
+        assert_same(got, want, 1e-3)
 
 
 def test_convolutions_in_a_loop_have_the_layout_that_xla_gives_to_eigen():

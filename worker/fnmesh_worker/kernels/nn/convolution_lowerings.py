@@ -3,7 +3,8 @@
 Filters are [*window, input channels of a group, output channels]. No array here is empty.
 """
 
-import dataclasses
+import itertools
+import math
 from collections.abc import Callable
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from fnmesh_worker.devices import DEVICE
+from fnmesh_worker.kernels.nn import depthwise_lowerings
 from fnmesh_worker.kernels.nn.windows import Shape, Tap, Window
 from fnmesh_worker.kernels.registry import Array
 
@@ -19,9 +21,8 @@ from fnmesh_worker.kernels.registry import Array
 _FEWEST_CHANNELS_FOR_MATMUL = 32
 # Eigen takes the batch for the channels of a filter's gradient, and needs this many to fill its vectors.
 _FEWEST_IMAGES_FOR_EIGEN = 8
-# These two bound the size of unrolled code.
-_MOST_TAPS_FOR_MATMUL = 27
-_WIDEST_ROW = 11
+# Code is unrolled for at most this many taps or planes.
+_MOST_UNROLLED = 27
 # Up to this many values for each stop, copying them out is faster than Eigen's way of gathering them.
 _LARGEST_PATCH = 32
 
@@ -31,32 +32,52 @@ def on_cpu() -> bool:
 
 
 def convolve(x: Array, filters: Array, window: Window) -> Array:
-    if on_cpu() and _is_depthwise(x.shape, filters.shape):
-        return _depthwise(x, filters, window)
-    is_thin = window.tap_count == 1 or window.tap_count * x.shape[-1] <= _LARGEST_PATCH
-    if on_cpu() and is_thin and x.shape[-1] == filters.shape[-2]:
+    if not on_cpu():
+        return _native(x, filters, window)
+    if _is_depthwise(x.shape, filters.shape):
+        return depthwise_lowerings.convolve(x, filters, window)
+    groups = x.shape[-1] // filters.shape[-2]
+    if _Planes.suit(window):
+        planes = _Planes(window, groups)
+        images = convolve(planes.images(x), planes.filters(filters), planes.window)
+        return images.reshape(window.output_shape(len(x), filters.shape[-1]))
+    if groups == 1 and (window.tap_count == 1 or window.tap_count * x.shape[-1] <= _LARGEST_PATCH):
         return _product_of_patches(x, filters, window)
     return _native(x, filters, window)
 
 
 def input_gradient(shape: Shape, filters: Array, grad: Array, window: Window) -> Array:
-    if on_cpu() and _is_depthwise(shape, filters.shape):
-        return _depthwise_input_gradient(shape, filters, grad, window)
-    if on_cpu() and shape[-1] == filters.shape[-2] and _spreading_pays(filters, grad, window):
+    if not on_cpu():
+        return _transposed(lambda x: _native(x, filters, window), shape, grad)
+    if _is_depthwise(shape, filters.shape):
+        return depthwise_lowerings.input_gradient(shape, filters, grad, window)
+    groups = shape[-1] // filters.shape[-2]
+    if _Planes.suit(window):
+        planes, grad = _Planes(window, groups), lax.collapse(grad, 0, 2)
+        of_images = input_gradient(planes.image_shape(shape), planes.filters(filters), grad, planes.window)
+        return _transposed(planes.images, shape, of_images)
+    if groups == 1 and _phases_pay(window):
+        return _input_gradient_by_phase(shape, filters, grad, window)
+    if groups == 1 and _spreading_pays(filters, grad, window):
         return _spread_input_gradient(shape, filters, grad, window)
     return _native_input_gradient(shape, filters, grad, window)
 
 
 def filter_gradient(x: Array, shape: Shape, grad: Array, window: Window) -> Array:
-    if on_cpu() and _is_depthwise(x.shape, shape) and x.ndim == 4 and window.sizes[1] <= _WIDEST_ROW:
-        return _depthwise_filter_gradient(x, grad, window).reshape(shape)
-    grouped = x.shape[-1] != shape[-2]
-    suits_eigen = shape[-2] < _FEWEST_CHANNELS_FOR_MATMUL or (
-        x.ndim <= 4 and len(x) >= _FEWEST_IMAGES_FOR_EIGEN
-    )
-    if on_cpu() and (grouped or window.tap_count == 1 or not suits_eigen):
+    if not on_cpu():
+        return _transposed(lambda filters: _native(x, filters, window), shape, grad)
+    if _is_depthwise(x.shape, shape):
+        return depthwise_lowerings.filter_gradient(x, shape, grad, window)
+    groups = x.shape[-1] // shape[-2]
+    if _Planes.suit(window):
+        planes, grad = _Planes(window, groups), lax.collapse(grad, 0, 2)
+        flat_shape = (*shape[1:3], shape[0] * shape[3], shape[4])
+        flat = filter_gradient(planes.images(x), flat_shape, grad, planes.window)
+        return _transposed(planes.filters, shape, flat)
+    suits_eigen = shape[-2] < _FEWEST_CHANNELS_FOR_MATMUL or len(x) >= _FEWEST_IMAGES_FOR_EIGEN
+    if groups > 1 or window.tap_count == 1 or not suits_eigen:
         return _filter_gradient_by_tap(x, shape, grad, window)
-    return _native_filter_gradient(x, shape, grad, window)
+    return _native_filter_gradient(x, grad, window)
 
 
 def _is_depthwise(input_shape: Shape, filter_shape: Shape) -> bool:
@@ -89,8 +110,6 @@ def _native(x: Array, filters: Array, window: Window) -> Array:
 
 def _native_input_gradient(shape: Shape, filters: Array, grad: Array, window: Window) -> Array:
     """Convolves the gradient, its strides filled by zeros, with the mirrored filters."""
-    if not on_cpu():
-        return _transposed(lambda x: _native(x, filters, window), shape, grad)
     rank, groups = len(window.sizes), shape[-1] // filters.shape[-2]
     by_group = jnp.flip(filters, range(rank)).reshape(*filters.shape[:-1], groups, -1)
     mirrored = by_group.swapaxes(-3, -1).reshape(*window.sizes, -1, shape[-1])
@@ -103,10 +122,8 @@ def _native_input_gradient(shape: Shape, filters: Array, grad: Array, window: Wi
     )
 
 
-def _native_filter_gradient(x: Array, shape: Shape, grad: Array, window: Window) -> Array:
+def _native_filter_gradient(x: Array, grad: Array, window: Window) -> Array:
     """Convolves the input, its batch and channels exchanged, with the gradient."""
-    if not on_cpu():
-        return _transposed(lambda filters: _native(x, filters, window), shape, grad)
     pads = [
         (before, reach - 1 + span - length - before)
         for reach, span, length, (before, _) in zip(window.reaches, window.spans, window.inputs, window.pads)
@@ -131,7 +148,7 @@ def _spreading_pays(filters: Array, grad: Array, window: Window) -> bool:
     """
     filters_dominate = grad.size < filters.size
     wasteful = window.tap_count == 1 or max(window.strides) > 1 or filters_dominate
-    return wasteful and window.tap_count <= _MOST_TAPS_FOR_MATMUL
+    return wasteful and window.tap_count <= _MOST_UNROLLED
 
 
 def _spread_input_gradient(shape: Shape, filters: Array, grad: Array, window: Window) -> Array:
@@ -142,60 +159,42 @@ def _spread_input_gradient(shape: Shape, filters: Array, grad: Array, window: Wi
     shares = (_rows(grad) @ _rows(filters).T).reshape(*grad.shape[:-1], *window.sizes, shape[-1])
 
     def add_share(total: Array, tap: Tap) -> Array:
-        return total + _placed(shares[(..., *tap, slice(None))], window, tap, window.inputs)
+        return total + window.placed(shares[(..., *tap, slice(None))], tap, window.inputs)
 
     return window.fold(add_share, jnp.zeros(shape, grad.dtype))
 
 
-def _placed(grad: Array, window: Window, tap: Tap, lengths: Shape) -> Array:
-    """Zeros of the given spatial size, with each stop's value at the place that `tap` reads from there."""
-    edges = []
-    for axis, length in enumerate(lengths):
-        first = tap[axis] * window.dilations[axis] - window.pads[axis][0]
-        edges.append((first, length - first - window.spans[axis], window.strides[axis] - 1))
-    return lax.pad(grad, grad.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
+def _phases_pay(window: Window) -> bool:
+    """Returns whether a strided window divides evenly into phases, or has too many taps to spread."""
+    is_even = not any(size % stride for size, stride in zip(window.sizes, window.strides))
+    is_strided = max(window.strides) > 1 and max(window.dilations) == 1
+    return is_strided and (is_even or window.tap_count > _MOST_UNROLLED)
 
 
-def _repeated(x: Array, channels: int) -> Array:
-    return x if x.shape[-1] == channels else jnp.repeat(x, channels // x.shape[-1], -1)
+def _input_gradient_by_phase(shape: Shape, filters: Array, grad: Array, window: Window) -> Array:
+    """Returns the input's gradient for a strided convolution, from that for one in single steps.
 
-
-def _depthwise(x: Array, filters: Array, window: Window) -> Array:
-    padded = window.padded(_repeated(x, filters.shape[-1]))
-    zeros = jnp.zeros(window.output_shape(x.shape[0], filters.shape[-1]), x.dtype)
-    return window.fold(lambda total, tap: total + window.seen(padded, tap) * filters[(*tap, 0)], zeros)
-
-
-def _depthwise_input_gradient(shape: Shape, filters: Array, grad: Array, window: Window) -> Array:
-    """Slides the mirrored filters in single steps over the gradient, with its strides filled by zeros."""
-    rank = len(window.sizes)
-    last_tap = tuple(size - 1 for size in window.sizes)
-    lengths = tuple(length + reach - 1 for length, reach in zip(window.inputs, window.reaches))
-    mirrored = dataclasses.replace(
-        window, inputs=lengths, strides=(1,) * rank, pads=((0, 0),) * rank, outputs=window.inputs
+    That one sees the input in tiles of one stride each, and takes a tile's places, or phases, for channels.
+    """
+    rank, strides = len(window.sizes), window.strides
+    sizes = tuple(math.ceil(size / stride) for size, stride in zip(window.sizes, strides))
+    tiles = tuple(count + size - 1 for count, size in zip(window.outputs, sizes))
+    missing = [(0, -size % stride) for size, stride in zip(window.sizes, strides)]
+    tiled = jnp.pad(filters, [*missing, (0, 0), (0, 0)])
+    tiled = tiled.reshape(*itertools.chain(*zip(sizes, strides)), *filters.shape[-2:])
+    phase_axes, after_tiles = range(1, 2 * rank, 2), range(rank, 2 * rank)
+    tiled = jnp.moveaxis(tiled, phase_axes, after_tiles).reshape(*sizes, -1, filters.shape[-1])
+    by_tile = input_gradient(
+        (shape[0], *tiles, tiled.shape[-2]), tiled, grad, Window.over(tiles, sizes, (1,) * rank, "VALID")
+    ).reshape(shape[0], *tiles, *strides, shape[-1])
+    lengths = np.multiply(tiles, strides).tolist()
+    padded = jnp.moveaxis(by_tile, np.add(after_tiles, 1), np.add(phase_axes, 1))
+    edges = [
+        (-before, n + before - full, 0) for (before, _), n, full in zip(window.pads, window.inputs, lengths)
+    ]
+    return lax.pad(
+        padded.reshape(shape[0], *lengths, shape[-1]), grad.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)]
     )
-    spread = _depthwise(_placed(grad, window, last_tap, lengths), jnp.flip(filters, range(rank)), mirrored)
-    return spread.reshape(*shape, -1).sum(-1)
-
-
-def _depthwise_filter_gradient(x: Array, grad: Array, window: Window) -> Array:
-    """Accumulates one row of one image at a time, since XLA sums over leading axes without vectors."""
-    padded = window.padded(_repeated(x, grad.shape[-1]))
-    (height, width), (down, across) = window.sizes, window.strides
-    band_shape = (1, window.reaches[0], *padded.shape[2:])
-
-    def add_row(row: Array, totals: list[Array]) -> list[Array]:
-        image, stop = row // window.outputs[0], row % window.outputs[0]
-        band = lax.dynamic_slice(padded, (image, stop * down, 0, 0), band_shape)[0, :: window.dilations[0]]
-        return [
-            total
-            + band[:, column * window.dilations[1] :: across][:, : window.outputs[1]] * grad[image, stop]
-            for column, total in enumerate(totals)
-        ]
-
-    zeros = jnp.zeros((height, *grad.shape[2:]), grad.dtype)
-    totals = lax.fori_loop(0, grad.shape[0] * grad.shape[1], add_row, [zeros] * width)
-    return jnp.stack(totals, 1).sum(2)
 
 
 def _filter_gradient_by_tap(x: Array, shape: Shape, grad: Array, window: Window) -> Array:
@@ -206,3 +205,33 @@ def _filter_gradient_by_tap(x: Array, shape: Shape, grad: Array, window: Window)
         return jnp.einsum("pgi,pgo->igo", window.seen(padded, tap).reshape(-1, groups, shape[-2]), grad)
 
     return lax.map(of_tap, window.taps()).reshape(shape)
+
+
+class _Planes:
+    """A convolution in three dimensions as one in two, which Eigen runs several times as fast.
+
+    Each stop in depth is an image, whose channels are those of all the planes that it sees.
+    """
+
+    def __init__(self, window: Window, groups: int) -> None:
+        self._depth, self.window = window.along(slice(1)), window.along(slice(1, None))
+        self._groups = groups
+
+    def images(self, x: Array) -> Array:
+        padded = self._depth.padded(x.reshape(*x.shape[:2], -1))
+        seen = [self._depth.seen(padded, tap) for tap in np.ndindex(self._depth.sizes)]
+        by_group = [
+            plane.reshape(-1, *x.shape[2:4], self._groups, x.shape[-1] // self._groups) for plane in seen
+        ]
+        return jnp.concatenate(by_group, -1).reshape(self.image_shape(x.shape))
+
+    def image_shape(self, shape: Shape) -> Shape:
+        return (shape[0] * self._depth.outputs[0], *shape[2:4], self._depth.sizes[0] * shape[-1])
+
+    @staticmethod
+    def filters(filters: Array) -> Array:
+        return jnp.moveaxis(filters, 0, 2).reshape(*filters.shape[1:3], -1, filters.shape[-1])
+
+    @staticmethod
+    def suit(window: Window) -> bool:
+        return len(window.sizes) == 3 and window.sizes[0] <= _MOST_UNROLLED

@@ -7,7 +7,7 @@ padded input, and XLA's CPU backend runs arithmetic on such slices far faster th
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
@@ -117,6 +117,9 @@ class Window:
         """How many places lie from the first stop to the last, along each axis."""
         return tuple((count - 1) * stride + 1 for count, stride in zip(self.outputs, self.strides))
 
+    def along(self, axes: slice) -> "Window":
+        return Window(*(values[axes] for values in astuple(self)))
+
     def output_shape(self, batch: int, channels: int) -> Shape:
         return (batch, *self.outputs, channels)
 
@@ -137,6 +140,14 @@ class Window:
         if not isinstance(tap[0], int):
             padded, starts = lax.dynamic_slice(padded, starts, shape), [0] * len(shape)
         return lax.slice(padded, starts, [start + span for start, span in zip(starts, shape)], strides)
+
+    def placed(self, values: Array, tap: Tap, lengths: Shape) -> Array:
+        """Returns zeros of a spatial size, with each stop's value at the place that its `tap` reads."""
+        edges = []
+        for axis, length in enumerate(lengths):
+            first = tap[axis] * self.dilations[axis] - self.pads[axis][0]
+            edges.append((first, length - first - self.spans[axis], self.strides[axis] - 1))
+        return lax.pad(values, values.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
 
     def fold(self, step: Callable[[Carry, Tap], Carry], carry: Carry) -> Carry:
         """Visits the taps in row-major order."""
