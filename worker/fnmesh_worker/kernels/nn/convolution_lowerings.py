@@ -182,13 +182,13 @@ def _input_gradient_by_phase(shape: Shape, filters: Array, grad: Array, window: 
     missing = [(0, -size % stride) for size, stride in zip(window.sizes, strides)]
     tiled = jnp.pad(filters, [*missing, (0, 0), (0, 0)])
     tiled = tiled.reshape(*itertools.chain(*zip(sizes, strides)), *filters.shape[-2:])
-    phase_axes, after_tiles = range(1, 2 * rank, 2), range(rank, 2 * rank)
-    tiled = jnp.moveaxis(tiled, phase_axes, after_tiles).reshape(*sizes, -1, filters.shape[-1])
+    tiled = jnp.moveaxis(tiled, range(1, 2 * rank, 2), range(rank, 2 * rank))
+    tiled = tiled.reshape(*sizes, -1, filters.shape[-1])
     by_tile = input_gradient(
         (shape[0], *tiles, tiled.shape[-2]), tiled, grad, Window.over(tiles, sizes, (1,) * rank, "VALID")
     ).reshape(shape[0], *tiles, *strides, shape[-1])
     lengths = np.multiply(tiles, strides).tolist()
-    padded = jnp.moveaxis(by_tile, np.add(after_tiles, 1), np.add(phase_axes, 1))
+    padded = jnp.moveaxis(by_tile, range(rank + 1, 2 * rank + 1), range(2, 2 * rank + 1, 2))
     edges = [
         (-before, n + before - full, 0) for (before, _), n, full in zip(window.pads, window.inputs, lengths)
     ]
