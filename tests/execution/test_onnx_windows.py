@@ -1,5 +1,6 @@
 """The forms of sliding windows and of resizing answer by themselves, with no help from the kernels."""
 
+import keras
 import pytest
 import tensorflow as tf
 
@@ -102,4 +103,31 @@ def test_a_bilinear_resize_chooses_its_method_for_each_size(engines, align_corne
     direct = Direct(lambda x: resized(tf.tanh(x) * x + x), IMAGES)
     for shape in ((2, 4, 4, 2), (2, 3, 5, 2), (1, 1, 1, 2), (1, 8, 2, 2), (1, 20, 3, 2), (0, 1, 1, 2)):
         direct.check(normal(*shape))
+    engines.assert_one_session()
+
+
+@pytest.mark.parametrize(
+    ("layer", "rank"),
+    [
+        (lambda: keras.layers.SeparableConv1D(3, 5, strides=2, padding="same"), 1),
+        (lambda: keras.layers.Conv2D(3, 2, strides=3, padding="same"), 2),
+        (lambda: keras.layers.Conv2D(3, 16, strides=16), 2),
+        (lambda: keras.layers.DepthwiseConv1D(131, padding="same"), 1),
+        (lambda: keras.layers.Conv3D(3, (3, 7, 7), strides=(1, 2, 2), padding="same"), 3),
+    ],
+    ids=["strided separable", "gaps", "patches", "wide depthwise", "video"],
+)
+def test_windows_with_gaps_or_many_taps_are_trained_in_one_session(engines, layer, rank):
+    layer, spec = layer(), tf.TensorSpec([None, *[None] * rank, 2])
+    layer.build(tuple(spec.shape))
+
+    def gradients(x):
+        y = layer(x) / 9
+        return y, *tf.gradients(y**2 / 9, [x, *(weight.value for weight in layer.weights)])
+
+    direct = Direct(gradients, spec)
+    for size in (16, 17, 18):
+        x = normal(2, *[size] * rank, 2)
+        for got, want in zip(direct(x), direct.concrete(x), strict=True):
+            assert_same(got, want, 1e-4)
     engines.assert_one_session()

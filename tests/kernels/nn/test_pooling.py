@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from fnmesh_protos.dtypes import BFLOAT16
 from fnmesh_worker.kernels.nn import pooling
+from tests.execution.direct import Direct
 from tests.kernels.oracle import against_tensorflow, assert_same, case, integers, normal
 
 ALSO_TESTED = {"MaxPoolGradGradWithArgmax"}
@@ -142,3 +143,14 @@ def test_second_gradient_from_argmax_matches_the_one_from_values():
         IMAGE, grad, argmax.numpy(), include_batch_in_index=False, **TILED
     )
     assert_same(got, tf.raw_ops.MaxPoolGradGrad(orig_input=IMAGE, orig_output=y, grad=grad, **TILED))
+
+
+@pytest.mark.parametrize("engine", ["xla", "onnx"])
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_tie_in_a_volume_goes_to_its_first_element_as_in_compiled_tensorflow(engine, size):
+    def gradient(x):
+        return tf.gradients(tf.nn.max_pool3d(x, size, 2, "SAME"), x)[0]
+
+    x = integers(2, 1, 4, 5, 4, 2, dtype=np.float32)
+    wanted = tf.function(gradient, jit_compile=True, autograph=False)(x)
+    assert_same(Direct(gradient, tf.TensorSpec(x.shape), engine=engine)(x)[0], wanted)

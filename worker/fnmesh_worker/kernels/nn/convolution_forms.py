@@ -23,6 +23,8 @@ from fnmesh_worker.onnx.values import INT64, Dim, Value, emit
 
 # A gradient can take a few nodes for each tap, which is a position in the window.
 _MOST_TAPS = 128
+# The filters' gradient has no other form, and without one it compiles for every shape.
+_MOST_PRODUCTS = 256
 # Patches with about this many values for each stop keep a product busy, and take little memory.
 _PATCH_WIDTH = 320
 # A product with fewer columns than this is slow.
@@ -100,7 +102,8 @@ class _ConvolutionForm:
         batch, *lengths, channels = x.shape
         grouped, groups, window = self._open_plan(channels, lengths, shape)
         values.require_equal(grad.shape, [batch, *window.outputs, grouped[-1]])
-        values.require((taps := math.prod(window.sizes)) <= _MOST_TAPS)
+        taps = math.prod(window.sizes)
+        values.require((len(_runs(taps, grouped[-2])) if groups == 1 else taps) <= _MOST_PRODUCTS)
         if groups == 1:
             reads, writes = grouped[-2:]
             parts = [

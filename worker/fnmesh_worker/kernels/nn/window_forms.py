@@ -86,18 +86,28 @@ class OpenWindow:
 
     def convolve(self, x: Value, filters: Value, groups: int) -> Value:
         """Applies filters of shape [output channels, input channels of a group, *window]."""
+        if not self._has_attrs():
+            unpadded = replace(self, pads=[(0, 0)] * len(self.pads))
+            return unpadded.convolve(ox.pad(x, [(0, 0), (0, 0), *self.pads]), filters, groups)
         shape = [x.shape[0], filters.shape[0], *self.outputs]
         return emit("Conv", [self.checked(x), filters], shape, group=groups, **self.attrs())
 
     def attrs(self) -> dict[str, Any]:
         """Returns the attributes of an ONNX convolution or pool."""
-        widths = [before for before, _ in self.pads] + [after for _, after in self.pads]
+        require(self._has_attrs())
         attrs = {"kernel_shape": self.sizes, "strides": self.strides, "dilations": self.dilations}
-        if all(isinstance(width, int) for width in widths):
-            return {**attrs, "pads": tuple(widths)}
-        # ONNX Runtime works out the same padding, except where the window is dilated or leaves gaps.
-        require(max(self.dilations) == 1 and all(map(operator.ge, self.sizes, self.strides)))
+        if self._has_fixed_pads():
+            befores, afters = zip(*self.pads)
+            return {**attrs, "pads": befores + afters}
         return {**attrs, "auto_pad": "SAME_UPPER"}
+
+    def _has_fixed_pads(self) -> bool:
+        return all(isinstance(width, int) for pair in self.pads for width in pair)
+
+    def _has_attrs(self) -> bool:
+        """ONNX Runtime works out the same padding, except where the window is dilated or leaves gaps."""
+        is_dense = max(self.dilations) == 1 and all(map(operator.ge, self.sizes, self.strides))
+        return is_dense or self._has_fixed_pads()
 
     def mirrored(self, inputs: Sequence[Dim]) -> "OpenWindow | None":
         """Returns the window in which flipped filters transpose a convolution over this one, if any."""
