@@ -25,6 +25,7 @@ CASES = [
     *(case(op, z, w, adj_x=True, adj_y=True) for op in ["BatchMatMul", "BatchMatMulV2"]),
     *(case(op, normal(2, 1, 3, 4), normal(5, 4, 2)) for op in ["BatchMatMul", "BatchMatMulV2"]),
     case("BatchMatMulV2", normal(2, 3, 4), normal(3, 4, 2)),
+    case("BatchMatMulV2", normal(2, 1, 3, 5), normal(3, 2, 5), adj_y=True),  # too large to be unrolled
     *(
         case(
             op,

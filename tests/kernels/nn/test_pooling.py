@@ -147,10 +147,11 @@ def test_second_gradient_from_argmax_matches_the_one_from_values():
 
 @pytest.mark.parametrize("engine", ["xla", "onnx"])
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_tie_in_a_volume_goes_to_its_first_element_as_in_compiled_tensorflow(engine, size):
+def test_a_tie_in_a_volume_goes_to_its_first_element(engine, size):
     def gradient(x):
         return tf.gradients(tf.nn.max_pool3d(x, size, 2, "SAME"), x)[0]
 
     x = integers(2, 1, 4, 5, 4, 2, dtype=np.float32)
-    wanted = tf.function(gradient, jit_compile=True, autograph=False)(x)
-    assert_same(Direct(gradient, tf.TensorSpec(x.shape), engine=engine)(x)[0], wanted)
+    untied = x - np.arange(x.size, dtype=np.float32).reshape(x.shape) / 1000
+    direct = Direct(gradient, tf.TensorSpec(x.shape), engine=engine)
+    assert_same(direct(x)[0], direct.concrete(untied))

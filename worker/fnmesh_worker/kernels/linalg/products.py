@@ -23,6 +23,8 @@ from fnmesh_worker.onnx.values import Dim, Value
 _WORTH_PLANNING = 20_000
 # With this many columns on the right, a copy of the left matrix costs little beside the product.
 _WORTH_TRANSPOSING = 64
+# XLA makes a call for each pair of matrices in a batch. Up to this size, that takes far longer than the work.
+_LARGEST_TINY = 4
 
 
 def _operand(xp: Xp, x: Array) -> Array:
@@ -40,7 +42,12 @@ def _matmul(xp: Xp, a: Array, b: Array, a_is_transposed: bool) -> Array:
             f"Matrix size-incompatible: after any transposes the shapes are {list(a.shape)} and "
             f"{list(b.shape)}, and the first must have as many columns as the second has rows"
         )
-    if a_is_transposed and xp is not np and b.shape[-1] >= _WORTH_TRANSPOSING and not DEVICE.get().is_gpu:
+    is_compiled_for_cpu = xp is not np and not DEVICE.get().is_gpu
+    is_tiny = all(0 < size <= _LARGEST_TINY for size in (*a.shape[-2:], b.shape[-1]))
+    if is_compiled_for_cpu and is_tiny and min(a.ndim, b.ndim) > 2:
+        a, b = widened(a), widened(b)
+        return sum(a[..., i, None] * b[..., i, None, :] for i in range(a.shape[-1]))
+    if is_compiled_for_cpu and a_is_transposed and b.shape[-1] >= _WORTH_TRANSPOSING:
         # XLA would fold the transposition into the product, which its fastest CPU kernels then refuse.
         a = lax.optimization_barrier(a)
     return _operand(xp, a) @ _operand(xp, b)
