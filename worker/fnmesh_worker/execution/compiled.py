@@ -39,6 +39,8 @@ QUICK_COMPILATION: dict[str, str | bool] = (
     {"xla_cpu_use_fusion_emitters": False} if jax_internals.VERSION == "0.10" else {}
 )
 _SMALL_ELEMENTS, _FEW_INDICES = 1 << 20, 1 << 12
+# They also leave the long sums of a depthwise convolution's gradients, which hold a scan, without vectors.
+_SMALL_SCAN_ELEMENTS = 1 << 17
 
 
 @dataclass
@@ -161,7 +163,8 @@ def _is_small(jaxpr: Jaxpr) -> bool:
         if equation.primitive is calling.PRIMITIVE:  # its sizes, loops and scatters cannot be seen
             return False
         sizes = [getattr(value.aval, "size", 0) for value in (*equation.invars, *equation.outvars)]
-        if max(sizes, default=0) > _SMALL_ELEMENTS or (
+        most = _SMALL_SCAN_ELEMENTS if equation.primitive.name == "scan" else _SMALL_ELEMENTS
+        if max(sizes, default=0) > most or (
             equation.primitive.name.startswith("scatter") and sizes[1] > _FEW_INDICES
         ):
             return False
