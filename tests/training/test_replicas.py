@@ -162,3 +162,16 @@ def test_full_buckets_leave_before_the_backward_pass_ends(mesh, tmp_path):
 def test_a_scope_refuses_what_it_cannot_do(mesh, options):
     with refused("INVALID_ARGUMENT", next(iter(options))):
         mesh.scope("net", **options)
+
+
+def test_a_light_loop_that_cannot_be_split_is_run_whole_without_an_exchange_in_each_step(mesh):
+    def transcriber():
+        model = keras.Sequential([keras.Input((8, 3)), keras.layers.Dense(5)])
+        model.compile("sgd", keras.losses.CTC())
+        rng = np.random.default_rng(0)
+        return model, (rng.standard_normal((21, 8, 3), np.float32), rng.integers(1, 5, (21, 3), np.int32))
+
+    (theirs, data), ours = models.build(transcriber), on_mesh(mesh, transcriber, replicas=2)
+    assert_same_training(ours, theirs, data)
+    gathered = gathers(mesh, ours, data)
+    assert gathered and not [name for name in gathered if "body" in name]

@@ -13,6 +13,7 @@ from fnmesh_graph.passes.data_parallel.builder import (
     BOOL,
     EXTENT,
     EXTENT_REF,
+    FROM_ALL,
     ONCE,
     RULES,
     SOURCES,
@@ -164,8 +165,26 @@ def _loop(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Val
         raise UnsplittableListError
     refs = [_converted(inner, result, wanted) for result, wanted in zip(results, carried)]
     args = [replace(arg, shape=local_hint(arg.shape, value)) for arg, value in zip(body.args, carried)]
+    split_body = inner.finish(args, refs)
+    if any(FROM_ALL in own.attrs for own in split_body.walk()) and _is_light(body, starts):
+        # Gathering its inputs once takes less time than an exchange in every step.
+        return builder.local(starts, {}, *[WHOLE] * len(node.dtypes)) or ()
     given = [_converted(builder, start, wanted) for start, wanted in zip(starts, carried)]
-    return _control_flow(builder, node, given, [inner.finish(args, refs)], carried, carried)
+    return _control_flow(builder, node, given, [split_body], carried, carried)
+
+
+def _is_light(body: Graph, inputs: Sequence[Value]) -> bool:
+    """Returns whether a loop has only tensors and no products, so that every replica may run all of it."""
+    return (
+        all(value.layout in (Layout.WHOLE, Layout.ROWS) for value in inputs)
+        and not any(arg.dtype in (RESOURCE, VARIANT) for arg in body.args)
+        and not any(
+            node.op in (ops.RECURSE, *ops.CONTRACTIONS)
+            or "Conv" in node.op
+            or (not node.bodies and _is_unrepeatable(node))
+            for node in body.walk()
+        )
+    )
 
 
 def _branch(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
