@@ -186,10 +186,12 @@ FREE = SHAPE_READERS | {
 }
 CUDNN_LAYERS = frozenset({"CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"})
 FUSED_RECURRENT = CUDNN_LAYERS | {"LSTMBlockCell", "GRUBlockCell"}
+FILTER_GRADIENTS = frozenset({
+    "Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter",
+})  # fmt: skip
 # They sum products, so their cost grows faster than their inputs.
-CONTRACTIONS = FUSED_RECURRENT | frozenset({
-    "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2DBackpropFilter",
-    "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter", "XlaDot", "XlaDotV2", "XlaEinsum",
+CONTRACTIONS = FUSED_RECURRENT | FILTER_GRADIENTS | frozenset({
+    "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "XlaDot", "XlaDotV2", "XlaEinsum",
 })  # fmt: skip
 # The elementwise ops of which an optimizer's update is made.
 BASIC_ELEMENTWISE = frozenset({

@@ -131,3 +131,15 @@ def test_windows_with_gaps_or_many_taps_are_trained_in_one_session(engines, laye
         for got, want in zip(direct(x), direct.concrete(x), strict=True):
             assert_same(got, want, 1e-4)
     engines.assert_one_session()
+
+
+def test_the_sizes_of_a_filters_gradient_may_come_from_an_earlier_stage(engines):
+    def gradient(x, sizes, grad):
+        return tf.compat.v1.nn.conv2d_backprop_filter(x, sizes, grad, [1] * 4, "SAME")
+
+    direct = Direct(gradient, IMAGES, tf.TensorSpec([4], tf.int32), IMAGES)
+    for side in (4, 5, 9):
+        direct.check(normal(2, side, 6, 2), [3, 2, 2, 2], normal(2, side, 6, 2))
+    engines.assert_one_session()
+    direct.check(normal(2, 4, 6, 2), [2, 3, 2, 2], normal(2, 4, 6, 2))
+    assert (engines.sessions, engines.failed_runs, engines.compiles) == (2, 0, 0)

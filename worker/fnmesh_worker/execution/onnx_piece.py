@@ -84,6 +84,7 @@ class OnnxPiece:
         self.static = analysis.static_args(graph)
         self._constants = [i for i, arg in enumerate(graph.args) if arg.is_constant]
         self._others = [(i, arg, i in self.static) for i, arg in enumerate(graph.args) if not arg.is_constant]
+        self._filter_sizes = _filter_sizes(graph)
         self._compiled_for = CompileCache()
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
@@ -112,7 +113,8 @@ class OnnxPiece:
         outlines = [_outline(inputs[i], arg, is_static) for i, arg, is_static in self._others]
         # As bytes, since a tuple with an item for each weight of a model is slow to hash and to compare.
         weights = array.array("Q", map(id, map(inputs.__getitem__, self._constants))).tobytes()
-        return self._compiled_for.get((*outlines, weights), lambda: self._build(inputs))
+        sizes = [np.asarray(inputs[i]).tobytes() for i in self._filter_sizes]
+        return self._compiled_for.get((*outlines, weights, *sizes), lambda: self._build(inputs))
 
     def _build(self, inputs: Sequence[Any]) -> Step:
         graph, began = self._graph, time.perf_counter()
@@ -134,6 +136,7 @@ class OnnxPiece:
             if isinstance(outlines[i], TensorOutline)
             and (graph.args[i].name in packed or np.prod(value.shape) <= _SMALL_WEIGHT)
         }
+        built_in |= {i: np.array(inputs[i]) for i in self._filter_sizes}
         is_parallel = any(map(_is_heavy, graph.walk())) or any(
             isinstance(outline, TensorOutline) and np.prod(outline.shape) >= _LARGE_INPUT
             for outline in outlines
@@ -162,18 +165,28 @@ def foreseen_refusals(graph: Graph, examples: Sequence[Any]) -> Mapping[str, str
     if not _are_outlined(graph, examples):
         return {}
     outlines = _outlines(graph, examples)
+    sizes = {i: np.asarray(examples[i]) for i in _filter_sizes(graph)}
     try:
-        return large_updates(graph, outlines) or Lowered(graph, outlines, {}).refusals
+        return large_updates(graph, outlines) or Lowered(graph, outlines, sizes).refusals
     except NoFormError as error:
         return dict.fromkeys((node.name for node in graph.nodes), str(error))
 
 
 def _are_outlined(graph: Graph, inputs: Sequence[Any]) -> bool:
     """Returns whether each input is given, or else declared well enough to build a session."""
-    return all(
+    return all(inputs[i] is not None for i in _filter_sizes(graph)) and all(
         value is not None or (arg.shape is not None and runtime.has_type(arg.dtype))
         for value, arg in zip(inputs, graph.args)
     )
+
+
+def _filter_sizes(graph: Graph) -> list[int]:
+    """Returns the arguments that give the shape of a filter's gradient, which a session must know.
+
+    They arise where the forward pass ran in an earlier stage, and are the same in every call of a model.
+    """
+    names = {node.inputs[1].name for node in graph.nodes if node.op in ops.FILTER_GRADIENTS}
+    return [position for position, arg in enumerate(graph.args) if arg.name in names]
 
 
 def _outlines(graph: Graph, inputs: Sequence[Any]) -> list[Outline]:

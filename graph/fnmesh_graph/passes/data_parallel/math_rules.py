@@ -48,14 +48,13 @@ _ON_PAIRS = (
     "SparseSoftmaxCrossEntropyWithLogits",
 )  # fmt: skip
 _INPUT_GRADIENTS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
-_FILTER_GRADIENTS = ("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
 _LAYERS = {
     **dict.fromkeys(_ON_IMAGES, _Layer()),
     **dict.fromkeys(_ON_PAIRS, _Layer((0, 1))),
     **dict.fromkeys(("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad", "LRNGrad"), _Layer((0, 1, 2))),
     **dict.fromkeys(("AvgPoolGrad", "AvgPool3DGrad"), _Layer((1,), shape=0)),
     **dict.fromkeys(_INPUT_GRADIENTS, _Layer((2,), shape=0)),
-    **dict.fromkeys(_FILTER_GRADIENTS, _Layer((0, 2), sums=True)),
+    **dict.fromkeys(ops.FILTER_GRADIENTS, _Layer((0, 2), sums=True)),
     "BiasAddGrad": _Layer(sums=True),
 }
 
