@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
+from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph
 from fnmesh_protos.errors import Error
 from fnmesh_protos.tensors import Tensor
@@ -37,7 +38,10 @@ class Lowered:
         self.outputs: list[Value] = []
         self.readers: list[int | boundary.Reader] = []  # a position stands for an input that passes through
         self.reserves_all = True  # whether it knows before a run how much memory that takes
-        self.trains = any(node.op.startswith(("Assign", "ResourceApply")) for node in graph.nodes)
+        self.trains = any(
+            ops.is_backward(node.name) or node.op.startswith(("Assign", "ResourceApply"))
+            for node in graph.nodes
+        )
         with building() as self.builder:
             args: list[Any] = []
             for position, outline in enumerate(outlines):
