@@ -123,3 +123,15 @@ def test_the_update_of_a_large_table_compiles_once_for_batches_of_any_length(mes
         theirs.fit(data, verbose=0, shuffle=False)
         assert set(built) == kinds
     assert_same_weights(ours, theirs)
+
+
+@pytest.mark.parametrize("rows", [18, 22])
+def test_the_batches_that_executions_leave_over_are_not_compiled(mesh, builds, monkeypatch, rows):
+    monkeypatch.setattr(compiling, "_MOST_STEPS", 0)
+    ours, theirs = built_on(mesh)[0], classifier()
+    with builds() as built:
+        for model in (ours, theirs):
+            model.steps_per_execution = 2
+            model.fit(IDS[:rows], LABELS[:rows], batch_size=4, epochs=2, shuffle=False, verbose=0)
+    assert built.count("code") == 1 and "session" in built
+    assert_same_weights(ours, theirs)

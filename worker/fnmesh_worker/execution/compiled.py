@@ -39,7 +39,7 @@ QUICK_COMPILATION: dict[str, str | bool] = (
     {"xla_cpu_use_fusion_emitters": False} if jax_internals.VERSION == "0.10" else {}
 )
 _SMALL_ELEMENTS, _FEW_INDICES = 1 << 20, 1 << 12
-# They also leave the long sums of a depthwise convolution's gradients, which hold a scan, without vectors.
+# A scan shows that depthwise filters are trained. From this size, the older emitters take twice as long.
 _SMALL_SCAN_ELEMENTS = 1 << 17
 
 

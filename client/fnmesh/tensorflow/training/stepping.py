@@ -51,8 +51,9 @@ class Step:
         self.may_stack = not (strategy.max_staleness or self.is_eager)
         self._keras_traces = KerasTraces(model.steps_per_execution)
         self._single = self._wrap(weighed(self.body))
+        self._has_executions = model.steps_per_execution > 1 and not self.is_eager
         # Whether it has seeded random ops and several steps per execution, or None until a trace shows that.
-        self._is_seeded_in_executions = None if model.steps_per_execution > 1 and not self.is_eager else False
+        self._is_seeded_in_executions = None if self._has_executions else False
         self._loop = self._wrap(_in_loop(weighed(self.body)), batch_axis=1)
         self._unrolled = self._wrap(_unrolled(self.body))
         # A layer that is still to be built may need the number of rows, which a trace for replicas lacks.
@@ -73,17 +74,17 @@ class Step:
         trace for a whole dataset, so a step that draws such numbers gets one trace here too.
         """
         batches = list(map(with_nones, batches))
-        specs = None if self._is_seeded_in_executions is False else getattr(source, "element_spec", None)
+        specs = getattr(source, "element_spec", None) if self._has_executions else None
         if specs is not None and self._is_seeded_in_executions is None and batches:
-            first, *_ = calls = self._grouped(batches, declared)
+            first, *_ = calls = self._grouped(batches, declared, specs)
             first.function.trace(first.args)
             self._is_seeded_in_executions = first.function.is_seeded
             if not self._is_seeded_in_executions:
                 return calls
             self._single = self._wrap(weighed(self.body))
-        if specs is not None:
+        if specs is not None and self._is_seeded_in_executions:
             return [self._alone(batch, specs) for batch in batches]
-        return self._grouped(batches, declared)
+        return self._grouped(batches, declared, specs)
 
     def predictions(self, batches: Sequence[Any]) -> list[Any]:
         """Runs one execution of `predict`, and returns the outputs for each batch.
@@ -99,14 +100,20 @@ class Step:
             return list(Call(self._unrolled, (batches,)).run())
         return [self._alone(batch, None).run() for batch in batches]
 
-    def _grouped(self, batches: Sequence[Any], declared: Any) -> list[Call]:
-        """Neighbouring batches of one shape go together."""
-        if len(batches) == 1 or declared is not None or not self.may_stack:
+    def _grouped(self, batches: Sequence[Any], declared: Any, specs: Any) -> list[Call]:
+        """Neighbouring batches of one shape go together.
+
+        The few that stacks leave over do not repay a compilation, so they get their dataset's open `specs`.
+        """
+        if declared is not None or not self.may_stack or (len(batches) == 1 and not self._stack_sizes):
             return [self._alone(batch, declared) for batch in batches]
         calls = []
         for (kind, most), alike in itertools.groupby(batches, _outline):
             while group := list(itertools.islice(alike, most)):
-                calls.append(self._alone(group[0], None) if len(group) == 1 else self._stacked(kind, group))
+                if len(group) > 1:
+                    calls.append(self._stacked(kind, group))
+                else:
+                    calls.append(self._alone(group[0], specs if self._stack_sizes else None))
         return calls
 
     def _alone(self, batch: Any, declared: Any) -> Call:
