@@ -3,7 +3,7 @@
 import numpy as np
 
 from fnmesh_protos.errors import failed_precondition, invalid
-from fnmesh_worker.kernels.nn.activations import widened
+from fnmesh_worker.kernels.numerics import widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require_in_range
+from fnmesh_worker.kernels.numerics import widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
@@ -15,11 +15,6 @@ from fnmesh_worker.onnx.values import INT64, Value, elementwise, emit
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_SCALE_ALPHA = 1.7580993408473768
-
-
-def widened(x: Array) -> Array:
-    """Returns 16-bit floats as float32, in which sums and exponentials keep their accuracy."""
-    return x.astype(np.float32) if x.dtype.itemsize == 2 and dtypes.is_float(x.dtype) else x
 
 
 def _require_same_shape(grad: Array, x: Array) -> None:

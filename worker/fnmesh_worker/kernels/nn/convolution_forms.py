@@ -103,14 +103,12 @@ class _ConvolutionForm:
         grouped, groups, window = self._open_plan(channels, lengths, shape)
         values.require_equal(grad.shape, [batch, *window.outputs, grouped[-1]])
         taps = math.prod(window.sizes)
-        values.require((len(_runs(taps, grouped[-2])) if groups == 1 else taps) <= _MOST_PRODUCTS)
         if groups == 1:
             reads, writes = grouped[-2:]
-            parts = [
-                _dense_gradient(window.patches(x, run), grad, len(run) * reads, writes)
-                for run in _runs(taps, reads)
-            ]
+            values.require(len(runs := _runs(taps, reads)) <= _MOST_PRODUCTS)
+            parts = [_dense_gradient(window.patches(x, run), grad, len(run) * reads, writes) for run in runs]
         else:
+            values.require(taps <= _MOST_PRODUCTS)
             seen = (ox.reshape(window.patches(x, [tap]), [*grad.shape[:-1], channels]) for tap in range(taps))
             parts = [_grouped_gradient(own, grad, groups) for own in seen]
         return ox.reshape(ox.concat(parts, 0), shape)

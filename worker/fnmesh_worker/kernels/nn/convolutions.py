@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.nn import convolution_lowerings as lowerings
-from fnmesh_worker.kernels.nn.activations import widened
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape, Window, as_shape, require_shape
+from fnmesh_worker.kernels.numerics import widened
 from fnmesh_worker.kernels.registry import Array, Static, xla_kernel
 
 _CUDNN = ("use_cudnn_on_gpu",)

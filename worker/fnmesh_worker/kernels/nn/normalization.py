@@ -7,8 +7,8 @@ import numpy as np
 
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
-from fnmesh_worker.kernels.nn.activations import widened
 from fnmesh_worker.kernels.nn.windows import require_shape
+from fnmesh_worker.kernels.numerics import widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values

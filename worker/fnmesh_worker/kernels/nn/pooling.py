@@ -12,8 +12,8 @@ from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.images.resampling import Resampling, take
-from fnmesh_worker.kernels.nn.activations import widened
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape, Tap, Window, as_shape, require_shape
+from fnmesh_worker.kernels.numerics import widened
 from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, xla_kernel
 
 _NHWC = DataFormat(2)
