@@ -76,7 +76,8 @@ def test_a_model_shows_its_versions_replicas_and_charts(server, mesh, page, plus
     def has_charts():
         model.signatures["serving_default"](x=[[1]])
         page.goto(server.url)
-        return row.locator("figure").count() == 3
+        # A batch counts as it starts and its request as it ends, so their lines can begin a period apart.
+        return row.locator("figure path.first:not([d=''])").count() == 3
 
     eventually(has_charts)
     assert row.locator("td.number").first.inner_text() == "2"
