@@ -181,13 +181,14 @@ class Coordinator:
                     self._on_action_failed(action, as_error(exception))
         finally:
             self._is_performing = False
+            self._links.flush()
 
     def _perform(self, action: actions.Action) -> None:
         match action:
             case actions.Respond():
                 action.waiter(action.answer)
             case actions.Send():
-                self._links.send(*action)
+                self._links.queue(action.worker, action.message)
             case actions.Dispatch():
                 self._dispatch(*action)
             case actions.Ended(call, answer):

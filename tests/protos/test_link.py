@@ -97,6 +97,24 @@ def test_small_messages_pass_a_large_one_and_a_cancelled_one_never_arrives():
     with_listener(scenario)
 
 
+def test_queued_messages_leave_in_order_ahead_of_whatever_follows():
+    async def scenario(address, inbox):
+        sender = await link.dial(address, Inbox(), SECURITY)
+        sender.queue(Message(commit=1))
+        sender.queue(Message(commit=2))
+        sender.flush()
+        assert [(await inbox.get())[0].commit for _ in range(2)] == [1, 2]
+        for values in (VALUES, [LARGE]):
+            sender.queue(Message(commit=3))
+            sender.send(Message(commit=4), values)
+            assert [(await inbox.get())[0].commit for _ in range(2)] == [3, 4]
+        sender.queue(Message(commit=5))
+        sender.finish()
+        assert [message.commit for message, _ in await inbox.until_closed()] == [5]
+
+    with_listener(scenario)
+
+
 @pytest.mark.parametrize(
     "greeting",
     [b"", frame(Message(hello=Hello(secret=b"wrong"))), header(WHOLE, size=1 << 40)],

@@ -112,6 +112,7 @@ class Link(asyncio.BufferedProtocol):
         self._writable.set()
         self._streams: set[asyncio.Task[None]] = set()
         self._last_stream = 0
+        self._queued: list[bytes] = []
         self._lent: dict[int, tuple[shared_memory.Segment, bytes]] = {}  # each with its message
 
     def send(self, message: Message, values: Sequence[Portable] = ()) -> "asyncio.Task[None] | None":
@@ -128,8 +129,9 @@ class Link(asyncio.BufferedProtocol):
             segment = shared_memory.POOL.take(max(size, _CHUNK_BYTES))
         if segment is None and size <= _CHUNK_BYTES:
             header = _HEADER.pack(_WHOLE, 0, len(encoded), len(layout), size)
-            self._transport.write(b"".join([header, encoded, layout, *parts]))
+            self._write(header, encoded, layout, *parts)
             return None
+        self.flush()
         self._last_stream = self._last_stream % 0xFFFFFFFF + 1
         stream = self._last_stream
         header = _HEADER.pack(_LEND if segment else _OPEN, stream, len(encoded), len(layout), size)
@@ -143,16 +145,30 @@ class Link(asyncio.BufferedProtocol):
         self._transport.write(head)
         return self._start_stream(stream, encoded, self._send_chunks(stream, parts))
 
+    def queue(self, message: Message) -> None:
+        """Keeps a message until the next `send` or `flush`, as each write wakes the other process."""
+        encoded = message.SerializeToString()
+        self._queued += (_HEADER.pack(_WHOLE, 0, len(encoded), 0, 0), encoded)
+
+    def flush(self) -> None:
+        if self._queued and not self._transport.is_closing():
+            self._write()
+
     def close(self) -> None:
         self._transport.abort()
 
     def finish(self) -> None:
         """Closes once what was sent has left."""
+        self.flush()
         self._transport.close()
 
     @property
     def local_host(self) -> str:
         return str(self._transport.get_extra_info("sockname")[0])
+
+    def _write(self, *parts: bytes | memoryview) -> None:
+        queued, self._queued = self._queued, []
+        self._transport.write(b"".join([*queued, *parts]))
 
     async def _send_chunks(self, stream: int, parts: Sequence[bytes | memoryview]) -> None:
         for part in parts:

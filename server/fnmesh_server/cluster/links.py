@@ -47,6 +47,7 @@ class WorkerLinks:
         self.budget = ResultBudget(int(limits.MAX_RESULT_MEMORY * machine.memory()))
         self._links: dict[str, Link] = {}
         self._names: dict[Link, str] = {}
+        self._unflushed: list[Link] = []
         self._reloads: dict[str, asyncio.Task[None]] = {}
         self._replies: dict[str, asyncio.Queue[Message]] = {}  # to the messages of a reload
         leadership.on_renewal = self._announce_renewal
@@ -68,6 +69,17 @@ class WorkerLinks:
         if may_lend and link.shares_memory:
             values = [*map(shared_memory.by_reference, values)]
         return link.send(message, values)
+
+    def queue(self, worker: str, message: Message) -> None:
+        """Keeps a message until `flush`, so that those for one worker leave together and in order."""
+        if (link := self._links.get(worker)) is not None:
+            link.queue(message)
+            self._unflushed.append(link)
+
+    def flush(self) -> None:
+        unflushed, self._unflushed = self._unflushed, []
+        for link in unflushed:
+            link.flush()
 
     def heard_from(self) -> set[str]:
         """Returns the workers that have sent anything since this was last asked."""

@@ -38,9 +38,9 @@ class Component:
         has_peers = any(node.op != ops.STAGE for node in graph.nodes)
         # Each with the slots of its inputs and of the values that end with it. Outputs take new slots.
         self._steps: list[tuple[_Step, list[int], set[int]]] = []
-        for nodes in reversed(list(_with_sends_together(graph.nodes))):
+        for nodes in reversed(list(_steps_of(graph.nodes))):
             inputs = [slots[ref] for node in nodes for ref in node.inputs]
-            dead = {*inputs, *(slots[ref] for ref in nodes[0].outputs)} - needed
+            dead = {*inputs, *(slots[ref] for node in nodes for ref in node.outputs)} - needed
             step = (
                 _send(nodes, device)
                 if nodes[0].op == ops.SEND
@@ -65,12 +65,16 @@ class Component:
         return [values[slot] for slot in self._results]
 
 
-def _with_sends_together(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """Yields each node alone, except that the sends to one device that follow a stage make one message."""
-    for is_send, run in itertools.groupby(nodes, lambda node: node.op == ops.SEND):
+def _steps_of(nodes: Sequence[Node]) -> Iterator[list[Node]]:
+    """Yields the nodes of each step.
+
+    The sends to one device that follow a stage make one message, and the latest states are read together.
+    """
+    for op, run in itertools.groupby(nodes, lambda node: node.op):
         groups: dict[str, list[Node]] = {}
         for node in run:
-            groups.setdefault(node.attrs["peer"] if is_send else node.name, []).append(node)
+            key = node.attrs["peer"] if op == ops.SEND else "" if op == ops.LATEST else node.name
+            groups.setdefault(key, []).append(node)
         yield from groups.values()
 
 
