@@ -1,8 +1,11 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from fnmesh_protos.dtypes import BFLOAT16
-from fnmesh_worker.kernels.math.ranking import approximate_top_k
+from fnmesh_worker.kernels.math.ranking import approximate_top_k, top_k
 from tests.kernels.oracle import against_tensorflow, assert_same, case, integers, normal
 
 SCORES = np.float32([[1, 3, 3, 2], [4, 3, 2, 1], [1, np.nan, 5, 0], [1, -np.inf, 5, 0], [1, 2, 3, 4]])
@@ -27,6 +30,21 @@ CASES = [
     *(case(op, np.zeros((1, 0), np.int32), [[1]], out_type=np.int64) for op in BOUNDS),
 ]
 test_matches_tensorflow = against_tensorflow(CASES)
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.float32, np.float16, BFLOAT16, np.int8, np.uint16, np.int32, np.uint32], ids=str
+)
+def test_a_whole_row_is_ranked_as_a_stable_sort_ranks_it(dtype):
+    if np.dtype(dtype).kind in "iu":
+        rare = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 0, 1], dtype)
+    else:
+        rare = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-3, -1e-3], dtype)
+    x = np.concatenate([rare[integers(len(rare), 3, 56)], integers(9, 3, 200, low=-9, dtype=dtype)], 1)
+    want = np.argsort(-x.astype(np.float64), stable=True)
+    whole = np.array(x.shape[1])
+    np.testing.assert_array_equal(top_k(np, x, whole)[1], want)
+    np.testing.assert_array_equal(jax.jit(lambda x: top_k(jnp, x, whole)[1])(x), want)
 
 
 def test_smallest_along_another_axis_match_tensorflow_under_xla():

@@ -31,11 +31,26 @@ def top_k(xp: Xp, x: Array, count: Static) -> tuple[Array, Array]:
     if x.ndim == 0 or not 0 <= k <= x.shape[-1]:
         raise invalid(f"k is {k}, and must lie between 0 and the last dimension of {list(x.shape)}")
     indices: Array
-    if xp is np:
+    if x.dtype.itemsize <= 4 and k >= x.shape[-1] // _SHORT_SELECTION:
+        indices = _descending_order(xp, x)[..., :k]
+    elif xp is np:
         indices = _places_of_least(_in_reverse_order(widened(x)), k)
     else:
         indices = lax.top_k(x if is_integer(x) else _with_nan_last(xp, x), k)[1]
     return xp.take_along_axis(x, indices, -1), indices
+
+
+def _descending_order(xp: Xp, x: Array) -> Array:
+    """Returns the positions that sort rows of at most 32-bit values, with ties in their order and NaN last.
+
+    Sorting numbers that hold both the value and its position is several times as fast as a stable sort.
+    """
+    if not is_integer(x):
+        bits = _with_nan_last(xp, widened(x)).view(np.int32)
+        x = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # the bits of a negative float grow as it falls
+    width = x.shape[-1].bit_length()
+    keys = ~x.astype(np.int64) << width | xp.arange(x.shape[-1])
+    return (np.sort(keys) if xp is np else lax.sort(keys, is_stable=False)) & ((1 << width) - 1)
 
 
 def _places_of_least(keys: Tensor, k: int) -> Tensor:
@@ -52,7 +67,7 @@ def _places_of_least(keys: Tensor, k: int) -> Tensor:
 
 
 def _with_nan_last(xp: Xp, x: Array) -> Array:
-    """XLA ranks floats by their bits: -0.0 below 0.0, and a NaN first or last according to its sign."""
+    """Prepares floats to be ranked by their bits, which put -0.0 below 0.0, and a NaN where its sign says."""
     negative_nan = np.array(-1, f"i{x.dtype.itemsize}").view(x.dtype)
     return xp.where(xp.isnan(x), negative_nan, xp.where(x == 0, 0, x))
 
