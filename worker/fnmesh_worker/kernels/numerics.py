@@ -1,5 +1,6 @@
 """Dtype and axis rules that the math kernels share."""
 
+import math
 from typing import Any
 
 import ml_dtypes
@@ -12,11 +13,39 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.registry import Array, Xp
 
 HALVES = frozenset({np.dtype(np.float16), BFLOAT16})
+# The rounding errors of adding this many floats one after another are negligible.
+_FEW_TERMS = 1 << 12
 
 
 def widened(x: Array) -> Array:
     """Returns 16-bit floats as float32, so that a long sum or a formula of several steps rounds only once."""
     return x.astype(np.float32) if x.dtype in HALVES else x
+
+
+def sum_over(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
+    """Sums over axes, in the input's dtype, with an error that hardly grows with the number of terms.
+
+    NumPy sums in pairs only along the axis that is contiguous. Along others it adds one term after another,
+    which is off by a hundredth over the pixels of a photograph.
+    """
+    is_inexact = type(x) is np.ndarray and x.dtype.kind in "fc"
+    strided = [axis for axis in axes if x.strides[axis] != x.itemsize] if is_inexact else []
+    is_one_run = is_inexact and len(axes) == x.ndim and x.flags.forc
+    if math.prod([x.shape[axis] for axis in strided]) > _FEW_TERMS and not is_one_run:
+        for axis in strided:
+            x = _with_fewer_terms(x, axis).sum(axis, keepdims=True)
+    return x.sum(axes, x.dtype, keepdims=keepdims)
+
+
+def _with_fewer_terms(x: Tensor, axis: int) -> Tensor:
+    """Shortens a long axis to the square root of its length, by adding up its blocks."""
+    if (length := x.shape[axis]) <= _FEW_TERMS:
+        return x
+    width, terms = math.isqrt(length), np.moveaxis(x, axis, 0)
+    count, left = divmod(length, width)
+    sums = terms[: length - left].reshape(count, width, *terms.shape[1:]).sum(0)
+    sums[:left] += terms[length - left :]
+    return np.moveaxis(sums, 0, axis)
 
 
 def is_integer(x: Array) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fnmesh_protos.errors import failed_precondition, invalid
-from fnmesh_worker.kernels.numerics import widened
+from fnmesh_worker.kernels.numerics import sum_over, widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel
 
 
@@ -73,5 +73,5 @@ def adjust_saturation(xp: Xp, images: Array, scale: Array) -> Array:
 def adjust_contrast(xp: Xp, images: Array, factor: Array) -> Array:
     _check_adjustment(images, factor, rgb=False)
     images = widened(images)
-    mean = images.sum((-3, -2), keepdims=True) / (images.shape[-3] * images.shape[-2])
+    mean = sum_over(images, (-3, -2), keepdims=True) / (images.shape[-3] * images.shape[-2])
     return (images - mean) * factor + mean

@@ -7,7 +7,14 @@ from jax import lax
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require
-from fnmesh_worker.kernels.numerics import exact_quotient, limits, require_same_shape, scalar, widened
+from fnmesh_worker.kernels.numerics import (
+    exact_quotient,
+    limits,
+    require_same_shape,
+    scalar,
+    sum_over,
+    widened,
+)
 from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import values
 from fnmesh_worker.onnx.values import Value, elementwise
@@ -70,7 +77,7 @@ def _fake_quant_gradients(
     inside = ((x >= grid.low) & (x <= grid.high)) | ((low == 0) & (high == 0))
     axes = tuple(range(x.ndim - low.ndim))
     below, above = _masked(xp, dy, x < grid.low), _masked(xp, dy, x > grid.high)
-    return _masked(xp, dy, inside), below.sum(axes), above.sum(axes)
+    return _masked(xp, dy, inside), sum_over(below, axes), sum_over(above, axes)
 
 
 def _masked(xp: Xp, x: Array, mask: Array) -> Array:

@@ -16,6 +16,7 @@ from fnmesh_worker.kernels.numerics import (
     limits,
     positive_axis,
     scalar,
+    sum_over,
     truncated_quotient,
     widened,
 )
@@ -34,8 +35,7 @@ def _axes(x: Array, given: Static) -> tuple[int, ...]:
 
 @kernel("Sum")
 def reduce_sum(xp: Xp, x: Array, axes: Static, *, keep_dims: bool) -> Array:
-    x = widened(x)
-    return x.sum(_axes(x, axes), x.dtype, keepdims=keep_dims)
+    return sum_over(widened(x), _axes(x, axes), keep_dims)
 
 
 @kernel("Prod")
@@ -48,13 +48,10 @@ def reduce_prod(xp: Xp, x: Array, axes: Static, *, keep_dims: bool) -> Array:
 def reduce_mean(xp: Xp, x: Array, axes: Static, *, keep_dims: bool) -> Array:
     reduced = _axes(x, axes)
     count = math.prod([x.shape[axis] for axis in reduced])
-    # Integers are summed in 64 bits, so the mean of small ones does not wrap.
-    total = widened(x).sum(reduced, keepdims=keep_dims)
-    return (
-        truncated_quotient(xp, total, max(count, 1))
-        if is_integer(x)
-        else exact_quotient(xp, total, xp.asarray(count, total.dtype))
-    )
+    if is_integer(x):  # they are summed in 64 bits, so the mean of small ones does not wrap
+        return truncated_quotient(xp, x.sum(reduced, keepdims=keep_dims), max(count, 1))
+    total = sum_over(widened(x), reduced, keep_dims)
+    return exact_quotient(xp, total, xp.asarray(count, total.dtype))
 
 
 @kernel("EuclideanNorm")

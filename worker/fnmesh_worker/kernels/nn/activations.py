@@ -7,7 +7,7 @@ import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require_in_range
-from fnmesh_worker.kernels.numerics import widened
+from fnmesh_worker.kernels.numerics import sum_over, widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
@@ -156,13 +156,13 @@ def _below_peak(xp: Xp, logits: Array) -> Array:
 @kernel("Softmax")
 def softmax(xp: Xp, logits: Array) -> Array:
     weights = xp.exp(_below_peak(xp, logits))
-    return weights / weights.sum(-1, keepdims=True)
+    return weights / sum_over(weights, (-1,), keepdims=True)
 
 
 @kernel("LogSoftmax")
 def log_softmax(xp: Xp, logits: Array) -> Array:
     shifted = _below_peak(xp, logits)
-    return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
+    return shifted - xp.log(sum_over(xp.exp(shifted), (-1,), keepdims=True))
 
 
 @onnx_form("Softmax")
@@ -183,7 +183,7 @@ def _along_last_axis(op: str, logits: Value) -> Value:
 def _surprises_and_probabilities(xp: Xp, logits: Array) -> tuple[Array, Array]:
     shifted = _below_peak(xp, logits)
     weights = xp.exp(shifted)
-    total = weights.sum(-1, keepdims=True)
+    total = sum_over(weights, (-1,), keepdims=True)
     return xp.log(total) - shifted, weights / total
 
 
@@ -194,7 +194,7 @@ def cross_entropy(xp: Xp, logits: Array, labels: Array) -> tuple[Array, Array]:
     if logits.ndim != 2:
         raise invalid(f"logits and labels must broadcast to a matrix, not to shape {logits.shape}")
     surprises, probabilities = _surprises_and_probabilities(xp, logits)
-    return (labels * surprises).sum(-1), probabilities - labels
+    return sum_over(labels * surprises, (-1,)), probabilities - labels
 
 
 @kernel("SparseSoftmaxCrossEntropyWithLogits")
@@ -257,7 +257,7 @@ def bias_add(xp: Xp, x: Array, bias: Array, *, data_format: str = "NHWC") -> Arr
 @kernel("BiasAddGrad")
 def bias_add_grad(xp: Xp, grad: Array, *, data_format: str) -> Array:
     channels = _channel_axis(grad, data_format)
-    return widened(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != channels))
+    return sum_over(widened(grad), tuple(axis for axis in range(grad.ndim) if axis != channels))
 
 
 @onnx_form("BiasAdd", "BiasAddV1")

@@ -8,7 +8,7 @@ import numpy as np
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.nn.windows import require_shape
-from fnmesh_worker.kernels.numerics import widened
+from fnmesh_worker.kernels.numerics import sum_over, widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
@@ -34,7 +34,7 @@ class _Channels:
         return vector.reshape(self._shape)
 
     def sum(self, x: Array) -> Array:
-        return x.sum(self._others)
+        return sum_over(x, self._others)
 
 
 @kernel("FusedBatchNorm", "FusedBatchNormV2")
