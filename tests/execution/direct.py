@@ -60,6 +60,7 @@ class Direct:
         variation = Variation.ARGUMENTS if engine == "onnx" else variation
         graph = resolved.graph if engine == "xla" else mark_varying(resolved.graph, RULES, variation)
         sequences.attach(graph)
+        self.graph = graph
         self._device = Device(is_gpu=on_gpu)
         program = Program(graph, budgeted=budgeted, for_host=range(len(self.inlined.results)))
         self._program = Routine(graph, on_host) if engine == "numpy" else program

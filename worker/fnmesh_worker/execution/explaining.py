@@ -13,7 +13,7 @@ from fnmesh_worker.execution.engines import Choice, Chooser, Engine, with_simila
 from fnmesh_worker.execution.loop import Loop
 from fnmesh_worker.execution.outer_loops import body_for_host
 from fnmesh_worker.execution.program import Program
-from fnmesh_worker.execution.split import rewritten_for_xla, split
+from fnmesh_worker.execution.split import simplified, split
 from fnmesh_worker.execution.xla import gpu_piece
 from fnmesh_worker.execution.xla.piece import XlaPiece
 
@@ -32,8 +32,9 @@ def pieces(component: Graph, examples: Examples) -> Iterator[Plan.Piece]:
 
 def _program(graph: Graph, examples: Examples, refusals: Mapping[str, str]) -> Iterator[Plan.Piece]:
     """Follows the choices that `Program` makes."""
-    chooser = Chooser(graph := rewritten_for_xla(graph), refusals)
-    choices = {node.name: chooser.choose(node) for node in graph.nodes if node.name not in chooser.shared}
+    chooser = Chooser(simpler := simplified(graph), refusals)
+    listed = {node.name for node in graph.nodes} - chooser.shared
+    choices = {node.name: chooser.choose(node) for node in simpler.nodes if node.name in listed}
     for piece in split(graph, refusals).nodes:
         for body in map(analysis.with_constant_operands, piece.bodies):
             own = {node: choices[node.name] for node in body.nodes if node.name in choices}

@@ -26,7 +26,7 @@ _LONGEST_XLA_CHAIN = 1000
 
 def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
     """Returns a graph of large constants and of pieces, whose op is the value of their `Engine`."""
-    graph = rewritten_for_xla(without_repeats(without_idioms(graph)))
+    graph = simplified(graph)
     steps = [node for node in graph.nodes if analysis.is_large_constant(node)]
     chooser = Chooser(graph, refusals)
     levels, members = _find_levels(graph, chooser, {node.name for node in steps})
@@ -51,9 +51,9 @@ def split(graph: Graph, refusals: Mapping[str, str]) -> Graph:
     return Graph(graph.args, tuple(steps), tuple(moved.get(ref, ref) for ref in graph.results))
 
 
-def rewritten_for_xla(graph: Graph) -> Graph:
+def simplified(graph: Graph) -> Graph:
     """Returns the graph in a form that takes fewer pieces and compilations. Its nodes keep their names."""
-    return with_dynamic_positions(with_masks_on_gpu(graph))
+    return with_dynamic_positions(with_masks_on_gpu(without_repeats(without_idioms(graph))))
 
 
 def _find_levels(

@@ -6,7 +6,16 @@ from dataclasses import replace
 from fnmesh_graph import ops
 from fnmesh_graph.graph import Graph, Node, Ref
 from fnmesh_worker.execution.engines import suits_onnx
-from fnmesh_worker.execution.simplifying.patterns import ANY, Matcher, MaybeCast, Op, Pattern
+from fnmesh_worker.execution.simplifying.embeddings import as_one_lookup
+from fnmesh_worker.execution.simplifying.patterns import (
+    ANY,
+    Matcher,
+    MaybeCast,
+    Op,
+    Pattern,
+    size_of,
+    slice_of,
+)
 from fnmesh_worker.execution.simplifying.rewriting import rewrite
 from fnmesh_worker.kernels.sparse.ragged import ROW_IDS
 
@@ -73,39 +82,23 @@ def _fixed_bins(count: Node, matcher: Matcher) -> list[Node] | None:
     return [replace(count, inputs=(values, found["most"], weights))]
 
 
-def _slice(x: Pattern, start: int | None, stop: int | None, is_index: bool = False) -> Pattern:
-    masks = {
-        "begin": start is None,
-        "end": stop is None,
-        "shrink_axis": is_index,
-        "ellipsis": 0,
-        "new_axis": 0,
-    }
-    op = Op("StridedSlice", {f"{name}_mask": int(mask) for name, mask in masks.items()})
-    return op, x, [start or 0], [stop or 0], [1]
-
-
-def _size(x: Pattern, axis: int) -> Pattern:
-    return _slice(("Shape", x), axis, axis + 1, is_index=True)
-
-
 def _repeated(items: Pattern, repeats: Pattern) -> Pattern:
     """Returns the pattern of `tf.repeat` on a vector: it tiles the items, and masks the surplus."""
-    counts = ("BroadcastTo", MaybeCast(repeats), ("Pack", _size(items, 0)))
+    counts = ("BroadcastTo", MaybeCast(repeats), ("Pack", size_of(items, 0)))
     most = ("Maximum", 0, (Op("Max", {"keep_dims": False}), counts, [0]))
     mask = ("Less", ("Range", 0, most, 1), MaybeCast(("ExpandDims", counts, -1)))
     tiled = ("Tile", ("ExpandDims", items, 1), ("Pack", 1, most))
     shape = ("Shape", tiled)
-    total = ("Pack", (Op("Prod", {"keep_dims": False}), _slice(shape, 0, 2), [0]))
-    flat = ("Reshape", tiled, ("ConcatV2", _slice(shape, None, 0), total, _slice(shape, 2, None), 0))
+    total = ("Pack", (Op("Prod", {"keep_dims": False}), slice_of(shape, 0, 2), [0]))
+    flat = ("Reshape", tiled, ("ConcatV2", slice_of(shape, None, 0), total, slice_of(shape, 2, None), 0))
     places = (Op("Squeeze", {"squeeze_dims": (1,)}), ("Where", ("Reshape", mask, [-1])))
     return Op("GatherV2", {"batch_dims": 0}), flat, places, 0
 
 
 # `tf.ragged.row_splits_to_segment_ids`
 _SEGMENT_IDS = _repeated(
-    ("Range", MaybeCast(0), ("Sub", _size("splits", -1), 1), MaybeCast(1)),
-    ("Sub", _slice("splits", 1, None), _slice("splits", None, -1)),
+    ("Range", MaybeCast(0), ("Sub", size_of("splits", -1), 1), MaybeCast(1)),
+    ("Sub", slice_of("splits", 1, None), slice_of("splits", None, -1)),
 )
 
 
@@ -127,5 +120,6 @@ def _by_row_splits(reduction: Node, matcher: Matcher) -> list[Node] | None:
 _REWRITES: dict[str, Callable[[Node, Matcher], list[Node] | None]] = {
     ops.CASE: _plain_assertion,
     "DenseBincount": _fixed_bins,
+    "Reshape": as_one_lookup,
     **{f"UnsortedSegment{reduction}": _by_row_splits for reduction in ("Sum", "Prod", "Max", "Min")},
 }

@@ -2,9 +2,10 @@
 
 A pattern is an op followed by the patterns of its inputs, a name that stands for one value wherever it
 appears, or an integer or a list of them, which stands for a constant. The op may be an `Op`, to fix some
-attributes. `ANY` matches every value.
+attributes or to mean a later output. `ANY` matches every value.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -20,7 +21,8 @@ ANY = "_"
 
 class Op(NamedTuple):
     name: str
-    attrs: Mapping[str, Any]
+    attrs: Mapping[str, Any] = {}
+    output: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,33 @@ class MaybeCast:
     pattern: Pattern
 
 
+def slice_of(x: Pattern, start: int | None, stop: int | None, is_index: bool = False) -> Pattern:
+    """Returns the pattern of `x[start:stop]`, or of `x[start]` if that is an index."""
+    masks = {
+        "begin": start is None,
+        "end": stop is None,
+        "shrink_axis": is_index,
+        "ellipsis": 0,
+        "new_axis": 0,
+    }
+    op = Op("StridedSlice", {f"{name}_mask": int(mask) for name, mask in masks.items()})
+    return op, x, [start or 0], [stop or 0], [1]
+
+
+def size_of(x: Pattern, axis: int) -> Pattern:
+    """Returns the pattern of `tf.shape(x)[axis]`."""
+    return slice_of(("Shape", x), axis, axis + 1, is_index=True)
+
+
 class Matcher:
     def __init__(self, graph: Graph) -> None:
         self._nodes = {node.name: node for node in graph.nodes}
         self.dtype = graph.dtypes().__getitem__
+        self.uses = Counter(ref for node in graph.nodes for ref in node.inputs).__getitem__
+
+    def node(self, ref: Ref) -> Node | None:
+        """Returns the node that computes a value, or None for an argument."""
+        return self._nodes.get(ref.name)
 
     def match(self, pattern: Pattern, ref: Ref) -> dict[str, Ref] | None:
         """Returns the value for which each name stands, or None if the pattern does not fit."""
@@ -57,11 +82,13 @@ class Matcher:
             return pattern == ANY or names.setdefault(pattern, ref) == ref
         if not isinstance(pattern, tuple):
             return self.integers(ref) == pattern
+        if node is not None and node.op == "Identity" and not node.after:  # one that named a device
+            return self._fits(pattern, node.inputs[0], names)
         op, *parts = pattern
-        name, attrs = (op, {}) if isinstance(op, str) else op
+        name, attrs, output = Op(op) if isinstance(op, str) else op
         return (
             node is not None
-            and (node.op, len(node.inputs)) == (name, len(parts))
+            and (node.op, ref.output, len(node.inputs)) == (name, output, len(parts))
             and all(node.attrs[key] == value for key, value in attrs.items())
             and all(self._fits(part, given, names) for part, given in zip(parts, node.inputs))
         )

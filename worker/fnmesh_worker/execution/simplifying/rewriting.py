@@ -30,7 +30,8 @@ def _without_orphans(graph: Graph, original: Graph) -> Graph:
     """Drops the pure nodes that have lost their last use. One that never had any must still run."""
     uses, earlier, kept = _uses(graph), _uses(original), []
     for node in reversed(graph.nodes):
-        if earlier[node.name] and not uses[node.name] and analysis.is_pure(node):
+        has_no_effect = analysis.is_pure(node) or node.op == "ResourceGather"
+        if earlier[node.name] and not uses[node.name] and has_no_effect:
             uses.subtract(node.sources)
         else:
             kept.append(node)

@@ -79,7 +79,7 @@ def _count(value: Static, name: str = "num_segments") -> int:
     return count
 
 
-def _normalized(xp: Xp, reduction: str, totals: Array, ids: Array) -> Array:
+def normalized(xp: Xp, reduction: str, totals: Array, ids: Array) -> Array:
     """Turns the sums of segments into the results of "Mean" or "SqrtN". No id may be out of range."""
     if reduction == "Sum":
         return totals
@@ -165,7 +165,7 @@ def _sorted(reduction: str) -> None:
         _require_sorted(ids, data)
         count = _sorted_count(ids)
         if reduction == "Mean":
-            return _normalized(np, reduction, reduce_segments(np, "Sum", data, ids, count), ids)
+            return normalized(np, reduction, reduce_segments(np, "Sum", data, ids, count), ids)
         if reduction in ("Sum", "Prod"):
             return reduce_segments(np, reduction, data, ids, count)
         # Unlike the unsorted ops, these keep a segment of infinities infinite, and make an empty one zero.
@@ -191,7 +191,7 @@ def _sparse(reduction: str) -> None:
         rows = _gathered(data, indices, "indices")
         _require_sorted(ids, rows)
         require_in_range(ids, count, "segment_ids")
-        return _normalized(xp, reduction, reduce_segments(xp, "Sum", rows, ids, count), ids)
+        return normalized(xp, reduction, reduce_segments(xp, "Sum", rows, ids, count), ids)
 
     # `sparse_gradient` only tells TensorFlow which of the gradient ops to use.
     @host_kernel(f"SparseSegment{reduction}", ignores=["sparse_gradient"])
@@ -212,7 +212,7 @@ def _sparse_gradients(reduction: str) -> None:
             )
         require_in_range(indices, count)
         require_in_range(ids, len(grad), "segment_ids")
-        return _normalized(xp, reduction, widened(grad), ids)[ids]
+        return normalized(xp, reduction, widened(grad), ids)[ids]
 
     @kernel(f"SparseSegment{reduction}Grad")
     def dense(xp: Xp, grad: Array, indices: Array, ids: Array, output_dim0: Static) -> Array:

@@ -1,0 +1,103 @@
+"""`tf.nn.safe_embedding_lookup_sparse` is one op, and whatever only resembles it keeps its meaning."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fnmesh_worker.execution.split import simplified
+from fnmesh_worker.kernels.sparse.embeddings import SPARSE_LOOKUP
+from tests.execution.direct import Direct
+from tests.kernels.oracle import normal
+
+TABLE = normal(9, 4)
+
+
+def traced(lookup, rank=2, dtype=tf.int64):
+    specs = (
+        tf.TensorSpec([None, rank], tf.int64),
+        tf.TensorSpec([None], dtype),
+        tf.TensorSpec([rank], tf.int64),
+    )
+    return Direct(lambda *parts: lookup(tf.SparseTensor(*parts)), *specs)
+
+
+def ops_of(direct):
+    return [
+        node.op for node in simplified(direct.graph).nodes if node.op not in ("Const", "Identity", "NoOp")
+    ]
+
+
+def random_ids(rng, rank=2, dtype=np.int64):
+    """Rows are empty, full or in between, some ids are negative, and the entries may be out of order."""
+    shape = rng.integers(1, 5, rank)
+    indices = np.argwhere(rng.random(shape) < rng.choice([0, 0.3, 0.7, 1]))
+    indices = rng.permutation(indices) if rng.random() < 0.3 else indices
+    return indices, rng.integers(rng.choice([-3, 0]), len(TABLE), len(indices)).astype(dtype), shape
+
+
+@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
+@pytest.mark.parametrize(("rank", "dtype"), [(2, np.int64), (3, np.int32)])
+@pytest.mark.parametrize("reader", ["ResourceGather", "GatherV2", "ReadVariableOp"])
+def test_a_lookup_is_one_op_that_agrees_with_tensorflow(combiner, rank, dtype, reader):
+    variable = tf.Variable(TABLE)
+
+    def lookup(ids):
+        table = variable if reader == "ResourceGather" else variable.value()
+        # For a table on another device, TensorFlow first gathers the rows of the distinct ids.
+        with tf.device(table.device if reader == "ReadVariableOp" else "/job:localhost/device:CPU:0"):
+            return tf.nn.safe_embedding_lookup_sparse(table, ids, combiner=combiner)
+
+    direct = traced(lookup, rank, dtype)
+    assert any(node.op == "Unique" for node in direct.graph.nodes) == (reader != "ReadVariableOp")
+    assert set(ops_of(direct)) <= {SPARSE_LOOKUP, "ReadVariableOp", "DisableCopyOnRead"}
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        direct.check(*random_ids(rng, rank, dtype))
+
+
+@pytest.mark.parametrize(
+    ("indices", "ids", "shape"),
+    [
+        ([], [], [0, 0]),
+        ([], [], [3, 0]),
+        ([[0, 0]], [9], [1, 1]),
+        ([[1, 0]], [2], [1, 1]),
+        ([[-1, 0]], [2], [1, 1]),
+        ([[0, 0], [0, 1], [5, 0]], [2, 3, 4], [2, 2]),
+        ([[0, 0], [5, 0]], [2, -1], [2, 2]),
+        ([[0, 7]], [2], [1, 1]),
+        ([[0, 0]], [2, 3], [1, 2]),
+        ([], [], [-1, 1]),
+    ],
+)
+def test_odd_ids_give_tensorflows_result_or_error(indices, ids, shape):
+    table = tf.Variable(TABLE)
+    direct = traced(lambda ids: tf.nn.safe_embedding_lookup_sparse(table, ids))
+    assert SPARSE_LOOKUP in ops_of(direct)
+    direct.check(np.int64(indices).reshape(-1, 2), np.int64(ids), np.int64(shape))
+
+
+def with_gradient(table, ids):
+    with tf.GradientTape() as tape:
+        combined = tf.nn.safe_embedding_lookup_sparse(table, ids)
+    return combined, tf.convert_to_tensor(tape.gradient(combined, table))
+
+
+OTHERS = {
+    "weights": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(
+        table, ids, ids.with_values(tf.cast(ids.values, tf.float32) - 1)
+    ),
+    "default_id": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(table, ids, default_id=0),
+    "max_norm": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(table, ids, max_norm=0.5),
+    "partitioned": lambda table, ids: tf.nn.safe_embedding_lookup_sparse([table[:5], table[5:]], ids),
+    "gradient": with_gradient,
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_lookups_agree_with_tensorflow(name):
+    table = tf.Variable(TABLE)
+    direct = traced(lambda ids: OTHERS[name](table, ids))
+    rng = np.random.default_rng(1)
+    for _ in range(10):
+        direct.check(*random_ids(rng))

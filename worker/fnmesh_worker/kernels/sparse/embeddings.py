@@ -1,0 +1,58 @@
+"""Combines the embeddings of the ids in each row of a sparse tensor, as feature columns do."""
+
+import math
+
+import numpy as np
+
+from fnmesh_graph import ops
+from fnmesh_protos.dtypes import DType
+from fnmesh_protos.errors import invalid
+from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.checks import require_in_range
+from fnmesh_worker.kernels.math.segments import normalized, reduce_segments
+from fnmesh_worker.kernels.registry import State, host_kernel
+from fnmesh_worker.kernels.sparse import rearranging
+from fnmesh_worker.kernels.sparse.coordinates import sparse_shape
+from fnmesh_worker.kernels.state import variables
+
+# All of `tf.nn.safe_embedding_lookup_sparse`. A worker writes it for itself, so no plan holds it.
+SPARSE_LOOKUP = ops.internal(
+    "_SparseEmbeddingLookup",
+    'input_arg { name: "table" type_attr: "Ttable" } input_arg { name: "indices" type: DT_INT64 } '
+    'input_arg { name: "ids" type_attr: "Tids" } input_arg { name: "shape" type: DT_INT64 } '
+    'output_arg { name: "combined" type_attr: "dtype" } attr { name: "Ttable" type: "type" } '
+    'attr { name: "Tids" type: "type" } attr { name: "dtype" type: "type" } '
+    'attr { name: "rank" type: "int" } attr { name: "combiner" type: "string" }',
+)
+
+
+@host_kernel(SPARSE_LOOKUP)
+def sparse_lookup(
+    table: State, indices: Tensor, ids: Tensor, shape: Tensor, *, dtype: DType, rank: int, combiner: str
+) -> Tensor:
+    """Negative ids are left out, and a row without ids is zero. The table is a variable or a tensor."""
+    sizes = sparse_shape(indices, ids, shape)
+    if len(sizes) != rank:
+        raise invalid(f"the sparse ids have the shape {list(sizes)}; give them {rank} dimensions")
+    count = math.prod(sizes[:-1])
+    if rank != 2:
+        indices, _ = rearranging.reshape(indices, shape, np.array([count, sizes[-1]]))
+    rows = indices[:, 0]
+    if np.count_nonzero(is_negative := ids < 0):
+        rows, ids = rows[~is_negative], ids[~is_negative]
+    vectors = variables.gather(np, table, ids, batch_dims=0, dtype=dtype)
+    return _combined(vectors, rows, count, combiner).reshape(sizes[:-1] + vectors.shape[1:])
+
+
+def _combined(vectors: Tensor, rows: Tensor, count: int, combiner: str) -> Tensor:
+    # Most features have at most one id in a row, and so need no sum.
+    are_single = not np.count_nonzero(rows[1:] <= rows[:-1])
+    if len(rows) and not (are_single and rows[0] >= 0 and rows[-1] < count):
+        require_in_range(rows, count, "rows")
+    if not are_single:
+        return np.asarray(normalized(np, combiner, reduce_segments(np, "Sum", vectors, rows, count), rows))
+    if len(rows) == count:
+        return vectors
+    combined = np.zeros((count, *vectors.shape[1:]), vectors.dtype)
+    combined[rows] = vectors
+    return combined
