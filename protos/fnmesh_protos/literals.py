@@ -20,15 +20,15 @@ def to_array(value: Any) -> Tensor:
         if array.dtype.kind in "OSUT":
             # From the original again, because NumPy's string dtypes drop trailing NULs.
             items = np.asarray(value, object).ravel().tolist()
-            return tensors.strings(
-                [item.encode() if isinstance(item, str) else _as_bytes(item) for item in items], array.shape
-            )
+            return tensors.strings([x if type(x) is bytes else _as_bytes(x) for x in items], array.shape)
     except (ValueError, TypeError) as error:
         raise invalid(f"{reprlib.repr(value)} is not a tensor: {error}") from None
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _as_bytes(item: Any) -> bytes:
+    if isinstance(item, str):
+        return item.encode()
     if not isinstance(item, bytes | bytearray):
         raise TypeError("give numbers of at most 64 bits, bools or strings, all of one kind")
     return bytes(item)

@@ -1,6 +1,7 @@
 """TensorProto and TensorShapeProto to and from NumPy, by TensorFlow's rules."""
 
 import functools
+import io
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -42,7 +43,8 @@ def _list_for(dtype: DType) -> tuple[str, type]:
 
 
 def shape_from_proto(proto: TensorShapeProto) -> Shape:
-    return None if proto.unknown_rank else tuple([dim.size for dim in proto.dim])
+    # Protobuf slices a repeated field several times as fast as it iterates over a short one.
+    return None if proto.unknown_rank else tuple([dim.size for dim in proto.dim[:]])
 
 
 def shape_to_proto(shape: Sequence[int] | None) -> TensorShapeProto:
@@ -84,13 +86,16 @@ def strings(items: Sequence[bytes], shape: Sequence[int] | None = None) -> Tenso
     return array if shape is None else array.reshape(shape)
 
 
+def cut_strings(text: bytes, lengths: Sequence[int]) -> Tensor:
+    """Returns the vector of the strings that lie one after another in `text`."""
+    return np.fromiter(map(io.BytesIO(text).read, lengths), STRING, len(lengths))
+
+
 def declared(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
     """Returns the dtype and shape of a tensor, checked without making it."""
     shape = shape_from_proto(proto.tensor_shape)
     dtype, count = _checked(proto.dtype, shape)
-    size = count * dtype.itemsize
-    if dtype is STRING and proto.string_val:
-        size += max(0, count - len(proto.string_val)) * len(proto.string_val[-1])
+    size = expanded_bytes(proto, dtype, count)
     # No listed value takes less than a byte of the message.
     if size > MAX_REPEATED_BYTES and size > proto.ByteSize() * dtype.itemsize:
         raise exhausted(
@@ -99,6 +104,14 @@ def declared(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
         )
     assert shape is not None
     return dtype, shape
+
+
+def expanded_bytes(proto: TensorProto, dtype: DType, count: int) -> int:
+    """Returns the bytes of a tensor's elements, and of the strings that repeat the last one that it lists."""
+    size = count * dtype.itemsize
+    if dtype is STRING and 0 < (listed := len(proto.string_val)) < count:
+        size += (count - listed) * len(proto.string_val[-1])
+    return size
 
 
 @functools.lru_cache(1024)
@@ -197,7 +210,7 @@ def only_message(proto: TensorProto) -> bytes:
 
 def _listed_values(proto: TensorProto, dtype: DType) -> Tensor:
     if dtype == STRING:
-        return strings(list(proto.string_val))
+        return strings(proto.string_val[:])
     field, carrier = _list_for(dtype)
     values: Tensor = np.array(getattr(proto, field), carrier)
     if field == "half_val":
@@ -221,5 +234,4 @@ def _split_strings(content: bytes, count: int) -> Tensor:
             length = shift = 0
     if len(lengths) < count or position + sum(lengths) != len(content):
         raise invalid(f"the {len(content)} bytes of a string tensor do not hold {count} strings")
-    ends = (position + np.cumsum(lengths, dtype=np.int64)).tolist()
-    return strings([content[end - size : end] for end, size in zip(ends, lengths)])
+    return cut_strings(content[position:], lengths)

@@ -35,7 +35,7 @@ def tensor_bytes(array: Tensor) -> memoryview:
     """Returns the elements in row-major order. Strings are every length as a uint64, then all the bytes."""
     if array.dtype == STRING:
         items = array.ravel().tolist()
-        return memoryview(b"".join([np.array([len(item) for item in items], np.uint64).tobytes(), *items]))
+        return memoryview(b"".join([struct.pack(f"<{len(items)}Q", *map(len, items)), *items]))
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
@@ -46,11 +46,10 @@ def tensor_from_bytes(raw: Tensor, dtype: DType, shape: Sequence[int]) -> Tensor
         return tensors.from_bytes(raw, dtype, shape)
     if dtype != STRING:
         raise invalid(f"a tensor cannot have the dtype {dtypes.name(dtype)}")
-    lengths = raw[: 8 * count].view(np.uint64) if 8 * count <= len(raw) else None
-    if lengths is None or 8 * count + sum(lengths.tolist()) != len(raw):
+    lengths = struct.unpack_from(f"<{count}Q", raw.data) if 8 * count <= len(raw) else None
+    if lengths is None or 8 * count + sum(lengths) != len(raw):
         raise invalid(f"{len(raw)} bytes do not hold a tensor of {count} strings")
-    text, ends = raw[8 * count :].tobytes(), lengths.cumsum().tolist()
-    return tensors.strings([text[start:end] for start, end in zip([0, *ends], ends)], shape)
+    return tensors.cut_strings(raw[8 * count :].tobytes(), lengths).reshape(shape)
 
 
 def pack(values: Sequence[Portable]) -> Packed:

@@ -1,7 +1,7 @@
 """Decodes the values in a request, and finds how much memory they will take."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from fnmesh_server.transactions.arguments import Argument, Literal
 
 def declared_bytes(values: Sequence[Value]) -> int:
     """Returns the memory that the arguments will take, before any of it is allocated."""
-    total = 0
+    total, protos = 0, []
     for value in values:
         kind = value.WhichOneof("kind")
         if kind == "chunked":
@@ -34,32 +34,29 @@ def declared_bytes(values: Sequence[Value]) -> int:
                 )
             total += chunked.size
         elif kind == "tensor":
-            total += max(_expanded_bytes(value.tensor), value.ByteSize())
+            protos.append(value.tensor)
         elif kind == "json":
             total += value.ByteSize()
-    check_repeats(value.tensor for value in values if value.HasField("tensor"))
-    return total
+    return total + sum(map(max, check_repeats(protos), map(TensorProto.ByteSize, protos)))
 
 
-def _expanded_bytes(tensor: TensorProto) -> int:
-    dtype, shape = tensors.declared(tensor)
-    size = math.prod(shape) * dtype.itemsize
-    if listed := tensor.string_val:
-        size += max(0, math.prod(shape) - len(listed)) * len(listed[-1])
-    return size
-
-
-def check_repeats(given: Iterable[TensorProto]) -> None:
-    """Refuses tensors that would grow too much by repeating their last values."""
-    sizes = [(_expanded_bytes(tensor), tensor) for tensor in given]
-    if sum(size for size, _ in sizes) <= limits.MAX_REPEATED_BYTES:
-        return
-    repeated = sum(max(0, size - x.ByteSize() * dtypes.from_enum(x.dtype).itemsize) for size, x in sizes)
+def check_repeats(given: Collection[TensorProto]) -> list[int]:
+    """Returns the bytes that each tensor expands to, unless repeating their last values takes too many."""
+    sizes = []
+    for proto in given:
+        dtype, shape = tensors.declared(proto)
+        sizes.append(tensors.expanded_bytes(proto, dtype, math.prod(shape)))
+    if sum(sizes) <= limits.MAX_REPEATED_BYTES:
+        return sizes
+    repeated = sum(
+        max(0, size - x.ByteSize() * dtypes.from_enum(x.dtype).itemsize) for size, x in zip(sizes, given)
+    )
     if repeated > limits.MAX_REPEATED_BYTES:
         raise exhausted(
             f"the arguments lack {repeated:,} bytes of their values, and the limit for repeating is "
             f"{limits.MAX_REPEATED_BYTES:,}; send every value"
         )
+    return sizes
 
 
 def decode(

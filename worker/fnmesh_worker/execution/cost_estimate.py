@@ -25,9 +25,11 @@ _STEADY_HOST_OPS = frozenset({
     "ResourceCountUpTo", ops.MISSING, shard_ops.OWN_IDS, shard_ops.OWN_ROWS, KEEP_IF_LARGE,
     *fused_ops.ROW_UPDATES,
 })  # fmt: skip
+# Ops that take next to no time, whatever their inputs.
+INSTANT_OPS = frozenset({"HashTableV2", "LookupTableSizeV2", "Shape", "ShapeN", "Size", "Rank"})
 # Pure ops whose work follows the bytes of their strings, and not the size of their table or model.
 _TEXT_OPS = frozenset({
-    "HashTableV2", "LookupTableFindV2", "LookupTableSizeV2", "StringToHashBucket", "StringToHashBucketFast",
+    "LookupTableFindV2", "StringToHashBucket", "StringToHashBucketFast",
     "StringToHashBucketStrong", "AsString", "StringToNumber", "StringLength", "StringLower", "StringUpper",
     "StringStrip", "StringSplit", "StringSplitV2", "StaticRegexFullMatch", "StaticRegexReplace",
     "CaseFoldUTF8", "NormalizeUTF8", "RegexSplitWithOffsets", "WordpieceTokenizeWithOffsets",
@@ -52,7 +54,7 @@ def is_foreseeable(graph: Graph) -> bool:
             return not any(map(analysis.is_control_flow, node.bodies[0].walk()))
         if node.op in _POWERS and node.name in deciders:
             return False
-        if node.op in _STEADY_HOST_OPS or node.op in _TEXT_OPS:
+        if node.op in INSTANT_OPS or node.op in _STEADY_HOST_OPS or node.op in _TEXT_OPS:
             return True
         return analysis.backend(node) is not Backend.HOST or node.name in folded
 

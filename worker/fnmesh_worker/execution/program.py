@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any
 
 from fnmesh_graph import limits, ops
@@ -11,7 +11,7 @@ from fnmesh_protos.errors import exhausted
 from fnmesh_worker import inline_budget
 from fnmesh_worker.devices import DEVICE
 from fnmesh_worker.execution import analysis
-from fnmesh_worker.execution.cost_estimate import TimedStep
+from fnmesh_worker.execution.cost_estimate import INSTANT_OPS, TimedStep
 from fnmesh_worker.execution.engines import Engine, with_similar
 from fnmesh_worker.execution.host_routine import host_routine
 from fnmesh_worker.execution.loop import Loop
@@ -71,7 +71,10 @@ class Program:
         if engine is Engine.HOST or (engine is Engine.ONNX and is_trivial(graph)):
             # A session that failed keeps its own packed weights, and a second copy would double them.
             packs = FAILED not in self._refusals.values()
-            return host_routine(analysis.with_constant_operands(graph, packs), self._bind_on_host)
+            graph = analysis.with_constant_operands(graph, packs)
+            constants = {arg.name for arg in graph.args if arg.is_constant}
+            constants.update(node.name for node in graph.nodes if node.op == "Const")
+            return host_routine(graph, functools.partial(self._bind_on_host, constants))
         without = functools.partial(self._without, graph)
         if DEVICE.get().is_gpu:
             if refused := gpu_piece.foreseen_refusals(graph):
@@ -88,12 +91,13 @@ class Program:
         refusals = with_similar(graph, refusals) if self._refusals else refusals
         return Program(graph, self._enclosing, self._budgeted, refusals)
 
-    def _bind_on_host(self, node: Node) -> Step:
+    def _bind_on_host(self, constants: Container[str], node: Node) -> Step:
         step = _bind_on_host(node, self._enclosing)
-        if not self._budgeted:
+        if not self._budgeted or node.op in INSTANT_OPS:
             return step
+        changing = [slot for slot, ref in enumerate(node.inputs) if ref.name not in constants]
         static = () if node.bodies else static_slots(node.op, node.attrs)
-        return TimedStep(step, static, range(len(node.inputs)), node.op)
+        return TimedStep(step, [slot for slot in static if slot in changing], changing, node.op)
 
 
 class _Branches:

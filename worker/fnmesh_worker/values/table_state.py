@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import itertools
 import math
 import weakref
@@ -37,7 +38,7 @@ class CellType:
     def of(cls, stacked: Tensor) -> "CellType":
         return cls(stacked.dtype, stacked.shape[1:])
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
