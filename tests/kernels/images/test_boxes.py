@@ -5,6 +5,7 @@ from tests.kernels.oracle import against_tensorflow, case, integers, normal, uni
 BOXES, SCORES = uniform(40, 4), uniform(40)
 TIED = integers(4, 40, dtype=np.float32)
 GRID = integers(4, 40, 4, dtype=np.float32)
+DISTINCT = np.random.default_rng(0).permutation(9600).reshape(2, 600, 8).astype(np.float32) / 9600
 OUTLINES = uniform(2, 24, 4, low=-0.4, high=1.4)
 
 CASES = [
@@ -43,6 +44,18 @@ CASES = [
         0.8,
         pad_per_class=True,
         clip_boxes=False,
+    ),
+    # The best scores alone give enough detections, or give too few, or all pass the threshold.
+    *(
+        case(
+            "CombinedNonMaxSuppression", uniform(2, 600, columns, 4), DISTINCT, per_class, 12, overlap, least
+        )
+        for columns, per_class, overlap, least in (
+            (1, 12, 0.6, 0.0),
+            (8, 12, 0.0, 0.1),
+            (1, 1, 0.5, 0.0),
+            (1, 12, 0.2, 0.998),
+        )
     ),
     *(case("DrawBoundingBoxes", normal(2, 30, 20, depth), np.sort(OUTLINES)) for depth in (3, 1, 4)),
     case("DrawBoundingBoxesV2", normal(2, 9, 8, 3), OUTLINES, uniform(3, 4)),

@@ -1,5 +1,6 @@
 """Non-maximum suppression, and drawing boxes. A box is [y1, x1, y2, x2]."""
 
+import functools
 import heapq
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.math.ranking import descending_order
 from fnmesh_worker.kernels.nn.windows import require_shape
 from fnmesh_worker.kernels.registry import Array, host_kernel
 
@@ -16,6 +18,8 @@ from fnmesh_worker.kernels.registry import Array, host_kernel
 Overlap: TypeAlias = Callable[[Tensor, Tensor], Array]
 
 _BLOCK = 32
+# Of the scores of all classes, so many are looked at first, and then so many times more.
+_CANDIDATES_PER_DETECTION, _GROWTH = 4, 8
 
 _PALETTE = {
     "yellow": (1, 1, 0, 1),
@@ -73,7 +77,7 @@ def _dropping(
     # The best comes before any sort, since a merge of many classes asks most of them for no other.
     chosen = candidates[[scores.argmax()]]
     yield int(chosen[0]), float(scores.max())
-    order = np.argsort(-scores, kind="stable")
+    order = descending_order(np, scores)
     for start in range(1, len(order), _BLOCK):
         block = order[start : start + _BLOCK]
         block = block[(overlap(candidates[block], chosen[:, None]) <= most_overlap).all(0)]
@@ -182,6 +186,38 @@ def suppression_with_overlaps(
     return [index for index, _ in selected]
 
 
+def _detections(
+    boxes: Tensor, scores: Tensor, per_class: int, most_overlap: float, least_score: float
+) -> Iterator[tuple[float, ...]]:
+    """Yields the box, the score and the class of each of an image's detections, best first."""
+    overlap_of = functools.cache(lambda column: _intersection_over_union(boxes[:, column]))
+    columns = boxes.shape[1]
+    by_class = [
+        zip(
+            _select(scores[:, label], overlap_of(label % columns), per_class, most_overlap, least_score),
+            itertools.repeat(label),
+        )
+        for label in np.flatnonzero((scores > least_score).any(0)).tolist()
+    ]
+    # A class is worked through only as far as its boxes are among the best of all.
+    for (index, score), label in heapq.merge(*by_class, key=lambda found: -found[0][1]):
+        yield (*boxes[index, label % columns].tolist(), score, label)
+
+
+def _falling_bounds(scores: Tensor, count: int, least_score: float) -> Iterator[float]:
+    """Yields bounds that about `count` scores pass, then ever more, and at last `least_score`.
+
+    No box suppresses a better one, so the best scores alone give the first detections.
+    """
+    while count < scores.size // _GROWTH:
+        bound = float(np.partition(scores, -count, None)[-count])
+        if not bound > least_score:
+            break
+        yield bound
+        count *= _GROWTH
+    yield least_score
+
+
 @host_kernel("CombinedNonMaxSuppression")
 def combined_suppression(
     boxes: Tensor,
@@ -203,23 +239,15 @@ def combined_suppression(
     per_class = int(_scalar(max_per_class, "max_output_size_per_class", 1))
     total = int(_scalar(max_total, "max_total_size", 1))
     total = min(total, per_class * classes) if pad_per_class else total
-    thresholds = _scalar(iou_threshold, "iou_threshold", 0, 1), _scalar(score_threshold, "score_threshold")
+    most_overlap = _scalar(iou_threshold, "iou_threshold", 0, 1)
+    least_score = _scalar(score_threshold, "score_threshold")
     # Each row is a box, its score and its class.
     detections, counts = np.zeros((batch, total, 6), np.float32), np.zeros(batch, np.int32)
     for image in range(batch):
-        overlaps = [_intersection_over_union(column) for column in boxes[image].swapaxes(0, 1)]
-        by_class = [
-            zip(
-                _select(own, overlaps[label % len(overlaps)], per_class, *thresholds), itertools.repeat(label)
-            )
-            for label, own in enumerate(scores[image].T)
-        ]
-        # A class is worked through only as far as its boxes are among the best of all.
-        merged = heapq.merge(*by_class, key=lambda found: -found[0][1])
-        best = [
-            (*boxes[image, index, label % len(overlaps)], score, label)
-            for (index, score), label in itertools.islice(merged, total)
-        ]
+        for bound in _falling_bounds(scores[image], _CANDIDATES_PER_DETECTION * total, least_score):
+            found = _detections(boxes[image], scores[image], per_class, most_overlap, bound)
+            if len(best := list(itertools.islice(found, total))) == total:
+                break
         detections[image, : len(best)], counts[image] = np.reshape(best, (-1, 6)), len(best)
     kept = detections[..., :4]
     return kept.clip(0, 1) if clip_boxes else kept, detections[..., 4], detections[..., 5], counts

@@ -32,7 +32,7 @@ def top_k(xp: Xp, x: Array, count: Static) -> tuple[Array, Array]:
         raise invalid(f"k is {k}, and must lie between 0 and the last dimension of {list(x.shape)}")
     indices: Array
     if x.dtype.itemsize <= 4 and k >= x.shape[-1] // _SHORT_SELECTION:
-        indices = _descending_order(xp, x)[..., :k]
+        indices = descending_order(xp, x)[..., :k]
     elif xp is np:
         indices = _places_of_least(_in_reverse_order(widened(x)), k)
     else:
@@ -40,7 +40,7 @@ def top_k(xp: Xp, x: Array, count: Static) -> tuple[Array, Array]:
     return xp.take_along_axis(x, indices, -1), indices
 
 
-def _descending_order(xp: Xp, x: Array) -> Array:
+def descending_order(xp: Xp, x: Array) -> Array:
     """Returns the positions that sort rows of at most 32-bit values, with ties in their order and NaN last.
 
     Sorting numbers that hold both the value and its position is several times as fast as a stable sort.
