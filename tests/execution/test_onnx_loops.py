@@ -1,11 +1,14 @@
 """Loops over sequences take any length in one session."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 
+from fnmesh_worker.values.tensor_lists import TensorList
 from tests.execution.direct import Direct
 from tests.kernels.oracle import integers, normal
 
@@ -221,3 +224,20 @@ def test_a_layer_gets_no_empty_input_whatever_follows_it(kind):
     direct = Direct(lambda x: tf.nn.softmax(layer(x) @ normal(4, 2)), SEQUENCES)
     for shape in ((0, 5, 3), (2, 0, 3), (2, 5, 3)):
         direct.check(normal(*shape))
+
+
+def test_a_loop_that_the_host_drives_copies_no_list_into_a_session():
+    def step(x, n):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.map_fn(lambda row: tf.tanh(tf.math.lgamma(tf.exp(row * row) * 2 + 1) * row - 1), x)
+        return y, tape.gradient(y, x)
+
+    direct = Direct(step, MATRIX, COUNT)
+    with mock.patch.object(TensorList, "padded", autospec=True, side_effect=TensorList.padded) as stacking:
+        counts = []
+        for rows in (3, 3, 30):
+            stacking.reset_mock()
+            direct.check(normal(rows, 4) / 4, 0)
+            counts.append(stacking.call_count)
+    assert counts[1] == counts[2]

@@ -34,6 +34,10 @@ _VARIATIONS = {
 }
 _ROWS = Choice(Engine.HOST, "it uses only some rows of a variable")
 _ON_GPU = Choice(Engine.XLA, "it is on a GPU")
+_ITEM_OPS = frozenset({
+    "TensorListGetItem", "TensorListSetItem", "TensorListPushBack", "TensorListPopBack", "TensorListLength",
+    "TensorListElementShape", "TensorListReserve", "AddN",
+})  # fmt: skip
 _SEEDED = Choice(Engine.HOST, "it draws from a seeded sequence")
 
 
@@ -68,6 +72,7 @@ class Chooser:
         # A gather from these is no reason to leave a piece, since it sees them whole anyway.
         self._rewritten = _rewritten_states(graph)
         self._whole = {Ref(name) for name in self._constants} | self._rewritten
+        self._list_uses = _uses_of_given_lists(graph, self._types)
         self._deciders = analysis.shape_deciders(graph)
         self._folded = analysis.foldable(graph, refusals, with_branches=DEVICE.get().is_gpu)
         # The nodes that belong to no piece, since each piece computes those of them that it needs.
@@ -114,6 +119,9 @@ class Chooser:
             return "its size depends on data"
         if node.op == "ResourceGather" and node.inputs[0] not in self._whole:
             return _ROWS.reason
+        if node.name in self._list_uses:
+            # In a loop that the host drives, the time would grow with the square of the steps.
+            return "a session would copy the whole list for one item"
         for dtype in self._used(node):
             if dtype not in (RESOURCE, VARIANT) and not runtime.has_type(dtype):
                 return f"ONNX Runtime has no {dtypes.name(dtype)} tensors"
@@ -176,6 +184,24 @@ def _rewritten_states(graph: Graph) -> set[Ref]:
     return {
         node.inputs[0] for node in graph.nodes if node.op in ("AssignAddVariableOp", "AssignSubVariableOp")
     }
+
+
+def _uses_of_given_lists(graph: Graph, types: Mapping[Ref, dtypes.DType]) -> set[str]:
+    """Returns the nodes that read or write single items of the tensor lists that are arguments.
+
+    The gradient of a read counts too. It writes one item to a new list, and adds that to the given one.
+    """
+    found = {arg.name for arg in graph.args if arg.dtype == VARIANT}
+    nodes = [node for node in graph.nodes if node.op in _ITEM_OPS] if found else []
+    for node in nodes:
+        if any(ref.name in found and types[ref] == VARIANT for ref in node.inputs):
+            found.add(node.name)
+    sources: set[str] = set()
+    for node in reversed(nodes):
+        if node.name in found or node.name in sources:
+            found.add(node.name)
+            sources.update(ref.name for ref in node.inputs if types[ref] == VARIANT)
+    return found
 
 
 def _gathers_from_gpu(node: Node) -> bool:
