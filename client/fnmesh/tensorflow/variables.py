@@ -29,6 +29,8 @@ _ON_CLIENT_HINT = (
 left_to_export: ContextVar[list[tuple[Any, "MeshVariable"]] | None] = ContextVar("left", default=None)
 # Whether the eager code that is running is meant to have whole values, even of sharded variables.
 may_fetch_shards = ContextVar("may_fetch_shards", default=False)
+# While it is set, `assign` leaves the variables of this mesh as they are, and notes their new values by name.
+deferred_assignments: ContextVar[tuple[Any, dict[str, Any]] | None] = ContextVar("deferred", default=None)
 
 
 def to_array(tensor: Any) -> Any:
@@ -159,10 +161,13 @@ class MeshVariable(ValuelessVariable):
         tensor = tf.convert_to_tensor(value, self.dtype)
         self.shape.assert_is_compatible_with(tensor.shape)
         remote = self._locate()  # AutoGraph converts this method, and warns of an assignment expression
-        if remote is not None:
-            remote.assign(to_array(tensor))
-        else:
+        deferred = deferred_assignments.get()
+        if remote is None:
             self.first_value, self.initializer_library = tensor, None
+        elif deferred is not None and deferred[0] is self.mesh:
+            deferred[1][remote.name] = remote, to_array(tensor)
+        else:
+            remote.assign(to_array(tensor))
         return self
 
     def fetch(self) -> Any:

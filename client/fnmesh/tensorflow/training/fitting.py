@@ -11,6 +11,7 @@ import tensorflow as tf
 from fnmesh.tensorflow import paths, sharded_keras, taking_over
 from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.remote_resources import RemoteResources
+from fnmesh.tensorflow.training import resetting
 from fnmesh.tensorflow.training.feeding import (
     Feeder,
     OneAtATime,
@@ -81,6 +82,9 @@ class _LoopMaker:
             self._fitting = outer
             feeder.close()
 
+    def reset_metrics(self) -> None:
+        resetting.reset_metrics(self.on_mesh.mesh, self._model)
+
 
 def _check_sharing(shared: SharedDataset, options: Mapping[str, Any]) -> None:
     """Refuses the arguments of `fit` that would put its epochs out of step with the mesh's."""
@@ -113,6 +117,7 @@ def run_steps_on(on_mesh: RemoteResources, item: Any, is_tracked: bool = False) 
             for kind in ("train", "test", "predict"):
                 setattr(model, f"make_{kind}_function", _LoopMaker(on_mesh, model, kind, always))
             model.fit = model.make_train_function.fit
+            model.reset_metrics = model.make_train_function.reset_metrics
 
 
 def _finalize(optimizer: Any, variables: Sequence[Any]) -> None:
