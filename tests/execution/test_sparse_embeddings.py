@@ -77,6 +77,23 @@ def test_odd_ids_give_tensorflows_result_or_error(indices, ids, shape):
     direct.check(np.int64(indices).reshape(-1, 2), np.int64(ids), np.int64(shape))
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+def test_the_column_of_a_linear_model_is_one_op_too(rank):
+    table = tf.Variable(TABLE)
+
+    def lookup(ids):
+        flat = tf.sparse.reshape(ids, [tf.shape(ids)[0], -1])
+        return tf.nn.safe_embedding_lookup_sparse(table, flat, combiner="sum")
+
+    direct = traced(lookup, rank)
+    assert ops_of(direct) == [SPARSE_LOOKUP]
+    rng = np.random.default_rng(2)
+    for _ in range(30):
+        direct.check(*random_ids(rng, rank))
+    for shape in ([0, 2, 2], [2, 0, 2], [0, 0, 0]):
+        direct.check(np.zeros((0, rank), np.int64), np.int64([]), np.int64(shape[:rank]))
+
+
 def with_gradient(table, ids):
     with tf.GradientTape() as tape:
         combined = tf.nn.safe_embedding_lookup_sparse(table, ids)

@@ -37,7 +37,7 @@ def sum_over(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
     return x.sum(axes, x.dtype, keepdims=keepdims)
 
 
-def _with_fewer_terms(x: Tensor, axis: int) -> Tensor:
+def _with_fewer_terms(x: Array, axis: int) -> Array:
     """Shortens a long axis to the square root of its length, by adding up its blocks."""
     if (length := x.shape[axis]) <= _FEW_TERMS:
         return x

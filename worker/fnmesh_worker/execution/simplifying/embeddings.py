@@ -7,7 +7,7 @@ id, a largest norm or a partitioned table is left as it is.
 from dataclasses import replace
 
 from fnmesh_graph.graph import Node, Ref
-from fnmesh_worker.execution.simplifying.patterns import Matcher, MaybeCast, Op, Pattern, size_of
+from fnmesh_worker.execution.simplifying.patterns import Matcher, MaybeCast, Op, Pattern, size_of, slice_of
 from fnmesh_worker.kernels.sparse.embeddings import SPARSE_LOOKUP
 
 _GATHER = Op("GatherV2", {"batch_dims": 0})
@@ -34,6 +34,13 @@ _WITH_EMPTY_ROWS_ZERO = (
     ("ZerosLike", "combined"),
     "combined",
 )
+# What a linear model does to its ids first.
+_FLATTENED = (
+    "SparseReshape",
+    "indices",
+    "shape",
+    MaybeCast(("Pack", slice_of(MaybeCast("shape"), 0, 1, is_index=True), -1)),
+)
 
 
 def as_one_lookup(reshape: Node, matcher: Matcher) -> list[Node] | None:
@@ -50,9 +57,12 @@ def as_one_lookup(reshape: Node, matcher: Matcher) -> list[Node] | None:
     if (found := _combination(inner["combined"], inner["is_empty"].name, matcher)) is None:
         return None
     table, combination = found
+    is_one_tensor = sparse["shape"] == Ref(sparse["indices"].name, 1)
+    unflattened = matcher.match(_FLATTENED, sparse["indices"]) if is_one_tensor else None
+    sparse |= unflattened or {}
     attrs = {
         "Ttable": matcher.dtype(table), "Tids": matcher.dtype(sparse["ids"]), "dtype": reshape.dtypes[0],
-        "rank": axes[0] + 1, "combiner": _COMBINERS[combination.op],
+        "rank": axes[0] + 1, "combiner": _COMBINERS[combination.op], "flattens": unflattened is not None,
     }  # fmt: skip
     inputs = table, sparse["indices"], sparse["ids"], sparse["shape"]
     return [replace(reshape, op=SPARSE_LOOKUP, inputs=inputs, attrs=attrs, origin=combination.origin)]

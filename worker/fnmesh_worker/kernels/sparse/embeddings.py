@@ -22,16 +22,24 @@ SPARSE_LOOKUP = ops.internal(
     'input_arg { name: "ids" type_attr: "Tids" } input_arg { name: "shape" type: DT_INT64 } '
     'output_arg { name: "combined" type_attr: "dtype" } attr { name: "Ttable" type: "type" } '
     'attr { name: "Tids" type: "type" } attr { name: "dtype" type: "type" } '
-    'attr { name: "rank" type: "int" } attr { name: "combiner" type: "string" }',
+    'attr { name: "rank" type: "int" } attr { name: "combiner" type: "string" } '
+    'attr { name: "flattens" type: "bool" }',
 )
 
 
 @host_kernel(SPARSE_LOOKUP)
 def sparse_lookup(
-    table: State, indices: Tensor, ids: Tensor, shape: Tensor, *, dtype: DType, rank: int, combiner: str
-) -> Tensor:
-    """Negative ids are left out, and a row without ids is zero. The table is a variable or a tensor."""
+    table: State, indices: Tensor, ids: Tensor, shape: Tensor, *,
+    dtype: DType, rank: int, combiner: str, flattens: bool,
+) -> Tensor:  # fmt: skip
+    """Negative ids are left out, and a row without ids is zero. The table is a variable or a tensor.
+
+    If it `flattens`, all the axes of the ids after the first become one beforehand, as in a linear model.
+    """
     sizes = sparse_shape(indices, ids, shape)
+    if flattens and (len(sizes) != 2 or not sizes[0]):
+        indices, flat = rearranging.reshape(indices, shape, np.array([*sizes[:1], -1]))
+        shape, sizes = np.array(flat), tuple(flat)
     if len(sizes) != rank:
         raise invalid(f"the sparse ids have the shape {list(sizes)}; give them {rank} dimensions")
     count = math.prod(sizes[:-1])

@@ -1,5 +1,6 @@
 """Gathers the features of a batch of Examples or SequenceExamples into dense, sparse and ragged tensors."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -60,6 +61,17 @@ class Batch:
         result = np.zeros(self.size, np.int64)
         result[rows] = counts
         return result
+
+    def sparse_layout(self, rows: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+        """Returns the indices and the shape of a sparse feature that has so many values in some rows."""
+        if counts.count(1) == self.size:
+            return self._one_in_each
+        return string_arrays.sparse_layout(self.per_record(rows, counts))
+
+    @functools.cached_property
+    def _one_in_each(self) -> tuple[Tensor, Tensor]:
+        """The layout that most features have."""
+        return string_arrays.sparse_layout(np.ones(self.size, np.int64))
 
     def require_in_all(self, rows: Tensor, key: str, cure: str) -> None:
         if len(rows) < self.size:
@@ -144,7 +156,7 @@ class FlatFeatures:
     def sparse(self, keys: Sequence[str], dtypes: Sequence[DType]) -> Parts:
         results = []
         for rows, lengths, values in self._read(self._entries, keys, dtypes):
-            indices, shape = string_arrays.sparse_layout(self._batch.per_record(rows, lengths))
+            indices, shape = self._batch.sparse_layout(rows, lengths)
             results.append(self._batch.sparse(indices, values, shape))
         return _by_part(results, 3)
 
