@@ -37,7 +37,7 @@ def declared_bytes(values: Sequence[Value]) -> int:
             protos.append(value.tensor)
         elif kind == "json":
             total += value.ByteSize()
-    return total + sum(map(max, check_repeats(protos), map(TensorProto.ByteSize, protos)))
+    return total + sum(max(size, proto.ByteSize()) for size, proto in zip(check_repeats(protos), protos))
 
 
 def check_repeats(given: Collection[TensorProto]) -> list[int]:

@@ -1,7 +1,7 @@
 """Finds the thirty nodes of `tf.nn.safe_embedding_lookup_sparse`, which every feature column uses.
 
-Five of them are NumPy's alone, so they would cut a model into many sessions. A lookup with weights, a default
-id, a largest norm or a partitioned table is left as it is.
+Five of them run only in NumPy, and so would cut a model into many sessions. A lookup with weights, a
+default id, a largest norm or a partitioned table is left as it is.
 """
 
 from dataclasses import replace

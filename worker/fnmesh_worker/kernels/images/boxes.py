@@ -18,8 +18,10 @@ from fnmesh_worker.kernels.registry import Array, host_kernel
 Overlap: TypeAlias = Callable[[Tensor, Tensor], Array]
 
 _BLOCK = 32
-# Of the scores of all classes, so many are looked at first, and then so many times more.
-_CANDIDATES_PER_DETECTION, _GROWTH = 4, 8
+# The first try at suppressing several classes takes this many of the best scores for each wanted detection.
+_CANDIDATES_PER_DETECTION = 4
+# Each further try takes this many times as many.
+_GROWTH = 8
 
 _PALETTE = {
     "yellow": (1, 1, 0, 1),
