@@ -26,7 +26,7 @@ _STEADY_HOST_OPS = frozenset({
     *fused_ops.ROW_UPDATES,
 })  # fmt: skip
 # Ops that take next to no time, whatever their inputs.
-INSTANT_OPS = frozenset({"HashTableV2", "LookupTableSizeV2", "Shape", "ShapeN", "Size", "Rank"})
+INSTANT_OPS = ops.SHAPE_READERS | {"HashTableV2", "LookupTableSizeV2"}
 # Pure ops whose work follows the bytes of their strings, and not the size of their table or model.
 _TEXT_OPS = frozenset({
     "LookupTableFindV2", "StringToHashBucket", "StringToHashBucketFast",

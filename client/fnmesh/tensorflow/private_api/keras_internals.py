@@ -34,6 +34,11 @@ def unwrap(item: Any) -> Any:
     return item._value if isinstance(item, keras.Variable) else item
 
 
+def is_built_in(item: Any) -> bool:
+    """Returns whether an object's class is one of Keras's own, and no subclass of a user's."""
+    return type(item).__module__.startswith("keras.")
+
+
 def own_variables(owner: Any) -> list[Any]:
     """Returns the variables of an optimizer or a metric, without those of the metrics within it."""
     return list(owner._variables)

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from fnmesh.handles import requests
+from fnmesh.tensorflow.private_api import keras_internals
 from fnmesh.tensorflow.variables import deferred_assignments
 from fnmesh_graph.building import GraphBuilder
 from fnmesh_protos.dtypes import RESOURCE, DType
@@ -34,7 +35,7 @@ def reset_metrics(mesh: Any, model: keras.Model) -> None:
 
 def _are_keras_own(metrics: Iterable[Any]) -> bool:
     return all(
-        type(metric).__module__.startswith("keras.") and _are_keras_own(getattr(metric, "metrics", ()))
+        keras_internals.is_built_in(metric) and _are_keras_own(getattr(metric, "metrics", ()))
         for metric in metrics
     )
 

@@ -139,7 +139,7 @@ def _are_slots_or_totals(model: keras.Model, made: Sequence[Any]) -> bool:
     owners = [
         owner
         for owner in (getattr(model, "optimizer", None), *paths.instances(model, keras.Metric))
-        if type(owner).__module__.startswith("keras.")
+        if keras_internals.is_built_in(owner)
         and (isinstance(owner, keras.Metric) or type(owner).__name__ in _PLAIN_OPTIMIZERS)
     ]
     known = {id(keras_internals.unwrap(x)) for owner in owners for x in keras_internals.own_variables(owner)}

@@ -52,7 +52,7 @@ def as_one_lookup(reshape: Node, matcher: Matcher) -> list[Node] | None:
         return None
     sparse = matcher.match(_emptiness(axes[0]), inner["is_empty"])
     # A backward pass would keep all the nodes, and so do their work twice.
-    if sparse is None or sparse["shape"] != outer["shape"] or matcher.uses(inner["combined"]) != 3:
+    if sparse is None or sparse["shape"] != outer["shape"] or matcher.uses[inner["combined"]] != 3:
         return None
     if (found := _combination(inner["combined"], inner["is_empty"].name, matcher)) is None:
         return None

@@ -5,6 +5,7 @@ appears, or an integer or a list of them, which stands for a constant. The op ma
 attributes or to mean a later output. `ANY` matches every value.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -54,7 +55,11 @@ class Matcher:
     def __init__(self, graph: Graph) -> None:
         self._nodes = {node.name: node for node in graph.nodes}
         self.dtype = graph.dtypes().__getitem__
-        self.uses = Counter(ref for node in graph.nodes for ref in node.inputs).__getitem__
+
+    @functools.cached_property
+    def uses(self) -> Counter[Ref]:
+        """How many times each value is an input."""
+        return Counter(ref for node in self._nodes.values() for ref in node.inputs)
 
     def node(self, ref: Ref) -> Node | None:
         """Returns the node that computes a value, or None for an argument."""

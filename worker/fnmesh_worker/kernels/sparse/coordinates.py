@@ -6,7 +6,7 @@ Coordinates are compared as rows and never flattened, since a dense shape may ho
 import numpy as np
 
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.layout import as_shape, expect_rank, expect_shape
 from fnmesh_worker.kernels.registry import Array, Xp
 
@@ -27,6 +27,12 @@ def require_inside(indices: Array, shape: tuple[int, ...]) -> None:
         return f"indices{at or ''} = {indices[tuple(at)].tolist()} is out of bounds for shape {list(shape)}"
 
     require(inside, message)
+
+
+def require_rows_inside(rows: Tensor, count: int, are_sorted: bool) -> None:
+    """Fails unless every row number is in [0, count). Of sorted ones, the first and the last tell."""
+    if len(rows) and not (are_sorted and rows[0] >= 0 and rows[-1] < count):
+        require_in_range(rows, count, "rows")
 
 
 def require_ordered(xp: Xp, indices: Array) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 from fnmesh_protos.dtypes import STRING, DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor, strings
-from fnmesh_worker.kernels.checks import require, require_in_range
+from fnmesh_worker.kernels.checks import require
 from fnmesh_worker.kernels.registry import host_kernel
+from fnmesh_worker.kernels.sparse.coordinates import require_rows_inside
 from fnmesh_worker.kernels.text import hashes, string_arrays
 
 Sparse = tuple[Tensor, Tensor, Tensor]
@@ -53,8 +54,7 @@ def _sparse_column(indices: Tensor, values: Tensor, shape: Tensor) -> _Column:
     string_arrays.require_room(batch * _BYTES_PER_PICK, "the rows of a sparse input")
     if np.count_nonzero(rows[1:] < rows[:-1]):
         raise invalid("the rows of a sparse input are out of order; use tf.sparse.reorder")
-    if len(rows) and (rows[0] < 0 or rows[-1] >= batch):
-        require_in_range(rows, batch, "rows")
+    require_rows_inside(rows, batch, are_sorted=True)
     return _Column(values, np.bincount(rows, minlength=batch))
 
 

@@ -8,11 +8,10 @@ from fnmesh_graph import ops
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.math.segments import normalized, reduce_segments
 from fnmesh_worker.kernels.registry import State, host_kernel
 from fnmesh_worker.kernels.sparse import rearranging
-from fnmesh_worker.kernels.sparse.coordinates import sparse_shape
+from fnmesh_worker.kernels.sparse.coordinates import require_rows_inside, sparse_shape
 from fnmesh_worker.kernels.state import variables
 
 # All of `tf.nn.safe_embedding_lookup_sparse`. A worker writes it for itself, so no plan holds it.
@@ -55,8 +54,7 @@ def sparse_lookup(
 def _combined(vectors: Tensor, rows: Tensor, count: int, combiner: str) -> Tensor:
     # Most features have at most one id in a row, and so need no sum.
     are_single = not np.count_nonzero(rows[1:] <= rows[:-1])
-    if len(rows) and not (are_single and rows[0] >= 0 and rows[-1] < count):
-        require_in_range(rows, count, "rows")
+    require_rows_inside(rows, count, are_sorted=are_single)
     if not are_single:
         return np.asarray(normalized(np, combiner, reduce_segments(np, "Sum", vectors, rows, count), rows))
     if len(rows) == count:

@@ -14,7 +14,13 @@ from fnmesh_worker.kernels.arrays.scattering import scattered
 from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.layout import as_axis, as_int, as_ints, as_shape, expect_rank, expect_shape
 from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel
-from fnmesh_worker.kernels.sparse.coordinates import require_ordered, row_major_order, sparse_shape, values_at
+from fnmesh_worker.kernels.sparse.coordinates import (
+    require_ordered,
+    require_rows_inside,
+    row_major_order,
+    sparse_shape,
+    values_at,
+)
 
 Sparse: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
@@ -143,8 +149,7 @@ def fill_empty_rows(indices: Tensor, values: Tensor, shape: Tensor, default: Ten
         raise invalid("a scalar has no rows to fill; dense_shape must have an element")
     rows = indices[:, 0]
     in_order = not np.count_nonzero(rows[1:] < rows[:-1])
-    if len(rows) and not (in_order and rows[0] >= 0 and rows[-1] < sizes[0]):
-        require_in_range(rows, sizes[0], "rows")
+    require_rows_inside(rows, sizes[0], in_order)
     is_empty = np.bincount(rows, minlength=sizes[0]) == 0
     (empty_rows,) = is_empty.nonzero()
     if in_order and not len(empty_rows):
