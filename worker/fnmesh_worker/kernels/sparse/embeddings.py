@@ -8,10 +8,12 @@ from fnmesh_graph import ops
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
+from fnmesh_worker.kernels.checks import require_in_range
+from fnmesh_worker.kernels.layout import as_shape, expect_rank, expect_shape
 from fnmesh_worker.kernels.math.segments import normalized, reduce_segments
 from fnmesh_worker.kernels.registry import State, host_kernel
 from fnmesh_worker.kernels.sparse import rearranging
-from fnmesh_worker.kernels.sparse.coordinates import require_rows_inside, sparse_shape
+from fnmesh_worker.kernels.sparse.coordinates import require_rows_inside
 from fnmesh_worker.kernels.state import variables
 
 # All of `tf.nn.safe_embedding_lookup_sparse`. A worker writes it for itself, so no plan holds it.
@@ -35,7 +37,10 @@ def sparse_lookup(
 
     If it `flattens`, all the axes of the ids after the first become one beforehand, as in a linear model.
     """
-    sizes = sparse_shape(indices, ids, shape)
+    sizes = as_shape(shape, "the dense shape")
+    expect_rank(ids, 1, "the ids")
+    expect_rank(indices, 2, "indices")
+    expect_shape(indices, (len(indices), len(sizes)), "indices")
     if flattens and (len(sizes) != 2 or not sizes[0]):
         indices, flat = rearranging.reshape(indices, shape, np.array([*sizes[:1], -1]))
         shape, sizes = np.array(flat), tuple(flat)
@@ -45,8 +50,11 @@ def sparse_lookup(
     if rank != 2:
         indices, _ = rearranging.reshape(indices, shape, np.array([count, sizes[-1]]))
     rows = indices[:, 0]
-    if np.count_nonzero(is_negative := ids < 0):
-        rows, ids = rows[~is_negative], ids[~is_negative]
+    # As in TensorFlow, only an id that is kept needs an index, and spare indices are ignored.
+    (kept,) = (ids >= 0).nonzero()
+    if not len(kept) == len(ids) == len(rows):
+        require_in_range(kept, len(rows), "the positions of the ids")
+        rows, ids = rows[kept], ids[kept]
     vectors = variables.gather(np, table, ids, batch_dims=0, dtype=dtype)
     return _combined(vectors, rows, count, combiner).reshape(sizes[:-1] + vectors.shape[1:])
 
