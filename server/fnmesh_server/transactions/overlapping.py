@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from fnmesh_server.planning.planner import Program
 from fnmesh_server.state.membership import Membership
+from fnmesh_server.transactions.binding import Binding
 from fnmesh_server.transactions.calls import Call, Phase
 from fnmesh_server.transactions.locks import Locks
 
@@ -28,14 +29,18 @@ class AsynchronousSteps:
 
     def may_begin(self) -> Iterator[Call]:
         """Yields the queued steps that may begin now, with their staleness and their worker filled in."""
+        # Later steps with the same binding queue for the same locks, so they are further behind.
+        held_up: set[Binding | None] = {None}
         for call in list(self.calls):
-            if call.phase is not Phase.QUEUED or call.binding is None or not call.built_program.writes:
+            if call.binding in held_up or call.phase is not Phase.QUEUED or not call.built_program.writes:
                 continue
             ahead = self._locks.ahead_of(call, call.max_staleness)
             # A write that is no step, such as a restore, must be seen by the gradient of every later step.
             if len(ahead) <= call.max_staleness and all(other in self.calls for other in ahead):
                 call.staleness, call.gradient_worker = len(ahead), self._choose_worker(call)
                 yield call
+            else:
+                held_up.add(call.binding)
 
     def end(self, call: Call) -> None:
         del self.calls[call]
