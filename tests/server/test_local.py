@@ -115,3 +115,12 @@ def test_a_dropped_mesh_lasts_as_long_as_its_handles_and_then_ends():
     assert kept.read() == -1
     del kept
     eventually(lambda: gc.collect() is not None and is_gone(coordinator))
+
+
+def test_a_worker_has_no_signal_handlers():
+    """A handler that interrupts one of XLA's matrix products corrupts the heap."""
+    with fnmesh.local(workers=1) as mesh:
+        mesh.run_op("MatMul", *np.ones((2, 300, 300), np.float32))
+        status = Path(f"/proc/{mesh.workers()[0].pid}/status").read_text()
+    caught = int(status.partition("SigCgt:")[2].split()[0], 16)
+    assert [number for number in signal.valid_signals() if caught >> (number - 1) & 1] == []
