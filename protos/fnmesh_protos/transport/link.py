@@ -36,7 +36,6 @@ _HEADER = struct.Struct("<BIIIQ")
 _WHOLE, _OPEN, _CHUNK, _DROP, _LEND, _RETURN, _NEAR, _RESEND, _UNSENT = range(9)
 _CHUNK_BYTES = 1 << 20
 _STAGING_BYTES = 1 << 16
-_SMALL_BYTES = 1 << 12  # too few to be worth aligning
 _HELLO_BYTES = 256
 _HELLO_SECONDS = 10
 _SILENCE_SECONDS = 10
@@ -365,8 +364,8 @@ class Link(asyncio.BufferedProtocol):
             return 0
         values = []
         if layout_size:
-            payload = np.frombuffer(data, np.uint8, size, payload_at)
-            payload = payload.copy() if size <= _SMALL_BYTES else buffers.aligned_copy(payload)
+            # Aligning so few bytes would take longer than the copy that it spares XLA.
+            payload = np.frombuffer(data, np.uint8, size, payload_at).copy()
             values = wire.unpack(data[layout_at:payload_at], payload)
         self.listener.on_message(self, Message.FromString(data[_HEADER.size : layout_at].tobytes()), values)
         return int(payload_at + size)

@@ -22,7 +22,8 @@ from fnmesh_protos.values import Composite, Portable
 
 _MAX_DEPTH = 80
 _PADDING = bytes(ALIGNMENT)
-_SMALL_BYTES = 1024
+# Up to this size, a copy of an array is made sooner than a view of its bytes.
+_SMALL_BYTES = 1 << 15
 
 
 class Packed(NamedTuple):
@@ -81,6 +82,15 @@ def _numbers(*numbers: int) -> bytes:
     return struct.pack(f"<{len(numbers)}q", *numbers)
 
 
+@functools.lru_cache(1024)
+def _plain_dtype(code: int, shape: tuple[int, ...], size: int) -> DType | None:
+    """Returns the dtype of a described tensor if any bytes of that size are a valid one, or else None."""
+    dtype, count = dtypes.from_enum(code), tensors.count_elements(shape)
+    return (
+        dtype if dtypes.is_numeric(dtype) and dtype.kind != "b" and size == count * dtype.itemsize else None
+    )
+
+
 def unpack(layout: bytes | memoryview, payload: Tensor) -> list[Portable]:
     """Returns the values, as views of the payload's bytes."""
     numbers = struct.unpack_from(f"<{len(layout) // 8}q", layout)
@@ -96,8 +106,13 @@ def unpack(layout: bytes | memoryview, payload: Tensor) -> list[Portable]:
         if at > len(numbers):
             break
         if code:
-            raw = payload[offset : offset + size]
-            values.append(tensor_from_bytes(raw, dtypes.from_enum(code), numbers[start:at]))
+            shape = numbers[start:at]
+            if offset + size <= len(payload) and (dtype := _plain_dtype(code, shape, size)) is not None:
+                values.append(np.ndarray(shape, dtype, payload, offset))
+            else:
+                values.append(
+                    tensor_from_bytes(payload[offset : offset + size], dtypes.from_enum(code), shape)
+                )
             offset += size + -size % ALIGNMENT
         else:
             enclosing.append(("".join([chr(letter & 0x7F) for letter in numbers[start:at]]), count, values))

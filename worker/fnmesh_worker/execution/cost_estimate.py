@@ -76,7 +76,7 @@ class TimedStep:
     def __init__(self, step: Step, static: Sequence[int], changing: Sequence[int], op: str = "") -> None:
         """`changing` are the inputs that can differ from one call to the next. A piece has no `op`."""
         self.step = step
-        self._measure = _text_size if op in _TEXT_OPS else _shape
+        self._measure = _text_sizes if op in _TEXT_OPS else _shapes
         self._static = static
         self._changing = changing
         # The latest run bounds the time for smaller inputs closely, and a large one bounds it for others.
@@ -86,7 +86,7 @@ class TimedStep:
         prepare(self.step, inputs)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        shapes = [self._measure(inputs[i]) for i in self._changing]
+        shapes = self._measure(inputs, self._changing)
         static = [_fingerprint(inputs[i]) for i in self._static] if self._static else []
         latest, large = self._latest, self._large
         growth = large.growth_to(shapes, static)
@@ -100,8 +100,12 @@ class TimedStep:
         return outputs
 
 
-def _shape(value: Any) -> Shape:
-    return () if value is MISSING else getattr(value, "shape", None)
+def _shapes(inputs: list[Any], positions: Sequence[int]) -> list[Shape]:
+    return [() if inputs[i] is MISSING else getattr(inputs[i], "shape", None) for i in positions]
+
+
+def _text_sizes(inputs: list[Any], positions: Sequence[int]) -> list[Shape]:
+    return [_text_size(inputs[i]) for i in positions]
 
 
 def _text_size(value: Any) -> Shape:

@@ -77,17 +77,18 @@ class Runner:
             return None, [], {}
         building = self.plans[order.plan]
         plan = building.result() if building.done() else await asyncio.shield(building)
+        resources = order.resources[:]  # a list is far quicker to index than a message's field
         if order.is_pinned:
-            states, attempt.pinned = [*map(attempt.pinned.get, order.resources)], {}
+            states, attempt.pinned = [*map(attempt.pinned.get, resources)], {}
         else:
-            states = self._store.get_all(order.resources)
+            states = self._store.get_all(resources)
         if received:
-            states = [received.get(number, (state,))[0] for number, state in zip(order.resources, states)]
+            states = [received.get(number, (state,))[0] for number, state in zip(resources, states)]
         if order.only_prepare:
             await attempt.compute(plan.prepare, states, attempt.control)
             return plan, [], {}
         if plan.deferred:
-            late = order.resources[-plan.deferred :]
+            late = resources[-plan.deferred :]
             states[-plan.deferred :] = [functools.partial(self._store.get, number) for number in late]
             if not order.is_pinned:
                 attempt.take_turn()
@@ -95,12 +96,12 @@ class Runner:
         inputs[:0] = map(opaque.from_portable, tensors)
         for position, device in plan.homes.items():
             if position >= len(tensors) and is_on_wrong_device(inputs[position], device):
-                resource = order.resources[position - len(tensors)]
+                resource = resources[position - len(tensors)]
                 inputs[position] = await self._move_to_device(resource, inputs[position], device)
         old_states = [inputs[len(tensors) + position] for position, _ in plan.written]
         results, new_states = await plan(inputs, attempt)
         writes = {
-            order.resources[position]: (state, device)
+            resources[position]: (state, device)
             for (position, device), old, state in zip(plan.written, old_states, new_states)
             if state is not old
         }
