@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 from fnmesh_protos.dtypes import BFLOAT16
+from fnmesh_worker.kernels import scipy_internals
 from fnmesh_worker.kernels.registry import KERNELS
 from tests.kernels.oracle import against_tensorflow, assert_same, case, integers, normal
 
@@ -58,3 +59,18 @@ def test_ops_without_a_cpu_kernel_match_tensorflow_under_xla(op):
         return getattr(tf.raw_ops, op)(data=rows, segment_ids=ids, num_segments=4)
 
     assert_same(KERNELS[op].function(np, ROWS, ids, np.asarray(4)), reduce(ROWS))
+
+
+@pytest.mark.parametrize("scipy_version", [scipy_internals.VERSION, "untested"])
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_are_summed_in_order_with_any_version_of_scipy(seed, scipy_version, monkeypatch):
+    monkeypatch.setattr(scipy_internals, "VERSION", scipy_version)
+    rng = np.random.default_rng(seed)
+    length, count = rng.choice([0, 1, 50]), rng.integers(1, 9)
+    inner = rng.integers(0, 4, rng.integers(3))
+    dtype = [np.float32, np.float64, np.complex64, np.int32][seed % 4]
+    rows = rng.normal(0, 99, (2 * length, *inner)).astype(dtype)[::2]
+    segments = rng.integers(count, size=length).astype(["i1", "i2", "i4", "i8", "u8"][seed % 5])
+    expected = np.zeros((count, *inner), dtype)
+    np.add.at(expected, segments, rows)
+    np.testing.assert_array_equal(scipy_internals.sum_rows(rows, segments, count), expected, strict=True)

@@ -107,7 +107,7 @@ class EditedRows(Editable, kind="rows"):
     def assign(self, ids: Tensor, values: Tensor) -> "EditedRows":
         if len(self._ids):
             ids, values = np.concatenate([self._ids, ids]), np.concatenate([self._values, values])
-        elif (ids[1:] > ids[:-1]).all():
+        elif is_increasing(ids):
             return EditedRows(self._base, ids, values)
         unique, from_end = np.unique(ids[::-1], return_index=True)
         return EditedRows(self._base, unique, values.take(len(ids) - 1 - from_end, axis=0))
@@ -204,6 +204,11 @@ class PinnedRows(EditedRows):
         return self
 
     prepare = commit = pinned
+
+
+def is_increasing(ids: Tensor) -> bool:
+    """Returns whether a vector is sorted, without repeats."""
+    return not np.count_nonzero(ids[1:] <= ids[:-1])  # `any` takes longer to start
 
 
 def _overlay(found: Tensor, wanted: Tensor, ids: Tensor, values: Tensor) -> None:

@@ -9,7 +9,7 @@ from fnmesh_graph import ops, shard_ops
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid, unimplemented
 from fnmesh_protos.tensors import Tensor, describe_shape
-from fnmesh_worker.kernels.checks import require, require_in_range
+from fnmesh_worker.kernels.checks import all_in_range, require, require_in_range
 from fnmesh_worker.kernels.random.distributions import keyed_stream
 from fnmesh_worker.kernels.random.philox import Stream
 from fnmesh_worker.kernels.registry import Array, State, Static, Xp, host_kernel, kernel, loop_kernel
@@ -33,7 +33,7 @@ def _row_ids(
             indices.ndim > 0 and indices.shape[-1] > 0, "each index of a sharded variable must name a row"
         )
     ids = (indices[..., 0] if nd else indices).astype(np.int64, copy=False)
-    if ids.view(np.uint64).max(initial=0) >= rows:
+    if not all_in_range(ids, rows):
         ids = np.where(ids < 0, ids + rows, ids) if wraps else ids
         require_in_range(np.maximum(ids, 0) if drops_negative else ids, rows)
     return ids.view(np.uint64)

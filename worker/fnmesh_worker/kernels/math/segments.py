@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from fnmesh_protos.dtypes import DType
 from fnmesh_protos.errors import invalid
+from fnmesh_worker.kernels import scipy_internals
 from fnmesh_worker.kernels.checks import require, require_in_range
 from fnmesh_worker.kernels.numerics import is_integer, limits, scalar, truncated_quotient, widened
 from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kernel, onnx_form
@@ -26,8 +26,6 @@ _COMBINERS: dict[str, tuple[np.ufunc, str]] = {
     "Min": (np.minimum, "min"),
 }
 _MOSTLY_EMPTY = 4
-# From this many elements on, it pays to reduce whole rows at a time.
-_MANY_ELEMENTS = 1 << 13
 
 
 def _identity(reduction: str, dtype: DType) -> Any:
@@ -59,12 +57,10 @@ def _reduce_on_host(ufunc: np.ufunc, identity: Any, rows: Array, ids: Array, cou
     if ids.min(initial=0) < 0:
         rows, ids = rows[ids >= 0], ids[ids >= 0]
     shape, width = (count, *rows.shape[1:]), math.prod(rows.shape[1:])
-    if ufunc is np.add and rows.dtype.kind == "f" and rows.size >= _MANY_ELEMENTS and width > 1:
+    if ufunc is np.add and rows.dtype.kind == "f" and width > 1:
         # SciPy checks no index, and would write out of bounds.
         require_in_range(ids, count, "segment_ids")
-        ones = np.ones(len(ids), rows.dtype)
-        members = scipy.sparse.csc_array((ones, ids, np.arange(len(ids) + 1)), (count, len(ids)))
-        return (members @ rows.reshape(len(ids), width)).reshape(shape)
+        return scipy_internals.sum_rows(rows, ids, count)
     result = np.full(shape, identity, rows.dtype)
     # `ufunc.at` is many times faster on flat arrays than on rows.
     elements = ids if width == 1 else ids.astype(np.intp)[:, np.newaxis] * width + np.arange(width)

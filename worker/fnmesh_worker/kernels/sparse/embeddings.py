@@ -15,6 +15,7 @@ from fnmesh_worker.kernels.registry import State, host_kernel
 from fnmesh_worker.kernels.sparse import rearranging
 from fnmesh_worker.kernels.sparse.coordinates import require_rows_inside
 from fnmesh_worker.kernels.state import variables
+from fnmesh_worker.values.rows import is_increasing
 
 # All of `tf.nn.safe_embedding_lookup_sparse`. A worker writes it for itself, so no plan holds it.
 SPARSE_LOOKUP = ops.internal(
@@ -61,7 +62,7 @@ def sparse_lookup(
 
 def _combined(vectors: Tensor, rows: Tensor, count: int, combiner: str) -> Tensor:
     # Most features have at most one id in a row, and so need no sum.
-    are_single = not np.count_nonzero(rows[1:] <= rows[:-1])
+    are_single = is_increasing(rows)
     require_rows_inside(rows, count, are_sorted=are_single)
     if not are_single:
         return np.asarray(normalized(np, combiner, reduce_segments(np, "Sum", vectors, rows, count), rows))

@@ -5,11 +5,9 @@ import math
 import numpy as np
 
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.kernels.math.segments import reduce_segments
+from fnmesh_worker.kernels import scipy_internals
 from fnmesh_worker.kernels.numerics import widened
-
-# Above this many elements, a segment sum repays the time that it takes to start.
-_FEW_ELEMENTS = 1 << 15
+from fnmesh_worker.values.rows import is_increasing
 
 
 class IdGroups:
@@ -40,19 +38,14 @@ class IdGroups:
 
     def sums(self, updates: Tensor) -> Tensor:
         """Returns the sum of each id's updates, in at least 32 bits."""
-        if updates.size > _FEW_ELEMENTS:
-            groups = np.empty_like(self._order)
-            groups[self._order] = self._is_first.cumsum() - 1
-            return np.asarray(reduce_segments(np, "Sum", updates, groups, len(self.ids)))
-        updates = widened(updates)
-        sums = self.firsts(updates)
-        self.combine_repeats(np.add, sums, updates)
-        return sums
+        groups = np.empty_like(self._order)
+        groups[self._order] = self._is_first.cumsum() - 1
+        return scipy_internals.sum_rows(widened(updates), groups, len(self.ids))
 
 
 def sum_repeats(ids: Tensor, updates: Tensor) -> tuple[Tensor, Tensor]:
     """Returns a vector of checked ids sorted and without repeats, and the sum of each id's updates."""
-    if (ids[1:] > ids[:-1]).all():  # as a shard gets them
+    if is_increasing(ids):  # as a shard gets them
         return ids, widened(updates)
     groups = IdGroups(ids)
     return groups.ids, groups.sums(updates)
