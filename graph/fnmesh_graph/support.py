@@ -16,6 +16,9 @@ from fnmesh_protos.tf.graph_pb2 import FunctionDef, NodeDef
 # They only carry the text of an assertion, which compiled code may do.
 MESSAGE_OPS = frozenset({"Const", "Identity", "Assert"})
 
+# The start of a DecodeProtoV2's `descriptor_source` that holds the descriptors itself.
+INLINE_DESCRIPTORS = "bytes://"
+
 _THREEFRY = 2
 # The ops that have no ThreeFry algorithm, each with the position of the input that chooses one.
 _PHILOX_ONLY = {"StatelessRandomGammaV3": 3, "StatelessShuffle": 3, "StatefulRandomBinomial": 1}
@@ -80,10 +83,22 @@ def _cudnn_dropout(attrs: Attrs) -> str | None:
     return None
 
 
+def _decode_proto(attrs: Attrs) -> str | None:
+    if not attrs["descriptor_source"].startswith(INLINE_DESCRIPTORS):
+        return (
+            "a worker has neither TensorFlow's descriptors nor the client's files; "
+            f"set descriptor_source to b'{INLINE_DESCRIPTORS}' followed by a serialized FileDescriptorSet"
+        )
+    if attrs["message_format"] != "binary" or attrs["sanitize"]:
+        return "only binary messages can be decoded, without `sanitize`; leave both attributes out"
+    return None
+
+
 _SPARSE_VARIANTS = "sparse tensors cannot be serialized as variants; use strings"
 # For some ops, a function that says what is wrong with a node's attributes.
 _RULES: dict[str, Callable[[Attrs], str | None]] = {
     "Cast": _cast,
+    "DecodeProtoV2": _decode_proto,
     **dict.fromkeys(ops.TABLE_HANDLES, _table),
     **dict.fromkeys(ops.CUDNN_LAYERS, _cudnn_dropout),
     **dict.fromkeys(["QuantizeV2", "Dequantize"], _quantization_mode),

@@ -10,7 +10,8 @@ WITHOUT_ORACLE = {
 NEVER_EMPTY = WITHOUT_ORACLE | {
     "AvgPool3DGrad", "BandedTriangularSolve", "BroadcastTo", "CTCBeamSearchDecoder", "CTCGreedyDecoder",
     "ConcatOffset", "ControlTrigger", "Conv3DBackpropInputV2", "DataFormatVecPermute", "DecodeAndCropJpeg",
-    "DecodeBmp", "DecodeGif", "DecodeImage", "DecodeJpeg", "DecodePng", "DecodeWav", "DecodeWebP",
+    "DecodeBmp", "DecodeGif", "DecodeImage", "DecodeJpeg", "DecodePng", "DecodeProtoV2",
+    "DecodeWav", "DecodeWebP",
     "DepthwiseConv2dNativeBackpropFilter", "DeserializeManySparse", "DeserializeSparse", "DeviceIndex",
     "DiagPart", "EncodeJpeg", "EncodeJpegVariableQuality", "EncodePng", "ExtractGlimpse",
     "ExtractGlimpseV2", "ExtractJpegShape", "FractionalAvgPool", "FractionalAvgPoolGrad",
