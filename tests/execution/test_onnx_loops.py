@@ -241,3 +241,35 @@ def test_a_loop_that_the_host_drives_copies_no_list_into_a_session():
             direct.check(normal(rows, 4) / 4, 0)
             counts.append(stacking.call_count)
     assert counts[1] == counts[2]
+
+
+@pytest.mark.parametrize(("reader", "pushes"), [("nobody", 0), ("the loop", 1), ("the caller", 1)])
+def test_a_loop_appends_only_to_the_lists_that_are_read(reader, pushes):
+    def halve(x, steps):
+        def step(i, x, history):
+            history = tf.raw_ops.TensorListPushBack(input_handle=history, tensor=x)
+            length = tf.raw_ops.TensorListLength(input_handle=history) if reader == "the loop" else 0
+            return i + 1, x / 2 + tf.cast(length, tf.float32), history
+
+        empty = tf.raw_ops.EmptyTensorList(element_shape=-1, max_num_elements=-1, element_dtype=tf.float32)
+        _, x, history = tf.while_loop(lambda i, *_: i < steps, step, (0, x, empty))
+        return x, tf.raw_ops.TensorListLength(input_handle=history) if reader == "the caller" else 0
+
+    direct = Direct(halve, MATRIX, COUNT)
+    for steps in (0, 3):
+        direct.check(normal(2, 3), steps)
+    assert sum(node.op == "TensorListPushBack" for node in direct.graph.walk()) == pushes
+
+
+def test_the_values_that_graph_mode_keeps_for_a_gradient_leave_the_loop(engines):
+    def recur(x, steps):
+        weights = tf.constant(normal(3, 3))
+        body = lambda i, x: (i + 1, tf.tanh(x @ weights) * x)  # noqa: E731
+        with mock.patch("tensorflow.python.ops.control_flow_util_v2.output_all_intermediates", lambda: True):
+            return tf.while_loop(lambda i, _: i < steps, body, (0, x))[1]
+
+    direct = Direct(recur, tf.TensorSpec([None, 3]), COUNT)
+    assert "EmptyTensorList" in {op.type for op in direct.concrete.graph.get_operations()}
+    direct.check(normal(2, 3), 4)
+    engines.assert_one_session()
+    assert "TensorListPushBack" not in {node.op for node in direct.graph.walk()}
