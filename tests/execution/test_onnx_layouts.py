@@ -55,6 +55,30 @@ def test_a_pointwise_convolution_of_gathered_pixels_is_a_product(engines, stride
     assert engines.onnx_ops["Conv"] == convolutions
 
 
+@pytest.mark.parametrize(("order", "convolutions"), [((1, 0, 2), 0), ((0, 2, 1), 1)])
+def test_a_pointwise_convolution_is_a_product_unless_its_channels_came_first(engines, order, convolutions):
+    direct = Direct(
+        lambda x: tf.nn.conv1d(tf.transpose(x, order), noise(1, 8, 3), 1, "VALID"),
+        tf.TensorSpec([None, 8, 8]),
+    )
+    direct.check(noise(5, 8, 8))
+    engines.assert_one_session()
+    assert engines.onnx_ops["Conv"] == convolutions
+
+
+@pytest.mark.parametrize("variance", [2, 0, -1, np.inf])
+def test_a_fused_batch_normalization_by_constants_is_worked_out_once(engines, variance):
+    def block(x):
+        y = tf.nn.conv2d(x, noise(3, 3, 8, 4), 1, "SAME")
+        scale, offset, mean = noise(3, 4)
+        variances = np.float32([1, 0.1, 3, variance])
+        y, *_ = tf.compat.v1.nn.fused_batch_norm(y, scale, offset, mean, variances, is_training=False)
+        return y
+
+    Direct(block, IMAGES).check(noise(2, 5, 4, 8))
+    assert engines.onnx_ops == {"Transpose": 2, "Conv": 1, "Mul": 1, "Add": 1}
+
+
 def test_weights_that_follow_from_constants_are_worked_out_once(engines):
     def normalized(x):
         weights = tf.constant(noise(300, 100))

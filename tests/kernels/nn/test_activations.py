@@ -14,7 +14,7 @@ MASKED = np.float32([[0, -np.inf, 1], [1000, 0, -1000], [-np.inf] * 3])
 SAMPLES = [4 * normal(2, 5), *(normal(2, 5, dtype=dtype) for dtype in (np.float16, BFLOAT16, np.float64))]
 
 CASES = [
-    *(case(op, x) for op in ACTIVATIONS for x in [*SAMPLES, EDGES]),
+    *(case(op, x) for op in ACTIVATIONS for x in [*SAMPLES, EDGES, EDGES.astype(np.float64)]),
     *(case(f"{op}Grad", x[::-1], x) for op in ACTIVATIONS for x in [*SAMPLES[:3], EDGES]),
     *(case(op, integers(9, 8, low=-9, dtype=np.int8)) for op in ("Relu", "Relu6")),
     case("LeakyRelu", normal(6), alpha=2.5),

@@ -122,9 +122,13 @@ def matrix_diag_form(packed: Value, k: Value, num_rows: Value, num_cols: Value, 
     values.require(
         [ox.known(x).tolist() for x in (k, num_rows, num_cols)] == [0, -1, -1] and not padding.ndim
     )
+    return _with_main_diagonal(packed, padding)
+
+
+def _with_main_diagonal(packed: Value, elsewhere: Value) -> Value:
     places = ox.arange(packed.shape[-1])
     is_diagonal = ox.equal(ox.with_new_axes(places, [1]), places)
-    return ox.where(is_diagonal, ox.with_new_axes(packed, [packed.ndim]), padding)
+    return ox.where(is_diagonal, ox.with_new_axes(packed, [packed.ndim]), elsewhere)
 
 
 @kernel("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
@@ -132,6 +136,15 @@ def matrix_set_diag(xp: Xp, x: Array, packed: Array, k: Static = _MAIN, *, align
     band = _band_of(x, k, align)
     expect_shape(packed, (*x.shape[:-2], *band.packed_shape), "diagonal")
     return band.written(xp, packed, x) if x.size else x
+
+
+@onnx_form("MatrixSetDiagV3")
+def matrix_set_diag_form(x: Value, packed: Value, k: Value) -> Value:
+    """Covers the main diagonal of square matrices."""
+    values.require(ox.known(k).tolist() == 0 and x.ndim >= 2)
+    values.require_equal(packed.shape, x.shape[:-1])
+    values.require_equal(x.shape[-1:], x.shape[-2:-1])
+    return _with_main_diagonal(packed, x)
 
 
 @kernel("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
@@ -147,6 +160,15 @@ def matrix_diag_part(
     row, column = step - np.minimum(diagonal, 0), step + np.maximum(diagonal, 0)
     inside = (step >= 0) & (row < band.rows) & (column < band.columns)
     return xp.where(inside, x[..., row * inside, column * inside], padding)
+
+
+@onnx_form("MatrixDiagPartV3")
+def matrix_diag_part_form(x: Value, k: Value, padding: Value) -> Value:
+    """Covers the main diagonal."""
+    values.require(ox.known(k).tolist() == 0 and x.ndim >= 2 and not padding.ndim)
+    *batch, rows, columns = x.shape
+    places = ox.arange(ox.minimum(rows, columns)) * ox.from_elements(columns + 1)
+    return ox.take(ox.reshape(x, [*batch, rows * columns]), places, len(batch))
 
 
 @kernel("MatrixBandPart")

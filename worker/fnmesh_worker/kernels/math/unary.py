@@ -53,7 +53,7 @@ for _op, _function in _UNARY.items():
     kernel(_op)(_function)
 
 
-def _log1p_form(x: Value) -> Value:
+def log1p_form(x: Value) -> Value:
     """Scales the logarithm by the error with which 1 + x was rounded."""
     rounded = 1 + x
     logarithm, excess = elementwise("Log", rounded), rounded - 1
@@ -79,7 +79,7 @@ _UNARY_FORMS: dict[str, Callable[[Value], Value]] = {
     "IsFinite": lambda x: abs(x) < np.inf,
     "IsInf": lambda x: ox.equal(abs(x), np.inf),
     "IsNan": ox.is_nan,
-    "Log1p": _log1p_form,
+    "Log1p": log1p_form,
     "Rint": lambda x: elementwise("Round", x),
     "Round": lambda x: x if is_integer(x) else elementwise("Round", x),
     "Rsqrt": lambda x: 1 / elementwise("Sqrt", x),

@@ -7,6 +7,7 @@ import numpy as np
 
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.checks import require_in_range
+from fnmesh_worker.kernels.math.unary import log1p_form
 from fnmesh_worker.kernels.numerics import sum_over, widened
 from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
@@ -111,12 +112,18 @@ def softsign_grad(xp: Xp, grad: Array, x: Array) -> Array:
     return grad / xp.square(abs(x) + 1)
 
 
+def _softplus_form(x: Value) -> Value:
+    if x.dtype == np.float64:  # ONNX Runtime's own takes only float32
+        return elementwise("Max", x, 0) + log1p_form(elementwise("Exp", -abs(x)))
+    return elementwise("Softplus", x)
+
+
 _ACTIVATION_FORMS: dict[str, Callable[[Value], Value]] = {
     "Relu": lambda x: elementwise("Relu", x),
     "Relu6": lambda x: elementwise("Clip", x, 0, 6),
     "Elu": lambda x: elementwise("Elu", x),
     "Selu": lambda x: elementwise("Selu", x),
-    "Softplus": lambda x: elementwise("Softplus", x),
+    "Softplus": _softplus_form,
     "Softsign": lambda x: x / (abs(x) + 1),
 }
 for _op, _form in _ACTIVATION_FORMS.items():

@@ -151,6 +151,20 @@ class _SymbolicChannels(_Channels):
         return ox.cast(ox.from_elements(self.samples), dtype)
 
 
+@np.errstate(all="ignore")
+def _factor_and_shift(
+    scale: Value, offset: Value, mean: Value, variance: Value, epsilon: float
+) -> tuple[Value, Value]:
+    """Returns a normalization as a product and a sum. As constants, they merge into a convolution."""
+    if any(vector.known is None for vector in (scale, offset, mean, variance)):
+        factor = scale / elementwise("Sqrt", variance + epsilon)
+        return factor, offset - mean * factor
+    known = scale.known / np.sqrt(variance.known + epsilon)
+    return values.constant(known, scale.dtype), values.constant(
+        offset.known - mean.known * known, scale.dtype
+    )
+
+
 def _batch_norm_form(op: str, scratch: tuple[float, ...]) -> None:
     @onnx_form(op)
     def form(
@@ -171,9 +185,8 @@ def _batch_norm_form(op: str, scratch: tuple[float, ...]) -> None:
             channels.check(mean=mean, variance=variance)
         values.require(mean.ndim == variance.ndim == 1)
         if not is_training:
-            # As one product and one sum by constants, it merges into the convolution before it.
-            factor = scale / elementwise("Sqrt", variance + epsilon)
-            y = x * channels.spread(factor) + channels.spread(offset - mean * factor)
+            factor, shift = _factor_and_shift(scale, offset, mean, variance, epsilon)
+            y = x * channels.spread(factor) + channels.spread(shift)
             return y, mean, variance, mean, variance, *scratch
         count = channels.count(x.dtype)
         used_mean = channels.sum(x) / count

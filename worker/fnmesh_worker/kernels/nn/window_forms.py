@@ -28,8 +28,11 @@ def from_channels_first(y: Value, layout: DataFormat) -> Value:
 def lies_channels_last(x: Value) -> bool:
     """Returns whether a tensor comes from an op that ONNX Runtime cannot turn to work channels first."""
     for _ in range(_MOST_STEPS_BACK):
-        if x.node is None or x.node.op in ("Transpose", "MatMul", "Loop", "If"):
+        if x.node is None or x.node.op in ("MatMul", "Loop", "If"):
             return False
+        if x.node.op == "Transpose":  # only one that puts the channels last can be undone
+            order = tuple(x.node.attrs["perm"])
+            return order != (0, *range(2, len(order)), 1)
         if x.node.op in ("Gather", "LayerNormalization"):
             return True
         x = max((own for own in x.node.inputs if own is not None), key=lambda own: len(own.dims or ()))
