@@ -280,6 +280,8 @@ WINDOWED = {
     "mean": lambda x: tf.nn.avg_pool2d(x, 3, 2, "VALID"),
     "maximum": lambda x: tf.nn.max_pool2d(blocked_conv(x), 3, 2, "VALID"),
     "convolutions": lambda x: blocked_conv(tf.nn.avg_pool2d(blocked_conv(x), 2, 1, "VALID"), "VALID"),
+    "padded": lambda x: blocked_conv(tf.nn.silu(blocked_conv(x[:, 1:])) + x[:, 1:]),
+    "broadcast to nothing": lambda x: blocked_conv(blocked_conv(x[:, :1]) * x[:, 1:]),
 }
 SETTINGS = {
     "plain": lambda layer, x, n: layer(x),
@@ -292,6 +294,20 @@ SETTINGS = {
         lambda i: tf.reduce_sum(layer(x[:, i:])), tf.range(n), fn_output_signature=tf.float32
     ),
 }
+
+
+def test_only_the_first_padded_window_copies_an_image_whose_size_follows_from_values(engines):
+    def network(x, n):
+        x = blocked_conv(SETTINGS["cropped by a value"](tf.identity, x, n))
+        for _ in range(3):
+            y = tf.nn.silu(blocked_conv(x))
+            x += blocked_conv(y * tf.sigmoid(tf.reduce_mean(y, (1, 2), keepdims=True)))
+        return x
+
+    direct = Direct(network, tf.TensorSpec([None, None, None, 16]), tf.TensorSpec([], tf.int32))
+    direct.check(noise(1, 4, 4, 16), 0)
+    engines.assert_one_session()
+    assert engines.onnx_ops["Where"] == 2  # the other one is part of the remainder that crops it
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -338,3 +354,21 @@ def test_a_lookup_itself_counts_negative_ids_from_the_end(engines, shift, select
     assert engines.onnx_ops["Where"] == selects
     for ids in ([-5], [-6], [5], [-(2**31)]):
         direct.check(ids)
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("axes", [[0], [1], [2], [0, 2], [1, 2], []], ids=str)
+@pytest.mark.parametrize("batch", [None, 1])
+def test_extremes_and_truths_along_any_axes_are_tensorflows(engines, batch, axes, keepdims):
+    def reductions(x):
+        extremes = [reduce(x, axes, keepdims) for reduce in (tf.reduce_max, tf.reduce_min)]
+        return extremes, tf.reduce_any(x > 1, axes, keepdims), tf.reduce_all(x < 1, axes, keepdims)
+
+    direct = Direct(lambda x: reductions(x[0][None] if batch else x), tf.TensorSpec([None, None, 5]))
+    for shape in ((1, 40, 5), (3, 1, 5), (3, 4, 5)):
+        direct.check(x := noise(*shape))
+        direct.check(np.where(abs(x) > 1, x * np.float32(np.inf), x * np.float32(3e38)))
+        direct.check(np.where(x > 1.5, np.float32(np.nan), x))
+    engines.assert_one_session()
+    for shape in ((0, 4, 5), (2, 0, 5)):
+        direct.check(noise(*shape))

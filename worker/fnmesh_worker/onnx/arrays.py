@@ -326,7 +326,19 @@ def reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool = False) -> V
 
 def any_along(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:
     """Returns whether any of some booleans is true."""
-    return cast(reduce("ReduceMax", cast(x, _UINT8), axes, keep_dims), BOOL)
+    if sorted(axes) == list(range(x.ndim - len(axes), x.ndim)):
+        return cast(reduce("ReduceMax", cast(x, _UINT8), axes, keep_dims), BOOL)
+    # Along other axes, ONNX Runtime adds floats several times as fast as it compares bytes.
+    return rough_total(cast(x, FLOAT32), axes, keep_dims) > 0
+
+
+def rough_total(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:
+    """Adds floats in the quickest way, for a caller that does not need the digits of the sum."""
+    if list(axes) != [1] or x.ndim != 3 or x.shape[0] != 1:
+        return reduce("ReduceSum", x, axes, keep_dims)
+    # With a batch of one, ReduceSum takes several times as long as this product.
+    sums = matmul(full([1, x.shape[1]], 1, x.dtype), x)
+    return sums if keep_dims else reshape(sums, replaced(x.shape, 1))
 
 
 def accumulate(x: Value, count: Dim | None, reduction: Callable[[Value], Value]) -> Value:

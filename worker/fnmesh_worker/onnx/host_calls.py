@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fnmesh_protos.dtypes import BFLOAT16, DType
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.onnx.arrays import MOST_ELEMENTS, after_checks, fixed
+from fnmesh_worker.onnx.arrays import MOST_ELEMENTS, fixed
 from fnmesh_worker.onnx.builder import BUILDER, NoFormError
 from fnmesh_worker.onnx.values import Dim, Size, Stated, Value, as_vector, placeholder
 
@@ -38,8 +38,8 @@ def call_on_host(
     return outputs
 
 
-def unless_empty(x: Value, sizes: Sequence[Dim]) -> Value:
-    """Returns the input for an op that would end the process if one of the sizes were 0.
+def ensure_positive(x: Value, sizes: Sequence[Dim]) -> bool:
+    """Has the sizes checked before an op runs on `x`, if that takes no copy. Returns whether it could.
 
     The caller has required them to be positive, but a check within the session may come after the op.
     """
@@ -54,7 +54,7 @@ def unless_empty(x: Value, sizes: Sequence[Dim]) -> Value:
         unsure = [size for size in unsure if size not in builder.positive]
     elif not scope.is_branch:  # a loop starts only if the checks that are the same at every step hold
         unsure = [size for size in unsure if size.scope.depth >= scope.depth]
-    return after_checks(x) if unsure else x
+    return not unsure
 
 
 def _require_positive(*sizes: Tensor) -> Sequence[Tensor]:

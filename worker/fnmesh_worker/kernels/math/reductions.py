@@ -181,12 +181,22 @@ def _extreme_form(op: str, onnx_op: str) -> None:
         extreme = ox.reduce(onnx_op, x, reduced, keep_dims)
         if not is_float(x.dtype):
             return extreme
-        # ONNX Runtime may skip a NaN.
-        return ox.where(ox.reduce("ReduceMax", ox.is_nan(x), reduced, keep_dims), np.nan, extreme)
+        # ONNX Runtime may skip a NaN. A sum of magnitudes never does, and makes none of its own.
+        return ox.where(ox.is_nan(ox.rough_total(abs(x), reduced, keep_dims)), np.nan, extreme)
 
 
-for _op, _onnx_op in {"Max": "ReduceMax", "Min": "ReduceMin", "Any": "ReduceMax", "All": "ReduceMin"}.items():
-    _extreme_form(_op, _onnx_op)
+_extreme_form("Max", "ReduceMax")
+_extreme_form("Min", "ReduceMin")
+
+
+@onnx_form("Any")
+def any_form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    return ox.any_along(x, _nonempty_axes(x, axes), keep_dims)
+
+
+@onnx_form("All")
+def all_form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    return ~ox.any_along(~x, _nonempty_axes(x, axes), keep_dims)
 
 
 def _axis(x: Array, axis: Static) -> int:
