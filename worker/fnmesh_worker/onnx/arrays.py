@@ -338,7 +338,7 @@ def rough_total(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value
         return reduce("ReduceSum", x, axes, keep_dims)
     # With a batch of one, ReduceSum takes several times as long as this product.
     sums = matmul(full([1, x.shape[1]], 1, x.dtype), x)
-    return sums if keep_dims else reshape(sums, replaced(x.shape, 1))
+    return sums if keep_dims else reshape(sums, [1, x.shape[2]])
 
 
 def accumulate(x: Value, count: Dim | None, reduction: Callable[[Value], Value]) -> Value:

@@ -156,13 +156,13 @@ def _factor_and_shift(
     scale: Value, offset: Value, mean: Value, variance: Value, epsilon: float
 ) -> tuple[Value, Value]:
     """Returns a normalization as a product and a sum. As constants, they merge into a convolution."""
-    if any(vector.known is None for vector in (scale, offset, mean, variance)):
+    vectors = scale, offset, mean, variance
+    if any(vector.known is None for vector in vectors):
         factor = scale / elementwise("Sqrt", variance + epsilon)
         return factor, offset - mean * factor
-    known = scale.known / np.sqrt(variance.known + epsilon)
-    return values.constant(known, scale.dtype), values.constant(
-        offset.known - mean.known * known, scale.dtype
-    )
+    scales, offsets, means, variances = map(ox.known, vectors)
+    factors = scales / np.sqrt(variances + epsilon)
+    return values.constant(factors, scale.dtype), values.constant(offsets - means * factors, scale.dtype)
 
 
 def _batch_norm_form(op: str, scratch: tuple[float, ...]) -> None:
