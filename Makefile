@@ -44,7 +44,7 @@ benchmark: .venv/test
 traffic: .venv/test build/pretrained/exported
 	$(BIN)/python -m benchmarks.traffic
 
-survey: .venv/test build/tf221/ready build/surveyor/ready
+survey: .venv/test build/tf221/ready build/surveyor/ready build/tf215/ready
 	$(BIN)/python -m survey $(OPTIONS)
 
 gpu: .venv/cuda
@@ -64,6 +64,11 @@ build/h100/ready: constraints.txt | .venv/uv
 build/surveyor/ready: survey/requirements.txt survey/requirements-tf221.txt | .venv/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/surveyor
 	$(BIN)/uv pip install --quiet --python build/surveyor --requirements $<
+	@touch $@
+
+build/tf215/ready: survey/requirements-tf215.txt | .venv/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/tf215
+	$(BIN)/uv pip install --quiet --python build/tf215 --requirements $<
 	@touch $@
 
 build/pretrained/exported: benchmarks/traffic/export_pretrained.py benchmarks/traffic/requirements.txt | .venv/uv

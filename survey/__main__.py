@@ -26,6 +26,11 @@ ENVIRONMENTS = {
     "libraries": "tf221",
     "recommenders": "surveyor",
     "jax": "surveyor",
+    "add_ons": "tf215",
+    "estimators": "tf215",
+    "model_garden": "tf215",
+    "probability": "tf215",
+    "ranking": "tf215",
 }
 
 

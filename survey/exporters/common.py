@@ -113,6 +113,13 @@ def from_function(
     return Export(write, calls, weights)
 
 
+def from_unbuilt(serve: Callable[..., Any], held: Any, calls: list[Tensors]) -> Export:
+    """Exports as `from_function` does, after a first call has made the weights that `held` tracks."""
+    serve(**{name: tf.constant(x) for name, x in calls[-1].items()})
+    perturb(held.trainable_variables)
+    return from_function(serve, held, calls)
+
+
 def from_keras(
     model: Any, calls: list[Tensors], serve: Callable[[Any], Any] | None = None, weights: str = "random"
 ) -> Export:
