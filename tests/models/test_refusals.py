@@ -28,6 +28,10 @@ def print_to_a_file(x):
     return x
 
 
+def decode_by_linked_descriptors(x):
+    return tf.io.decode_proto(tf.io.serialize_tensor(x), "tensorflow.TensorProto", ["dtype"], [tf.int32])[0]
+
+
 @tf.function(jit_compile=True)
 def compiled_strings(x):
     return tf.strings.length(tf.strings.as_string(x))
@@ -37,6 +41,7 @@ NEVER_RUN = {
     "ThreeFry": gamma_by_threefry,
     "NCHW_VECT_C": vector_layout,
     "server's files": print_to_a_file,
+    "FileDescriptorSet": decode_by_linked_descriptors,
     "quantized tensor cannot": lambda x: tf.io.serialize_tensor(tf.bitcast(x, tf.qint8)),
     "Cast float32 to string": lambda x: tf.raw_ops.Cast(x=x, DstT=tf.string),
     "as variants": lambda x: tf.raw_ops.DeserializeSparse(
