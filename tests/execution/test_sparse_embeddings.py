@@ -1,5 +1,7 @@
 """`tf.nn.safe_embedding_lookup_sparse` is one op, and whatever only resembles it keeps its meaning."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -96,6 +98,67 @@ def test_the_column_of_a_linear_model_is_one_op_too(rank):
         direct.check(np.zeros((0, rank), np.int64), np.int64([]), np.int64(shape[:rank]))
 
 
+def weighted(lookup, dtype=tf.int64, floats=tf.float32):
+    """Traces a function of sparse ids and their weights, which are its last argument."""
+    specs = [tf.TensorSpec(*spec) for spec in (([None, 2], tf.int64), ([None], dtype), ([2], tf.int64))]
+    return Direct(
+        lambda indices, ids, shape, weights: lookup(
+            tf.SparseTensor(indices, ids, shape), tf.SparseTensor(indices, weights, shape)
+        ),
+        *specs,
+        tf.TensorSpec([None], floats),
+    )
+
+
+@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
+@pytest.mark.parametrize(
+    ("has_weights", "max_norm", "shards", "dtype", "floats"),
+    [
+        (True, None, 1, np.int64, np.float32),
+        (False, 1.5, 1, np.int32, np.float32),
+        (False, None, 3, np.int32, np.float32),
+        (True, 1.3, 4, np.int64, np.float64),
+    ],
+)
+def test_weights_a_largest_norm_and_shards_are_part_of_the_op(
+    combiner, has_weights, max_norm, shards, dtype, floats
+):
+    values = TABLE.astype(floats)
+    values[3], values[7, 1] = 0, np.inf
+    table = [tf.Variable(part) for part in np.array_split(values, shards)]
+    direct = weighted(
+        lambda ids, weights: tf.nn.safe_embedding_lookup_sparse(
+            table, ids, weights if has_weights else None, combiner, max_norm=max_norm
+        ),
+        dtype,
+        floats,
+    )
+    assert set(ops_of(direct)) <= {SPARSE_LOOKUP, "ReadVariableOp"}
+    rng = np.random.default_rng(3)
+    for _ in range(30):
+        indices, ids, shape = random_ids(rng, dtype=dtype)
+        ids += rng.random() < 0.2  # which may be too large
+        weights = rng.choice([2, 0.5, 1.25, 3, 0, -1, np.nan, np.inf, 1e-30], len(ids))
+        direct.check(indices, ids, shape, weights.astype(floats))
+
+
+def test_counts_of_ids_and_weights_that_differ_give_tensorflows_result_or_error():
+    table = tf.Variable(TABLE)
+    direct = weighted(lambda ids, weights: tf.nn.safe_embedding_lookup_sparse(table, ids, weights))
+    assert SPARSE_LOOKUP in ops_of(direct)
+    for ids, weights in itertools.product([[], [2], [-1], [2, -1], [-1, 2], [2, 3, 4]], range(4)):
+        indices = np.int64([[0, 0], [1, 0], [1, 1]])[: len(ids)]
+        direct.check(indices, np.int64(ids), np.int64([2, 2]), np.ones(weights, np.float32))
+
+
+def test_shards_of_unusual_sizes_are_read_as_tensorflow_reads_them():
+    table = [tf.Variable(TABLE[:2]), tf.Variable(TABLE[2:])]
+    direct = traced(lambda ids: tf.nn.safe_embedding_lookup_sparse(table, ids))
+    assert ops_of(direct) == [SPARSE_LOOKUP]
+    for only in range(len(TABLE) + 1):
+        direct.check(np.int64([[0, 0]]), np.int64([only]), np.int64([1, 1]))
+
+
 def with_gradient(table, ids):
     with tf.GradientTape() as tape:
         combined = tf.nn.safe_embedding_lookup_sparse(table, ids)
@@ -103,12 +166,13 @@ def with_gradient(table, ids):
 
 
 OTHERS = {
-    "weights": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(
-        table, ids, ids.with_values(tf.cast(ids.values, tf.float32) - 1)
-    ),
     "default_id": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(table, ids, default_id=0),
-    "max_norm": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(table, ids, max_norm=0.5),
-    "partitioned": lambda table, ids: tf.nn.safe_embedding_lookup_sparse([table[:5], table[5:]], ids),
+    "varying_norm": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(
+        table, ids, max_norm=tf.cast(ids.dense_shape[0], tf.float32) / 2
+    ),
+    "interleaved_shards": lambda table, ids: tf.compat.v1.nn.safe_embedding_lookup_sparse(
+        [table[:5], table[5:]], ids, partition_strategy="mod"
+    ),
     "gradient": with_gradient,
 }
 

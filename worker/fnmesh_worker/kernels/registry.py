@@ -213,7 +213,7 @@ class BoundKernel:
             self._groups.append(slice(slots.start, slots.stop) if signatures.is_list(arg) else slots.start)
             if parameter.annotation == StaticUnlessLooping:
                 self.static_unless_looping += slots
-            elif parameter.annotation in (State, Stored):
+            elif parameter.annotation in (State, list[State], Stored):
                 self._left_on_gpu += slots
             elif RESOURCE in signatures.arg_dtypes(arg, attrs):
                 self._variables += slots

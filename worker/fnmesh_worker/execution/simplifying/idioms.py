@@ -76,7 +76,7 @@ def _fixed_bins(count: Node, matcher: Matcher) -> list[Node] | None:
     values, size, weights = count.inputs
     if (found := matcher.match(("Minimum", "most", ("Maximum", "least", ANY)), size)) is None:
         return None
-    most, least = matcher.integers(found["most"]), matcher.integers(found["least"])
+    most, least = matcher.constant(found["most"]), matcher.constant(found["least"])
     if not (isinstance(most, int) and most == least):
         return None
     return [replace(count, inputs=(values, found["most"], weights))]

@@ -29,7 +29,7 @@ def with_masks_on_gpu(graph: Graph) -> Graph:
         if node.op in _FILLS and node.name in needed and dtypes.is_numeric(node.dtypes[0]):
             return _as_fill(node)
         if node.op in ("Max", "Min") and node.inputs[0] in wheres:
-            is_over_rows = matcher.integers(node.inputs[1]) in (0, [0], [0, 1])
+            is_over_rows = matcher.constant(node.inputs[1]) in (0, [0], [0, 1])
             return _of_extreme_indices(node, wheres[node.inputs[0]]) if is_over_rows else None
         return None
 

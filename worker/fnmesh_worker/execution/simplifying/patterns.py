@@ -1,8 +1,8 @@
 """Finds patterns of nodes in a graph.
 
 A pattern is an op followed by the patterns of its inputs, a name that stands for one value wherever it
-appears, or an integer or a list of them, which stands for a constant. The op may be an `Op`, to fix some
-attributes or to mean a later output. `ANY` matches every value.
+appears, or an integer or a list of them, which stands for a constant of that value. The op may be an `Op`,
+to fix some attributes or to mean a later output. A `Ref` matches only itself, and `ANY` matches every value.
 """
 
 import functools
@@ -70,10 +70,10 @@ class Matcher:
         names: dict[str, Ref] = {}
         return names if self._fits(pattern, ref, names) else None
 
-    def integers(self, ref: Ref) -> int | list[int] | None:
-        """Returns the value of a small constant of integers, or None for anything else."""
+    def constant(self, ref: Ref) -> Any:
+        """Returns a small constant of real numbers or booleans as Python's values, or else None."""
         node = self._nodes.get(ref.name)
-        if node is None or node.op != "Const" or node.dtypes[0].kind != "i":
+        if node is None or node.op != "Const" or node.dtypes[0].kind not in "ifb":
             return None
         return None if analysis.is_large_constant(node) else tensors.from_proto(node.attrs["value"]).tolist()
 
@@ -85,8 +85,10 @@ class Matcher:
             )
         if isinstance(pattern, str):
             return pattern == ANY or names.setdefault(pattern, ref) == ref
+        if isinstance(pattern, Ref):
+            return pattern == ref
         if not isinstance(pattern, tuple):
-            return self.integers(ref) == pattern
+            return bool(self.constant(ref) == pattern)
         if node is not None and node.op == "Identity" and not node.after:  # one that named a device
             return self._fits(pattern, node.inputs[0], names)
         op, *parts = pattern

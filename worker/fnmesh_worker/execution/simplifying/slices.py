@@ -37,9 +37,9 @@ def _has_fixed_extent(node: Node, matcher: Matcher) -> bool:
     if node.op in ("Range", "Pad"):
         return False
     if node.op == "Slice":
-        sizes = matcher.integers(node.inputs[2])
+        sizes = matcher.constant(node.inputs[2])
         return isinstance(sizes, list) and -1 not in sizes
-    strides = matcher.integers(node.inputs[3])
+    strides = matcher.constant(node.inputs[3])
     attrs = node.attrs
     whole = attrs["begin_mask"] & attrs["end_mask"]
     fixed = whole | attrs["shrink_axis_mask"] | attrs["new_axis_mask"] | attrs["ellipsis_mask"]
