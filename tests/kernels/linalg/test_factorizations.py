@@ -18,6 +18,13 @@ def positive(*batch, dtype=np.float32):
     return x @ x.mT.conj() + np.triu(x, 1)
 
 
+def multiplied_out(outputs):
+    """The factors of a complex matrix depend on which measure chooses the pivots."""
+    packed, order = outputs
+    product = (np.tril(packed, -1) + np.eye(packed.shape[-1])) @ np.triu(packed)
+    return [np.take_along_axis(product, np.argsort(order)[..., None], -2)]
+
+
 def without_phases(outputs):
     """Singular vectors and eigenvectors are unique only up to a factor of magnitude one."""
     values, *vectors = outputs
@@ -68,6 +75,30 @@ CASES = [
     case("MatrixTriangularSolve", positive(2), normal(3, 1, 4, 2)),
     case("MatrixTriangularSolve", COMPLEX, COMPLEX_RHS, lower=False, adjoint=True),
     case("MatrixTriangularSolve", [[1.0, 0], [1, 0]], COLUMN),
+    # These batches are large enough to be worked on all together.
+    *(
+        item
+        for dtype in (np.float32, np.complex128)
+        for item in (
+            case("Cholesky", positive(5, 8, dtype=dtype)),
+            case("MatrixInverse", square(40, dtype=dtype)),
+            *(
+                case("MatrixTriangularSolve", matrix, normal(3, 40, 4, 2, dtype=dtype), **options)
+                for matrix in (positive(40, dtype=dtype), positive(3, 1, dtype=dtype))
+                for options in ({}, {"lower": False}, {"adjoint": True}, {"lower": False, "adjoint": True})
+            ),
+        )
+    ),
+    case("Lu", normal(5, 8, 4, 4)),
+    case("Lu", normal(5, 8, 4, 4, dtype=np.complex128), view=multiplied_out),
+    case("Cholesky", np.stack([INDEFINITE, INDEFINITE @ INDEFINITE, SINGULAR, NOT_FINITE] * 4), view=np.tril),
+    *(
+        case(op, np.stack([INDEFINITE] * 20 + [last]))
+        for op in ("Lu", "MatrixInverse")
+        for last in (SINGULAR, NOT_FINITE, 0 * SINGULAR)
+    ),
+    case("MatrixTriangularSolve", np.float32([[[1, 0], [1, 0]]] * 20), COLUMN),
+    case("MatrixTriangularSolve", positive(1), normal(0, 4, 2)),
     case("MatrixSolveLs", normal(2, 6, 3), normal(2, 6, 2), 0.5),
     case("MatrixSolveLs", normal(2, 4, 7, dtype=np.complex128), COMPLEX_RHS, 0.5),
     case("MatrixSolveLs", SINGULAR, COLUMN, 5.0, fast=False),
@@ -127,3 +158,11 @@ def test_gradients(ours, theirs):
         tape.watch(x)
         loss = tf.reduce_sum(tf.sin(theirs(x)))
     assert_same(jax.grad(lambda x: jnp.sin(ours(x)).sum())(x.numpy()), tape.gradient(loss, x))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_a_matrix_has_the_same_pivots_alone_and_in_a_large_batch(dtype):
+    batch = normal(50, 5, 5, dtype=dtype)
+    for matrix, *together in zip(batch, *factorizations.lu(np, batch)):
+        for got, alone in zip(together, factorizations.lu(np, matrix)):
+            np.testing.assert_allclose(got, alone, rtol=1e-9)

@@ -1,5 +1,6 @@
 """Factorizations, solvers and functions of dense matrices. Each op takes a batch of them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.checks import require
+from fnmesh_worker.kernels.linalg import small_matrices
 from fnmesh_worker.kernels.registry import Array, Xp, host_kernel, kernel
 
 
@@ -76,6 +78,8 @@ def cholesky(xp: Xp, x: Array) -> Array:
     x = _square(x)
     if xp is not np:
         return jax.lax.linalg.cholesky(_with_hermitian_gradient(x), symmetrize_input=False)
+    if small_matrices.are_many(x, x.shape[-1]):
+        return small_matrices.cholesky(x)
     from scipy.linalg import get_lapack_funcs
 
     def factor(matrix: Tensor) -> Any:
@@ -105,7 +109,9 @@ def lu(xp: Xp, x: Array) -> tuple[Array, Array]:
     if not x.size:
         return x, np.zeros(x.shape[:-1], np.int32)
     order: Array
-    if xp is np:
+    if xp is np and small_matrices.are_many(x, x.shape[-1]):
+        packed, order = small_matrices.lu(x)
+    elif xp is np:
         import scipy.linalg
 
         inverse_order, lower, upper = scipy.linalg.lu(x, p_indices=True, check_finite=False)
@@ -136,11 +142,24 @@ def inverse(xp: Xp, x: Array, *, adjoint: bool) -> Array:
 @kernel("MatrixTriangularSolve")
 def triangular_solve(xp: Xp, matrix: Array, rhs: Array, *, lower: bool, adjoint: bool) -> Array:
     """Solves triangular systems. A zero on the diagonal gives infinities or NaN, and no error."""
-    matrix, rhs = broadcast_batches(xp, _square(matrix), rhs)
+    matrix = _square(matrix)
+    repeated, rhs = broadcast_batches(xp, matrix, rhs)
     if xp is not np:
         return jax.lax.linalg.triangular_solve(
-            matrix, rhs, left_side=True, lower=lower, transpose_a=adjoint, conjugate_a=adjoint
+            repeated, rhs, left_side=True, lower=lower, transpose_a=adjoint, conjugate_a=adjoint
         )
+    # The batch axes that share a matrix, as the points of a Gaussian's density do, become more columns.
+    matrix = matrix.reshape((1,) * (rhs.ndim - matrix.ndim) + matrix.shape)
+    shared = tuple(axis for axis in range(rhs.ndim - 2) if matrix.shape[axis] != rhs.shape[axis])
+    own, last = matrix.squeeze(shared), range(-len(shared), 0)
+    moved = np.moveaxis(rhs, shared, last)
+    columns = moved.reshape(*own.shape[:-1], math.prod(moved.shape[own.ndim - 1 :]))
+    return np.moveaxis(_substitute(own, columns, lower, adjoint).reshape(moved.shape), last, shared)
+
+
+def _substitute(matrix: Tensor, rhs: Tensor, lower: bool, adjoint: bool) -> Tensor:
+    if small_matrices.are_many(matrix, rhs.shape[-1]):
+        return small_matrices.triangular_solve(_adjoint(matrix) if adjoint else matrix, rhs, lower != adjoint)
     from scipy.linalg import get_blas_funcs
 
     trsm = get_blas_funcs("trsm", dtype=matrix.dtype)
