@@ -101,7 +101,7 @@ def test_a_count_has_as_many_bins_as_its_bounds_allow(least, most):
 @pytest.mark.parametrize("width", [8, 33, 4096, 1 << 16])
 def test_rows_with_one_id_are_all_added_however_many_there_are(engines, width):
     def sums(x, ids):
-        by_position = tf.tensor_scatter_nd_add(x[:2], ids[:, None], x[2:])
+        by_position = tf.tensor_scatter_nd_add(tf.ones([2, width]), ids[:, None], x[2:])
         return tf.math.unsorted_segment_sum(x[2:], ids, 2), by_position
 
     direct = Direct(sums, tf.TensorSpec([None, width]), INTEGERS)
@@ -128,18 +128,20 @@ def test_a_sum_of_many_rows_leaves_the_session(engines, rows, segments, leaves):
     assert any("many rows" in reason for reason in engines.refusals.values()) == leaves
 
 
-def test_sums_of_wide_rows_agree_on_empty_mismatched_and_wrong_ids():
+@pytest.mark.parametrize("places", [None, 3])
+def test_sums_of_wide_rows_agree_on_empty_mismatched_and_wrong_ids(engines, places):
     rng, wide = np.random.default_rng(0), tf.TensorSpec([None, 2, 4])
     directs = [
-        Direct(function, wide, wide, INTEGERS)
+        Direct(function, tf.TensorSpec([places, 2, 4]), wide, INTEGERS)
         for function in (
-            lambda x, new, ids: tf.math.unsorted_segment_sum(new, ids, tf.shape(x)[0]),
-            lambda x, new, ids: tf.tensor_scatter_nd_add(x, ids[:, None], new),
+            lambda x, new, ids: tf.math.unsorted_segment_sum(-abs(-new), ids, tf.shape(x)[0]) * 2 + x,
+            lambda x, new, ids: tf.tensor_scatter_nd_add(x, ids[:, None], -abs(-new)) * 2 + x,
         )
     ]
     for _ in range(150):
-        slots, count = rng.integers(0, 4, 2)
+        slots, count = places or rng.integers(4), rng.integers(4)
         x, new = (rng.random((n, 2, 4), np.float32) for n in (slots, count + (rng.random() < 0.2)))
         ids = rng.choice([0, 0, 0, 1, 1, 2, -1, 1 << 40], count)
         for direct in directs:
             direct.check(x, new, ids)
+    assert any("many rows" in reason for reason in engines.refusals.values()) == (places is None)

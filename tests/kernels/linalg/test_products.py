@@ -10,6 +10,11 @@ def einsum(equation, *shapes, dtype=np.float32):
     return case("Einsum", [normal(*shape, dtype=dtype) for shape in shapes], equation=equation)
 
 
+def batch_product(left, right, adjoint):
+    operands = [normal(*shape).mT if adjoint else normal(*shape) for shape in (left, right)]
+    return case("BatchMatMulV2", *operands, adj_x=adjoint, adj_y=adjoint)
+
+
 CASES = [
     case("MatMul", normal(2, 3), normal(3, 4)),
     case("MatMul", z[0], w[0], transpose_a=True, transpose_b=True),
@@ -38,6 +43,25 @@ CASES = [
         for op in ["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"]
         for adj_x in [False, True]
     ),
+    # These are batches of vectors: with one matrix for all, with a vector for each, and in other shapes.
+    *(
+        batch_product(x, y, adjoint)
+        for x, y in [
+            ((4, 3), (2, 5, 3, 1)),
+            ((4, 3), (0, 3, 1)),
+            ((4, 0), (2, 0, 1)),
+            ((4, 3), (2, 2, 1)),
+            ((2, 5, 1, 3), (2, 5, 3, 1)),
+            ((2, 1, 1, 3), (1, 5, 3, 1)),
+            ((2, 1, 0), (2, 0, 1)),
+            ((2, 1, 1), (2, 3, 1)),
+            ((2, 1, 3), (4, 3, 1)),
+        ]
+        for adjoint in (False, True)
+    ),
+    einsum("...i,...i->...", (2, 5, 3), (2, 5, 3), dtype=np.float64),
+    einsum("...i,...i->...", (2, 1, 3), (5, 3)),
+    einsum("bij,bji->b", (2, 3, 4), (2, 4, 3)),
     case("BatchMatMulV3", np.full((2, 2, 3), 100, np.int8), np.full((3, 2), -99, np.int8), Tout=np.int32),
     *(
         case(

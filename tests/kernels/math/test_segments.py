@@ -74,3 +74,6 @@ def test_rows_are_summed_in_order_with_any_version_of_scipy(seed, scipy_version,
     expected = np.zeros((count, *inner), dtype)
     np.add.at(expected, segments, rows)
     np.testing.assert_array_equal(scipy_internals.sum_rows(rows, segments, count), expected, strict=True)
+    sums = np.ones_like(expected)
+    scipy_internals.add_rows(sums, rows, segments)
+    np.testing.assert_allclose(sums, expected + 1, atol=1e-3)

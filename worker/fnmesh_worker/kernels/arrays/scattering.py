@@ -6,12 +6,14 @@ import numpy as np
 
 from fnmesh_protos import dtypes
 from fnmesh_protos.errors import invalid
+from fnmesh_worker.kernels import scipy_internals
 from fnmesh_worker.kernels.arrays.gathering import flat_positions
+from fnmesh_worker.kernels.checks import require_in_range
 from fnmesh_worker.kernels.layout import as_shape, blank, expect_min_rank, expect_rank, expect_shape
 from fnmesh_worker.kernels.registry import Array, State, Static, Xp, kernel, loop_kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
-from fnmesh_worker.onnx.scatters import scatter_rows
+from fnmesh_worker.onnx.scatters import refuse_many_rows, scatter_rows
 from fnmesh_worker.onnx.values import INT64, Value
 from fnmesh_worker.values import rows
 
@@ -39,6 +41,10 @@ def scattered(xp: Xp, x: Array, depth: int, positions: Array, updates: Array, me
         slots = slots.copy()
         if method == "set":
             slots[positions] = updates
+        elif method == "add" and x.dtype in (np.float32, np.float64) and slots.ndim > 1:
+            # SciPy checks no index, and would write out of bounds.
+            require_in_range(positions, len(slots))
+            scipy_internals.add_rows(slots, updates, positions)
         else:
             _UFUNCS[method].at(slots, positions, updates)
     elif method == "set":
@@ -98,6 +104,8 @@ def _scattered_form(x: Value, indices: Value, updates: Value, policy: str, reduc
     outer, row, count = x.shape[:depth], x.shape[depth:], math.prod(indices.shape[:-1])
     values.require_equal(updates.shape, indices.shape[:-1] + row)
     values.require(x.size >= 1)
+    if reduction == "add":
+        refuse_many_rows(updates, math.prod(outer), row)
     coordinates = ox.reshape(ox.cast(indices, INT64), [count, depth])
     values.require((coordinates >= 0) & (coordinates < ox.from_elements(list(outer))))
     positions = ox.sliced(coordinates, 1, 0, 1)

@@ -124,7 +124,25 @@ def batch_matmul_form(x: Value, y: Value, *, adj_x: bool, adj_y: bool, Tout: DTy
         return _quantized_product(x, y, adj_x, adj_y)
     values.require(x.dtype == y.dtype)
     values.require(Tout is None or Tout == x.dtype or Tout in HALVES)
-    return ox.matmul(x, y, adj_x, adj_y)
+    return _batch_product(x, y, adj_x, adj_y)
+
+
+def _batch_product(a: Value, b: Value, transpose_a: bool, transpose_b: bool) -> Value:
+    """ONNX Runtime spends over 100 ns on each matrix of a batch, so batches of vectors take other ways."""
+    rows, inner = a.shape[-2:][:: -1 if transpose_a else 1]
+    other_inner, columns = b.shape[-2:][:: -1 if transpose_b else 1]
+    a_batch, b_batch = a.shape[:-2], b.shape[:-2]
+    if not b_batch or columns != 1 or a.dtype.kind != "f" or a.dtype.itemsize < 4:
+        return ox.matmul(a, b, transpose_a, transpose_b)
+    if not a_batch:  # as in `tf.linalg.matvec`
+        vectors = ox.reshape(b, [math.prod(b_batch), other_inner])
+        return ox.reshape(ox.matmul(vectors, a, transpose_b=not transpose_a), [*b_batch, rows, 1])
+    # If either were broadcast, all the terms together could be far larger than both.
+    if rows != 1 or [size == 1 for size in a_batch] != [size == 1 for size in b_batch]:
+        return ox.matmul(a, b, transpose_a, transpose_b)
+    values.require_equal([inner], [other_inner])
+    terms = ox.reshape(a, [*a_batch, inner]) * ox.reshape(b, [*b_batch, inner])
+    return ox.reshape(ox.total(terms, [len(a_batch)]), [*terms.shape[:-1], 1, 1])
 
 
 @dataclass(frozen=True)
@@ -242,7 +260,7 @@ def einsum_form(inputs: list[Value], *, equation: str) -> Value:
     )
     left, right = ([label for label in x.labels if label not in shared] for x in (a, b))
     (x, transpose_a), (y, transpose_b) = a.as_matrices(batch, left, inner), b.as_matrices(batch, inner, right)
-    product = ox.matmul(x, y, transpose_a, transpose_b)
+    product = _batch_product(x, y, transpose_a, transpose_b)
     shape = [*product.shape[:-2], *map(a.size, left), *map(b.size, right)]
     return _Operand(ox.reshape(product, shape), batch + left + right).arranged(wanted)
 

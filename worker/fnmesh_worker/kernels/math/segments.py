@@ -14,9 +14,8 @@ from fnmesh_worker.kernels.registry import Array, Static, Xp, host_kernel, kerne
 from fnmesh_worker.kernels.sparse.ragged import ROW_IDS
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
-from fnmesh_worker.onnx.builder import BUILDER, NoFormError
-from fnmesh_worker.onnx.scatters import SERIAL_ELEMENTS, WIDE_ROW, scatter_rows
-from fnmesh_worker.onnx.values import INT64, Dim, Dims, Value
+from fnmesh_worker.onnx.scatters import refuse_many_rows, scatter_rows
+from fnmesh_worker.onnx.values import INT64, Dim, Value
 
 # For each reduction, NumPy's ufunc and the method of JAX's `array.at[ids]`.
 _COMBINERS: dict[str, tuple[np.ufunc, str]] = {
@@ -127,17 +126,9 @@ def unsorted_sum_form(data: Value, ids: Value, num_segments: Value) -> Value:
         # A mean counts its terms in this way. All the columns are equal, so one is enough.
         column = ox.broadcast_to(data.source[1][1], [ids.size, *[1] * len(row)])
         return ox.broadcast_to(_sum_rows(column, flat, count, ids), [count, *row])
-    if ids.source[0] != ROW_IDS and BUILDER.get().scope.parent is None and _are_many_rows(data, count, row):
-        raise NoFormError("ONNX Runtime is slow to sum so many rows")
+    if ids.source[0] != ROW_IDS:
+        refuse_many_rows(data, count, row)
     return _sum_rows(ox.reshape(data, [ids.size, *row]), flat, count, ids)
-
-
-def _are_many_rows(data: Value, count: Dim, row: Dims) -> bool:
-    """Where the number of rows is open, as it is for a batch of sentences, that of the segments decides."""
-    width = math.prod(row)
-    size = data.size if isinstance(data.size, int) else count * width
-    is_wide = data.dtype.kind == "f" and isinstance(width, int) and width >= WIDE_ROW
-    return is_wide and isinstance(size, int) and size > SERIAL_ELEMENTS
 
 
 def _sum_rows(rows: Value, flat: Value, count: Dim, ids: Value) -> Value:
