@@ -56,11 +56,14 @@ CASES = [
             ((2, 1, 0), (2, 0, 1)),
             ((2, 1, 1), (2, 3, 1)),
             ((2, 1, 3), (4, 3, 1)),
+            ((2, 1, 3, 1), (5, 1, 4)),
+            ((2, 3, 1), (4, 1, 3)),
         ]
         for adjoint in (False, True)
     ),
     einsum("...i,...i->...", (2, 5, 3), (2, 5, 3), dtype=np.float64),
     einsum("...i,...i->...", (2, 1, 3), (5, 3)),
+    einsum("btd,bt->btd", (2, 3, 4), (2, 3)),
     einsum("bij,bji->b", (2, 3, 4), (2, 4, 3)),
     case("BatchMatMulV3", np.full((2, 2, 3), 100, np.int8), np.full((3, 2), -99, np.int8), Tout=np.int32),
     *(

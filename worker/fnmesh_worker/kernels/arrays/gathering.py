@@ -76,9 +76,12 @@ def flat_positions(xp: Xp, indices: Array, shape: tuple[int, ...], policy: str =
     """
     if policy not in ("", "DEFAULT", "ERROR", "IGNORE"):
         raise invalid(f"bad_indices_policy must be DEFAULT, ERROR or IGNORE, but is {policy!r}")
-    inside = ((indices >= 0) & (indices < np.array(shape, np.int64))).all(-1)
-    strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
-    positions = (indices * strides).sum(-1)
+    inside, positions = xp.ones(indices.shape[:-1], bool), xp.zeros(indices.shape[:-1], np.int64)
+    # NumPy takes many times as long to reduce along so short an axis.
+    for axis, size in enumerate(shape):
+        coordinates = indices[..., axis].astype(np.int64)
+        inside &= (coordinates >= 0) & (coordinates < size)
+        positions = positions * size + coordinates
     if policy == "IGNORE":
         return xp.where(inside, positions, math.prod(shape))
 

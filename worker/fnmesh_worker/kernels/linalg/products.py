@@ -132,7 +132,11 @@ def _batch_product(a: Value, b: Value, transpose_a: bool, transpose_b: bool) -> 
     rows, inner = a.shape[-2:][:: -1 if transpose_a else 1]
     other_inner, columns = b.shape[-2:][:: -1 if transpose_b else 1]
     a_batch, b_batch = a.shape[:-2], b.shape[:-2]
-    if not b_batch or columns != 1 or a.dtype.kind != "f" or a.dtype.itemsize < 4:
+    if not b_batch or a.dtype.kind != "f" or a.dtype.itemsize < 4:
+        return ox.matmul(a, b, transpose_a, transpose_b)
+    if inner == other_inner == 1:  # an outer product, or a scaling
+        return ox.reshape(a, [*a_batch, rows, 1]) * ox.reshape(b, [*b_batch, 1, columns])
+    if columns != 1:
         return ox.matmul(a, b, transpose_a, transpose_b)
     if not a_batch:  # as in `tf.linalg.matvec`
         vectors = ox.reshape(b, [math.prod(b_batch), other_inner])
