@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from fnmesh_protos import machine
 from fnmesh_worker.execution.lowering.size_arithmetic import SizeArithmetic
 from fnmesh_worker.onnx import arrays, model, runtime, values
 from fnmesh_worker.onnx.builder import building
@@ -372,3 +373,38 @@ def test_extremes_and_truths_along_any_axes_are_tensorflows(engines, batch, axes
     engines.assert_one_session()
     for shape in ((0, 4, 5), (2, 0, 5)):
         direct.check(noise(*shape))
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "order", "is_split"),
+    [
+        ([None, 3, 4], [0, 2, 1], True),
+        ([None, None, 2, 3, 4], [0, 1, 4, 2, 3], True),
+        ([None, None, 2, 3, 4], [0, 1, 3, 4, 2], True),
+        ([None, None, 2, 3, 4], [0, 1, 4, 3, 2], False),
+        ([None, 2, 3, 4], [0, 3, 1, 2], False),
+        ([None, None, 4], [0, 2, 1], False),
+        ([None, 80, 4], [0, 2, 1], False),
+    ],
+)
+def test_many_small_matrices_are_transposed_in_two_steps(
+    engines, monkeypatch, shape, order, is_split, in_loop
+):
+    monkeypatch.setattr(machine, "cores", lambda: 3)
+
+    def shuffled(x):
+        return tf.sin(tf.transpose(x @ noise(4, 4), order))
+
+    def total(x):
+        y = 0.0
+        for _ in tf.range(tf.shape(x)[0]):
+            y += tf.reduce_mean(shuffled(x + y)[..., 0])
+        return y
+
+    direct = Direct(total if in_loop else shuffled, tf.TensorSpec(shape))
+    for size in (5, 1):
+        direct.check(noise(*[size if dim is None else dim for dim in shape]))
+    direct.check(noise(0, *[dim or 2 for dim in shape[1:]]))
+    engines.assert_one_session()
+    assert engines.onnx_ops["Transpose"] == 1 + is_split

@@ -15,6 +15,7 @@ from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import OnnxNode, OnnxScope, Subgraph
 from fnmesh_worker.onnx.merging import merge_into_convolutions, merge_into_dense_layers
 from fnmesh_worker.onnx.strides import hoist_strides
+from fnmesh_worker.onnx.transposes import split_small_transposes
 from fnmesh_worker.onnx.values import Value
 
 _IR_VERSION = 10
@@ -23,8 +24,10 @@ _LARGE_BYTES = 1 << 16
 _SLAB = 32
 
 
-def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) -> runtime.Model:
-    """Writes the graph as an ONNX model.
+def write(
+    root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value], threads: int = 1
+) -> runtime.Model:
+    """Writes the graph as an ONNX model, for a session with so many threads.
 
     The model takes only those of the inputs that it needs. Its outputs are in the order given.
     """
@@ -49,6 +52,8 @@ def write(root: OnnxScope, inputs: Sequence[Value], outputs: Sequence[Value]) ->
     factors = merge_into_convolutions(model.graph, weights)
     factors |= merge_into_dense_layers(model.graph, weights, values)
     hoist_strides(model.graph, values)
+    if threads > 1:
+        split_small_transposes(model.graph, values)
     return runtime.Model(model, _laid_out(weights, factors), writer.has_loop)
 
 

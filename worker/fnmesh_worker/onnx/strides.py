@@ -5,13 +5,14 @@ stride back into the block's own convolutions saves a tenth of the network's wor
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
 
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_worker.onnx.merging import names_used
+from fnmesh_worker.onnx.messages import ints, make_node
 from fnmesh_worker.onnx.values import FLOAT32, Dims, Value
 
 # For each axis of a batch of images, the distance between the places that are read.
@@ -30,7 +31,7 @@ def hoist_strides(graph: pb.Graph, values: Mapping[str, Value]) -> None:
     for position, node in reversed(list(enumerate(graph.node))):
         steps = subsampled.get(node.output[0], _EVERY_PIXEL)
         if node.op_type == "Conv":
-            strides = _ints(node, "strides")
+            strides = ints(node, "strides")
             if node.input[0] in subsampled:
                 strides[:] = [1, 1]
             elif steps != _EVERY_PIXEL:
@@ -74,7 +75,7 @@ def _find_subsampled(graph: pb.Graph, values: Mapping[str, Value], images: set[s
             if result not in images or count < uses[result]:
                 continue
             if node.op_type == "Conv":
-                can_skip = steps[:2] == (1, 1) and bool(_ints(node, "pads"))
+                can_skip = steps[:2] == (1, 1) and bool(ints(node, "pads"))
             else:
                 others = (values[name].dims for name in node.input if name and name not in images)
                 can_skip = all(_is_broadcast(shape, steps) for shape in others)
@@ -92,12 +93,12 @@ def _find_subsampled(graph: pb.Graph, values: Mapping[str, Value], images: set[s
 def _reads(node: pb.Node, wanted: _Steps) -> _Steps:
     """Returns the steps at which a node reads an image for the wanted pixels, or () if it reads them all."""
     if node.op_type == "Conv":
-        strides = _ints(node, "strides")
-        if _ints(node, "kernel_shape") != [1, 1] or _ints(node, "pads") != [0] * 4:
+        strides = ints(node, "strides")
+        if ints(node, "kernel_shape") != [1, 1] or ints(node, "pads") != [0] * 4:
             return ()
         wanted = (1, 1, strides[0] * wanted[2], strides[1] * wanted[3])
     elif node.op_type == "Transpose" and wanted != _EVERY_PIXEL:
-        wanted = tuple(wanted[axis] for axis in np.argsort(_ints(node, "perm")))
+        wanted = tuple(wanted[axis] for axis in np.argsort(ints(node, "perm")))
     return () if wanted == _EVERY_PIXEL else wanted
 
 
@@ -112,16 +113,7 @@ def _subsampling(source: str, result: str, steps: _Steps) -> list[pb.Node]:
     planes, pooled = f"{result}/planes", f"{result}/pooled"
     strides = [steps[axis] for axis in order[2:]]
     return [
-        _node("Transpose", source, planes, perm=order),
-        _node("AveragePool", planes, pooled, kernel_shape=[1, 1], strides=strides),
-        _node("Transpose", pooled, result, perm=np.argsort(order).tolist()),
+        make_node("Transpose", source, planes, perm=order),
+        make_node("AveragePool", planes, pooled, kernel_shape=[1, 1], strides=strides),
+        make_node("Transpose", pooled, result, perm=np.argsort(order).tolist()),
     ]
-
-
-def _node(op: str, source: str, result: str, **attrs: list[int]) -> pb.Node:
-    attributes = [pb.Attribute(name=name, type=pb.Attribute.INTS, ints=ints) for name, ints in attrs.items()]
-    return pb.Node(op_type=op, input=[source], output=[result], attribute=attributes)
-
-
-def _ints(node: pb.Node, name: str) -> MutableSequence[int]:
-    return next((attribute.ints for attribute in node.attribute if attribute.name == name), [])

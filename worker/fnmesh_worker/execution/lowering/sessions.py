@@ -80,7 +80,7 @@ class _Computation:
     ) -> None:
         inputs = [value for fed in lowered.fed.values() for value in fed]
         inputs += [value for call in lowered.builder.host_calls for value in call.outputs]
-        written = model.write(lowered.builder.root, inputs, outputs)
+        written = model.write(lowered.builder.root, inputs, outputs, threads - 1 if division else threads)
         self.names = [value.name for value in written.message.graph.input]
         self._has_loop = written.has_loop
         shared = budget.current()
