@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from huggingface_hub import hf_hub_download
 from keras_hub import models
 
 from survey.arrays import Tensors
 from survey.exporters.common import (
     Export,
+    from_function,
     from_keras,
     ids,
     main,
@@ -140,6 +142,41 @@ def gpt2_with_tokenizer() -> Export:
     return sentence_export(body)
 
 
+def generation(task: Any, sampler: str, weights: str = "random") -> Export:
+    """Continues each prompt to the width of its request."""
+
+    def prompts(rows: int, length: int, width: int) -> Tensors:
+        is_given = np.tile(np.arange(width) < length, (rows, 1))
+        return {"token_ids": ids(rows, width) * is_given, "padding_mask": is_given}
+
+    def serve(**inputs: Any) -> Any:
+        return task.generate_step(inputs, stop_token_ids=[2])["token_ids"]
+
+    if weights == "random":  # with the initial ones, every token is about as likely as any other
+        for weight in task.weights:
+            weight.assign_add(0.08 * noise(*weight.shape))
+    task.compile(sampler=sampler)
+    calls = requests(prompts, (1, 6, 24), (2, 10, 40), (1, 30, 64))
+    return from_function(serve, task.variables, calls, weights)
+
+
+def gpt2_contrastive() -> Export:
+    return generation(models.GPT2CausalLM(models.GPT2Backbone(**HEADS), None), "contrastive")
+
+
+def llama_beam() -> Export:
+    return generation(models.LlamaCausalLM(models.LlamaBackbone(**GROUPED), None), "beam")
+
+
+def smollm_greedy() -> Export:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    task = models.CausalLM.from_preset(f"hf://{name}", preprocessor=None, dtype="float32")
+    return generation(task, "greedy", name)
+
+
 if __name__ == "__main__":
-    others = llama_int8, vit, segformer, deeplab_v3, bert_classifier, gpt2_with_tokenizer
+    others = (
+        llama_int8, vit, segformer, deeplab_v3, bert_classifier, gpt2_with_tokenizer, gpt2_contrastive,
+        llama_beam, smollm_greedy,
+    )  # fmt: skip
     main({name.lower(): partial(backbone, name) for name in BACKBONES} | {f.__name__: f for f in others})

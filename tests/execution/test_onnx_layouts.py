@@ -2,6 +2,7 @@
 
 import operator
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -408,3 +409,19 @@ def test_many_small_matrices_are_transposed_in_two_steps(
     direct.check(noise(0, *[dim or 2 for dim in shape[1:]]))
     engines.assert_one_session()
     assert engines.onnx_ops["Transpose"] == 1 + is_split
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 1), (2, 3, 1), (2, 3, 4)])
+def test_indices_are_wrapped_before_they_are_broadcast(engines, shape):
+    def reordered(x, indices):
+        return keras.ops.take_along_axis(x, indices, axis=1)
+
+    direct = Direct(reordered, tf.TensorSpec([2, None, 4]), tf.TensorSpec(shape, tf.int64))
+    rng = np.random.default_rng(0)
+    for length in (1, 5):
+        direct.check(noise(2, length, 4), rng.integers(-length, length, shape))
+    engines.assert_one_session()
+    nodes = engines.models[-1].message.graph.node
+    expanded = {node.output[0] for node in nodes if node.op_type == "Expand"}
+    assert [expanded.isdisjoint(node.input) for node in nodes if node.op_type == "Where"] == [True]
+    direct.check(noise(2, 5, 4), np.full(shape, -6))

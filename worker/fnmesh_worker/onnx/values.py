@@ -266,6 +266,10 @@ def elementwise(op: str, *operands: Any, dtype: DType | None = None, **attrs: An
         return merged
     if op in ("Mul", "Div") and like == FLOAT32 and (smaller := _before_expand(op, values)) is not None:
         return smaller
+    if op in ("Less", "Add", "Where") and like.kind == "i" and (found := _common_expand(values)) is not None:
+        # Keras's `take_along_axis` wraps negative indices only after it has broadcast them.
+        small = (x.node.inputs[0] if x.node is not None and x.dims else x for x in values)
+        return emit("Expand", [elementwise(op, *small, dtype=dtype), found], shape)
     return emit(op, values, shape, like if dtype is None else dtype, **attrs)
 
 
@@ -277,6 +281,13 @@ def _before_expand(op: str, operands: Sequence[Value]) -> Value | None:
             result = elementwise(op, *((other, small) if position else (small, other)))
             return result if result.dims == x.dims else emit("Expand", [result, shape], x.dims)
     return None
+
+
+def _common_expand(operands: Sequence[Value]) -> Value | None:
+    """Returns the shape to which the operands were broadcast, if that is true of all but the scalars."""
+    nodes = [x.node for x in operands if x.dims != ()]
+    shapes = {node.inputs[1] if node is not None and node.op == "Expand" else None for node in nodes}
+    return shapes.pop() if len(shapes) == 1 and all(x.dims is not None for x in operands) else None
 
 
 def _before_transpose(op: str, operands: Sequence[Value]) -> Value | None:
