@@ -1,4 +1,4 @@
-"""KerasHub's architectures, with two layers each. Its presets are not needed, so no account is either."""
+"""KerasHub's architectures, most with two layers. Its presets are not needed, so no account is either."""
 
 import json
 from functools import partial
