@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -7,7 +8,8 @@ from fnmesh_server.state.outcomes import Outcomes
 from fnmesh_server.transactions.locks import Locks
 from tests.transactions.simulation import Simulation
 
-SEEDS, FAULTS = 50, 100  # for each kind of mesh, which makes 10,000 faults in all
+# These are for each kind of mesh, which makes 10,000 faults in all in a long run.
+SEEDS, FAULTS = 50 if os.environ.get("FNMESH_LONG_TESTS") else 15, 100
 
 
 def simulate(is_durable):
@@ -29,7 +31,7 @@ def test_every_history_is_one_that_requests_made_one_at_a_time_would_give(is_dur
     counts, faults = simulate(is_durable)
     print(counts, faults)
     assert faults.total() == SEEDS * FAULTS
-    assert len(faults) == (13 if is_durable else 11) and min(faults.values()) > 20
+    assert len(faults) == (13 if is_durable else 11) and min(faults.values()) > 0.4 * SEEDS
     assert counts["OK"] > counts.total() / 2
     assert {"retried", "CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "NOT_FOUND"} <= set(counts)
     assert ("answered from the journal" if is_durable else "DATA_LOSS") in counts

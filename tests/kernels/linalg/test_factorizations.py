@@ -75,30 +75,6 @@ CASES = [
     case("MatrixTriangularSolve", positive(2), normal(3, 1, 4, 2)),
     case("MatrixTriangularSolve", COMPLEX, COMPLEX_RHS, lower=False, adjoint=True),
     case("MatrixTriangularSolve", [[1.0, 0], [1, 0]], COLUMN),
-    # These batches are large enough to be worked on all together.
-    *(
-        item
-        for dtype in (np.float32, np.complex128)
-        for item in (
-            case("Cholesky", positive(5, 8, dtype=dtype)),
-            case("MatrixInverse", square(40, dtype=dtype)),
-            *(
-                case("MatrixTriangularSolve", matrix, normal(3, 40, 4, 2, dtype=dtype), **options)
-                for matrix in (positive(40, dtype=dtype), positive(3, 1, dtype=dtype))
-                for options in ({}, {"lower": False}, {"adjoint": True}, {"lower": False, "adjoint": True})
-            ),
-        )
-    ),
-    case("Lu", normal(5, 8, 4, 4)),
-    case("Lu", normal(5, 8, 4, 4, dtype=np.complex128), view=multiplied_out),
-    case("Cholesky", np.stack([INDEFINITE, INDEFINITE @ INDEFINITE, SINGULAR, NOT_FINITE] * 4), view=np.tril),
-    *(
-        case(op, np.stack([INDEFINITE] * 20 + [last]))
-        for op in ("Lu", "MatrixInverse")
-        for last in (SINGULAR, NOT_FINITE, 0 * SINGULAR)
-    ),
-    case("MatrixTriangularSolve", np.float32([[[1, 0], [1, 0]]] * 20), COLUMN),
-    case("MatrixTriangularSolve", positive(1), normal(0, 4, 2)),
     case("MatrixSolveLs", normal(2, 6, 3), normal(2, 6, 2), 0.5),
     case("MatrixSolveLs", normal(2, 4, 7, dtype=np.complex128), COMPLEX_RHS, 0.5),
     case("MatrixSolveLs", SINGULAR, COLUMN, 5.0, fast=False),
@@ -126,7 +102,35 @@ CASES = [
     *(case("MatrixSquareRoot", x) for x in (positive(2), COMPLEX, INDEFINITE, SINGULAR)),
     case("MatrixLogarithm", COMPLEX),
 ]
+# NumPy works on all the matrices of such a batch together, or on all the sides that share one.
+LARGE_BATCHES = [
+    *(
+        item
+        for dtype in (np.float32, np.complex128)
+        for item in (
+            case("Cholesky", positive(5, 8, dtype=dtype)),
+            case("MatrixInverse", square(40, dtype=dtype)),
+            *(
+                case("MatrixTriangularSolve", matrix, normal(3, 40, 4, 2, dtype=dtype), **options)
+                for matrix in (positive(40, dtype=dtype), positive(3, 1, dtype=dtype))
+                for options in ({}, {"lower": False}, {"adjoint": True}, {"lower": False, "adjoint": True})
+            ),
+        )
+    ),
+    case("Lu", normal(5, 8, 4, 4)),
+    case("Lu", normal(5, 8, 4, 4, dtype=np.complex128), view=multiplied_out),
+    case("Cholesky", np.stack([INDEFINITE, INDEFINITE @ INDEFINITE, SINGULAR, NOT_FINITE] * 4), view=np.tril),
+    *(
+        case(op, np.stack([INDEFINITE] * 20 + [last]))
+        for op in ("Lu", "MatrixInverse")
+        for last in (SINGULAR, NOT_FINITE, 0 * SINGULAR)
+    ),
+    case("MatrixTriangularSolve", np.float32([[[1, 0], [1, 0]]] * 20), COLUMN),
+    case("MatrixTriangularSolve", positive(1), normal(0, 4, 2)),
+]
+
 test_matches_tensorflow = against_tensorflow(CASES)
+test_large_batches_match_tensorflow = against_tensorflow(LARGE_BATCHES)
 
 # Old graphs have these, but TensorFlow no longer runs them.
 ALSO_TESTED = {"MatrixExponential", "SelfAdjointEig"}

@@ -108,6 +108,7 @@ def lu(xp: Xp, x: Array) -> tuple[Array, Array]:
     x = _square(x)
     if not x.size:
         return x, np.zeros(x.shape[:-1], np.int32)
+    packed: Array
     order: Array
     if xp is np and small_matrices.are_many(x, x.shape[-1]):
         packed, order = small_matrices.lu(x)
@@ -148,7 +149,16 @@ def triangular_solve(xp: Xp, matrix: Array, rhs: Array, *, lower: bool, adjoint:
         return jax.lax.linalg.triangular_solve(
             repeated, rhs, left_side=True, lower=lower, transpose_a=adjoint, conjugate_a=adjoint
         )
-    # The batch axes that share a matrix, as the points of a Gaussian's density do, become more columns.
+    if matrix.size < repeated.size:
+        solution = _substitute_shared(matrix, rhs, lower, adjoint)
+        # With more columns, BLAS can turn an infinity into NaN.
+        if np.isfinite(solution).all():
+            return solution
+    return _substitute(repeated, rhs, lower, adjoint)
+
+
+def _substitute_shared(matrix: Tensor, rhs: Tensor, lower: bool, adjoint: bool) -> Tensor:
+    """Makes more columns of the batch axes that share a matrix, as the points of a Gaussian's density do."""
     matrix = matrix.reshape((1,) * (rhs.ndim - matrix.ndim) + matrix.shape)
     shared = tuple(axis for axis in range(rhs.ndim - 2) if matrix.shape[axis] != rhs.shape[axis])
     own, last = matrix.squeeze(shared), range(-len(shared), 0)

@@ -20,7 +20,7 @@ def are_many(matrices: Tensor, columns: int) -> bool:
     """Returns whether a batch is quicker here, if each matrix works on so many columns."""
     *batch, _, size = matrices.shape
     is_small = 0 < size * size * columns <= _MOST_PRODUCTS
-    return is_small and math.prod(batch) >= _MATRICES_PER_COLUMN * size
+    return bool(is_small and math.prod(batch) >= _MATRICES_PER_COLUMN * size)
 
 
 def _batch_last(x: Tensor) -> Tensor:
