@@ -166,6 +166,11 @@ def with_gradient(table, ids):
 
 
 OTHERS = {
+    "weights": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(
+        table, ids, ids.with_values(tf.cast(ids.values, tf.float32) - 1)
+    ),
+    "max_norm": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(table, ids, max_norm=0.5),
+    "partitioned": lambda table, ids: tf.nn.safe_embedding_lookup_sparse([table[:5], table[5:]], ids),
     "default_id": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(table, ids, default_id=0),
     "varying_norm": lambda table, ids: tf.nn.safe_embedding_lookup_sparse(
         table, ids, max_norm=tf.cast(ids.dense_shape[0], tf.float32) / 2
