@@ -35,7 +35,7 @@ from fnmesh_worker.onnx.values import (
 # The most integers in a tensor whose elements are followed one by one: enough for the paddings of any shape.
 MOST_ELEMENTS = 2 * MAX_RANK
 # ONNX Runtime adds floats one after another, and is 2% off after 16 million of them.
-_LONGEST_FLOAT32_SUM = 1 << 14
+LONGEST_FLOAT32_SUM = 1 << 14
 # It adds and multiplies integers as float64.
 _EXACT_IN_FLOAT64 = 2.0**53
 _FLOAT64: DType = np.dtype(np.float64)
@@ -350,7 +350,7 @@ def accumulate(x: Value, count: Dim | None, reduction: Callable[[Value], Value])
     if x.dtype.kind in "iu":
         require(reduction(abs(cast(x, _FLOAT64))) < _EXACT_IN_FLOAT64)
         return cast(reduction(cast(x, INT64)), x.dtype)
-    is_short = x.dtype != FLOAT32 or (count is not None and count <= _LONGEST_FLOAT32_SUM)
+    is_short = x.dtype != FLOAT32 or (count is not None and count <= LONGEST_FLOAT32_SUM)
     if not isinstance(is_short, Value):
         return reduction(x) if is_short else wide()[0]
     # A loop's tensors are mostly so small that choosing would take longer than widening.
@@ -362,7 +362,7 @@ def total(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:
     if not axes:
         return x
     count: Dim = math.prod(x.shape[axis] for axis in axes)
-    if x.dtype == FLOAT32 and x.ndim > 3 and len(axes) > 1 and (count <= _LONGEST_FLOAT32_SUM) is not True:
+    if x.dtype == FLOAT32 and x.ndim > 3 and len(axes) > 1 and (count <= LONGEST_FLOAT32_SUM) is not True:
         # Summing one axis of images first needs no widening, and takes a tenth of the time.
         x = total(x, sorted(axes)[1:2], keep_dims=True)
         count = math.prod(x.shape[axis] for axis in axes)

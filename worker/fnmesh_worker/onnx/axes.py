@@ -8,8 +8,8 @@ from fnmesh_worker.onnx.values import Value
 
 BROADCASTING = frozenset({
     "Abs", "Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu",
-    "Equal", "Erf", "Exp", "Expand", "Floor", "Greater", "GreaterOrEqual", "Identity", "IsInf", "IsNaN",
-    "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow",
+    "Equal", "Erf", "Exp", "Expand", "Floor", "Greater", "GreaterOrEqual", "HardSigmoid", "Identity", "IsInf",
+    "IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow",
     "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh",
     "Where", "com.microsoft.FastGelu", "com.microsoft.Gelu",
 })  # fmt: skip

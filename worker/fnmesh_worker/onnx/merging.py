@@ -10,7 +10,7 @@ import numpy as np
 
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.onnx import runtime
+from fnmesh_worker.onnx.messages import add_vector
 from fnmesh_worker.onnx.values import FLOAT32, Value
 
 # Past this, the terms of a product would cancel, and so lose more digits than the normalization does.
@@ -66,7 +66,7 @@ def merge_into_convolutions(graph: pb.Graph, weights: Mapping[str, Tensor]) -> d
             factors[node.input[1]] = factor.reshape(*column, 1)
             node.output[0] = result
             node.input.append(f"{result}/bias")
-            _add_vector(graph, node.input[2], bias)
+            add_vector(graph, node.input[2], bias)
     _remove(graph, merged)
     return factors
 
@@ -106,14 +106,9 @@ def merge_into_dense_layers(
             factors[node.input[1]] = factor[:, None]
             merged.update(scaling.output, shifting.output)
             node.input[0], biasing.input[1] = scaling.input[0], f"{node.output[0]}/bias"
-            _add_vector(graph, biasing.input[1], bias)
+            add_vector(graph, biasing.input[1], bias)
     _remove(graph, merged)
     return factors
-
-
-def _add_vector(graph: pb.Graph, name: str, vector: Tensor) -> None:
-    data_type = runtime.type_number(FLOAT32)
-    graph.initializer.add(name=name, dims=vector.shape, data_type=data_type, raw_data=vector.tobytes())
 
 
 def _remove(graph: pb.Graph, merged: Set[str]) -> None:

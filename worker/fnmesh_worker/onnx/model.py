@@ -14,6 +14,7 @@ from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import OnnxNode, OnnxScope, Subgraph
 from fnmesh_worker.onnx.merging import merge_into_convolutions, merge_into_dense_layers
+from fnmesh_worker.onnx.normalizing import join_normalizations
 from fnmesh_worker.onnx.strides import hoist_strides
 from fnmesh_worker.onnx.transposes import split_small_transposes
 from fnmesh_worker.onnx.values import Value
@@ -52,6 +53,7 @@ def write(
     factors = merge_into_convolutions(model.graph, weights)
     factors |= merge_into_dense_layers(model.graph, weights, values)
     hoist_strides(model.graph, values)
+    join_normalizations(model.graph, values)
     if threads > 1:
         split_small_transposes(model.graph, values)
     return runtime.Model(model, _laid_out(weights, factors), writer.has_loop)

@@ -7,9 +7,10 @@ Moving one axis to the front, and from there to its place, is up to a hundred ti
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from fnmesh_protos.onnx import model_pb2 as pb
-from fnmesh_worker.onnx import runtime
-from fnmesh_worker.onnx.messages import ints, make_node
+from fnmesh_worker.onnx.messages import add_vector, ints, make_node
 from fnmesh_worker.onnx.values import INT64, Value
 
 _MOST_ELEMENTS, _FEWEST_MATRICES = 256, 16
@@ -33,12 +34,7 @@ def split_small_transposes(graph: pb.Graph, values: Mapping[str, Value]) -> None
         first = [axis, *(other for other in range(len(order)) if other != axis)]
         moved, shape, kept = (f"{node.output[0]}/{part}" for part in ("moved", "shape", "kept"))
         # Sizes of zero copy those of the input. This reshape only keeps the two steps from being merged.
-        graph.initializer.add(
-            name=shape,
-            dims=[len(order)],
-            data_type=runtime.type_number(INT64),
-            raw_data=bytes(8 * len(order)),
-        )
+        add_vector(graph, shape, np.zeros(len(order), INT64))
         graph.node.insert(position, pb.Node(op_type="Reshape", input=[moved, shape], output=[kept]))
         graph.node.insert(position, make_node("Transpose", node.input[0], moved, perm=first))
         node.input[0], ints(node, "perm")[:] = kept, [*map(first.index, order)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -308,10 +308,10 @@ def _before_transpose(op: str, operands: Sequence[Value]) -> Value | None:
     return emit("Transpose", [emit(op, [planes, *columns], planes.shape)], x.shape, **x.node.attrs)
 
 
-def is_convolved(x: Value) -> bool:
+def is_convolved(x: Value, through: Container[str] = ("Add", "Mul", "Relu")) -> bool:
     """Returns whether a tensor is a convolution's result, perhaps shifted, scaled or rectified."""
     for _ in range(_MOST_MERGED_OPS):
-        if x.node is not None and x.node.op in ("Add", "Mul", "Relu"):
+        if x.node is not None and x.node.op in through:
             x = x.node.inputs[0]
     return x.node is not None and x.node.op == "Conv"
 

@@ -77,6 +77,14 @@ def _silu(x: Value) -> Value:
     return x * elementwise("Sigmoid", x)
 
 
+def _hard_swish(x: Value) -> Value:
+    """Fuses a hard swish. ONNX Runtime's gate may lose a NaN, but the product keeps it."""
+    return x * elementwise("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+
+
+_RAMP = ("Relu6", ("AddV2", "x", 3.0))
+
+
 def _gelu(x: Value, gate: Value) -> Value | None:
     if _matches(("Erfc", ("Mul", ("Neg", "x"), 0.5**0.5)), gate, x=x) is None:
         return None
@@ -144,6 +152,10 @@ def _is_row(vector: Value, x: Value) -> bool:
 _FUSIONS: list[tuple[tuple[Any, ...], Callable[..., Value | None]]] = [
     (("Mul", "x", ("Sigmoid", "x")), _silu),
     (("Mul", "x", ("Sigmoid", ("Mul", 1.0, "x"))), _silu),
+    (("Mul", "x", ("RealDiv", _RAMP, 6.0)), _hard_swish),
+    (("Mul", "x", ("Mul", _RAMP, 1 / 6)), _hard_swish),
+    (("RealDiv", ("Mul", "x", _RAMP), 6.0), _hard_swish),
+    (("Mul", ("Mul", "x", _RAMP), 1 / 6), _hard_swish),
     (("Mul", ("Mul", 0.5, "x"), "gate"), _gelu),
     (("Mul", ("Mul", 0.5, "x"), _TANH_GATE), _tanh_gelu),
     (("Mul", "x", ("Mul", 0.5, _TANH_GATE)), _tanh_gelu),

@@ -26,6 +26,7 @@ from fnmesh_worker.kernels.registry import Array, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
 from fnmesh_worker.onnx.builder import NoFormError
+from fnmesh_worker.onnx.few_channels import by_rows
 from fnmesh_worker.onnx.lists import SymbolicList
 from fnmesh_worker.onnx.values import Value, elementwise
 from fnmesh_worker.values.opaque import Opaque
@@ -64,10 +65,10 @@ def _zero_where_form(mask: Value, result: Value) -> Value:
 
 
 _BINARY_FORMS: dict[str, Callable[[Value, Value], Value]] = {
-    "Add": operator.add,
-    "AddV2": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
+    "Add": functools.partial(by_rows, operator.add),
+    "AddV2": functools.partial(by_rows, operator.add),
+    "Sub": functools.partial(by_rows, operator.sub),
+    "Mul": functools.partial(by_rows, operator.mul),
     "Maximum": functools.partial(elementwise, "Max"),
     "Minimum": functools.partial(elementwise, "Min"),
     "SquaredDifference": lambda x, y: (x - y) * (x - y),
@@ -136,7 +137,7 @@ def _safe_divisor(y: Value) -> Value:
 
 @onnx_form("Div", "RealDiv")
 def divide_form(x: Value, y: Value) -> Value:
-    return x / (_safe_divisor(y) if is_integer(x) else y)
+    return x / _safe_divisor(y) if is_integer(x) else by_rows(operator.truediv, x, y)
 
 
 @onnx_form("FloorDiv")

@@ -9,6 +9,7 @@ from jax import lax
 from fnmesh_protos.dtypes import is_float
 from fnmesh_protos.errors import invalid
 from fnmesh_worker.kernels.arrays.reshaping import UNBROADCAST
+from fnmesh_worker.kernels.nn.global_pooling_forms import max_of_planes, mean_of_planes
 from fnmesh_worker.kernels.numerics import (
     conjugate,
     exact_quotient,
@@ -139,6 +140,8 @@ def _nonempty_axes(x: Value, axes: Value) -> tuple[int, ...]:
 def mean_form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
     values.require(not is_integer(x))
     reduced = _axes(x, ox.known(axes))
+    if (pooled := mean_of_planes(x, reduced, keep_dims)) is not None:
+        return pooled
     count = math.prod([x.shape[axis] for axis in reduced])
     return ox.total(x, reduced, keep_dims) / ox.cast(ox.from_elements(count), x.dtype)
 
@@ -149,35 +152,12 @@ def prod_form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
     return ox.accumulate(x, 1, lambda factors: ox.reduce("ReduceProd", factors, reduced, keep_dims))
 
 
-def _planes_of(x: Value) -> Value | None:
-    """Returns a tensor as a convolution gave it, with its channels first, if it is a convolution's result."""
-    image = values.before_squeeze(x)
-    node = (x if image is None else image).node
-    if (
-        x.dtype != values.FLOAT32
-        or node is None
-        or node.op != "Transpose"
-        or node.attrs["perm"] != (0, 2, 3, 1)
-    ):
-        return None
-    planes: Value = node.inputs[0]
-    return planes if values.is_convolved(planes) else None
-
-
-def _max_of_planes(planes: Value) -> Value:
-    """Pools whole planes, which takes a tenth of the time of a reduction but mishandles NaN and -inf."""
-    shape = [*planes.shape[:2], 1, 1]
-    values.require(abs(values.emit("GlobalAveragePool", [planes], shape)) < np.inf)
-    return values.emit("GlobalMaxPool", [planes], shape)
-
-
 def _extreme_form(op: str, onnx_op: str) -> None:
     @onnx_form(op)
     def form(x: Value, axes: Value, *, keep_dims: bool) -> Value:
         reduced = _nonempty_axes(x, axes)
-        if op == "Max" and (planes := _planes_of(x)) is not None and reduced == tuple(range(1, x.ndim - 1)):
-            kept = [1] * len(reduced) if keep_dims else []
-            return ox.reshape(_max_of_planes(planes), [x.shape[0], *kept, x.shape[-1]])
+        if op == "Max" and (pooled := max_of_planes(x, reduced, keep_dims)) is not None:
+            return pooled
         extreme = ox.reduce(onnx_op, x, reduced, keep_dims)
         if not is_float(x.dtype):
             return extreme

@@ -11,14 +11,10 @@ import numpy as np
 from fnmesh_worker.kernels.nn.windows import DataFormat, Shape
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx.host_calls import ensure_positive
+from fnmesh_worker.onnx.planes import channel_axis
 from fnmesh_worker.onnx.values import INT64, Dim, Value, as_vector, constant, elementwise, emit, require
 
 _MOST_STEPS_BACK = 10
-_MOST_STEPS_TO_WINDOW = 16
-# The ops of normalizations, activations and residual connections.
-_PIXEL_BY_PIXEL = frozenset({
-    "Add", "Sub", "Mul", "Div", "Max", "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "com.microsoft.Gelu",
-})  # fmt: skip
 
 
 def to_channels_first(x: Value, layout: DataFormat) -> Value:
@@ -42,29 +38,6 @@ def lies_channels_last(x: Value) -> bool:
             return True
         x = max((own for own in x.node.inputs if own is not None), key=lambda own: len(own.dims or ()))
     return False
-
-
-def _has_pixels(x: Value, steps: int) -> bool:
-    """Returns whether no axis of a tensor but its first can be empty, even if a check has failed.
-
-    That holds for a window's result, which exists only if the window fitted, and for arithmetic on those.
-    """
-    if x.dims is None or x.node is None or not steps:
-        return False
-    if x.node.op in ("Conv", "MaxPool", "AveragePool"):
-        return _are_positive(x.dims[1:2])
-    if x.node.op == "Transpose":
-        return x.node.attrs["perm"][0] == 0 and _has_pixels(x.node.inputs[0], steps - 1)
-    # A broadcast is empty only along an axis where one of its operands is.
-    return x.node.op in _PIXEL_BY_PIXEL and all(
-        own.dims is not None
-        and (_are_positive(own.dims[1 - x.ndim :]) or (own.ndim == x.ndim and _has_pixels(own, steps - 1)))
-        for own in x.node.inputs
-    )
-
-
-def _are_positive(dims: Sequence[Dim]) -> bool:
-    return all(isinstance(dim, int) and dim > 0 for dim in dims)
 
 
 def without_padding(x: Value, layout: DataFormat, padding: str, explicit: Shape) -> tuple[Value, str, Shape]:
@@ -113,9 +86,7 @@ class OpenWindow:
 
     def checked(self, x: Value) -> Value:
         """Returns the input for an ONNX op over this window. The op would crash if it did not fit."""
-        is_sure = ensure_positive(x, self.outputs) or (
-            self._fits_one_pixel() and _has_pixels(x, _MOST_STEPS_TO_WINDOW)
-        )
+        is_sure = ensure_positive(x, self.outputs) or (self._fits_one_pixel() and channel_axis(x) is not None)
         return x if is_sure else ox.after_checks(x)
 
     def convolve(self, x: Value, filters: Value, groups: int) -> Value:

@@ -1,0 +1,52 @@
+"""Tells which tensors ONNX Runtime holds as planes, one for each channel, as its windows leave them.
+
+Between two convolutions it keeps the planes in blocks of channels. An op that it lacks for that layout costs
+a copy out of it and another back, which together can take longer than a light convolution.
+"""
+
+from collections.abc import Sequence
+
+from fnmesh_worker.onnx.values import Dim, Value
+
+_MOST_STEPS_TO_WINDOW = 16
+_WINDOWS = frozenset({"Conv", "MaxPool", "AveragePool"})
+# The ops of normalizations, activations and residual connections.
+_PIXEL_BY_PIXEL = frozenset({
+    "Add", "Sub", "Mul", "Div", "Max", "Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "Tanh",
+    "com.microsoft.Gelu",
+})  # fmt: skip
+
+
+def channel_axis(x: Value, steps: int = _MOST_STEPS_TO_WINDOW) -> int | None:
+    """Returns the axis of the channels, if a tensor is the result of windows or follows from those closely.
+
+    A window's result exists only if the window fitted. So no axis of such a tensor but its first can be
+    empty, even if a check has failed.
+    """
+    if x.dims is None or (node := x.node) is None or not steps:
+        return None
+    if node.op in _WINDOWS:
+        return 1 if _are_positive(x.dims[1:2]) else None
+    if node.op == "Transpose" and node.attrs["perm"][0] == 0:
+        axis = channel_axis(node.inputs[0], steps - 1)
+        return None if axis is None else list(node.attrs["perm"]).index(axis)
+    if node.op == "Concat":
+        # ONNX Runtime takes the shape from a part that is not empty. The last is mostly the newest.
+        axes = (channel_axis(part, steps // 2) for part in (node.inputs[-1], node.inputs[0]))
+        return next((axis for axis in axes if axis == node.attrs["axis"]), None)
+    if node.op not in _PIXEL_BY_PIXEL:
+        return None
+    found = None
+    # A broadcast is empty only along an axis where one of its operands is.
+    for own in node.inputs:
+        if own.dims is None:
+            return None
+        if own.ndim == x.ndim and (axis := channel_axis(own, steps - 1)) is not None:
+            found = found or axis
+        elif not _are_positive(own.dims[1 - x.ndim :]):
+            return None
+    return found
+
+
+def _are_positive(dims: Sequence[Dim]) -> bool:
+    return all(isinstance(dim, int) and dim > 0 for dim in dims)
