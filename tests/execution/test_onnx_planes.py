@@ -149,3 +149,44 @@ def test_parts_that_do_not_fit_together_never_reach_a_window(engines, rows):
     assert not engines.onnx_ops["Where"]
     for first, second in (((3, 4), (1, 4)), ((3, 4), (4, 0)), ((3, 4), (2, 2)), ((0, 4), (1, 4))):
         direct.check(noise(rows, *first, 16), noise(rows, *second, 16))
+
+
+@pytest.mark.parametrize("length", [None, 9])
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(
+    ("sizes", "rates", "is_depthwise"),
+    [((3,), (4,), False), ((3, 2), (2, 3), False), ((3, 3), (2, 2), True), ((2, 1, 3), (3, 2, 1), False)],
+    ids=str,
+)
+def test_a_dilated_convolution_shuffles_no_pixels(engines, sizes, rates, is_depthwise, padding, length):
+    def dilated(x):
+        if is_depthwise:
+            return tf.nn.depthwise_conv2d(x, noise(*sizes, 8, 2), [1] * 4, padding, dilations=rates)
+        return tf.nn.convolution(x, noise(*sizes, 8, 16), padding=padding, dilations=rates)
+
+    direct = Direct(dilated, tf.TensorSpec([None, *[length] * len(sizes), 8]))
+    for rows, first in ((1, 9), (2, 10), (3, 12)):
+        direct.check(noise(rows, *[length or first + axis for axis in range(len(sizes))], 8))
+    direct.check(with_one(np.nan, 2, *[9] * len(sizes), 8))
+    engines.assert_one_session()
+    assert [engines.onnx_ops[op] for op in ("Conv", "Transpose", "Pad")] == [1, 2, 0]
+    for rows, size in ((1, 1), (1, 4), (0, 9)):
+        direct.check(noise(rows, *[length or size] * len(sizes), 8))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_shuffles_around_a_convolution_keep_their_meaning(seed):
+    rng = np.random.default_rng(seed)
+    blocks, paddings, crops = rng.integers(1, 4, 2), rng.integers(0, 5, (2, 2)), rng.integers(0, 2, (2, 2))
+    other_blocks, strides, padding = [
+        (blocks, 1, "VALID"), (blocks, 1, "VALID"), (blocks[::-1], 1, "VALID"), (blocks, 2, "VALID"),
+        (blocks, 1, "SAME"),
+    ][seed % 5]  # fmt: skip
+
+    def shuffled(x):
+        y = tf.nn.conv2d(tf.space_to_batch(x, blocks, paddings), noise(2, 2, 16, 8), strides, padding)
+        return tf.batch_to_space(y, other_blocks, crops)
+
+    direct = Direct(shuffled, IMAGES)
+    for extra in (0, 1):
+        direct.check(noise(2, *(12 - paddings.sum(1) + extra), 16))

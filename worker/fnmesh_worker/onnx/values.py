@@ -167,7 +167,9 @@ class Size:
 
     def __mod__(self, divisor: int) -> Dim:
         """Returns the remainder. The divisor must be positive."""
-        return 0 if factors_of(self)[0] % divisor == 0 else self._combine("Mod", self, divisor)
+        if factors_of(self)[0] % divisor == 0:
+            return 0
+        return Size.of(elementwise("Mod", self.value, as_vector(divisor)), is_natural=True)
 
     def __ge__(self, other: Dim) -> bool | Value:
         is_certain = other is self or (self.is_natural and isinstance(other, int) and other <= 0)

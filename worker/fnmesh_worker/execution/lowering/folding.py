@@ -69,7 +69,9 @@ def fold_sizes(node: Node, kernel: BoundKernel, inputs: list[Any]) -> list[Value
             return None
         moved = [arrays.elements_of(x) if slot in data else x.known for slot, x in enumerate(inputs)]
         outputs = kernel.untyped(np, moved)
-    elif all(_is_followed(x) and all(map(_cannot_wrap, arrays.elements_of(x).flat)) for x in inputs):
+    elif all(map(_is_followed, inputs)) and (
+        node.op == "FloorMod" or all(_cannot_wrap(dim) for x in inputs for dim in arrays.elements_of(x).flat)
+    ):
         outputs = _combined(node, [*map(arrays.elements_of, inputs)])
     else:
         return None

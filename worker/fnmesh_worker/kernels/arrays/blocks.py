@@ -8,6 +8,7 @@ from fnmesh_protos.errors import invalid
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.kernels.arrays.padding import margins, margins_form, pad
 from fnmesh_worker.kernels.layout import as_ints, expect_min_rank, expect_rank
+from fnmesh_worker.kernels.nn.dilation_forms import as_dilated
 from fnmesh_worker.kernels.registry import Array, Static, Xp, kernel, onnx_form
 from fnmesh_worker.onnx import arrays as ox
 from fnmesh_worker.onnx import values
@@ -75,13 +76,16 @@ def space_to_batch_form(x: Value, block_shape: Value, paddings: Value) -> Value:
 def batch_to_space_form(x: Value, block_shape: Value, crops: Value) -> Value:
     blocks = _block_sizes(x, ox.known(block_shape))
     spatial = len(blocks)
+    cropped = margins_form(crops, spatial)
+    if (convolved := as_dilated(x, blocks, cropped)) is not None:
+        return convolved
     values.require_equal([x.shape[0] % math.prod(blocks)], [0])
     batch, counts, rest = x.shape[0] // math.prod(blocks), x.shape[1 : spatial + 1], x.shape[spatial + 1 :]
     split = ox.reshape(x, [*blocks, batch, *counts, math.prod(rest)])
     interleaved = [axis for block in range(spatial) for axis in (spatial + 1 + block, block)]
     sizes = [count * block for count, block in zip(counts, blocks)]
     x = ox.reshape(ox.transpose(split, [spatial, *interleaved, split.ndim - 1]), [batch, *sizes, *rest])
-    for axis, (size, (front, back)) in enumerate(zip(sizes, margins_form(crops, spatial)), 1):
+    for axis, (size, (front, back)) in enumerate(zip(sizes, cropped), 1):
         values.require(front + back <= size)
         x = ox.sliced(x, axis, front, size - back)
     return x
