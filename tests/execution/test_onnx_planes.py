@@ -35,7 +35,7 @@ def test_a_mean_over_planes_is_a_pooling(engines, order, channels, keepdims):
     for special in SPECIALS:
         direct.check(with_one(special, 2, 9, 9, 16))
     engines.assert_one_session()
-    assert (engines.onnx_ops["AveragePool"], engines.onnx_ops["If"]) == (1, 0)
+    assert engines.onnx_ops["AveragePool"] == (channels == 16) == (not engines.onnx_ops["If"])
     direct.check(noise(1, 0, 4, 16))
 
 
@@ -44,8 +44,8 @@ def test_a_mean_over_planes_does_not_drift(engines, size):
     def pooled(x):
         return tf.reduce_mean(tf.nn.max_pool2d(x, 1, 1, "SAME"), (1, 2))
 
-    x = noise(1, size[0] or 900, size[1] or 1000, 8) + 100
-    (got,) = Direct(pooled, tf.TensorSpec([None, *size, 8]))(x)
+    x = noise(1, size[0] or 500, size[1] or 1000, 16) + 100
+    (got,) = Direct(pooled, tf.TensorSpec([None, *size, 16]))(x)
     np.testing.assert_allclose(got, x.mean((1, 2), np.float64), rtol=1e-6)
     assert engines.onnx_ops["AveragePool"] == (size != (7, 7))
 
@@ -54,7 +54,7 @@ def test_a_mean_over_planes_does_not_drift(engines, size):
 @pytest.mark.parametrize("axes", [[1], [2], [0, 1]], ids=str)
 def test_a_mean_over_the_steps_of_a_1d_convolution_is_a_pooling(engines, axes, keepdims):
     def pooled(x):
-        return tf.reduce_mean(tf.nn.relu(tf.nn.conv1d(x, noise(3, 16, 8), 1, "SAME")), axes, keepdims)
+        return tf.reduce_mean(tf.nn.relu(tf.nn.conv1d(x, noise(3, 16, 16), 1, "SAME")), axes, keepdims)
 
     direct = Direct(pooled, tf.TensorSpec([None, None, 16]))
     for shape in ((1, 1), (3, 21)):
@@ -190,3 +190,15 @@ def test_any_shuffles_around_a_convolution_keep_their_meaning(seed):
     direct = Direct(shuffled, IMAGES)
     for extra in (0, 1):
         direct.check(noise(2, *(12 - paddings.sum(1) + extra), 16))
+
+
+def test_onnx_runtime_is_told_the_ranks_that_it_cannot_infer(engines):
+    def network(x):
+        images = tf.map_fn(lambda image: tf.image.resize(image, [6, 6]), x)
+        return conv(tf.nn.silu(conv(images)))
+
+    Direct(network, IMAGES).check(noise(2, 3, 4, 16))
+    engines.assert_one_session()
+    (graph,) = [own.message.graph for own in engines.models if own.has_loop]
+    ranks = {info.name: len(info.type.tensor_type.shape.dim) for info in graph.value_info}
+    assert [ranks[node.output[-1]] for node in graph.node if node.op_type == "Loop"] == [4]

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66nmesh_protos/onnx/model.proto\x12\x0b\x66nmesh.onnx\"\xa4\x01\n\x05Model\x12\x12\n\nir_version\x18\x01 \x01(\x03\x12!\n\x05graph\x18\x07 \x01(\x0b\x32\x12.fnmesh.onnx.Graph\x12\x34\n\x0copset_import\x18\x08 \x03(\x0b\x32\x1e.fnmesh.onnx.Model.OperatorSet\x1a.\n\x0bOperatorSet\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\"\xaf\x01\n\x05Graph\x12\x1f\n\x04node\x18\x01 \x03(\x0b\x32\x11.fnmesh.onnx.Node\x12\x0c\n\x04name\x18\x02 \x01(\t\x12(\n\x0binitializer\x18\x05 \x03(\x0b\x32\x13.fnmesh.onnx.Tensor\x12%\n\x05input\x18\x0b \x03(\x0b\x32\x16.fnmesh.onnx.ValueInfo\x12&\n\x06output\x18\x0c \x03(\x0b\x32\x16.fnmesh.onnx.ValueInfo\"q\n\x04Node\x12\r\n\x05input\x18\x01 \x03(\t\x12\x0e\n\x06output\x18\x02 \x03(\t\x12\x0f\n\x07op_type\x18\x04 \x01(\t\x12)\n\tattribute\x18\x05 \x03(\x0b\x32\x16.fnmesh.onnx.Attribute\x12\x0e\n\x06\x64omain\x18\x07 \x01(\t\"\xde\x01\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\t\n\x01\x66\x18\x02 \x01(\x02\x12\t\n\x01i\x18\x03 \x01(\x03\x12\t\n\x01s\x18\x04 \x01(\x0c\x12\x1d\n\x01g\x18\x06 \x01(\x0b\x32\x12.fnmesh.onnx.Graph\x12\x0c\n\x04ints\x18\x08 \x03(\x03\x12)\n\x04type\x18\x14 \x01(\x0e\x32\x1b.fnmesh.onnx.Attribute.Type\"J\n\x04Type\x12\r\n\tUNDEFINED\x10\x00\x12\t\n\x05\x46LOAT\x10\x01\x12\x07\n\x03INT\x10\x02\x12\n\n\x06STRING\x10\x03\x12\t\n\x05GRAPH\x10\x05\x12\x08\n\x04INTS\x10\x07\"\xfc\x01\n\x06Tensor\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\x12\x11\n\tdata_type\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x10\n\x08raw_data\x18\t \x01(\x0c\x12\x30\n\rexternal_data\x18\r \x03(\x0b\x32\x19.fnmesh.onnx.Tensor.Entry\x12\x33\n\rdata_location\x18\x0e \x01(\x0e\x32\x1c.fnmesh.onnx.Tensor.Location\x1a#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"%\n\x08Location\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\x0c\n\x08\x45XTERNAL\x10\x01\"\xbd\x02\n\tValueInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04type\x18\x02 \x01(\x0b\x32\x1b.fnmesh.onnx.ValueInfo.Type\x1a\x31\n\tDimension\x12\x11\n\tdim_value\x18\x01 \x01(\x03\x12\x11\n\tdim_param\x18\x02 \x01(\t\x1a\x36\n\x05Shape\x12-\n\x03\x64im\x18\x01 \x03(\x0b\x32 .fnmesh.onnx.ValueInfo.Dimension\x1aL\n\nTensorType\x12\x11\n\telem_type\x18\x01 \x01(\x05\x12+\n\x05shape\x18\x02 \x01(\x0b\x32\x1c.fnmesh.onnx.ValueInfo.Shape\x1a>\n\x04Type\x12\x36\n\x0btensor_type\x18\x01 \x01(\x0b\x32!.fnmesh.onnx.ValueInfo.TensorType')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66nmesh_protos/onnx/model.proto\x12\x0b\x66nmesh.onnx\"\xa4\x01\n\x05Model\x12\x12\n\nir_version\x18\x01 \x01(\x03\x12!\n\x05graph\x18\x07 \x01(\x0b\x32\x12.fnmesh.onnx.Graph\x12\x34\n\x0copset_import\x18\x08 \x03(\x0b\x32\x1e.fnmesh.onnx.Model.OperatorSet\x1a.\n\x0bOperatorSet\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\"\xdb\x01\n\x05Graph\x12\x1f\n\x04node\x18\x01 \x03(\x0b\x32\x11.fnmesh.onnx.Node\x12\x0c\n\x04name\x18\x02 \x01(\t\x12(\n\x0binitializer\x18\x05 \x03(\x0b\x32\x13.fnmesh.onnx.Tensor\x12%\n\x05input\x18\x0b \x03(\x0b\x32\x16.fnmesh.onnx.ValueInfo\x12&\n\x06output\x18\x0c \x03(\x0b\x32\x16.fnmesh.onnx.ValueInfo\x12*\n\nvalue_info\x18\r \x03(\x0b\x32\x16.fnmesh.onnx.ValueInfo\"q\n\x04Node\x12\r\n\x05input\x18\x01 \x03(\t\x12\x0e\n\x06output\x18\x02 \x03(\t\x12\x0f\n\x07op_type\x18\x04 \x01(\t\x12)\n\tattribute\x18\x05 \x03(\x0b\x32\x16.fnmesh.onnx.Attribute\x12\x0e\n\x06\x64omain\x18\x07 \x01(\t\"\xde\x01\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\t\n\x01\x66\x18\x02 \x01(\x02\x12\t\n\x01i\x18\x03 \x01(\x03\x12\t\n\x01s\x18\x04 \x01(\x0c\x12\x1d\n\x01g\x18\x06 \x01(\x0b\x32\x12.fnmesh.onnx.Graph\x12\x0c\n\x04ints\x18\x08 \x03(\x03\x12)\n\x04type\x18\x14 \x01(\x0e\x32\x1b.fnmesh.onnx.Attribute.Type\"J\n\x04Type\x12\r\n\tUNDEFINED\x10\x00\x12\t\n\x05\x46LOAT\x10\x01\x12\x07\n\x03INT\x10\x02\x12\n\n\x06STRING\x10\x03\x12\t\n\x05GRAPH\x10\x05\x12\x08\n\x04INTS\x10\x07\"\xfc\x01\n\x06Tensor\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\x12\x11\n\tdata_type\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x10\n\x08raw_data\x18\t \x01(\x0c\x12\x30\n\rexternal_data\x18\r \x03(\x0b\x32\x19.fnmesh.onnx.Tensor.Entry\x12\x33\n\rdata_location\x18\x0e \x01(\x0e\x32\x1c.fnmesh.onnx.Tensor.Location\x1a#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"%\n\x08Location\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\x0c\n\x08\x45XTERNAL\x10\x01\"\xbd\x02\n\tValueInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04type\x18\x02 \x01(\x0b\x32\x1b.fnmesh.onnx.ValueInfo.Type\x1a\x31\n\tDimension\x12\x11\n\tdim_value\x18\x01 \x01(\x03\x12\x11\n\tdim_param\x18\x02 \x01(\t\x1a\x36\n\x05Shape\x12-\n\x03\x64im\x18\x01 \x03(\x0b\x32 .fnmesh.onnx.ValueInfo.Dimension\x1aL\n\nTensorType\x12\x11\n\telem_type\x18\x01 \x01(\x05\x12+\n\x05shape\x18\x02 \x01(\x0b\x32\x1c.fnmesh.onnx.ValueInfo.Shape\x1a>\n\x04Type\x12\x36\n\x0btensor_type\x18\x01 \x01(\x0b\x32!.fnmesh.onnx.ValueInfo.TensorType')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,27 +36,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODEL_OPERATORSET']._serialized_start=166
   _globals['_MODEL_OPERATORSET']._serialized_end=212
   _globals['_GRAPH']._serialized_start=215
-  _globals['_GRAPH']._serialized_end=390
-  _globals['_NODE']._serialized_start=392
-  _globals['_NODE']._serialized_end=505
-  _globals['_ATTRIBUTE']._serialized_start=508
-  _globals['_ATTRIBUTE']._serialized_end=730
-  _globals['_ATTRIBUTE_TYPE']._serialized_start=656
-  _globals['_ATTRIBUTE_TYPE']._serialized_end=730
-  _globals['_TENSOR']._serialized_start=733
-  _globals['_TENSOR']._serialized_end=985
-  _globals['_TENSOR_ENTRY']._serialized_start=911
-  _globals['_TENSOR_ENTRY']._serialized_end=946
-  _globals['_TENSOR_LOCATION']._serialized_start=948
-  _globals['_TENSOR_LOCATION']._serialized_end=985
-  _globals['_VALUEINFO']._serialized_start=988
-  _globals['_VALUEINFO']._serialized_end=1305
-  _globals['_VALUEINFO_DIMENSION']._serialized_start=1058
-  _globals['_VALUEINFO_DIMENSION']._serialized_end=1107
-  _globals['_VALUEINFO_SHAPE']._serialized_start=1109
-  _globals['_VALUEINFO_SHAPE']._serialized_end=1163
-  _globals['_VALUEINFO_TENSORTYPE']._serialized_start=1165
-  _globals['_VALUEINFO_TENSORTYPE']._serialized_end=1241
-  _globals['_VALUEINFO_TYPE']._serialized_start=1243
-  _globals['_VALUEINFO_TYPE']._serialized_end=1305
+  _globals['_GRAPH']._serialized_end=434
+  _globals['_NODE']._serialized_start=436
+  _globals['_NODE']._serialized_end=549
+  _globals['_ATTRIBUTE']._serialized_start=552
+  _globals['_ATTRIBUTE']._serialized_end=774
+  _globals['_ATTRIBUTE_TYPE']._serialized_start=700
+  _globals['_ATTRIBUTE_TYPE']._serialized_end=774
+  _globals['_TENSOR']._serialized_start=777
+  _globals['_TENSOR']._serialized_end=1029
+  _globals['_TENSOR_ENTRY']._serialized_start=955
+  _globals['_TENSOR_ENTRY']._serialized_end=990
+  _globals['_TENSOR_LOCATION']._serialized_start=992
+  _globals['_TENSOR_LOCATION']._serialized_end=1029
+  _globals['_VALUEINFO']._serialized_start=1032
+  _globals['_VALUEINFO']._serialized_end=1349
+  _globals['_VALUEINFO_DIMENSION']._serialized_start=1102
+  _globals['_VALUEINFO_DIMENSION']._serialized_end=1151
+  _globals['_VALUEINFO_SHAPE']._serialized_start=1153
+  _globals['_VALUEINFO_SHAPE']._serialized_end=1207
+  _globals['_VALUEINFO_TENSORTYPE']._serialized_start=1209
+  _globals['_VALUEINFO_TENSORTYPE']._serialized_end=1285
+  _globals['_VALUEINFO_TYPE']._serialized_start=1287
+  _globals['_VALUEINFO_TYPE']._serialized_end=1349
 # @@protoc_insertion_point(module_scope)

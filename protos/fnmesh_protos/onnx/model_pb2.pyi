@@ -25,18 +25,20 @@ class Model(_message.Message):
     def __init__(self, ir_version: _Optional[int] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., opset_import: _Optional[_Iterable[_Union[Model.OperatorSet, _Mapping]]] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("node", "name", "initializer", "input", "output")
+    __slots__ = ("node", "name", "initializer", "input", "output", "value_info")
     NODE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     INITIALIZER_FIELD_NUMBER: _ClassVar[int]
     INPUT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    VALUE_INFO_FIELD_NUMBER: _ClassVar[int]
     node: _containers.RepeatedCompositeFieldContainer[Node]
     name: str
     initializer: _containers.RepeatedCompositeFieldContainer[Tensor]
     input: _containers.RepeatedCompositeFieldContainer[ValueInfo]
     output: _containers.RepeatedCompositeFieldContainer[ValueInfo]
-    def __init__(self, node: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., name: _Optional[str] = ..., initializer: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., input: _Optional[_Iterable[_Union[ValueInfo, _Mapping]]] = ..., output: _Optional[_Iterable[_Union[ValueInfo, _Mapping]]] = ...) -> None: ...
+    value_info: _containers.RepeatedCompositeFieldContainer[ValueInfo]
+    def __init__(self, node: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., name: _Optional[str] = ..., initializer: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., input: _Optional[_Iterable[_Union[ValueInfo, _Mapping]]] = ..., output: _Optional[_Iterable[_Union[ValueInfo, _Mapping]]] = ..., value_info: _Optional[_Iterable[_Union[ValueInfo, _Mapping]]] = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("input", "output", "op_type", "attribute", "domain")

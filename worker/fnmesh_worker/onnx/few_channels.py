@@ -18,9 +18,9 @@ def by_rows(combine: Callable[[Value, Value], Value], x: Value, y: Value) -> Val
 
 def _as_row(vector: Value, images: Value) -> Value:
     """Returns a vector repeated for a row of pixels, or as it is if these are no such vector and images."""
-    if vector.dims is None or images.dims is None or images.ndim != 4 or not 0 < vector.ndim <= images.ndim:
+    if vector.dims is None or images.dims is None or images.ndim < 3 or not 0 < vector.ndim <= images.ndim:
         return vector
-    width, channels = images.shape[2:]
+    width, channels = images.shape[-2:]
     is_short = isinstance(channels, int) and 1 < channels <= _MOST_CHANNELS
     is_wide = not isinstance(width, int) or width >= _NARROWEST
     # The planes of a convolution are no trouble, and it may take the vector into its own weights.

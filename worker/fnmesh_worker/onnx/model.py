@@ -19,10 +19,11 @@ from fnmesh_worker.onnx.strides import hoist_strides
 from fnmesh_worker.onnx.transposes import split_small_transposes
 from fnmesh_worker.onnx.values import Value
 
-_IR_VERSION = 10
 # A constant of this size goes beside the model, which saves copies and keeps clear of the 2 GiB of a message.
 _LARGE_BYTES = 1 << 16
 _SLAB = 32
+# ONNX Runtime may not infer the rank of their results, and could then rearrange nothing that follows.
+_HIDING_RANKS = frozenset({"Loop", "If", "Expand", "Reshape"})
 
 
 def write(
@@ -33,7 +34,7 @@ def write(
     The model takes only those of the inputs that it needs. Its outputs are in the order given.
     """
     writer = _Writer(outputs)
-    model = pb.Model(ir_version=_IR_VERSION)
+    model = pb.Model(ir_version=runtime.IR_VERSION)
     for domain, version in runtime.OPERATOR_SETS.items():
         model.opset_import.add(domain=domain, version=version)
     writer.fill(model.graph, root, [value for value in inputs if value in writer.live], outputs)
@@ -114,6 +115,9 @@ class _Writer:
             _declare(graph.input.add(), value.name, value, names_sizes=scope.parent is None)
         for node in sorted(self._nodes[scope], key=lambda node: node.serial):
             self._write_node(graph.node.add(), node)
+            if node.op in _HIDING_RANKS:
+                for value in filter(self.live.__contains__, node.outputs):
+                    _declare_rank(graph, value)
         returned = set()
         for position, value in enumerate(outputs):
             name = value.name
@@ -153,6 +157,15 @@ def _set_attribute(attribute: pb.Attribute, value: Any) -> None:
         attribute.type, attribute.f = pb.Attribute.FLOAT, value
     else:
         attribute.type, attribute.i = pb.Attribute.INT, value
+
+
+def _declare_rank(graph: pb.Graph, value: Value) -> None:
+    """Unlike its sizes, a value's rank holds even if a check fails."""
+    if value.dims is not None:
+        tensor = graph.value_info.add(name=value.name).type.tensor_type
+        tensor.elem_type = runtime.type_number(value.dtype)
+        tensor.shape.dim.extend([pb.ValueInfo.Dimension()] * value.ndim)
+        tensor.shape.SetInParent()
 
 
 def _declare(info: pb.ValueInfo, name: str, value: Value, names_sizes: bool = False) -> None:

@@ -20,6 +20,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 from onnxruntime.capi import _pybind_state
 
+IR_VERSION = 10
 OPERATOR_SETS = {"": 21, "com.microsoft": 1}
 
 # ONNX's number and ONNX Runtime's name for each dtype.
@@ -38,6 +39,7 @@ _TYPES: dict[DType, tuple[int, str]] = {
     np.dtype(np.uint64): (13, "uint64"),
     dtypes.BFLOAT16: (16, "bfloat16"),
 }
+_TO_BLOCKS = "com.microsoft.nchwc.ReorderInput"
 _FATAL = 4
 _EXTEND_AS_REQUESTED = 1
 # Folding would otherwise expand a tensor of zeros, however large, and keep it as long as the session.
@@ -85,7 +87,7 @@ def _find_kernels() -> dict[str, set[str]]:
     found: dict[str, set[str]] = {}
     for kernel in _pybind_state.get_all_opkernel_def():
         first, last = kernel.version_range
-        if kernel.provider == "CPUExecutionProvider" and first <= OPERATOR_SETS.get(kernel.domain, 0) <= last:
+        if kernel.provider == "CPUExecutionProvider" and first <= OPERATOR_SETS.get(kernel.domain, 1) <= last:
             types = kernel.type_constraints
             op = f"{kernel.domain}.{kernel.op_name}".lstrip(".")
             found.setdefault(op, set()).update(types.get("T") or types.get("T1") or types.get("V") or ())
@@ -151,6 +153,21 @@ class Session:
         except Exception as error:
             raise RunError(str(error)) from None
         return outputs
+
+
+@functools.cache
+def channel_block() -> int | None:
+    """Returns how many channels make a block in the layout of convolutions, if this processor has one."""
+    domain, _, op = _TO_BLOCKS.rpartition(".")
+    if _TO_BLOCKS not in _KERNELS:
+        return None
+    model = pb.Model(ir_version=IR_VERSION, opset_import=[{"domain": domain, "version": 1}])
+    model.graph.node.add(domain=domain, op_type=op, input=["planes"], output=["blocks"])
+    for infos, name in ((model.graph.input, "planes"), (model.graph.output, "blocks")):
+        infos.add(name=name).type.tensor_type.elem_type = type_number(np.dtype(np.float32))
+    session = Session(Model(model, {}, has_loop=False), threads=1)
+    (blocks,) = session.run({"planes": np.zeros((1, 4, 1, 1), np.float32)}, None)
+    return int(blocks.shape[1])
 
 
 def free_memory_after(options: Any) -> None:

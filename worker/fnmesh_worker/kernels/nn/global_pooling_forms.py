@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fnmesh_worker.onnx import arrays as ox
-from fnmesh_worker.onnx import values
+from fnmesh_worker.onnx import runtime, values
 from fnmesh_worker.onnx.planes import channel_axis
 from fnmesh_worker.onnx.values import FLOAT32, Value, emit
 
@@ -31,6 +31,8 @@ def mean_of_planes(x: Value, axes: Sequence[int], keep_dims: bool) -> Value | No
     count = planes.shape[2] * planes.shape[3]
     if isinstance(count, int) and count <= ox.LONGEST_FLOAT32_SUM:
         return _as_reduced(_pooled("GlobalAveragePool", planes), x, axes, keep_dims)
+    if (block := runtime.channel_block()) is None or ox.fixed(planes.shape[1]) % block:
+        return None  # a pooling of tiles is quick only for whole blocks of channels
     # One sum of that many terms might drift. So tiles are pooled first, and their means are added in float64.
     shape = [*planes.shape[:2], *((length + (_TILE - 1)) // _TILE for length in planes.shape[2:])]
     tile = _TILE, _TILE
