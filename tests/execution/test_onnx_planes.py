@@ -202,3 +202,42 @@ def test_onnx_runtime_is_told_the_ranks_that_it_cannot_infer(engines):
     (graph,) = [own.message.graph for own in engines.models if own.has_loop]
     ranks = {info.name: len(info.type.tensor_type.shape.dim) for info in graph.value_info}
     assert [ranks[node.output[-1]] for node in graph.node if node.op_type == "Loop"] == [4]
+
+
+def normalize(x):
+    return x * (noise(x.shape[-1]) / 4 + 1) + noise(1, x.shape[-1])
+
+
+def squeeze_and_excite(x):
+    return x * tf.sigmoid(conv(tf.reduce_mean(x, (1, 2), keepdims=True), x.shape[-1], 1))
+
+
+LAYERS = [
+    lambda x, y: conv(x),
+    lambda x, y: conv(x, 3),
+    lambda x, y: conv(x, 20, 1),
+    lambda x, y: tf.nn.convolution(x, noise(3, 2, x.shape[-1], 16) / 9, padding="SAME", dilations=[2, 3]),
+    lambda x, y: tf.concat([y, x], -1),
+    lambda x, y: conv(x, y.shape[-1], 1) + y,
+    lambda x, y: normalize(x),
+    lambda x, y: tf.nn.relu(normalize(x)),
+    lambda x, y: HARD_SWISHES[0](x),
+    lambda x, y: squeeze_and_excite(x),
+    lambda x, y: x - tf.reduce_max(y, (1, 2), keepdims=True)[..., :1],
+    lambda x, y: tf.nn.avg_pool2d(x, 3, 1, "SAME"),
+    lambda x, y: tf.transpose(normalize(conv(tf.transpose(x, [0, 2, 1, 3]))), [0, 2, 1, 3]),
+]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_network_of_these_layers_gives_tensorflows_results(seed):
+    def network(x):
+        rng, made = np.random.default_rng(seed), [normalize(x)]
+        for layer in rng.choice(LAYERS, 8):
+            made.append(layer(made[-1], made[rng.integers(len(made))]))
+        strided = tf.nn.conv2d(made[-1], noise(1, 1, made[-1].shape[-1], 8) / 4, 2, "SAME")
+        return strided, tf.reduce_mean(made[rng.integers(len(made))], (1, 2))
+
+    direct = Direct(network, tf.TensorSpec([None, None, None, 3] if seed % 4 else [None, 9, 18, 3]))
+    for shape in ((2, 9, 18), (1, 1, 1), (3, 10, 3)) if seed % 4 else ((2, 9, 18),):
+        direct.check(noise(*shape, 3))
