@@ -425,3 +425,14 @@ def test_indices_are_wrapped_before_they_are_broadcast(engines, shape):
     expanded = {node.output[0] for node in nodes if node.op_type == "Expand"}
     assert [expanded.isdisjoint(node.input) for node in nodes if node.op_type == "Where"] == [True]
     direct.check(noise(2, 5, 4), np.full(shape, -6))
+
+
+@pytest.mark.parametrize("divisor", [8, 60_001])
+def test_the_remainder_of_a_negative_size_wraps_around_in_later_arithmetic(engines, divisor):
+    def hashed(x):
+        return x + tf.cast((7 - tf.shape(x)[0]) % divisor * 60_000 % 1009, tf.float32)
+
+    direct = Direct(lambda x: tf.sin(tf.cos(hashed(x))), tf.TensorSpec([None]))
+    for length in (3, 9):
+        direct.check(noise(length))
+    engines.assert_one_session()

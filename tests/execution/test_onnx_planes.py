@@ -141,14 +141,21 @@ def test_a_number_for_each_colour_is_repeated_for_a_row(engines, shape, spread):
     direct.check(noise(2, 3, 0, 3), noise(*shape))
 
 
-@pytest.mark.parametrize("rows", [0, 1])
-def test_parts_that_do_not_fit_together_never_reach_a_window(engines, rows):
-    direct = Direct(lambda x, y: conv(tf.concat([y[:, 1:], conv(x)], -1)), IMAGES, IMAGES)
+@pytest.mark.parametrize("rows", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
+@pytest.mark.parametrize("after", ["convolution", "normalization", "pooling", "mean"])
+def test_parts_that_do_not_fit_together_crash_no_window(engines, after, rows):
+    layer = {
+        "convolution": conv,
+        "normalization": normalize,
+        "pooling": lambda x: tf.nn.avg_pool2d(x, 3, 2, "SAME"),
+        "mean": lambda x: tf.reduce_mean(x, (1, 2)),
+    }[after]
+    direct = Direct(lambda x, y: layer(tf.concat([y[:, 1:], conv(x)], -1)), IMAGES, IMAGES)
     direct.check(noise(1, 3, 4, 16), noise(1, 4, 4, 16))
     engines.assert_one_session()
     assert not engines.onnx_ops["Where"]
     for first, second in (((3, 4), (1, 4)), ((3, 4), (4, 0)), ((3, 4), (2, 2)), ((0, 4), (1, 4))):
-        direct.check(noise(rows, *first, 16), noise(rows, *second, 16))
+        direct.check(noise(rows[0], *first, 16), noise(rows[1], *second, 16))
 
 
 @pytest.mark.parametrize("length", [None, 9])

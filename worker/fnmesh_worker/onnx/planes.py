@@ -4,7 +4,8 @@ Between two convolutions it keeps the planes in blocks of channels. An op that i
 a copy out of it and another back, which together can take longer than a light convolution.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from fnmesh_worker.onnx.values import Dim, Value
 
@@ -17,23 +18,32 @@ _PIXEL_BY_PIXEL = frozenset({
 })  # fmt: skip
 
 
-def channel_axis(x: Value, steps: int = _MOST_STEPS_TO_WINDOW) -> int | None:
+def channel_axis(x: Value) -> int | None:
     """Returns the axis of the channels, if a tensor is the result of windows or follows from those closely.
 
     A window's result exists only if the window fitted. So no axis of such a tensor but its first can be
     empty, even if a check has failed.
     """
-    if x.dims is None or (node := x.node) is None or not steps:
+
+    @functools.cache  # or a chain of residual connections would take exponential time
+    def search(value: Value, steps: int) -> int | None:
+        return _from_operands(value, lambda operand: search(operand, steps - 1)) if steps else None
+
+    return search(x, _MOST_STEPS_TO_WINDOW)
+
+
+def _from_operands(x: Value, axis_of: Callable[[Value], int | None]) -> int | None:
+    if x.dims is None or (node := x.node) is None:
         return None
     if node.op in _WINDOWS:
         return 1 if _are_positive(x.dims[1:2]) else None
     if node.op == "Transpose" and node.attrs["perm"][0] == 0:
-        axis = channel_axis(node.inputs[0], steps - 1)
+        axis = axis_of(node.inputs[0])
         return None if axis is None else list(node.attrs["perm"]).index(axis)
     if node.op == "Concat":
-        # ONNX Runtime takes the shape from a part that is not empty. The last is mostly the newest.
-        axes = (channel_axis(part, steps // 2) for part in (node.inputs[-1], node.inputs[0]))
-        return next((axis for axis in axes if axis == node.attrs["axis"]), None)
+        # ONNX Runtime takes the shape from a part that is not empty.
+        along: int = node.attrs["axis"]
+        return along if along in map(axis_of, node.inputs) else None
     if node.op not in _PIXEL_BY_PIXEL:
         return None
     found = None
@@ -41,7 +51,7 @@ def channel_axis(x: Value, steps: int = _MOST_STEPS_TO_WINDOW) -> int | None:
     for own in node.inputs:
         if own.dims is None:
             return None
-        if own.ndim == x.ndim and (axis := channel_axis(own, steps - 1)) is not None:
+        if own.ndim == x.ndim and (axis := axis_of(own)) is not None:
             found = found or axis
         elif not _are_positive(own.dims[1 - x.ndim :]):
             return None

@@ -16,6 +16,8 @@ from fnmesh_worker.onnx.values import Dim, Size, Value, constant, is_natural
 
 # A constant is kept as long as its session, so folding must not make a large one out of small ones.
 _LARGEST_NEW_CONSTANT = 1 << 14
+# A remainder by this much is no larger than an ordinary size.
+_LARGEST_BLOCK = 1 << 10
 
 # They only move elements, so their kernels also work on arrays of sizes. Each has its inputs that are data.
 _MOVERS: dict[str, Callable[[int], range]] = {
@@ -64,14 +66,14 @@ def fold_sizes(node: Node, kernel: BoundKernel, inputs: list[Any]) -> list[Value
     data = _MOVERS[node.op](len(inputs)) if node.op in _MOVERS else range(1 + (node.op in _ARITHMETIC))
     if not inputs or not all(_is_few(x) if slot in data else _is_known(x) for slot, x in enumerate(inputs)):
         return None
+    is_by_block = node.op == "FloorMod" and _is_known(inputs[1]) and (inputs[1].known <= _LARGEST_BLOCK).all()
+    is_safe = _is_safe_dividend if is_by_block else _cannot_wrap
     if node.op in _MOVERS:
         if not any(_is_followed(inputs[slot]) for slot in data):
             return None
         moved = [arrays.elements_of(x) if slot in data else x.known for slot, x in enumerate(inputs)]
         outputs = kernel.untyped(np, moved)
-    elif all(map(_is_followed, inputs)) and (
-        node.op == "FloorMod" or all(_cannot_wrap(dim) for x in inputs for dim in arrays.elements_of(x).flat)
-    ):
+    elif all(_is_followed(x) and all(map(is_safe, arrays.elements_of(x).flat)) for x in inputs):
         outputs = _combined(node, [*map(arrays.elements_of, inputs)])
     else:
         return None
@@ -116,3 +118,11 @@ def _is_followed(x: Value) -> bool:
 def _cannot_wrap(dim: Dim) -> bool:
     """Sizes are int64, so arithmetic on them would not wrap where a node's int32 does."""
     return abs(dim) < 1 << 16 if isinstance(dim, int) else is_natural(dim)
+
+
+def _is_safe_dividend(dim: Dim) -> bool:
+    """A constant less a size may be negative, but its remainder is not. `-size % block` pads to a block."""
+    if isinstance(dim, int) or dim.is_natural or (node := dim.value.node) is None or node.op != "Sub":
+        return _cannot_wrap(dim)
+    number, size = node.inputs[0].known, node.inputs[1].as_size
+    return number is not None and size is not None and _cannot_wrap(number.item()) and size.is_natural

@@ -31,7 +31,7 @@ def mean_of_planes(x: Value, axes: Sequence[int], keep_dims: bool) -> Value | No
     count = planes.shape[2] * planes.shape[3]
     if isinstance(count, int) and count <= ox.LONGEST_FLOAT32_SUM:
         return _as_reduced(_pooled("GlobalAveragePool", planes), x, axes, keep_dims)
-    if (block := runtime.channel_block()) is None or ox.fixed(planes.shape[1]) % block:
+    if (block := runtime.channel_block()) is None or planes.shape[1] % block != 0:
         return None  # a pooling of tiles is quick only for whole blocks of channels
     # One sum of that many terms might drift. So tiles are pooled first, and their means are added in float64.
     shape = [*planes.shape[:2], *((length + (_TILE - 1)) // _TILE for length in planes.shape[2:])]
