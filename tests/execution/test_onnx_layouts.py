@@ -427,12 +427,28 @@ def test_indices_are_wrapped_before_they_are_broadcast(engines, shape):
     direct.check(noise(2, 5, 4), np.full(shape, -6))
 
 
-@pytest.mark.parametrize("divisor", [8, 60_001])
-def test_the_remainder_of_a_negative_size_wraps_around_in_later_arithmetic(engines, divisor):
-    def hashed(x):
-        return x + tf.cast((7 - tf.shape(x)[0]) % divisor * 60_000 % 1009, tf.float32)
+HASHES = [
+    lambda n: (7 - n) % 8 * 60_000 % 1009,
+    lambda n: (7 - n) % 60_001 * 60_000 % 1009,
+    lambda n: n * 60_000 % 1009,
+    lambda n: n * 1000 * 1000 * 1000 // 7,
+    lambda n: ((n * 1021 + 1) * 1021 + 1) * 1021 % 1009,
+    lambda n: n * n * n % 1009,
+    lambda n: tf.reduce_prod([n, n, n]) // 3,
+    lambda n: tf.reduce_sum(tf.range(5)[: n * 60_000]),
+    lambda n: tf.reduce_sum(tf.range(5)[: n * -60_000]),
+    lambda n: tf.maximum(n * 30_000 + n * 30_001, 0),
+    lambda n: tf.cast(n * 60_000, tf.int64),
+]
 
-    direct = Direct(lambda x: tf.sin(tf.cos(hashed(x))), tf.TensorSpec([None]))
-    for length in (3, 9):
-        direct.check(noise(length))
+
+@pytest.mark.parametrize("number", range(len(HASHES)))
+def test_arithmetic_on_a_size_wraps_around_as_an_int32_does(engines, number):
+    def hashed(x):
+        return x[:, None] @ noise(1, 2) + tf.cast(HASHES[number](tf.shape(x)[0]), tf.float32)
+
+    direct = Direct(hashed, tf.TensorSpec([None]))
+    direct.check(noise(1))
     engines.assert_one_session()
+    for length in (3, 9, 50_000):
+        direct.check(noise(length))

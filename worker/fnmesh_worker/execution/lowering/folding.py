@@ -12,12 +12,11 @@ from fnmesh_graph.graph import Node
 from fnmesh_worker.execution import analysis
 from fnmesh_worker.kernels.registry import Backend, BoundKernel
 from fnmesh_worker.onnx import arrays
-from fnmesh_worker.onnx.values import Dim, Size, Value, constant, is_natural
+from fnmesh_worker.onnx.values import INT32, Dim, Size, Value, constant, is_natural, require
 
 # A constant is kept as long as its session, so folding must not make a large one out of small ones.
 _LARGEST_NEW_CONSTANT = 1 << 14
-# A remainder by this much is no larger than an ordinary size.
-_LARGEST_BLOCK = 1 << 10
+_LARGEST_INT32 = (1 << 31) - 1
 
 # They only move elements, so their kernels also work on arrays of sizes. Each has its inputs that are data.
 _MOVERS: dict[str, Callable[[int], range]] = {
@@ -39,6 +38,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Dim]] = {
     "Maximum": arrays.maximum,
     "Minimum": arrays.minimum,
 }
+_GROWING = ("Add", "AddV2", "Mul", "Prod")
 
 
 def fold_constants(node: Node, kernel: BoundKernel, inputs: list[Any]) -> list[Value] | None:
@@ -66,8 +66,7 @@ def fold_sizes(node: Node, kernel: BoundKernel, inputs: list[Any]) -> list[Value
     data = _MOVERS[node.op](len(inputs)) if node.op in _MOVERS else range(1 + (node.op in _ARITHMETIC))
     if not inputs or not all(_is_few(x) if slot in data else _is_known(x) for slot, x in enumerate(inputs)):
         return None
-    is_by_block = node.op == "FloorMod" and _is_known(inputs[1]) and (inputs[1].known <= _LARGEST_BLOCK).all()
-    is_safe = _is_safe_dividend if is_by_block else _cannot_wrap
+    is_safe = _is_safe_dividend if node.op == "FloorMod" else _is_safe_operand
     if node.op in _MOVERS:
         if not any(_is_followed(inputs[slot]) for slot in data):
             return None
@@ -80,6 +79,11 @@ def fold_sizes(node: Node, kernel: BoundKernel, inputs: list[Any]) -> list[Value
     elements = [np.array(output, object) for output in outputs]
     if not elements or not all(isinstance(dim, int | Size) for array in elements for dim in array.flat):
         return None
+    if node.op in _GROWING and node.dtypes[0] == INT32:
+        # Sizes are int64, and so would not wrap around where the node's own result does.
+        for dim in filter(_has_grown, elements[0].flat):
+            require(dim <= _LARGEST_INT32)
+            require(dim >= -_LARGEST_INT32)
     return [arrays.from_elements(array, dtype) for array, dtype in zip(elements, node.dtypes)]
 
 
@@ -115,14 +119,20 @@ def _is_followed(x: Value) -> bool:
     return x.known is not None or x.elements is not None
 
 
-def _cannot_wrap(dim: Dim) -> bool:
-    """Sizes are int64, so arithmetic on them would not wrap where a node's int32 does."""
+def _has_grown(dim: Dim) -> bool:
+    """Returns whether a size is a product or a sum of others, and not just a little more than an axis."""
+    node = (dim.shifted or (dim, 0))[0].value.node if isinstance(dim, Size) else None
+    return node is not None and node.op in ("Add", "Mul")
+
+
+def _is_safe_operand(dim: Dim) -> bool:
+    """Returns whether it is a size or a small number. Any other may already have wrapped around."""
     return abs(dim) < 1 << 16 if isinstance(dim, int) else is_natural(dim)
 
 
 def _is_safe_dividend(dim: Dim) -> bool:
     """A constant less a size may be negative, but its remainder is not. `-size % block` pads to a block."""
     if isinstance(dim, int) or dim.is_natural or (node := dim.value.node) is None or node.op != "Sub":
-        return _cannot_wrap(dim)
+        return _is_safe_operand(dim)
     number, size = node.inputs[0].known, node.inputs[1].as_size
-    return number is not None and size is not None and _cannot_wrap(number.item()) and size.is_natural
+    return number is not None and size is not None and _is_safe_operand(number.item()) and size.is_natural
