@@ -13,10 +13,10 @@ from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_protos.tensors import Tensor
 from fnmesh_worker.onnx import runtime
 from fnmesh_worker.onnx.builder import OnnxNode, OnnxScope, Subgraph
-from fnmesh_worker.onnx.merging import merge_into_convolutions, merge_into_dense_layers
-from fnmesh_worker.onnx.normalizing import join_normalizations
-from fnmesh_worker.onnx.strides import hoist_strides
-from fnmesh_worker.onnx.transposes import split_small_transposes
+from fnmesh_worker.onnx.editing.merging import merge_into_convolutions, merge_into_dense_layers
+from fnmesh_worker.onnx.editing.normalizing import join_normalizations
+from fnmesh_worker.onnx.editing.strides import hoist_strides
+from fnmesh_worker.onnx.editing.transposes import split_small_transposes
 from fnmesh_worker.onnx.values import Value
 
 # A constant of this size goes beside the model, which saves copies and keeps clear of the 2 GiB of a message.

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fnmesh_protos.onnx import model_pb2 as pb
-from fnmesh_worker.onnx.messages import add_vector, ints, make_node
+from fnmesh_worker.onnx.editing.messages import add_vector, ints, make_node
 from fnmesh_worker.onnx.values import INT64, Value
 
 _MOST_ELEMENTS, _FEWEST_MATRICES = 256, 16

@@ -10,7 +10,7 @@ import numpy as np
 
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.onnx.messages import add_vector
+from fnmesh_worker.onnx.editing.messages import add_vector
 from fnmesh_worker.onnx.values import FLOAT32, Value
 
 # Past this, the terms of a product would cancel, and so lose more digits than the normalization does.

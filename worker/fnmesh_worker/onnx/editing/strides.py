@@ -11,8 +11,8 @@ from typing import TypeAlias
 import numpy as np
 
 from fnmesh_protos.onnx import model_pb2 as pb
-from fnmesh_worker.onnx.merging import names_used
-from fnmesh_worker.onnx.messages import ints, make_node
+from fnmesh_worker.onnx.editing.merging import names_used
+from fnmesh_worker.onnx.editing.messages import ints, make_node
 from fnmesh_worker.onnx.values import FLOAT32, Dims, Value
 
 # For each axis of a batch of images, the distance between the places that are read.

@@ -10,8 +10,8 @@ import numpy as np
 
 from fnmesh_protos.onnx import model_pb2 as pb
 from fnmesh_protos.tensors import Tensor
-from fnmesh_worker.onnx.merging import names_used
-from fnmesh_worker.onnx.messages import add_vector, make_node
+from fnmesh_worker.onnx.editing.merging import names_used
+from fnmesh_worker.onnx.editing.messages import add_vector, make_node
 from fnmesh_worker.onnx.planes import channel_axis
 from fnmesh_worker.onnx.values import FLOAT32, Value, is_convolved
 

@@ -1,0 +1,1 @@
+"""The passes that edit an ONNX graph once it is written, before ONNX Runtime reads it."""
