@@ -24,6 +24,7 @@ long: .venv/test build/postgres/ready build/tf221/ready build/text-corpus/ready 
 	$(LONG) -m long tests/training/test_failover.py tests/eager tests/test_docs.py -k '10-False or parameter_server or examples_run'
 	$(BIN)/python -m benchmarks.h100 lstm_train
 	$(LONG) tests/kernels/test_special_values.py tests/transactions/test_simulation.py
+	$(LONG) -m long tests/keras_front_end/test_guides.py
 	$(LONG) --dist loadfile tests/kernels/xla tests/kernels/random/test_threefry.py
 	$(LONG) --dist loadfile -m long tests/kernels/tokenizers tests/models/test_text_models.py \
 		tests/models/test_forests.py tests/models/test_gpu_exports.py tests/kernels/recurrent/test_cudnn.py

@@ -33,6 +33,7 @@ def observations(play, place):
     return [keras.tree.map_structure(np.array, observed) for observed in play(place)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("play", GUIDES)
 def test_a_guide_gives_the_numbers_that_keras_gives(mesh, play, tmp_path):
     wanted = observations(play, InKeras(tmp_path / "keras"))

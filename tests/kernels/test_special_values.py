@@ -1,12 +1,10 @@
 """The oracle's cases again, with NaN, infinities, signed zeros, overflow, ties and cancellation.
 
-Each engine must put NaN and infinities where TensorFlow does, and give its indices. By default that is
-tried on each op's first case with floats, and FNMESH_LONG_TESTS=1 takes them all. `special_exceptions.py`
+Each engine must put NaN and infinities where TensorFlow does, and give its indices. `special_exceptions.py`
 lists where that cannot be asked.
 """
 
 import functools
-import os
 import zlib
 
 import ml_dtypes
@@ -55,7 +53,7 @@ def cases_by_op():
     for module in oracle.family_modules():
         for case in filter(float_slots, getattr(module, "CASES", ())):
             by_op.setdefault(case.op, []).append(case)
-    return {op: cases[: None if os.environ.get("FNMESH_LONG_TESTS") else 1] for op, cases in by_op.items()}
+    return by_op
 
 
 CASES = cases_by_op()
@@ -112,6 +110,7 @@ def faults(case, number):
             yield from (f"{case.op} {number}, {variant.label}, {engine}: {text}" for text in found if text)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("op", CASES)
 def test_special_values_give_tensorflows_results_on_every_engine(op):
     found = [fault for number, case in enumerate(CASES[op]) for fault in faults(case, number)]
