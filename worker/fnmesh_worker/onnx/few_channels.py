@@ -23,13 +23,8 @@ def _as_row(vector: Value, images: Value) -> Value:
     width, channels = images.shape[-2:]
     is_short = isinstance(channels, int) and 1 < channels <= _MOST_CHANNELS
     is_wide = not isinstance(width, int) or width >= _NARROWEST
+    is_vector = vector.shape[-1] == channels and all(size == 1 for size in vector.shape[-3:-1])
     # The planes of a convolution are no trouble, and it may take the vector into its own weights.
-    if (
-        is_short
-        and is_wide
-        and vector.shape[-2:] in ((channels,), (1, channels))
-        and not channel_axis(images)
-    ):
-        is_smaller = vector.ndim < 3 or vector.shape[-3] == 1
-        return arrays.broadcast_to(vector, [*vector.shape[:-2], width, channels]) if is_smaller else vector
+    if is_short and is_wide and is_vector and channel_axis(images) is None:
+        return arrays.broadcast_to(vector, [*vector.shape[:-2], width, channels])
     return vector
